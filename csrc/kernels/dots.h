@@ -1,0 +1,73 @@
+// The ways to multiply a group of weights by a group of inputs. Each takes kSteps steps, and a step
+// multiplies one vector of weights by 32 bits of input that are the same in every lane.
+#pragma once
+
+#include "simd.h"
+
+namespace tokenmill {
+namespace {
+
+struct FloatDot {
+  using Input = float;
+  using Sum = F32;
+  static constexpr int kSteps = kGroup;
+  static constexpr int kTileRows = min(kAccumulators / kPanelVectors, 8);
+
+  static INLINE Sum step(Sum sum, U32 weights, U32 input) {
+    return multiply_add(F32(weights), F32(input), sum);
+  }
+};
+
+// Integer sums are exact. They start from minus the zero point times the inputs' sum, which lets
+// the codes stay unsigned at no cost. `start` gets that sum in two halves: over the first two
+// inputs of every four, and over the last two.
+struct IntegerDot {
+  using Input = int8_t;
+  using Sum = I32;
+  static constexpr int kSteps = kGroup / 4;
+  static constexpr int kTileRows = min(kAccumulators * 2 / 3 / kPanelVectors, 8);
+
+  static INLINE I32 arrange(I32 inputs) { return inputs; }
+  static INLINE U32 operand(U32 codes, int /*step*/) { return codes; }
+  static INLINE int32_t start(int zero, int first, int last) { return -zero * (first + last); }
+  static INLINE I32 finish(Sum sum) { return sum; }
+};
+
+#ifdef TIER_LACKS_BYTE_DOT
+
+// AVX2's byte product saturates on 8-bit codes. Inputs of 16 bits cost no more than working around
+// that, and lose far less.
+struct WordDot : IntegerDot {
+  using Input = int16_t;
+  static constexpr int kSteps = kGroup / 2;
+
+  // A lane's even bytes are multiplied first, then its odd ones.
+  static INLINE I32 arrange(I32 inputs) {
+    return by_lane<I32>([&](int i) { return inputs[(i & ~3) | (i & 1) << 1 | (i & 2) >> 1]; });
+  }
+  static INLINE U32 operand(U32 codes, int step) {
+    using U16 = uint16_t __attribute__((vector_size(kLanes * 4)));
+    return step % 2 ? U32(U16(codes) >> 8) : codes & 0x00ff00ff;
+  }
+  static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_words(sum, codes, inputs); }
+};
+
+template <int kBits>
+using CodeDot = WordDot;
+
+#else
+
+struct ByteDot : IntegerDot {
+  static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_bytes(sum, codes, inputs); }
+};
+
+template <int kBits>
+using CodeDot = ByteDot;
+
+#endif
+
+template <Format F>
+using DotOf = std::conditional_t<layout_of(F).quantized, CodeDot<layout_of(F).bits>, FloatDot>;
+
+}  // namespace
+}  // namespace tokenmill

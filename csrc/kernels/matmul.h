@@ -1,0 +1,187 @@
+// Matrix products. Every output sums its groups in order, and each group's products in order,
+// whatever the tile's size and whichever thread runs it: that is what makes results repeatable.
+#pragma once
+
+#include "groups.h"
+
+namespace tokenmill {
+namespace {
+
+// A task multiplies up to kTaskPanels panels by kBlockRows rows at a time: 16 KB of running totals,
+// which stay in L1 beside one group of inputs.
+constexpr int kTaskPanels = 4;
+constexpr int kBlockRows = 64;
+constexpr int kPrefetchBytes = 1024;
+
+using Totals = F32[kPanelVectors];
+
+// The register tile: one group of weights times kRows rows.
+template <Format F, int kRows, class Group>
+INLINE void multiply_tile(const Group& group, const InputGroup<F>* inputs, Totals* totals) {
+  using Dot = DotOf<F>;
+  using Sum = typename Dot::Sum;
+  constexpr bool kQuantized = layout_of(F).quantized;
+
+  Sum sums[kRows][kPanelVectors];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (Sum& sum : sums[r]) {
+      sum = Sum{};
+      if constexpr (kQuantized) sum += inputs[r].start;
+    }
+  }
+  UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
+    U32 weights[kPanelVectors];
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = group.operand(step, v);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const U32 input = U32{} + load<uint32_t>(inputs[r].values + step * (kGroup / Dot::kSteps));
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        sums[r][v] = Dot::step(sums[r][v], weights[v], input);
+      }
+    }
+  }
+  UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    if constexpr (kQuantized) {
+      const F32 scale = group.scale(v);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const F32 sum = to_float(Dot::finish(sums[r][v]));
+        totals[r][v] = multiply_add(sum, scale * inputs[r].scale, totals[r][v]);
+      }
+    } else {
+      UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] += sums[r][v];
+    }
+  }
+}
+
+template <Format F>
+__attribute__((noinline)) void multiply_rows(const DecodedGroup<F>& group,
+                                             const InputGroup<F>* inputs, int rows,
+                                             Totals* totals) {
+  constexpr int kTile = DotOf<F>::kTileRows;
+  for (; rows >= kTile; rows -= kTile, inputs += kTile, totals += kTile) {
+    multiply_tile<F, kTile>(group, inputs, totals);
+  }
+  if (rows == 0) return;
+  with_constant<1, kTile - 1>(rows,
+                              [&]<int kRows> { multiply_tile<F, kRows>(group, inputs, totals); });
+}
+
+// Up to kBlockRows rows of input, as [group][row].
+template <Format F>
+struct InputBlock {
+  InputGroup<F>* groups;
+  int first_row, rows;
+
+  InputBlock(InputGroup<F>* all, const Rows& x, int index)
+      : groups(all + size_t(index) * kBlockRows * ceil_div(x.width, kGroup)),
+        first_row(index * kBlockRows),
+        rows(min(kBlockRows, x.count - first_row)) {}
+};
+
+template <Format F>
+void prepare_row(const Rows& x, int row, InputGroup<F>* all) {
+  const InputBlock<F> block(all, x, row / kBlockRows);
+  InputGroup<F>* to = block.groups + row % kBlockRows;
+  for (int first = 0; first < x.width; first += kGroup, to += block.rows) {
+    GroupValues values;
+    UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
+      const int column = first + v * kLanes;
+      values[v] = first_lanes(load<F32>(x[row] + column), x.width - column, 0);
+    }
+    to->assign(values);
+  }
+}
+
+// kRows is the block's row count where one tile covers it, and 0 for more.
+template <Format F, int kRows>
+void multiply_panels(const Projection& projection, int first_panel, int panels,
+                     const InputBlock<F>& block) {
+  constexpr int kGroupBytes = layout_of(F).group_bytes();
+  const int rows = kRows ? kRows : block.rows;
+  const int groups = ceil_div(projection.matrix.inputs, kGroup);
+  const size_t panel_bytes = projection.matrix.panel_bytes();
+  const uint8_t* weights = projection.matrix.panel(first_panel);
+
+  Totals totals[kTaskPanels * (kRows ? kRows : kBlockRows)];
+  std::memset(totals, 0, panels * rows * sizeof(Totals));
+  for (int g = 0; g < groups; ++g) {
+    const InputGroup<F>* inputs = block.groups + g * rows;
+    // Near its end, a panel's stream moves on to the panel that follows it in the next task.
+    const bool ending = layout_of(F).group_offset(g) + kPrefetchBytes >= panel_bytes;
+    const size_t ahead = kPrefetchBytes + (ending ? (panels - 1) * panel_bytes : 0);
+    for (int p = 0; p < panels; ++p) {
+      const PackedGroup<F> group(weights + p * panel_bytes, g);
+      UNROLL for (int line = 0; line < kGroupBytes; line += kCacheLine) {
+        __builtin_prefetch(group.data + ahead + line);
+      }
+      if constexpr (kRows > 0) {
+        multiply_tile<F, kRows>(group, inputs, totals + p * rows);
+      } else {
+        multiply_rows(DecodedGroup<F>(group), inputs, rows, totals + p * rows);
+      }
+    }
+  }
+
+  for (int r = 0; r < rows; ++r) {
+    for (int p = 0; p < panels; ++p) {
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const int column = (first_panel + p) * kPanel + v * kLanes;
+        F32 total = totals[p * rows + r][v];
+        if (projection.bias) total += load<F32>(projection.bias + column);
+        store(projection.out[block.first_row + r] + column, total);
+      }
+    }
+  }
+}
+
+template <Format F>
+void linear_in(Workspace& workspace, Rows x, std::span<const Projection> projections) {
+  auto* inputs = static_cast<InputGroup<F>*>(
+      workspace.scratch(sizeof(InputGroup<F>) * x.count * ceil_div(x.width, kGroup)));
+  for_rows(workspace, x.count, x.width, [&](int row) { prepare_row<F>(x, row, inputs); });
+
+  int all_panels = 0;
+  for (const Projection& projection : projections) all_panels += projection.matrix.panels();
+  const int task_panels = max(1, min(kTaskPanels, all_panels / (8 * workspace.pool.size())));
+  const auto tasks_of = [&](const Projection& p) {
+    return ceil_div(p.matrix.panels(), task_panels);
+  };
+  int tasks = 0;
+  for (const Projection& projection : projections) tasks += tasks_of(projection);
+
+  workspace.pool.run(tasks, [&](int task) {
+    const Projection* projection = projections.data();
+    while (task >= tasks_of(*projection)) task -= tasks_of(*projection++);
+    const int first = task * task_panels;
+    const int panels = min(task_panels, projection->matrix.panels() - first);
+    for (int index = 0; index * kBlockRows < x.count; ++index) {
+      const InputBlock<F> block(inputs, x, index);
+      constexpr int kTile = min(DotOf<F>::kTileRows, 4);
+      with_constant<0, kTile>(block.rows <= kTile ? block.rows : 0, [&]<int kRows> {
+        multiply_panels<F, kRows>(*projection, first, panels, block);
+      });
+    }
+  });
+}
+
+void linear(Workspace& workspace, Rows x, std::span<const Projection> projections) {
+  with_format(projections[0].matrix.format,
+              [&]<Format F> { linear_in<F>(workspace, x, projections); });
+}
+
+// Reads rows out of a packed matrix, so that a tied head and embedding are held once.
+void embed(Workspace& workspace, const Matrix& table, const int* tokens, Rows out) {
+  with_format(table.format, [&]<Format F> {
+    for_rows(workspace, out.count, out.width, [&](int row) {
+      const int output = tokens[row] % kPanel;
+      for (int g = 0; g * kGroup < table.inputs; ++g) {
+        const PackedGroup<F> group(table.panel(tokens[row] / kPanel), g);
+        for (int i = 0; i < kGroup; ++i) {
+          out[row][g * kGroup + i] = group.weights(i, output / kLanes)[output % kLanes];
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,109 @@
+#include "thread_pool.h"
+
+#include <chrono>
+
+namespace tokenmill {
+namespace {
+
+// Long enough to bridge the Python between two steps, short enough that an idle engine sleeps.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kSpinsPerYield = 1024;
+
+// Spins briefly, then offers the core to whoever else wants it. Returns whether `ready` came true.
+template <class Ready>
+bool spin(const Ready& ready) {
+  for (int i = 0; i < kSpinsPerYield; ++i) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+bool ThreadPool::Range::empty() const {
+  const uint64_t seen = bounds.load();
+  return uint32_t(seen) == seen >> 32;
+}
+
+int ThreadPool::Range::take(bool from_back) {
+  uint64_t seen = bounds.load(std::memory_order_relaxed);
+  while (uint32_t(seen) != seen >> 32) {
+    const uint64_t rest = from_back ? seen - (uint64_t{1} << 32) : seen + 1;
+    if (bounds.compare_exchange_weak(seen, rest)) return int(from_back ? rest >> 32 : seen);
+  }
+  return -1;
+}
+
+ThreadPool::ThreadPool(int threads) : size_(threads), ranges_(threads) {
+  try {
+    for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  ++wake_;
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(int count, Invoke invoke, const void* task) {
+  if (count <= 1 || size_ == 1) {
+    for (int i = 0; i < count; ++i) invoke(task, i);
+    return;
+  }
+  invoke_ = invoke;
+  task_ = task;
+  unfinished_.store(count, std::memory_order_relaxed);
+  const auto first = [&](uint64_t thread) { return (thread * count + size_ - 1) / size_; };
+  for (int t = 0; t < size_; ++t) {
+    ranges_[t].bounds.store(first(t + 1) << 32 | first(t), std::memory_order_release);
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (sleepers_ > 0) {
+    ++wake_;
+    wake_.notify_all();
+  }
+  work(0);
+  while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+}
+
+void ThreadPool::work(int self) {
+  int done = 0;
+  for (int offset = 0; offset < size_; ++offset) {
+    Range& range = ranges_[(self + offset) % size_];
+    // The job is read only after a task is taken, which keeps that job from ending.
+    for (int i; (i = range.take(offset > 0)) >= 0; ++done) invoke_(task_, i);
+  }
+  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+}
+
+void ThreadPool::serve(int self) {
+  const auto wanted = [&] { return !ranges_[self].empty() || stopping_; };
+  while (!stopping_) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (!spin(wanted)) {
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      const uint32_t seen = wake_;
+      ++sleepers_;
+      if (!wanted()) wake_.wait(seen);
+      --sleepers_;
+      break;
+    }
+    work(self);
+  }
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,28 @@
+"""A fast, repeatable inference engine for open language models."""
+
+from tokenmill.api.async_llm import AsyncLLM
+from tokenmill.api.llm import LLM
+from tokenmill.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+from tokenmill.errors import (
+    ContextLengthError,
+    GenerationError,
+    InvalidInputError,
+    ModelLoadError,
+    TokenmillError,
+)
+from tokenmill.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ContextLengthError",
+    "Delta",
+    "GenerationError",
+    "InvalidInputError",
+    "Logprob",
+    "ModelLoadError",
+    "RequestOutput",
+    "SamplingParams",
+    "TokenmillError",
+]

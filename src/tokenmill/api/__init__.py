@@ -1,0 +1,1 @@
+"""The Python API: prompts and messages in, results and deltas out."""

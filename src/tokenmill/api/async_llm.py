@@ -1,0 +1,66 @@
+"""The API for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, Submission, gather
+from tokenmill.engine.outputs import Delta, RequestOutput
+from tokenmill.errors import GenerationError
+from tokenmill.sampling_params import SamplingParams
+
+
+class AsyncLLM(Client):
+    """`LLM` with calls that do not block the event loop. Cancelling a task cancels its requests."""
+
+    async def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        return await self._complete(await asyncio.to_thread(self._prepare_prompts, prompts, sampling_params))
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        prepared = await asyncio.to_thread(
+            self._prepare_chats, messages, sampling_params, chat_template_kwargs
+        )
+        return await self._complete(prepared)
+
+    async def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[Delta, None]:
+        prepared = await asyncio.to_thread(
+            self._prepare_stream, prompt, sampling_params, chat_template_kwargs
+        )
+        async with aclosing(self._run([prepared])) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
+        return gather(prepared, [delta async for delta in self._run(prepared)])
+
+    async def _run(self, prepared: Sequence[Prepared]) -> AsyncGenerator[Delta, None]:
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Delta | GenerationError] = asyncio.Queue()
+
+        def deliver(delta: Delta | GenerationError) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, delta)
+
+        with Submission(self._model.engine, prepared, deliver) as submission:
+            while submission.unfinished:
+                yield submission.receive(await inbox.get())

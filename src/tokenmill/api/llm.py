@@ -1,0 +1,54 @@
+"""The blocking API."""
+
+from collections.abc import Generator, Mapping, Sequence
+from queue import SimpleQueue
+from typing import Any, Self
+
+from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, Submission, gather
+from tokenmill.engine.outputs import Delta, RequestOutput
+from tokenmill.errors import GenerationError
+from tokenmill.sampling_params import SamplingParams
+
+
+class LLM(Client):
+    """A loaded model. Calls from any number of threads are batched together."""
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Complete each prompt: text, or `{"prompt_token_ids": [...]}`."""
+        prepared = self._prepare_prompts(prompts, sampling_params)
+        return gather(prepared, self._run(prepared))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or each of several, through the model's chat template."""
+        prepared = self._prepare_chats(messages, sampling_params, chat_template_kwargs)
+        return gather(prepared, self._run(prepared))
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Delta, None, None]:
+        """Yield the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
+        return self._run([self._prepare_stream(prompt, sampling_params, chat_template_kwargs)])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, prepared: Sequence[Prepared]) -> Generator[Delta, None, None]:
+        inbox: SimpleQueue[Delta | GenerationError] = SimpleQueue()
+        with Submission(self._model.engine, prepared, inbox.put) as submission:
+            while submission.unfinished:
+                yield submission.receive(inbox.get())

@@ -1,0 +1,1 @@
+"""The `Ops` interface, and the devices that implement it."""

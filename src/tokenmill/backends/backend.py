@@ -1,0 +1,67 @@
+"""What the engine asks of a device. Only plain data crosses."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tokenmill.sampling_params import SamplingParams
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. The last `num_outputs` of them get a row of logits."""
+
+    tokens: list[int]
+    first_position: int
+    num_outputs: int
+    blocks: list[int]
+
+
+class Draw(NamedTuple):
+    """What to do with a row of logits: draw a token with `sampler`, or without one score `token`."""
+
+    row: int
+    sampler: object | None
+    token: int
+    position: int
+    top_logprobs: int  # -1 for no logprobs at all
+    banned: Sequence[int] = ()
+    history: Sequence[int] = ()  # only where there are penalties: the prompt, then the output
+    prompt_length: int = 0
+
+
+# The token (-1 if the logits were not finite), its logprob and rank, and the best tokens' logprobs.
+Drawn = tuple[int, float, int, list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model will need on a device, known before any weight is read."""
+
+    free_bytes: int
+    weight_bytes: int
+    activation_bytes_per_token: int
+    block_bytes: int
+    block_size: int
+
+
+class Backend(Protocol):
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def describe(self) -> str:
+        """The device and the formats, for the start-up line."""
+
+    def load(self, num_blocks: int, max_model_len: int, max_step_tokens: int) -> None: ...
+
+    def forward(self, chunks: Sequence[Chunk]) -> None: ...
+
+    def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object: ...
+
+    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+        """Works on the last forward pass's logits, whose rows are in the order of its chunks."""
+
+    def release_blocks(self, blocks: Iterable[int]) -> None:
+        """Give the memory of unused blocks back to the system."""
+
+    def interrupt(self) -> None:
+        """From any thread: make the forward pass in progress, and any later one, raise."""

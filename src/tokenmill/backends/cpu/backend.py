@@ -1,0 +1,95 @@
+"""Runs a model on the CPU, with one native call for each forward pass."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+
+from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.kv_pool import KvPool
+from tokenmill.backends.cpu.recording import Recording, Target
+from tokenmill.backends.cpu.weights import PackedWeights
+from tokenmill.backends.ops import Model
+from tokenmill.errors import ModelLoadError
+from tokenmill.options import Options
+from tokenmill.resources import available_memory, format_bytes, usable_cores
+from tokenmill.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5  # a temperature
+
+
+class CpuBackend:
+    def __init__(self, model: Model, options: Options) -> None:
+        if options.gpu_memory_utilization is not None:
+            logger.warning(
+                "--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache"
+            )
+        self._tier = _choose_tier()
+        self._threads = options.threads or usable_cores()
+        self._weight_format = options.weight_format
+        self._recording = Recording(model)
+        self._weights = PackedWeights(self._recording.layers, options.weight_format)
+        self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
+        self.footprint = Footprint(
+            free_bytes=available_memory(),
+            weight_bytes=self._weights.nbytes,
+            activation_bytes_per_token=self._recording.bytes_per_token,
+            block_bytes=self._kv_pool.block_bytes,
+            block_size=_native.BLOCK_TOKENS,
+        )
+
+    def describe(self) -> str:
+        return (
+            f"device cpu, tier {self._tier}, threads {self._threads}, "
+            f"weights {self._weight_format} {format_bytes(self._weights.nbytes)}, "
+            f"KV cache {self._kv_pool.dtype}"
+        )
+
+    def load(self, num_blocks: int, max_model_len: int, max_step_tokens: int) -> None:
+        try:
+            device = _native.Device(self._tier, self._threads)
+        except RuntimeError as error:
+            raise ModelLoadError(
+                f"{self._threads} threads could not start ({error}); lower --threads"
+            ) from None
+        self._program = _native.Program(device, max_step_tokens)
+        caches = self._kv_pool.allocate(num_blocks)
+        target = Target(self._program, self._weights.load(device), caches, max_model_len)
+        self._logits = self._recording.build(target)
+
+    def forward(self, chunks: Sequence[Chunk]) -> None:
+        self._program.run(chunks)
+
+    def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
+        temperature = 1.0 if params.temperature is None else params.temperature
+        return _native.Sampling(
+            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            top_k=max(params.top_k or 0, 0),
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=list((params.logit_bias or {}).items()),
+            seed=seed % 2**64,
+            choice=choice,
+        )
+
+    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+        return _native.sample(self._program, self._logits, draws)
+
+    def release_blocks(self, blocks: Iterable[int]) -> None:
+        self._kv_pool.release(blocks)
+
+    def interrupt(self) -> None:
+        self._program.interrupt()
+
+
+def _choose_tier() -> str:
+    tiers = _native.supported_tiers()
+    tier = os.environ.get("TOKENMILL_ISA", "").strip().lower() or tiers[0]
+    if tier not in tiers:
+        raise ModelLoadError(f"TOKENMILL_ISA is {tier!r}, but this processor runs only {', '.join(tiers)}")
+    return tier

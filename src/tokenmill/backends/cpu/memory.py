@@ -1,0 +1,25 @@
+"""Large buffers, straight from the system."""
+
+import contextlib
+import mmap
+
+from tokenmill.errors import ModelLoadError
+from tokenmill.resources import format_bytes
+
+
+def reserve(size: int) -> mmap.mmap:
+    """Address space whose pages exist once they are touched. Huge ones stream faster."""
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise ModelLoadError(
+            f"{format_bytes(size)} of memory could not be reserved ({error.strerror}); "
+            "raise the process's limits, or set a smaller --kv-cache-memory"
+        ) from None
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

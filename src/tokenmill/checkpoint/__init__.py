@@ -1,0 +1,1 @@
+"""From files to a typed config and named, memory-mapped tensors."""

@@ -1,0 +1,87 @@
+"""Typed access to a model's settings, with errors that name the file and the key."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenmill import validation
+from tokenmill.checkpoint.files import read_json
+from tokenmill.errors import InvalidInputError, ModelLoadError
+
+_MAX_SIZE = 2**24
+
+
+@dataclass(frozen=True)
+class Config:
+    """A null counts as absent. A getter without a default requires its key."""
+
+    source: str
+    values: Mapping[str, Any]
+
+    @staticmethod
+    def read(path: Path, *, required: bool = True) -> "Config":
+        return Config(str(path), read_json(path) if required or path.exists() else {})
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key] if key in self else default
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self._require(key, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        with self.blamed():
+            return validation.integer(key, value, 1, _MAX_SIZE)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        with self.blamed():
+            return validation.number(key, self._require(key, default), 0, 1e30, above=True)
+
+    def positives(self, key: str, count: int) -> list[float]:
+        values = self._require(key, None)
+        with self.blamed():
+            if not isinstance(values, list) or len(values) != count:
+                validation.refuse(key, f"a list of {count} numbers", values)
+            return [validation.number(key, value, 0, 1e30, above=True) for value in values]
+
+    def flag(self, key: str, default: bool) -> bool:
+        with self.blamed():
+            return validation.boolean(key, self.get(key, default))
+
+    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
+        with self.blamed():
+            return validation.one_of(key, self._require(key, default), choices)
+
+    def token_ids(self, key: str) -> list[int]:
+        """One id, a list of them, or none. A negative id is a way to write none."""
+        value = self.get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        with self.blamed():
+            return validation.token_ids(key, [i for i in ids if not (isinstance(i, int) and i < 0)])
+
+    def section(self, key: str) -> "Config":
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            self.fail(f"{key} must be an object")
+        return Config(f"{self.source}: {key}", values)
+
+    def fail(self, problem: str) -> NoReturn:
+        raise ModelLoadError(f"{self.source}: {problem}") from None
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report an invalid value as a fault of this file."""
+        try:
+            yield
+        except InvalidInputError as error:
+            self.fail(str(error))
+
+    def _require(self, key: str, default: object) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            self.fail(f"{key} is missing; add it, or download the file again")
+        return value

@@ -1,0 +1,58 @@
+"""Opens a model's files, and says what is wrong with one that cannot be used."""
+
+import json
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import ModelLoadError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_text(path: Path) -> str:
+    with _explained(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path), str(path))
+
+
+def parse_json(text: str | bytes, source: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelLoadError(f"{source} is not valid JSON ({error}); mend it or download it again") from None
+    if not isinstance(values, dict):
+        raise ModelLoadError(f"{source} must hold a JSON object; mend it or download it again")
+    return values
+
+
+def map_file(path: Path) -> mmap.mmap:
+    with _explained(path), path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+        if not start:
+            raise ModelLoadError(f"{path} is empty; download it again")
+        if start == _LFS_POINTER:
+            raise ModelLoadError(
+                f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder"
+            )
+        yield
+    except FileNotFoundError:
+        raise ModelLoadError(f"{path} is missing; check the path, or download it again") from None
+    except OSError as error:
+        raise ModelLoadError(
+            f"{path} cannot be read ({error.strerror}); check it and its permissions"
+        ) from None
+    except UnicodeDecodeError:
+        raise ModelLoadError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,145 @@
+"""The parser and the flags that the commands share."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from tokenmill.api.llm import LLM
+from tokenmill.cli.reporting import doing, report
+from tokenmill.options import DEVICES, KV_CACHE_DTYPES, WEIGHT_FORMATS, Options
+from tokenmill.sampling_params import SamplingParams
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes the model and the engine's options. A value may start with a dash, and the last repeat wins."""
+
+    def __init__(self, command: str, usage: str, description: str | None) -> None:
+        super().__init__(f"tokenmill {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
+        self.add_argument("--model", help="a Hub id or a folder; may be given as the first argument")
+        _add_engine_flags(self)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        joined: list[str] = []
+        words = iter(arguments)
+        for word in words:
+            action = self._option_string_actions.get(word.partition("=")[0])
+            if action is None:
+                if word.startswith("-") or any(seen.startswith("--model=") for seen in joined):
+                    self.error(f"unknown argument '{word}'")
+                word = f"--model={word}"
+            elif action.nargs != 0 and "=" not in word:
+                if (value := next(words, None)) is None:
+                    self.error(f"missing value for '{word}'")
+                word = f"{word}={value}"
+            joined.append(word)
+        args = self.parse_args(joined)
+        if args.device not in (None, *DEVICES):
+            self.error(f"unknown --device '{args.device}' (expected auto, cpu, or cuda)")
+        if not args.model:
+            self.error("--model <dir> is required")
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        report(message)
+        self.print_usage(sys.stderr)
+        raise SystemExit(2)
+
+
+def _add_engine_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    switch = argparse.BooleanOptionalAction
+    add("--device", type=str.lower, metavar="{auto,cpu,cuda}", help="(default: auto)")
+    add("--weight-format", type=str.lower, choices=WEIGHT_FORMATS, help="(default: stored)")
+    add("--threads", type=count, metavar="N", help="(default: the cores that this process may use)")
+    add("--max-model-len", type=count, metavar="N", help="the context, in tokens (default: the model's)")
+    add("--max-num-seqs", type=count, metavar="N", help="sequences that run at once (default: 256)")
+    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256)")
+    add("--enable-prefix-caching", action=switch, help="reuse the work on shared prefixes (default: on)")
+    add("--enable-chunked-prefill", action=switch, help="spread long prompts over steps (default: on)")
+    add(
+        "--kv-cache-memory",
+        "--kv-cache-memory-bytes",
+        dest="kv_cache_memory_bytes",
+        type=size,
+        metavar="BYTES",
+        help="fix the KV cache's size, such as 2GiB (default: it grows as needed)",
+    )
+    add("--kv-cache-dtype", type=str.lower, choices=KV_CACHE_DTYPES, help="(default: auto, which is f16)")
+    add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="has no effect on the CPU")
+    add("--speculative-config", type=json_object, metavar="JSON", help="not supported in this version")
+    add("--lora-modules", metavar="NAME=PATH", help="not supported in this version")
+    add("--tensor-parallel-size", type=int, metavar="N", help="only 1 in this version")
+    add("--pipeline-parallel-size", type=int, metavar="N", help="only 1 in this version")
+
+
+def add_sampling_flags(parser: Parser, **defaults: float) -> None:
+    """A flag without a default here leaves the value to the model's generation_config.json."""
+    group = parser.add_argument_group("sampling")
+
+    def add(flag: str, kind: type, meaning: str) -> None:
+        default = defaults.get(flag[2:].replace("-", "_"))
+        note = "" if default is None else f" (default: {default:g})"
+        group.add_argument(flag, type=kind, default=default, metavar="N", help=meaning + note)
+
+    add("--max-tokens", int, "the longest answer; 0 goes on to the end of the context")
+    add("--temperature", float, "0 is greedy")
+    add("--top-p", float, "keep the likeliest tokens that add up to this")
+    add("--top-k", int, "keep this many tokens; 0 keeps all")
+    add("--min-p", float, "drop tokens less likely than this times the best")
+    add("--repetition-penalty", float, "above 1 discourages tokens seen before")
+    add("--presence-penalty", float, "taken from the logit of a token that was generated before")
+    add("--frequency-penalty", float, "the same, for each time that it was")
+    add("--seed", int, "makes sampling repeatable")
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
+    )
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
+
+
+def sampling_params(args: argparse.Namespace) -> SamplingParams:
+    given = _given(args, SamplingParams)
+    if given.get("max_tokens", 1) <= 0:
+        given["max_tokens"] = sys.maxsize
+    if given.get("temperature", 0) < 0:
+        given["temperature"] = 0
+    return SamplingParams(**given)
+
+
+def load_model(args: argparse.Namespace) -> LLM:
+    report(f"loading model from {args.model}")
+    with doing("model load"):
+        return LLM(args.model, **_given(args, Options))
+
+
+def _given(args: argparse.Namespace, target: type) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name, None) for field in fields(target)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+# argparse names these functions in its messages: "invalid size value".
+
+
+def count(text: str) -> int | None:
+    """0 leaves the number to the engine."""
+    return int(text) or None
+
+
+def size(text: str) -> int | None:
+    """Bytes, with an optional unit: GB is 10^9, and G or GiB is 2^30."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
+    if not match:
+        raise ValueError(text)
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power) or None
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    value = json.loads(text) if text else None
+    if not isinstance(value, dict | None):
+        raise ValueError(text)
+    return value

@@ -1,0 +1,65 @@
+"""Picks the command, and turns its failures into a line and an exit code."""
+
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from tokenmill.cli.reporting import CommandError, report
+
+_COMMANDS = {
+    "run": "complete a prompt",
+    "chat": "talk to a model in the terminal",
+}
+_USAGE = "\n".join(
+    [
+        "usage: tokenmill COMMAND [MODEL] [flags]\n",
+        *(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        "\n`tokenmill COMMAND --help` lists a command's flags, and `tokenmill --version` gives the version.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in ("-h", "--help"):
+        print(_USAGE)
+        return 0
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"tokenmill {version('tokenmill')}")
+        return 0
+    if name not in _COMMANDS:
+        report(f"unknown command {name!r}" if name else "a command is required")
+        print(_USAGE, file=sys.stderr)
+        return 2
+
+    _prepare_output()
+    try:
+        importlib.import_module(f"tokenmill.cli.{name}").main(arguments)
+    except CommandError as error:
+        report(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+class _Reporter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        report(record.getMessage())
+
+
+def _prepare_output() -> None:
+    logger = logging.getLogger("tokenmill")
+    logger.handlers = [_Reporter()]
+    logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")

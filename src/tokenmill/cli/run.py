@@ -1,0 +1,55 @@
+"""Complete a prompt as it stands, without a chat template."""
+
+import time
+from collections.abc import Sequence
+
+from tokenmill.api.llm import LLM
+from tokenmill.cli import flags
+from tokenmill.cli.reporting import doing, report
+from tokenmill.sampling_params import SamplingParams
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = flags.Parser("run", '--model <dir> --prompt "<text>" [flags]', __doc__)
+    parser.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    parser.add_argument("--stream", action="store_true", help="print the text as it comes")
+    parser.add_argument("--repeat", type=int, default=1, metavar="N", help="load once, and run N times")
+    flags.add_sampling_flags(
+        parser, max_tokens=16, temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1
+    )
+    args = parser.parse(arguments)
+    if args.prompt is None:
+        parser.error('--prompt "<text>" is required')
+
+    with doing("streaming completion" if args.stream else "completion"):
+        params = flags.sampling_params(args)
+        with flags.load_model(args) as llm:
+            if not args.stream:
+                _complete(llm, args.prompt, params, max(args.repeat, 1))
+                return
+            if args.repeat > 1:
+                report("--repeat with --stream not supported; using 1")
+            _stream(llm, args.prompt, params)
+
+
+def _complete(llm: LLM, prompt: str, params: SamplingParams, runs: int) -> None:
+    for run in range(1, runs + 1):
+        start = time.perf_counter()
+        [result] = llm.generate(prompt, params)
+        seconds = time.perf_counter() - start
+        [output] = result.outputs
+        if run == 1:
+            print(output.text, flush=True)
+        report(
+            f"run={run}/{runs} finish_reason={output.finish_reason} "
+            f"prompt_tokens={len(result.prompt_token_ids)} completion_tokens={len(output.token_ids)} "
+            f"secs={seconds:.3f} tok_s={len(output.token_ids) / seconds:.3f}"
+        )
+
+
+def _stream(llm: LLM, prompt: str, params: SamplingParams) -> None:
+    try:
+        for delta in llm.stream(prompt, params):
+            print(delta.text, end="", flush=True)
+    finally:
+        print(flush=True)

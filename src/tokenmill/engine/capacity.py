@@ -1,0 +1,98 @@
+"""Fits the KV pool and the context to the options and the memory."""
+
+import logging
+from dataclasses import dataclass
+
+from tokenmill.backends.backend import Footprint
+from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.options import Options
+from tokenmill.resources import format_bytes
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_NUM_SEQS = 256
+# Enough rows to hide the reading of the weights. More would only make other streams wait longer.
+_DEFAULT_STEP_TOKENS = 256
+# A pool that grows leaves a tenth of the memory alone. Idle blocks may fill a quarter of it, up to 4 GiB.
+_GROWTH_SHARE = 0.9
+_IDLE_SHARE = 0.25
+_IDLE_BYTES = 4 * 2**30
+_SPARE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Capacity:
+    num_blocks: int
+    idle_blocks: int  # how many may stay cached with no request holding them
+    spare_blocks: int  # how many free ones keep their memory
+    max_model_len: int
+    max_step_tokens: int
+    max_num_seqs: int
+
+
+def plan_capacity(
+    options: Options, footprint: Footprint, default_context: int, longest_context: int
+) -> Capacity:
+    context = options.max_model_len or default_context
+    if context > longest_context:
+        raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
+    max_num_seqs = options.max_num_seqs or _DEFAULT_NUM_SEQS
+    step_tokens = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
+    if not options.enable_chunked_prefill:
+        step_tokens = max(step_tokens, context)
+    step_tokens = options.max_num_batched_tokens or step_tokens
+
+    # A larger step is rare, and its pages are only touched when it comes.
+    activations = footprint.activation_bytes_per_token * min(step_tokens, _DEFAULT_STEP_TOKENS)
+    room = footprint.free_bytes - footprint.weight_bytes - activations
+    if room * _GROWTH_SHARE < footprint.block_bytes:
+        smaller = (
+            "--weight-format int8 or a smaller model"
+            if options.weight_format == "stored"
+            else "a smaller model"
+        )
+        raise ModelLoadError(
+            f"the model needs {format_bytes(footprint.weight_bytes + activations)} of memory before its KV "
+            f"cache, and {format_bytes(footprint.free_bytes)} is available; free some, or use {smaller}"
+        )
+
+    if options.kv_cache_memory_bytes is None:
+        num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
+        idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
+        num_blocks = min(num_blocks, max_num_seqs * -(-context // footprint.block_size) + idle_blocks)
+        spare_blocks = _SPARE_BYTES // footprint.block_bytes
+    else:
+        num_blocks = idle_blocks = spare_blocks = _fixed_blocks(
+            options.kv_cache_memory_bytes, footprint, room
+        )
+    context = _fit_context(context, num_blocks, options, footprint)
+    return Capacity(num_blocks, idle_blocks, spare_blocks, context, step_tokens, max_num_seqs)
+
+
+def _fixed_blocks(budget: int, footprint: Footprint, room: int) -> int:
+    if budget < footprint.block_bytes:
+        raise ModelLoadError(
+            f"--kv-cache-memory is {budget} bytes, less than one block of {footprint.block_size} tokens; "
+            f"raise it to at least {footprint.block_bytes}"
+        )
+    if budget > room:
+        raise ModelLoadError(
+            f"--kv-cache-memory is {format_bytes(budget)}, but only {format_bytes(room)} is left beside the "
+            "weights; lower it"
+        )
+    return budget // footprint.block_bytes
+
+
+def _fit_context(context: int, num_blocks: int, options: Options, footprint: Footprint) -> int:
+    held = num_blocks * footprint.block_size
+    if context <= held:
+        return context
+    if options.max_model_len is None:
+        logger.warning("the KV cache holds %d tokens, so the context is %d and not %d", held, held, context)
+        return held
+    needed = -(-context // footprint.block_size) * footprint.block_bytes
+    more = f"raise --kv-cache-memory to {needed}" if options.kv_cache_memory_bytes else "free some memory"
+    raise ModelLoadError(
+        f"--max-model-len {context} needs {format_bytes(needed)} of KV cache, and the pool holds only "
+        f"{held} tokens; lower it, or {more}"
+    )

@@ -1,0 +1,116 @@
+"""One choice of a request: what it needs from each step, and when it ends."""
+
+from tokenmill.backends.backend import Draw, Drawn
+from tokenmill.engine.outputs import Delta, Logprob, PositionLogprobs
+from tokenmill.engine.protocol import Request
+from tokenmill.engine.scheduler import Sequence
+from tokenmill.errors import GenerationError
+from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.stop_strings import StopStrings
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Choice(Sequence):
+    def __init__(
+        self, request: Request, index: int, sampler: object, tokenizer: Tokenizer, max_model_len: int
+    ) -> None:
+        super().__init__(request.prompt_token_ids)
+        params = self._params = request.params
+        self.request = request
+        self.finish_reason: str | None = None
+        self._index = index
+        self._sampler = sampler
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._stop_strings = StopStrings(params.stop or (), include_match=params.include_stop_str_in_output)
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._ending_ids = self._stop_ids if params.ignore_eos else self._stop_ids | request.eos_token_ids
+        self._stop_reason: str | int | None = None
+        wanted = max_model_len if params.max_tokens is None else params.max_tokens
+        self._max_length = min(self.prompt_length + wanted, max_model_len)
+        self._min_length = self.prompt_length + params.min_tokens
+        self._penalized = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1)
+        )
+        # The first choice scores the prompt for the whole request.
+        scores_prompt = params.prompt_logprobs is not None and index == 0
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = [None] if scores_prompt else None
+
+        self._num_sent = self.prompt_length
+        self._unsent_text: list[str] = []
+        self._unsent_logprobs: list[PositionLogprobs] = []
+
+    @property
+    def first_output(self) -> int:
+        scored = self._prompt_logprobs
+        unscored = scored is not None and len(scored) < self.prompt_length
+        return len(scored if scored and unscored else self.tokens) - 1
+
+    def draw(self, row: int, position: int) -> Draw:
+        """What to do with the logits for the token at `position`."""
+        if position < self.prompt_length:
+            return Draw(row, None, self.tokens[position], position, self._params.prompt_logprobs or 0)
+        top_logprobs = -1 if self._params.logprobs is None else self._params.logprobs
+        banned = tuple(self._ending_ids) if position < self._min_length else ()
+        history = self.tokens if self._penalized else ()
+        return Draw(row, self._sampler, 0, position, top_logprobs, banned, history, self.prompt_length)
+
+    def accept(self, position: int, drawn: Drawn) -> None:
+        token = drawn[0]
+        if token < 0:
+            raise GenerationError("the model's logits are not finite; its weights may be damaged")
+        if self._prompt_logprobs and position < self.prompt_length:
+            self._prompt_logprobs.append(self._describe(drawn))
+            return
+        if position < self._max_length:  # with max_tokens=0 it never is
+            self.tokens.append(token)
+            if self._params.logprobs is not None:
+                self._unsent_logprobs.append(self._describe(drawn))
+            self._write_token(token)
+        if self.finish_reason is None and len(self.tokens) >= self._max_length:
+            self._finish("length")
+
+    def take_delta(self) -> Delta | None:
+        """What has not been sent, if it is time to send it."""
+        if self.finish_reason is None and not (self.request.streamed and len(self.tokens) > self._num_sent):
+            return None
+        delta = Delta(
+            request_id=self.request.id,
+            index=self._index,
+            text="".join(self._unsent_text),
+            token_ids=self.tokens[self._num_sent :],
+            logprobs=None if self._params.logprobs is None else self._unsent_logprobs,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+            num_prompt_tokens=self.prompt_length,
+            num_cached_tokens=self.num_cached or 0,
+            prompt_logprobs=self._prompt_logprobs,
+        )
+        self._num_sent = len(self.tokens)
+        self._unsent_text, self._unsent_logprobs, self._prompt_logprobs = [], [], None
+        return delta
+
+    def _write_token(self, token: int) -> None:
+        is_stop_id = token in self._stop_ids
+        if token not in self._ending_ids or (is_stop_id and self._params.include_stop_str_in_output):
+            self._write(self._detokenizer.push(token))
+        if token in self._ending_ids and self.finish_reason is None:
+            self._finish("stop", token if is_stop_id else None)
+
+    def _write(self, piece: str) -> None:
+        text, stop = self._stop_strings.push(piece, armed=len(self.tokens) > self._min_length)
+        self._unsent_text.append(text)
+        if stop is not None:
+            self.finish_reason, self._stop_reason = "stop", stop
+
+    def _finish(self, reason: str, stop_reason: int | None = None) -> None:
+        self.finish_reason, self._stop_reason = reason, stop_reason
+        self._write(self._detokenizer.flush())
+        self._unsent_text.append(self._stop_strings.flush())
+
+    def _describe(self, drawn: Drawn) -> PositionLogprobs:
+        token, logprob, rank, top = drawn
+        ranked = [(token, logprob, rank)]
+        ranked += [(other, value, place) for place, (other, value) in enumerate(top, 1) if other != token]
+        spell = self._tokenizer.token_bytes
+        return {i: Logprob(value, place, spell(i).decode(errors="replace")) for i, value, place in ranked}

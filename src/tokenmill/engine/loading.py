@@ -1,0 +1,65 @@
+"""From a checkpoint to a running engine."""
+
+import logging
+
+from tokenmill.backends.backend import Backend
+from tokenmill.backends.cpu.backend import CpuBackend
+from tokenmill.backends.ops import Model
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.engine.block_pool import BlockPool
+from tokenmill.engine.capacity import plan_capacity
+from tokenmill.engine.choice import Choice
+from tokenmill.engine.local_engine import LocalEngine
+from tokenmill.engine.protocol import Limits
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.errors import ModelLoadError
+from tokenmill.models.registry import build_model
+from tokenmill.options import Options
+from tokenmill.resources import format_bytes
+from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def require_device(options: Options) -> None:
+    if options.device == "cuda":
+        raise ModelLoadError(
+            "device cuda is not available: this version has no CUDA backend; use --device cpu"
+        )
+
+
+def open_backend(model: Model, options: Options) -> Backend:
+    return CpuBackend(model, options)
+
+
+def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> LocalEngine:
+    model = build_model(checkpoint)
+    backend = open_backend(model, options)
+    footprint = backend.footprint
+    capacity = plan_capacity(options, footprint, model.default_context, model.longest_context)
+    context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
+    try:
+        backend.load(capacity.num_blocks, context, step_tokens)
+    except MemoryError:
+        raise ModelLoadError(
+            f"there is not enough memory for steps of {step_tokens} tokens; lower --max-num-batched-tokens"
+        ) from None
+    logger.info(
+        "%s %s %s (%d tokens), context %d",
+        backend.describe(),
+        "fixed at" if options.kv_cache_memory_bytes else "up to",
+        format_bytes(capacity.num_blocks * footprint.block_bytes),
+        capacity.num_blocks * footprint.block_size,
+        context,
+    )
+    scheduler: Scheduler[Choice] = Scheduler(
+        BlockPool(capacity.num_blocks, capacity.idle_blocks),
+        block_size=footprint.block_size,
+        max_step_tokens=step_tokens,
+        max_num_seqs=capacity.max_num_seqs,
+        prefix_caching=options.enable_prefix_caching,
+        chunked_prefill=options.enable_chunked_prefill,
+    )
+    max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens)
+    limits = Limits(model.vocab_size, context, max_prompt_tokens)
+    return LocalEngine(backend, scheduler, tokenizer, limits, capacity.spare_blocks)

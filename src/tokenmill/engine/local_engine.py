@@ -1,0 +1,153 @@
+"""The engine that runs in this process, on a thread of its own."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+
+from tokenmill.backends.backend import Backend, Chunk, Draw
+from tokenmill.engine.choice import Choice
+from tokenmill.engine.protocol import Deliver, Limits, Request
+from tokenmill.engine.scheduler import Scheduler, Slot
+from tokenmill.errors import GenerationError
+from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_CLOSED = "the engine is closed"
+
+
+@dataclass
+class _LiveRequest:
+    deliver: Deliver
+    choices: list[Choice]  # the unfinished ones
+
+
+class LocalEngine:
+    """One thread owns all the state. Other threads reach it through a queue of commands."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler[Choice],
+        tokenizer: Tokenizer,
+        limits: Limits,
+        spare_blocks: int,
+    ) -> None:
+        """`spare_blocks` is how many free blocks keep their memory while the engine is idle."""
+        self.limits = limits
+        self.scheduler = scheduler
+        self._backend = backend
+        self._tokenizer = tokenizer
+        self._spare_blocks = spare_blocks
+        self._requests: dict[str, _LiveRequest] = {}
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._closed = False
+        self._closing = threading.RLock()  # nothing is submitted after the last command is read
+        self._thread = threading.Thread(target=self._serve, name="tokenmill-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        with self._closing:
+            if self._closed:
+                raise GenerationError(_CLOSED)
+            self._commands.put(partial(self._start, requests, deliver))
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        self._commands.put(partial(self._end, list(request_ids)))
+
+    def close(self) -> None:
+        with self._closing:
+            if not self._closed:
+                self._backend.interrupt()
+                self._closed = True
+                self._commands.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while not (self._closed and self._commands.empty()):
+            if not self._commands.empty():
+                self._commands.get()()
+            elif self._requests:
+                self._step()
+            else:
+                self._backend.release_blocks(self.scheduler.pool.cool(keep=self._spare_blocks))
+                self._commands.get()()
+        self._end(list(self._requests), GenerationError(_CLOSED))
+        with self._closing:
+            del self._backend  # the memory and the threads go now, whoever still refers to the engine
+
+    def _start(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        for request in requests:
+            live = self._requests[request.id] = _LiveRequest(deliver, [])
+            params = request.params
+            seed = secrets.randbits(64) if params.seed is None else params.seed
+            try:
+                for index in range(params.n):
+                    sampler = self._backend.make_sampler(params, seed, index)
+                    live.choices.append(
+                        Choice(request, index, sampler, self._tokenizer, self.limits.max_model_len)
+                    )
+                    self.scheduler.add(live.choices[-1])
+            except Exception as error:
+                self._fail([request.id], error)
+
+    def _step(self) -> None:
+        slots: list[Slot[Choice]] = []
+        try:
+            slots = self.scheduler.schedule()
+            chunks, draws, owners = _describe_step(slots)
+            self._backend.forward(chunks)
+            results = self._backend.sample(draws)
+        except Exception as error:
+            self.scheduler.pool.forget_contents()  # the step's blocks were offered, but never written
+            self._fail([slot.sequence.request.id for slot in slots] or list(self._requests), error)
+            return
+        for choice, draw, drawn in zip(owners, draws, results, strict=True):
+            if live := self._requests.get(choice.request.id):
+                try:
+                    choice.accept(draw.position, drawn)
+                    self._report(live, choice)
+                except Exception as error:
+                    self._fail([choice.request.id], error)
+
+    def _report(self, live: _LiveRequest, choice: Choice) -> None:
+        if choice.finish_reason is not None:
+            self.scheduler.remove(choice)
+            live.choices.remove(choice)
+        if delta := choice.take_delta():
+            live.deliver(delta)
+        if not live.choices:
+            del self._requests[choice.request.id]
+
+    def _fail(self, request_ids: Iterable[str], cause: Exception) -> None:
+        logger.debug("generation failed", exc_info=cause)
+        self._end(request_ids, GenerationError(_CLOSED if self._closed else str(cause) or repr(cause)))
+
+    def _end(self, request_ids: Iterable[str], error: GenerationError | None = None) -> None:
+        for request_id in request_ids:
+            if live := self._requests.pop(request_id, None):
+                for choice in live.choices:
+                    self.scheduler.remove(choice)
+                if error:
+                    with suppress(Exception):  # the listener may be what failed
+                        live.deliver(error)
+
+
+def _describe_step(slots: Iterable[Slot[Choice]]) -> tuple[list[Chunk], list[Draw], list[Choice]]:
+    """The work for the backend, and the choice that each row of logits belongs to."""
+    chunks: list[Chunk] = []
+    draws: list[Draw] = []
+    owners: list[Choice] = []
+    for choice, start, end in slots:
+        outputs = range(max(start, choice.first_output), end)
+        chunks.append(Chunk(choice.tokens[start:end], start, len(outputs), choice.blocks))
+        for position in outputs:
+            draws.append(choice.draw(len(draws), position + 1))
+            owners.append(choice)
+    return chunks, draws, owners

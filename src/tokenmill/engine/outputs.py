@@ -1,0 +1,55 @@
+"""What generation returns."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """From the model's own distribution, before temperature, penalties and the like."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# For one position: the token that stands there first, then the likeliest others.
+PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True, kw_only=True)
+class Delta:
+    """What one choice has gained since its last delta. Its last delta has a `finish_reason`."""
+
+    request_id: str
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    prompt_logprobs: list[PositionLogprobs | None] | None  # on the first delta of choice 0
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    """One choice. `finish_reason` is "stop" or "length"; `stop_reason` is the stop string or id."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[PositionLogprobs] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    num_cached_tokens: int = 0
+    outputs: list[CompletionOutput] = field(default_factory=list)

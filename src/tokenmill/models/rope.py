@@ -1,0 +1,150 @@
+"""Rotary position embeddings: every way that a config spells and scales them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.checkpoint.config import Config
+
+Frequencies = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """A scaling that depends on the length is fixed by max_model_len, so that a token has one value."""
+
+    kind: str
+    settings: Config
+    head_dim: int
+    max_positions: int
+
+    @staticmethod
+    def from_config(config: Config, head_dim: int, max_positions: int) -> "Rope":
+        section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+        # Older files keep some settings at the top level. There, only the original length wins.
+        theta = config.get("rope_theta", config.section("rope_parameters").get("rope_theta"))
+        values = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
+        values |= {key: value for key, value in section.values.items() if value is not None}
+        if "original_max_position_embeddings" in config:
+            values["original_max_position_embeddings"] = config.get("original_max_position_embeddings")
+        settings = Config(section.source if section.values else config.source, values)
+        for key, value in values.items():
+            if isinstance(value, dict) or key == "mrope_section":
+                settings.fail(f"{key} is not supported for this architecture")
+
+        kind = settings.choice(
+            "rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default"
+        )
+        rope = Rope(kind, settings, head_dim, max_positions)
+        if not 0 < rope.pairs <= head_dim // 2:
+            settings.fail(f"partial_rotary_factor does not fit heads of {head_dim} dimensions")
+        if rope.theta <= 1:
+            settings.fail("rope_theta must be above 1")
+        rope.resolve(max_positions)  # a bad setting should fail before any weight is read
+        return rope
+
+    @property
+    def pairs(self) -> int:
+        return self.head_dim // 2 if self.kind == "proportional" else self.turning_pairs
+
+    @property
+    def turning_pairs(self) -> int:
+        return int(self.head_dim * self.settings.positive("partial_rotary_factor", 1.0)) // 2
+
+    @property
+    def theta(self) -> float:
+        return self.settings.positive("rope_theta", 10000.0)
+
+    @property
+    def original_positions(self) -> int:
+        return self.settings.size("original_max_position_embeddings", self.max_positions)
+
+    @property
+    def factor(self) -> float:
+        implied = (
+            self.max_positions / self.original_positions if self.kind in ("yarn", "longrope", "su") else None
+        )
+        return self.settings.positive("factor", implied)
+
+    @property
+    def longest_context(self) -> int:
+        """Some configs state the length before scaling, and leave the product to the reader."""
+        if self.kind not in ("linear", "dynamic", "yarn"):
+            return self.max_positions
+        return max(self.max_positions, int(self.original_positions * self.factor))
+
+    def resolve(self, max_model_len: int) -> tuple[Frequencies, float]:
+        frequencies, magnitude = _SCALINGS[self.kind](self, max_model_len)
+        return frequencies.astype(np.float32), magnitude
+
+    def unscaled(self, theta: float | None = None) -> Frequencies:
+        # Rounded to f32 at each stage, as in training: an error here is multiplied by the position.
+        exponents = np.arange(self.pairs, dtype=np.float32) / np.float32(self.pairs)
+        return np.asarray(1 / np.power(theta or self.theta, exponents, dtype=np.float64).astype(np.float32))
+
+
+def _blend(rope: Rope, scaled_share: NDArray[np.floating]) -> Frequencies:
+    share = np.clip(scaled_share, 0, 1).astype(np.float32)
+    return np.asarray(rope.unscaled() / np.float32(rope.factor) * share + rope.unscaled() * (1 - share))
+
+
+def _dynamic(rope: Rope, length: int) -> tuple[Frequencies, float]:
+    growth = rope.factor * max(length / rope.max_positions, 1) - (rope.factor - 1)
+    return rope.unscaled(rope.theta * growth ** (rope.pairs / max(rope.pairs - 1, 1))), 1.0
+
+
+def _llama3(rope: Rope, _length: int) -> tuple[Frequencies, float]:
+    low, high = rope.settings.positive("low_freq_factor"), rope.settings.positive("high_freq_factor")
+    turns = rope.unscaled() * (rope.original_positions / math.tau)
+    return _blend(rope, (high - turns) / max(high - low, 1e-6)), 1.0
+
+
+def _yarn(rope: Rope, _length: int) -> tuple[Frequencies, float]:
+    settings = rope.settings
+
+    def pair_turning(key: str, default: float) -> float:
+        """The pair that turns that many times within the original context."""
+        turns = settings.positive(key) if settings.get(key) else default
+        return rope.pairs * math.log(rope.original_positions / (turns * math.tau), rope.theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+    first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * rope.pairs - 1)
+    frequencies = _blend(rope, (np.arange(rope.pairs, dtype=np.float32) - first) / (last - first or 0.001))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        magnitude = gain(settings.positive("mscale")) / gain(settings.positive("mscale_all_dim"))
+    else:
+        magnitude = gain(1)
+    return frequencies, settings.positive("attention_factor", magnitude)
+
+
+def _longrope(rope: Rope, length: int) -> tuple[Frequencies, float]:
+    short, long = (rope.settings.positives(key, rope.pairs) for key in ("short_factor", "long_factor"))
+    factors = np.array(long if length > rope.original_positions else short, np.float32)
+    magnitude = math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_positions, 2)))
+    return rope.unscaled() / factors, rope.settings.positive("attention_factor", magnitude)
+
+
+def _proportional(rope: Rope, _length: int) -> tuple[Frequencies, float]:
+    frequencies = rope.unscaled() / np.float32(rope.settings.positive("factor", 1.0))
+    frequencies[rope.turning_pairs :] = 0
+    return frequencies, 1.0
+
+
+_SCALINGS: dict[str, Callable[[Rope, int], tuple[Frequencies, float]]] = {
+    "default": lambda rope, _: (rope.unscaled(), 1.0),
+    "linear": lambda rope, _: (rope.unscaled() / np.float32(rope.factor), 1.0),
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,  # its first name
+    "proportional": _proportional,
+}

@@ -1,0 +1,95 @@
+"""What a request asks of sampling."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 1000
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. A field left as None takes its value from the model's generation_config.json.
+
+    Where that is silent too, tokens are drawn from the model's own distribution, at temperature 1,
+    until the model ends its answer or the context is full.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            checked = field.default if value is None else _CHECKS[field.name](field.name, value)
+            object.__setattr__(self, field.name, checked)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidInputError(
+                "min_tokens", f"is {self.min_tokens}, but must not exceed max_tokens, {self.max_tokens}"
+            )
+
+
+def _stop_strings(field: str, value: object) -> list[str]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, Sequence) or len(stops) > MAX_STOP_STRINGS:
+        validation.refuse(field, f"a string or a list of at most {MAX_STOP_STRINGS}", value)
+    for stop in stops:
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
+            validation.refuse(field, f"text of 1 to {MAX_STOP_LENGTH} characters", stop)
+    return list(stops)
+
+
+def _logit_bias(field: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        validation.refuse(field, "a mapping from token id to bias", value)
+    # JSON can only spell a key as a string.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
+    biases = [validation.number(field, bias, -100, 100) for bias in value.values()]
+    return dict(zip(validation.token_ids(field, keys), biases, strict=True))
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "n": partial(validation.integer, low=1, high=MAX_CHOICES),
+    "max_tokens": partial(validation.integer, low=0, high=2**63 - 1),
+    "min_tokens": partial(validation.integer, low=0),
+    "temperature": partial(validation.number, low=0, high=100),
+    "top_k": partial(validation.integer, low=-1),
+    "top_p": partial(validation.number, low=0, high=1, above=True),
+    "min_p": partial(validation.number, low=0, high=1),
+    "repetition_penalty": partial(validation.number, low=0.01, high=100),
+    "presence_penalty": partial(validation.number, low=-2, high=2),
+    "frequency_penalty": partial(validation.number, low=-2, high=2),
+    "logit_bias": _logit_bias,
+    "seed": partial(validation.integer, low=-(2**63), high=2**64 - 1),
+    "stop": _stop_strings,
+    "stop_token_ids": validation.token_ids,
+    "ignore_eos": validation.boolean,
+    "include_stop_str_in_output": validation.boolean,
+    "skip_special_tokens": validation.boolean,
+    "logprobs": partial(validation.integer, low=0, high=MAX_LOGPROBS),
+    "prompt_logprobs": partial(validation.integer, low=0, high=MAX_LOGPROBS),
+}

@@ -1,0 +1,1 @@
+"""Tokens to text and back: tokenizer, detokenizer, stop strings and chat templates."""

@@ -1,0 +1,40 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string. The cuts between pieces never matter."""
+
+    def __init__(self, stops: Sequence[str], *, include_match: bool = False) -> None:
+        self._stops = stops
+        self._include_match = include_match
+        self._held = ""
+
+    def push(self, piece: str, *, armed: bool = True) -> tuple[str, str | None]:
+        """Return the text that is safe to show, and the stop string that ended it, if any.
+
+        A match that is completed while not `armed` is ordinary text.
+        """
+        if not self._stops:
+            return piece, None
+        text, seen = self._held + piece, len(self._held)
+        starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops if armed)
+        if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+            end, start, stop = min(matches)
+            self._held = ""
+            return text[: end if self._include_match else start], stop
+        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial_match(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

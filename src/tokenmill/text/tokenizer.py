@@ -1,0 +1,76 @@
+"""Text to token ids, and each token id to its bytes."""
+
+import re
+
+import tokenizers
+
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.config import Config
+from tokenmill.errors import ModelLoadError
+
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(checkpoint.tokenizer_json)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelLoadError(
+                f"{checkpoint.name}: tokenizer.json cannot be read ({error}); download it again"
+            ) from None
+        # Files saved after training often carry these, and they would change a prompt without a word.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._decoder = self._backend.decoder
+        decoder_json = self._decoder.__getstate__() if self._decoder else b""
+        self._is_byte_level = b'"ByteLevel"' in decoder_json
+        self._has_byte_tokens = b'"ByteFallback"' in decoder_json
+        self._added = self._backend.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.named_tokens = _named_tokens(checkpoint.tokenizer_config)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Half a surrogate pair becomes U+FFFD. The batch call is the one that releases the GIL.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        # A prompt that spells out its own BOS does not get a second.
+        doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
+        return ids[1:] if doubled else ids
+
+    def id_of(self, name: str) -> int | None:
+        """The id of a token that the tokenizer's config names, such as "eos_token"."""
+        return self._backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. That may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._backend.id_to_token(token) or ""  # a model's vocabulary may be padded
+        if token in self._added or not self._decoder:
+            return piece.encode()
+        if self._is_byte_level:
+            return (
+                bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+            )
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        # After another piece, since decoders strip the space that starts a text.
+        return str(self._decoder.decode(["a", piece])[1:]).encode()
+
+
+def _named_tokens(config: Config) -> dict[str, str]:
+    spelled = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in config.values.items()
+    }
+    return {key: text for key, text in spelled.items() if key.endswith("_token") and isinstance(text, str)}

@@ -1,0 +1,52 @@
+"""Checks on the values that users give. Each returns the value as a plain Python type."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import NoReturn
+
+from tokenmill.errors import InvalidInputError
+
+INT32_MAX = 2**31 - 1
+
+
+def refuse(field: str, expected: str, value: object) -> NoReturn:
+    raise InvalidInputError(field, f"must be {expected}, not {reprlib.repr(value)}")
+
+
+def integer(field: str, value: object, low: int, high: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        refuse(field, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def number(field: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    """`above` excludes `low` itself."""
+    least = math.nextafter(low, high) if above else low
+    if isinstance(value, bool) or not isinstance(value, Real) or not (value <= high and not value < least):
+        bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+        refuse(field, f"a number {bounds}", value)
+    return float(value)
+
+
+def boolean(field: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        refuse(field, "true or false", value)
+    return value
+
+
+def one_of(field: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        refuse(field, f"one of {', '.join(choices)}", value)
+    return value
+
+
+def token_ids(field: str, value: object, vocab_size: int = INT32_MAX) -> list[int]:
+    if isinstance(value, str | bytes) or not isinstance(value, Collection):
+        refuse(field, "a list of token ids", value)
+    for token in value:
+        is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+        if not is_integer or not 0 <= token < vocab_size:
+            refuse(field, f"token ids from 0 to {vocab_size - 1}", token)
+    return [int(token) for token in value]

@@ -14,6 +14,7 @@ from tokenmill.errors import ModelLoadError
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_LISTING_SECONDS = 30
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
     "generation_config.json",
@@ -56,9 +57,10 @@ def fetch(repo_id: str) -> Path:
 
 
 def _download(repo_id: str) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import hf_hub_download, model_info
 
-    listed = list_repo_files(repo_id)
+    # Unlike the client's other listings, this one does not retry, so being offline shows at once.
+    listed = [file.rfilename for file in model_info(repo_id, timeout=_LISTING_SECONDS).siblings or ()]
     for name in _REQUIRED_FILES:
         if name not in listed:
             raise ModelLoadError(f"{repo_id} has no {name}; choose a model in the Hugging Face format")

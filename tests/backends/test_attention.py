@@ -1,0 +1,68 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.native import TIERS, Rig
+from tokenmill.backends.cpu import _native
+
+ROUNDING = {"f32": lambda x: x, "f16": lambda x: x.astype(np.float16)}
+
+
+def reference(queries, keys, values, scale):
+    keys, values = (x.astype(np.float64).repeat(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
+    scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * scale
+    scores += np.triu(np.full(scores.shape[1:], -np.inf), 1)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
+
+
+def attend(tier, dtype, queries, keys, values, scale, cuts, threads):
+    length, heads, head_dim = keys.shape
+    rig = Rig(tier, threads)
+    stride = _native.kv_layer_bytes(_native.KvType[dtype], heads, head_dim)
+    blocks = np.random.default_rng(threads).permutation(40).tolist()
+    pool = np.full(40 * stride, 0xFF, np.uint8)  # NaNs, as a stale block might hold
+    cache = _native.KvLayer(pool, stride, 0, _native.KvType[dtype], heads, head_dim)
+    q, k, v = (rig.input(x.reshape(length, -1)) for x in (queries, keys, values))
+    out = rig.output(queries[0].size)
+    rig.program.store_kv(k, v, cache)
+    rig.program.attend(q, cache, scale, out)
+    edges = sorted({0, length, *(cut for cut in cuts if 0 < cut < length)})
+    parts = [rig.run(out, range(start, end), start, blocks) for start, end in itertools.pairwise(edges)]
+    return np.concatenate(parts).reshape(queries.shape)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("dtype", ROUNDING)
+@settings(max_examples=25)
+@given(
+    length=st.one_of(st.integers(1, 40), st.integers(120, 420)),
+    heads=st.integers(1, 3),
+    group=st.integers(1, 9),
+    head_dim=st.sampled_from([2, 20, 64, 80, 128]),
+    cuts=st.lists(st.integers(1, 420), max_size=6),
+)
+def test_attention_is_accurate_and_ignores_chunking(tier, dtype, length, heads, group, head_dim, cuts):
+    rng = np.random.default_rng([length, heads, group])
+    queries = 3 * rng.standard_normal((length, heads * group, head_dim), np.float32)
+    keys, values = rng.standard_normal((2, length, heads, head_dim), np.float32)
+    arguments = (tier, dtype, queries, keys, values, head_dim**-0.5)
+
+    whole = attend(*arguments, cuts=[], threads=1)
+
+    expected = reference(queries, ROUNDING[dtype](keys), ROUNDING[dtype](values), head_dim**-0.5)
+    np.testing.assert_allclose(whole, expected, atol=3e-5)
+    assert (attend(*arguments, cuts=cuts, threads=2) == whole).all()
+    assert (attend(*arguments, cuts=range(length), threads=3) == whole).all()
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_the_f16_cache_rounds_to_nearest_and_never_overflows(tier):
+    rng = np.random.default_rng(0)
+    values = (rng.standard_normal((1, 4, 512)) * 10.0 ** rng.integers(-9, 7, (1, 4, 512))).astype(np.float32)
+    zeros = np.zeros_like(values)
+    stored = attend(tier, "f16", zeros, zeros, values, 1.0, [], 1)
+    assert (stored == values.clip(-65504, 65504).astype(np.float16)).all()

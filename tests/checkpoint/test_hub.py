@@ -1,0 +1,75 @@
+import shutil
+
+import pytest
+
+from tests.support.checkpoints import save_random_llama
+from tests.support.commands import tokenmill
+from tests.support.mock_hub import REPO, MockHub
+
+FIRST, LAST = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return save_random_llama(tmp_path_factory.mktemp("sharded"), max_shard_size="7MB")
+
+
+@pytest.fixture
+def hub(sharded, tmp_path):
+    hub = MockHub(sharded)
+    hub.files["pytorch_model.bin"] = b"never fetched"
+    environment = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HOME": str(tmp_path),
+        "HF_TOKEN": "",
+    }
+    hub.run = lambda model=REPO: tokenmill("run", model, "--prompt", "Hi", env=environment)
+    yield hub
+    hub.stop()
+
+
+def test_a_cached_model_starts_without_the_network(hub, sharded, tmp_path):
+    first = hub.run()
+    assert first.stdout == hub.run(sharded).stdout != ""
+    assert set(hub.downloads) == set(hub.files) - {"pytorch_model.bin"}
+    requests = hub.requests
+    assert hub.run().stdout == first.stdout
+    assert hub.requests == requests
+
+    hub.stop()
+    shutil.rmtree(tmp_path / "models--test--tiny/tokenmill")  # as if another program had filled the cache
+    assert hub.run().stdout == first.stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda data: data[: len(data) * 2 // 5], "could not be downloaded"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "wrong SHA-256"),
+    ],
+    ids=["cut", "one wrong byte"],
+)
+def test_only_the_damaged_file_is_fetched_again(hub, fault, message):
+    hub.faults[LAST] = fault
+    failed = hub.run()
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert message in failed.stderr.splitlines()[-1]
+    hub.faults.clear()
+    assert hub.run().returncode == 0
+    assert hub.downloads[FIRST] == hub.downloads["tokenizer.json"] == 1 < hub.downloads[LAST]
+
+
+def test_part_of_a_model_never_counts_as_one(hub):
+    hub.faults[LAST] = lambda data: bytes(len(data))
+    hub.run()
+    hub.stop()
+    offline = hub.run()
+    assert offline.returncode == 1
+    assert "could not be downloaded" in offline.stderr
+
+
+def test_an_unknown_name(hub):
+    failed = hub.run("test/absent")
+    assert failed.returncode == 1
+    assert "not a folder or a model on the Hub" in failed.stderr

@@ -1,0 +1,50 @@
+import hypothesis
+import pytest
+
+from tests.support import checkpoints
+from tests.support.scripted import ScriptedBackend
+from tokenmill import LLM
+from tokenmill.checkpoint.checkpoint import open_checkpoint
+from tokenmill.engine import loading
+from tokenmill.text.tokenizer import Tokenizer
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with LLM(checkpoints.SMOL) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return Tokenizer(open_checkpoint(checkpoints.SMOL))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama with SmolLM2's tokenizer. Tests that edit it use `folder`."""
+    return checkpoints.save_random_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return checkpoints.copy(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def scripted(tiny, monkeypatch):
+    """Makes an engine whose choices emit the given tokens, and returns it with its backend."""
+    opened = []
+
+    def make(*scripts, model=tiny, kind=LLM, **options):
+        backend = ScriptedBackend(scripts)
+        monkeypatch.setattr(loading, "open_backend", lambda *_: backend)
+        opened.append(kind(model, **options))
+        return opened[-1], backend
+
+    yield make
+    for llm in opened:
+        llm.close()

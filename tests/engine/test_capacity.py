@@ -1,0 +1,46 @@
+import pytest
+
+from tokenmill import InvalidInputError, ModelLoadError
+from tokenmill.backends.backend import Footprint
+from tokenmill.engine.capacity import plan_capacity
+from tokenmill.options import Options
+
+MIB = 2**20
+
+
+def plan(free=2000, **options):
+    return plan_capacity(Options(**options), Footprint(free * MIB, 1000 * MIB, 0, MIB, 16), 8192, 8192)
+
+
+def test_a_growing_pool_stays_within_the_free_memory():
+    capacity = plan()
+    assert (capacity.num_blocks, capacity.idle_blocks, capacity.max_model_len) == (900, 225, 8192)
+    assert plan(free=100_000).idle_blocks == 4096
+
+
+@pytest.mark.parametrize("options", [{"kv_cache_memory_bytes": 9 * MIB + 5}, {"free": 1010}])
+def test_the_context_shrinks_to_the_pool_with_a_notice(caplog, options):
+    assert plan(**options).max_model_len == 144
+    assert "context is 144 and not 8192" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"free": 900}, r"needs 1000.0 MiB.* 900.0 MiB is available.*--weight-format"),
+        ({"kv_cache_memory_bytes": 1000}, "--kv-cache-memory is 1000 bytes.* 1048576"),
+        ({"kv_cache_memory_bytes": 1500 * MIB}, "--kv-cache-memory is 1.5 GiB.* 1000.0 MiB"),
+        (
+            {"kv_cache_memory_bytes": MIB, "max_model_len": 17},
+            "--max-model-len 17.*--kv-cache-memory to 2097152",
+        ),
+    ],
+)
+def test_what_cannot_fit_is_refused(options, message):
+    with pytest.raises(ModelLoadError, match=message):
+        plan(**options)
+
+
+def test_the_context_cannot_pass_the_models_own():
+    with pytest.raises(InvalidInputError, match=r"max_model_len is 8193.* 8192"):
+        plan(max_model_len=8193)

@@ -1,0 +1,107 @@
+"""The same request gives the same answer, to the bit."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.checkpoints import SMOL, save_random_llama
+from tests.support.native import TIERS
+from tests.support.scripted import assert_settles, scheduler_of
+from tokenmill import LLM, ContextLengthError, SamplingParams
+from tokenmill.options import KV_CACHE_DTYPES, WEIGHT_FORMATS
+
+SMOL_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 2
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_random_llama(tmp_path_factory.mktemp("small"), vocab_size=1003, intermediate_size=300)
+
+
+def answers(llm, requests):
+    prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
+    results = llm.generate(prompts, [params for _, params in requests])
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+def random_requests(rng):
+    stems = [rng.choices(range(3, 1000), k=280) for _ in range(2)]
+    requests = []
+    for _ in range(8):
+        ids = rng.choice(stems)[: rng.randint(0, 280)] + rng.choices(range(3, 1000), k=rng.randint(1, 20))
+        sampling = {"seed": rng.getrandbits(64), "top_p": rng.choice([1, 0.9]), "n": rng.randint(1, 2)}
+        params = SamplingParams(
+            **rng.choice([{"temperature": 0}, sampling]),
+            max_tokens=rng.randint(20, 80),
+            ignore_eos=True,
+            frequency_penalty=rng.choice([0, 0.5]),
+            logprobs=2,
+            prompt_logprobs=rng.choice([None, None, 1]),
+        )
+        requests.append((ids, params))
+    return requests
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
+@pytest.mark.parametrize("kv_cache_dtype", [dtype for dtype in KV_CACHE_DTYPES if dtype != "auto"])
+def test_whatever_the_schedule(model, monkeypatch, tier, weight_format, kv_cache_dtype):
+    monkeypatch.setenv("TOKENMILL_ISA", tier)
+    rng = random.Random(f"{tier} {weight_format} {kv_cache_dtype}")
+    formats = {"weight_format": weight_format, "kv_cache_dtype": kv_cache_dtype}
+    requests = random_requests(rng)
+    alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
+    with LLM(model, **formats, **alone) as llm:
+        expected = [answers(llm, [request])[0] for request in requests]
+        block_bytes = llm._model.engine._backend.footprint.block_bytes
+
+    preemptions = cache_hits = 0
+    for blocks in (24, 24, 32, 400):
+        options = {
+            "threads": rng.randint(1, 5),
+            "max_num_batched_tokens": rng.choice([3, 7, 33, 130, 700]),
+            "max_num_seqs": rng.randint(3, 16),
+            "kv_cache_memory_bytes": blocks * block_bytes,
+        }
+        with LLM(model, **formats, **options) as llm:
+            for _ in range(2):
+                order = rng.sample(range(len(requests)), len(requests))
+                assert answers(llm, [requests[i] for i in order]) == [expected[i] for i in order], options
+                assert_settles(llm)
+            preemptions += scheduler_of(llm).num_preemptions
+            again = [{"prompt_token_ids": ids} for ids, _ in requests]
+            cache_hits += sum(r.num_cached_tokens for r in llm.generate(again, SamplingParams(max_tokens=1)))
+    assert preemptions
+    assert cache_hits
+
+
+@pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
+def test_on_real_weights(weight_format):
+    params = SamplingParams(temperature=0, max_tokens=48, logprobs=1, ignore_eos=True)
+    lighthouse = [{"role": "user", "content": "Describe a lighthouse."}]
+    others = [[{"role": "user", "content": f"Name {count} rivers. " * count}] for count in range(1, 6)]
+    with LLM(SMOL, weight_format=weight_format) as llm:
+        [alone] = llm.chat(lighthouse, params)
+        [warm] = llm.chat(lighthouse, params)
+    with LLM(SMOL, weight_format=weight_format, max_num_batched_tokens=7, threads=3) as llm:
+        among = llm.chat([*others[:3], lighthouse, *others[3:]], params)[3]
+    assert (alone.num_cached_tokens, warm.num_cached_tokens) == (0, 32)
+    assert alone.outputs == warm.outputs == among.outputs
+
+
+def test_when_the_cache_runs_out(smol):
+    rng = random.Random(0)
+    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True)
+    prompts = [{"prompt_token_ids": rng.choices(range(100, 9000), k=60)} for _ in range(6)]
+    expected = [result.outputs[0].text for result in smol.generate(prompts, params)]
+    with LLM(SMOL, kv_cache_memory_bytes=256 * SMOL_BYTES_PER_TOKEN) as llm, ThreadPoolExecutor(6) as threads:
+        texts = threads.map(
+            lambda prompt: "".join(delta.text for delta in llm.stream(prompt, params)), prompts
+        )
+        assert list(texts) == expected
+        assert scheduler_of(llm).num_preemptions
+        with pytest.raises(ContextLengthError, match=r"300 tokens.* 256"):
+            llm.generate({"prompt_token_ids": [5] * 300})
+        assert llm.generate("Hi", SamplingParams(max_tokens=1))[0].outputs[0].token_ids
+        assert_settles(llm)

@@ -1,0 +1,73 @@
+"""Checkpoints to test with, and transformers as the reference for them."""
+
+import json
+import shutil
+
+from tokenmill.checkpoint import hub
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 49152
+# No size is a multiple of a tile.
+TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_random_llama(folder, dtype="bfloat16", max_shard_size="1GB", **config):
+    """Weights are large enough that a wrong position or a dropped bias moves the logprobs."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | config))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hub.fetch(SMOL) / name, folder)
+    return folder
+
+
+def copy(source, destination):
+    return shutil.copytree(source, destination)
+
+
+def edit_json(path, remove=(), **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: values[key] for key in values if key not in remove} | changes))
+
+
+def reference_model(model):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+def reference_logprobs(reference, ids):
+    """[position, token]: the distribution of the token after each position."""
+    import torch
+
+    with torch.no_grad():
+        return reference(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+
+
+def worst_error(result, reference):
+    """The largest difference from the reference, over every logprob of a prompt and its first choice."""
+    output = result.outputs[0]
+    expected = reference_logprobs(reference, result.prompt_token_ids + output.token_ids)
+    rows = result.prompt_logprobs[1:] + output.logprobs
+    assert len(rows) == len(expected) - 1
+    return max(
+        abs(entry.logprob - expected[i, token]) for i, row in enumerate(rows) for token, entry in row.items()
+    )

@@ -1,0 +1,47 @@
+"""Runs single kernels on NumPy arrays."""
+
+import numpy as np
+
+from tokenmill.backends.cpu import _native
+from tokenmill.checkpoint.tensors import FLOAT_TYPES
+
+TIERS = _native.supported_tiers()
+NO_BIAS = np.empty(0, np.float32)
+
+
+def pack(device, values, source="f32", packed_format=None):
+    packed_format = _native.Format[packed_format or source]
+    packed = np.empty(_native.packed_bytes(packed_format, *values.shape), np.uint8)
+    stored = values.astype(FLOAT_TYPES[source]).view(np.uint8).reshape(-1)
+    _native.pack(device, stored, _native.Format[source], *values.shape, packed_format, packed)
+    return _native.Matrix(packed, packed_format, *values.shape)
+
+
+class Rig:
+    """A program whose inputs are tables of rows: token i stands for row i."""
+
+    def __init__(self, tier, threads=2, max_tokens=512):
+        self.device = _native.Device(tier, threads)
+        self.program = _native.Program(self.device, max_tokens)
+
+    def rows_of(self, matrix, width):
+        tensor = self.program.tensor(width, False)
+        self.program.embed(matrix, tensor)
+        return tensor
+
+    def input(self, values):
+        return self.rows_of(pack(self.device, values), values.shape[1])
+
+    def output(self, width):
+        return self.program.tensor(width, False)
+
+    def run(self, tensor, rows, first_position=0, blocks=None):
+        rows = list(rows)
+        blocks = list(range((first_position + len(rows)) // 16 + 1)) if blocks is None else blocks
+        self.program.run([(rows, first_position, 0, blocks)])
+        return self.program.view(tensor).copy()
+
+
+def unpack(tier, matrix, shape):
+    rig = Rig(tier, max_tokens=shape[0])
+    return rig.run(rig.rows_of(matrix, shape[1]), range(shape[0]))

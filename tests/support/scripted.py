@@ -1,0 +1,63 @@
+"""A backend without weights, and a look at an engine's insides."""
+
+import threading
+import time
+
+from tokenmill.backends.backend import Footprint
+
+BLOCK_BYTES = 1024
+
+
+class ScriptedBackend:
+    """Choice i emits script i, and then repeats its last token."""
+
+    def __init__(self, scripts):
+        self.footprint = Footprint(2**30, 0, 0, BLOCK_BYTES, 16)
+        self.steps = []
+        self.released = []
+        self.before_step = lambda number: None
+        self.interrupted = threading.Event()
+        self._scripts = scripts
+
+    def describe(self):
+        return "scripted"
+
+    def load(self, num_blocks, max_model_len, max_step_tokens):
+        pass
+
+    def forward(self, chunks):
+        self.steps.append([len(chunk.tokens) for chunk in chunks])
+        self.before_step(len(self.steps))
+
+    def make_sampler(self, params, seed, choice):
+        return self._scripts[choice % len(self._scripts)]
+
+    def sample(self, draws):
+        tokens = [d.sampler[min(d.position - d.prompt_length, len(d.sampler) - 1)] for d in draws]
+        return [(token, 0.0, 1, []) for token in tokens]
+
+    def release_blocks(self, blocks):
+        self.released += blocks
+
+    def interrupt(self):
+        self.interrupted.set()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def scheduler_of(llm):
+    return llm._model.engine.scheduler
+
+
+def assert_settles(llm):
+    """The engine comes to rest with every block free or cached."""
+    scheduler, engine = scheduler_of(llm), llm._model.engine
+    wait_until(lambda: engine._commands.empty() and not engine._requests and not scheduler.pool.num_held)
+    assert not scheduler.running
+    assert not scheduler.waiting
+    assert scheduler.pool.num_free + scheduler.pool.num_cached == scheduler.pool.capacity

@@ -15,21 +15,36 @@ find_package(nanobind CONFIG REQUIRED)
 set(flags -Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${TOKENMILL_WERROR}>:-Werror>)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp csrc/kernels.cpp csrc/program.cpp csrc/sampler.cpp csrc/thread_pool.cpp)
+  csrc/bindings.cpp csrc/program.cpp csrc/sampler.cpp csrc/thread_pool.cpp csrc/tiers.cpp
+  csrc/workspace.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+# A tier that the compiler is too old for is left out.
+include(CheckCXXCompilerFlag)
 function(add_tier name)
+  foreach(flag ${ARGN})
+    string(MAKE_C_IDENTIFIER "has${flag}" supported)
+    check_cxx_compiler_flag(${flag} ${supported})
+    if(NOT ${supported})
+      return()
+    endif()
+  endforeach()
   add_library(tier_${name} OBJECT csrc/kernels/tier.cpp)
   target_compile_definitions(tier_${name} PRIVATE TIER_HEADER="isa/${name}.h" TIER_KERNELS=kernels_${name})
   target_compile_options(tier_${name} PRIVATE ${flags} ${ARGN})
   target_link_libraries(_native PRIVATE tier_${name})
+  set_property(SOURCE csrc/tiers.cpp APPEND PROPERTY COMPILE_DEFINITIONS HAS_TIER_${name})
 endfunction()
 
-# The portable tier comes first: of an inline function that several tiers share, the linker keeps the first copy.
+# Slowest first: of an inline function that several tiers share, the linker keeps the first copy.
 add_tier(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(avx2 -mavx2 -mfma -mf16c)
+  add_tier(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+  add_tier(avx512_vnni -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_tier(neon_dotprod -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tokenmill/backends/cpu)

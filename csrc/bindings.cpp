@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "sampler.h"
+#include "tiers.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -35,27 +36,43 @@ void bind_weights(nb::module_& module) {
       .value("f32", Format::f32)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
-      .value("q8_0", Format::q8_0);
+      .value("q8_0", Format::q8_0)
+      .value("q4_0", Format::q4_0)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
 
   module.def("packed_bytes", [](Format format, int outputs, int inputs) {
     return shape_of(format, outputs, inputs).bytes();
   });
 
+  module.def("format_bits", [](Format format) { return layout_of(format).bits; });
+
   module.def(
       "pack",
-      [](Device& device, const ConstBytes& from, Format source, int outputs, int inputs,
-         Format format, const Bytes& to) {
-        const Matrix shape = shape_of(format, outputs, inputs);
+      [](Device& device, const ConstBytes& from, Format source, int outputs,
+         const Floats& importance, Format format, const Bytes& to) {
+        const Matrix shape =
+            shape_of(format, outputs, int(std::min<size_t>(importance.size(), INT32_MAX)));
         const Layout layout = layout_of(source);
-        require(!layout.quantized && (format == source || layout_of(format).quantized),
+        const bool has_quantizer =
+            format == Format::q8_0 || format == Format::q4_k || format == Format::q5_k;
+        require(format == source || (has_quantizer && !layout.quantized),
                 "no conversion between these formats");
-        require(
-            from.size() == size_t(outputs) * inputs * layout.bits / 8 && to.size() == shape.bytes(),
-            "buffer sizes do not match the shape");
+        const size_t row_bytes =
+            size_t(shape.inputs) / layout.stored_weights() * layout.stored_bytes();
+        require(shape.inputs % layout.stored_weights() == 0 && from.size() == outputs * row_bytes &&
+                    to.size() == shape.bytes(),
+                "buffer sizes do not match the shape");
+        std::vector<float> padded = copy_of(importance);
+        padded.resize(round_up(shape.inputs, kGroup));
         const std::scoped_lock lock(device.mutex);
-        device.kernels.pack(device.workspace, from.data(), source, shape, to.data());
+        device.kernels.pack(device.workspace, from.data(), source, padded.data(), shape, to.data());
       },
-      "device"_a, "source"_a, "source_format"_a, "outputs"_a, "inputs"_a, "format"_a,
+      "device"_a, "source"_a, "source_format"_a, "outputs"_a, "importance"_a, "format"_a,
       "packed"_a.noconvert(), ReleaseGil());
 
   nb::class_<Matrix>(module, "Matrix")
@@ -78,7 +95,10 @@ size_t kv_layer_bytes(KvType type, int heads, int head_dim) {
 void bind_cache(nb::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  nb::enum_<KvType>(module, "KvType").value("f32", KvType::f32).value("f16", KvType::f16);
+  nb::enum_<KvType>(module, "KvType")
+      .value("f32", KvType::f32)
+      .value("f16", KvType::f16)
+      .value("u8", KvType::u8);
   module.def("kv_layer_bytes", &kv_layer_bytes);
 
   nb::class_<KvLayer>(module, "KvLayer")
@@ -181,7 +201,7 @@ NB_MODULE(_native, module) {
   nb::class_<Device>(module, "Device")
       .def("__init__", [](Device* self, const std::string& tier, int threads) {
         require(threads > 0, "threads must be positive");
-        new (self) Device(tier, threads);
+        new (self) Device(kernels_of(tier), threads);
       });
   bind_weights(module);
   bind_cache(module);

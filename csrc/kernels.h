@@ -3,11 +3,9 @@
 #pragma once
 
 #include <span>
-#include <string>
-#include <vector>
 
 #include "formats.h"
-#include "thread_pool.h"
+#include "workspace.h"
 
 namespace tokenmill {
 
@@ -56,23 +54,11 @@ struct Span {
   const int* blocks;
 };
 
-// Threads and scratch memory.
-class Workspace {
- public:
-  explicit Workspace(int threads) : pool(threads) {}
-
-  // Aligned to a cache line, and valid until the next call.
-  void* scratch(size_t bytes);
-
-  ThreadPool pool;
-
- private:
-  std::vector<uint8_t> scratch_;
-};
-
 struct Kernels {
-  // Packs a row-major matrix of `source` elements into `to`, which has the shape and the format.
-  void (*pack)(Workspace&, const uint8_t* from, Format source, const Matrix& shape, uint8_t* to);
+  // Packs a row-major matrix into `to`: as it is, or from floats to q8_0, q4_k or q5_k. For the
+  // last two, `importance` weighs each input's rounding errors. It is padded to whole groups.
+  void (*pack)(Workspace&, const uint8_t* from, Format source, const float* importance,
+               const Matrix& shape, uint8_t* to);
   void (*embed)(Workspace&, const Matrix& table, const int* tokens, Rows out);
   // All the projections have the same format.
   void (*linear)(Workspace&, Rows x, std::span<const Projection>);
@@ -89,9 +75,5 @@ struct Kernels {
   // Writes exp((value - peak) * scale), padded to a multiple of kGroup, and returns the sum.
   double (*exponentiate)(const float* values, int count, float peak, float scale, float* out);
 };
-
-// The tiers that this build has and this processor runs, fastest first.
-std::vector<std::string> supported_tiers();
-const Kernels& kernels_of(const std::string& tier);
 
 }  // namespace tokenmill

@@ -16,7 +16,7 @@ inline void require(bool condition, const char* message) {
 
 // One tier's kernels and the threads that run them. Hold the mutex to use the workspace.
 struct Device {
-  Device(const std::string& tier, int threads) : kernels(kernels_of(tier)), workspace(threads) {}
+  Device(const Kernels& kernels, int threads) : kernels(kernels), workspace(threads) {}
 
   const Kernels& kernels;
   Workspace workspace;

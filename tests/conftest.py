@@ -4,7 +4,7 @@ import pytest
 from tests.support import checkpoints
 from tests.support.scripted import ScriptedBackend
 from tokenmill import LLM
-from tokenmill.checkpoint.checkpoint import open_checkpoint
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine import loading
 from tokenmill.text.tokenizer import Tokenizer
 

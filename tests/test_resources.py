@@ -39,10 +39,7 @@ def write(root, files):
         ),
         (
             4,
-            {
-                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 2},{i % 2 + 2}"
-                for i in range(4)
-            },
+            {f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 2},{i % 2 + 2}" for i in range(4)},
             2,
         ),
     ],

@@ -1,6 +1,8 @@
 // Causal attention over the paged cache: shares the work out, and merges the stretches.
 #pragma once
 
+#include <vector>
+
 #include "attention_tile.h"
 
 namespace tokenmill {

@@ -96,6 +96,40 @@ INLINE void score_keys(const Stretch& stretch, const Query* queries, int keys, f
   }
 }
 
+// The scales or the minimums of u8 keys or values, from key `i` of the stretch on.
+template <auto kOffset>
+INLINE F32 load_u8_factors(const Stretch& stretch, bool of_values, int i) {
+  const uint8_t* half = stretch.keys[i / kBlockTokens] + of_values * stretch.half_bytes;
+  return load<F32>(half + kOffset(stretch.half_bytes, i % kBlockTokens));
+}
+
+// Takes products with u8 elements to products with the keys that they stand for.
+INLINE void restore_scores(const Stretch& stretch, const float* query, int keys, float scale,
+                           float* scores) {
+  F32 sums{};
+  int d = 0;
+  for (; d + kLanes <= stretch.head_dim; d += kLanes) sums += load<F32>(query + d);
+  float sum = lane_sum(sums);
+  for (; d < stretch.head_dim; ++d) sum += query[d];
+  for (int i = 0; i < keys; i += kLanes) {
+    const F32 shift = load_u8_factors<min_offset>(stretch, false, i) * (sum * scale);
+    store(scores + i, multiply_add(load<F32>(scores + i),
+                                   load_u8_factors<scale_offset>(stretch, false, i), shift));
+  }
+}
+
+// Folds the values' scales into the weights, and returns the weighted sum of their minimums.
+INLINE float absorb_value_factors(const Stretch& stretch, int visible, int keys, float* weights) {
+  F32 shifts{};
+  for (int i = 0; i < keys; i += kLanes) {
+    const F32 weight = load<F32>(weights + i);
+    shifts += first_lanes(weight * load_u8_factors<min_offset>(stretch, true, i), visible - i, 0);
+    store(weights + i,
+          first_lanes(weight * load_u8_factors<scale_offset>(stretch, true, i), visible - i, 0));
+  }
+  return lane_sum(shifts);
+}
+
 // Turns scores into weights. A hidden key's weight is exactly 0, so it changes no sum.
 INLINE void weigh(float* scores, int visible, int keys, Partial& partial) {
   F32 peaks = splat(-kInfinity), totals{};
@@ -113,8 +147,8 @@ INLINE void weigh(float* scores, int visible, int keys, Partial& partial) {
 }
 
 template <KvType T, int kRows, int kPanels>
-INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch], int keys,
-                       int first_dim, Partials partials) {
+INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
+                       const float* shifts, int keys, int first_dim, Partials partials) {
   constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
   const int padded_dim = round_up(stretch.head_dim, kPanel);
   F32 sums[kRows][kVectors] = {};
@@ -134,7 +168,7 @@ INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(partials[r].sums() + first_dim + v * kLanes, sums[r][v]);
+      store(partials[r].sums() + first_dim + v * kLanes, sums[r][v] + shifts[r]);
     }
   }
 }
@@ -145,15 +179,21 @@ void attend_tile(const Stretch& stretch, const Query* queries, float scale, Part
   const int keys = min(queries[kRows - 1].visible, kStretch);
   alignas(kCacheLine) float scores[kRows][kStretch];
   score_keys<T, kRows>(stretch, queries, keys, scale, scores);
-  for (int r = 0; r < kRows; ++r) weigh(scores[r], queries[r].visible, keys, partials[r]);
+  float shifts[kRows] = {};
+  for (int r = 0; r < kRows; ++r) {
+    if (T == KvType::u8) restore_scores(stretch, queries[r].values, keys, scale, scores[r]);
+    weigh(scores[r], queries[r].visible, keys, partials[r]);
+    if (T == KvType::u8)
+      shifts[r] = absorb_value_factors(stretch, queries[r].visible, keys, scores[r]);
+  }
 
   constexpr int kWide = kTilePanels<kRows> * kPanel;
   int dim = 0;
   for (; dim + kWide <= stretch.head_dim; dim += kWide) {
-    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, keys, dim, partials);
+    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials);
   }
   for (; dim < stretch.head_dim; dim += kPanel) {
-    sum_values<T, kRows, 1>(stretch, scores, keys, dim, partials);
+    sum_values<T, kRows, 1>(stretch, scores, shifts, keys, dim, partials);
   }
 }
 

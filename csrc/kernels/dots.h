@@ -18,7 +18,7 @@ struct FloatDot {
   }
 };
 
-// Integer sums are exact. They start from minus the zero point times the inputs' sum, which lets
+// Integer sums are exact. They start from minus the codes' center times the inputs' sum, which lets
 // the codes stay unsigned at no cost. `start` gets that sum in two halves: over the first two
 // inputs of every four, and over the last two.
 struct IntegerDot {
@@ -29,7 +29,7 @@ struct IntegerDot {
 
   static INLINE I32 arrange(I32 inputs) { return inputs; }
   static INLINE U32 operand(U32 codes, int /*step*/) { return codes; }
-  static INLINE int32_t start(int zero, int first, int last) { return -zero * (first + last); }
+  static INLINE int32_t start(int center, int first, int last) { return -center * (first + last); }
   static INLINE I32 finish(Sum sum) { return sum; }
 };
 
@@ -52,8 +52,18 @@ struct WordDot : IntegerDot {
   static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_words(sum, codes, inputs); }
 };
 
+// Codes of up to 6 bits are summed in 16-bit halves of a lane. A half may wrap on the way, but with
+// the center taken off it ends within 16 * 16 * 127, or 8 * 32 * 127 where a group has two parts.
+struct NarrowDot : IntegerDot {
+  static INLINE int32_t start(int center, int first, int last) {
+    return int32_t(uint16_t(-center * first) | uint32_t(-center * last) << 16);
+  }
+  static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_pairs(sum, codes, inputs); }
+  static INLINE I32 finish(Sum sum) { return add_halves(sum); }
+};
+
 template <int kBits>
-using CodeDot = WordDot;
+using CodeDot = std::conditional_t<kBits == 8, WordDot, NarrowDot>;
 
 #else
 
@@ -61,8 +71,14 @@ struct ByteDot : IntegerDot {
   static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_bytes(sum, codes, inputs); }
 };
 
+// Where both factors of the byte product are signed, 8-bit codes lose their center beforehand.
+struct SignedByteDot : ByteDot {
+  static INLINE U32 operand(U32 codes, int /*step*/) { return codes ^ 0x80808080; }
+  static INLINE int32_t start(int /*center*/, int /*first*/, int /*last*/) { return 0; }
+};
+
 template <int kBits>
-using CodeDot = ByteDot;
+using CodeDot = std::conditional_t<kBits == 8 && kByteDotIsSigned, SignedByteDot, ByteDot>;
 
 #endif
 

@@ -7,35 +7,66 @@ namespace tokenmill {
 namespace {
 
 template <KvType T>
-using KvElement = std::conditional_t<T == KvType::f32, float, uint16_t>;
+using KvElement = std::conditional_t<T == KvType::f32, float,
+                                     std::conditional_t<T == KvType::f16, uint16_t, uint8_t>>;
 
 template <class Visit>
 INLINE void with_kv_type(KvType type, const Visit& visit) {
-  with_constant<0, int(KvType::f16)>(int(type),
-                                     [&]<int I> { visit.template operator()<KvType(I)>(); });
+  with_constant<0, int(KvType::u8)>(int(type),
+                                    [&]<int I> { visit.template operator()<KvType(I)>(); });
 }
 
 template <KvType T>
 INLINE F32 load_kv(const uint8_t* half, int index) {
   const uint8_t* at = half + index * sizeof(KvElement<T>);
-  return T == KvType::f32 ? load<F32>(at) : load_f16(at);
+  return T == KvType::f32 ? load<F32>(at) : T == KvType::f16 ? load_f16(at) : to_float(load_u8(at));
+}
+
+// In a u8 half, an element stands for its token's scale times the element, plus its token's
+// minimum.
+INLINE size_t scale_offset(size_t half_bytes, int slot) {
+  return half_bytes + (slot - 2 * kBlockTokens) * 4;
+}
+INLINE size_t min_offset(size_t half_bytes, int slot) {
+  return half_bytes + (slot - kBlockTokens) * 4;
+}
+
+INLINE void quantize_head(const float* values, int head_dim, uint8_t* elements, uint8_t* half,
+                          int slot) {
+  F32 highs = splat(-kInfinity), negated_lows = highs, invalid{};
+  for (int d = 0; d < head_dim; d += kLanes) {
+    const F32 x = load<F32>(values + d);
+    highs = max(highs, first_lanes(x, head_dim - d, -kInfinity));
+    negated_lows = max(negated_lows, first_lanes(-x, head_dim - d, -kInfinity));
+    invalid += x * 0.0f;  // a NaN must not turn into a plausible byte
+  }
+  const float low = -lane_max(negated_lows), range = lane_max(highs) - low + lane_sum(invalid);
+  const float inverse = range > 1e-30f ? 255 / range : 0;
+  for (int d = 0; d < round_up(head_dim, kPanel); d += kLanes) {
+    const I32 codes = round_to_int((load<F32>(values + d) - low) * inverse);
+    for (int i = 0; i < kLanes; ++i) elements[d + i] = uint8_t(codes[i]);
+  }
+  store(half + scale_offset(kv_half_bytes(KvType::u8, head_dim), slot), range / 255);
+  store(half + min_offset(kv_half_bytes(KvType::u8, head_dim), slot), low);
 }
 
 // Writes one token's key or value. Dimension d goes to element first + d * step of `half`.
 template <KvType T>
-void store_head(const float* from, int head_dim, uint8_t* half, int first, int step) {
+void store_head(const float* from, int head_dim, uint8_t* half, int slot, int first, int step) {
   const int padded_dim = round_up(head_dim, kPanel);
   float values[kMaxHeadDim];
   std::memset(values + padded_dim - kPanel, 0, kPanel * sizeof(float));
   std::memcpy(values, from, head_dim * sizeof(float));
 
   KvElement<T> elements[kMaxHeadDim];
-  for (int d = 0; d < padded_dim; d += kLanes) {
-    if constexpr (T == KvType::f32) {
-      store(elements + d, load<F32>(values + d));
-    } else {
+  if constexpr (T == KvType::u8) {
+    quantize_head(values, head_dim, elements, half, slot);
+  } else if constexpr (T == KvType::f16) {
+    for (int d = 0; d < padded_dim; d += kLanes) {
       store_f16(elements + d, clamp(load<F32>(values + d), -kLargestF16, kLargestF16));
     }
+  } else {
+    std::memcpy(elements, values, padded_dim * sizeof(float));
   }
   for (int d = 0; d < padded_dim; ++d) {
     store(half + (first + d * step) * sizeof(KvElement<T>), elements[d]);
@@ -53,8 +84,8 @@ void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span
           const int row = span.first_row + i, position = span.first_position + i;
           const int slot = position % kBlockTokens;
           uint8_t* half = cache.keys(span.blocks[position / kBlockTokens], head);
-          store_head<T>(keys[row] + head * dim, dim, half, slot, kBlockTokens);
-          store_head<T>(values[row] + head * dim, dim, half + cache.half_bytes(),
+          store_head<T>(keys[row] + head * dim, dim, half, slot, slot, kBlockTokens);
+          store_head<T>(values[row] + head * dim, dim, half + cache.half_bytes(), slot,
                         slot * round_up(dim, kPanel), 1);
         }
       }

@@ -11,7 +11,7 @@ namespace {
 // which stay in L1 beside one group of inputs.
 constexpr int kTaskPanels = 4;
 constexpr int kBlockRows = 64;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 512;
 
 using Totals = F32[kPanelVectors];
 
@@ -20,34 +20,39 @@ template <Format F, int kRows, class Group>
 INLINE void multiply_tile(const Group& group, const InputGroup<F>* inputs, Totals* totals) {
   using Dot = DotOf<F>;
   using Sum = typename Dot::Sum;
-  constexpr bool kQuantized = layout_of(F).quantized;
+  constexpr Layout kLayout = layout_of(F);
+  constexpr int kSteps = Dot::kSteps / kLayout.parts;
 
-  Sum sums[kRows][kPanelVectors];
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (Sum& sum : sums[r]) {
-      sum = Sum{};
-      if constexpr (kQuantized) sum += inputs[r].start;
-    }
-  }
-  UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
-    U32 weights[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = group.operand(step, v);
+  UNROLL for (int part = 0; part < kLayout.parts; ++part) {
+    Sum sums[kRows][kPanelVectors];
     UNROLL for (int r = 0; r < kRows; ++r) {
-      const U32 input = U32{} + load<uint32_t>(inputs[r].values + step * (kGroup / Dot::kSteps));
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums[r][v] = Dot::step(sums[r][v], weights[v], input);
+      UNROLL for (Sum& sum : sums[r]) {
+        sum = Sum{};
+        if constexpr (kLayout.quantized) sum += inputs[r].starts[part];
       }
     }
-  }
-  UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    if constexpr (kQuantized) {
-      const F32 scale = group.scale(v);
+    UNROLL for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
+      U32 weights[kPanelVectors];
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = group.operand(step, v);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        const F32 sum = to_float(Dot::finish(sums[r][v]));
-        totals[r][v] = multiply_add(sum, scale * inputs[r].scale, totals[r][v]);
+        const U32 input = U32{} + load<uint32_t>(inputs[r].values + step * (kGroup / Dot::kSteps));
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          sums[r][v] = Dot::step(sums[r][v], weights[v], input);
+        }
       }
-    } else {
-      UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] += sums[r][v];
+    }
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      if constexpr (kLayout.quantized) {
+        const F32 scale = group.scale(part, v), middle = group.middle(v);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const F32 sum = to_float(Dot::finish(sums[r][v]));
+          F32 total = multiply_add(sum, scale * inputs[r].scale, totals[r][v]);
+          if (kLayout.has_min) total = multiply_add(middle, splat(inputs[r].sum), total);
+          totals[r][v] = total;
+        }
+      } else {
+        UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] += sums[r][v];
+      }
     }
   }
 }

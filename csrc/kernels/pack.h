@@ -2,6 +2,7 @@
 #pragma once
 
 #include "groups.h"
+#include "quantize.h"
 
 namespace tokenmill {
 namespace {
@@ -29,53 +30,48 @@ void pack_floats(const uint8_t* from, const Matrix& shape, int panel, int group,
       kGroup * kBytes, to);
 }
 
-// Quantizes the `v`th vector of outputs. The largest weight takes the one code that has no
-// opposite.
-void quantize_q8_0(const F32 (&weights)[kGroup], int v, uint8_t* to) {
-  constexpr Layout kLayout = layout_of(Format::q8_0);
-  F32 peak{};
-  for (F32 weight : weights) peak = abs(weight) <= abs(peak) || peak != peak ? peak : weight;
-  uint8_t* scale_at = to + kLayout.code_bytes() + v * kLanes * 2;
-  store_f16(scale_at, clamp(peak / -128.0f, -kLargestF16, kLargestF16));
-  const F32 scale = load_f16(scale_at);
-  const F32 inverse = scale == 0.0f ? F32{} : 1.0f / scale;
-  for (int quad = 0; quad < kGroup / 4; ++quad) {
-    U32 codes{};
-    for (int i = 0; i < 4; ++i) {
-      codes |= U32(round_to_int(clamp(weights[quad * 4 + i] * inverse, -128, 127)) + 128) << i * 8;
-    }
-    store(to + (quad * kPanel + v * kLanes) * 4, codes);
-  }
-}
-
 template <Format kSource>
-void pack_panel(const uint8_t* from, const Matrix& shape, int panel, uint8_t* to) {
-  for (int g = 0; g * kGroup < shape.inputs; ++g) {
-    uint8_t* group = to + layout_of(shape.format).group_offset(g);
-    if (shape.format == kSource) {
-      pack_floats<kSource>(from, shape, panel, g, group);
-      continue;
-    }
-    alignas(kCacheLine) uint8_t floats[layout_of(kSource).group_bytes()];
-    pack_floats<kSource>(from, shape, panel, g, floats);
-    for (int v = 0; v < kPanelVectors; ++v) {
-      F32 weights[kGroup];
-      UNROLL for (int i = 0; i < kGroup; ++i) {
-        weights[i] = PackedGroup<kSource>(floats, 0).weights(i, v);
+void quantize_panel(const uint8_t* from, const float* importance, const Matrix& shape, int panel,
+                    uint8_t* to) {
+  const Layout layout = layout_of(shape.format);
+  const int groups = ceil_div(shape.inputs, kGroup);
+  for (int first = 0; first < groups; first += kGroupsPerHeader) {
+    const int count = min(kGroupsPerHeader, groups - first);
+    GroupWeights weights[kPanelVectors][kGroupsPerHeader];
+    for (int g = 0; g < count; ++g) {
+      alignas(kCacheLine) uint8_t floats[layout_of(kSource).group_bytes()];
+      pack_floats<kSource>(from, shape, panel, first + g, floats);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLL for (int i = 0; i < kGroup; ++i) weights[v][g][i] =
+            PackedGroup<kSource>(floats, 0).weights(i, v);
       }
-      quantize_q8_0(weights, v, group);
+    }
+    for (int v = 0; v < kPanelVectors; ++v) {
+      if (layout.nested) {
+        quantize_nested(layout, weights[v], importance, first, count, v, to);
+      } else {
+        for (int g = 0; g < count; ++g)
+          quantize_q8_0(weights[v][g], v, to + layout.group_offset(first + g));
+      }
     }
   }
 }
 
-void pack(Workspace& workspace, const uint8_t* from, Format source, const Matrix& shape,
-          uint8_t* to) {
+void pack(Workspace& workspace, const uint8_t* from, Format source, const float* importance,
+          const Matrix& shape, uint8_t* packed) {
   with_format(source, [&]<Format kSource> {
-    if constexpr (!layout_of(kSource).quantized) {
-      workspace.pool.run(shape.panels(), [&](int panel) {
-        pack_panel<kSource>(from, shape, panel, to + panel * shape.panel_bytes());
-      });
-    }
+    workspace.pool.run(shape.panels(), [&](int panel) {
+      uint8_t* to = packed + panel * shape.panel_bytes();
+      if constexpr (layout_of(kSource).quantized) {
+        repack_panel<kSource>(from, shape, panel, to);
+      } else if (shape.format != kSource) {
+        quantize_panel<kSource>(from, importance, shape, panel, to);
+      } else {
+        for (int g = 0; g * kGroup < shape.inputs; ++g) {
+          pack_floats<kSource>(from, shape, panel, g, to + layout_of(kSource).group_offset(g));
+        }
+      }
+    });
   });
 }
 

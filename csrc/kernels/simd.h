@@ -12,7 +12,6 @@ namespace tokenmill {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLargestF16 = 65504;
 

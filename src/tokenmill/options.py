@@ -10,8 +10,8 @@ from tokenmill import validation
 from tokenmill.errors import InvalidInputError
 
 DEVICES = ("auto", "cpu", "cuda")
-WEIGHT_FORMATS = ("stored", "int8")
-KV_CACHE_DTYPES = ("auto", "f32", "f16")
+WEIGHT_FORMATS = ("stored", "int8", "int4")
+KV_CACHE_DTYPES = ("auto", "f32", "f16", "u8")
 
 _COUNT_LIMITS = {
     "threads": 1024,

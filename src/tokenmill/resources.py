@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -57,6 +58,15 @@ def format_bytes(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} bytes"
+
+
+def parse_bytes(text: str) -> int:
+    """A size with an optional unit: GB is 10^9, and G or GiB is 2^30."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
+    if not match:
+        raise ValueError(text)
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -98,9 +98,7 @@ def test_the_context_is_never_cut_silently(tiny):
             [output] = llm.generate({"prompt_token_ids": [5] * 120}, params)[0].outputs
             assert (len(output.token_ids), output.finish_reason) == (8, "length")
         full = {"prompt_token_ids": [5] * 128}
-        assert (
-            len(llm.generate(full, SamplingParams(max_tokens=0, prompt_logprobs=0))[0].prompt_logprobs) == 128
-        )
+        assert len(llm.generate(full, SamplingParams(max_tokens=0, prompt_logprobs=0))[0].prompt_logprobs) == 128
         with pytest.raises(ContextLengthError):
             llm.generate(full)
 
@@ -145,9 +143,7 @@ def test_extreme_settings_are_greedy(smol, fields):
     assert ids_of(smol, max_tokens=8, **fields) == ids_of(smol, max_tokens=8, temperature=0)
 
 
-@pytest.mark.parametrize(
-    "penalty", [{"repetition_penalty": 5}, {"presence_penalty": 2}, {"frequency_penalty": 2}]
-)
+@pytest.mark.parametrize("penalty", [{"repetition_penalty": 5}, {"presence_penalty": 2}, {"frequency_penalty": 2}])
 def test_penalties_break_a_loop(smol, penalty):
     fields = {"prompt": "tick tock " * 2 + "tick", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
     assert len(set(ids_of(smol, **fields, **penalty))) > len(set(ids_of(smol, **fields)))
@@ -157,9 +153,7 @@ def test_generation_config_fills_only_what_is_unset(folder):
     with LLM(folder) as llm:
         plain = ids_of(llm, seed=1, max_tokens=5)
         tuned = ids_of(llm, seed=1, max_tokens=5, temperature=0.3, top_k=4, repetition_penalty=1.5)
-    edit_json(
-        folder / "generation_config.json", temperature=0.3, top_k=4, repetition_penalty=1.5, max_new_tokens=5
-    )
+    edit_json(folder / "generation_config.json", temperature=0.3, top_k=4, repetition_penalty=1.5, max_new_tokens=5)
     with LLM(folder) as llm:
         assert ids_of(llm, seed=1) == tuned != plain
         assert ids_of(llm, seed=1, temperature=1, top_k=0, repetition_penalty=1) == plain

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.native import NO_BIAS, TIERS, Rig, pack, unpack
 from tokenmill.backends.cpu import _native
-from tokenmill.checkpoint.tensors import FLOAT_TYPES
+from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 
 FORMATS = [("f32", "f32"), ("f16", "f16"), ("bf16", "bf16"), ("bf16", "q8_0")]
 pytestmark = pytest.mark.parametrize("tier", TIERS)

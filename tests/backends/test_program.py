@@ -35,9 +35,7 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
     np.testing.assert_allclose(actual(gated), wide / (1 + np.exp(-wide)) * b, rtol=1e-6, atol=1e-30)
     split = b.reshape(rows, heads, head_dim)
     turns = np.arange(1000, 1000 + rows, dtype=np.float32)[:, None, None] * frequencies
-    turned = (
-        (split[..., :pairs] + 1j * split[..., pairs : 2 * pairs]) * 1.5 * np.exp(1j * turns.astype(float))
-    )
+    turned = (split[..., :pairs] + 1j * split[..., pairs : 2 * pairs]) * 1.5 * np.exp(1j * turns.astype(float))
     expected = np.concatenate([turned.real, turned.imag, split[..., 2 * pairs :]], -1)
     np.testing.assert_allclose(actual(rotated), expected.reshape(rows, width), atol=2e-6)
 

@@ -21,9 +21,7 @@ NEUTRAL = {
 }
 
 
-def sample(
-    logits, count=1, tier=TIERS[0], top_logprobs=-1, banned=(), history=(), prompt_length=0, **settings
-):
+def sample(logits, count=1, tier=TIERS[0], top_logprobs=-1, banned=(), history=(), prompt_length=0, **settings):
     rig = Rig(tier, max_tokens=1)
     tensor = rig.input(np.array([logits], np.float32))
     rig.run(tensor, [0])

@@ -90,11 +90,7 @@ def test_tensors_that_the_config_leaves_out_are_reported(folder, caplog):
 
 
 JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-3, 30)
-    | st.just(2**70)
-    | st.sampled_from(["F32", "F16", "I8", ""]),
+    st.none() | st.booleans() | st.integers(-3, 30) | st.just(2**70) | st.sampled_from(["F32", "F16", "I8", ""]),
     lambda inner: st.lists(inner, max_size=3),
     max_leaves=4,
 )

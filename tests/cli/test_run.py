@@ -22,9 +22,7 @@ def test_text_goes_to_stdout_and_the_rest_to_stderr(smol):
     assert (done.returncode, done.stdout) == (0, expected + "\n")
     loading, start_up, first, second = done.stderr.splitlines()
     assert loading == f"tokenmill: loading model from {SMOL}"
-    assert re.fullmatch(
-        r"tokenmill: device cpu, tier \w+, threads 2, weights stored 256.5 MiB, KV .*", start_up
-    )
+    assert re.fullmatch(r"tokenmill: device cpu, tier \w+, threads 2, weights stored 256.5 MiB, KV .*", start_up)
     assert re.fullmatch(STATISTICS.format("1/2"), first)
     assert re.fullmatch(STATISTICS.format("2/2"), second)
 

@@ -96,9 +96,7 @@ def test_when_the_cache_runs_out(smol):
     prompts = [{"prompt_token_ids": rng.choices(range(100, 9000), k=60)} for _ in range(6)]
     expected = [result.outputs[0].text for result in smol.generate(prompts, params)]
     with LLM(SMOL, kv_cache_memory_bytes=256 * SMOL_BYTES_PER_TOKEN) as llm, ThreadPoolExecutor(6) as threads:
-        texts = threads.map(
-            lambda prompt: "".join(delta.text for delta in llm.stream(prompt, params)), prompts
-        )
+        texts = threads.map(lambda prompt: "".join(delta.text for delta in llm.stream(prompt, params)), prompts)
         assert list(texts) == expected
         assert scheduler_of(llm).num_preemptions
         with pytest.raises(ContextLengthError, match=r"300 tokens.* 256"):

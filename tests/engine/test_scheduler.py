@@ -13,9 +13,7 @@ BLOCK = 4
 
 def make(capacity=100, idle_limit=100, max_step_tokens=100, max_num_seqs=8, **switches):
     pool = BlockPool(capacity, idle_limit)
-    return Scheduler(
-        pool, block_size=BLOCK, max_step_tokens=max_step_tokens, max_num_seqs=max_num_seqs, **switches
-    )
+    return Scheduler(pool, block_size=BLOCK, max_step_tokens=max_step_tokens, max_num_seqs=max_num_seqs, **switches)
 
 
 def add(scheduler, tokens):

@@ -85,9 +85,7 @@ def test_rope_spellings_agree(folder):
     linear = logprobs(rope_theta=100000, rope_scaling={"type": "linear", "factor": 2})
     assert linear == logprobs(rope_theta=100000, rope_scaling={"rope_type": "linear", "factor": 2})
     assert linear == logprobs(rope_parameters={"rope_type": "linear", "factor": 2, "rope_theta": 100000})
-    assert linear == logprobs(
-        rope_parameters={"rope_theta": 1e5}, rope_scaling={"type": "linear", "factor": 2}
-    )
+    assert linear == logprobs(rope_parameters={"rope_theta": 1e5}, rope_scaling={"type": "linear", "factor": 2})
     assert linear != plain
 
 

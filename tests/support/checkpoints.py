@@ -68,6 +68,4 @@ def worst_error(result, reference):
     expected = reference_logprobs(reference, result.prompt_token_ids + output.token_ids)
     rows = result.prompt_logprobs[1:] + output.logprobs
     assert len(rows) == len(expected) - 1
-    return max(
-        abs(entry.logprob - expected[i, token]) for i, row in enumerate(rows) for token, entry in row.items()
-    )
+    return max(abs(entry.logprob - expected[i, token]) for i, row in enumerate(rows) for token, entry in row.items())

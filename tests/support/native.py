@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.backends.cpu import _native
-from tokenmill.checkpoint.tensors import FLOAT_TYPES
+from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 
 TIERS = _native.supported_tiers()
 NO_BIAS = np.empty(0, np.float32)
@@ -13,7 +13,15 @@ def pack(device, values, source="f32", packed_format=None):
     packed_format = _native.Format[packed_format or source]
     packed = np.empty(_native.packed_bytes(packed_format, *values.shape), np.uint8)
     stored = values.astype(FLOAT_TYPES[source]).view(np.uint8).reshape(-1)
-    _native.pack(device, stored, _native.Format[source], *values.shape, packed_format, packed)
+    _native.pack(
+        device,
+        stored,
+        _native.Format[source],
+        len(values),
+        np.ones(values.shape[1], np.float32),
+        packed_format,
+        packed,
+    )
     return _native.Matrix(packed, packed_format, *values.shape)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 
 from tests.support.checkpoints import SMOL, VOCAB_SIZE
-from tokenmill.checkpoint.checkpoint import open_checkpoint
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -46,9 +46,7 @@ def test_a_prompt_may_repeat_a_special_token(tokenizer):
 )
 def test_sentencepiece_vocabularies_keep_their_spaces(decoder):
     pieces = ["▁Hello", "▁caf", "<0xC3>", "<0xA9>", "▁", "▁▁", "x"]
-    built = tokenizers.Tokenizer(
-        tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True)
-    )
+    built = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
     built.decoder = decoder
     tokenizer = Tokenizer(dataclasses.replace(open_checkpoint(SMOL), tokenizer_json=built.to_str()))
     assert decode(tokenizer, range(7)) == " Hello café   x"

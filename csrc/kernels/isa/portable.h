@@ -8,8 +8,11 @@ namespace tokenmill {
 namespace {
 
 constexpr int kAccumulators = 12;
+constexpr bool kByteDotIsSigned = false;
 
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+INLINE I32 load_u8(const uint8_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
 
 INLINE F32 load_f16(const void* from) {
   using U16 = uint16_t __attribute__((vector_size(kLanes * 2)));

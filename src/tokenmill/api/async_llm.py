@@ -14,9 +14,7 @@ from tokenmill.sampling_params import SamplingParams
 class AsyncLLM(Client):
     """`LLM` with calls that do not block the event loop. Cancelling a task cancels its requests."""
 
-    async def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
-    ) -> list[RequestOutput]:
+    async def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         return await self._complete(await asyncio.to_thread(self._prepare_prompts, prompts, sampling_params))
 
     async def chat(
@@ -26,9 +24,7 @@ class AsyncLLM(Client):
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        prepared = await asyncio.to_thread(
-            self._prepare_chats, messages, sampling_params, chat_template_kwargs
-        )
+        prepared = await asyncio.to_thread(self._prepare_chats, messages, sampling_params, chat_template_kwargs)
         return await self._complete(prepared)
 
     async def stream(
@@ -38,9 +34,7 @@ class AsyncLLM(Client):
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Delta, None]:
-        prepared = await asyncio.to_thread(
-            self._prepare_stream, prompt, sampling_params, chat_template_kwargs
-        )
+        prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, chat_template_kwargs)
         async with aclosing(self._run([prepared])) as deltas:
             async for delta in deltas:
                 yield delta

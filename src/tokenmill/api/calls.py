@@ -38,21 +38,15 @@ class Client:
         self._close()
 
     def _prepare_prompts(self, prompts: object, params: Params) -> list[Prepared]:
-        batch = (
-            [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else prompts
-        )
+        batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else prompts
         return [self._model.prepare_prompt(*pair) for pair in _pair(list(batch), params)]
 
-    def _prepare_chats(
-        self, messages: Any, params: Params, variables: Mapping[str, Any] | None
-    ) -> list[Prepared]:
+    def _prepare_chats(self, messages: Any, params: Params, variables: Mapping[str, Any] | None) -> list[Prepared]:
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         pairs = _pair(messages if is_batch else [messages], params)
         return [self._model.prepare_chat(chat, own, variables) for chat, own in pairs]
 
-    def _prepare_stream(
-        self, prompt: object, params: object, variables: Mapping[str, Any] | None
-    ) -> Prepared:
+    def _prepare_stream(self, prompt: object, params: object, variables: Mapping[str, Any] | None) -> Prepared:
         if isinstance(prompt, list | tuple):
             return self._model.prepare_chat(prompt, params, variables, streamed=True)
         if variables is not None:
@@ -95,9 +89,7 @@ class Submission:
 def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[RequestOutput]:
     """Results in the order of the requests, from the single delta that each unstreamed choice gets."""
     results = {
-        request.id: RequestOutput(
-            request_id=request.id, prompt=text, prompt_token_ids=request.prompt_token_ids
-        )
+        request.id: RequestOutput(request_id=request.id, prompt=text, prompt_token_ids=request.prompt_token_ids)
         for text, request in prepared
     }
     for delta in sorted(deltas, key=lambda delta: delta.index):
@@ -111,9 +103,7 @@ def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[Reques
                 text=delta.text,
                 token_ids=delta.token_ids,
                 logprobs=delta.logprobs,
-                cumulative_logprob=None
-                if delta.logprobs is None
-                else sum(row[i].logprob for i, row in chosen),
+                cumulative_logprob=None if delta.logprobs is None else sum(row[i].logprob for i, row in chosen),
                 finish_reason=delta.finish_reason,
                 stop_reason=delta.stop_reason,
             )

@@ -13,9 +13,7 @@ from tokenmill.sampling_params import SamplingParams
 class LLM(Client):
     """A loaded model. Calls from any number of threads are batched together."""
 
-    def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
-    ) -> list[RequestOutput]:
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         """Complete each prompt: text, or `{"prompt_token_ids": [...]}`."""
         prepared = self._prepare_prompts(prompts, sampling_params)
         return gather(prepared, self._run(prepared))

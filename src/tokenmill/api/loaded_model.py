@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill import validation
 from tokenmill.api.calls import Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
-from tokenmill.checkpoint.checkpoint import open_checkpoint
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import require_device, start_engine
 from tokenmill.engine.protocol import Engine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError

@@ -17,6 +17,7 @@ Tensor = TypeVar("Tensor")
 class Linear:
     weight: StoredTensor  # [outputs, inputs]
     bias: StoredTensor | None = None
+    sensitive: bool = False  # its rounding harms the output more than most, so it deserves more bits
 
 
 @dataclass(frozen=True, eq=False)

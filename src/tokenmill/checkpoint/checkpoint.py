@@ -1,16 +1,9 @@
 """Everything that a model's files say, whatever they came from."""
 
-import os
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from tokenmill import validation
-from tokenmill.checkpoint import hub
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.files import read_text
-from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.tensors import Tensors
-from tokenmill.errors import ModelLoadError
 
 
 @dataclass(frozen=True)
@@ -21,48 +14,3 @@ class Checkpoint:
     tokenizer_json: str
     tokenizer_config: Config  # special tokens and the chat template
     tensors: Tensors
-
-
-def open_checkpoint(
-    model: str | os.PathLike[str], tokenizer_config: str | os.PathLike[str] | None = None
-) -> Checkpoint:
-    """Open a folder or a Hub id. The keys of a `tokenizer_config` file replace the model's own."""
-    if not isinstance(model, str | os.PathLike) or not model:
-        validation.refuse("model", "a folder or a Hub id", model)
-    overrides = Config.read(Path(tokenizer_config).expanduser()) if tokenizer_config else Config("", {})
-    try:
-        checkpoint = _read_folder(os.fspath(model), _locate(model))
-    except OSError as error:
-        raise ModelLoadError(f"{model} cannot be read ({error.strerror}); check the path") from None
-    if overrides.values:
-        own = checkpoint.tokenizer_config.values
-        return replace(checkpoint, tokenizer_config=Config(overrides.source, {**own, **overrides.values}))
-    return checkpoint
-
-
-def _locate(model: str | os.PathLike[str]) -> Path:
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise ModelLoadError(f"{path} is a file; give the folder that holds config.json and the weights")
-    if isinstance(model, str) and hub.HUB_ID.fullmatch(model):
-        return hub.fetch(model)
-    raise ModelLoadError(f"{path} does not exist; give a model's folder, or a Hub id such as org/name")
-
-
-def _read_folder(name: str, folder: Path) -> Checkpoint:
-    config = Config.read(folder / "config.json")
-    own = Config.read(folder / "tokenizer_config.json", required=False)
-    tokenizer_values = dict(Config.read(folder / "special_tokens_map.json", required=False).values)
-    tokenizer_values |= {key: value for key, value in own.values.items() if value is not None}
-    if (template := folder / "chat_template.jinja").exists():
-        tokenizer_values["chat_template"] = read_text(template)
-    return Checkpoint(
-        name=name,
-        config=config,
-        generation_config=Config.read(folder / "generation_config.json", required=False),
-        tokenizer_json=read_text(folder / "tokenizer.json"),
-        tokenizer_config=Config(own.source, tokenizer_values),
-        tensors=read_safetensors(folder),
-    )

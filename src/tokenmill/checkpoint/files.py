@@ -36,6 +36,13 @@ def map_file(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def require_length(path: Path, mapping: mmap.mmap, length: int) -> None:
+    if length > len(mapping):
+        raise ModelLoadError(
+            f"{path} is truncated: it has {len(mapping)} bytes of at least {length}; download it again"
+        )
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
@@ -44,15 +51,11 @@ def _explained(path: Path) -> Iterator[None]:
         if not start:
             raise ModelLoadError(f"{path} is empty; download it again")
         if start == _LFS_POINTER:
-            raise ModelLoadError(
-                f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder"
-            )
+            raise ModelLoadError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
         yield
     except FileNotFoundError:
         raise ModelLoadError(f"{path} is missing; check the path, or download it again") from None
     except OSError as error:
-        raise ModelLoadError(
-            f"{path} cannot be read ({error.strerror}); check it and its permissions"
-        ) from None
+        raise ModelLoadError(f"{path} cannot be read ({error.strerror}); check it and its permissions") from None
     except UnicodeDecodeError:
         raise ModelLoadError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenmill.checkpoint.shards import INDEX_FILE, weight_files
+from tokenmill.checkpoint.shards import INDEX_FILE, choose_gguf, parts_of, weight_files
 from tokenmill.errors import ModelLoadError
 
 logger = logging.getLogger(__name__)
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w[\w.-]*)?", re.ASCII)
 _LISTING_SECONDS = 30
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
@@ -25,60 +25,96 @@ _OPTIONAL_FILES = (
 )
 
 
-def fetch(repo_id: str) -> Path:
-    """The folder that holds the model. Once it is whole and verified, the network is not used again."""
+def fetch(model: str) -> Path:
+    """The folder of `org/repo`, or the GGUF file of `org/repo:QUANT`.
+
+    Once a model is whole and verified, the network is not used for it again.
+    """
     from huggingface_hub import constants, errors
 
+    repo_id, _, quantization = model.partition(":")
     repo = Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
-    cached = _main_snapshot(repo)
-    if cached and _is_verified(cached):
-        return cached
+    receipt = repo / "tokenmill" / f"verified{'-' + quantization.lower() if quantization else ''}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        commit, names = json.loads(receipt.read_text())
+        if names and _has_all(repo / "snapshots" / commit, names):
+            return _model_path(repo / "snapshots" / commit, names)
 
     import httpx2  # slow to import, like the rest of the Hub's client
 
     try:
-        return _download(repo_id)
+        snapshot, names = _download(repo_id, quantization)
     except errors.GatedRepoError:
         problem = f"{repo_id} is gated; accept its terms on the Hub, then set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = (
-            f"{repo_id} is not a folder or a model on the Hub; check the name, or set HF_TOKEN if private"
-        )
+        problem = f"{repo_id} is not a folder or a model on the Hub; check the name, or set HF_TOKEN if private"
     except (OSError, httpx2.HTTPError) as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        problem = (
-            f"{repo_id} could not be downloaded ({reason}); check the name and the connection, and retry"
-        )
-    # Another program may have left the whole model in the cache.
-    if cached and (names := _whole_model(cached)):
-        _verify(cached / name for name in names)
-        return cached
+        problem = f"{repo_id} could not be downloaded ({reason}); check the name and the connection, and retry"
+    else:
+        with contextlib.suppress(OSError):  # without a receipt, the next start only checks again
+            receipt.parent.mkdir(exist_ok=True)
+            receipt.write_text(json.dumps([snapshot.name, names]))
+        return _model_path(snapshot, names)
+    if path := _left_by_others(repo, quantization):
+        return path
     raise ModelLoadError(problem)
 
 
-def _download(repo_id: str) -> Path:
+def _download(repo_id: str, quantization: str) -> tuple[Path, list[str]]:
     from huggingface_hub import hf_hub_download, model_info
 
     # Unlike the client's other listings, this one does not retry, so being offline shows at once.
     listed = [file.rfilename for file in model_info(repo_id, timeout=_LISTING_SECONDS).siblings or ()]
-    for name in _REQUIRED_FILES:
-        if name not in listed:
-            raise ModelLoadError(f"{repo_id} has no {name}; choose a model in the Hugging Face format")
+    names = _first_files(repo_id, listed, quantization)
     logger.info("downloading %s", repo_id)
+    # The first file pins the commit.
+    snapshot = Path(hf_hub_download(repo_id, names[0])).parents[names[0].count("/")]
 
-    # The first file pins the commit. The weights come last: when they are whole, so is the model.
-    snapshot = Path(hf_hub_download(repo_id, _REQUIRED_FILES[0])).parent
+    def download(files: list[str]) -> list[str]:
+        _verify(Path(hf_hub_download(repo_id, name, revision=snapshot.name)) for name in files)
+        return files
 
-    def download(names: list[str]) -> list[str]:
-        _verify(Path(hf_hub_download(repo_id, name, revision=snapshot.name)) for name in names)
-        return names
+    # The weights come last: when they are whole, so is the model.
+    return snapshot, download(names) + download(_last_files(snapshot, listed, names))
 
-    names = download([name for name in _REQUIRED_FILES + _OPTIONAL_FILES if name in listed])
-    names += download(weight_files(snapshot, listed))
-    with contextlib.suppress(OSError):  # without a receipt, the next start only checks again
-        _receipt(snapshot).parent.mkdir(exist_ok=True)
-        _receipt(snapshot).write_text(json.dumps(names))
-    return snapshot
+
+def _first_files(repo_id: str, listed: list[str], quantization: str) -> list[str]:
+    missing = [name for name in _REQUIRED_FILES if name not in listed]
+    has_safetensors = any(name.endswith(".safetensors") for name in listed)
+    if quantization or (not has_safetensors and any(name.lower().endswith(".gguf") for name in listed)):
+        return parts_of(choose_gguf(repo_id, listed, quantization))
+    if missing:
+        raise ModelLoadError(f"{repo_id} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
+    return [name for name in _REQUIRED_FILES + _OPTIONAL_FILES if name in listed]
+
+
+def _last_files(snapshot: Path, listed: list[str], first_files: list[str]) -> list[str]:
+    """Safetensors shards can only be named once their index is there."""
+    return weight_files(snapshot, listed) if first_files[0] == _REQUIRED_FILES[0] else []
+
+
+def _has_all(snapshot: Path, names: list[str]) -> bool:
+    return all((snapshot / name).exists() for name in names)
+
+
+def _model_path(snapshot: Path, names: list[str]) -> Path:
+    return snapshot if names[0] == _REQUIRED_FILES[0] else snapshot / names[0]
+
+
+def _left_by_others(repo: Path, quantization: str) -> Path | None:
+    """Another program may have put the whole model in the cache."""
+    try:
+        snapshot = repo / "snapshots" / (repo / "refs/main").read_text().strip()
+        listed = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+        names = _first_files(repo.name, listed, quantization)
+        names += _last_files(snapshot, listed, names)
+    except (OSError, ModelLoadError):
+        return None
+    if not _has_all(snapshot, names):
+        return None
+    _verify(snapshot / name for name in names)
+    return _model_path(snapshot, names)
 
 
 def _verify(paths: Iterable[Path]) -> None:
@@ -92,30 +128,3 @@ def _verify(paths: Iterable[Path]) -> None:
             path.resolve().unlink()
             path.unlink()
             raise ModelLoadError(f"{path.name} has the wrong SHA-256 and was discarded; retry the download")
-
-
-def _main_snapshot(repo: Path) -> Path | None:
-    try:
-        return repo / "snapshots" / (repo / "refs/main").read_text().strip()
-    except OSError:
-        return None
-
-
-def _receipt(snapshot: Path) -> Path:
-    return snapshot.parents[1] / "tokenmill" / f"{snapshot.name}.json"
-
-
-def _is_verified(snapshot: Path) -> bool:
-    try:
-        return all((snapshot / name).exists() for name in json.loads(_receipt(snapshot).read_text()))
-    except (OSError, ValueError):
-        return False
-
-
-def _whole_model(snapshot: Path) -> list[str]:
-    """The files that make the model, or none if any is absent."""
-    try:
-        names = [*_REQUIRED_FILES, *weight_files(snapshot)]
-    except (OSError, ModelLoadError):
-        return []
-    return names if all((snapshot / name).exists() for name in names) else []

@@ -42,9 +42,7 @@ def main(arguments: Sequence[str]) -> None:
                         history = _answer(llm, history, text, params)
 
 
-def _answer(
-    llm: LLM, history: list[dict[str, str]], text: str, params: SamplingParams
-) -> list[dict[str, str]]:
+def _answer(llm: LLM, history: list[dict[str, str]], text: str, params: SamplingParams) -> list[dict[str, str]]:
     """Print the answer, and return the history with this turn in it."""
     messages = [*history, {"role": "user", "content": text}]
     try:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 from tokenmill.api.llm import LLM
 from tokenmill.cli.reporting import doing, report
 from tokenmill.options import DEVICES, KV_CACHE_DTYPES, WEIGHT_FORMATS, Options
+from tokenmill.resources import parse_bytes
 from tokenmill.sampling_params import SamplingParams
 
 
@@ -19,7 +19,10 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, usage: str, description: str | None) -> None:
         super().__init__(f"tokenmill {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
-        self.add_argument("--model", help="a Hub id or a folder; may be given as the first argument")
+        self.add_argument(
+            "--model",
+            help="a Hub id, a folder, a GGUF file or org/repo:QUANT; may be given as the first argument",
+        )
         _add_engine_flags(self)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
@@ -68,7 +71,13 @@ def _add_engine_flags(parser: Parser) -> None:
         metavar="BYTES",
         help="fix the KV cache's size, such as 2GiB (default: it grows as needed)",
     )
-    add("--kv-cache-dtype", type=str.lower, choices=KV_CACHE_DTYPES, help="(default: auto, which is f16)")
+    add(
+        "--kv-cache-dtype",
+        "--kv-cache-precision",
+        type=str.lower,
+        choices=KV_CACHE_DTYPES,
+        help="(default: auto, which is f16)",
+    )
     add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="has no effect on the CPU")
     add("--speculative-config", type=json_object, metavar="JSON", help="not supported in this version")
@@ -95,9 +104,7 @@ def add_sampling_flags(parser: Parser, **defaults: float) -> None:
     add("--presence-penalty", float, "taken from the logit of a token that was generated before")
     add("--frequency-penalty", float, "the same, for each time that it was")
     add("--seed", int, "makes sampling repeatable")
-    group.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
-    )
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
 
 
@@ -130,12 +137,7 @@ def count(text: str) -> int | None:
 
 
 def size(text: str) -> int | None:
-    """Bytes, with an optional unit: GB is 10^9, and G or GiB is 2^30."""
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
-    if not match:
-        raise ValueError(text)
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power) or None
+    return parse_bytes(text) or None
 
 
 def json_object(text: str) -> dict[str, Any] | None:

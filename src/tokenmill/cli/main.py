@@ -13,6 +13,8 @@ from tokenmill.cli.reporting import CommandError, report
 _COMMANDS = {
     "run": "complete a prompt",
     "chat": "talk to a model in the terminal",
+    "bench": "measure speed and memory on this machine",
+    "cache": "show or clear the cache of packed weights",
 }
 _USAGE = "\n".join(
     [

@@ -14,9 +14,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="the text to continue")
     parser.add_argument("--stream", action="store_true", help="print the text as it comes")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="load once, and run N times")
-    flags.add_sampling_flags(
-        parser, max_tokens=16, temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1
-    )
+    flags.add_sampling_flags(parser, max_tokens=16, temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
     args = parser.parse(arguments)
     if args.prompt is None:
         parser.error('--prompt "<text>" is required')

@@ -30,9 +30,7 @@ class Capacity:
     max_num_seqs: int
 
 
-def plan_capacity(
-    options: Options, footprint: Footprint, default_context: int, longest_context: int
-) -> Capacity:
+def plan_capacity(options: Options, footprint: Footprint, default_context: int, longest_context: int) -> Capacity:
     context = options.max_model_len or default_context
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
@@ -46,11 +44,7 @@ def plan_capacity(
     activations = footprint.activation_bytes_per_token * min(step_tokens, _DEFAULT_STEP_TOKENS)
     room = footprint.free_bytes - footprint.weight_bytes - activations
     if room * _GROWTH_SHARE < footprint.block_bytes:
-        smaller = (
-            "--weight-format int8 or a smaller model"
-            if options.weight_format == "stored"
-            else "a smaller model"
-        )
+        smaller = "--weight-format int8 or a smaller model" if options.weight_format == "stored" else "a smaller model"
         raise ModelLoadError(
             f"the model needs {format_bytes(footprint.weight_bytes + activations)} of memory before its KV "
             f"cache, and {format_bytes(footprint.free_bytes)} is available; free some, or use {smaller}"
@@ -62,9 +56,7 @@ def plan_capacity(
         num_blocks = min(num_blocks, max_num_seqs * -(-context // footprint.block_size) + idle_blocks)
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
-        num_blocks = idle_blocks = spare_blocks = _fixed_blocks(
-            options.kv_cache_memory_bytes, footprint, room
-        )
+        num_blocks = idle_blocks = spare_blocks = _fixed_blocks(options.kv_cache_memory_bytes, footprint, room)
     context = _fit_context(context, num_blocks, options, footprint)
     return Capacity(num_blocks, idle_blocks, spare_blocks, context, step_tokens, max_num_seqs)
 

@@ -23,9 +23,7 @@ logger = logging.getLogger(__name__)
 
 def require_device(options: Options) -> None:
     if options.device == "cuda":
-        raise ModelLoadError(
-            "device cuda is not available: this version has no CUDA backend; use --device cpu"
-        )
+        raise ModelLoadError("device cuda is not available: this version has no CUDA backend; use --device cpu")
 
 
 def open_backend(model: Model, options: Options) -> Backend:

@@ -90,9 +90,7 @@ class LocalEngine:
             try:
                 for index in range(params.n):
                     sampler = self._backend.make_sampler(params, seed, index)
-                    live.choices.append(
-                        Choice(request, index, sampler, self._tokenizer, self.limits.max_model_len)
-                    )
+                    live.choices.append(Choice(request, index, sampler, self._tokenizer, self.limits.max_model_len))
                     self.scheduler.add(live.choices[-1])
             except Exception as error:
                 self._fail([request.id], error)

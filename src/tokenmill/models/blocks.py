@@ -18,9 +18,9 @@ class Scope:
     def __truediv__(self, name: str) -> "Scope":
         return Scope(self.tensors, f"{self.prefix}{name}.")
 
-    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False, sensitive: bool = False) -> Linear:
         weight = self.tensors.take(f"{self.prefix}{name}.weight", outputs, inputs)
-        return Linear(weight, self.tensors.take(f"{self.prefix}{name}.bias", outputs) if bias else None)
+        return Linear(weight, self.tensors.take(f"{self.prefix}{name}.bias", outputs) if bias else None, sensitive)
 
     def rms_norm(self, name: str, width: int, epsilon: float) -> "RmsNorm":
         return RmsNorm(self.tensors.take(f"{self.prefix}{name}.weight", width), epsilon)
@@ -29,7 +29,7 @@ class Scope:
         """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
         if tied and f"{self.prefix}{name}.weight" not in self.tensors:
             return embedding
-        head = self.linear(name, *embedding.weight.shape)
+        head = self.linear(name, *embedding.weight.shape, sensitive=True)
         ours, theirs = (layer.weight.read_rows(0, _ROWS_TO_COMPARE).tobytes() for layer in (head, embedding))
         return embedding if tied and ours == theirs else head
 

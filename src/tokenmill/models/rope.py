@@ -35,9 +35,7 @@ class Rope:
             if isinstance(value, dict) or key == "mrope_section":
                 settings.fail(f"{key} is not supported for this architecture")
 
-        kind = settings.choice(
-            "rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default"
-        )
+        kind = settings.choice("rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default")
         rope = Rope(kind, settings, head_dim, max_positions)
         if not 0 < rope.pairs <= head_dim // 2:
             settings.fail(f"partial_rotary_factor does not fit heads of {head_dim} dimensions")
@@ -64,9 +62,7 @@ class Rope:
 
     @property
     def factor(self) -> float:
-        implied = (
-            self.max_positions / self.original_positions if self.kind in ("yarn", "longrope", "su") else None
-        )
+        implied = self.max_positions / self.original_positions if self.kind in ("yarn", "longrope", "su") else None
         return self.settings.positive("factor", implied)
 
     @property

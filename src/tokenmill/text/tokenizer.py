@@ -59,9 +59,7 @@ class Tokenizer:
         if token in self._added or not self._decoder:
             return piece.encode()
         if self._is_byte_level:
-            return (
-                bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
-            )
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
         # After another piece, since decoders strip the space that starts a text.
@@ -69,8 +67,5 @@ class Tokenizer:
 
 
 def _named_tokens(config: Config) -> dict[str, str]:
-    spelled = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in config.values.items()
-    }
+    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.values.items()}
     return {key: text for key, text in spelled.items() if key.endswith("_token") and isinstance(text, str)}

@@ -23,14 +23,12 @@ _GREEDY_BELOW = 1e-5  # a temperature
 class CpuBackend:
     def __init__(self, model: Model, options: Options) -> None:
         if options.gpu_memory_utilization is not None:
-            logger.warning(
-                "--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache"
-            )
+            logger.warning("--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache")
         self._tier = _choose_tier()
         self._threads = options.threads or usable_cores()
         self._weight_format = options.weight_format
         self._recording = Recording(model)
-        self._weights = PackedWeights(self._recording.layers, options.weight_format)
+        self._weights = PackedWeights(self._recording.uses, options.weight_format)
         self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
         self.footprint = Footprint(
             free_bytes=available_memory(),
@@ -51,12 +49,10 @@ class CpuBackend:
         try:
             device = _native.Device(self._tier, self._threads)
         except RuntimeError as error:
-            raise ModelLoadError(
-                f"{self._threads} threads could not start ({error}); lower --threads"
-            ) from None
+            raise ModelLoadError(f"{self._threads} threads could not start ({error}); lower --threads") from None
         self._program = _native.Program(device, max_step_tokens)
         caches = self._kv_pool.allocate(num_blocks)
-        target = Target(self._program, self._weights.load(device), caches, max_model_len)
+        target = Target(self._program, self._weights.load(device, self._tier), caches, max_model_len)
         self._logits = self._recording.build(target)
 
     def forward(self, chunks: Sequence[Chunk]) -> None:

@@ -21,9 +21,7 @@ class KvPool:
         self.block_bytes = 0
         for cache in caches:
             if cache.head_dim > _native.MAX_HEAD_DIM:
-                raise ModelLoadError(
-                    f"head_dim is {cache.head_dim}; at most {_native.MAX_HEAD_DIM} is supported"
-                )
+                raise ModelLoadError(f"head_dim is {cache.head_dim}; at most {_native.MAX_HEAD_DIM} is supported")
             self._offsets[cache] = self.block_bytes
             self.block_bytes += _native.kv_layer_bytes(self._type, cache.heads, cache.head_dim)
         # An odd number of pages, or one head's blocks would all compete for the same cache sets.

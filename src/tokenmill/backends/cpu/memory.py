@@ -8,7 +8,7 @@ from tokenmill.resources import format_bytes
 
 
 def reserve(size: int) -> mmap.mmap:
-    """Address space whose pages exist once they are touched. Huge ones stream faster."""
+    """Address space whose pages exist once they are touched."""
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -16,9 +16,14 @@ def reserve(size: int) -> mmap.mmap:
             f"{format_bytes(size)} of memory could not be reserved ({error.strerror}); "
             "raise the process's limits, or set a smaller --kv-cache-memory"
         ) from None
-    with contextlib.suppress(AttributeError, OSError):  # not every system has them
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(pages)
     return pages
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    """They stream faster, but not every system has them."""
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def round_up(size: int, step: int) -> int:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu import _native, loudness
+from tokenmill.backends.cpu.loudness import Loudness
 from tokenmill.backends.ops import Linear, Model, PagedKv, Rotary
 from tokenmill.checkpoint.tensors import StoredTensor
 
@@ -19,6 +20,11 @@ class Value:
 
     width: int
     per_output: bool = False
+    guess: Loudness | None = None
+
+    @property
+    def loudness(self) -> Loudness:
+        return self.guess or loudness.even(self.width)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class _Operation(NamedTuple):
 
 class Recording:
     def __init__(self, model: Model) -> None:
-        self.layers: list[Linear] = []
+        self.uses: list[tuple[Linear, Loudness]] = []  # each layer, with the loudness of its input
         self.caches: list[PagedKv] = []
         self._operations: list[_Operation] = []
         self._logits = model(self)
@@ -61,29 +67,38 @@ class Recording:
         def emit(target: Target, out: int) -> None:
             target.program.embed(target.matrices[table.weight], out)
 
-        self.layers.append(table)
-        return self._record([], Value(table.weight.shape[1]), emit)
+        output = Value(table.weight.shape[1])
+        self.uses.append((table, output.loudness))
+        return self._record([], output, emit)
 
     def linear(self, x: Value, *layers: Linear) -> list[Value]:
         def emit(target: Target, x: int, *outs: int) -> None:
             pairs = zip(layers, outs, strict=True)
             target.program.linear(x, [(target.matrices[i.weight], _floats(i.bias), out) for i, out in pairs])
 
-        self.layers += layers
-        outputs = [replace(x, width=layer.weight.shape[0]) for layer in layers]
+        self.uses += [(layer, x.loudness) for layer in layers]
+        outputs = [
+            Value(layer.weight.shape[0], x.per_output, loudness.after_linear(layer.weight, x.loudness))
+            for layer in layers
+        ]
         self._operations.append(_Operation([x], outputs, emit))
         return outputs
 
     def rms_norm(self, x: Value, weight: StoredTensor, epsilon: float) -> Value:
-        return self._record(
-            [x], replace(x), lambda t, x, out: t.program.rms_norm(x, _floats(weight), epsilon, out)
-        )
+        def emit(target: Target, x: int, out: int) -> None:
+            target.program.rms_norm(x, _floats(weight), epsilon, out)
+
+        return self._record([x], replace(x, guess=loudness.after_norm(weight)), emit)
 
     def add(self, a: Value, b: Value) -> Value:
-        return self._record([a, b], replace(a), lambda t, *ids: t.program.add(*ids))
+        return self._record([a, b], replace(a, guess=None), lambda t, *ids: t.program.add(*ids))
 
     def silu_gate(self, gate: Value, up: Value) -> Value:
-        return self._record([gate, up], replace(gate), lambda t, *ids: t.program.silu_gate(*ids))
+        return self._record(
+            [gate, up],
+            replace(gate, guess=loudness.after_product(gate.loudness, up.loudness)),
+            lambda t, *ids: t.program.silu_gate(*ids),
+        )
 
     def rotary_angles(self, rotary: Rotary) -> Value:
         def emit(target: Target, out: int) -> None:
@@ -108,12 +123,10 @@ class Recording:
         def emit(target: Target, queries: int, out: int) -> None:
             target.program.attend(queries, target.caches[cache], scale, out)
 
-        return self._record([queries], replace(queries), emit)
+        return self._record([queries], replace(queries, guess=None), emit)
 
     def select_outputs(self, x: Value) -> Value:
-        return self._record(
-            [x], Value(x.width, per_output=True), lambda t, *ids: t.program.select_outputs(*ids)
-        )
+        return self._record([x], Value(x.width, per_output=True), lambda t, *ids: t.program.select_outputs(*ids))
 
     def _record(self, inputs: Sequence[Value], output: Value, emit: Callable[..., None]) -> Value:
         self._operations.append(_Operation(inputs, [output], emit))

@@ -1,5 +1,7 @@
-"""Packs a model's matrices into the kernels' formats."""
+"""Chooses each matrix's format, and packs it."""
 
+import logging
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,59 +9,92 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu._native import Format
+from tokenmill.backends.cpu.loudness import Loudness
 from tokenmill.backends.cpu.memory import reserve, round_up
+from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.backends.ops import Linear
+from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.tensors import StoredTensor
 
+logger = logging.getLogger(__name__)
+
 _ALIGNMENT = 64
-_PANEL_ROWS = 16
-_SLICE_BYTES = 16 * 2**20  # how much of the source is in memory at a time
+# For most matrices, and for the sensitive ones.
+_TARGETS = {"int8": (Format.q8_0, Format.q8_0), "int4": (Format.q4_k, Format.q5_k)}
 
 
 @dataclass(frozen=True)
-class Placement:
-    format: _native.Format
+class _Placement:
+    format: Format
     span: slice
+    input_loudness: Loudness
 
 
 class PackedWeights:
     """All the matrices in one buffer, in the order in which a step reads them."""
 
-    def __init__(self, layers: Iterable[Linear], weight_format: str) -> None:
-        self._placements: dict[StoredTensor, Placement] = {}
+    def __init__(self, uses: Iterable[tuple[Linear, Loudness]], weight_format: str) -> None:
+        self._placements: dict[StoredTensor, _Placement] = {}
         self.nbytes = 0
-        for layer in layers:
-            if layer.weight not in self._placements:
-                packed_format = _choose_format(layer, weight_format)
-                size = _native.packed_bytes(packed_format, *layer.weight.shape)
-                self._placements[layer.weight] = Placement(
-                    packed_format, slice(self.nbytes, self.nbytes + size)
-                )
-                self.nbytes += round_up(size, _ALIGNMENT)
+        for tensor, (layer, loudness) in {use[0].weight: use for use in uses}.items():
+            packed_format = _choose_format(layer, weight_format)
+            size = _native.packed_bytes(packed_format, *tensor.shape)
+            self._placements[tensor] = _Placement(packed_format, slice(self.nbytes, self.nbytes + size), loudness)
+            self.nbytes += round_up(size, _ALIGNMENT)
+        self._report(weight_format)
 
-    def load(self, device: _native.Device) -> dict[StoredTensor, _native.Matrix]:
-        buffer = np.frombuffer(reserve(self.nbytes), np.uint8)
+    def load(self, device: _native.Device, tier: str) -> dict[StoredTensor, _native.Matrix]:
+        cache = WeightCache()
+        recipe = [(t.name, t.offset, t.interleaved_heads, p.format.name) for t, p in self._placements.items()]
+        entry = cache.entry_for(dict.fromkeys(tensor.path for tensor in self._placements), repr((tier, recipe)))
+        pages = cache.read(entry, self.nbytes) if entry else None
+        if pages is None:
+            pages = self._pack_all(device)
+            if entry:
+                cache.write(entry, pages)
+        buffer = np.frombuffer(pages, np.uint8)
+        return {t: _native.Matrix(buffer[p.span], p.format, *t.shape) for t, p in self._placements.items()}
+
+    def _pack_all(self, device: _native.Device) -> mmap.mmap:
+        pages = reserve(self.nbytes)
         for tensor, placement in self._placements.items():
-            _pack(device, tensor, placement.format, buffer[placement.span])
-        return {
-            tensor: _native.Matrix(buffer[placement.span], placement.format, *tensor.shape)
-            for tensor, placement in self._placements.items()
-        }
+            _pack(device, tensor, placement, np.frombuffer(pages, np.uint8)[placement.span])
+        return pages
+
+    def _report(self, weight_format: str) -> None:
+        stored = {tensor.dtype for tensor in self._placements}
+        if foreign := stored - set(Format.__members__):
+            logger.warning("no kernel reads %s, so those tensors are widened to int8", _names(foreign))
+        kept = {t.dtype for t, p in self._placements.items() if t.dtype == p.format.name}
+        if kept and weight_format != "stored":
+            logger.warning(
+                "tensors in %s are already as narrow as %s, and stay as they are", _names(kept), weight_format
+            )
 
 
-def _choose_format(layer: Linear, weight_format: str) -> _native.Format:
-    return _native.Format[layer.weight.dtype if weight_format == "stored" else "q8_0"]
+def _names(types: set[str]) -> str:
+    return ", ".join(sorted(types)).upper()
 
 
-def _pack(
-    device: _native.Device, tensor: StoredTensor, packed_format: _native.Format, packed: NDArray[np.uint8]
-) -> None:
-    outputs, inputs = tensor.shape
-    step = round_up(max(_SLICE_BYTES * outputs // tensor.nbytes, 1), _PANEL_ROWS)
-    for start in range(0, outputs, step):
-        rows = min(step, outputs - start)
-        size = _native.packed_bytes(packed_format, rows, inputs)
-        source = tensor.read_rows(start, start + rows)
-        _native.pack(device, source, _native.Format[tensor.dtype], rows, inputs, packed_format, packed[:size])
+def _choose_format(layer: Linear, weight_format: str) -> Format:
+    stored = Format.__members__.get(layer.weight.dtype)
+    if stored is None:  # rounding it to 4 bits a second time would lose as much again
+        return Format.q8_0
+    if weight_format == "stored":
+        return stored
+    target = _TARGETS[weight_format][layer.sensitive]
+    return target if _native.format_bits(target) < _native.format_bits(stored) else stored
+
+
+def _pack(device: _native.Device, tensor: StoredTensor, placement: _Placement, packed: NDArray[np.uint8]) -> None:
+    target, inputs = placement.format, tensor.shape[1]
+    direct = tensor.dtype == target.name or tensor.dtype in dtypes.FLOAT_TYPES
+    source_format = Format[tensor.dtype] if direct else Format.f32
+    fitted = tensor.dtype != target.name and target is not Format.q8_0
+    importance = placement.input_loudness() if fitted else np.ones(inputs, np.float32)
+    for rows, data in tensor.slices():
+        source = data if direct else dtypes.to_float32(data, tensor.dtype).view(np.uint8).reshape(-1)
+        size = _native.packed_bytes(target, rows, inputs)
+        _native.pack(device, source, source_format, rows, importance, target, packed[:size])
         packed = packed[size:]
-        tensor.drop_pages()

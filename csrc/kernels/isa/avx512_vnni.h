@@ -1,0 +1,38 @@
+// AVX-512 with VNNI: Xeons from Cascade Lake on, and AMD from Zen 4 on.
+#pragma once
+
+#include <immintrin.h>
+
+#define TIER_LANES 16
+#include "vectors.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kAccumulators = 24;  // of 32 registers
+constexpr bool kByteDotIsSigned = false;
+
+// The unmasked conversions make GCC 12 warn of an uninitialized value. The instructions are the
+// same.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE I32 load_u8(const uint8_t* from) {
+  return I32(_mm512_maskz_cvtepu8_epi32(kAllLanes, load<__m128i>(from)));
+}
+
+INLINE F32 load_f16(const void* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, load<__m256i>(from));
+}
+
+INLINE void store_f16(void* to, F32 values) {
+  store(to, _mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE I32 dot_bytes(I32 sum, U32 codes, U32 inputs) {
+  return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
+}
+
+}  // namespace
+}  // namespace tokenmill

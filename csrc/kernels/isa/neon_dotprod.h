@@ -1,0 +1,30 @@
+// NEON with the dot product extension: Apple silicon, Graviton 2 and later, Raspberry Pi 5.
+#pragma once
+
+#include <arm_neon.h>
+
+#define TIER_LANES 4
+#include "vectors.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kAccumulators = 24;  // of 32 registers
+constexpr bool kByteDotIsSigned = true;
+
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+
+INLINE I32 load_u8(const uint8_t* from) {
+  return I32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
+}
+
+INLINE F32 load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+
+INLINE void store_f16(void* to, F32 values) { store(to, vcvt_f16_f32(values)); }
+
+INLINE I32 dot_bytes(I32 sum, U32 codes, U32 inputs) {
+  return vdotq_s32(sum, int8x16_t(codes), int8x16_t(inputs));
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,25 @@
+// The threads and the scratch memory that a kernel may use.
+#pragma once
+
+#include <cstddef>
+
+#include "thread_pool.h"
+
+namespace tokenmill {
+
+constexpr int kCacheLine = 64;
+
+class Workspace {
+ public:
+  explicit Workspace(int threads) : pool(threads) {}
+
+  // Aligned to a cache line, and valid until the next call.
+  void* scratch(size_t bytes);
+
+  ThreadPool pool;
+
+ private:
+  std::vector<uint8_t> scratch_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,138 @@
+"""Packed weights on disk, so that the next start only has to map them.
+
+An entry is the packed bytes and then their XXH3-128 digest. Its name is a digest of all that decides them.
+"""
+
+import contextlib
+import hashlib
+import logging
+import mmap
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+from tokenmill.backends.cpu.memory import prefer_huge_pages
+from tokenmill.errors import ModelLoadError
+from tokenmill.resources import parse_bytes
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1  # raise it when a layout or a quantizer changes
+_DIGEST_BYTES = 16
+_DEFAULT_LIMIT = "32GiB"
+_DISK_RESERVE = 2**30  # never take the last of a disk
+_ABANDONED_SECONDS = 3600
+_SETTLING_SECONDS = 2
+
+
+class WeightCache:
+    def __init__(self) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenmill"
+        # Only ever this folder of the user's is written or cleared.
+        self.folder = Path(os.path.expanduser(os.environ.get("TOKENMILL_CACHE") or default)) / "packed-weights"  # noqa: PTH111
+        limit = os.environ.get("TOKENMILL_CACHE_LIMIT") or _DEFAULT_LIMIT
+        try:
+            self.limit = parse_bytes(limit)
+        except ValueError:
+            raise ModelLoadError(f"TOKENMILL_CACHE_LIMIT is {limit!r}; give a size such as 10GiB, or 0") from None
+
+    def entry_for(self, sources: Iterable[Path], recipe: str) -> Path | None:
+        """Where the weights that `recipe` makes of these files' contents belong, if the cache can be used."""
+        if not self.limit:
+            return None
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            contents = [self._digest_of(source) for source in sources]
+        except OSError as error:
+            self._give_up(error.strerror)
+            return None
+        return self.folder / f"v{_VERSION}-{xxhash.xxh3_128_hexdigest(repr((contents, recipe)).encode())}.bin"
+
+    def read(self, entry: Path, size: int) -> mmap.mmap | None:
+        try:
+            with entry.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):  # the latter for an empty file
+            return None
+        prefer_huge_pages(pages)
+        if len(pages) != size + _DIGEST_BYTES or xxhash.xxh3_128_digest(memoryview(pages)[:size]) != pages[size:]:
+            logger.warning("the cached weights in %s are damaged, and will be rebuilt", entry)
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(entry)  # the least recently used goes first
+        return pages
+
+    def write(self, entry: Path, packed: mmap.mmap) -> None:
+        if len(packed) > self.limit:
+            self._give_up("they are larger than TOKENMILL_CACHE_LIMIT")
+            return
+        try:
+            self._make_room(len(packed))
+            if shutil.disk_usage(self.folder).free < len(packed) + _DISK_RESERVE:
+                self._give_up("the disk is nearly full")
+                return
+            self._write_atomically(entry, packed, xxhash.xxh3_128_digest(packed))
+        except OSError as error:
+            self._give_up(error.strerror)
+
+    def sizes(self) -> dict[Path, int]:
+        """The entries, least recently used first."""
+        stats = {}
+        for path in self.folder.glob("*.bin"):
+            with contextlib.suppress(FileNotFoundError):  # another process may be making room too
+                stats[path] = path.stat()
+        return {path: stats[path].st_size for path in sorted(stats, key=lambda path: stats[path].st_mtime)}
+
+    def clear(self) -> None:
+        """Engines that are running keep what they have mapped."""
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.folder)
+
+    def _digest_of(self, source: Path) -> bytes:
+        """Remembered for as long as the file is untouched, so that a warm start does not read it."""
+        stat = source.stat()
+        identity = (str(source.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        memo = self.folder / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.source"
+        with contextlib.suppress(OSError):
+            if len(digest := memo.read_bytes()) == _DIGEST_BYTES:
+                return digest
+        with source.open("rb") as file:
+            digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
+        # A file system's clock is coarse, so a file that has just changed can change again unseen.
+        if time.time() - stat.st_ctime > _SETTLING_SECONDS:
+            with contextlib.suppress(OSError):
+                self._write_atomically(memo, digest)
+        return digest
+
+    def _make_room(self, size: int) -> None:
+        for partial in self.folder.glob("*.partial"):
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                    partial.unlink()
+        sizes = self.sizes()
+        excess = sum(sizes.values()) + size - self.limit
+        for path, freed in sizes.items():
+            if excess > 0:
+                path.unlink(missing_ok=True)
+                excess -= freed
+
+    def _write_atomically(self, path: Path, *pieces: bytes | mmap.mmap) -> None:
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("xb") as file:
+                file.writelines(pieces)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _give_up(self, reason: str | None) -> None:
+        logger.warning(
+            "the packed weights are not cached in %s (%s); the next start packs them again",
+            self.folder,
+            reason,
+        )

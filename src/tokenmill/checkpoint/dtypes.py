@@ -1,0 +1,61 @@
+"""The types in which a tensor may be stored."""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+FLOAT_TYPES: dict[str, type[np.generic]] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+class GgufType(NamedTuple):
+    name: str
+    block_weights: int
+    block_bytes: int
+
+
+# The common ones, by their number. The gguf package knows the rest, but is slow to import.
+_GGUF_TYPES = {
+    0: GgufType("f32", 1, 4),
+    1: GgufType("f16", 1, 2),
+    2: GgufType("q4_0", 32, 18),
+    3: GgufType("q4_1", 32, 20),
+    6: GgufType("q5_0", 32, 22),
+    7: GgufType("q5_1", 32, 24),
+    8: GgufType("q8_0", 32, 34),
+    12: GgufType("q4_k", 256, 144),
+    13: GgufType("q5_k", 256, 176),
+    14: GgufType("q6_k", 256, 210),
+    30: GgufType("bf16", 1, 2),
+}
+
+
+def from_gguf(type_id: int) -> GgufType | None:
+    if type_id in _GGUF_TYPES:
+        return _GGUF_TYPES[type_id]
+    import gguf
+
+    sizes = {int(kind): GgufType(kind.name.lower(), *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    return sizes.get(type_id)
+
+
+def is_readable(dtype: str) -> bool:
+    if any(dtype == known.name for known in _GGUF_TYPES.values()):
+        return True
+    import gguf
+
+    try:
+        _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.upper()]]
+        to_float32(np.zeros(block_bytes, np.uint8), dtype)
+    except (KeyError, NotImplementedError):
+        return False
+    return True
+
+
+def to_float32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    if dtype in FLOAT_TYPES:
+        return data.view(FLOAT_TYPES[dtype]).astype(np.float32)
+    import gguf
+
+    return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[dtype.upper()]), np.float32)

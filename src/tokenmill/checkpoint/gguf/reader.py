@@ -1,0 +1,107 @@
+"""The GGUF container: typed metadata, and a table of tensors. No count or offset is taken on trust.
+
+The gguf package has a reader too, but it makes arrays for each word of a vocabulary and takes seconds.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenmill.checkpoint import dtypes
+from tokenmill.checkpoint.files import map_file
+from tokenmill.checkpoint.tensors import StoredTensor
+from tokenmill.errors import ModelLoadError
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_MAX_COUNT = 2**22
+_MAX_NESTING = 4
+_MAX_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: dict[str, Any]
+    tensors: list[StoredTensor]
+
+
+def read_gguf(path: Path) -> GgufFile:
+    cursor = _Cursor(path)
+    if cursor.data[:4] != b"GGUF":
+        raise ModelLoadError(f"{path} is not a GGUF file; give a GGUF file, or the folder that holds config.json")
+    try:
+        _, version = cursor.numbers("I", 2)
+        if version not in (2, 3):
+            raise ModelLoadError(f"{path} is not little-endian GGUF of version 2 or 3; convert the model again")
+        num_tensors, num_keys = cursor.count(), cursor.count()
+        metadata = {cursor.strings(1)[0]: cursor.values(cursor.number("I"), 1)[0] for _ in range(num_keys)}
+        entries = [cursor.tensor_entry() for _ in range(num_tensors)]
+    except (struct.error, OverflowError):
+        raise ModelLoadError(f"{path} is truncated within its header; download it again") from None
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        cursor.fail("general.alignment")
+    data_start = -(-cursor.offset // alignment) * alignment
+    tensors = []
+    for name, shape, type_id, offset in entries:
+        dtype = dtypes.from_gguf(type_id)
+        if dtype is None:
+            raise ModelLoadError(f"{path}: {name} has the unknown type {type_id}; choose another quantization")
+        if not shape or shape[-1] % dtype.block_weights:
+            cursor.fail(f"the shape of {name}")
+        size = math.prod(shape) // dtype.block_weights * dtype.block_bytes
+        tensors.append(StoredTensor(name, dtype.name, shape, path, cursor.data, data_start + offset, size))
+    return GgufFile(metadata, tensors)
+
+
+class _Cursor:
+    def __init__(self, path: Path) -> None:
+        self.data = map_file(path)
+        self.offset = 0
+        self._path = path
+
+    def fail(self, part: str) -> NoReturn:
+        raise ModelLoadError(f"{self._path} is damaged at {part}; download it again")
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        layout = struct.Struct(f"<{count}{code}")
+        values = layout.unpack_from(self.data, self.offset)
+        self.offset += layout.size
+        return list(values)
+
+    def number(self, code: str) -> int:
+        return int(self.numbers(code, 1)[0])
+
+    def count(self, code: str = "Q", limit: int = _MAX_COUNT) -> int:
+        if (count := self.number(code)) > limit:
+            self.fail(f"a count of {count}, where the limit is {limit}")
+        return count
+
+    def strings(self, count: int) -> list[str]:
+        data, end, strings = self.data, self.offset, []
+        for _ in range(count):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            if end > len(data):
+                raise struct.error
+            strings.append(data[start:end].decode(errors="replace"))
+        self.offset = end
+        return strings
+
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        if kind == _STRING:
+            return self.strings(count)
+        if kind == _ARRAY and depth < _MAX_NESTING:
+            return [self.values(self.number("I"), self.count(), depth + 1) for _ in range(count)]
+        if kind not in _SCALARS:
+            self.fail(f"a value of type {kind}")
+        return self.numbers(_SCALARS[kind], count)
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        [name] = self.strings(1)
+        shape = tuple(reversed(self.numbers("Q", self.count("I", _MAX_DIMENSIONS))))
+        return name, shape, self.number("I"), self.number("Q")

@@ -1,0 +1,27 @@
+"""Show the size of the cache of packed weights, or clear it."""
+
+import argparse
+from collections.abc import Sequence
+
+from tokenmill.backends.cpu.weight_cache import WeightCache
+from tokenmill.cli.reporting import CommandError
+from tokenmill.errors import ModelLoadError
+from tokenmill.resources import format_bytes
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("tokenmill cache", description=__doc__)
+    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    action = parser.parse_args(arguments).action
+    try:
+        cache = WeightCache()
+        sizes = cache.sizes()
+        if action == "clear":
+            cache.clear()
+    except (OSError, ModelLoadError) as error:
+        raise CommandError(str(error)) from None
+    summary = f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {format_bytes(sum(sizes.values()))}"
+    if action == "clear":
+        print(f"{cache.folder}: removed {summary}")
+    else:
+        print(f"{cache.folder}: {summary} of at most {format_bytes(cache.limit)}")

@@ -11,7 +11,7 @@ namespace {
 // which stay in L1 beside one group of inputs.
 constexpr int kTaskPanels = 4;
 constexpr int kBlockRows = 64;
-constexpr int kPrefetchBytes = 512;
+constexpr int kPrefetchBytes = 768;
 
 using Totals = F32[kPanelVectors];
 
@@ -64,6 +64,7 @@ __attribute__((noinline)) void multiply_rows(const DecodedGroup<F>& group,
   constexpr int kTile = DotOf<F>::kTileRows;
   for (; rows >= kTile; rows -= kTile, inputs += kTile, totals += kTile) {
     multiply_tile<F, kTile>(group, inputs, totals);
+    asm volatile("" ::: "memory");  // or the compiler copies the whole group to the stack first
   }
   if (rows == 0) return;
   with_constant<1, kTile - 1>(rows,
@@ -144,26 +145,24 @@ void linear_in(Workspace& workspace, Rows x, std::span<const Projection> project
       workspace.scratch(sizeof(InputGroup<F>) * x.count * ceil_div(x.width, kGroup)));
   for_rows(workspace, x.count, x.width, [&](int row) { prepare_row<F>(x, row, inputs); });
 
-  int all_panels = 0;
+  // Every thread starts with the same number of tasks and, within one, the same number of panels.
+  int64_t all_panels = 0;
   for (const Projection& projection : projections) all_panels += projection.matrix.panels();
-  const int task_panels = max(1, min(kTaskPanels, all_panels / (8 * workspace.pool.size())));
-  const auto tasks_of = [&](const Projection& p) {
-    return ceil_div(p.matrix.panels(), task_panels);
-  };
-  int tasks = 0;
-  for (const Projection& projection : projections) tasks += tasks_of(projection);
-
+  const int threads = workspace.pool.size();
+  const int tasks = threads * max(ceil_div(int(all_panels), kTaskPanels * threads), 4);
   workspace.pool.run(tasks, [&](int task) {
-    const Projection* projection = projections.data();
-    while (task >= tasks_of(*projection)) task -= tasks_of(*projection++);
-    const int first = task * task_panels;
-    const int panels = min(task_panels, projection->matrix.panels() - first);
-    for (int index = 0; index * kBlockRows < x.count; ++index) {
-      const InputBlock<F> block(inputs, x, index);
-      constexpr int kTile = min(DotOf<F>::kTileRows, 4);
-      with_constant<0, kTile>(block.rows <= kTile ? block.rows : 0, [&]<int kRows> {
-        multiply_panels<F, kRows>(*projection, first, panels, block);
-      });
+    int begin = int(all_panels * task / tasks), end = int(all_panels * (task + 1) / tasks);
+    for (const Projection& projection : projections) {
+      const int first = max(begin, 0), panels = min(end, projection.matrix.panels()) - first;
+      for (int index = 0; panels > 0 && index * kBlockRows < x.count; ++index) {
+        const InputBlock<F> block(inputs, x, index);
+        constexpr int kTile = min(DotOf<F>::kTileRows, 4);
+        with_constant<0, kTile>(block.rows <= kTile ? block.rows : 0, [&]<int kRows> {
+          multiply_panels<F, kRows>(projection, first, panels, block);
+        });
+      }
+      begin -= projection.matrix.panels();
+      end -= projection.matrix.panels();
     }
   });
 }

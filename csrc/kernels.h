@@ -74,6 +74,8 @@ struct Kernels {
   float (*maximum)(const float* values, int count);
   // Writes exp((value - peak) * scale), padded to a multiple of kGroup, and returns the sum.
   double (*exponentiate)(const float* values, int count, float peak, float scale, float* out);
+  // Reads memory as fast as we know how, to measure the machine. Returns a sum of what it read.
+  uint32_t (*read_memory)(Workspace&, const uint8_t* data, size_t bytes);
 };
 
 }  // namespace tokenmill

@@ -14,9 +14,26 @@ constexpr int kQueryTile = min(kAccumulators / kPanelVectors, 8);
 
 struct Stretch {
   const uint8_t* keys[kStretchBlocks];      // the last block repeats where the sequence ends early
-  const uint8_t* upcoming[kStretchBlocks];  // the keys to prefetch
+  const uint8_t* upcoming[kStretchBlocks];  // the blocks of the stretch that comes next
   size_t half_bytes;
   int head_dim;
+};
+
+// Fetches the next stretch at the pace at which this one is read. Walking all its blocks side by side,
+// each from start to end, is the order that memory serves fastest.
+struct Lookahead {
+  const uint8_t* const* blocks;
+  size_t bytes = 0;
+
+  template <int kBytes>
+  INLINE void advance() {
+    UNROLL for (int ahead = 0; ahead < kBytes; ahead += kCacheLine) {
+      if (kBytes < kCacheLine && bytes % kCacheLine) break;
+      const size_t line = (bytes + ahead) / kCacheLine;
+      __builtin_prefetch(blocks[line % kStretchBlocks] + line / kStretchBlocks * kCacheLine);
+    }
+    bytes += kBytes;
+  }
 };
 
 struct Query {
@@ -71,16 +88,13 @@ INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], const Scalar& scalar
 
 template <KvType T, int kRows>
 INLINE void score_keys(const Stretch& stretch, const Query* queries, int keys, float scale,
-                       float (*scores)[kStretch]) {
+                       float (*scores)[kStretch], Lookahead& lookahead) {
   constexpr int kBlocks = kTilePanels<kRows>, kVectors = kBlocks * kPanelVectors;
   for (int block = 0; block * kBlockTokens < keys; block += kBlocks) {
     const uint8_t* const* halves = stretch.keys + block;
     F32 sums[kRows][kVectors] = {};
     for (int d = 0; d < stretch.head_dim; ++d) {
-      UNROLL for (int b = 0; b < kBlocks; ++b) {  // the values come next
-        __builtin_prefetch(halves[b] + stretch.half_bytes +
-                           d * kBlockTokens * sizeof(KvElement<T>));
-      }
+      lookahead.advance<kBlocks * kPanel * sizeof(KvElement<T>)>();
       add_outer_product(
           sums, [&](int r) { return queries[r].values[d]; },
           [&](int v) {
@@ -148,22 +162,18 @@ INLINE void weigh(float* scores, int visible, int keys, Partial& partial) {
 
 template <KvType T, int kRows, int kPanels>
 INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
-                       const float* shifts, int keys, int first_dim, Partials partials) {
+                       const float* shifts, int keys, int first_dim, Partials partials, Lookahead& lookahead) {
   constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
   const int padded_dim = round_up(stretch.head_dim, kPanel);
   F32 sums[kRows][kVectors] = {};
   for (int block = 0; block * kBlockTokens < keys; ++block) {
     const uint8_t* values = stretch.keys[block] + stretch.half_bytes + first_dim * kSize;
-    const uint8_t* upcoming = stretch.upcoming[block] + first_dim * kSize;
     for (int key = block * kBlockTokens; key < min(keys, (block + 1) * kBlockTokens); ++key) {
-      UNROLL for (int line = 0; line < kPanels * kPanel * kSize; line += kCacheLine) {
-        __builtin_prefetch(upcoming + line);
-      }
+      lookahead.advance<kPanels * kPanel * kSize>();
       add_outer_product(
           sums, [&](int r) { return weights[r][key]; },
           [&](int v) { return load_kv<T>(values, v * kLanes); });
       values += padded_dim * kSize;
-      upcoming += padded_dim * kSize;
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
@@ -178,7 +188,8 @@ template <KvType T, int kRows>
 void attend_tile(const Stretch& stretch, const Query* queries, float scale, Partials partials) {
   const int keys = min(queries[kRows - 1].visible, kStretch);
   alignas(kCacheLine) float scores[kRows][kStretch];
-  score_keys<T, kRows>(stretch, queries, keys, scale, scores);
+  Lookahead lookahead{stretch.upcoming};
+  score_keys<T, kRows>(stretch, queries, keys, scale, scores, lookahead);
   float shifts[kRows] = {};
   for (int r = 0; r < kRows; ++r) {
     if (T == KvType::u8) restore_scores(stretch, queries[r].values, keys, scale, scores[r]);
@@ -190,10 +201,10 @@ void attend_tile(const Stretch& stretch, const Query* queries, float scale, Part
   constexpr int kWide = kTilePanels<kRows> * kPanel;
   int dim = 0;
   for (; dim + kWide <= stretch.head_dim; dim += kWide) {
-    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials);
+    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials, lookahead);
   }
   for (; dim < stretch.head_dim; dim += kPanel) {
-    sum_values<T, kRows, 1>(stretch, scores, shifts, keys, dim, partials);
+    sum_values<T, kRows, 1>(stretch, scores, shifts, keys, dim, partials, lookahead);
   }
 }
 

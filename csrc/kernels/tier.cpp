@@ -1,6 +1,7 @@
 // Compiled once for each tier, with that tier's flags and with TIER_HEADER naming its primitives.
 // Everything in this folder has internal linkage, so one tier's code never stands in for another's.
 #include "attention.h"
+#include "bandwidth.h"
 #include "kv_cache.h"
 #include "matmul.h"
 #include "pack.h"
@@ -20,6 +21,7 @@ extern const Kernels TIER_KERNELS = {
     .attend = attend,
     .maximum = maximum,
     .exponentiate = exponentiate,
+    .read_memory = read_memory,
 };
 
 }  // namespace tokenmill

@@ -203,10 +203,13 @@ NB_MODULE(_native, module) {
         require(threads > 0, "threads must be positive");
         new (self) Device(kernels_of(tier), threads);
       });
-  module.def("read_memory", [](Device& device, const ConstBytes& memory) {
-    const std::scoped_lock lock(device.mutex);
-    return device.kernels.read_memory(device.workspace, memory.data(), memory.size());
-  }, ReleaseGil());
+  module.def(
+      "read_memory",
+      [](Device& device, const ConstBytes& memory) {
+        const std::scoped_lock lock(device.mutex);
+        return device.kernels.read_memory(device.workspace, memory.data(), memory.size());
+      },
+      ReleaseGil());
   bind_weights(module);
   bind_cache(module);
   bind_program(module);

@@ -19,8 +19,8 @@ struct Stretch {
   int head_dim;
 };
 
-// Fetches the next stretch at the pace at which this one is read. Walking all its blocks side by side,
-// each from start to end, is the order that memory serves fastest.
+// Fetches the next stretch at the pace at which this one is read. Walking all its blocks side by
+// side, each from start to end, is the order that memory serves fastest.
 struct Lookahead {
   const uint8_t* const* blocks;
   size_t bytes = 0;
@@ -162,7 +162,8 @@ INLINE void weigh(float* scores, int visible, int keys, Partial& partial) {
 
 template <KvType T, int kRows, int kPanels>
 INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
-                       const float* shifts, int keys, int first_dim, Partials partials, Lookahead& lookahead) {
+                       const float* shifts, int keys, int first_dim, Partials partials,
+                       Lookahead& lookahead) {
   constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
   const int padded_dim = round_up(stretch.head_dim, kPanel);
   F32 sums[kRows][kVectors] = {};
@@ -201,7 +202,8 @@ void attend_tile(const Stretch& stretch, const Query* queries, float scale, Part
   constexpr int kWide = kTilePanels<kRows> * kPanel;
   int dim = 0;
   for (; dim + kWide <= stretch.head_dim; dim += kWide) {
-    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials, lookahead);
+    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials,
+                                             lookahead);
   }
   for (; dim < stretch.head_dim; dim += kPanel) {
     sum_values<T, kRows, 1>(stretch, scores, shifts, keys, dim, partials, lookahead);

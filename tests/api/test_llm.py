@@ -159,6 +159,13 @@ def test_generation_config_fills_only_what_is_unset(folder):
         assert ids_of(llm, seed=1, temperature=1, top_k=0, repetition_penalty=1) == plain
 
 
+def test_generation_config_may_turn_sampling_off_and_the_rest_is_reported(folder, caplog):
+    edit_json(folder / "generation_config.json", do_sample=False, temperature=2, num_beams=1, no_repeat_ngram_size=3)
+    with LLM(folder) as llm:
+        assert ids_of(llm, max_tokens=5) == ids_of(llm, max_tokens=5, temperature=0)
+    assert caplog.messages[0].endswith("not applied: no_repeat_ngram_size")
+
+
 def test_there_is_exactly_one_bos(folder):
     import tokenizers
 

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from tests.support.native import TIERS, Rig
 from tokenmill.backends.cpu import _native
 
-ROUNDING = {"f32": lambda x: x, "f16": lambda x: x.astype(np.float16)}
+
+def round_to_u8(x):
+    low, extent = x.min(-1, keepdims=True), np.ptp(x, axis=-1, keepdims=True)
+    return np.round((x - low) * (255 / extent)) * (extent / 255) + low
+
+
+ROUNDING = {"f32": lambda x: x, "f16": lambda x: x.astype(np.float16), "u8": round_to_u8}
 
 
 def reference(queries, keys, values, scale):
@@ -66,3 +72,8 @@ def test_the_f16_cache_rounds_to_nearest_and_never_overflows(tier):
     zeros = np.zeros_like(values)
     stored = attend(tier, "f16", zeros, zeros, values, 1.0, [], 1)
     assert (stored == values.clip(-65504, 65504).astype(np.float16)).all()
+
+
+def test_u8_takes_little_more_than_half_of_f16():
+    u8, f16 = (_native.kv_layer_bytes(_native.KvType[dtype], 8, 128) for dtype in ("u8", "f16"))
+    assert u8 / f16 == 0.53125

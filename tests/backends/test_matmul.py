@@ -7,7 +7,7 @@ from tests.support.native import NO_BIAS, TIERS, Rig, pack, unpack
 from tokenmill.backends.cpu import _native
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 
-FORMATS = [("f32", "f32"), ("f16", "f16"), ("bf16", "bf16"), ("bf16", "q8_0")]
+FORMATS = [("f32", "f32"), ("f16", "f16"), ("bf16", "bf16"), ("bf16", "q8_0"), ("f16", "q4_k"), ("f32", "q5_k")]
 pytestmark = pytest.mark.parametrize("tier", TIERS)
 
 

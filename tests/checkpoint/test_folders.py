@@ -72,7 +72,7 @@ def test_a_damaged_folder_gives_one_line_that_names_the_cause(folder, damage, me
 def test_a_path_that_is_no_folder(folder):
     with pytest.raises(ModelLoadError, match="does not exist"):
         LLM(str(folder / "absent"))
-    with pytest.raises(ModelLoadError, match="give the folder"):
+    with pytest.raises(ModelLoadError, match="or the folder that holds"):
         LLM(folder / WEIGHTS)
 
 

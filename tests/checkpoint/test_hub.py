@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checkpoints import save_random_llama
 from tests.support.commands import tokenmill
+from tests.support.gguf_files import write_gguf
 from tests.support.mock_hub import REPO, MockHub
 
 FIRST, LAST = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -73,3 +74,14 @@ def test_an_unknown_name(hub):
     failed = hub.run("test/absent")
     assert failed.returncode == 1
     assert "not a folder or a model on the Hub" in failed.stderr
+
+
+def test_a_quantization_fetches_only_its_own_files(hub, tiny, tmp_path):
+    write_gguf(tiny, tmp_path / "tiny-F16.gguf", "F16", split_max_tensors=12)
+    parts = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.files = parts | {"tiny-BF16.gguf": b"never fetched"}
+    assert "several GGUF models; name one of tiny-BF16.gguf, tiny-F16" in hub.run().stderr
+    first = hub.run(f"{REPO}:f16")
+    assert (first.returncode, set(hub.downloads), len(parts)) == (0, set(parts), 2)
+    hub.stop()
+    assert hub.run(f"{REPO}:F16").stdout == first.stdout

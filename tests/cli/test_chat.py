@@ -9,7 +9,7 @@ def test_it_remembers_the_conversation_until_cleared(smol):
         messages = [{"role": r, "content": t} for r, t in zip(roles, ["Be brief.", *turns], strict=False)]
         return smol.chat(messages, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
 
-    typed = "I have a red boat.\r\n\nWhat do I have?\n/clear\nWhat do I have?\n/exit\nNever read\n"
+    typed = "\ufeffI have a red boat.\r\n\nWhat do I have?\n/clear\nWhat do I have?\n/exit\nNever read\n"
     done = tokenmill("chat", SMOL, "--system", "Be brief.", "--temperature", 0, "--max-tokens", 12, stdin=typed)
     first = answer("I have a red boat.")
     answers = [first, answer("I have a red boat.", first, "What do I have?"), answer("What do I have?")]

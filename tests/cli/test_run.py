@@ -47,6 +47,8 @@ def test_zero_means_the_default_or_the_whole_context(tiny):
     [
         (["--model"], "missing value for '--model'"),
         (["m", *FRANCE, "--max-tok", "3"], "unknown argument '--max-tok'"),
+        (["--prompt", "The", "capital", "--model", "m"], "unknown argument 'capital'"),
+        (["m", *FRANCE, "--max-tokens", "--"], "invalid int value: '--'"),
         (["m", "extra"], "unknown argument 'extra'"),
         (["m", *FRANCE, "--device", "tpu"], "unknown --device 'tpu' (expected auto, cpu, or cuda)"),
         (FRANCE, "--model <dir> is required"),
@@ -67,7 +69,7 @@ def test_bad_arguments_exit_2_with_the_usage(arguments, message):
 @pytest.mark.parametrize(
     ("arguments", "stdout", "message"),
     [
-        (["--model", "./absent"], "", "model load failed (status 2): absent does not exist"),
+        (["--model", "~absent/m"], "", "model load failed (status 2): ~absent/m does not exist"),
         (["--device", "cuda"], "", "model load failed (status 2): device cuda"),
         (
             ["--kv-cache-memory", "20K", "--max-model-len", "99"],
@@ -89,7 +91,7 @@ def test_bad_arguments_exit_2_with_the_usage(arguments, message):
     ],
 )
 def test_failures_exit_1_with_one_line(tiny, arguments, stdout, message):
-    done = tokenmill("run", tiny, *FRANCE, *arguments)
+    done = tokenmill("run", "--model", tiny, *FRANCE, *arguments)
     assert (done.returncode, done.stdout) == (1, stdout)
     assert done.stderr.splitlines()[-1].startswith(f"tokenmill: {message}")
 

@@ -8,8 +8,8 @@ from tokenmill.options import Options
 MIB = 2**20
 
 
-def plan(free=2000, **options):
-    return plan_capacity(Options(**options), Footprint(free * MIB, 1000 * MIB, 0, MIB, 16), 8192, 8192)
+def plan(free=2000, per_token=0, **options):
+    return plan_capacity(Options(**options), Footprint(free * MIB, 1000 * MIB, 0, per_token, 0, MIB, 16), 8192, 8192)
 
 
 def test_a_growing_pool_stays_within_the_free_memory():
@@ -28,6 +28,7 @@ def test_the_context_shrinks_to_the_pool_with_a_notice(caplog, options):
     ("options", "message"),
     [
         ({"free": 900}, r"needs 1000.0 MiB.* 900.0 MiB is available.*--weight-format"),
+        ({"per_token": MIB, "max_num_batched_tokens": 1000}, "lower --max-num-batched-tokens"),
         ({"kv_cache_memory_bytes": 1000}, "--kv-cache-memory is 1000 bytes.* 1048576"),
         ({"kv_cache_memory_bytes": 1500 * MIB}, "--kv-cache-memory is 1.5 GiB.* 1000.0 MiB"),
         (
@@ -44,3 +45,9 @@ def test_what_cannot_fit_is_refused(options, message):
 def test_the_context_cannot_pass_the_models_own():
     with pytest.raises(InvalidInputError, match=r"max_model_len is 8193.* 8192"):
         plan(max_model_len=8193)
+
+
+def test_a_step_of_unchunked_prompts_fits_the_memory():
+    assert plan(per_token=1000, enable_chunked_prefill=False).max_step_tokens == 8192
+    capacity = plan(per_token=MIB // 4, enable_chunked_prefill=False)
+    assert (capacity.max_step_tokens, capacity.max_step_outputs, capacity.num_blocks) == (1000, 256, 675)

@@ -1,6 +1,7 @@
 """Cancelling, failing and closing."""
 
 import gc
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,3 +107,11 @@ def test_without_chunked_prefill_a_prompt_must_fit_a_step(scripted):
     assert backend.steps == [[100], [30]]
     with pytest.raises(ContextLengthError, match=r"121 tokens.* 120"):
         llm.generate({"prompt_token_ids": [5] * 121})
+
+
+def test_a_forked_child_is_told_to_load_its_own(scripted, monkeypatch):
+    llm, _ = scripted([100])
+    with monkeypatch.context() as child:
+        child.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(GenerationError, match="fork"):
+            llm.generate("Hi")

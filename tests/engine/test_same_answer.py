@@ -54,7 +54,7 @@ def test_whatever_the_schedule(model, monkeypatch, tier, weight_format, kv_cache
     alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
     with LLM(model, **formats, **alone) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
-        block_bytes = llm._model.engine._backend.footprint.block_bytes
+        block_bytes = llm._model.engine.backend.footprint.block_bytes
 
     preemptions = cache_hits = 0
     for blocks in (24, 24, 32, 400):

@@ -13,7 +13,14 @@ BLOCK = 4
 
 def make(capacity=100, idle_limit=100, max_step_tokens=100, max_num_seqs=8, **switches):
     pool = BlockPool(capacity, idle_limit)
-    return Scheduler(pool, block_size=BLOCK, max_step_tokens=max_step_tokens, max_num_seqs=max_num_seqs, **switches)
+    return Scheduler(
+        pool,
+        block_size=BLOCK,
+        max_step_tokens=max_step_tokens,
+        max_step_outputs=8,
+        max_num_seqs=max_num_seqs,
+        **switches,
+    )
 
 
 def add(scheduler, tokens):
@@ -97,3 +104,13 @@ def test_the_end_of_an_idle_prefix_is_evicted_first():
     scheduler.remove(first)
     again = add(scheduler, range(17))
     assert scheduler.schedule() == [(again, 8, 17)]
+
+
+def test_scoring_a_prompt_is_bounded_by_the_rows_of_logits():
+    class Scored(Sequence):
+        first_output = 0
+
+    scheduler = make()
+    plain = add(scheduler, range(50))
+    scheduler.add(scored := Scored(list(range(50))))
+    assert scheduler.schedule() == [(plain, 0, 50), (scored, 0, 7)]

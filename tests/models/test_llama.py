@@ -1,7 +1,7 @@
-import json
 import random
 
 import pytest
+import safetensors.torch
 
 from tests.support.checkpoints import edit_json, reference_model, save_random_llama, worst_error
 from tests.support.native import TIERS
@@ -97,6 +97,7 @@ def test_rope_spellings_agree(folder):
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "short_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        ({"rope_scaling": {"factor": 4}}, "add its rope_type"),
         ({"rope_theta": "big"}, "rope_theta"),
         ({"rope_interleaved": True}, "rope_interleaved"),
     ],
@@ -107,9 +108,12 @@ def test_rope_that_cannot_be_honoured_is_refused(folder, keys, message):
         LLM(folder)
 
 
-def test_a_saved_head_that_differs_is_used_though_the_config_ties_it(tmp_path):
-    save_random_llama(tmp_path, vocab_size=1003, tie_word_embeddings=False)
-    untied = score(tmp_path)
-    assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
-    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
-    assert score(tmp_path).outputs == untied.outputs
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_saved_head_is_used_if_it_differs_at_all_though_the_config_ties_it(folder, change):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1] += change
+    tied = score(folder)
+    (folder / "model.safetensors").unlink()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    assert (score(folder).prompt_logprobs == tied.prompt_logprobs) == (not change)

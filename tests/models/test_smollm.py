@@ -70,7 +70,16 @@ def test_greedy_text_matches(exact, reference):
     print(f"{near_ties} near-ties")
 
 
-@pytest.mark.parametrize(("options", "limit"), [({}, 1e-4), ({"weight_format": "int8"}, 0.01)], ids=str)
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({}, 1e-4),
+        ({"kv_cache_dtype": "u8"}, 0.002),
+        ({"weight_format": "int8"}, 0.01),
+        ({"weight_format": "int4"}, 0.15),
+    ],
+    ids=str,
+)
 def test_rounding_costs_little(reference, long_text, options, limit):
     with LLM(SMOL, **options) as llm:
         params = SamplingParams(max_tokens=0, prompt_logprobs=200)

@@ -9,20 +9,17 @@ TIERS = _native.supported_tiers()
 NO_BIAS = np.empty(0, np.float32)
 
 
-def pack(device, values, source="f32", packed_format=None):
-    packed_format = _native.Format[packed_format or source]
-    packed = np.empty(_native.packed_bytes(packed_format, *values.shape), np.uint8)
-    stored = values.astype(FLOAT_TYPES[source]).view(np.uint8).reshape(-1)
-    _native.pack(
-        device,
-        stored,
-        _native.Format[source],
-        len(values),
-        np.ones(values.shape[1], np.float32),
-        packed_format,
-        packed,
-    )
-    return _native.Matrix(packed, packed_format, *values.shape)
+def pack_bytes(device, stored, source, packed_format, outputs, inputs, importance=None):
+    source, packed_format = _native.Format[source], _native.Format[packed_format]
+    packed = np.empty(_native.packed_bytes(packed_format, outputs, inputs), np.uint8)
+    importance = np.ones(inputs, np.float32) if importance is None else importance
+    _native.pack(device, stored.view(np.uint8).reshape(-1), source, outputs, importance, packed_format, packed)
+    return _native.Matrix(packed, packed_format, outputs, inputs)
+
+
+def pack(device, values, source="f32", packed_format=None, importance=None):
+    stored = values.astype(FLOAT_TYPES[source])
+    return pack_bytes(device, stored, source, packed_format or source, *values.shape, importance)
 
 
 class Rig:

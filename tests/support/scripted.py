@@ -12,7 +12,7 @@ class ScriptedBackend:
     """Choice i emits script i, and then repeats its last token."""
 
     def __init__(self, scripts):
-        self.footprint = Footprint(2**30, 0, 0, BLOCK_BYTES, 16)
+        self.footprint = Footprint(2**30, 0, 0, 1, 1, BLOCK_BYTES, 16)
         self.steps = []
         self.released = []
         self.before_step = lambda number: None

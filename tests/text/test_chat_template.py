@@ -69,6 +69,7 @@ def test_bad_messages_are_refused(smol, messages, field):
     ("template", "message"),
     [
         (None, "has none"),
+        ("{% break %}", "does not compile"),
         ("{% if %}", "does not compile"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

@@ -39,7 +39,9 @@ class Footprint:
 
     free_bytes: int
     weight_bytes: int
-    activation_bytes_per_token: int
+    weight_bytes_per_step: int  # without a table that is only looked up
+    bytes_per_token: int  # of a step's activations
+    bytes_per_output: int
     block_bytes: int
     block_size: int
 
@@ -62,6 +64,9 @@ class Backend(Protocol):
 
     def release_blocks(self, blocks: Iterable[int]) -> None:
         """Give the memory of unused blocks back to the system."""
+
+    def measure_bandwidth(self) -> float:
+        """The bytes per second at which the device can read the weights, doing nothing else."""
 
     def interrupt(self) -> None:
         """From any thread: make the forward pass in progress, and any later one, raise."""

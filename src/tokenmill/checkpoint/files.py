@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,26 @@ from typing import Any
 from tokenmill.errors import ModelLoadError
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class MappedFile(mmap.mmap):
+    """A model's file in memory, which knows whether its path still holds what was mapped."""
+
+    path: Path
+    identity: tuple[int, ...]
+
+    def is_unchanged(self) -> bool:
+        return _identity(self.path.stat()) == self.identity
+
+    def require_length(self, length: int) -> None:
+        if length > len(self):
+            raise ModelLoadError(
+                f"{self.path} is truncated: it has {len(self)} bytes of at least {length}; download it again"
+            )
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown ~name)
 
 
 def read_text(path: Path) -> str:
@@ -31,16 +52,15 @@ def parse_json(text: str | bytes, source: str) -> dict[str, Any]:
     return values
 
 
-def map_file(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> MappedFile:
     with _explained(path), path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.path, mapped.identity = path, _identity(os.fstat(file.fileno()))
+        return mapped
 
 
-def require_length(path: Path, mapping: mmap.mmap, length: int) -> None:
-    if length > len(mapping):
-        raise ModelLoadError(
-            f"{path} is truncated: it has {len(mapping)} bytes of at least {length}; download it again"
-        )
+def _identity(stat: os.stat_result) -> tuple[int, ...]:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @contextmanager

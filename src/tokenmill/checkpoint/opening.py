@@ -8,7 +8,7 @@ from tokenmill import validation
 from tokenmill.checkpoint import hub
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.files import read_text
+from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.checkpoint.gguf.model import read_model
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.shards import choose_gguf
@@ -21,7 +21,7 @@ def open_checkpoint(
     """The keys of a `tokenizer_config` file replace the model's own."""
     if not isinstance(model, str | os.PathLike) or not model:
         validation.refuse("model", "a path or a Hub id", model)
-    overrides = Config.read(Path(tokenizer_config).expanduser()) if tokenizer_config else Config("", {})
+    overrides = Config.read(user_path(tokenizer_config)) if tokenizer_config else Config("", {})
     try:
         path = _locate(model)
         checkpoint = (_read_folder if path.is_dir() else read_model)(os.fspath(model), path)
@@ -34,7 +34,7 @@ def open_checkpoint(
 
 
 def _locate(model: str | os.PathLike[str]) -> Path:
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_dir() and not (path / "config.json").exists():
         names = [file.name for file in path.iterdir()]
         if any(name.lower().endswith(".gguf") for name in names):

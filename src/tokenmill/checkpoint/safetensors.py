@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
-from tokenmill.checkpoint.files import map_file, parse_json, require_length
+from tokenmill.checkpoint.files import map_file, parse_json
 from tokenmill.checkpoint.shards import weight_files
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors, index_by_name
 from tokenmill.errors import ModelLoadError
@@ -28,7 +28,7 @@ def _read_file(path: Path) -> Iterator[StoredTensor]:
     data_start = 8 + int.from_bytes(mapping[:8], "little")
     if data_start > _MAX_HEADER_BYTES:
         raise ModelLoadError(f"{path} is not a safetensors file; download it again")
-    require_length(path, mapping, data_start)
+    mapping.require_length(data_start)
     for name, entry in parse_json(mapping[8:data_start], f"the header of {path}").items():
         if name == "__metadata__":
             continue
@@ -36,7 +36,7 @@ def _read_file(path: Path) -> Iterator[StoredTensor]:
             raise ModelLoadError(f"{path}: the header's entry for {name!r} is damaged; download it again")
         begin, end = entry["data_offsets"]
         dtype, shape = entry["dtype"].lower(), tuple(entry["shape"])
-        yield StoredTensor(name, dtype, shape, path, mapping, data_start + begin, end - begin)
+        yield StoredTensor(name, dtype, shape, mapping, data_start + begin, end - begin)
 
 
 def _is_sound(entry: Any) -> bool:

@@ -3,13 +3,12 @@
 import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checkpoint import dtypes
-from tokenmill.checkpoint.files import require_length
+from tokenmill.checkpoint.files import MappedFile
 from tokenmill.errors import ModelLoadError
 
 _SLICE_WEIGHTS = 2**21
@@ -21,19 +20,18 @@ class StoredTensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    path: Path
-    mapping: mmap.mmap
+    file: MappedFile
     offset: int
     nbytes: int
     # The size of heads whose rows are stored with each rotary pair side by side, as GGUF has them.
     interleaved_heads: int = 0
 
     def __post_init__(self) -> None:
-        require_length(self.path, self.mapping, self.offset + self.nbytes)
+        self.file.require_length(self.offset + self.nbytes)
 
     def read_rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """The stored bytes of a range of the first dimension."""
-        rows = np.frombuffer(self.mapping, np.uint8, self.nbytes, self.offset).reshape(self.shape[0], -1)
+        rows = np.frombuffer(self.file, np.uint8, self.nbytes, self.offset).reshape(self.shape[0], -1)
         if not self.interleaved_heads:
             return rows[start:stop].reshape(-1)
         order = np.arange(len(rows)).reshape(-1, self.interleaved_heads // 2, 2).swapaxes(1, 2).reshape(-1)
@@ -51,14 +49,14 @@ class StoredTensor:
 
     def drop_pages(self) -> None:
         """Take what has been read out of this process's memory. It can still be read again."""
-        self.mapping.madvise(mmap.MADV_DONTNEED)
+        self.file.madvise(mmap.MADV_DONTNEED)
 
 
 def index_by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
     named: dict[str, StoredTensor] = {}
     for tensor in tensors:
         if (first := named.setdefault(tensor.name, tensor)) is not tensor:
-            raise ModelLoadError(f"{tensor.name} is in both {first.path} and {tensor.path}; keep only one")
+            raise ModelLoadError(f"{tensor.name} is in both {first.file.path} and {tensor.file.path}; keep only one")
     return named
 
 
@@ -81,12 +79,12 @@ class Tensors:
             )
         if tensor.shape != shape:
             raise ModelLoadError(
-                f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but the config implies "
+                f"{tensor.file.path}: {name} has the shape {list(tensor.shape)}, but the config implies "
                 f"{list(shape)}; check that the config and the weights belong together"
             )
         if tensor.dtype not in dtypes.FLOAT_TYPES and not (len(shape) == 2 and dtypes.is_readable(tensor.dtype)):
             raise ModelLoadError(
-                f"{tensor.path}: {name} is stored as {tensor.dtype.upper()}; use BF16, F16 or F32 weights"
+                f"{tensor.file.path}: {name} is stored as {tensor.dtype.upper()}; use BF16, F16 or F32 weights"
             )
         self.unused.discard(name)
         return tensor

@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> None:
         sizes = cache.sizes()
         if action == "clear":
             cache.clear()
-    except (OSError, ModelLoadError) as error:
+    except ModelLoadError as error:
         raise CommandError(str(error)) from None
     summary = f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {format_bytes(sum(sizes.values()))}"
     if action == "clear":

@@ -27,24 +27,36 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         joined: list[str] = []
+        bare: list[str] = []
         words = iter(arguments)
         for word in words:
             action = self._option_string_actions.get(word.partition("=")[0])
             if action is None:
-                if word.startswith("-") or any(seen.startswith("--model=") for seen in joined):
+                if word.startswith("-") or bare:
                     self.error(f"unknown argument '{word}'")
-                word = f"--model={word}"
-            elif action.nargs != 0 and "=" not in word:
-                if (value := next(words, None)) is None:
-                    self.error(f"missing value for '{word}'")
-                word = f"{word}={value}"
-            joined.append(word)
+                bare.append(word)
+            elif action.nargs == 0 or "=" in word:
+                joined.append(word)
+            elif (value := next(words, None)) is None:
+                self.error(f"missing value for '{word}'")
+            else:
+                joined.append(f"{word}={value}")
         args = self.parse_args(joined)
+        if bare and args.model is not None:
+            self.error(f"unknown argument '{bare[0]}'")
+        args.model = bare[0] if bare else args.model
         if args.device not in (None, *DEVICES):
             self.error(f"unknown --device '{args.device}' (expected auto, cpu, or cuda)")
         if not args.model:
             self.error("--model <dir> is required")
         return args
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if arg_strings != ["--"]:
+            return super()._get_values(action, arg_strings)
+        value = self._get_value(action, "--")  # older versions of argparse would drop it
+        self._check_value(action, value)
+        return value
 
     def error(self, message: str) -> NoReturn:
         report(message)

@@ -40,17 +40,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_USAGE, file=sys.stderr)
         return 2
 
-    _prepare_output()
+    _prepare_streams()
     try:
         importlib.import_module(f"tokenmill.cli.{name}").main(arguments)
+        sys.stdout.flush()
     except CommandError as error:
         report(str(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return 128 + signal.SIGPIPE
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        report(str(error))
+        return 1
     return 0
 
 
@@ -59,9 +63,11 @@ class _Reporter(logging.Handler):
         report(record.getMessage())
 
 
-def _prepare_output() -> None:
+def _prepare_streams() -> None:
     logger = logging.getLogger("tokenmill")
     logger.handlers = [_Reporter()]
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import NoReturn
 
 from tokenmill.backends.backend import Footprint
 from tokenmill.errors import InvalidInputError, ModelLoadError
@@ -17,6 +18,7 @@ _DEFAULT_STEP_TOKENS = 256
 _GROWTH_SHARE = 0.9
 _IDLE_SHARE = 0.25
 _IDLE_BYTES = 4 * 2**30
+_STEP_SHARE = 0.25  # what a step of unchunked prompts may take
 _SPARE_BYTES = 32 * 2**20
 
 
@@ -27,6 +29,7 @@ class Capacity:
     spare_blocks: int  # how many free ones keep their memory
     max_model_len: int
     max_step_tokens: int
+    max_step_outputs: int
     max_num_seqs: int
 
 
@@ -35,20 +38,17 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
     max_num_seqs = options.max_num_seqs or _DEFAULT_NUM_SEQS
-    step_tokens = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
+    step_tokens = step_outputs = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
+    room = footprint.free_bytes - footprint.weight_bytes
     if not options.enable_chunked_prefill:
-        step_tokens = max(step_tokens, context)
+        step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
     step_tokens = options.max_num_batched_tokens or step_tokens
+    step_outputs = min(step_outputs, step_tokens)
 
-    # A larger step is rare, and its pages are only touched when it comes.
-    activations = footprint.activation_bytes_per_token * min(step_tokens, _DEFAULT_STEP_TOKENS)
-    room = footprint.free_bytes - footprint.weight_bytes - activations
+    activations = footprint.bytes_per_token * step_tokens + footprint.bytes_per_output * step_outputs
+    room -= activations
     if room * _GROWTH_SHARE < footprint.block_bytes:
-        smaller = "--weight-format int8 or a smaller model" if options.weight_format == "stored" else "a smaller model"
-        raise ModelLoadError(
-            f"the model needs {format_bytes(footprint.weight_bytes + activations)} of memory before its KV "
-            f"cache, and {format_bytes(footprint.free_bytes)} is available; free some, or use {smaller}"
-        )
+        _refuse_for_memory(options, footprint, activations)
 
     if options.kv_cache_memory_bytes is None:
         num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
@@ -58,7 +58,18 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     else:
         num_blocks = idle_blocks = spare_blocks = _fixed_blocks(options.kv_cache_memory_bytes, footprint, room)
     context = _fit_context(context, num_blocks, options, footprint)
-    return Capacity(num_blocks, idle_blocks, spare_blocks, context, step_tokens, max_num_seqs)
+    return Capacity(num_blocks, idle_blocks, spare_blocks, context, step_tokens, step_outputs, max_num_seqs)
+
+
+def _refuse_for_memory(options: Options, footprint: Footprint, activations: int) -> NoReturn:
+    if footprint.weight_bytes < footprint.free_bytes * _GROWTH_SHARE:
+        fix = "lower --max-num-batched-tokens"
+    else:
+        fix = "use a smaller model" if options.weight_format == "int4" else "use a smaller --weight-format or model"
+    raise ModelLoadError(
+        f"the model needs {format_bytes(footprint.weight_bytes + activations)} of memory before its KV cache, "
+        f"and {format_bytes(footprint.free_bytes)} is available; free some, or {fix}"
+    )
 
 
 def _fixed_blocks(budget: int, footprint: Footprint, room: int) -> int:

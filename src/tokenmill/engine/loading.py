@@ -54,6 +54,7 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
         BlockPool(capacity.num_blocks, capacity.idle_blocks),
         block_size=footprint.block_size,
         max_step_tokens=step_tokens,
+        max_step_outputs=capacity.max_step_outputs,
         max_num_seqs=capacity.max_num_seqs,
         prefix_caching=options.enable_prefix_caching,
         chunked_prefill=options.enable_chunked_prefill,

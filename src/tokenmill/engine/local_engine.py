@@ -1,6 +1,7 @@
 """The engine that runs in this process, on a thread of its own."""
 
 import logging
+import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -41,17 +42,20 @@ class LocalEngine:
         """`spare_blocks` is how many free blocks keep their memory while the engine is idle."""
         self.limits = limits
         self.scheduler = scheduler
-        self._backend = backend
+        self.backend = backend
         self._tokenizer = tokenizer
         self._spare_blocks = spare_blocks
         self._requests: dict[str, _LiveRequest] = {}
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._process = os.getpid()
         self._closed = False
         self._closing = threading.RLock()  # nothing is submitted after the last command is read
         self._thread = threading.Thread(target=self._serve, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        if os.getpid() != self._process:
+            raise GenerationError("an engine does not survive a fork; load the model in the child process")
         with self._closing:
             if self._closed:
                 raise GenerationError(_CLOSED)
@@ -63,8 +67,8 @@ class LocalEngine:
     def close(self) -> None:
         with self._closing:
             if not self._closed:
-                self._backend.interrupt()
                 self._closed = True
+                self.backend.interrupt()
                 self._commands.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -76,11 +80,11 @@ class LocalEngine:
             elif self._requests:
                 self._step()
             else:
-                self._backend.release_blocks(self.scheduler.pool.cool(keep=self._spare_blocks))
+                self.backend.release_blocks(self.scheduler.pool.cool(keep=self._spare_blocks))
                 self._commands.get()()
         self._end(list(self._requests), GenerationError(_CLOSED))
         with self._closing:
-            del self._backend  # the memory and the threads go now, whoever still refers to the engine
+            del self.backend  # the memory and the threads go now, whoever still refers to the engine
 
     def _start(self, requests: Sequence[Request], deliver: Deliver) -> None:
         for request in requests:
@@ -89,7 +93,7 @@ class LocalEngine:
             seed = secrets.randbits(64) if params.seed is None else params.seed
             try:
                 for index in range(params.n):
-                    sampler = self._backend.make_sampler(params, seed, index)
+                    sampler = self.backend.make_sampler(params, seed, index)
                     live.choices.append(Choice(request, index, sampler, self._tokenizer, self.limits.max_model_len))
                     self.scheduler.add(live.choices[-1])
             except Exception as error:
@@ -100,8 +104,8 @@ class LocalEngine:
         try:
             slots = self.scheduler.schedule()
             chunks, draws, owners = _describe_step(slots)
-            self._backend.forward(chunks)
-            results = self._backend.sample(draws)
+            self.backend.forward(chunks)
+            results = self.backend.sample(draws)
         except Exception as error:
             self.scheduler.pool.forget_contents()  # the step's blocks were offered, but never written
             self._fail([slot.sequence.request.id for slot in slots] or list(self._requests), error)

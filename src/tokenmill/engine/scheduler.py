@@ -45,6 +45,7 @@ class Scheduler(Generic[S]):
         *,
         block_size: int,
         max_step_tokens: int,
+        max_step_outputs: int,
         max_num_seqs: int,
         prefix_caching: bool = True,
         chunked_prefill: bool = True,
@@ -55,6 +56,7 @@ class Scheduler(Generic[S]):
         self.num_preemptions = 0
         self._block_size = block_size
         self._max_step_tokens = max_step_tokens
+        self._max_step_outputs = max_step_outputs
         self._max_num_seqs = max_num_seqs
         self._prefix_caching = prefix_caching
         self._chunked_prefill = chunked_prefill
@@ -73,16 +75,19 @@ class Scheduler(Generic[S]):
         """Plan a step. From here on its tokens count as computed."""
         slots: list[Slot[S]] = []
         budget = self._max_step_tokens
-        while budget and (len(slots) < len(self.running) or self._admit(budget)):
+        outputs_left = self._max_step_outputs  # a row of logits is large, and scoring a prompt wants many
+        while budget and outputs_left and (len(slots) < len(self.running) or self._admit(budget)):
             sequence = self.running[len(slots)]
             start = sequence.num_computed
-            end = min(len(sequence.tokens), start + budget)
+            first_output = max(start, sequence.first_output)
+            end = min(len(sequence.tokens), start + budget, first_output + outputs_left)
             if self._blocks_for(end) - len(sequence.blocks) > self.pool.num_available:
                 self._preempt_youngest()  # possibly `sequence` itself, which is not yet in the plan
                 continue
             self._advance(sequence, end)
             slots.append(Slot(sequence, start, end))
             budget -= end - start
+            outputs_left -= max(end - first_output, 0)
         return slots
 
     def _admit(self, budget: int) -> bool:

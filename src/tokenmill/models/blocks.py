@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tokenmill.backends.ops import Linear, Ops, PagedKv, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
-
-_ROWS_TO_COMPARE = 256
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Scope:
         if tied and f"{self.prefix}{name}.weight" not in self.tensors:
             return embedding
         head = self.linear(name, *embedding.weight.shape, sensitive=True)
-        ours, theirs = (layer.weight.read_rows(0, _ROWS_TO_COMPARE).tobytes() for layer in (head, embedding))
-        return embedding if tied and ours == theirs else head
+        pairs = zip(head.weight.slices(), embedding.weight.slices(), strict=True)
+        return embedding if tied and all(np.array_equal(a, b) for (_, a), (_, b) in pairs) else head
 
 
 @dataclass(frozen=True)

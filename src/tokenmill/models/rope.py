@@ -32,10 +32,12 @@ class Rope:
             values["original_max_position_embeddings"] = config.get("original_max_position_embeddings")
         settings = Config(section.source if section.values else config.source, values)
         for key, value in values.items():
-            if isinstance(value, dict) or key == "mrope_section":
+            if isinstance(value, dict) or key in ("mrope_section", "short_mscale", "long_mscale"):
                 settings.fail(f"{key} is not supported for this architecture")
 
         kind = settings.choice("rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default")
+        if kind == "default" and settings.positive("factor", 1.0) != 1:
+            settings.fail("factor is given without a scaling; add its rope_type")
         rope = Rope(kind, settings, head_dim, max_positions)
         if not 0 < rope.pairs <= head_dim // 2:
             settings.fail(f"partial_rotary_factor does not fit heads of {head_dim} dimensions")

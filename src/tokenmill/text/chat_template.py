@@ -32,7 +32,7 @@ class ChatTemplate:
         environment.globals.update(named_tokens, raise_exception=_raise, strftime_now=_format_now)
         try:
             self._template = environment.from_string(source)
-        except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise InvalidInputError(
                 "messages", f"need a chat template, and this model's does not compile ({error}); {_FIX}"
             ) from None

@@ -2,7 +2,12 @@
 
 import logging
 import os
+import statistics
+import time
 from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint
 from tokenmill.backends.cpu import _native
@@ -18,6 +23,7 @@ from tokenmill.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5  # a temperature
+_BANDWIDTH_SECONDS = 0.5
 
 
 class CpuBackend:
@@ -33,7 +39,9 @@ class CpuBackend:
         self.footprint = Footprint(
             free_bytes=available_memory(),
             weight_bytes=self._weights.nbytes,
-            activation_bytes_per_token=self._recording.bytes_per_token,
+            weight_bytes_per_step=sum(map(self._weights.size_of, self._recording.multiplied)),
+            bytes_per_token=self._recording.bytes_per_row(per_output=False),
+            bytes_per_output=self._recording.bytes_per_row(per_output=True),
             block_bytes=self._kv_pool.block_bytes,
             block_size=_native.BLOCK_TOKENS,
         )
@@ -47,16 +55,20 @@ class CpuBackend:
 
     def load(self, num_blocks: int, max_model_len: int, max_step_tokens: int) -> None:
         try:
-            device = _native.Device(self._tier, self._threads)
+            self._device = _native.Device(self._tier, self._threads)
         except RuntimeError as error:
             raise ModelLoadError(f"{self._threads} threads could not start ({error}); lower --threads") from None
-        self._program = _native.Program(device, max_step_tokens)
+        self._program = _native.Program(self._device, max_step_tokens)
         caches = self._kv_pool.allocate(num_blocks)
-        target = Target(self._program, self._weights.load(device, self._tier), caches, max_model_len)
+        target = Target(self._program, self._weights.load(self._device, self._tier), caches, max_model_len)
         self._logits = self._recording.build(target)
 
     def forward(self, chunks: Sequence[Chunk]) -> None:
         self._program.run(chunks)
+
+    def logits(self) -> NDArray[np.float32]:
+        """A view of the last forward pass's logits."""
+        return self._program.view(self._logits)
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
         temperature = 1.0 if params.temperature is None else params.temperature
@@ -78,6 +90,14 @@ class CpuBackend:
 
     def release_blocks(self, blocks: Iterable[int]) -> None:
         self._kv_pool.release(blocks)
+
+    def measure_bandwidth(self) -> float:
+        seconds: list[float] = []
+        while len(seconds) < 3 or sum(seconds) < _BANDWIDTH_SECONDS:
+            start = time.perf_counter()
+            _native.read_memory(self._device, self._weights.buffer)
+            seconds.append(time.perf_counter() - start)
+        return self._weights.nbytes / statistics.median(seconds)
 
     def interrupt(self) -> None:
         self._program.interrupt()

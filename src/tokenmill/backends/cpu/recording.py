@@ -46,14 +46,14 @@ class _Operation(NamedTuple):
 class Recording:
     def __init__(self, model: Model) -> None:
         self.uses: list[tuple[Linear, Loudness]] = []  # each layer, with the loudness of its input
+        self.multiplied: set[StoredTensor] = set()
         self.caches: list[PagedKv] = []
         self._operations: list[_Operation] = []
         self._logits = model(self)
         self._buffers = self._share_buffers()
 
-    @property
-    def bytes_per_token(self) -> int:
-        return 4 * sum(buffer.width for buffer in set(self._buffers.values()))
+    def bytes_per_row(self, *, per_output: bool) -> int:
+        return 4 * sum(buffer.width for buffer in set(self._buffers.values()) if buffer.per_output == per_output)
 
     def build(self, target: Target) -> int:
         """Append the operations to the target's program, and return the tensor that holds the logits."""
@@ -76,6 +76,7 @@ class Recording:
             pairs = zip(layers, outs, strict=True)
             target.program.linear(x, [(target.matrices[i.weight], _floats(i.bias), out) for i, out in pairs])
 
+        self.multiplied.update(layer.weight for layer in layers)
         self.uses += [(layer, x.loudness) for layer in layers]
         outputs = [
             Value(layer.weight.shape[0], x.per_output, loudness.after_linear(layer.weight, x.loudness))

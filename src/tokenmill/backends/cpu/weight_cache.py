@@ -4,6 +4,7 @@ An entry is the packed bytes and then their XXH3-128 digest. Its name is a diges
 """
 
 import contextlib
+import errno
 import hashlib
 import logging
 import mmap
@@ -17,6 +18,7 @@ from pathlib import Path
 import xxhash
 
 from tokenmill.backends.cpu.memory import prefer_huge_pages
+from tokenmill.checkpoint.files import MappedFile, user_path
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import parse_bytes
 
@@ -34,14 +36,14 @@ class WeightCache:
     def __init__(self) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenmill"
         # Only ever this folder of the user's is written or cleared.
-        self.folder = Path(os.path.expanduser(os.environ.get("TOKENMILL_CACHE") or default)) / "packed-weights"  # noqa: PTH111
+        self.folder = user_path(os.environ.get("TOKENMILL_CACHE") or default) / "packed-weights"
         limit = os.environ.get("TOKENMILL_CACHE_LIMIT") or _DEFAULT_LIMIT
         try:
             self.limit = parse_bytes(limit)
         except ValueError:
             raise ModelLoadError(f"TOKENMILL_CACHE_LIMIT is {limit!r}; give a size such as 10GiB, or 0") from None
 
-    def entry_for(self, sources: Iterable[Path], recipe: str) -> Path | None:
+    def entry_for(self, sources: Iterable[MappedFile], recipe: str) -> Path | None:
         """Where the weights that `recipe` makes of these files' contents belong, if the cache can be used."""
         if not self.limit:
             return None
@@ -67,11 +69,12 @@ class WeightCache:
             os.utime(entry)  # the least recently used goes first
         return pages
 
-    def write(self, entry: Path, packed: mmap.mmap) -> None:
+    def write(self, entry: Path, packed: mmap.mmap, sources: Iterable[MappedFile]) -> None:
         if len(packed) > self.limit:
             self._give_up("they are larger than TOKENMILL_CACHE_LIMIT")
             return
         try:
+            _require_unchanged(*sources)
             self._make_room(len(packed))
             if shutil.disk_usage(self.folder).free < len(packed) + _DISK_RESERVE:
                 self._give_up("the disk is nearly full")
@@ -93,18 +96,18 @@ class WeightCache:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.folder)
 
-    def _digest_of(self, source: Path) -> bytes:
+    def _digest_of(self, source: MappedFile) -> bytes:
         """Remembered for as long as the file is untouched, so that a warm start does not read it."""
-        stat = source.stat()
-        identity = (str(source.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        identity = (str(source.path.resolve()), source.identity)
         memo = self.folder / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.source"
         with contextlib.suppress(OSError):
             if len(digest := memo.read_bytes()) == _DIGEST_BYTES:
                 return digest
-        with source.open("rb") as file:
+        with source.path.open("rb") as file:
             digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
+        _require_unchanged(source)
         # A file system's clock is coarse, so a file that has just changed can change again unseen.
-        if time.time() - stat.st_ctime > _SETTLING_SECONDS:
+        if time.time() - source.path.stat().st_ctime > _SETTLING_SECONDS:
             with contextlib.suppress(OSError):
                 self._write_atomically(memo, digest)
         return digest
@@ -136,3 +139,9 @@ class WeightCache:
             self.folder,
             reason,
         )
+
+
+def _require_unchanged(*sources: MappedFile) -> None:
+    """Or one file's weights would be kept under another's digest."""
+    if not all(source.is_unchanged() for source in sources):
+        raise OSError(errno.ESTALE, "the model's files changed while it was loading")

@@ -44,17 +44,22 @@ class PackedWeights:
             self.nbytes += round_up(size, _ALIGNMENT)
         self._report(weight_format)
 
+    def size_of(self, tensor: StoredTensor) -> int:
+        span = self._placements[tensor].span
+        return int(span.stop - span.start)
+
     def load(self, device: _native.Device, tier: str) -> dict[StoredTensor, _native.Matrix]:
         cache = WeightCache()
         recipe = [(t.name, t.offset, t.interleaved_heads, p.format.name) for t, p in self._placements.items()]
-        entry = cache.entry_for(dict.fromkeys(tensor.path for tensor in self._placements), repr((tier, recipe)))
+        sources = list(dict.fromkeys(tensor.file for tensor in self._placements))
+        entry = cache.entry_for(sources, repr((tier, recipe)))
         pages = cache.read(entry, self.nbytes) if entry else None
         if pages is None:
             pages = self._pack_all(device)
             if entry:
-                cache.write(entry, pages)
-        buffer = np.frombuffer(pages, np.uint8)
-        return {t: _native.Matrix(buffer[p.span], p.format, *t.shape) for t, p in self._placements.items()}
+                cache.write(entry, pages, sources)
+        self.buffer = np.frombuffer(pages, np.uint8)
+        return {t: _native.Matrix(self.buffer[p.span], p.format, *t.shape) for t, p in self._placements.items()}
 
     def _pack_all(self, device: _native.Device) -> mmap.mmap:
         pages = reserve(self.nbytes)

@@ -1,0 +1,63 @@
+"""Measure prefill and decode speed, time to first token and memory, on random prompts."""
+
+import json
+import resource
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, cast
+
+from tokenmill import validation
+from tokenmill.cli import flags
+from tokenmill.cli.reporting import doing
+from tokenmill.resources import format_bytes
+
+if TYPE_CHECKING:
+    from tokenmill.engine.benchmark import Measurement
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = flags.Parser("bench", "MODEL [flags]", __doc__)
+    add = parser.add_argument
+    add("--concurrency", type=numbers, default=[1, 4, 16], metavar="N,...", help="streams at once (default: 1,4,16)")
+    add("--prompt-tokens", type=int, default=128, metavar="N", help="in each prompt (default: 128)")
+    add("--max-tokens", type=int, default=64, metavar="N", help="generated for each prompt (default: 64)")
+    add("--json", action="store_true", help="print one JSON object in place of the table")
+    args = parser.parse(arguments)
+
+    with doing("benchmark"):
+        validation.integer("prompt_tokens", args.prompt_tokens, 1)
+        validation.integer("max_tokens", args.max_tokens, 3)
+        for streams in args.concurrency:
+            validation.integer("concurrency", streams, 1, 4096)
+        with flags.load_model(args) as llm:
+            from tokenmill.engine.benchmark import measure
+            from tokenmill.engine.local_engine import LocalEngine
+
+            engine = cast(LocalEngine, llm._model.engine)
+            bandwidth = engine.backend.measure_bandwidth()
+            measure(engine, 1, min(args.prompt_tokens, 32), 2, bandwidth)  # warms up
+            rows = [measure(engine, n, args.prompt_tokens, args.max_tokens, bandwidth) for n in args.concurrency]
+            setup = engine.backend.describe()
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if args.json:
+        report = {"model": args.model, "setup": setup, "prompt_tokens": args.prompt_tokens}
+        report |= {"max_tokens": args.max_tokens, "peak_memory_bytes": peak, "bandwidth_bytes_per_second": bandwidth}
+        print(json.dumps(report | {"results": [asdict(row) for row in rows]}, indent=2))
+    else:
+        _print_table(rows)
+        print(f"\npeak memory {format_bytes(peak)}, memory bandwidth {bandwidth / 1e9:.1f} GB/s")
+
+
+def numbers(text: str) -> list[int]:
+    return [int(word) for word in text.replace(",", " ").split() or [text]]
+
+
+def _print_table(rows: Sequence["Measurement"]) -> None:
+    print("streams  prefill tok/s  decode tok/s  first token  bandwidth used")
+    for row in rows:
+        print(
+            f"{row.concurrency:7}  {row.prefill_tokens_per_second:13.1f}  {row.decode_tokens_per_second:12.1f}  "
+            f"{row.first_token_seconds:9.3f} s  {row.bandwidth_share:14.0%}"
+        )

@@ -1,0 +1,72 @@
+"""Times an engine on random prompts."""
+
+import random
+import statistics
+import time
+import uuid
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from tokenmill.engine.local_engine import LocalEngine
+from tokenmill.engine.outputs import Delta
+from tokenmill.engine.protocol import Request
+from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Measurement:
+    concurrency: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    first_token_seconds: float  # the median over the streams, which all arrive at once
+    bandwidth_share: float  # the bytes that decoding must read, against what memory can deliver
+
+
+def measure(engine: LocalEngine, streams: int, prompt_tokens: int, new_tokens: int, bandwidth: float) -> Measurement:
+    limits, footprint = engine.limits, engine.backend.footprint
+    if prompt_tokens + new_tokens > limits.max_model_len or prompt_tokens > limits.max_prompt_tokens:
+        raise InvalidInputError(
+            "prompt_tokens", f"and --max-tokens do not fit the context of {limits.max_model_len}; lower them"
+        )
+    prompts = [random.choices(range(limits.vocab_size), k=prompt_tokens) for _ in range(streams)]
+    first_tokens = [times[0] for times in _token_times(engine, prompts, 1)]
+
+    # Decoding is timed from when every stream has started until the first one ends.
+    times = _token_times(engine, prompts, new_tokens)
+    first_end = min(own[-1] for own in times)
+    steps = [moment for moment in max(times, key=lambda own: own[0]) if moment <= first_end]
+    if len(steps) < 2:
+        raise InvalidInputError(
+            "concurrency", f"of {streams} never ran at once; raise --max-tokens, --max-num-seqs or --kv-cache-memory"
+        )
+    steps_per_second = (len(steps) - 1) / (steps[-1] - steps[0])
+    kv_bytes = streams * (prompt_tokens + new_tokens / 2) * footprint.block_bytes / footprint.block_size
+    return Measurement(
+        concurrency=streams,
+        prefill_tokens_per_second=streams * prompt_tokens / max(first_tokens),
+        decode_tokens_per_second=streams * steps_per_second,
+        first_token_seconds=statistics.median(first_tokens),
+        bandwidth_share=steps_per_second * (footprint.weight_bytes_per_step + kv_bytes) / bandwidth,
+    )
+
+
+def _token_times(engine: LocalEngine, prompts: list[list[int]], count: int) -> list[list[float]]:
+    """For each prompt, the seconds from the start at which its tokens came."""
+    params = SamplingParams(temperature=0, max_tokens=count)
+    requests = [Request(uuid.uuid4().hex, prompt, params, frozenset(), streamed=True) for prompt in prompts]
+    times: dict[str, list[float]] = {request.id: [] for request in requests}
+    endings: SimpleQueue[Delta | GenerationError] = SimpleQueue()
+
+    def deliver(delta: Delta | GenerationError) -> None:
+        if isinstance(delta, Delta):
+            times[delta.request_id].append(time.perf_counter() - start)
+        if not isinstance(delta, Delta) or delta.finish_reason:
+            endings.put(delta)
+
+    start = time.perf_counter()
+    engine.submit(requests, deliver)
+    for _ in requests:
+        if isinstance(ending := endings.get(), GenerationError):
+            raise ending
+    return list(times.values())

@@ -1,0 +1,79 @@
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.gguf_files import Type, random_blocks
+from tests.support.native import NO_BIAS, TIERS, Rig, pack, pack_bytes, unpack
+from tokenmill.backends.cpu import _native
+
+KINDS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+pytestmark = pytest.mark.parametrize("tier", TIERS)
+
+
+def multiply(tier, matrix, outputs, x, rows):
+    rig = Rig(tier)
+    out = rig.output(outputs)
+    rig.program.linear(rig.input(x), [(matrix, NO_BIAS, out)])
+    return rig.run(out, rows)
+
+
+def load_blocks(tier, kind, blocks):
+    weights = gguf.dequantize(blocks, Type[kind])
+    return pack_bytes(_native.Device(tier, 2), blocks, kind.lower(), kind.lower(), *weights.shape), weights
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gguf_blocks_keep_their_values_and_their_size(tier, kind):
+    blocks = random_blocks(np.random.default_rng(0), kind, 37, 768)
+    matrix, weights = load_blocks(tier, kind, blocks)
+    assert (unpack(tier, matrix, weights.shape) == weights).all()
+    assert _native.packed_bytes(_native.Format[kind.lower()], 48, 768) <= 1.03 * blocks.nbytes * 48 / 37
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fill", [None, 0x00, 0xFF, 0x80])
+def test_products_are_exact_for_inputs_that_need_no_rounding(tier, kind, fill):
+    rng = np.random.default_rng(0)
+    blocks = random_blocks(rng, kind, 37, 512)
+    if fill is not None:  # every code at an extreme, where a 16-bit sum would overflow first
+        blocks[blocks == random_blocks(np.random.default_rng(0), kind, 37, 512, scale=0.37)] = fill
+        blocks = blocks[np.isfinite(gguf.dequantize(blocks, Type[kind])).all(1)]
+    matrix, weights = load_blocks(tier, kind, blocks)
+    x = rng.integers(-1, 2, (70, 512)).astype(np.float32)
+    x[:2] = [[1], [-1]]
+
+    actual = multiply(tier, matrix, len(weights), x, range(70))
+
+    assert (np.abs(actual - x @ weights.T.astype(np.float64)) <= 1e-5 * np.abs(weights).sum(1)).all()
+    for count in range(1, 8):
+        assert (multiply(tier, matrix, len(weights), x, range(count)) == actual[:count]).all()
+
+
+def round_trip(tier, values, packed_format, importance=None):
+    return unpack(tier, pack(_native.Device(tier, 2), values, "f32", packed_format, importance), values.shape)
+
+
+@pytest.mark.parametrize(("packed_format", "top"), [("q4_k", 15), ("q5_k", 31)])
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e3])
+def test_fitted_scales_beat_the_plain_range(tier, packed_format, top, size):
+    values = size * np.random.default_rng(0).standard_normal((50, 320), np.float32)
+    groups = values.reshape(-1, 32)
+    low, step = groups.min(1, keepdims=True), np.ptp(groups, axis=1, keepdims=True) / top
+    plain_error = np.mean((np.round((groups - low) / step) * step + low - groups) ** 2)
+    assert np.mean((round_trip(tier, values, packed_format) - values) ** 2) < 0.93 * plain_error
+
+
+def test_important_inputs_are_rounded_with_more_care(tier):
+    values = np.random.default_rng(0).standard_normal((200, 64), np.float32)
+    importance = np.where(np.arange(64) % 32 == 5, 100, 1).astype(np.float32)
+    errors = ((round_trip(tier, values, "q4_k", importance) - values) ** 2).mean(0)
+    assert errors[5] < 0.1 * errors.mean()
+
+
+@pytest.mark.parametrize("packed_format", ["q8_0", "q4_k", "q5_k"])
+def test_flat_rows_survive_and_a_nan_is_not_hidden(tier, packed_format):
+    values = np.array([[0.0], [3.0], [-3.0], [1.0]], np.float32).repeat(70, 1)
+    values[3, 40] = np.nan
+    rounded = round_trip(tier, values, packed_format)
+    np.testing.assert_allclose(rounded[:3], values[:3], rtol=5e-3, atol=1e-6)
+    assert np.isnan(rounded[3, 40])

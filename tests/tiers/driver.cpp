@@ -1,0 +1,157 @@
+// Runs every kernel of one tier on seeded inputs, and prints the results for comparison with
+// another's. Each result is a line "name count", and then that many floats.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+
+#include "../../csrc/program.h"
+
+namespace tokenmill {
+
+extern const Kernels kernels_under_test;
+
+namespace {
+
+constexpr int kTokens = 150;
+using Bytes = std::vector<uint8_t>;
+using Floats = std::vector<float>;
+
+std::mt19937 random_bits(1);
+Device device(kernels_under_test, 3);
+
+Floats random_floats(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = float(int(random_bits() % 20001) - 10000) / 7001;
+  return values;
+}
+
+void print(const std::string& name, const Floats& values) {
+  std::printf("%s %zu\n", name.c_str(), values.size());
+  std::fwrite(values.data(), sizeof(float), values.size(), stdout);
+}
+
+struct Packed {
+  Bytes bytes;
+  Matrix matrix;
+
+  Packed(const void* from, Format source, Format format, int outputs, int inputs)
+      : matrix{nullptr, format, outputs, inputs} {
+    bytes.resize(matrix.bytes());
+    matrix.data = bytes.data();
+    const Floats importance(round_up(inputs, kGroup), 1);
+    device.kernels.pack(device.workspace, static_cast<const uint8_t*>(from), source,
+                        importance.data(), matrix, bytes.data());
+  }
+};
+
+// A program whose inputs are random tables, in which token i stands for row i.
+struct Rig {
+  Program program{device, kTokens};
+  std::vector<Packed> tables;
+
+  Program::TensorId input(int width) {
+    tables.emplace_back(random_floats(kTokens * width).data(), Format::f32, Format::f32, kTokens,
+                        width);
+    const Program::TensorId id = program.tensor(width, false);
+    program.embed(tables.back().matrix, id);
+    return id;
+  }
+
+  Floats run(Program::TensorId out, bool in_pieces) {
+    Floats values;
+    for (int first = 0, size = in_pieces ? 1 : kTokens; first < kTokens;
+         first += size, size = size % 11 + 1) {
+      Chunk chunk{std::vector<int>(std::min(size, kTokens - first)),
+                  first,
+                  0,
+                  {9, 3, 0, 7, 1, 8, 2, 6, 4, 5}};
+      std::iota(chunk.tokens.begin(), chunk.tokens.end(), first);
+      program.run({chunk});
+      const Rows rows = program.rows(out);
+      for (int r = 0; r < rows.count; ++r)
+        values.insert(values.end(), rows[r], rows[r] + rows.width);
+    }
+    return values;
+  }
+
+  void report(const std::string& name, Program::TensorId out) {
+    print(name, run(out, false));
+    print("pieces/" + name, run(out, true));
+  }
+};
+
+void test_linear(const std::string& name, const Matrix& matrix) {
+  Rig rig;
+  const Program::TensorId out = rig.program.tensor(matrix.outputs, false);
+  rig.program.linear(rig.input(matrix.inputs), {{matrix, random_floats(matrix.outputs), out}});
+  rig.report(name, out);
+}
+
+void test_formats() {
+  constexpr int kOutputs = 21;
+  for (int index = 0; index < kFormats; ++index) {
+    const Layout layout = layout_of(Format(index));
+    const int inputs = layout.quantized ? 512 : 75;
+    // Any bytes are valid weights, once the odd ones are kept from making a float huge or NaN.
+    Bytes stored(kOutputs * inputs / layout.stored_weights() * layout.stored_bytes());
+    for (size_t i = 0; i < stored.size(); ++i)
+      stored[i] = uint8_t(random_bits() & (i % 2 ? 0xbf : 0xff));
+    test_linear("linear" + std::to_string(index),
+                Packed(stored.data(), Format(index), Format(index), kOutputs, inputs).matrix);
+  }
+  for (const Format format : {Format::q8_0, Format::q4_k, Format::q5_k}) {
+    const Packed packed(random_floats(kOutputs * 300).data(), Format::f32, format, kOutputs, 300);
+    print("exact/quantized" + std::to_string(int(format)),
+          Floats(packed.bytes.begin(), packed.bytes.end()));
+  }
+}
+
+void test_attention(KvType type, int group, int head_dim) {
+  const size_t stride = 4 * kv_half_bytes(type, head_dim);
+  Bytes pool(10 * stride, 0xff);
+  const KvLayer cache{pool.data(), stride, 10, type, 2, head_dim};
+  Rig rig;
+  const auto keys = rig.input(2 * head_dim), values = rig.input(2 * head_dim);
+  const auto queries = rig.input(2 * group * head_dim),
+             out = rig.program.tensor(2 * group * head_dim, false);
+  rig.program.store_kv(keys, values, cache);
+  rig.program.attend(queries, cache, 0.4f, out);
+  rig.report("attend" + std::to_string(int(type)) + "x" + std::to_string(head_dim), out);
+}
+
+void test_rows() {
+  constexpr int kWidth = 66;
+  Rig rig;
+  const auto x = rig.input(kWidth), y = rig.input(kWidth), angles = rig.program.tensor(18, false);
+  const auto a = rig.program.tensor(kWidth, false), b = rig.program.tensor(kWidth, false);
+  rig.program.rms_norm(x, random_floats(kWidth), 1e-5f, a);
+  rig.program.silu_gate(a, y, b);
+  rig.program.add(b, x, a);
+  rig.program.rotary_angles(random_floats(9), 1, angles);
+  rig.program.rotate(a, angles, 22, b);
+  rig.report("rows", b);
+
+  Floats logits = random_floats(2016), weights(2016);
+  const float peak = device.kernels.maximum(logits.data(), 2001);
+  const double total = device.kernels.exponentiate(logits.data(), 2001, peak, 3, weights.data());
+  print("weights", weights);
+  print("total", {float(total)});
+  logits[77] = NAN;
+  print("exact/peak", {peak, float(std::isnan(device.kernels.maximum(logits.data(), 2001)))});
+}
+
+}  // namespace
+}  // namespace tokenmill
+
+int main() {
+  using namespace tokenmill;
+  test_formats();
+  for (const KvType type : {KvType::f32, KvType::f16, KvType::u8}) {
+    test_attention(type, 1, 64);
+    test_attention(type, 3, 20);
+  }
+  test_rows();
+}

@@ -1,0 +1,66 @@
+"""Tiers that this processor lacks, against the portable one: x86 through SIMDe, and NEON under qemu-user.
+
+Those that it has are tested natively, in tests/backends.
+"""
+
+import functools
+import io
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[1] / "csrc"
+SOURCES = [HERE / "driver.cpp", CSRC / "program.cpp", CSRC / "thread_pool.cpp", CSRC / "workspace.cpp"]
+FLAGS = ["-std=c++20", "-O1", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-pthread"]
+SIMDE = ["g++", "-isystem", HERE / "simde"]
+# The compiler with its flags, and what runs the result.
+BUILDS = {
+    "portable": (["g++", "-fsanitize=address"], []),
+    "avx_vnni": (SIMDE, []),
+    "avx512_vnni": (SIMDE, []),
+    "neon_dotprod": (["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"], ["qemu-aarch64", "-cpu", "max"]),
+}
+HAS_TOOLS = (
+    all(map(shutil.which, ["g++", "aarch64-linux-gnu-g++", "qemu-aarch64"])) and Path("/usr/include/simde").exists()
+)
+
+pytestmark = pytest.mark.skipif(
+    not HAS_TOOLS and not os.environ.get("CI"), reason="needs libsimde-dev, g++-aarch64-linux-gnu and qemu-user"
+)
+
+
+def build_and_run(folder, tier):
+    compiler, runner = BUILDS[tier]
+    defines = [f'-DTIER_HEADER="isa/{tier}.h"', "-DTIER_KERNELS=kernels_under_test"]
+    sources = [*SOURCES, CSRC / "kernels/tier.cpp"]
+    subprocess.run([*compiler, *FLAGS, *defines, *sources, "-o", folder / tier], check=True)
+    output = io.BytesIO(subprocess.check_output([*runner, folder / tier], timeout=600))
+    lines = (line.decode().split() for line in iter(output.readline, b""))
+    return {name: np.frombuffer(output.read(4 * int(count)), np.float32) for name, count in lines}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    build = functools.partial(build_and_run, tmp_path_factory.mktemp("tiers"))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        return dict(zip(BUILDS, threads.map(build, BUILDS), strict=True))
+
+
+@pytest.mark.parametrize("tier", [tier for tier in BUILDS if tier != "portable"])
+def test_a_tier_agrees_with_the_portable_one_and_with_itself(results, tier):
+    assert len(results["portable"]) == 42
+    for name, expected in results["portable"].items():
+        actual = results[tier][name]
+        assert np.isfinite(expected).all(), name
+        if name.startswith("exact/"):
+            assert (actual == expected).all(), name
+        elif name.startswith("pieces/"):
+            assert (actual == results[tier][name.removeprefix("pieces/")]).all(), name
+        else:
+            assert np.abs(actual - expected).max() <= 1e-5 * np.abs(expected).max(), name

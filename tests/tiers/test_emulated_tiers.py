@@ -17,7 +17,7 @@ import pytest
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 SOURCES = [HERE / "driver.cpp", CSRC / "program.cpp", CSRC / "thread_pool.cpp", CSRC / "workspace.cpp"]
-FLAGS = ["-std=c++20", "-O1", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-pthread"]
+FLAGS = ["-std=c++20", "-O0", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-pthread"]
 SIMDE = ["g++", "-isystem", HERE / "simde"]
 # The compiler with its flags, and what runs the result.
 BUILDS = {

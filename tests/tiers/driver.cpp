@@ -86,7 +86,8 @@ struct Rig {
 void test_linear(const std::string& name, const Matrix& matrix) {
   Rig rig;
   const Program::TensorId out = rig.program.tensor(matrix.outputs, false);
-  rig.program.linear(rig.input(matrix.inputs), {{matrix, random_floats(matrix.outputs), out}});
+  const Floats bias = random_floats(matrix.outputs);
+  rig.program.linear(rig.input(matrix.inputs), {{matrix, bias, out}});
   rig.report(name, out);
 }
 

@@ -49,6 +49,11 @@ def test_content_may_be_parts_or_null(smol):
     assert "user\na\nb<|im_end|>\n<|im_start|>assistant\n<|im_end|>" in smol.chat(messages, ONE)[0].prompt
 
 
+def test_a_developer_turn_replaces_the_default_system_prompt(smol):
+    messages = [{"role": "developer", "content": "Answer in Dutch."}, {"role": "user", "content": "Hello"}]
+    assert smol.chat(messages, ONE)[0].prompt.startswith("<|im_start|>system\nAnswer in Dutch.<|im_end|>")
+
+
 @pytest.mark.parametrize(
     ("messages", "field"),
     [
@@ -56,7 +61,7 @@ def test_content_may_be_parts_or_null(smol):
         ("Hi", "messages"),
         (["Hi"], "messages[0]"),
         ([{"content": "Hi"}], "messages[0].role"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
     ],
 )
 def test_bad_messages_are_refused(smol, messages, field):

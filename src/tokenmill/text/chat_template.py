@@ -1,68 +1,110 @@
-"""Renders a model's chat template in Jinja's sandbox."""
+"""Turns messages into a prompt with the model's chat template, as transformers' apply_chat_template does."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from functools import cache
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
+from tokenmill.text.continuation import render_open_ended
+from tokenmill.text.message_fitting import fit_messages
 from tokenmill.text.messages import Message
+from tokenmill.text.plain_data import plain_data
+from tokenmill.text.template_habits import PROBE_TOOL, find_habits
+from tokenmill.text.template_sandbox import compile_template
 
 _FIX = "name a file that has one with --tokenizer-config, or complete a plain prompt"
+# In transformers these replace the conversation or change its tokens. As mere variables they would do neither.
+_RESERVED = ("messages", "conversation", "padding", "truncation", "sanitize_control_tokens", "tokenizer_kwargs")
 
 
 class ChatTemplate:
+    """A model's default template, and those that it has under other names. Safe to share between threads."""
+
     def __init__(self, tokenizer_config: Config, named_tokens: Mapping[str, str]) -> None:
-        source = tokenizer_config.get("chat_template")
-        if isinstance(source, list):
-            named = [entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default"]
-            source = named[0].get("template") if named else None
-        if not isinstance(source, str) or not source.strip():
+        self._sources = _sources(tokenizer_config.get("chat_template"))
+        if "default" not in self._sources:
             raise InvalidInputError("messages", f"need a chat template, and this model has none; {_FIX}")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(named_tokens, raise_exception=_raise, strftime_now=_format_now)
+        self.source = self._sources["default"]
+        # On first use, so that a fault in one template does not cost the others.
+        self._template = cache(lambda name: _Template(self._sources[name], named_tokens))
+        self._template("default")
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """`messages` come from `normalize`; `variables` are the keywords of apply_chat_template."""
+        variables = _checked(variables)
+        name = variables.pop("chat_template", None)
+        if name is None:
+            name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
+        # Only a name: a request must not bring a program of its own.
+        template = self._template(validation.one_of("chat_template_kwargs.chat_template", name, self._sources))
+        if continued := variables.pop("continue_final_message", None):
+            key = "content" if continued is True else continued
+            return render_open_ended(lambda marked: template.render(marked, variables), messages, key)
+        return template.render(messages, variables)
+
+
+class _Template:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._named_tokens = named_tokens
         try:
-            self._template = environment.from_string(source)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            self._compiled = compile_template(source)
+        except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as error:
             raise InvalidInputError(
                 "messages", f"need a chat template, and this model's does not compile ({error}); {_FIX}"
             ) from None
+        # Many templates take another path when there are tools, and some work only then.
+        with_tools, without_tools = _checked({"tools": [PROBE_TOOL]}), _checked({})
+        self._habits_with_tools = find_habits(lambda messages: self._run(messages, with_tools))
+        self._habits_without_tools = find_habits(lambda messages: self._run(messages, without_tools))
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        fitted = fit_messages(messages, self._habits_with_tools if variables["tools"] else self._habits_without_tools)
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
+            return self._run(fitted, variables)
         except Exception as error:  # a template is a program, and may fail in any way
-            raise InvalidInputError("messages", f"were refused by the chat template: {error}") from None
+            reason = " ".join(str(error)[:300].split())  # it may quote a whole message
+            raise InvalidInputError("messages", f"were refused by the chat template: {reason}") from None
+
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return self._compiled.render({**self._named_tokens, **variables, "messages": messages})
 
 
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training, and changes nothing here."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+def _sources(given: object) -> dict[str, str]:
+    """One template, a dict of them by name, or a list of entries with a name and a template."""
+    if isinstance(given, list):
+        given = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: text.removeprefix("\ufeff") for name, text in named.items() if isinstance(text, str) and text.strip()}
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+def _checked(given: object) -> dict[str, Any]:
+    variables = plain_data("chat_template_kwargs", given)
+    if not isinstance(variables, dict):
+        validation.refuse("chat_template_kwargs", "a dict", variables)
+    for name in _RESERVED:
+        if name in variables:
+            raise InvalidInputError(f"chat_template_kwargs.{name}", "cannot be set; remove it")
+    continued = variables.get("continue_final_message")
+    if not isinstance(continued, bool | str | None):
+        validation.refuse("continue_final_message", "true, false or the name of a message's field", continued)
+    if variables.get("add_generation_prompt") is None:
+        variables["add_generation_prompt"] = not continued
+    if validation.boolean("add_generation_prompt", variables["add_generation_prompt"]) and continued:
+        raise InvalidInputError("continue_final_message", "cannot be combined with add_generation_prompt; drop one")
+    # Clients send an empty list to mean no tools, and many templates would announce it.
+    variables["tools"] = _dicts("tools", variables.get("tools")) or None
+    variables["documents"] = _dicts("documents", variables.get("documents"))
+    return variables
 
 
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+def _dicts(field: str, value: object) -> list[dict[str, Any]] | None:
+    if not isinstance(value, list | None):
+        validation.refuse(field, "a list of dicts", value)
+    for index, item in enumerate(value or ()):
+        if not isinstance(item, dict):
+            validation.refuse(f"{field}[{index}]", "a dict", item)
+    return value

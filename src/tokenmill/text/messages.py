@@ -1,36 +1,132 @@
-"""Checks chat messages, and brings them into the shape that templates expect."""
+"""Checks chat messages, and reduces the spellings that OpenAI's API accepts to one."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+from tokenmill.text.plain_data import plain_data
 
 Message = Mapping[str, Any]
 
+# Templates read reasoning under any of these names. The first that a message has counts.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_KEYS = ("name", "refusal", "tool_call_id", *REASONING_KEYS)
+_MEDIA_PARTS = ("image_url", "image", "input_audio", "audio", "audio_url", "video", "video_url", "file")
+
 
 def normalize(messages: object) -> list[dict[str, Any]]:
+    """Copies of the messages, without nulls.
+
+    Content is text or a list of text parts, and only a turn with tool calls may lack it. Every call is a function's,
+    and its arguments are a dict, or else the text that does not parse as one.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         validation.refuse("messages", "a list of at least one message", messages)
-    return [_normalize(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    checked = [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    _modernize_functions(checked)
+    return checked
 
 
-def _normalize(field: str, message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        validation.refuse(field, "a dict with a role and content", message)
-    if not isinstance(message.get("role"), str):
-        validation.refuse(f"{field}.role", "a string", message.get("role"))
-    present = {key: value for key, value in message.items() if value is not None}
-    return present | {"content": _text_of(f"{field}.content", present.get("content", ""))}
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
-def _text_of(field: str, content: object) -> str:
+def _message(field: str, given: object) -> dict[str, Any]:
+    message = _object(field, plain_data(field, given), "a dict with a role and content")
+    _string(f"{field}.role", message.get("role"))
+    for key in _TEXT_KEYS:
+        _string(f"{field}.{key}", message.get(key, ""))
+    if "audio" in message:
+        raise InvalidInputError(f"{field}.audio", "is not supported; send the transcript as content")
+    if calls := _tool_calls(f"{field}.tool_calls", message.get("tool_calls", [])):
+        message["tool_calls"] = calls
+    else:
+        message.pop("tool_calls", None)
+    if "function_call" in message:
+        message["function_call"] = _function(f"{field}.function_call", message["function_call"])
+    if "content" in message or "refusal" in message or not (calls or "function_call" in message):
+        message["content"] = _content(f"{field}.content", message.get("content", "")) or message.get("refusal", "")
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
+        message |= dict.fromkeys(REASONING_KEYS, reasoning[0])
+    return message
+
+
+def _content(field: str, content: object) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
-    texts = []
-    for part in content if isinstance(content, Sequence) else [content]:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                validation.refuse(field, "text, or a list of text parts", part)
-    return "\n".join(texts)
+    if not isinstance(content, list):
+        validation.refuse(field, "text, or a list of text parts", content)
+    return [_part(f"{field}[{index}]", part) for index, part in enumerate(content)]
+
+
+def _part(field: str, given: object) -> dict[str, Any]:
+    part = _object(field, given, "a dict with a type and text")
+    if part.get("type") in _MEDIA_PARTS:
+        raise InvalidInputError(f"{field}.type", f"is {part['type']}, which is not supported; send only text")
+    kind = validation.one_of(f"{field}.type", part.get("type"), ("text", "refusal"))
+    text = _string(f"{field}.{kind}", part.get(kind))
+    return part if kind == "text" else text_part(text)
+
+
+def _tool_calls(field: str, calls: object) -> list[dict[str, Any]]:
+    if not isinstance(calls, list):
+        validation.refuse(field, "a list of tool calls", calls)
+    return [_tool_call(f"{field}[{index}]", call) for index, call in enumerate(calls)]
+
+
+def _tool_call(field: str, given: object) -> dict[str, Any]:
+    call = _object(field, given, "a dict with a type and a function")
+    _string(f"{field}.id", call.get("id", ""))
+    if validation.one_of(f"{field}.type", call.get("type", "function"), ("function", "custom")) == "function":
+        function = _function(f"{field}.function", call.get("function"))
+    else:  # templates know only functions
+        custom = _object(f"{field}.custom", call.pop("custom", None), "a dict with a name and input")
+        name, text = (_string(f"{field}.custom.{key}", custom.get(key)) for key in ("name", "input"))
+        function = {"name": name, "arguments": {"input": text}}
+    return call | {"type": "function", "function": function}
+
+
+def _function(field: str, given: object) -> dict[str, Any]:
+    function = _object(field, given, "a dict with a name and arguments")
+    _string(f"{field}.name", function.get("name"))
+    return function | {"arguments": _arguments(function.get("arguments", {}))}
+
+
+def _arguments(given: object) -> dict[str, Any] | str:
+    """Never refused: a model wrote them, and the client will send them again with every later turn."""
+    if isinstance(given, dict):
+        return given
+    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    if text.strip() in ("", "null"):
+        return {}
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := plain_data("arguments", json.loads(text)), dict):
+            return parsed
+    return text
+
+
+def _modernize_functions(messages: list[dict[str, Any]]) -> None:
+    """The legacy `function_call` and `function` role become a tool call and its result, linked by an id."""
+    link: dict[str, str] = {}
+    for index, message in enumerate(messages):
+        if function := message.pop("function_call", None):
+            # Some clients repeat a tool call under the legacy key.
+            call = message.setdefault("tool_calls", [{"type": "function", "function": function}])[0]
+            link = {"tool_call_id": call.setdefault("id", f"call{index:05}")}
+        if message["role"] == "function":
+            message.update(link | message, role="tool")
+
+
+def _object(field: str, value: object, expected: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        validation.refuse(field, expected, value)
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _string(field: str, value: object) -> str:
+    if not isinstance(value, str):
+        validation.refuse(field, "a string", value)
+    return value

@@ -1,0 +1,45 @@
+"""Copies what users give into JSON's types, so that a template never holds an object with methods of its own."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.errors import InvalidInputError
+
+# Templates recurse over values, at several Python frames a level.
+MAX_DEPTH = 100
+
+
+def plain_data(field: str, value: object) -> Any:
+    """Half a surrogate pair becomes U+FFFD."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=_as_dict)
+        copy = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        if not _is_too_deep(copy):
+            return copy
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(field, f"must hold only JSON values ({error})") from None
+    except RecursionError:
+        pass
+    raise InvalidInputError(field, f"must not be nested more than {MAX_DEPTH} deep")
+
+
+def _as_dict(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if hasattr(value, "model_dump"):  # the openai SDK returns pydantic models
+        return value.model_dump()
+    raise TypeError(f"found a value of type {type(value).__name__}")
+
+
+def _is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return False
+        level = [child for container in containers for child in container]
+    return True

@@ -19,6 +19,7 @@ _COUNT_LIMITS = {
     "max_num_seqs": 2**16,
     "max_num_batched_tokens": 2**24,
     "kv_cache_memory_bytes": 2**50,
+    "kv_cache_tokens": 2**40,
 }
 # Each of these options is refused unless it has one of the values that turn it off.
 _NOT_BUILT: dict[str, tuple[object, ...]] = {
@@ -42,9 +43,13 @@ class Options:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     kv_cache_memory_bytes: int | None = None
+    kv_cache_tokens: int | None = None
     kv_cache_dtype: str = "auto"
     gpu_memory_utilization: float | None = None
     tokenizer_config: str | os.PathLike[str] | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    revision: str | None = None
+    download_dir: str | os.PathLike[str] | None = None
     speculative_config: Mapping[str, Any] | None = None
     lora_modules: Mapping[str, Any] | None = None
     tensor_parallel_size: int = 1
@@ -60,6 +65,10 @@ class Options:
                 raise InvalidInputError(name, f"is not an option; {hint}")
         return cls(**keywords)
 
+    @property
+    def fixes_kv_cache(self) -> bool:
+        return bool(self.kv_cache_memory_bytes or self.kv_cache_tokens)
+
     def __post_init__(self) -> None:
         validation.one_of("device", self.device, DEVICES)
         validation.one_of("weight_format", self.weight_format, WEIGHT_FORMATS)
@@ -71,8 +80,13 @@ class Options:
                 object.__setattr__(self, name, validation.integer(name, count, 1, limit))
         if self.gpu_memory_utilization is not None:
             validation.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        if not isinstance(self.tokenizer_config, str | os.PathLike | None):
-            validation.refuse("tokenizer_config", "a path", self.tokenizer_config)
+        if self.kv_cache_tokens and self.kv_cache_memory_bytes:
+            raise InvalidInputError("kv_cache_tokens", "sizes the KV cache, and so does a size in bytes; give one")
+        for name in ("tokenizer_config", "chat_template", "download_dir"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                validation.refuse(name, "a path", getattr(self, name))
+        if not isinstance(self.revision, str | None):
+            validation.refuse("revision", "a branch, a tag or a commit", self.revision)
         for name, off in _NOT_BUILT.items():
             if getattr(self, name) not in off:
                 raise InvalidInputError(name, "is not supported in this version; leave it out")

@@ -25,7 +25,7 @@ def hub(sharded, tmp_path):
         "HF_HOME": str(tmp_path),
         "HF_TOKEN": "",
     }
-    hub.run = lambda model=REPO: tokenmill("run", model, "--prompt", "Hi", env=environment)
+    hub.run = lambda model=REPO, *flags: tokenmill("run", model, "--prompt", "Hi", *flags, env=environment)
     yield hub
     hub.stop()
 
@@ -34,13 +34,21 @@ def test_a_cached_model_starts_without_the_network(hub, sharded, tmp_path):
     first = hub.run()
     assert first.stdout == hub.run(sharded).stdout != ""
     assert set(hub.downloads) == set(hub.files) - {"pytorch_model.bin"}
-    requests = hub.requests
+    requests = len(hub.paths)
     assert hub.run().stdout == first.stdout
-    assert hub.requests == requests
+    assert len(hub.paths) == requests
 
     hub.stop()
     shutil.rmtree(tmp_path / "models--test--tiny/tokenmill")  # as if another program had filled the cache
     assert hub.run().stdout == first.stdout
+
+
+def test_a_revision_into_a_folder_of_ones_own(hub, tmp_path):
+    flags = ["--download-dir", tmp_path / "own", "--revision"]
+    assert hub.run(REPO, *flags, "v2").returncode == 0
+    assert f"/{REPO}/resolve/v2/config.json" in hub.paths
+    assert [path.parent.name for path in tmp_path.rglob("models--*") if ".locks" not in path.parts] == ["own"]
+    assert "has no revision absent" in hub.run(REPO, *flags, "absent").stderr
 
 
 @pytest.mark.parametrize(

@@ -114,3 +114,13 @@ def test_scoring_a_prompt_is_bounded_by_the_rows_of_logits():
     plain = add(scheduler, range(50))
     scheduler.add(scored := Scored(list(range(50))))
     assert scheduler.schedule() == [(plain, 0, 50), (scored, 0, 7)]
+
+
+def test_a_long_prompt_leaves_room_for_a_short_one_but_not_for_its_like():
+    scheduler = make(max_step_tokens=16)
+    long, twin = add(scheduler, range(100)), add(scheduler, range(100))
+    assert scheduler.schedule() == [(long, 0, 16)]
+    scheduler.remove(twin)
+    short = add(scheduler, range(200, 210))
+    assert scheduler.schedule() == [(long, 16, 24), (short, 0, 8)]
+    assert scheduler.schedule() == [(long, 24, 38), (short, 8, 10)]

@@ -16,7 +16,7 @@ class MockHub(ThreadingHTTPServer):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.faults = {}  # by file name: from the right bytes to those that are sent
         self.downloads = Counter()
-        self.requests = 0
+        self.paths = []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -29,8 +29,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         name = path.rpartition("/")[2]
-        hub.requests += 1
-        if path == f"/api/models/{REPO}":
+        hub.paths.append(path)
+        if path == f"/api/models/{REPO}/revision/absent":
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif path.partition("/revision/")[0] == f"/api/models/{REPO}":
             info = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
             self.reply(200, json.dumps(info).encode())
         elif path.startswith(f"/{REPO}/resolve/") and name in hub.files:

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, Submission, gather
+from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, gather
+from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.outputs import Delta, RequestOutput
-from tokenmill.errors import GenerationError
 from tokenmill.sampling_params import SamplingParams
 
 
@@ -49,12 +49,6 @@ class AsyncLLM(Client):
         return gather(prepared, [delta async for delta in self._run(prepared)])
 
     async def _run(self, prepared: Sequence[Prepared]) -> AsyncGenerator[Delta, None]:
-        loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[Delta | GenerationError] = asyncio.Queue()
-
-        def deliver(delta: Delta | GenerationError) -> None:
-            loop.call_soon_threadsafe(inbox.put_nowait, delta)
-
-        with Submission(self._model.engine, prepared, deliver) as submission:
-            while submission.unfinished:
-                yield submission.receive(await inbox.get())
+        with AsyncSubmission(self._model.engine, prepared) as submission:
+            async for delta in submission:
+                yield delta

@@ -3,15 +3,18 @@
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.engine.outputs import CompletionOutput, Delta, RequestOutput
-from tokenmill.engine.protocol import Deliver, Engine, Request
-from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.engine.protocol import Request
+from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message
+
+if TYPE_CHECKING:
+    from tokenmill.api.loaded_model import LoadedModel
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Message]
@@ -23,14 +26,17 @@ class Prepared(NamedTuple):
     request: Request
 
 
+def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
+    cap_library_threads()  # before NumPy is imported, which is when its pool starts
+    from tokenmill.api.loaded_model import LoadedModel
+
+    return LoadedModel(model, options)
+
+
 class Client:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load a model from a Hub id or a folder. docs/options.md lists the options."""
-        checked = Options.from_keywords(options)
-        cap_library_threads()  # before NumPy is imported, which is when its pool starts
-        from tokenmill.api.loaded_model import LoadedModel
-
-        self._model = LoadedModel(model, checked)
+        self._model = load(model, Options.from_keywords(options))
         self._close = weakref.finalize(self, self._model.engine.close)
 
     def close(self) -> None:
@@ -60,30 +66,6 @@ def _pair(inputs: Sequence[object], params: Params) -> Iterable[tuple[object, ob
     if len(params) != len(inputs):
         raise InvalidInputError("sampling_params", f"has {len(params)} entries for {len(inputs)} prompts")
     return zip(inputs, params, strict=True)
-
-
-class Submission:
-    """Requests in the engine. Those that have not ended when the block is left are cancelled."""
-
-    def __init__(self, engine: Engine, prepared: Sequence[Prepared], deliver: Deliver) -> None:
-        self._engine = engine
-        self._requests = [request for _, request in prepared]
-        self._deliver = deliver
-        self.unfinished = sum(request.params.n for request in self._requests)
-
-    def __enter__(self) -> Self:
-        self._engine.submit(self._requests, self._deliver)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.unfinished:
-            self._engine.abort(request.id for request in self._requests)
-
-    def receive(self, delta: Delta | GenerationError) -> Delta:
-        if isinstance(delta, GenerationError):
-            raise delta
-        self.unfinished -= delta.finish_reason is not None
-        return delta
 
 
 def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[RequestOutput]:

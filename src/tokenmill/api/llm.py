@@ -1,12 +1,11 @@
 """The blocking API."""
 
 from collections.abc import Generator, Mapping, Sequence
-from queue import SimpleQueue
 from typing import Any, Self
 
-from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, Submission, gather
+from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, gather
+from tokenmill.api.submission import BlockingSubmission
 from tokenmill.engine.outputs import Delta, RequestOutput
-from tokenmill.errors import GenerationError
 from tokenmill.sampling_params import SamplingParams
 
 
@@ -46,7 +45,5 @@ class LLM(Client):
         self.close()
 
     def _run(self, prepared: Sequence[Prepared]) -> Generator[Delta, None, None]:
-        inbox: SimpleQueue[Delta | GenerationError] = SimpleQueue()
-        with Submission(self._model.engine, prepared, inbox.put) as submission:
-            while submission.unfinished:
-                yield submission.receive(inbox.get())
+        with BlockingSubmission(self._model.engine, prepared) as submission:
+            yield from submission

@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 from tokenmill.checkpoint.shards import INDEX_FILE, choose_gguf, parts_of, weight_files
 from tokenmill.errors import ModelLoadError
@@ -15,17 +16,19 @@ logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w[\w.-]*)?", re.ASCII)
 _LISTING_SECONDS = 30
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w-]+\.jinja")
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     INDEX_FILE,
 )
 
 
-def fetch(model: str) -> Path:
+def fetch(model: str, revision: str | None = None, cache: Path | None = None) -> Path:
     """The folder of `org/repo`, or the GGUF file of `org/repo:QUANT`.
 
     Once a model is whole and verified, the network is not used for it again.
@@ -33,8 +36,10 @@ def fetch(model: str) -> Path:
     from huggingface_hub import constants, errors
 
     repo_id, _, quantization = model.partition(":")
-    repo = Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
-    receipt = repo / "tokenmill" / f"verified{'-' + quantization.lower() if quantization else ''}.json"
+    cache = cache or Path(constants.HF_HUB_CACHE)
+    repo = cache / f"models--{repo_id.replace('/', '--')}"
+    variant = ("-" + quantization.lower() if quantization else "") + ("@" + quote(revision, "") if revision else "")
+    receipt = repo / "tokenmill" / f"verified{variant}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         commit, names = json.loads(receipt.read_text())
         if names and _has_all(repo / "snapshots" / commit, names):
@@ -43,9 +48,11 @@ def fetch(model: str) -> Path:
     import httpx2  # slow to import, like the rest of the Hub's client
 
     try:
-        snapshot, names = _download(repo_id, quantization)
+        snapshot, names = _download(repo_id, quantization, revision, cache)
     except errors.GatedRepoError:
         problem = f"{repo_id} is gated; accept its terms on the Hub, then set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"{repo_id} has no revision {revision}; name a branch, a tag or a commit"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = f"{repo_id} is not a folder or a model on the Hub; check the name, or set HF_TOKEN if private"
     except (OSError, httpx2.HTTPError) as error:
@@ -56,23 +63,24 @@ def fetch(model: str) -> Path:
             receipt.parent.mkdir(exist_ok=True)
             receipt.write_text(json.dumps([snapshot.name, names]))
         return _model_path(snapshot, names)
-    if path := _left_by_others(repo, quantization):
+    if path := _left_by_others(repo, quantization, revision or "main"):
         return path
     raise ModelLoadError(problem)
 
 
-def _download(repo_id: str, quantization: str) -> tuple[Path, list[str]]:
+def _download(repo_id: str, quantization: str, revision: str | None, cache: Path) -> tuple[Path, list[str]]:
     from huggingface_hub import hf_hub_download, model_info
 
     # Unlike the client's other listings, this one does not retry, so being offline shows at once.
-    listed = [file.rfilename for file in model_info(repo_id, timeout=_LISTING_SECONDS).siblings or ()]
+    info = model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
+    listed = [file.rfilename for file in info.siblings or ()]
     names = _first_files(repo_id, listed, quantization)
     logger.info("downloading %s", repo_id)
     # The first file pins the commit.
-    snapshot = Path(hf_hub_download(repo_id, names[0])).parents[names[0].count("/")]
+    snapshot = Path(hf_hub_download(repo_id, names[0], revision=revision, cache_dir=cache)).parents[names[0].count("/")]
 
     def download(files: list[str]) -> list[str]:
-        _verify(Path(hf_hub_download(repo_id, name, revision=snapshot.name)) for name in files)
+        _verify(Path(hf_hub_download(repo_id, name, revision=snapshot.name, cache_dir=cache)) for name in files)
         return files
 
     # The weights come last: when they are whole, so is the model.
@@ -86,7 +94,8 @@ def _first_files(repo_id: str, listed: list[str], quantization: str) -> list[str
         return parts_of(choose_gguf(repo_id, listed, quantization))
     if missing:
         raise ModelLoadError(f"{repo_id} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
-    return [name for name in _REQUIRED_FILES + _OPTIONAL_FILES if name in listed]
+    templates = [name for name in listed if _NAMED_TEMPLATE.fullmatch(name)]
+    return [name for name in _REQUIRED_FILES + _OPTIONAL_FILES if name in listed] + templates
 
 
 def _last_files(snapshot: Path, listed: list[str], first_files: list[str]) -> list[str]:
@@ -102,10 +111,11 @@ def _model_path(snapshot: Path, names: list[str]) -> Path:
     return snapshot if names[0] == _REQUIRED_FILES[0] else snapshot / names[0]
 
 
-def _left_by_others(repo: Path, quantization: str) -> Path | None:
+def _left_by_others(repo: Path, quantization: str, revision: str) -> Path | None:
     """Another program may have put the whole model in the cache."""
     try:
-        snapshot = repo / "snapshots" / (repo / "refs/main").read_text().strip()
+        branch = repo / "refs" / revision
+        snapshot = repo / "snapshots" / (branch.read_text().strip() if branch.exists() else revision)
         listed = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
         names = _first_files(repo.name, listed, quantization)
         names += _last_files(snapshot, listed, names)

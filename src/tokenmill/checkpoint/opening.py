@@ -12,29 +12,41 @@ from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.checkpoint.gguf.model import read_model
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.shards import choose_gguf
-from tokenmill.errors import ModelLoadError
+from tokenmill.checkpoint.tokenizer_files import read_tokenizer_config
+from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.options import Options
 
 
-def open_checkpoint(
-    model: str | os.PathLike[str], tokenizer_config: str | os.PathLike[str] | None = None
-) -> Checkpoint:
-    """The keys of a `tokenizer_config` file replace the model's own."""
+def open_checkpoint(model: str | os.PathLike[str], options: Options | None = None) -> Checkpoint:
     if not isinstance(model, str | os.PathLike) or not model:
         validation.refuse("model", "a path or a Hub id", model)
-    overrides = Config.read(user_path(tokenizer_config)) if tokenizer_config else Config("", {})
+    options = options or Options()
+    overrides = _tokenizer_overrides(options)
     try:
-        path = _locate(model)
+        path = _locate(model, options)
         checkpoint = (_read_folder if path.is_dir() else read_model)(os.fspath(model), path)
     except OSError as error:
         raise ModelLoadError(f"{model} cannot be read ({error.strerror}); check the path") from None
-    if overrides.values:
-        own = checkpoint.tokenizer_config.values
-        return replace(checkpoint, tokenizer_config=Config(overrides.source, {**own, **overrides.values}))
-    return checkpoint
+    own = checkpoint.tokenizer_config
+    return replace(
+        checkpoint, tokenizer_config=Config(overrides.source or own.source, {**own.values, **overrides.values})
+    )
 
 
-def _locate(model: str | os.PathLike[str]) -> Path:
+def _tokenizer_overrides(options: Options) -> Config:
+    """Keys that replace those of the model's own tokenizer_config.json."""
+    given = Config.read(user_path(options.tokenizer_config)) if options.tokenizer_config else Config("", {})
+    if not (template := options.chat_template):
+        return given
+    is_inline = isinstance(template, str) and ("{{" in template or "{%" in template)
+    source = template if is_inline else read_text(user_path(template))
+    return Config(given.source, {**given.values, "chat_template": source})
+
+
+def _locate(model: str | os.PathLike[str], options: Options) -> Path:
     path = user_path(model)
+    if options.revision and path.exists():
+        raise InvalidInputError("revision", f"applies to a Hub id, and {path} is on disk; leave it out")
     if path.is_dir() and not (path / "config.json").exists():
         names = [file.name for file in path.iterdir()]
         if any(name.lower().endswith(".gguf") for name in names):
@@ -42,22 +54,17 @@ def _locate(model: str | os.PathLike[str]) -> Path:
     if path.exists():
         return path
     if isinstance(model, str) and hub.HUB_ID.fullmatch(model):
-        return hub.fetch(model)
+        return hub.fetch(model, options.revision, user_path(options.download_dir) if options.download_dir else None)
     raise ModelLoadError(f"{path} does not exist; give a folder, a GGUF file or a Hub id such as org/name")
 
 
 def _read_folder(name: str, folder: Path) -> Checkpoint:
     config = Config.read(folder / "config.json")
-    own = Config.read(folder / "tokenizer_config.json", required=False)
-    tokenizer_values = dict(Config.read(folder / "special_tokens_map.json", required=False).values)
-    tokenizer_values |= {key: value for key, value in own.values.items() if value is not None}
-    if (template := folder / "chat_template.jinja").exists():
-        tokenizer_values["chat_template"] = read_text(template)
     return Checkpoint(
         name=name,
         config=config,
         generation_config=Config.read(folder / "generation_config.json", required=False),
         tokenizer_json=read_text(folder / "tokenizer.json"),
-        tokenizer_config=Config(own.source, tokenizer_values),
+        tokenizer_config=read_tokenizer_config(folder),
         tensors=read_safetensors(folder),
     )

@@ -83,13 +83,17 @@ def _add_engine_flags(parser: Parser) -> None:
         metavar="BYTES",
         help="fix the KV cache's size, such as 2GiB (default: it grows as needed)",
     )
+    add("--kv-cache-tokens", type=count, metavar="N", help="fix the KV cache's size in tokens instead")
     add(
         "--kv-cache-dtype",
         "--kv-cache-precision",
-        type=str.lower,
+        type=kv_type,
         choices=KV_CACHE_DTYPES,
         help="(default: auto, which is f16)",
     )
+    add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself (default: the model's)")
+    add("--revision", metavar="NAME", help="a Hub model's branch, tag or commit (default: main)")
+    add("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
     add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="has no effect on the CPU")
     add("--speculative-config", type=json_object, metavar="JSON", help="not supported in this version")
@@ -121,21 +125,25 @@ def add_sampling_flags(parser: Parser, **defaults: float) -> None:
 
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
-    given = _given(args, SamplingParams)
-    if given.get("max_tokens", 1) <= 0:
-        given["max_tokens"] = sys.maxsize
-    if given.get("temperature", 0) < 0:
-        given["temperature"] = 0
-    return SamplingParams(**given)
+    values = given(args, SamplingParams)
+    if values.get("max_tokens", 1) <= 0:
+        values["max_tokens"] = sys.maxsize
+    if values.get("temperature", 0) < 0:
+        values["temperature"] = 0
+    return SamplingParams(**values)
+
+
+def options(args: argparse.Namespace) -> Options:
+    return Options(**given(args, Options))
 
 
 def load_model(args: argparse.Namespace) -> LLM:
     report(f"loading model from {args.model}")
     with doing("model load"):
-        return LLM(args.model, **_given(args, Options))
+        return LLM(args.model, **given(args, Options))
 
 
-def _given(args: argparse.Namespace, target: type) -> dict[str, Any]:
+def given(args: argparse.Namespace, target: type) -> dict[str, Any]:
     values = {field.name: getattr(args, field.name, None) for field in fields(target)}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -150,6 +158,14 @@ def count(text: str) -> int | None:
 
 def size(text: str) -> int | None:
     return parse_bytes(text) or None
+
+
+def kv_type(text: str) -> str:
+    """vLLM's types stand for ours of the same width."""
+    name = text.lower()
+    if nearest := {"bfloat16": "f16", "fp8": "u8", "fp8_e4m3": "u8"}.get(name):
+        report(f"the KV cache will be {nearest}, which is as wide as {name}")
+    return nearest or name
 
 
 def json_object(text: str) -> dict[str, Any] | None:

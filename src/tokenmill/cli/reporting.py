@@ -1,8 +1,10 @@
 """What the commands write to stderr."""
 
+import logging
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tokenmill.errors import InvalidInputError, ModelLoadError, TokenmillError
 
@@ -17,8 +19,22 @@ def report(message: str) -> None:
     print(f"tokenmill: {line}", file=sys.stderr, flush=True)
 
 
+class _Reporter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a server outlives the reader of its log
+            report(record.getMessage())
+            if record.exc_info and record.levelno == logging.DEBUG:
+                traceback.print_exception(record.exc_info[1])
+
+
+def route_logs(name: str, level: int) -> None:
+    logger = logging.getLogger(name)
+    logger.handlers = [_Reporter()]
+    logger.setLevel(level)
+
+
 def flag_of(field: str) -> str:
-    return "--" + field.removesuffix("_bytes").replace("_", "-")
+    return "--" + field.replace("memory_bytes", "memory").replace("_", "-")
 
 
 def explain(error: TokenmillError) -> str:
@@ -33,5 +49,5 @@ def doing(action: str) -> Iterator[None]:
     try:
         yield
     except TokenmillError as error:
-        status = 2 if isinstance(error, ModelLoadError) else 1 if action == "model load" else 3
+        status = 2 if isinstance(error, ModelLoadError) else 1 if action in ("model load", "server start") else 3
         raise CommandError(f"{action} failed (status {status}): {explain(error)}") from None

@@ -50,13 +50,13 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     if room * _GROWTH_SHARE < footprint.block_bytes:
         _refuse_for_memory(options, footprint, activations)
 
-    if options.kv_cache_memory_bytes is None:
+    if not options.fixes_kv_cache:
         num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
         idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
         num_blocks = min(num_blocks, max_num_seqs * -(-context // footprint.block_size) + idle_blocks)
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
-        num_blocks = idle_blocks = spare_blocks = _fixed_blocks(options.kv_cache_memory_bytes, footprint, room)
+        num_blocks = idle_blocks = spare_blocks = _fixed_blocks(options, footprint, room)
     context = _fit_context(context, num_blocks, options, footprint)
     return Capacity(num_blocks, idle_blocks, spare_blocks, context, step_tokens, step_outputs, max_num_seqs)
 
@@ -72,7 +72,10 @@ def _refuse_for_memory(options: Options, footprint: Footprint, activations: int)
     )
 
 
-def _fixed_blocks(budget: int, footprint: Footprint, room: int) -> int:
+def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
+    flag, budget = "--kv-cache-memory", options.kv_cache_memory_bytes or 0
+    if tokens := options.kv_cache_tokens:
+        flag, budget = f"a KV cache of {tokens} tokens", -(-tokens // footprint.block_size) * footprint.block_bytes
     if budget < footprint.block_bytes:
         raise ModelLoadError(
             f"--kv-cache-memory is {budget} bytes, less than one block of {footprint.block_size} tokens; "
@@ -80,8 +83,7 @@ def _fixed_blocks(budget: int, footprint: Footprint, room: int) -> int:
         )
     if budget > room:
         raise ModelLoadError(
-            f"--kv-cache-memory is {format_bytes(budget)}, but only {format_bytes(room)} is left beside the "
-            "weights; lower it"
+            f"{flag} is {format_bytes(budget)}, but only {format_bytes(room)} is left beside the weights; lower it"
         )
     return budget // footprint.block_bytes
 
@@ -95,6 +97,7 @@ def _fit_context(context: int, num_blocks: int, options: Options, footprint: Foo
         return held
     needed = -(-context // footprint.block_size) * footprint.block_bytes
     more = f"raise --kv-cache-memory to {needed}" if options.kv_cache_memory_bytes else "free some memory"
+    more = "give the pool more" if options.kv_cache_tokens else more
     raise ModelLoadError(
         f"--max-model-len {context} needs {format_bytes(needed)} of KV cache, and the pool holds only "
         f"{held} tokens; lower it, or {more}"

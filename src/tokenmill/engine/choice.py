@@ -12,7 +12,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 class Choice(Sequence):
     def __init__(self, request: Request, index: int, sampler: object, tokenizer: Tokenizer, max_model_len: int) -> None:
-        super().__init__(request.prompt_token_ids)
+        super().__init__(request.prompt_token_ids, request.priority)
         params = self._params = request.params
         self.request = request
         self.finish_reason: str | None = None

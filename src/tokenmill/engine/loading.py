@@ -45,7 +45,7 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
     logger.info(
         "%s %s %s (%d tokens), context %d",
         backend.describe(),
-        "fixed at" if options.kv_cache_memory_bytes else "up to",
+        "fixed at" if options.fixes_kv_cache else "up to",
         format_bytes(capacity.num_blocks * footprint.block_bytes),
         capacity.num_blocks * footprint.block_size,
         context,

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from queue import SimpleQueue
 
 from tokenmill.backends.backend import Backend, Chunk, Draw
 from tokenmill.engine.choice import Choice
-from tokenmill.engine.protocol import Deliver, Limits, Request
+from tokenmill.engine.protocol import Deliver, Limits, Request, Stats
 from tokenmill.engine.scheduler import Scheduler, Slot
 from tokenmill.errors import GenerationError
 from tokenmill.text.tokenizer import Tokenizer
@@ -47,6 +48,8 @@ class LocalEngine:
         self._spare_blocks = spare_blocks
         self._requests: dict[str, _LiveRequest] = {}
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._busy_since: float | None = None
+        self._last_step_failed = False
         self._process = os.getpid()
         self._closed = False
         self._closing = threading.RLock()  # nothing is submitted after the last command is read
@@ -64,6 +67,22 @@ class LocalEngine:
     def abort(self, request_ids: Iterable[str]) -> None:
         self._commands.put(partial(self._end, list(request_ids)))
 
+    def stats(self) -> Stats:
+        scheduler, pool, busy_since = self.scheduler, self.scheduler.pool, self._busy_since
+        return Stats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_preemptions=scheduler.num_preemptions,
+            kv_tokens=pool.capacity * scheduler.block_size,
+            kv_tokens_held=pool.num_held * scheduler.block_size,
+            kv_tokens_cached=pool.num_cached * scheduler.block_size,
+            step_seconds=0 if busy_since is None else time.monotonic() - busy_since,
+            last_step_failed=self._last_step_failed,
+        )
+
+    def reset_prefix_cache(self) -> None:
+        self._commands.put(self.scheduler.pool.forget_contents)
+
     def close(self) -> None:
         with self._closing:
             if not self._closed:
@@ -75,12 +94,14 @@ class LocalEngine:
 
     def _serve(self) -> None:
         while not (self._closed and self._commands.empty()):
+            self._busy_since = time.monotonic()
             if not self._commands.empty():
                 self._commands.get()()
             elif self._requests:
                 self._step()
             else:
                 self.backend.release_blocks(self.scheduler.pool.cool(keep=self._spare_blocks))
+                self._busy_since = None
                 self._commands.get()()
         self._end(list(self._requests), GenerationError(_CLOSED))
         with self._closing:
@@ -110,6 +131,7 @@ class LocalEngine:
             self.scheduler.pool.forget_contents()  # the step's blocks were offered, but never written
             self._fail([slot.sequence.request.id for slot in slots] or list(self._requests), error)
             return
+        self._last_step_failed = False
         for choice, draw, drawn in zip(owners, draws, results, strict=True):
             if live := self._requests.get(choice.request.id):
                 try:
@@ -129,6 +151,7 @@ class LocalEngine:
 
     def _fail(self, request_ids: Iterable[str], cause: Exception) -> None:
         logger.debug("generation failed", exc_info=cause)
+        self._last_step_failed = True
         self._end(request_ids, GenerationError(_CLOSED if self._closed else str(cause) or repr(cause)))
 
     def _end(self, request_ids: Iterable[str], error: GenerationError | None = None) -> None:

@@ -21,6 +21,7 @@ class Request:
     params: SamplingParams
     eos_token_ids: frozenset[int]
     streamed: bool  # if not, each choice gets a single delta
+    priority: int = 0  # among waiting requests, the lowest starts first
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,18 @@ class Limits:
     vocab_size: int
     max_model_len: int
     max_prompt_tokens: int  # lower than the context only without chunked prefill
+
+
+@dataclass(frozen=True)
+class Stats:
+    num_running: int
+    num_waiting: int
+    num_preemptions: int
+    kv_tokens: int  # the pool's capacity, of which some is held by requests and some is idle but cached
+    kv_tokens_held: int
+    kv_tokens_cached: int
+    step_seconds: float  # how long the step in progress has taken, or 0 when idle
+    last_step_failed: bool
 
 
 class Engine(Protocol):
@@ -38,5 +51,10 @@ class Engine(Protocol):
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """Stop work on the requests, within a step. Those that have ended are passed over."""
+
+    def stats(self) -> Stats:
+        """From any thread, without waiting for the step."""
+
+    def reset_prefix_cache(self) -> None: ...
 
     def close(self) -> None: ...

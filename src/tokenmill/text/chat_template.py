@@ -1,5 +1,6 @@
 """Turns messages into a prompt with the model's chat template, as transformers' apply_chat_template does."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -16,7 +17,9 @@ from tokenmill.text.plain_data import plain_data
 from tokenmill.text.template_habits import PROBE_TOOL, find_habits
 from tokenmill.text.template_sandbox import compile_template
 
-_FIX = "name a file that has one with --tokenizer-config, or complete a plain prompt"
+logger = logging.getLogger(__name__)
+
+_FIX = "give one with --chat-template, or complete a plain prompt"
 # In transformers these replace the conversation or change its tokens. As mere variables they would do neither.
 _RESERVED = ("messages", "conversation", "padding", "truncation", "sanitize_control_tokens", "tokenizer_kwargs")
 
@@ -28,6 +31,8 @@ class ChatTemplate:
         self._sources = _sources(tokenizer_config.get("chat_template"))
         if "default" not in self._sources:
             raise InvalidInputError("messages", f"need a chat template, and this model has none; {_FIX}")
+        if tokenizer_config.get("sanitize_control_tokens"):
+            logger.warning("sanitize_control_tokens is not applied: a control token in a message stays one")
         self.source = self._sources["default"]
         # On first use, so that a fault in one template does not cost the others.
         self._template = cache(lambda name: _Template(self._sources[name], named_tokens))

@@ -44,6 +44,13 @@ class Tokenizer:
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
         return ids[1:] if doubled else ids
 
+    def decode(self, ids: list[int]) -> str:
+        """The text that the ids make from its start, special tokens included."""
+        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def has_token(self, text: str) -> bool:
+        return self._backend.token_to_id(text) is not None
+
     def id_of(self, name: str) -> int | None:
         """The id of a token that the tokenizer's config names, such as "eos_token"."""
         return self._backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
@@ -67,5 +74,10 @@ class Tokenizer:
 
 
 def _named_tokens(config: Config) -> dict[str, str]:
-    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.values.items()}
-    return {key: text for key, text in spelled.items() if key.endswith("_token") and isinstance(text, str)}
+    """Every key that ends in _token, and the model's own tokens where they come with names."""
+    tokens = {key: value for key, value in config.values.items() if key.endswith("_token")}
+    for group in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(named := config.get(group), dict):
+            tokens |= named
+    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in tokens.items()}
+    return {key: text for key, text in spelled.items() if isinstance(text, str)}

@@ -1,0 +1,68 @@
+"""Requests in the engine, and their deltas on the way out."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
+from typing import Self
+
+from tokenmill.api.calls import Prepared
+from tokenmill.engine.outputs import Delta
+from tokenmill.engine.protocol import Deliver, Engine
+from tokenmill.errors import GenerationError
+
+
+class _Submission:
+    """Requests that have not ended when the block is left are cancelled."""
+
+    def __init__(self, engine: Engine, prepared: Sequence[Prepared], deliver: Deliver) -> None:
+        self._engine = engine
+        self._requests = [request for _, request in prepared]
+        self._deliver = deliver
+        self._unfinished = sum(request.params.n for request in self._requests)
+
+    def __enter__(self) -> Self:
+        self._engine.submit(self._requests, self._deliver)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._unfinished:
+            self._engine.abort(request.id for request in self._requests)
+
+    def _receive(self, delta: Delta | GenerationError) -> Delta:
+        if isinstance(delta, GenerationError):
+            raise delta
+        self._unfinished -= delta.finish_reason is not None
+        return delta
+
+
+class BlockingSubmission(_Submission):
+    def __init__(self, engine: Engine, prepared: Sequence[Prepared]) -> None:
+        self._inbox: SimpleQueue[Delta | GenerationError] = SimpleQueue()
+        super().__init__(engine, prepared, self._inbox.put)
+
+    def __iter__(self) -> Iterator[Delta]:
+        while self._unfinished:
+            yield self._receive(self._inbox.get())
+
+
+class AsyncSubmission(_Submission):
+    def __init__(self, engine: Engine, prepared: Sequence[Prepared], max_backlog: int | None = None) -> None:
+        """A request fails when more than `max_backlog` deltas wait to be read."""
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Delta | GenerationError] = asyncio.Queue()
+
+        def deliver(delta: Delta | GenerationError) -> None:
+            if max_backlog and inbox.qsize() > max_backlog and isinstance(delta, Delta):
+                raise GenerationError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
+            loop.call_soon_threadsafe(inbox.put_nowait, delta)
+
+        self._inbox = inbox
+        super().__init__(engine, prepared, deliver)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        return self._receive(await self._inbox.get())

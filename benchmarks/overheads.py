@@ -5,21 +5,19 @@ Run setup.sh first.
 """
 
 import argparse
-import json
 import os
 import random
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from peers import PEERS, SIZES, THREADS, source_of
+from servers import fetch, running
 
 PROMPT = "The capital of France is"
 
@@ -38,22 +36,10 @@ def start_tokenmill(model: Path, weight_format: str, cache: str) -> tuple[float,
 
 
 def start_llama_server(model: Path) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [PEERS / "build/bin/llama-server", "-m", model, *f"-t {THREADS} --host 127.0.0.1 --port {port}".split()]
-    body = json.dumps({"prompt": PROMPT, "n_predict": 1}).encode()
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while time.perf_counter() - start < 60:
-                try:
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/completion", body).close()
-                    return time.perf_counter() - start
-                except OSError:
-                    time.sleep(0.02)
-            raise SystemExit("llama-server did not answer")
-        finally:
-            process.terminate()
+    with running([PEERS / "build/bin/llama-server", "-m", model, "-t", THREADS]) as port:
+        fetch(port, "/completion", {"prompt": PROMPT, "n_predict": 1})
+        return time.perf_counter() - start
 
 
 def python_share(model: Path, weight_format: str, streams: int) -> float:

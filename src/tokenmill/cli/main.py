@@ -8,11 +8,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tokenmill.cli.reporting import CommandError, report
+from tokenmill.cli.reporting import CommandError, report, route_logs
 
 _COMMANDS = {
     "run": "complete a prompt",
     "chat": "talk to a model in the terminal",
+    "serve": "serve a model over HTTP, with OpenAI's API and a chat page",
     "bench": "measure speed and memory on this machine",
     "cache": "show or clear the cache of packed weights",
 }
@@ -58,15 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-class _Reporter(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        report(record.getMessage())
-
-
 def _prepare_streams() -> None:
-    logger = logging.getLogger("tokenmill")
-    logger.handlers = [_Reporter()]
-    logger.setLevel(logging.INFO)
+    route_logs("tokenmill", logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():

@@ -1,0 +1,156 @@
+"""The flags of `tokenmill serve`, with those that it takes for vllm-server's sake."""
+
+import argparse
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenmill import validation
+from tokenmill.cli import flags
+from tokenmill.cli.reporting import flag_of, report
+from tokenmill.errors import InvalidInputError
+from tokenmill.server.settings import Settings
+
+_NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj", "limit_mm_per_prompt")
+_PARSERS = ("tool_call_parser", "reasoning_parser")
+_WITHOUT_EFFECT = {
+    "enable_auto_tool_choice": "has no effect",
+    "trust_remote_code": "has no effect: a model's code is never run",
+    "enable_jump_forward": "has no effect",
+    "language_model_only": "has no effect: only text is served",
+}
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
+    _add_model_flags(parser.add_argument_group("model"))
+    _add_network_flags(parser.add_argument_group("network"))
+    _add_limit_flags(parser.add_argument_group("limits"))
+    _add_log_flags(parser.add_argument_group("logs and metrics"))
+    _add_vllm_flags(parser.add_argument_group("for vllm-server's command lines"))
+
+
+def _add_model_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: the model's)")
+    add("--default-chat-template-kwargs", type=flags.json_object, metavar="JSON", help="variables for the template")
+    add("--enable-thinking", action=argparse.BooleanOptionalAction, help="sets the template's enable_thinking")
+    add(
+        "--scheduling-policy",
+        "--schedule-policy",
+        type=str.lower,
+        choices=("fcfs", "priority", "lpm"),
+        help="priority lets requests set one (default: fcfs)",
+    )
+
+
+def _add_network_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--host", help=f"0.0.0.0 admits other machines (default: {Settings.host})")
+    add("--port", type=int, help=f"0 takes a free one (default: {Settings.port})")
+    add("--api-key", action="append", metavar="KEY", help="may be repeated (default: $TOKENMILL_API_KEY, or none)")
+    add("--api-key-file", metavar="FILE", help="holds the key on its first line")
+    add("--allowed-origins", type=names, metavar="LIST", help="web pages that may call the server (default: none)")
+    add("--allowed-methods", type=names, metavar="LIST", help="for those pages (default: *)")
+    add("--allowed-headers", type=names, metavar="LIST", help="for those pages (default: *)")
+    add("--allow-credentials", action="store_true", help="let those pages send cookies")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
+    add("--ssl-keyfile", metavar="FILE", help="its key, unless the same file has it")
+    add("--ssl-ca-certs", metavar="FILE", help="admit only clients with a certificate that these signed")
+
+
+def _add_limit_flags(group: argparse._ArgumentGroup) -> None:
+    def add(flag: str, kind: Any, metavar: str, meaning: str) -> None:
+        default = getattr(Settings, flag[2:].replace("-", "_"), "none")
+        group.add_argument(flag, type=kind, metavar=metavar, help=f"{meaning} (default: {default})")
+
+    add("--max-tokens-limit", int, "N", "the most that a request may ask for, and its default")
+    add("--max-request-bytes", flags.size, "BYTES", "the largest body")
+    add("--max-pending-seqs", int, "N", "sequences that may run or wait before requests get 429")
+    add("--max-logprobs", int, "N", "the most alternatives for a token")
+    add("--ping-interval", float, "SECONDS", "of silence before a stream gets a keep-alive")
+    add("--stall-timeout", float, "SECONDS", "that a step may take before /health fails")
+    add("--shutdown-timeout", float, "SECONDS", "that requests get to finish after SIGTERM")
+
+
+def _add_log_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    _add_pair(group, "metrics", "enable_metrics", "serve /metrics (the default)")
+    _add_pair(group, "log-requests", "log_prompts", "log prompts too; disabled, requests are not logged at all")
+    add("--enable-log-outputs", dest="log_outputs", action="store_true", help="log answers too")
+    add("--max-log-len", type=int, metavar="N", help=f"characters of either (default: {Settings.max_log_len})")
+    add("-v", "--verbose", action="store_true", help="log every route, and where a failure happened")
+
+
+def _add_vllm_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--num-blocks", type=flags.count, metavar="N", help="fix the KV cache at this many blocks of --block-size")
+    add("--block-size", type=flags.count, metavar="N", help="the tokens in each of --num-blocks (default: 32)")
+    _add_pair(group, "radix-attention", "enable_prefix_caching", "the same as --enable-prefix-caching")
+    add("--enable-force-include-usage", action="store_true", help="end every stream with its usage")
+    add("--enable-tokenizer-info-endpoint", action="store_true", help="serve /tokenizer_info")
+    add("--enable-server-dev-mode", action="store_true", help="serve /abort_requests")
+    _add_pair(group, "jump-forward", "enable_jump_forward", "has no effect")
+    add("--language-model-only", action=argparse.BooleanOptionalAction, help="has no effect")
+    add("--enable-auto-tool-choice", action="store_true", help="has no effect")
+    add("--trust-remote-code", action="store_true", help="has no effect")
+    for name in _PARSERS:
+        add(flag_of(name), type=str.lower, metavar="NAME", help="only none in this version")
+    for name in _NOT_BUILT:
+        add(flag_of(name), metavar="VALUE", help="not supported in this version")
+
+
+def _add_pair(group: argparse._ArgumentGroup, name: str, destination: str, meaning: str) -> None:
+    group.add_argument(f"--enable-{name}", dest=destination, action="store_const", const=True, help=meaning)
+    group.add_argument(f"--disable-{name}", dest=destination, action="store_const", const=False)
+
+
+def translate_vllm_flags(args: argparse.Namespace) -> None:
+    for name in (*_NOT_BUILT, *_PARSERS):
+        if getattr(args, name) not in (None, "", "none"):
+            raise InvalidInputError(name, "is not supported in this version; leave it out")
+    for name, notice in _WITHOUT_EFFECT.items():
+        if getattr(args, name):
+            report(f"{flag_of(name)} {notice}")
+    if args.scheduling_policy == "lpm":
+        report("--scheduling-policy lpm has no effect: requests start in order, and share prefixes all the same")
+    block_size = validation.integer("block_size", args.block_size or 32, 1, 2**16)
+    if args.num_blocks:  # it outranks a size in bytes
+        args.kv_cache_tokens = validation.integer("num_blocks", args.num_blocks, 1, 2**24) * block_size
+        args.kv_cache_memory_bytes = None
+    elif args.block_size:
+        report("--block-size has no effect without --num-blocks")
+
+
+def settings(args: argparse.Namespace) -> Settings:
+    derived = {
+        "api_keys": _api_keys(args),
+        "enable_priority": args.scheduling_policy == "priority",
+        "log_requests": args.log_prompts is not False,
+    }
+    if args.log_outputs and args.log_prompts is False:
+        raise InvalidInputError("enable_log_outputs", "needs requests to be logged; drop --disable-log-requests")
+    return Settings(**flags.given(args, Settings) | derived)
+
+
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    keys = list(args.api_key or ())
+    if args.api_key_file is not None:
+        try:
+            text = Path(args.api_key_file).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise InvalidInputError("api_key_file", f"must name a UTF-8 text file ({error})") from None
+        if not text.strip():
+            raise InvalidInputError("api_key_file", "names an empty file; put the key on its first line")
+        keys.append(text.strip().splitlines()[0].strip())
+    if not keys and "TOKENMILL_API_KEY" in os.environ:
+        keys.append(os.environ["TOKENMILL_API_KEY"])
+    return keys
+
+
+def names(text: str) -> list[str]:
+    """Separated by commas, or as a JSON list."""
+    listed = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    return [word for name in listed if (word := str(name).strip().rstrip("/"))]

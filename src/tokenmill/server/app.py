@@ -1,0 +1,74 @@
+"""The table of routes, and the ASGI application that serves it."""
+
+from collections.abc import Iterator
+
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from tokenmill.server import operations, tokens
+from tokenmill.server.endpoint import Endpoint, Route
+from tokenmill.server.errors import HttpError
+from tokenmill.server.openai.chat import create_chat_completion
+from tokenmill.server.openai.completions import create_completion
+from tokenmill.server.openai.fields import ChatFields, CompletionFields
+from tokenmill.server.openai.models import get_model, list_models
+from tokenmill.server.openapi import describe_api
+from tokenmill.server.pages import page_routes
+from tokenmill.server.reply import Json, json_response
+from tokenmill.server.service import Call, Service
+from tokenmill.server.settings import Settings
+
+
+def create_app(service: Service) -> ASGIApp:
+    settings = service.settings
+    routes = list(_routes(settings))
+    description = describe_api(routes)
+
+    async def get_description(call: Call) -> Json:
+        return description
+
+    routes += [Route("GET", "/openapi.json", get_description, needs_key=False), *page_routes()]
+    app = Starlette(
+        routes=[routing.Route(route.path, Endpoint(service, route), methods=[route.method]) for route in routes],
+        exception_handlers={HTTPException: _no_route},
+    )
+    if not settings.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app, settings.allowed_origins, settings.allowed_methods, settings.allowed_headers, settings.allow_credentials
+    )
+
+
+def _routes(settings: Settings) -> Iterator[Route]:
+    for prefix in ("/v1", "/v3"):
+        listed = prefix == "/v1"
+        yield Route("POST", f"{prefix}/chat/completions", create_chat_completion, ChatFields, is_listed=listed)
+        yield Route("POST", f"{prefix}/completions", create_completion, CompletionFields, is_listed=listed)
+        yield Route("GET", f"{prefix}/models", list_models, is_listed=listed)
+        yield Route("GET", f"{prefix}/models/{{model:path}}", get_model, is_listed=listed)
+    yield Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeFields)
+    yield Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeFields)
+    yield Route("GET", "/health", operations.health, needs_key=False)
+    yield Route("GET", "/ping", operations.health, needs_key=False, is_listed=False)
+    yield Route("POST", "/ping", operations.health, needs_key=False, is_listed=False)
+    yield Route("GET", "/version", operations.get_version)
+    yield Route("GET", "/server_info", operations.server_info)
+    yield Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache)
+    if settings.enable_metrics:
+        yield Route("GET", "/metrics", operations.metrics, needs_key=False)
+    if settings.enable_tokenizer_info_endpoint:
+        yield Route("GET", "/tokenizer_info", tokens.tokenizer_info)
+    if settings.enable_server_dev_mode:
+        yield Route("POST", "/abort_requests", operations.abort_requests, operations.AbortFields)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    problem = f"{request.method} {request.scope['path'][:200]} is not a route; /docs lists them"
+    body = HttpError(error.status_code, problem, "unknown_route").body()
+    return json_response(body, error.status_code, error.headers)

@@ -1,0 +1,90 @@
+"""The way that every request takes: key, body, handler, reply and log."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.server.body import Fields, read_body
+from tokenmill.server.errors import HttpError, as_http_error
+from tokenmill.server.reply import Events, Json, Reply, race
+from tokenmill.server.service import Call, Service
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_LEFT = 499  # as nginx logs it
+
+
+@dataclass(frozen=True)
+class Route:
+    """The handler takes the call and, if the route has `fields`, those. Its docstring goes on the API page."""
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Response | Json | Events]]
+    fields: type[Fields] | None = None
+    needs_key: bool = True
+    is_listed: bool = True
+
+
+class Endpoint:
+    """A plain ASGI application: middleware that wraps `receive` would hide a client's leaving."""
+
+    def __init__(self, service: Service, route: Route) -> None:
+        self._service = service
+        self._route = route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call(self._service, Request(scope, receive))
+        reply = Reply(send, self._service.settings.ping_interval)
+        try:
+            with call:
+                await race(self._serve(call, reply), call.await_interruption())
+        except ClientDisconnect:
+            reply.status = _CLIENT_LEFT
+        except Exception as error:
+            await reply.fail(as_http_error(error))
+        self._record(call, reply.status)
+
+    async def _serve(self, call: Call, reply: Reply) -> None:
+        route, settings = self._route, self._service.settings
+        if route.needs_key and settings.api_keys:
+            self._check_key(call.request)
+        content = b""
+        if route.fields:
+            call.reserve(1)  # before the body, so that the queue's limit bounds their memory too
+            content = await read_body(call.request, settings)
+        await race(self._answer(call, content, reply), _await_disconnect(call.request))
+
+    async def _answer(self, call: Call, content: bytes, reply: Reply) -> None:
+        fields = self._route.fields
+        arguments: list[Any] = [await asyncio.to_thread(fields.parse, content)] if fields else []
+        await reply.answer(await self._route.handler(call, *arguments))
+
+    def _check_key(self, request: Request) -> None:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        offered = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        keys = [key.encode() for key in self._service.settings.api_keys]
+        if not any(hmac.compare_digest(text.strip().encode("latin-1"), key) for text in offered for key in keys):
+            problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            raise HttpError(401, problem, "invalid_api_key", headers={"www-authenticate": "Bearer"})
+
+    def _record(self, call: Call, status: int | None) -> None:
+        route, service = self._route, self._service
+        service.metrics.responses.labels(route.path, str(status)).inc()
+        level = logging.INFO if service.settings.log_requests and route.fields else logging.DEBUG
+        seconds = time.monotonic() - call.started
+        logger.log(level, "%s %s %s secs=%.3f%s", route.method, route.path, status, seconds, call.describe_work())
+
+
+async def _await_disconnect(request: Request) -> NoReturn:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect

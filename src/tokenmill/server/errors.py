@@ -1,0 +1,41 @@
+"""Every failure, as a status and OpenAI's error object."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+@dataclass(eq=False)
+class HttpError(Exception):
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_http_error(error: Exception) -> HttpError:
+    match error:
+        case HttpError():
+            return error
+        case InvalidInputError():
+            name = "prompt" if error.field == "prompt_token_ids" else error.field
+            code = "context_length_exceeded" if isinstance(error, ContextLengthError) else "invalid_value"
+            return HttpError(400, f"{name} {error.problem}", code, name)
+        case GenerationError():
+            logger.error("generation failed: %s", error)
+            return HttpError(500, str(error), "generation_failed")
+    logger.error("a request failed with %r; --verbose shows where", error)
+    logger.debug("the request's failure", exc_info=error)
+    return HttpError(500, "the server failed; its log has the cause", "internal_error")

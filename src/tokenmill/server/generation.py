@@ -1,0 +1,118 @@
+"""The choices of one HTTP request as they grow, whatever its dialect."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Self
+
+from tokenmill.api.calls import Prepared
+from tokenmill.api.submission import AsyncSubmission
+from tokenmill.engine.outputs import Delta
+from tokenmill.errors import InvalidInputError
+from tokenmill.server.served_model import ServedModel
+from tokenmill.server.service import Call
+
+
+@dataclass
+class Usage:
+    """Each prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Yields deltas whose indexes count through all the prompts' choices. The work ends with the call."""
+
+    def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], *, streamed: bool) -> None:
+        settings = call.service.settings
+        self.prepared = prepared
+        self.n = prepared[0].request.params.n
+        self.usage = Usage(sum(len(request.prompt_token_ids) for _, request in prepared))
+        self._call = call
+        self._name = model.names[0]
+        self._place_of = {request.id: place for place, (_, request) in enumerate(prepared)}
+        self._last_token_time: dict[int, float] = {}
+        self._logged_output = ""
+        # Even a whole answer is built from a stream, so that the times between its tokens are known.
+        backlog = settings.max_backlog if streamed else None
+        self._deltas = call.enter_context(AsyncSubmission(model.loaded.engine, prepared, backlog))
+        call.describe_work = self._describe
+
+    @classmethod
+    async def start(
+        cls,
+        call: Call,
+        model: ServedModel,
+        prepare: Callable[[], Iterable[Prepared]],
+        *,
+        streamed: bool,
+        priority: int,
+    ) -> Self:
+        """`prepare` renders and tokenizes, so it runs off the event loop."""
+        if priority and not call.service.settings.enable_priority:
+            raise InvalidInputError("priority", "needs a server with --scheduling-policy priority; leave it out")
+        made = await asyncio.to_thread(lambda: list(prepare()))
+        prepared = [Prepared(text, replace(request, streamed=True, priority=priority)) for text, request in made]
+        return cls(call, model, prepared, streamed=streamed)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        delta = await anext(self._deltas)
+        delta.index += self._place_of[delta.request_id] * self.n
+        self._count(delta)
+        return delta
+
+    async def whole_choices(self) -> list[Delta]:
+        """One delta for each choice, in order."""
+        pieces: list[list[Delta]] = [[] for _ in range(len(self.prepared) * self.n)]
+        async for delta in self:
+            pieces[delta.index].append(delta)
+        return [_join(deltas) for deltas in pieces]
+
+    def _count(self, delta: Delta) -> None:
+        metrics, name, now = self._call.service.metrics, self._name, time.monotonic()
+        if (last := self._last_token_time.get(delta.index)) is not None:
+            metrics.between_tokens.labels(name).observe(now - last)
+        else:
+            metrics.first_token.labels(name).observe(now - self._call.started)
+            if delta.index % self.n == 0:
+                self.usage.cached_tokens += delta.num_cached_tokens
+                metrics.prompt_tokens.labels(name).inc(delta.num_prompt_tokens)
+                metrics.cache_queries.labels(name).inc(delta.num_prompt_tokens)
+                metrics.cache_hits.labels(name).inc(delta.num_cached_tokens)
+        self._last_token_time[delta.index] = now
+        self.usage.completion_tokens += len(delta.token_ids)
+        metrics.generation_tokens.labels(name).inc(len(delta.token_ids))
+        if delta.finish_reason:
+            metrics.finished.labels(name, delta.finish_reason).inc()
+            metrics.whole_answer.labels(name).observe(now - self._call.started)
+        if delta.index == 0 and len(self._logged_output) < self._call.service.settings.max_log_len:
+            self._logged_output += delta.text
+
+    def _describe(self) -> str:
+        settings, usage = self._call.service.settings, self.usage
+        text, request = self.prepared[0]
+        words = f" id={self._call.id} model={self._name} prompt_tokens={usage.prompt_tokens}"
+        words += f" cached_tokens={usage.cached_tokens} completion_tokens={usage.completion_tokens}"
+        if settings.log_prompts:
+            words += f" prompt={(text or request.prompt_token_ids)[: settings.max_log_len]!r}"
+        if settings.log_outputs:
+            words += f" output={self._logged_output[: settings.max_log_len]!r}"
+        return words
+
+
+def _join(deltas: Sequence[Delta]) -> Delta:
+    first, last = deltas[0], deltas[-1]
+    return replace(
+        last,
+        text="".join(delta.text for delta in deltas),
+        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
+        logprobs=None if first.logprobs is None else [row for delta in deltas for row in delta.logprobs or ()],
+        prompt_logprobs=first.prompt_logprobs,
+    )

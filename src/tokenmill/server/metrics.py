@@ -1,0 +1,65 @@
+"""Prometheus metrics. Those that vLLM has go by its names, so that its dashboards work."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenmill.server.served_model import ServedModel
+
+_MODEL = ["model_name"]
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+
+
+class Metrics:
+    def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
+        registry = self._registry = CollectorRegistry()
+        registry.register(_EngineCollector(models))
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, [*_MODEL, *labels], registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, _MODEL, registry=registry, buckets=_SECONDS)
+
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Tokens in prompts.")
+        self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens sought in the prefix cache.")
+        self.cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.finished = counter("vllm:request_success", "Choices that ended, by reason.", "finished_reason")
+        self.first_token = seconds("vllm:time_to_first_token_seconds", "From a request to a choice's first token.")
+        self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between a choice's tokens.")
+        self.whole_answer = seconds("vllm:e2e_request_latency_seconds", "From a request to a choice's end.")
+        self.responses = Counter("tokenmill:http_responses", "HTTP responses.", ["route", "status"], registry=registry)
+        for model in models():  # a rate needs a zero to start from
+            for metric in (self.prompt_tokens, self.generation_tokens, self.cache_queries, self.cache_hits):
+                metric.labels(model.names[0])
+            for histogram in (self.first_token, self.between_tokens, self.whole_answer):
+                histogram.labels(model.names[0])
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        running = GaugeMetricFamily("vllm:num_requests_running", "Sequences in the batch.", labels=_MODEL)
+        waiting = GaugeMetricFamily("vllm:num_requests_waiting", "Sequences in the queue.", labels=_MODEL)
+        usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "The KV cache's share in use, 0 to 1.", labels=_MODEL)
+        tokens = GaugeMetricFamily("tokenmill:kv_cache_tokens", "The KV cache, by state.", labels=[*_MODEL, "state"])
+        preemptions = CounterMetricFamily("vllm:num_preemptions", "Sequences sent back to the queue.", labels=_MODEL)
+        for model in self._models():
+            name, stats = model.names[0], model.loaded.engine.stats()
+            running.add_metric([name], stats.num_running)
+            waiting.add_metric([name], stats.num_waiting)
+            usage.add_metric([name], stats.kv_tokens_held / stats.kv_tokens)
+            tokens.add_metric([name, "held"], stats.kv_tokens_held)
+            tokens.add_metric([name, "cached"], stats.kv_tokens_cached)
+            tokens.add_metric([name, "free"], stats.kv_tokens - stats.kv_tokens_held - stats.kv_tokens_cached)
+            preemptions.add_metric([name], stats.num_preemptions)
+        yield from (running, waiting, usage, tokens, preemptions)

@@ -1,0 +1,63 @@
+"""POST /v1/chat/completions"""
+
+from collections.abc import Iterator
+
+from starlette.responses import Response
+
+from tokenmill.api.calls import Prepared
+from tokenmill.engine.outputs import Delta
+from tokenmill.errors import InvalidInputError
+from tokenmill.server.generation import Generation
+from tokenmill.server.openai.envelope import Envelope
+from tokenmill.server.openai.fields import ChatFields, check_logprobs
+from tokenmill.server.openai.logprobs import LogprobWriter
+from tokenmill.server.reply import Events, Json
+from tokenmill.server.service import Call
+
+
+async def create_chat_completion(call: Call, fields: ChatFields) -> Response | Events:
+    """Answer a conversation through the model's chat template."""
+    model, settings = call.service.find_model(fields.model), call.service.settings
+    check_logprobs("top_logprobs", fields.top_logprobs, settings)
+    if fields.top_logprobs and not fields.logprobs:
+        raise InvalidInputError("top_logprobs", "needs logprobs to be true")
+    call.reserve(fields.n)
+
+    def prepare() -> Iterator[Prepared]:
+        max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)
+        logprobs = fields.top_logprobs if fields.logprobs else None
+        params = fields.sampling_params(settings, max_tokens=max_tokens, logprobs=logprobs)
+        variables = fields.template_variables(model.template_variables)
+        yield model.loaded.prepare_chat(
+            fields.messages, params, variables, add_special_tokens=fields.add_special_tokens
+        )
+
+    generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
+    envelope = Envelope(call, model, fields, generation)
+    writer = _ChoiceWriter(fields, envelope, LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids))
+    if fields.stream:
+        return await envelope.answer("chatcmpl-", "chat.completion.chunk", writer.chunks)
+    return await envelope.answer("chatcmpl-", "chat.completion", writer.message)
+
+
+class _ChoiceWriter:
+    def __init__(self, fields: ChatFields, envelope: Envelope, logprobs: LogprobWriter) -> None:
+        self._alternatives = fields.top_logprobs
+        self._envelope = envelope
+        self._logprobs = logprobs
+        self._started: set[int] = set()
+
+    def message(self, delta: Delta) -> Iterator[Json]:
+        yield {"message": {"role": "assistant", "content": delta.text}} | self._rest(delta, is_first=True)
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        if is_first := delta.index not in self._started:
+            self._started.add(delta.index)
+            opening = {"role": "assistant", "content": ""}
+            yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
+        yield {"delta": {"content": delta.text}} | self._rest(delta, is_first=is_first)
+
+    def _rest(self, delta: Delta, *, is_first: bool) -> Json:
+        rows = delta.logprobs
+        logprobs = None if rows is None else self._logprobs.for_chat(delta.token_ids, rows, self._alternatives)
+        return {"logprobs": logprobs} | self._envelope.ending(delta, is_first=is_first)

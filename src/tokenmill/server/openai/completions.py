@@ -1,0 +1,117 @@
+"""POST /v1/completions"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from starlette.responses import Response
+
+from tokenmill.api.calls import Prepared
+from tokenmill.engine.outputs import Delta, PositionLogprobs
+from tokenmill.errors import InvalidInputError
+from tokenmill.server.generation import Generation
+from tokenmill.server.openai.envelope import Envelope
+from tokenmill.server.openai.fields import CompletionFields, check_logprobs
+from tokenmill.server.openai.logprobs import LogprobWriter
+from tokenmill.server.reply import Events, Json
+from tokenmill.server.service import Call
+from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.infill import infill_prompt
+from tokenmill.text.tokenizer import Tokenizer
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+async def create_completion(call: Call, fields: CompletionFields) -> Response | Events:
+    """Continue a prompt as it stands, or score it."""
+    model, settings = call.service.find_model(fields.model), call.service.settings
+    tokenizer = model.loaded.tokenizer
+    check_logprobs("logprobs", fields.logprobs, settings)
+    if fields.suffix and fields.echo:
+        raise InvalidInputError("suffix", "cannot be used with echo; leave one out")
+    call.reserve(len(fields.prompts()) * fields.n)
+
+    def prepare() -> Iterator[Prepared]:
+        scored = {fields.prompt_logprobs, fields.logprobs if fields.echo else None}
+        alternatives = max((count for count in scored if count is not None), default=None)
+        max_tokens = model.max_tokens(fields.token_limits, _DEFAULT_MAX_TOKENS, fields.min_tokens)
+        params = fields.sampling_params(settings, max_tokens=max_tokens, prompt_logprobs=alternatives)
+        for prompt in fields.prompts():
+            given = _engine_prompt(prompt, fields.suffix, tokenizer)
+            text, request = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
+            if text is None and fields.echo:
+                text = tokenizer.decode(request.prompt_token_ids)
+            yield Prepared(text, request)
+
+    generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
+    envelope = Envelope(call, model, fields, generation)
+    return await envelope.answer("cmpl-", "text_completion", _ChoiceWriter(fields, generation, envelope, tokenizer))
+
+
+def _engine_prompt(prompt: object, suffix: str, tokenizer: Tokenizer) -> object:
+    if isinstance(prompt, str):
+        return infill_prompt(tokenizer, prompt, suffix) if suffix else prompt
+    if suffix:
+        raise InvalidInputError("suffix", "needs a prompt that is text, not token ids")
+    return {"prompt_token_ids": prompt}
+
+
+class _Offsets:
+    """Where each token starts in a text."""
+
+    def __init__(self, tokenizer: Tokenizer, start: int, *, skip_special_tokens: bool) -> None:
+        self.end = start
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens)
+
+    def advance(self, tokens: Iterable[int]) -> list[int]:
+        starts = []
+        for token in tokens:
+            starts.append(self.end)
+            self.end += len(self._detokenizer.push(token))
+        return starts
+
+
+class _ChoiceWriter:
+    def __init__(
+        self, fields: CompletionFields, generation: Generation, envelope: Envelope, tokenizer: Tokenizer
+    ) -> None:
+        self._fields = fields
+        self._generation = generation
+        self._envelope = envelope
+        self._tokenizer = tokenizer
+        self._logprobs = LogprobWriter(tokenizer, fields.return_tokens_as_token_ids)
+        self._offsets: dict[int, _Offsets] = {}  # by choice
+        self._scores: dict[int, list[PositionLogprobs | None]] = {}  # by prompt
+        self._held: dict[int, list[Delta]] = defaultdict(list)
+
+    def __call__(self, delta: Delta) -> Iterator[Json]:
+        """Only a prompt's first choice scores it, so the others wait for that to echo the scores too."""
+        place = delta.index // self._generation.n
+        if delta.prompt_logprobs:
+            self._scores[place] = delta.prompt_logprobs
+        if self._fields.echo and self._fields.logprobs is not None and place not in self._scores:
+            self._held[place].append(delta)
+        else:
+            yield from (self._write(ready, place) for ready in [delta, *self._held.pop(place, ())])
+
+    def _write(self, delta: Delta, place: int) -> Json:
+        is_first = delta.index not in self._offsets
+        prompt, request = self._generation.prepared[place]
+        echo = (prompt or "") if is_first and self._fields.echo else ""
+        if is_first:
+            skips = self._fields.skip_special_tokens
+            self._offsets[delta.index] = _Offsets(self._tokenizer, len(echo), skip_special_tokens=skips)
+        logprobs = None
+        if delta.logprobs is not None:
+            tokens, offsets = delta.token_ids, self._offsets[delta.index].advance(delta.token_ids)
+            rows: list[PositionLogprobs | None] = list(delta.logprobs)
+            if is_first and self._fields.echo:
+                tokens, rows = request.prompt_token_ids + tokens, self._scores[place] + rows
+                offsets = self._prompt_offsets(request.prompt_token_ids, echo) + offsets
+            logprobs = self._logprobs.for_completion(tokens, rows, offsets)
+        return {"text": echo + delta.text, "logprobs": logprobs} | self._envelope.ending(delta, is_first=is_first)
+
+    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
+        offsets = _Offsets(self._tokenizer, 0, skip_special_tokens=False)
+        starts = offsets.advance(tokens)
+        added = max(offsets.end - len(text), 0)  # a BOS or a leading space that the text does not have
+        return [max(start - added, 0) for start in starts]

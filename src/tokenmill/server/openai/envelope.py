@@ -1,0 +1,71 @@
+"""What completions and chat completions have around their choices."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from starlette.responses import Response
+
+from tokenmill.engine.outputs import Delta
+from tokenmill.server.generation import Generation, Usage
+from tokenmill.server.openai.fields import GenerationFields
+from tokenmill.server.openai.logprobs import by_token_id
+from tokenmill.server.reply import Events, Json, json_response
+from tokenmill.server.served_model import ServedModel
+from tokenmill.server.service import Call
+
+# The entries of `choices` that a delta makes. A whole answer is one delta for each choice.
+WriteChoices = Callable[[Delta], Iterable[Json]]
+
+
+class Envelope:
+    def __init__(self, call: Call, model: ServedModel, fields: GenerationFields, generation: Generation) -> None:
+        self._call = call
+        self._fields = fields
+        self._generation = generation
+        self._model_name = fields.model or model.names[0]
+
+    async def answer(self, id_prefix: str, kind: str, write: WriteChoices) -> Response | Events:
+        head = {"id": id_prefix + self._call.id, "object": kind, "created": int(time.time()), "model": self._model_name}
+        if self._fields.stream:
+            return self._stream(head, write)
+        deltas = await self._generation.whole_choices()
+
+        def encode() -> Response:
+            choices = [choice for delta in deltas for choice in write(delta)]
+            return json_response(head | {"choices": choices, "usage": _usage(self._generation.usage)})
+
+        return await asyncio.to_thread(encode)  # with logprobs it may run to megabytes
+
+    def ending(self, delta: Delta, *, is_first: bool) -> Json:
+        """The fields that a choice has on both routes."""
+        entry: Json = {"index": delta.index, "finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
+        if self._fields.return_token_ids:
+            entry["token_ids"] = delta.token_ids
+            if is_first:
+                request = self._generation.prepared[delta.index // self._generation.n].request
+                entry["prompt_token_ids"] = request.prompt_token_ids
+        if self._fields.prompt_logprobs is not None and delta.prompt_logprobs:
+            entry["prompt_logprobs"] = by_token_id(delta.prompt_logprobs)
+        return entry
+
+    async def _stream(self, head: Json, write: WriteChoices) -> Events:
+        options, usage = self._fields.stream_options, self._generation.usage
+        with_usage = options.include_usage or self._call.service.settings.enable_force_include_usage
+        async for delta in self._generation:
+            for choice in write(delta):
+                chunk = head | {"choices": [choice]}
+                if with_usage or options.continuous_usage_stats:
+                    chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None
+                yield chunk
+        if with_usage:
+            yield head | {"choices": [], "usage": _usage(usage)}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,22 @@
+"""GET /v1/models"""
+
+from tokenmill.server.reply import Json
+from tokenmill.server.served_model import ServedModel
+from tokenmill.server.service import Call
+
+
+async def list_models(call: Call) -> Json:
+    """The models that are served, each with its context length."""
+    return {"object": "list", "data": [_card(model, name) for model in call.service.models for name in model.names]}
+
+
+async def get_model(call: Call) -> Json:
+    """One model, by name."""
+    name = call.request.path_params["model"]
+    model = call.service.find_model(name)
+    return _card(model, name or model.names[0])
+
+
+def _card(model: ServedModel, name: str) -> Json:
+    context = model.loaded.engine.limits.max_model_len
+    return {"id": name, "object": "model", "created": model.created, "owned_by": "tokenmill", "max_model_len": context}

@@ -1,0 +1,65 @@
+"""The routes for those who run the server."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import Field
+from starlette.responses import Response
+
+from tokenmill.server.body import Fields
+from tokenmill.server.errors import HttpError
+from tokenmill.server.reply import Json
+from tokenmill.server.service import Call
+
+_PATHS = ("tokenizer_config", "chat_template", "download_dir")
+
+
+class AbortFields(Fields):
+    request_ids: list[str] = Field([], fail_fast=True, description="The ids of responses. None aborts all.")
+
+
+async def health(call: Call) -> Json:
+    """200 while every model can answer, and 503 when an engine has stalled or keeps failing."""
+    for model in call.service.models:
+        if fault := await model.find_fault(call.service.settings.stall_timeout):
+            raise HttpError(503, fault, "unhealthy")
+    return {"status": "ok"}
+
+
+async def get_version(call: Call) -> Json:
+    """The version of tokenmill."""
+    return {"version": version("tokenmill")}
+
+
+async def metrics(call: Call) -> Response:
+    """Prometheus metrics."""
+    return Response(call.service.metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
+
+
+async def server_info(call: Call) -> Json:
+    """Each model's limits, and the options that it was loaded with, apart from paths."""
+
+    def describe(values: Json) -> Json:
+        return {name: value for name, value in values.items() if name not in _PATHS and value is not None}
+
+    return {
+        model.names[0]: describe(asdict(model.loaded.options) | asdict(model.loaded.engine.limits))
+        for model in call.service.models
+    }
+
+
+async def reset_prefix_cache(call: Call) -> Json:
+    """Forget every cached prefix. Requests in progress go on."""
+    for model in call.service.models:
+        model.loaded.engine.reset_prefix_cache()
+    return {"success": True}
+
+
+async def abort_requests(call: Call, fields: AbortFields) -> Json:
+    """End requests in progress with an error."""
+    ids = {name.rpartition("-")[2] for name in fields.request_ids}
+    chosen = [other for other in call.service.calls if other is not call and (not ids or other.id in ids)]
+    for other in chosen:
+        other.interrupt(HttpError(503, "the request was aborted through /abort_requests", "aborted"))
+    return {"aborted": len(chosen)}

@@ -1,0 +1,33 @@
+"""The chat page and the API page, which are plain files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from starlette.responses import Response
+
+from tokenmill.server.endpoint import Route
+from tokenmill.server.service import Call
+
+_PATH_OF_PAGE = {"index.html": "/", "docs.html": "/docs"}
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    # Even if model output did become markup, it could neither run nor fetch anything.
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+def page_routes() -> Iterator[Route]:
+    """They need no key: they hold nothing secret, and the chat page is where the key is typed."""
+    return (_route(file) for file in (Path(__file__).parent / "page").iterdir() if file.suffix in _MEDIA_TYPES)
+
+
+def _route(file: Path) -> Route:
+    content = file.read_bytes()
+
+    async def send_file(call: Call) -> Response:
+        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+
+    return Route("GET", _PATH_OF_PAGE.get(file.name, f"/page/{file.name}"), send_file, needs_key=False, is_listed=False)

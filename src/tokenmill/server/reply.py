@@ -1,0 +1,95 @@
+"""Writes an answer: whole, or as server-sent events."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Coroutine, Mapping
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+from starlette.responses import Response
+from starlette.types import Message, Send
+
+from tokenmill.server.errors import HttpError
+
+Json = dict[str, Any]
+Events = AsyncGenerator[Json, None]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run until one ends, and end as it does. The others are cancelled."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+class Reply:
+    """A stream's status waits for its first event or ping, so that an early failure gets its own."""
+
+    def __init__(self, send: Send, ping_interval: float) -> None:
+        self.status: int | None = None
+        self._send = send
+        self._ping_interval = ping_interval
+        self._is_streaming = False
+        self._last_write = time.monotonic()
+        self._writing = asyncio.Lock()
+
+    async def answer(self, answer: Response | Json | Events) -> None:
+        if isinstance(answer, AsyncGenerator):
+            await race(self._forward(answer), self._keep_alive())
+            await self._write(b"data: [DONE]\n\n", last=True)
+            return
+        response = answer if isinstance(answer, Response) else json_response(answer)
+        await self._start(response.status_code, response.raw_headers)
+        await self._send({"type": "http.response.body", "body": response.body})
+
+    async def fail(self, error: HttpError) -> None:
+        if self._is_streaming:
+            self.status = error.status
+            await self._write(b"data: %s\n\ndata: [DONE]\n\n" % _encode(error.body()), last=True)
+        elif self.status is None:
+            await self.answer(json_response(error.body(), error.status, error.headers))
+
+    async def _forward(self, events: Events) -> None:
+        async with aclosing(events):
+            async for event in events:
+                await self._write(b"data: %s\n\n" % _encode(event))
+
+    async def _keep_alive(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._last_write + self._ping_interval - time.monotonic())
+            if time.monotonic() - self._last_write >= self._ping_interval:
+                await self._write(b": ping\n\n")
+
+    async def _write(self, data: bytes, *, last: bool = False) -> None:
+        async with self._writing:
+            if not self._is_streaming:
+                await self._start(200, _STREAM_HEADERS)
+                self._is_streaming = True
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+            self._last_write = time.monotonic()
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        start: Message = {"type": "http.response.start", "status": status, "headers": list(headers)}
+        await self._send(start)
+        self.status = status
+
+
+def _encode(body: Json) -> bytes:
+    # ASCII, since some clients also split lines at U+2028 and U+0085.
+    return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()

@@ -1,0 +1,53 @@
+"""A loaded model, with the names and the limits that the server gives it."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.api.submission import AsyncSubmission
+from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.api.loaded_model import LoadedModel
+
+_PROBE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    loaded: "LoadedModel"
+    names: Sequence[str]  # the first is the one in metrics
+    max_tokens_limit: int | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def max_tokens(self, asked: Mapping[str, int | None], default: int | None, min_tokens: int) -> int | None:
+        """`asked` has the request's fields that bound the answer. Each one that is given holds."""
+        limit = self.max_tokens_limit
+        given = {name: count for name, count in asked.items() if count is not None}
+        for name, count in {**given, "min_tokens": min_tokens}.items():
+            if limit is not None and count > limit:
+                raise InvalidInputError(name, f"is {count}, and this server's limit is {limit}; lower it")
+        if given:
+            return min(given.values())
+        bounds = [count for count in (default, self.loaded.sampling_defaults.get("max_tokens"), limit) if count]
+        return max(min(bounds), min_tokens) if bounds else None
+
+    async def find_fault(self, stall_timeout: float) -> str | None:
+        """Why the model cannot answer, if it cannot."""
+        stats = self.loaded.engine.stats()
+        if stats.step_seconds > stall_timeout:
+            return f"the engine has made no progress for {stats.step_seconds:.0f} s"
+        if not stats.last_step_failed:
+            return None
+        # A token of our own tells a lasting fault from a passing one, even after a balancer has stopped all traffic.
+        probe = self.loaded.prepare_prompt({"prompt_token_ids": [0]}, SamplingParams(max_tokens=0))
+        try:
+            with AsyncSubmission(self.loaded.engine, [probe]) as submission:
+                await asyncio.wait_for(anext(submission), _PROBE_SECONDS)
+        except (GenerationError, TimeoutError):
+            return "the engine's steps are failing; the log has the cause"
+        return None

@@ -1,0 +1,73 @@
+"""What all requests share, and what each one holds while it lasts."""
+
+import asyncio
+import reprlib
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NoReturn
+
+from starlette.requests import Request
+
+from tokenmill.server.errors import HttpError
+from tokenmill.server.metrics import Metrics
+from tokenmill.server.served_model import ServedModel
+from tokenmill.server.settings import Settings
+
+
+class Service:
+    def __init__(self, models: Sequence[ServedModel], settings: Settings) -> None:
+        self.models = models
+        self.settings = settings
+        self.metrics = Metrics(lambda: self.models)
+        self.calls: set[Call] = set()
+        self.pending_seqs = 0
+
+    def find_model(self, name: str | None) -> ServedModel:
+        """A server with one model needs no name."""
+        for model in self.models:
+            if name in model.names or (not name and len(self.models) == 1):
+                return model
+        served = ", ".join(model.names[0] for model in self.models)
+        raise HttpError(404, f"model {reprlib.repr(name)} is not served here; use {served}", "model_not_found", "model")
+
+
+class Call(ExitStack):
+    """One HTTP request. Whatever it enters is let go when it ends, however it ends."""
+
+    def __init__(self, service: Service, request: Request) -> None:
+        super().__init__()
+        self.service = service
+        self.request = request
+        self.id = uuid.uuid4().hex
+        self.started = time.monotonic()
+        self.describe_work: Callable[[], str] = str  # for the log
+        self._seqs = 0
+        self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
+
+    def reserve(self, seqs: int) -> None:
+        """Hold this many places in the queue, in all."""
+        service, limit = self.service, self.service.settings.max_pending_seqs
+        if seqs > limit:
+            problem = f"the prompts times n come to {seqs}, and the limit is {limit}; split the request"
+            raise HttpError(400, problem, "invalid_value", "n")
+        if service.pending_seqs - self._seqs + seqs > limit:
+            problem = f"the queue of {limit} sequences is full; retry, or raise --max-pending-seqs"
+            raise HttpError(429, problem, "queue_full", headers={"retry-after": "1"})
+        if not self._seqs:
+            service.calls.add(self)
+            self.callback(self._leave)
+        service.pending_seqs += seqs - self._seqs
+        self._seqs = seqs
+
+    def interrupt(self, reason: HttpError) -> None:
+        if not self._interruption.done():
+            self._interruption.set_result(reason)
+
+    async def await_interruption(self) -> NoReturn:
+        raise await self._interruption
+
+    def _leave(self) -> None:
+        self.service.calls.remove(self)
+        self.service.pending_seqs -= self._seqs

@@ -1,0 +1,57 @@
+"""How the server listens, whom it admits, and what it limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+from tokenmill.sampling_params import MAX_LOGPROBS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None  # if given, each client must show a certificate that these signed
+
+    max_request_bytes: int = 32 * 2**20
+    max_pending_seqs: int = 4096  # running or waiting
+    max_backlog: int = 16384  # tokens of one stream that its client has not read
+    max_logprobs: int = 20
+    upload_timeout: float = 60  # of silence in the middle of a body
+    ping_interval: float = 5
+    stall_timeout: float = 300
+    shutdown_timeout: float = 30
+
+    enable_metrics: bool = True
+    enable_force_include_usage: bool = False
+    enable_tokenizer_info_endpoint: bool = False
+    enable_server_dev_mode: bool = False
+    enable_priority: bool = False
+    log_requests: bool = True
+    log_prompts: bool = False
+    log_outputs: bool = False
+    max_log_len: int = 256
+
+    def __post_init__(self) -> None:
+        validation.integer("port", self.port, 0, 65535)
+        validation.integer("max_request_bytes", self.max_request_bytes, 1, 2**40)
+        validation.integer("max_pending_seqs", self.max_pending_seqs, 1)
+        validation.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)
+        validation.integer("max_log_len", self.max_log_len, 0)
+        validation.number("ping_interval", self.ping_interval, 0.01, 3600)
+        validation.number("stall_timeout", self.stall_timeout, 0.01, 10**6)
+        validation.number("shutdown_timeout", self.shutdown_timeout, 0, 10**6)
+        if not all(key and key == key.strip() and key.isprintable() for key in self.api_keys):
+            raise InvalidInputError("api_key", "must not be empty, nor start or end with a space")
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise InvalidInputError("ssl_certfile", "is needed for TLS; name the server's certificate")
+        if self.allow_credentials and not self.allowed_origins:
+            raise InvalidInputError("allow_credentials", "applies to other origins; name them with --allowed-origins")

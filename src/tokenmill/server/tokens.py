@@ -1,0 +1,71 @@
+"""Text to tokens and back, in vLLM's shapes."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import Field, SkipValidation
+from starlette.responses import Response
+
+from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+from tokenmill.server.body import Fields
+from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
+from tokenmill.server.reply import Json, json_response
+from tokenmill.server.service import Call
+
+_MAX_TOKENS = 2**20  # or the context, if that is longer
+
+
+class TokenizeFields(TemplateFields):
+    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"tools": ([],), "chat_template": ()}
+
+    model: ModelName = None
+    prompt: str | None = Field(None, examples=["Hello"], description="The text, unless messages are given.")
+    messages: SkipValidation[list[Message] | None] = Field(None, description="Rendered by the chat template first.")
+    add_special_tokens: bool | None = Field(None, description="On for a prompt, and off for messages.")
+    return_token_strs: bool = Field(False, description="Add each token's text.")
+
+
+class DetokenizeFields(Fields):
+    model: ModelName = None
+    tokens: SkipValidation[list[int]] = Field(description="Token ids.")
+
+
+async def tokenize(call: Call, fields: TokenizeFields) -> Response:
+    """The token ids of a prompt or a conversation."""
+    model = call.service.find_model(fields.model)
+    loaded, is_prompt = model.loaded, fields.prompt is not None
+    if is_prompt == (fields.messages is not None):
+        raise InvalidInputError("prompt", "or messages must be given, but not both")
+
+    def work() -> Response:
+        context, text = loaded.engine.limits.max_model_len, fields.prompt
+        if text is None:
+            text = loaded.render_chat(fields.messages, fields.template_variables(model.template_variables))
+        special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
+        ids = loaded.encode("prompt" if is_prompt else "messages", text, special, max(context, _MAX_TOKENS))
+        spell = loaded.tokenizer.token_bytes
+        texts = [spell(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None
+        return json_response({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})
+
+    return await asyncio.to_thread(work)
+
+
+async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
+    """The text of token ids, special tokens included."""
+    loaded = call.service.find_model(fields.model).loaded
+
+    def work() -> Response:
+        limits = loaded.engine.limits
+        ids = validation.token_ids("tokens", fields.tokens, limits.vocab_size)
+        if len(ids) > (most := max(limits.max_model_len, _MAX_TOKENS)):
+            raise InvalidInputError("tokens", f"has {len(ids)} ids, and the limit is {most}; split it")
+        return json_response({"prompt": loaded.tokenizer.decode(ids)})
+
+    return await asyncio.to_thread(work)
+
+
+async def tokenizer_info(call: Call) -> Json:
+    """The tokenizer's settings, with its chat template."""
+    return dict(call.service.find_model(call.request.query_params.get("model")).loaded.tokenizer_config.values)

@@ -1,9 +1,11 @@
 import os
+import resource
 import signal
 import socket
 import ssl
 import subprocess
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx2
@@ -96,6 +98,7 @@ def test_tls_with_a_client_certificate_and_a_key_from_the_environment(tiny, log,
         (["--api-key-file", "absent"], 1, "--api-key-file"),
         (["--ssl-certfile", "absent"], 1, "--ssl-certfile"),
         (["--ssl-keyfile", "absent"], 1, "--ssl-certfile"),
+        (["--allowed-methods", "GET"], 1, "--allowed-methods"),
         (["--kv-transfer-config", "{}"], 1, "--kv-transfer-config"),
         (["--chat-template", "{% if %}"], 1, "--chat-template"),
         (["--chat-template", "absent.jinja"], 1, "absent.jinja is missing"),
@@ -106,6 +109,19 @@ def test_a_bad_flag_stops_the_start(tiny, flags, code, named):
     done = tokenmill("serve", tiny, "--port", "0", *flags)
     assert done.returncode == code
     assert named in done.stderr
+
+
+def test_a_low_limit_on_open_files_does_not_cap_connections(tiny, log):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+        try:
+            _, url = stack.enter_context(serve_command(log, tiny))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", httpx2.URL(url).port)))
+        assert httpx2.get(f"{url}/health", trust_env=False, timeout=30).status_code == 200
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(tiny):

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import assert_settles
 from tests.support.serving import answer, pieces, refusal, text_of
-from tokenmill.server.body import MAX_DEPTH
+from tokenmill.server import tokens
+from tokenmill.server.body import MAX_CONTAINERS, MAX_DEPTH
 from tokenmill.server.openai.fields import ChatFields, CompletionFields
 
 BAD_FIELDS = [
@@ -97,6 +98,37 @@ def test_a_bom_is_fine_and_nesting_has_a_limit(scripted_server):
     assert str(MAX_DEPTH) in refusal(post(MAX_DEPTH))["message"]
 
 
+def test_lists_and_objects_have_a_limit_that_text_does_not_count_towards(scripted_server):
+    server = scripted_server("Yes")
+    text = ["\\", '"[{' * MAX_CONTAINERS, '\\"', "[" * MAX_CONTAINERS]
+    assert text_of(server.complete("Hi", metadata=text + [{}] * (MAX_CONTAINERS - 2))) == "Yes"
+    error = refusal(server.complete("Hi", metadata=text + [[]] * (MAX_CONTAINERS - 1)))
+    assert str(MAX_CONTAINERS) in error["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop_token_ids": [7] * 10_000},
+        {"logit_bias": dict.fromkeys(map(str, range(10_000)), 1)},
+        {"prompt": [[7] * 500] * 4, "echo": True, "logprobs": 20},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_small_request_cannot_multiply_into_gigabytes(smol_server, fields):
+    asked = {"prompt": "Hi", "max_tokens": 0} | fields
+    assert refusal(smol_server.complete(**asked, n=128))["param"] == next(iter(fields))
+    if "prompt" not in fields:
+        assert answer(smol_server.complete(**asked))["choices"]
+
+
+def test_tokenize_keeps_to_its_limit_on_dense_text(scripted_server, monkeypatch):
+    monkeypatch.setattr(tokens, "_MAX_TOKENS", 1000)
+    http = scripted_server("Yes").http
+    assert answer(http.post("/tokenize", json={"prompt": "1" * 1000}))["count"] == 1000
+    assert refusal(http.post("/tokenize", json={"prompt": "1" * 1001}))["param"] == "prompt"
+
+
 def test_a_body_that_is_too_large_or_never_ends(scripted_server):
     server = scripted_server("Yes", max_request_bytes=1000, upload_timeout=0.05)
     content = json.dumps({"prompt": "a" * 1000}).encode()
@@ -153,6 +185,25 @@ def test_other_origins_are_admitted_by_name(scripted_server):
     assert preflight(scripted_server("Yes"), page) is None
     error = server.http.post("/v1/completions", headers={"origin": page}, json={})
     assert (error.status_code, error.headers["access-control-allow-origin"]) == (400, page)
+
+
+def test_another_origin_cannot_get_round_the_preflight(scripted_server):
+    def post(origin, site, path="/v1/completions"):
+        headers = {"origin": origin, "sec-fetch-site": site, "content-type": "text/plain"}
+        return server.http.post(path, content=b'{"prompt": "Hi"}', headers=headers)
+
+    server = scripted_server("Yes", allowed_origins=["http://localhost:3000"])
+    for path in ("/v1/completions", "/reset_prefix_cache"):
+        for site in ("cross-site", "same-site"):
+            assert refusal(post("http://localhost:1", site, path), 403)["code"] == "origin_not_allowed"
+    assert text_of(post("http://localhost:3000", "cross-site")) == text_of(post(server.url, "same-origin")) == "Yes"
+    assert server.http.get("/", headers={"sec-fetch-site": "cross-site"}).status_code == 200  # a link to the page
+
+
+def test_allowed_methods_may_be_in_lower_case(scripted_server):
+    server = scripted_server("Yes", allowed_origins=["*"], allowed_methods=["post"])
+    headers = {"origin": "http://localhost:3000", "access-control-request-method": "POST"}
+    assert server.http.options("/v1/completions", headers=headers).status_code == 200
 
 
 def test_any_value_in_any_field_gets_200_or_400(scripted_server):

@@ -1,7 +1,10 @@
 """Faults, clients that leave or stall, and more work than there is room for."""
 
+import gc
+import json
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -11,6 +14,8 @@ from tests.support import checkpoints
 from tests.support.scripted import assert_settles, wait_until
 from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
+from tokenmill.server import served_model
+from tokenmill.server.openai.logprobs import LogprobWriter
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
@@ -58,6 +63,28 @@ def test_a_lasting_fault_fails_health_until_it_is_gone(scripted_server):
     assert server.http.get("/health").status_code == 200
 
 
+def test_health_holds_when_its_token_waits_behind_sound_steps(scripted_server, monkeypatch):
+    def before_step(number):
+        if number == 1:
+            wait_until(lambda: not engine._commands.empty())
+            raise RuntimeError("the device is on fire")
+        if number == 2:
+            wait_until(lambda: not engine._commands.empty())
+        if number == 3:
+            assert answered.wait(60)
+
+    monkeypatch.setattr(served_model, "_PROBE_SECONDS", 1)
+    server, answered = scripted_server([5], options={"max_num_seqs": 1}), threading.Event()
+    engine, server.backend.before_step = server.llm._model.engine, before_step
+    with server.send_only("/v1/completions", {"prompt": "Hi"}):
+        wait_until(lambda: server.backend.steps)
+        with server.send_only("/v1/completions", {"prompt": "Hi"}):
+            wait_until(lambda: len(server.backend.steps) == 2)
+            health = server.http.get("/health")
+            answered.set()
+    assert answer(health) == {"status": "ok"}
+
+
 def test_health_fails_while_the_engine_makes_no_progress(scripted_server):
     server = scripted_server("Yes", stall_timeout=0.05)
     gate = Gate(server.backend, 1)
@@ -100,6 +127,49 @@ def test_a_reader_that_stalls_loses_its_stream_and_holds_no_work(scripted_server
         assert answer(server.complete("Hi", max_tokens=1))["choices"]
         with connection.makefile("rb") as lines:
             assert b"tokens behind" in next(line for line in lines if line.startswith(b'data: {"error"'))
+
+
+def test_a_reader_that_stalls_gives_up_its_places_in_the_queue(scripted_server):
+    server = scripted_server([5], max_pending_seqs=128, max_backlog=10**6, ping_interval=0.05, reader_timeout=0.05)
+    asked = {"prompt": [7] * 100, "n": 128, "stream": True, "logprobs": 0} | ENDLESS
+    with server.send_only("/v1/completions", asked) as connection:
+        wait_until(lambda: server.backend.steps)
+        wait_until(lambda: not server.service.pending_seqs)
+        assert answer(server.complete("Hi", max_tokens=1))["choices"]
+        with connection.makefile("rb") as lines:
+            assert b'"timeout"' in next(line for line in lines if line.startswith(b'data: {"error"'))
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [({"prompt": "word " * 400_000}, 400), ({"prompt": [[7] * 500] * 500, "max_tokens": 0}, 200)],
+    ids=["refused", "answered"],
+)
+def test_a_request_leaves_nothing_large_for_the_cycle_collector(scripted_server, fields, status):
+    server, content = scripted_server([5]), json.dumps(fields).encode()
+    answer(server.complete("Hi"))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert server.http.post("/v1/completions", content=content).status_code == status
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 1_000_000)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompts_scores_are_written_off_the_event_loop(smol_server, monkeypatch, stream):
+    def watched(self, tokens, *rest):
+        if len(tokens) > 1:
+            threads.append(threading.current_thread())
+        return write(self, tokens, *rest)
+
+    write, threads = LogprobWriter.for_completion, []
+    monkeypatch.setattr(LogprobWriter, "for_completion", watched)
+    assert smol_server.complete([7] * 8, n=2, max_tokens=2, echo=True, logprobs=1, stream=stream).status_code == 200
+    assert len(threads) == 2
+    assert smol_server._thread not in threads
 
 
 def test_a_full_queue_gives_429(scripted_server):
@@ -178,8 +248,8 @@ def test_stopping_lets_requests_finish_until_the_timeout(scripted_server, is_pat
         assert events(response)[-1]["error"]["code"] == "shutting_down"
 
 
-def test_an_operator_can_abort_a_request(scripted_server):
-    server = scripted_server([5], enable_server_dev_mode=True)
+def test_an_operator_can_abort_a_request_that_fills_the_queue(scripted_server):
+    server = scripted_server([5], enable_server_dev_mode=True, max_pending_seqs=1)
     gate = Gate(server.backend, 2)
     stream = server.sdk.completions.create(model=NAME, prompt="Hi", stream=True)
     assert answer(server.http.post("/abort_requests", json={"request_ids": ["cmpl-other"]})) == {"aborted": 0}

@@ -4,9 +4,10 @@ import argparse
 import asyncio
 import ipaddress
 import logging
+import resource
 import signal
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -32,6 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         if args.max_tokens_limit is not None:
             validation.integer("max_tokens_limit", args.max_tokens_limit, 1)
         listener = Listener(settings)
+    _raise_open_file_limit()
     report(f"loading model from {args.model}")
     with doing("model load"):
         loaded = load(args.model, flags.options(args))
@@ -46,6 +48,13 @@ async def _serve(listener: Listener, service: Service) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop, listener.stop)
     await listener.serve(service)
+
+
+def _raise_open_file_limit() -> None:
+    """Each connection is a file, and the usual soft limit of 1,024 is below what the queue admits."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _names(args: argparse.Namespace) -> list[str]:

@@ -39,9 +39,8 @@ def create_app(service: Service) -> ASGIApp:
     )
     if not settings.allowed_origins:
         return app
-    return CORSMiddleware(
-        app, settings.allowed_origins, settings.allowed_methods, settings.allowed_headers, settings.allow_credentials
-    )
+    methods = [method.upper() for method in settings.allowed_methods]
+    return CORSMiddleware(app, settings.allowed_origins, methods, settings.allowed_headers, settings.allow_credentials)
 
 
 def _routes(settings: Settings) -> Iterator[Route]:
@@ -64,7 +63,7 @@ def _routes(settings: Settings) -> Iterator[Route]:
     if settings.enable_tokenizer_info_endpoint:
         yield Route("GET", "/tokenizer_info", tokens.tokenizer_info)
     if settings.enable_server_dev_mode:
-        yield Route("POST", "/abort_requests", operations.abort_requests, operations.AbortFields)
+        yield Route("POST", "/abort_requests", operations.abort_requests, operations.AbortFields, is_queued=False)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

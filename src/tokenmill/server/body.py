@@ -20,7 +20,9 @@ from tokenmill.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 MAX_DEPTH = 128
+MAX_CONTAINERS = 2**17
 _MAX_FIELDS = 256
+_NOT_QUOTE_OR_OPENING = bytes(set(range(256)) - set(b'"[{'))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -93,6 +95,8 @@ def _report_once(name: str) -> None:
 
 
 def _parse_json(content: bytes) -> dict[str, Any]:
+    if _count_containers(content) > MAX_CONTAINERS:
+        raise HttpError(400, f"the body has over {MAX_CONTAINERS} lists and objects; split it", "invalid_json")
     try:
         values = _mend(json.loads(content or b"{}", parse_constant=_refuse_constant), MAX_DEPTH)
     except RecursionError:
@@ -102,6 +106,12 @@ def _parse_json(content: bytes) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise HttpError(400, "the body must be a JSON object", "invalid_json")
     return values
+
+
+def _count_containers(content: bytes) -> int:
+    """Before parsing, which holds the GIL and turns each pair of brackets into some hundred bytes."""
+    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_QUOTE_OR_OPENING)
+    return sum(map(len, marks.replace(b'""', b"").split(b'"')[::2]))
 
 
 def _refuse_constant(name: str) -> NoReturn:

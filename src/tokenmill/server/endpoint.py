@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -32,6 +33,7 @@ class Route:
     fields: type[Fields] | None = None
     needs_key: bool = True
     is_listed: bool = True
+    is_queued: bool = True  # with a body, it takes a place in the queue
 
 
 class Endpoint:
@@ -43,23 +45,31 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._service, Request(scope, receive))
-        reply = Reply(send, self._service.settings.ping_interval)
+        reply = Reply(send, self._service.settings)
         try:
             with call:
                 await race(self._serve(call, reply), call.await_interruption())
-        except ClientDisconnect:
-            reply.status = _CLIENT_LEFT
         except Exception as error:
-            await reply.fail(as_http_error(error))
+            failure = None if isinstance(error, ClientDisconnect) else as_http_error(error)
+            # Its frames hold the body and refer back to it, and the cycle collector may be long in coming.
+            traceback.clear_frames(error.__traceback__)
+            if failure:
+                await reply.fail(failure)
+            else:
+                reply.status = _CLIENT_LEFT
         self._record(call, reply.status)
+        call.describe_work = str  # the same goes for the prompts
 
     async def _serve(self, call: Call, reply: Reply) -> None:
         route, settings = self._route, self._service.settings
         if route.needs_key and settings.api_keys:
             self._check_key(call.request)
+        if route.method == "POST":
+            self._check_origin(call.request)
         content = b""
         if route.fields:
-            call.reserve(1)  # before the body, so that the queue's limit bounds their memory too
+            if route.is_queued:
+                call.reserve(1)  # before the body, so that the queue's limit bounds their memory too
             content = await read_body(call.request, settings)
         await race(self._answer(call, content, reply), _await_disconnect(call.request))
 
@@ -75,6 +85,15 @@ class Endpoint:
         if not any(hmac.compare_digest(text.strip().encode("latin-1"), key) for text in offered for key in keys):
             problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise HttpError(401, problem, "invalid_api_key", headers={"www-authenticate": "Bearer"})
+
+    def _check_origin(self, request: Request) -> None:
+        """A browser asks first before it posts JSON to another origin, but not before a form or plain text."""
+        headers = request.headers
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        has_asked = headers.get("content-type", "").lower().startswith("application/json")
+        is_admitted = {"*", headers.get("origin")}.intersection(self._service.settings.allowed_origins)
+        if is_foreign and not has_asked and not is_admitted:
+            raise HttpError(403, "the page's origin is not admitted; add it to --allowed-origins", "origin_not_allowed")
 
     def _record(self, call: Call, status: int | None) -> None:
         route, service = self._route, self._service

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Self
@@ -68,12 +68,12 @@ class Generation:
         self._count(delta)
         return delta
 
-    async def whole_choices(self) -> list[Delta]:
-        """One delta for each choice, in order."""
+    async def whole_choices(self) -> Iterator[Delta]:
+        """One delta for each choice, in order. Each is joined as it is taken, which need not be on the event loop."""
         pieces: list[list[Delta]] = [[] for _ in range(len(self.prepared) * self.n)]
         async for delta in self:
             pieces[delta.index].append(delta)
-        return [_join(deltas) for deltas in pieces]
+        return map(_join, pieces)
 
     def _count(self, delta: Delta) -> None:
         metrics, name, now = self._call.service.metrics, self._name, time.monotonic()

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Send
 
 from tokenmill.server.errors import HttpError
+from tokenmill.server.settings import Settings
 
 Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
@@ -23,7 +24,7 @@ _STREAM_HEADERS = [
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(body), status, headers, "application/json")
+    return Response(encode_json(body), status, headers, "application/json")
 
 
 async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
@@ -41,10 +42,11 @@ async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
 class Reply:
     """A stream's status waits for its first event or ping, so that an early failure gets its own."""
 
-    def __init__(self, send: Send, ping_interval: float) -> None:
+    def __init__(self, send: Send, settings: Settings) -> None:
         self.status: int | None = None
         self._send = send
-        self._ping_interval = ping_interval
+        self._ping_interval = settings.ping_interval
+        self._reader_timeout = settings.reader_timeout
         self._is_streaming = False
         self._last_write = time.monotonic()
         self._writing = asyncio.Lock()
@@ -52,7 +54,7 @@ class Reply:
     async def answer(self, answer: Response | Json | Events) -> None:
         if isinstance(answer, AsyncGenerator):
             await race(self._forward(answer), self._keep_alive())
-            await self._write(b"data: [DONE]\n\n", last=True)
+            await self._write_in_time(b"data: [DONE]\n\n", last=True)
             return
         response = answer if isinstance(answer, Response) else json_response(answer)
         await self._start(response.status_code, response.raw_headers)
@@ -61,20 +63,29 @@ class Reply:
     async def fail(self, error: HttpError) -> None:
         if self._is_streaming:
             self.status = error.status
-            await self._write(b"data: %s\n\ndata: [DONE]\n\n" % _encode(error.body()), last=True)
+            await self._write(b"data: %s\n\ndata: [DONE]\n\n" % encode_json(error.body()), last=True)
         elif self.status is None:
             await self.answer(json_response(error.body(), error.status, error.headers))
 
     async def _forward(self, events: Events) -> None:
         async with aclosing(events):
             async for event in events:
-                await self._write(b"data: %s\n\n" % _encode(event))
+                await self._write(b"data: %s\n\n" % encode_json(event))
 
     async def _keep_alive(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._last_write + self._ping_interval - time.monotonic())
             if time.monotonic() - self._last_write >= self._ping_interval:
-                await self._write(b": ping\n\n")
+                await self._write_in_time(b": ping\n\n")
+
+    async def _write_in_time(self, data: bytes, *, last: bool = False) -> None:
+        """Or a client that has stopped reading would keep its places in the queue. Pings stand in for events."""
+        try:
+            async with asyncio.timeout(self._reader_timeout):
+                await self._write(data, last=last)
+        except TimeoutError:
+            problem = f"the stream was not read for {self._reader_timeout:g} s; read it sooner"
+            raise HttpError(408, problem, "timeout") from None
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         async with self._writing:
@@ -90,6 +101,6 @@ class Reply:
         self.status = status
 
 
-def _encode(body: Json) -> bytes:
+def encode_json(body: Json) -> bytes:
     # ASCII, since some clients also split lines at U+2028 and U+0085.
     return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()

@@ -49,5 +49,6 @@ class ServedModel:
             with AsyncSubmission(self.loaded.engine, [probe]) as submission:
                 await asyncio.wait_for(anext(submission), _PROBE_SECONDS)
         except (GenerationError, TimeoutError):
-            return "the engine's steps are failing; the log has the cause"
+            if self.loaded.engine.stats().last_step_failed:  # if not, it only waited behind steps that succeed
+                return "the engine's steps are failing; the log has the cause"
         return None

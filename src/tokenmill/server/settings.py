@@ -26,6 +26,7 @@ class Settings:
     max_backlog: int = 16384  # tokens of one stream that its client has not read
     max_logprobs: int = 20
     upload_timeout: float = 60  # of silence in the middle of a body
+    reader_timeout: float = 60  # for which a stream's client reads nothing
     ping_interval: float = 5
     stall_timeout: float = 300
     shutdown_timeout: float = 30
@@ -53,5 +54,6 @@ class Settings:
             raise InvalidInputError("api_key", "must not be empty, nor start or end with a space")
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise InvalidInputError("ssl_certfile", "is needed for TLS; name the server's certificate")
-        if self.allow_credentials and not self.allowed_origins:
-            raise InvalidInputError("allow_credentials", "applies to other origins; name them with --allowed-origins")
+        for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+            if not self.allowed_origins and getattr(self, name) != getattr(Settings, name):
+                raise InvalidInputError(name, "applies to other origins; name them with --allowed-origins")

@@ -8,7 +8,7 @@ from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
 from tokenmill import validation
-from tokenmill.errors import InvalidInputError
+from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.server.body import Fields
 from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
@@ -44,7 +44,9 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         if text is None:
             text = loaded.render_chat(fields.messages, fields.template_variables(model.template_variables))
         special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
-        ids = loaded.encode("prompt" if is_prompt else "messages", text, special, max(context, _MAX_TOKENS))
+        field, most = "prompt" if is_prompt else "messages", max(context, _MAX_TOKENS)
+        if len(ids := loaded.encode(field, text, special, most)) > most:
+            raise ContextLengthError(field, f"came to {len(ids)} tokens, and the limit is {most}; split it")
         spell = loaded.tokenizer.token_bytes
         texts = [spell(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})

@@ -22,6 +22,7 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidInputError("top_logprobs", "needs logprobs to be true")
     call.reserve(fields.n)
+    fields.check_copies(fields.n)
 
     def prepare() -> Iterator[Prepared]:
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)

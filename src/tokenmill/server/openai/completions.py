@@ -19,6 +19,7 @@ from tokenmill.text.infill import infill_prompt
 from tokenmill.text.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
+_MAX_PROMPT_ENTRIES = 2**22
 
 
 async def create_completion(call: Call, fields: CompletionFields) -> Response | Events:
@@ -28,16 +29,22 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     check_logprobs("logprobs", fields.logprobs, settings)
     if fields.suffix and fields.echo:
         raise InvalidInputError("suffix", "cannot be used with echo; leave one out")
-    call.reserve(len(fields.prompts()) * fields.n)
+    seqs = len(fields.prompts()) * fields.n
+    call.reserve(seqs)
+    fields.check_copies(seqs)
 
     def prepare() -> Iterator[Prepared]:
         scored = {fields.prompt_logprobs, fields.logprobs if fields.echo else None}
         alternatives = max((count for count in scored if count is not None), default=None)
         max_tokens = model.max_tokens(fields.token_limits, _DEFAULT_MAX_TOKENS, fields.min_tokens)
         params = fields.sampling_params(settings, max_tokens=max_tokens, prompt_logprobs=alternatives)
+        entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
             given = _engine_prompt(prompt, fields.suffix, tokenizer)
             text, request = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
+            if (entries := entries + len(request.prompt_token_ids) * per_token) > _MAX_PROMPT_ENTRIES:
+                problem = f"would come back as over {_MAX_PROMPT_ENTRIES} tokens and logprobs"
+                raise InvalidInputError("prompt", f"{problem}; split the request, or lower n or logprobs")
             if text is None and fields.echo:
                 text = tokenizer.decode(request.prompt_token_ids)
             yield Prepared(text, request)
@@ -45,6 +52,14 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
     envelope = Envelope(call, model, fields, generation)
     return await envelope.answer("cmpl-", "text_completion", _ChoiceWriter(fields, generation, envelope, tokenizer))
+
+
+def _entries_per_prompt_token(fields: CompletionFields, alternatives: int | None) -> int:
+    """In the answer. Repeating a prompt for each choice costs the engine nothing, so nothing else holds it back."""
+    scores = 0 if alternatives is None else 1 + alternatives
+    if fields.echo:
+        return fields.n * max(scores, 1)
+    return scores + fields.n * fields.return_token_ids
 
 
 def _engine_prompt(prompt: object, suffix: str, tokenizer: Tokenizer) -> object:

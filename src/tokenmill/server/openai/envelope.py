@@ -10,12 +10,12 @@ from tokenmill.engine.outputs import Delta
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
 from tokenmill.server.openai.logprobs import by_token_id
-from tokenmill.server.reply import Events, Json, json_response
+from tokenmill.server.reply import Events, Json, encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
 # The entries of `choices` that a delta makes. A whole answer is one delta for each choice.
-WriteChoices = Callable[[Delta], Iterable[Json]]
+WriteChoices = Callable[[Delta], Iterable[Json]]  # a generator, so that its work is done where it is read
 
 
 class Envelope:
@@ -32,8 +32,11 @@ class Envelope:
         deltas = await self._generation.whole_choices()
 
         def encode() -> Response:
-            choices = [choice for delta in deltas for choice in write(delta)]
-            return json_response(head | {"choices": choices, "usage": _usage(self._generation.usage)})
+            """Choice by choice, since the encoder holds the GIL until it is done."""
+            choices = b",".join(encode_json(choice) for delta in deltas for choice in write(delta))
+            usage = encode_json(_usage(self._generation.usage))
+            body = b'%s,"choices":[%s],"usage":%s}' % (encode_json(head).removesuffix(b"}"), choices, usage)
+            return Response(body, media_type="application/json")
 
         return await asyncio.to_thread(encode)  # with logprobs it may run to megabytes
 
@@ -52,8 +55,14 @@ class Envelope:
     async def _stream(self, head: Json, write: WriteChoices) -> Events:
         options, usage = self._fields.stream_options, self._generation.usage
         with_usage = options.include_usage or self._call.service.settings.enable_force_include_usage
+        scores_prompts = self._generation.prepared[0].request.params.prompt_logprobs is not None
+        started: set[int] = set()
         async for delta in self._generation:
-            for choice in write(delta):
+            choices = write(delta)
+            if scores_prompts and delta.index not in started:  # it may have an entry for each of the prompt's tokens
+                started.add(delta.index)
+                choices = await asyncio.to_thread(list, choices)
+            for choice in choices:
                 chunk = head | {"choices": [choice]}
                 if with_usage or options.continuous_usage_stats:
                     chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None

@@ -1,6 +1,6 @@
 """The fields of OpenAI's requests, with vLLM's additions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar
 
@@ -11,6 +11,8 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import MAX_CHOICES, SamplingParams
 from tokenmill.server.body import Fields
 from tokenmill.server.settings import Settings
+
+_MAX_COPIED_IDS = 2**20
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 ModelName = Annotated[str | None, Field(description="A name from /v1/models. With one model it may be left out.")]
@@ -91,6 +93,13 @@ class GenerationFields(Fields):
     @property
     def token_limits(self) -> dict[str, int | None]:
         return {"max_tokens": self.max_tokens, "max_completion_tokens": self.max_completion_tokens}
+
+    def check_copies(self, seqs: int) -> None:
+        """Each sequence gets its own copy of these fields."""
+        for name in ("logit_bias", "stop_token_ids"):
+            if isinstance(ids := getattr(self, name), Sized) and len(ids) * seqs > _MAX_COPIED_IDS:
+                problem = f"has {len(ids)} ids for each of {seqs} choices, and the limit is {_MAX_COPIED_IDS} in all"
+                raise InvalidInputError(name, f"{problem}; split the request")
 
     def sampling_params(self, settings: Settings, **decided: int | None) -> SamplingParams:
         """`decided` has the fields whose meaning differs between routes."""

@@ -45,10 +45,10 @@ def make_text(tokenizer: Tokenizer, windows: int) -> str:
 def run_tokenmill(model: Path, windows: list[list[int]], **options: str) -> tuple[int, Iterator[Logprobs]]:
     backend = CpuBackend(build_model(open_checkpoint(model)), Options(threads=THREADS, **options))
     blocks = list(range(WINDOW // backend.footprint.block_size))
-    backend.load(len(blocks), WINDOW, WINDOW)
+    backend.load(len(blocks), 0, WINDOW, WINDOW)
 
     def score(ids: list[int]) -> Logprobs:
-        backend.forward([Chunk(ids[: SCORED.stop], 0, SCORED.stop - SCORED.start, blocks)])
+        backend.forward([Chunk(ids[: SCORED.stop], 0, SCORED.stop - SCORED.start, [blocks])])
         shifted = backend.logits() - backend.logits().max(1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
@@ -71,7 +71,7 @@ def run_llama_cpp(model: Path, windows: list[list[int]], text: str) -> tuple[int
     rows = data[ids_end:].view(np.uint16).reshape(len(windows), SCORED.stop - SCORED.start, -1)
     factors = rows[..., :4].copy().view(np.float32)
     logprobs = (codes[:, 4:] * own[:, :1] + own[:, 1:] for codes, own in zip(rows, factors, strict=True))
-    return sum(tensor.nbytes for tensor in read_gguf(model).tensors), logprobs
+    return sum(tensor.read(slice(None)).size for tensor in read_gguf(model).tensors), logprobs
 
 
 def main() -> None:

@@ -1,10 +1,13 @@
 // The Python module. Memory that Python lends is measured here before any view is made of it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "sampler.h"
 #include "tiers.h"
@@ -43,7 +46,9 @@ void bind_weights(nb::module_& module) {
       .value("q5_1", Format::q5_1)
       .value("q4_k", Format::q4_k)
       .value("q5_k", Format::q5_k)
-      .value("q6_k", Format::q6_k);
+      .value("q6_k", Format::q6_k)
+      .value("mxfp4", Format::mxfp4)
+      .value("fp4_16", Format::fp4_16);
 
   module.def("packed_bytes", [](Format format, int outputs, int inputs) {
     return shape_of(format, outputs, inputs).bytes();
@@ -86,39 +91,87 @@ void bind_weights(nb::module_& module) {
           "packed"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a, nb::keep_alive<1, 2>());
 }
 
-size_t kv_layer_bytes(KvType type, int heads, int head_dim) {
-  require(heads > 0 && heads <= 1 << 12 && head_dim > 0 && head_dim <= kMaxHeadDim,
-          "attention heads out of range");
-  return 2 * heads * kv_half_bytes(type, head_dim);
-}
-
-void bind_cache(nb::module_& module) {
+// A layer's shape is known first, so that the pool can be sized. It is then placed in the pool.
+void bind_caches(nb::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.attr("GROUP") = kGroup;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("MAX_TAPS") = kMaxTaps;
   nb::enum_<KvType>(module, "KvType")
       .value("f32", KvType::f32)
       .value("f16", KvType::f16)
       .value("u8", KvType::u8);
-  module.def("kv_layer_bytes", &kv_layer_bytes);
+
+  static constexpr auto places = [](const Bytes& pool, size_t stride, size_t offset, size_t bytes) {
+    require(offset < stride && bytes <= stride - offset && stride <= pool.size() &&
+                (reinterpret_cast<uintptr_t>(pool.data()) | stride | offset) % sizeof(float) == 0,
+            "the layer does not fit in its pool");
+    return int(std::min<size_t>(pool.size() / stride, INT32_MAX));
+  };
 
   nb::class_<KvLayer>(module, "KvLayer")
       .def(
           "__init__",
-          [](KvLayer* self, const Bytes& pool, size_t block_stride, size_t offset, KvType type,
-             int heads, int head_dim) {
-            require(offset < block_stride &&
-                        kv_layer_bytes(type, heads, head_dim) <= block_stride - offset,
-                    "the layer does not fit in a block");
-            const int blocks = int(std::min<size_t>(pool.size() / block_stride, INT32_MAX));
-            new (self) KvLayer{pool.data() + offset, block_stride, blocks, type, heads, head_dim};
+          [](KvLayer* self, KvType type, int heads, int head_dim, int window, int latent_dim) {
+            require(heads > 0 && heads <= 1 << 12 && head_dim > 0 && head_dim <= kMaxHeadDim &&
+                        window >= 0 && latent_dim >= 0 && latent_dim <= head_dim,
+                    "attention heads out of range");
+            new (self) KvLayer{nullptr, 0, 0, type, heads, head_dim, 0, window, latent_dim};
           },
-          "pool"_a.noconvert(), "block_stride"_a, "offset"_a, "type"_a, "heads"_a, "head_dim"_a,
-          nb::keep_alive<1, 2>());
+          "type"_a, "heads"_a, "head_dim"_a, "window"_a = 0, "latent_dim"_a = 0)
+      .def_prop_ro("nbytes", [](const KvLayer& self) { return self.heads * self.head_bytes(); })
+      .def(
+          "place",
+          [](KvLayer& self, const Bytes& pool, size_t stride, size_t offset, uint16_t table) {
+            self.blocks = places(pool, stride, offset, self.heads * self.head_bytes());
+            self.data = pool.data() + offset;
+            self.block_stride = stride;
+            self.table = table;
+          },
+          "pool"_a.noconvert(), "stride"_a, "offset"_a, "table"_a = 0, nb::keep_alive<1, 2>());
+
+  nb::class_<StateLayer>(module, "StateLayer")
+      .def("__init__",
+           [](StateLayer* self, int key_heads, int key_dim, int value_heads, int value_dim,
+              int taps, bool tiled) {
+             const auto [least, most] = std::minmax({key_heads, key_dim, value_heads, value_dim});
+             require(least > 0 && most <= 1 << 12 && value_heads % key_heads == 0 && taps > 0 &&
+                         taps <= kMaxTaps,
+                     "recurrent heads out of range");
+             new (self)
+                 StateLayer{nullptr, 0, 0, key_heads, key_dim, value_heads, value_dim, taps, tiled};
+           })
+      .def_prop_ro("nbytes", &StateLayer::bytes)
+      .def(
+          "place",
+          [](StateLayer& self, const Bytes& pool, size_t stride, size_t offset) {
+            self.slots = places(pool, stride, offset, self.bytes());
+            self.data = pool.data() + offset;
+            self.slot_stride = stride;
+          },
+          "pool"_a.noconvert(), "stride"_a, "offset"_a, nb::keep_alive<1, 2>());
+}
+
+void bind_descriptions(nb::module_& module) {
+  nb::enum_<Function>(module, "Function")
+      .value("silu", Function::silu)
+      .value("gelu_tanh", Function::gelu_tanh)
+      .value("gelu", Function::gelu)
+      .value("relu", Function::relu)
+      .value("sigmoid", Function::sigmoid)
+      .value("clamped_silu", Function::clamped_silu)
+      .value("soft_cap", Function::soft_cap)
+      .value("scale", Function::scale);
+  nb::class_<Activation>(module, "Activation").def(nb::init<Function, float, float>());
+  nb::class_<Weights>(module, "Weights")
+      .def(nb::init<Matrix, Program::Floats>(), nb::keep_alive<1, 2>());
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, bool, int, int, int, Program::Floats, Program::Floats>());
 }
 
 void bind_program(nb::module_& module) {
-  using Target = std::tuple<Matrix, Floats, TensorId>;
-  using ChunkFields = std::tuple<std::vector<int>, int, int, std::vector<int>>;
+  using Ids = std::vector<int>;
+  using ChunkFields = std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>>;
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
@@ -126,31 +179,43 @@ void bind_program(nb::module_& module) {
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
       .def(
           "linear",
-          [](Program& self, TensorId x, const std::vector<Target>& given) {
+          [](Program& self, TensorId x, const std::vector<std::pair<Weights, TensorId>>& given) {
             std::vector<Program::LinearTarget> targets;
-            for (const auto& [matrix, bias, out] : given)
-              targets.push_back({matrix, copy_of(bias), out});
+            for (const auto& [weights, out] : given) targets.push_back({weights, out});
             self.linear(x, std::move(targets));
           },
           nb::keep_alive<1, 3>())
-      .def("rms_norm", [](Program& self, TensorId x, const Floats& weight, float epsilon,
-                          TensorId out) { self.rms_norm(x, copy_of(weight), epsilon, out); })
+      .def("linear_by_head", &Program::linear_by_head, nb::keep_alive<1, 3>())
+      .def(
+          "experts",
+          [](Program& self, TensorId x, TensorId scores,
+             const std::vector<std::tuple<Weights, Weights, Weights>>& given, Routing routing,
+             Activation activation, TensorId room, TensorId out) {
+            std::vector<Expert> experts;
+            for (const auto& [gate, up, down] : given) experts.push_back({gate, up, down});
+            self.experts(x, scores, std::move(experts), std::move(routing), activation, room, out);
+          },
+          nb::keep_alive<1, 4>())
+      .def("normalize", &Program::normalize)
       .def("add", &Program::add)
-      .def("silu_gate", &Program::silu_gate)
-      .def("rotary_angles",
-           [](Program& self, const Floats& frequencies, float magnitude, TensorId out) {
-             self.rotary_angles(copy_of(frequencies), magnitude, out);
-           })
+      .def("activate", &Program::activate, "x"_a, "activation"_a, "times"_a.none(), "out"_a)
+      .def("columns", &Program::columns)
+      .def("join_heads", &Program::join_heads)
+      .def("rotary_angles", &Program::rotary_angles)
       .def("rotate", &Program::rotate)
       .def("store_kv", &Program::store_kv, nb::keep_alive<1, 4>())
       .def("attend", &Program::attend, nb::keep_alive<1, 3>())
+      .def("delta_rule", &Program::delta_rule, nb::keep_alive<1, 5>())
       .def("select_outputs", &Program::select_outputs)
       .def(
           "run",
           [](Program& self, std::vector<ChunkFields> given) {
             std::vector<Chunk> chunks;
-            for (auto& [tokens, first_position, outputs, blocks] : given) {
-              chunks.push_back({std::move(tokens), first_position, outputs, std::move(blocks)});
+            for (auto& [tokens, first_position, outputs, tables, states] : given) {
+              chunks.push_back({std::move(tokens), first_position, outputs, std::move(tables), {}});
+              for (const auto& [position, slot] : states) {
+                chunks.back().states.push_back({position, slot});
+              }
             }
             self.run(chunks);
           },
@@ -211,7 +276,8 @@ NB_MODULE(_native, module) {
       },
       ReleaseGil());
   bind_weights(module);
-  bind_cache(module);
+  bind_caches(module);
+  bind_descriptions(module);
   bind_program(module);
   bind_sampler(module);
 }

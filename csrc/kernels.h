@@ -3,13 +3,14 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "formats.h"
 #include "workspace.h"
 
 namespace tokenmill {
 
-// Activations. The stride is a multiple of kGroup, and what lies past `width` is undefined.
+// Activations. What lies past `width` is undefined, and a group's worth of it may be read.
 struct Rows {
   float* data;
   int count, width, stride;
@@ -31,7 +32,23 @@ struct Matrix {
 struct Projection {
   Matrix matrix;
   const float* bias;  // padded to whole panels, or null
-  Rows out;
+  Rows x, out;
+  const int* picks = nullptr;  // which row of x each row of out comes from, if not its own
+};
+
+// It covers each `width` values of a row by themselves. The vectors are padded to whole groups.
+struct Norm {
+  int width;
+  float epsilon;
+  bool centered;
+  const float *weight, *bias;  // the bias may be null
+};
+
+enum class Function { silu, gelu_tanh, gelu, relu, sigmoid, clamped_silu, soft_cap, scale };
+
+struct Activation {
+  Function function;
+  float factor, limit;
 };
 
 // One layer's part of the pool.
@@ -41,17 +58,62 @@ struct KvLayer {
   int blocks;
   KvType type;
   int heads, head_dim;
+  int table = 0;       // which of a chunk's block tables it follows
+  int window = 0;      // how many keys a query sees, its own included; 0 for all
+  int latent_dim = 0;  // in a latent cache, the values' size
 
-  size_t half_bytes() const { return kv_half_bytes(type, head_dim); }
-  uint8_t* keys(int block, int head) const {
-    return data + block * block_stride + 2 * head * half_bytes();
+  int value_dim() const { return latent_dim ? latent_dim : head_dim; }
+  int first_visible(int position) const {
+    return window && position >= window ? position - window + 1 : 0;
   }
+  size_t half_bytes() const { return kv_half_bytes(type, head_dim); }
+  size_t head_bytes() const { return (latent_dim ? 1 : 2) * half_bytes(); }
+  uint8_t* keys(int block, int head) const {
+    return data + block * block_stride + head * head_bytes();
+  }
+};
+
+struct Scoring {
+  float scale;
+  float cap;           // scores are squeezed within it, unless it is 0
+  const float* sinks;  // for each query head, a score with no value; or null
+};
+
+// One DeltaNet layer's part of the pool of states.
+struct StateLayer {
+  uint8_t* data;
+  size_t slot_stride;
+  int slots;
+  int key_heads, key_dim, value_heads, value_dim, taps;
+  bool tiled;  // value head h reads key head h % key_heads, not h / (value heads for each)
+
+  int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  int strips() const { return ceil_div(value_dim, kStrip); }
+  size_t history_floats() const { return size_t(taps - 1) * round_up(channels(), kGroup); }
+  size_t strip_floats() const { return size_t(key_dim) * kStrip; }
+  size_t bytes() const { return (history_floats() + value_heads * strips() * strip_floats()) * 4; }
+  float* history(int slot) const { return reinterpret_cast<float*>(data + slot * slot_stride); }
+  float* strip(int slot, int index) const {
+    return history(slot) + history_floats() + index * strip_floats();
+  }
+};
+
+struct DeltaWeights {
+  Rows convolution;                   // a row for each tap, the oldest first
+  const float *decay_rate, *dt_bias;  // for each value head
+};
+
+// The recurrent state after this many of a sequence's tokens is in this slot.
+struct StateMark {
+  int position, slot;
 };
 
 // Consecutive tokens of one sequence within a step.
 struct Span {
   int first_row, count, first_position;
-  const int* blocks;
+  const std::vector<int>* tables;
+  int source;  // the slot with the state before these tokens, or -1 at the sequence's start
+  std::span<const StateMark> saves;  // in order, and the last is at the span's end
 };
 
 struct Kernels {
@@ -60,16 +122,20 @@ struct Kernels {
   void (*pack)(Workspace&, const uint8_t* from, Format source, const float* importance,
                const Matrix& shape, uint8_t* to);
   void (*embed)(Workspace&, const Matrix& table, const int* tokens, Rows out);
-  // All the projections have the same format.
-  void (*linear)(Workspace&, Rows x, std::span<const Projection>);
-  void (*rms_norm)(Workspace&, Rows x, const float* weight, float epsilon, Rows out);
-  void (*add)(Workspace&, Rows a, Rows b, Rows out);
-  void (*silu_gate)(Workspace&, Rows gate, Rows up, Rows out);
+  // Neighbours with the same input share the work of preparing it.
+  void (*linear)(Workspace&, std::span<const Projection>);
+  void (*normalize)(Workspace&, Rows x, const Norm&, Rows out);
+  void (*add)(Workspace&, Rows a, Rows b, float b_scale, Rows out);
+  // The function of x, multiplied by `times` if there is one. An x of one column serves them all.
+  void (*activate)(Workspace&, Rows x, Activation, const Rows* times, Rows out);
   // A row of `angles` holds the cosines and then the sines.
   void (*rotate)(Workspace&, Rows x, Rows angles, int head_dim, Rows out);
   void (*store_kv)(Workspace&, Rows keys, Rows values, std::span<const Span>, const KvLayer&);
-  void (*attend)(Workspace&, Rows queries, std::span<const Span>, const KvLayer&, float scale,
+  void (*attend)(Workspace&, Rows queries, std::span<const Span>, const KvLayer&, Scoring,
                  Rows out);
+  // `mixed` is room for the convolution's output, and is as wide as `qkv`.
+  void (*delta_rule)(Workspace&, Rows qkv, Rows dt, Rows beta, std::span<const Span>,
+                     const StateLayer&, const DeltaWeights&, Rows mixed, Rows out);
   // NaN if any value is.
   float (*maximum)(const float* values, int count);
   // Writes exp((value - peak) * scale), padded to a multiple of kGroup, and returns the sum.

@@ -4,8 +4,10 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 
+#include "experts.h"
 #include "kernels.h"
 
 namespace tokenmill {
@@ -27,16 +29,20 @@ struct Device {
 struct Chunk {
   std::vector<int> tokens;
   int first_position, outputs;
-  std::vector<int> blocks;
+  std::vector<std::vector<int>> tables;  // a block behind every window is not looked at
+  // Where the recurrent state is at the first position, unless that is 0, and where to leave later
+  // ones. The last is at the chunk's end.
+  std::vector<StateMark> states;
 };
 
 class Program {
  public:
   using TensorId = size_t;
 
+  using Floats = std::vector<float>;
+
   struct LinearTarget {
-    Matrix matrix;
-    std::vector<float> bias;  // empty for none
+    Weights weights;
     TensorId out;
   };
 
@@ -45,15 +51,26 @@ class Program {
   // Makes a tensor with a row for each of the step's tokens, or for each of its outputs.
   TensorId tensor(int width, bool per_output);
 
-  void embed(const Matrix& table, TensorId out);
+  // Each of these appends an operation. Where one takes `room`, that tensor is only worked in.
+  void embed(const Matrix& table, bool by_position, TensorId out);
   void linear(TensorId x, std::vector<LinearTarget> targets);
-  void rms_norm(TensorId x, std::vector<float> weight, float epsilon, TensorId out);
-  void add(TensorId a, TensorId b, TensorId out);
-  void silu_gate(TensorId gate, TensorId up, TensorId out);
-  void rotary_angles(std::vector<float> frequencies, float magnitude, TensorId out);
+  void linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId room, TensorId out);
+  void experts(TensorId x, TensorId scores, std::vector<Expert> experts, Routing routing,
+               Activation activation, TensorId room, TensorId out);
+  void normalize(TensorId x, Floats weight, Floats bias, float epsilon, bool centered,
+                 TensorId out);
+  void add(TensorId a, TensorId b, float b_scale, TensorId out);
+  void activate(TensorId x, Activation activation, std::optional<TensorId> times, TensorId out);
+  void columns(TensorId x, int first, TensorId out);
+  void join_heads(TensorId a, TensorId b, int heads, TensorId out);
+  void rotary_angles(Floats frequencies, float magnitude, TensorId out);
   void rotate(TensorId x, TensorId angles, int head_dim, TensorId out);
   void store_kv(TensorId keys, TensorId values, const KvLayer& cache);
-  void attend(TensorId queries, const KvLayer& cache, float scale, TensorId out);
+  void attend(TensorId queries, const KvLayer& cache, float scale, float cap, Floats sinks,
+              TensorId out);
+  void delta_rule(TensorId qkv, TensorId dt, TensorId beta, const StateLayer& layer,
+                  Floats convolution, Floats decay_rate, Floats dt_bias, TensorId room,
+                  TensorId out);
   void select_outputs(TensorId x, TensorId out);
 
   // Runs one step. Throws if it is malformed, before anything is written, or if it is interrupted.
@@ -72,8 +89,12 @@ class Program {
     bool per_output;
   };
 
-  void require_shape(TensorId id, int width, bool per_output) const;
+  void require_shape(TensorId id, int64_t width, bool per_output) const;
   void require_alike(TensorId id, TensorId other) const;
+  void require_weights(Weights& weights, int outputs, int inputs) const;
+  void use_cache(const KvLayer& cache);
+  void check_tables(const Chunk& chunk) const;
+  void check_states(const Chunk& chunk) const;
   void load_step(const std::vector<Chunk>& chunks);
   // Appends an operation, which is skipped in a step where `out` has no rows.
   void record(TensorId out, std::function<void()> operation);
@@ -82,13 +103,15 @@ class Program {
   const Kernels& kernels_;
   Workspace& workspace_;
   const int max_tokens_;
-  int vocabulary_ = INT32_MAX, blocks_ = INT32_MAX;  // the bounds on a step's indexes
+  // The bounds on a step's indexes. Without a recurrent layer there are no slots.
+  int vocabulary_ = INT32_MAX, context_ = 1 << 30, blocks_ = INT32_MAX, slots_ = 0;
+  std::vector<int> reaches_;  // by table: the most keys that a layer looks back over
   std::vector<Tensor> tensors_;
   std::vector<std::pair<TensorId, std::function<void()>>> operations_;
   std::atomic<bool> interrupted_{false};
 
   std::vector<int> tokens_, positions_, output_rows_;
-  std::vector<Span> spans_;
+  std::vector<Span> spans_, output_spans_;
 };
 
 }  // namespace tokenmill

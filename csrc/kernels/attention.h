@@ -16,13 +16,13 @@ constexpr int kMostRowsToSplit = 16;  // bounds the memory for partial results
 struct Bundle {
   const Span* span;
   int head, first, rows;  // `first` counts the span's rows: token * heads per group + head in group
-  int stretches;
+  int first_stretch, stretches;
   size_t first_partial;  // where its stretches are tasks of their own
 };
 
 struct AttentionTask {
   int bundle;
-  int stretch;  // -1 for all of them
+  int stretch;  // counted from the bundle's first; -1 for all of them
 };
 
 INLINE void merge(Partial& into, Partial& next, int head_dim) {
@@ -39,13 +39,13 @@ INLINE void merge(Partial& into, Partial& next, int head_dim) {
 template <KvType T>
 class Attention {
  public:
-  Attention(Rows queries, const KvLayer& cache, float scale, Rows out)
+  Attention(Rows queries, const KvLayer& cache, Scoring scoring, Rows out)
       : queries_(queries),
         out_(out),
         cache_(cache),
-        scale_(scale),
+        scoring_(scoring),
         group_(queries.width / cache.head_dim / cache.heads),
-        partial_bytes_(Partial::bytes(cache.head_dim)) {}
+        partial_bytes_(Partial::bytes(cache.value_dim())) {}
 
   void run(Workspace& workspace, std::span<const Span> spans) {
     const size_t partial_count = plan(spans, workspace.pool.size());
@@ -76,9 +76,18 @@ class Attention {
     return bundle.span->first_position + (bundle.first + row) / group_;
   }
 
-  float* locate(const Rows& tensor, const Bundle& bundle, int row) const {
-    const int token = (bundle.first + row) / group_, head = (bundle.first + row) % group_;
-    return tensor[bundle.span->first_row + token] + (bundle.head * group_ + head) * cache_.head_dim;
+  int query_head(const Bundle& bundle, int row) const {
+    return bundle.head * group_ + (bundle.first + row) % group_;
+  }
+
+  float* locate(const Rows& tensor, int dim, const Bundle& bundle, int row) const {
+    const int token = (bundle.first + row) / group_;
+    return tensor[bundle.span->first_row + token] + query_head(bundle, row) * dim;
+  }
+
+  KeyRange visible(const Bundle& bundle, int row, int stretch) const {
+    const int own = position(bundle, row), start = (bundle.first_stretch + stretch) * kStretch;
+    return {cache_.first_visible(own) - start, own + 1 - start};
   }
 
   // Returns the number of partial results that the split bundles need.
@@ -87,8 +96,10 @@ class Attention {
     for (const Span& span : spans) {
       for (int head = 0; head < cache_.heads; ++head) {
         for (int first = 0; first < span.count * group_; first += kBundleRows) {
-          Bundle bundle{&span, head, first, min(kBundleRows, span.count * group_ - first), 0, 0};
-          bundle.stretches = position(bundle, bundle.rows - 1) / kStretch + 1;
+          Bundle bundle{&span, head, first, min(kBundleRows, span.count * group_ - first), 0, 0, 0};
+          bundle.first_stretch = cache_.first_visible(position(bundle, 0)) / kStretch;
+          bundle.stretches =
+              position(bundle, bundle.rows - 1) / kStretch + 1 - bundle.first_stretch;
           work += size_t(bundle.rows) * bundle.stretches;
           bundles_.push_back(bundle);
         }
@@ -111,10 +122,26 @@ class Attention {
   }
 
   void find_blocks(const Bundle& bundle, int stretch, const uint8_t** keys) const {
+    const int first = cache_.first_visible(position(bundle, 0)) / kBlockTokens;
     const int last = position(bundle, bundle.rows - 1) / kBlockTokens;
     for (int b = 0; b < kStretchBlocks; ++b) {
-      keys[b] =
-          cache_.keys(bundle.span->blocks[min(stretch * kStretchBlocks + b, last)], bundle.head);
+      const int index =
+          min(max((bundle.first_stretch + stretch) * kStretchBlocks + b, first), last);
+      keys[b] = cache_.keys(bundle.span->tables[cache_.table][index], bundle.head);
+    }
+  }
+
+  void find_values(Stretch& stretch) const {
+    for (int b = 0; b < kStretchBlocks; ++b)
+      stretch.values[b] = stretch.keys[b] + stretch.half_bytes;
+    if (!cache_.latent_dim) return;
+    thread_local std::vector<uint8_t> transposed;
+    transposed.resize(kStretchBlocks * stretch.half_bytes);
+    for (int b = 0; b < kStretchBlocks; ++b) {
+      uint8_t* values = transposed.data() + b * stretch.half_bytes;
+      const bool repeats = b && stretch.keys[b] == stretch.keys[b - 1];
+      if (!repeats) keys_as_values<T>(stretch.keys[b], cache_.head_dim, cache_.latent_dim, values);
+      stretch.values[b] = repeats ? stretch.values[b - 1] : values;
     }
   }
 
@@ -123,25 +150,32 @@ class Attention {
     Stretch stretch;
     stretch.half_bytes = cache_.half_bytes();
     stretch.head_dim = cache_.head_dim;
+    stretch.value_dim = cache_.value_dim();
     find_blocks(bundle, index, stretch.keys);
+    find_values(stretch);
     find_blocks(next, next_index, stretch.upcoming);
     for (int first = 0; first < bundle.rows; first += kQueryTile) {
       const int rows = min(kQueryTile, bundle.rows - first);
       Query tile[kQueryTile];
       for (int r = 0; r < rows; ++r) {
-        tile[r] = {locate(queries_, bundle, first + r),
-                   position(bundle, first + r) + 1 - index * kStretch};
+        tile[r] = {locate(queries_, cache_.head_dim, bundle, first + r),
+                   visible(bundle, first + r, index)};
       }
-      if (tile[rows - 1].visible <= 0) continue;
       with_constant<1, kQueryTile>(rows, [&]<int kRows> {
-        attend_tile<T, kRows>(stretch, tile, scale_, partials.from(first));
+        attend_tile<T, kRows>(stretch, tile, scoring_, partials.from(first));
       });
     }
   }
 
   void merge_stretch(const Bundle& bundle, int index, Partials merged, Partials next) const {
     for (int r = 0; r < bundle.rows; ++r) {
-      if (position(bundle, r) >= index * kStretch) merge(merged[r], next[r], cache_.head_dim);
+      const KeyRange keys = visible(bundle, r, index);
+      if (keys.end <= 0) continue;
+      if (keys.begin < 0) {
+        merge(merged[r], next[r], cache_.value_dim());
+      } else {  // its window starts here
+        std::memcpy(&merged[r], &next[r], partial_bytes_);
+      }
     }
   }
 
@@ -160,15 +194,19 @@ class Attention {
 
   void write(const Bundle& bundle, Partials merged) const {
     for (int r = 0; r < bundle.rows; ++r) {
-      float* to = locate(out_, bundle, r);
-      const float *sums = merged[r].sums(), inverse = 1 / merged[r].total;
-      for (int d = 0; d < cache_.head_dim; ++d) to[d] = sums[d] * inverse;
+      float* to = locate(out_, cache_.value_dim(), bundle, r);
+      float total = merged[r].total;
+      if (scoring_.sinks) {
+        total += exp(splat(scoring_.sinks[query_head(bundle, r)] - merged[r].peak))[0];
+      }
+      const float *sums = merged[r].sums(), inverse = 1 / total;
+      for (int d = 0; d < cache_.value_dim(); ++d) to[d] = sums[d] * inverse;
     }
   }
 
   const Rows queries_, out_;
   const KvLayer& cache_;
-  const float scale_;
+  const Scoring scoring_;
   const int group_;
   const size_t partial_bytes_;
   std::vector<Bundle> bundles_;
@@ -177,9 +215,9 @@ class Attention {
 };
 
 void attend(Workspace& workspace, Rows queries, std::span<const Span> spans, const KvLayer& cache,
-            float scale, Rows out) {
+            Scoring scoring, Rows out) {
   with_kv_type(cache.type,
-               [&]<KvType T> { Attention<T>(queries, cache, scale, out).run(workspace, spans); });
+               [&]<KvType T> { Attention<T>(queries, cache, scoring, out).run(workspace, spans); });
 }
 
 }  // namespace

@@ -13,10 +13,11 @@ constexpr int kStretch = kStretchBlocks * kBlockTokens;
 constexpr int kQueryTile = min(kAccumulators / kPanelVectors, 8);
 
 struct Stretch {
-  const uint8_t* keys[kStretchBlocks];      // the last block repeats where the sequence ends early
+  // Where the sequence or the window ends within the stretch, the nearest block in use repeats.
+  const uint8_t *keys[kStretchBlocks], *values[kStretchBlocks];
   const uint8_t* upcoming[kStretchBlocks];  // the blocks of the stretch that comes next
   size_t half_bytes;
-  int head_dim;
+  int head_dim, value_dim;
 };
 
 // Fetches the next stretch at the pace at which this one is read. Walking all its blocks side by
@@ -36,9 +37,18 @@ struct Lookahead {
   }
 };
 
+// Some of a stretch's keys. It may be empty, and may reach past either end.
+struct KeyRange {
+  int begin, end;
+
+  int first_vector() const { return begin / kLanes * kLanes; }
+  // The lanes of x, which starts at key i, that are in the range.
+  F32 mask(F32 x, int i, float rest) const { return lanes_between(x, begin - i, end - i, rest); }
+};
+
 struct Query {
   const float* values;
-  int visible;  // how many of the stretch's keys it attends to: zero or less for none
+  KeyRange visible;
 };
 
 // A softmax that is not yet normalized. The weighted sum of values follows it in memory.
@@ -87,10 +97,11 @@ INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], const Scalar& scalar
 }
 
 template <KvType T, int kRows>
-INLINE void score_keys(const Stretch& stretch, const Query* queries, int keys, float scale,
+INLINE void score_keys(const Stretch& stretch, const Query* queries, KeyRange keys, float scale,
                        float (*scores)[kStretch], Lookahead& lookahead) {
   constexpr int kBlocks = kTilePanels<kRows>, kVectors = kBlocks * kPanelVectors;
-  for (int block = 0; block * kBlockTokens < keys; block += kBlocks) {
+  const int first = keys.begin / kBlockTokens / kBlocks * kBlocks;
+  for (int block = first; block * kBlockTokens < keys.end; block += kBlocks) {
     const uint8_t* const* halves = stretch.keys + block;
     F32 sums[kRows][kVectors] = {};
     for (int d = 0; d < stretch.head_dim; ++d) {
@@ -113,19 +124,19 @@ INLINE void score_keys(const Stretch& stretch, const Query* queries, int keys, f
 // The scales or the minimums of u8 keys or values, from key `i` of the stretch on.
 template <auto kOffset>
 INLINE F32 load_u8_factors(const Stretch& stretch, bool of_values, int i) {
-  const uint8_t* half = stretch.keys[i / kBlockTokens] + of_values * stretch.half_bytes;
+  const uint8_t* half = (of_values ? stretch.values : stretch.keys)[i / kBlockTokens];
   return load<F32>(half + kOffset(stretch.half_bytes, i % kBlockTokens));
 }
 
 // Takes products with u8 elements to products with the keys that they stand for.
-INLINE void restore_scores(const Stretch& stretch, const float* query, int keys, float scale,
+INLINE void restore_scores(const Stretch& stretch, const float* query, KeyRange keys, float scale,
                            float* scores) {
   F32 sums{};
   int d = 0;
   for (; d + kLanes <= stretch.head_dim; d += kLanes) sums += load<F32>(query + d);
   float sum = lane_sum(sums);
   for (; d < stretch.head_dim; ++d) sum += query[d];
-  for (int i = 0; i < keys; i += kLanes) {
+  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
     const F32 shift = load_u8_factors<min_offset>(stretch, false, i) * (sum * scale);
     store(scores + i, multiply_add(load<F32>(scores + i),
                                    load_u8_factors<scale_offset>(stretch, false, i), shift));
@@ -133,26 +144,27 @@ INLINE void restore_scores(const Stretch& stretch, const float* query, int keys,
 }
 
 // Folds the values' scales into the weights, and returns the weighted sum of their minimums.
-INLINE float absorb_value_factors(const Stretch& stretch, int visible, int keys, float* weights) {
+INLINE float absorb_value_factors(const Stretch& stretch, KeyRange visible, KeyRange keys,
+                                  float* weights) {
   F32 shifts{};
-  for (int i = 0; i < keys; i += kLanes) {
+  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
     const F32 weight = load<F32>(weights + i);
-    shifts += first_lanes(weight * load_u8_factors<min_offset>(stretch, true, i), visible - i, 0);
+    shifts += visible.mask(weight * load_u8_factors<min_offset>(stretch, true, i), i, 0);
     store(weights + i,
-          first_lanes(weight * load_u8_factors<scale_offset>(stretch, true, i), visible - i, 0));
+          visible.mask(weight * load_u8_factors<scale_offset>(stretch, true, i), i, 0));
   }
   return lane_sum(shifts);
 }
 
 // Turns scores into weights. A hidden key's weight is exactly 0, so it changes no sum.
-INLINE void weigh(float* scores, int visible, int keys, Partial& partial) {
+INLINE void weigh(float* scores, KeyRange visible, KeyRange keys, Partial& partial) {
   F32 peaks = splat(-kInfinity), totals{};
-  for (int i = 0; i < keys; i += kLanes) {
-    peaks = max(peaks, first_lanes(load<F32>(scores + i), visible - i, -kInfinity));
+  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
+    peaks = max(peaks, visible.mask(load<F32>(scores + i), i, -kInfinity));
   }
   const float peak = lane_max(peaks);
-  for (int i = 0; i < keys; i += kLanes) {
-    const F32 weights = first_lanes(exp(load<F32>(scores + i) - peak), visible - i, 0);
+  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
+    const F32 weights = visible.mask(exp(load<F32>(scores + i) - peak), i, 0);
     store(scores + i, weights);
     totals += weights;
   }
@@ -162,14 +174,16 @@ INLINE void weigh(float* scores, int visible, int keys, Partial& partial) {
 
 template <KvType T, int kRows, int kPanels>
 INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
-                       const float* shifts, int keys, int first_dim, Partials partials,
+                       const float* shifts, KeyRange keys, int first_dim, Partials partials,
                        Lookahead& lookahead) {
   constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
   const int padded_dim = round_up(stretch.head_dim, kPanel);
   F32 sums[kRows][kVectors] = {};
-  for (int block = 0; block * kBlockTokens < keys; ++block) {
-    const uint8_t* values = stretch.keys[block] + stretch.half_bytes + first_dim * kSize;
-    for (int key = block * kBlockTokens; key < min(keys, (block + 1) * kBlockTokens); ++key) {
+  for (int key = keys.begin; key < keys.end;) {
+    const int block = key / kBlockTokens;
+    const uint8_t* values =
+        stretch.values[block] + (key % kBlockTokens * padded_dim + first_dim) * kSize;
+    for (const int end = min(keys.end, (block + 1) * kBlockTokens); key < end; ++key) {
       lookahead.advance<kPanels * kPanel * kSize>();
       add_outer_product(
           sums, [&](int r) { return weights[r][key]; },
@@ -184,16 +198,22 @@ INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
   }
 }
 
-// The queries are in order of position, and the last sees at least one key.
+// The queries are in order of position. Only keys that one of them sees are sure to be numbers.
 template <KvType T, int kRows>
-void attend_tile(const Stretch& stretch, const Query* queries, float scale, Partials partials) {
-  const int keys = min(queries[kRows - 1].visible, kStretch);
+void attend_tile(const Stretch& stretch, const Query* queries, Scoring scoring, Partials partials) {
+  const KeyRange keys{max(queries[0].visible.begin, 0),
+                      min(queries[kRows - 1].visible.end, kStretch)};
+  if (keys.begin >= keys.end) return;
+  const float scale = scoring.scale;
   alignas(kCacheLine) float scores[kRows][kStretch];
   Lookahead lookahead{stretch.upcoming};
   score_keys<T, kRows>(stretch, queries, keys, scale, scores, lookahead);
   float shifts[kRows] = {};
   for (int r = 0; r < kRows; ++r) {
     if (T == KvType::u8) restore_scores(stretch, queries[r].values, keys, scale, scores[r]);
+    for (int i = keys.first_vector(); scoring.cap && i < keys.end; i += kLanes) {
+      store(scores[r] + i, soft_cap(load<F32>(scores[r] + i), scoring.cap));
+    }
     weigh(scores[r], queries[r].visible, keys, partials[r]);
     if (T == KvType::u8)
       shifts[r] = absorb_value_factors(stretch, queries[r].visible, keys, scores[r]);
@@ -201,11 +221,11 @@ void attend_tile(const Stretch& stretch, const Query* queries, float scale, Part
 
   constexpr int kWide = kTilePanels<kRows> * kPanel;
   int dim = 0;
-  for (; dim + kWide <= stretch.head_dim; dim += kWide) {
+  for (; dim + kWide <= stretch.value_dim; dim += kWide) {
     sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials,
                                              lookahead);
   }
-  for (; dim < stretch.head_dim; dim += kPanel) {
+  for (; dim < stretch.value_dim; dim += kPanel) {
     sum_values<T, kRows, 1>(stretch, scores, shifts, keys, dim, partials, lookahead);
   }
 }

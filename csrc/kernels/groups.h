@@ -25,6 +25,10 @@ struct PackedGroup {
     } else {
       const U32 nibbles = line(quad % 4, v) >> quad / 4 * 4 & 0x0f0f0f0f;
       constexpr int kExtra = kLayout.bits - 4;
+      if constexpr (kLayout.is_fp4) {
+        constexpr uint32_t kCodes[4] = {0x13121110, 0x1c181614, 0x0d0e0f10, 0x04080a0c};
+        return look_up_bytes(by_lane<U32>([&](int i) { return kCodes[i % 4]; }), nibbles);
+      }
       if (kExtra == 0) return nibbles;
       const U32 high = line(4 + quad * kExtra / 8, v);
       const int at = quad * kExtra % 8;
@@ -47,7 +51,8 @@ struct PackedGroup {
 
   INLINE F32 scale(int part, int v) const {
     const uint8_t* fields = data + kLayout.code_bytes();
-    if (!kLayout.nested) return load_f16(fields + v * kLanes * 2);
+    if (kLayout.has_exponent_scale) return F32(load_u8(fields + v * kLanes) << 23) * 0.5f;
+    if (!kLayout.nested) return load_f16(fields + (part * kPanel + v * kLanes) * 2);
     const I32 multiples =
         load_u8(fields + part * kPanel + v * kLanes) - (kLayout.parts > 1 ? 128 : 0);
     return load_f16(header + v * kLanes * 2) * to_float(multiples);

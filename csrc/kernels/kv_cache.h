@@ -73,6 +73,30 @@ void store_head(const float* from, int head_dim, uint8_t* half, int slot, int fi
   }
 }
 
+// Lays a half of keys out as a half of values, as far as dimension `dims`.
+template <KvType T>
+void keys_as_values(const uint8_t* keys, int head_dim, int dims, uint8_t* values) {
+  using Element = KvElement<T>;
+  constexpr int kTile = kPanel * kBlockTokens;
+  for (int first = 0; first < dims; first += kPanel) {
+    // Four perfect shuffles transpose a tile, and each is a loop that compilers vectorize.
+    Element tiles[2][kTile];
+    std::memcpy(tiles[0], keys + first * kBlockTokens * sizeof(Element), sizeof tiles[0]);
+    UNROLL for (int round = 0; round < 4; ++round) {
+      for (int i = 0; i < kTile / 2; ++i) {
+        tiles[1 - round % 2][2 * i] = tiles[round % 2][i];
+        tiles[1 - round % 2][2 * i + 1] = tiles[round % 2][i + kTile / 2];
+      }
+    }
+    for (int token = 0; token < kBlockTokens; ++token) {
+      std::memcpy(values + (token * round_up(head_dim, kPanel) + first) * sizeof(Element),
+                  tiles[0] + token * kPanel, kPanel * sizeof(Element));
+    }
+  }
+  const size_t factors = kv_element_bytes(T, head_dim);
+  std::memcpy(values + factors, keys + factors, kv_half_bytes(T, head_dim) - factors);
+}
+
 void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span> spans,
               const KvLayer& cache) {
   const int dim = cache.head_dim;
@@ -83,8 +107,9 @@ void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span
         for (int i = 0; i < span.count; ++i) {
           const int row = span.first_row + i, position = span.first_position + i;
           const int slot = position % kBlockTokens;
-          uint8_t* half = cache.keys(span.blocks[position / kBlockTokens], head);
+          uint8_t* half = cache.keys(span.tables[cache.table][position / kBlockTokens], head);
           store_head<T>(keys[row] + head * dim, dim, half, slot, slot, kBlockTokens);
+          if (cache.latent_dim) continue;
           store_head<T>(values[row] + head * dim, dim, half + cache.half_bytes(), slot,
                         slot * round_up(dim, kPanel), 1);
         }

@@ -2,6 +2,9 @@
 // whatever the tile's size and whichever thread runs it: that is what makes results repeatable.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "groups.h"
 
 namespace tokenmill {
@@ -77,21 +80,23 @@ struct InputBlock {
   InputGroup<F>* groups;
   int first_row, rows;
 
-  InputBlock(InputGroup<F>* all, const Rows& x, int index)
-      : groups(all + size_t(index) * kBlockRows * ceil_div(x.width, kGroup)),
+  InputBlock(InputGroup<F>* all, const Projection& projection, int index)
+      : groups(all + size_t(index) * kBlockRows * ceil_div(projection.x.width, kGroup)),
         first_row(index * kBlockRows),
-        rows(min(kBlockRows, x.count - first_row)) {}
+        rows(min(kBlockRows, projection.out.count - first_row)) {}
 };
 
 template <Format F>
-void prepare_row(const Rows& x, int row, InputGroup<F>* all) {
-  const InputBlock<F> block(all, x, row / kBlockRows);
+void prepare_row(const Projection& projection, int row, InputGroup<F>* all) {
+  const Rows& x = projection.x;
+  const float* from = x[projection.picks ? projection.picks[row] : row];
+  const InputBlock<F> block(all, projection, row / kBlockRows);
   InputGroup<F>* to = block.groups + row % kBlockRows;
   for (int first = 0; first < x.width; first += kGroup, to += block.rows) {
     GroupValues values;
     UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
       const int column = first + v * kLanes;
-      values[v] = first_lanes(load<F32>(x[row] + column), x.width - column, 0);
+      values[v] = first_lanes(load<F32>(from + column), x.width - column, 0);
     }
     to->assign(values);
   }
@@ -139,37 +144,69 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
   }
 }
 
+// A projection's place among the panels, the input rows and the input groups of one pass.
+struct Job {
+  const Projection* projection;
+  int64_t first_panel, first_row;
+  size_t first_group;
+};
+
+// The last job whose `first` is at most `index`.
+INLINE const Job* job_at(const std::vector<Job>& jobs, int64_t Job::* first, int64_t index) {
+  return &*(std::ranges::upper_bound(jobs, index, {}, first) - 1);
+}
+
 template <Format F>
-void linear_in(Workspace& workspace, Rows x, std::span<const Projection> projections) {
-  auto* inputs = static_cast<InputGroup<F>*>(
-      workspace.scratch(sizeof(InputGroup<F>) * x.count * ceil_div(x.width, kGroup)));
-  for_rows(workspace, x.count, x.width, [&](int row) { prepare_row<F>(x, row, inputs); });
+void linear_in(Workspace& workspace, std::span<const Projection> projections) {
+  std::vector<Job> jobs, inputs;  // the latter without those that share their neighbour's input
+  int64_t all_panels = 0, all_rows = 0;
+  size_t all_groups = 0;
+  for (const Projection& projection : projections) {
+    if (projection.matrix.format != F) continue;
+    const Projection* last = jobs.empty() ? nullptr : jobs.back().projection;
+    if (!last || last->x.data != projection.x.data || last->picks != projection.picks) {
+      inputs.push_back({&projection, 0, all_rows, all_groups});
+      all_rows += projection.out.count;
+      all_groups += size_t(projection.out.count) * ceil_div(projection.x.width, kGroup);
+    }
+    jobs.push_back({&projection, all_panels, 0, inputs.back().first_group});
+    all_panels += projection.matrix.panels();
+  }
+  auto* groups = static_cast<InputGroup<F>*>(workspace.scratch(sizeof(InputGroup<F>) * all_groups));
+  for_rows(workspace, int(all_rows), jobs[0].projection->x.width, [&](int row) {
+    const Job& input = *job_at(inputs, &Job::first_row, row);
+    prepare_row<F>(*input.projection, int(row - input.first_row), groups + input.first_group);
+  });
 
   // Every thread starts with the same number of tasks and, within one, the same number of panels.
-  int64_t all_panels = 0;
-  for (const Projection& projection : projections) all_panels += projection.matrix.panels();
   const int threads = workspace.pool.size();
   const int tasks = threads * max(ceil_div(int(all_panels), kTaskPanels * threads), 4);
   workspace.pool.run(tasks, [&](int task) {
-    int begin = int(all_panels * task / tasks), end = int(all_panels * (task + 1) / tasks);
-    for (const Projection& projection : projections) {
-      const int first = max(begin, 0), panels = min(end, projection.matrix.panels()) - first;
-      for (int index = 0; panels > 0 && index * kBlockRows < x.count; ++index) {
-        const InputBlock<F> block(inputs, x, index);
+    const int64_t end = all_panels * (task + 1) / tasks;
+    int64_t next = all_panels * task / tasks;
+    for (const Job* job = job_at(jobs, &Job::first_panel, next); next < end; ++job) {
+      const Projection& projection = *job->projection;
+      const int first = int(next - job->first_panel);
+      const int panels = min(int(end - next), projection.matrix.panels() - first);
+      for (int index = 0; index * kBlockRows < projection.out.count; ++index) {
+        const InputBlock<F> block(groups + job->first_group, projection, index);
         constexpr int kTile = min(DotOf<F>::kTileRows, 4);
         with_constant<0, kTile>(block.rows <= kTile ? block.rows : 0, [&]<int kRows> {
           multiply_panels<F, kRows>(projection, first, panels, block);
         });
       }
-      begin -= projection.matrix.panels();
-      end -= projection.matrix.panels();
+      next += panels;
     }
   });
 }
 
-void linear(Workspace& workspace, Rows x, std::span<const Projection> projections) {
-  with_format(projections[0].matrix.format,
-              [&]<Format F> { linear_in<F>(workspace, x, projections); });
+// Matrices of one format share a pass.
+void linear(Workspace& workspace, std::span<const Projection> projections) {
+  bool is_done[kFormats] = {};
+  for (const Projection& projection : projections) {
+    if (std::exchange(is_done[int(projection.matrix.format)], true)) continue;
+    with_format(projection.matrix.format, [&]<Format F> { linear_in<F>(workspace, projections); });
+  }
 }
 
 // Reads rows out of a packed matrix, so that a tied head and embedding are held once.

@@ -51,7 +51,7 @@ struct StoredGroup {
     }
   }
 
-  // Field 0 is the scale. Field 1 is the minimum, which nested blocks store negated.
+  // Field 0 is the scale. Field 1 is a second one or the minimum, which nested blocks negate.
   uint16_t half_float(int field) const {
     const uint16_t bits = load<uint16_t>(block + (F == Format::q6_k ? 208 : 2 * field));
     return kLayout.nested && field == 1 ? bits ^ 0x8000 : bits;
@@ -70,6 +70,8 @@ template <Format F>
 void repack_panel(const uint8_t* from, const Matrix& shape, int panel, uint8_t* to) {
   constexpr Layout kLayout = layout_of(F);
   constexpr int kGroupsPerBlock = kLayout.stored_weights() / kGroup;
+  constexpr int kHalfFloats =
+      kLayout.has_exponent_scale ? 0 : (kLayout.nested ? 1 : kLayout.parts) + kLayout.has_min;
   static constexpr uint8_t kPadding[kLayout.stored_bytes()] = {};
   const size_t row_bytes = size_t(shape.inputs / kLayout.stored_weights()) * sizeof kPadding;
 
@@ -85,7 +87,8 @@ void repack_panel(const uint8_t* from, const Matrix& shape, int panel, uint8_t* 
                               : kPadding,
           g % kGroupsPerBlock};
       UNROLL for (int q = 0; q < kQuads; ++q) codes[q][lane] = stored.codes(q);
-      for (int field = 0; field <= kLayout.has_min; ++field) {
+      if (kLayout.has_exponent_scale) fields[lane] = stored.block[0];
+      for (int field = 0; field < kHalfFloats; ++field) {
         store(half_floats + (field * kPanel + lane) * 2, stored.half_float(field));
       }
       if constexpr (kLayout.nested) {

@@ -8,37 +8,80 @@
 namespace tokenmill {
 namespace {
 
-void rms_norm(Workspace& workspace, Rows x, const float* weight, float epsilon, Rows out) {
+INLINE void normalize_part(const float* x, const Norm& norm, float* out) {
+  const int width = norm.width;
+  F32 sums{}, squares{};
+  for (int i = 0; norm.centered && i < width; i += kLanes) {
+    sums += first_lanes(load<F32>(x + i), width - i, 0);
+  }
+  const float mean = lane_sum(sums) / float(width);
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 values = first_lanes(load<F32>(x + i) - mean, width - i, 0);
+    squares = multiply_add(values, values, squares);
+  }
+  const float scale = 1 / std::sqrt(lane_sum(squares) / float(width) + norm.epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 scaled = (load<F32>(x + i) - mean) * scale * load<F32>(norm.weight + i);
+    store_first(out + i, norm.bias ? scaled + load<F32>(norm.bias + i) : scaled, width - i);
+  }
+}
+
+void normalize(Workspace& workspace, Rows x, const Norm& norm, Rows out) {
   for_rows(workspace, x.count, x.width, [&](int row) {
-    F32 squares{};
-    for (int i = 0; i < x.width; i += kLanes) {
-      const F32 values = first_lanes(load<F32>(x[row] + i), x.width - i, 0);
-      squares = multiply_add(values, values, squares);
-    }
-    const float scale = 1 / std::sqrt(lane_sum(squares) / float(x.width) + epsilon);
-    for (int i = 0; i < x.width; i += kLanes) {
-      store(out[row] + i, load<F32>(x[row] + i) * scale * load<F32>(weight + i));
+    for (int first = 0; first < x.width; first += norm.width) {
+      normalize_part(x[row] + first, norm, out[row] + first);
     }
   });
 }
 
 template <class Combine>
 void elementwise(Workspace& workspace, Rows a, Rows b, Rows out, const Combine& combine) {
-  for_rows(workspace, a.count, a.width, [&](int row) {
+  for_rows(workspace, out.count, out.width, [&](int row) {
     const float *left = a[row], *right = b[row];
     float* to = out[row];
-    for (int i = 0, width = a.width; i < width; i += kLanes) {
-      store(to + i, combine(load<F32>(left + i), load<F32>(right + i)));
+    const bool is_spread = a.width < out.width;
+    for (int i = 0, width = out.width; i < width; i += kLanes) {
+      store(to + i, combine(is_spread ? splat(*left) : load<F32>(left + i), load<F32>(right + i)));
     }
   });
 }
 
-void add(Workspace& workspace, Rows a, Rows b, Rows out) {
-  elementwise(workspace, a, b, out, [](F32 x, F32 y) { return x + y; });
+void add(Workspace& workspace, Rows a, Rows b, float b_scale, Rows out) {
+  elementwise(workspace, a, b, out, [=](F32 x, F32 y) { return x + y * b_scale; });
 }
 
-void silu_gate(Workspace& workspace, Rows gate, Rows up, Rows out) {
-  elementwise(workspace, gate, up, out, [](F32 x, F32 y) { return x / (1.0f + exp(-x)) * y; });
+template <Function kFunction>
+INLINE F32 apply(F32 x, const Activation& activation) {
+  switch (kFunction) {
+    case Function::silu:
+      return silu(x);
+    case Function::gelu_tanh:
+      return x / (1.0f + exp(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
+    case Function::gelu:
+      return 0.5f * x * by_lane<F32>([&](int i) { return std::erfc(x[i] * -0.70710678f); });
+    case Function::relu:
+      return max(x, F32{});
+    case Function::sigmoid:
+      return 1.0f / (1.0f + exp(-x));
+    case Function::clamped_silu:
+      x = min(x, splat(activation.limit));
+      return x / (1.0f + exp(-activation.factor * x));
+    case Function::soft_cap:
+      return soft_cap(x, activation.limit);
+    case Function::scale:
+      return x * activation.factor;
+  }
+}
+
+void activate(Workspace& workspace, Rows x, Activation activation, const Rows* times, Rows out) {
+  with_constant<0, int(Function::scale)>(int(activation.function), [&]<int I> {
+    elementwise(workspace, x, times ? *times : x, out, [=](F32 gate, F32 up) {
+      if (Function(I) == Function::clamped_silu) {
+        up = clamp(up, -activation.limit, activation.limit) + 1.0f;
+      }
+      return apply<Function(I)>(gate, activation) * (times ? up : splat(1));
+    });
+  });
 }
 
 // Dimension i of a head turns with dimension i + pairs. Those past 2 * pairs do not turn.

@@ -73,6 +73,18 @@ INLINE F32 first_lanes(F32 x, int count, float rest) {
   return by_lane<I32>([](int i) { return i; }) < count ? x : splat(rest);
 }
 
+// Lanes `begin` to `end` of x, and `rest` in the others.
+INLINE F32 lanes_between(F32 x, int begin, int end, float rest) {
+  const I32 lanes = by_lane<I32>([](int i) { return i; });
+  return (lanes >= begin) & (lanes < end) ? x : splat(rest);
+}
+
+// Leaves alone what follows the first `count` floats, which another thread may own.
+INLINE void store_first(float* to, F32 x, int count) {
+  if (count >= kLanes) return store(to, x);
+  for (int i = 0; i < count; ++i) to[i] = x[i];
+}
+
 // Within two units in the last place. It is 0 below -64, which keeps subnormals out of later
 // products.
 INLINE F32 exp(F32 x) {
@@ -86,6 +98,19 @@ INLINE F32 exp(F32 x) {
     series = multiply_add(series, rest, splat(term));
   }
   return x < -64.0f ? F32{} : series * F32((U32(shifted) + 127) << 23);
+}
+
+INLINE F32 silu(F32 x) { return x / (1.0f + exp(-x)); }
+
+INLINE F32 soft_cap(F32 x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1.0f); }
+
+INLINE float dot(const float* a, const float* b, int count) {
+  F32 sums{};
+  for (int i = 0; i < count; i += kLanes) {
+    sums = multiply_add(first_lanes(load<F32>(a + i), count - i, 0),
+                        first_lanes(load<F32>(b + i), count - i, 0), sums);
+  }
+  return lane_sum(sums);
 }
 
 // Calls visit.template operator()<value>(), for a value from kFirst to kLast.

@@ -2,6 +2,7 @@
 // Everything in this folder has internal linkage, so one tier's code never stands in for another's.
 #include "attention.h"
 #include "bandwidth.h"
+#include "delta_rule.h"
 #include "kv_cache.h"
 #include "matmul.h"
 #include "pack.h"
@@ -13,12 +14,13 @@ extern const Kernels TIER_KERNELS = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
-    .rms_norm = rms_norm,
+    .normalize = normalize,
     .add = add,
-    .silu_gate = silu_gate,
+    .activate = activate,
     .rotate = rotate,
     .store_kv = store_kv,
     .attend = attend,
+    .delta_rule = delta_rule,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .read_memory = read_memory,

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.native import TIERS, Rig
+from tests.support.native import TIERS, Rig, placed
 from tokenmill.backends.cpu import _native
 
 
@@ -17,28 +17,31 @@ def round_to_u8(x):
 ROUNDING = {"f32": lambda x: x, "f16": lambda x: x.astype(np.float16), "u8": round_to_u8}
 
 
-def reference(queries, keys, values, scale):
+def reference(queries, keys, values, scale, window=0, cap=0, sinks=()):
     keys, values = (x.astype(np.float64).repeat(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * scale
-    scores += np.triu(np.full(scores.shape[1:], -np.inf), 1)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    hidden = np.full(scores.shape[1:], -np.inf)
+    weights = np.exp(scores + np.triu(hidden, 1) + (np.tril(hidden, -window) if window else 0))
+    totals = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if sinks else 0)
+    return (weights / totals @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
 
 
-def attend(tier, dtype, queries, keys, values, scale, cuts, threads):
+def attend(tier, dtype, queries, keys, values, scale, cuts, threads, window=0, cap=0, sinks=(), latent_dim=0):
     length, heads, head_dim = keys.shape
     rig = Rig(tier, threads)
-    stride = _native.kv_layer_bytes(_native.KvType[dtype], heads, head_dim)
     blocks = np.random.default_rng(threads).permutation(40).tolist()
-    pool = np.full(40 * stride, 0xFF, np.uint8)  # NaNs, as a stale block might hold
-    cache = _native.KvLayer(pool, stride, 0, _native.KvType[dtype], heads, head_dim)
+    cache = placed(_native.KvLayer(_native.KvType[dtype], heads, head_dim, window, latent_dim), 40)
     q, k, v = (rig.input(x.reshape(length, -1)) for x in (queries, keys, values))
-    out = rig.output(queries[0].size)
+    out = rig.output(queries.shape[1] * (latent_dim or head_dim))
     rig.program.store_kv(k, v, cache)
-    rig.program.attend(q, cache, scale, out)
+    rig.program.attend(q, cache, scale, cap, sinks, out)
     edges = sorted({0, length, *(cut for cut in cuts if 0 < cut < length)})
-    parts = [rig.run(out, range(start, end), start, blocks) for start, end in itertools.pairwise(edges)]
-    return np.concatenate(parts).reshape(queries.shape)
+    parts = []
+    for start, end in itertools.pairwise(edges):
+        gone = max(start - window + 1, 0) // 16 if window else 0
+        parts.append(rig.run(out, range(start, end), start, [-1] * gone + blocks[gone:]))
+    return np.concatenate(parts).reshape(*queries.shape[:2], -1)
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -66,6 +69,39 @@ def test_attention_is_accurate_and_ignores_chunking(tier, dtype, length, heads, 
 
 
 @pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("dtype", ROUNDING)
+@settings(max_examples=20)
+@given(
+    length=st.integers(100, 420),
+    group=st.sampled_from([1, 3, 16]),
+    window=st.one_of(st.sampled_from([0, 1, 16, 128, 129]), st.integers(2, 300)),
+    cap=st.sampled_from([0, 2.5]),
+    has_sinks=st.booleans(),
+    latent_dim=st.sampled_from([0, 0, 7, 48]),
+    cuts=st.lists(st.integers(1, 420), max_size=6),
+)
+def test_windows_caps_sinks_and_latents(tier, dtype, length, group, window, cap, has_sinks, latent_dim, cuts):
+    rng = np.random.default_rng([length, group, window])
+    queries = 3 * rng.standard_normal((length, 2 * group, 52), np.float32)
+    keys, values = rng.standard_normal((2, length, 2, 52), np.float32)
+    scoring = {"window": window, "cap": cap, "sinks": rng.uniform(-1, 6, 2 * group * has_sinks).tolist()}
+    arguments = (tier, dtype, queries, keys, values, 0.14)
+
+    whole = attend(*arguments, [], 1, **scoring, latent_dim=latent_dim)
+
+    stored_values = ROUNDING[dtype](keys)[..., :latent_dim] if latent_dim else ROUNDING[dtype](values)
+    np.testing.assert_allclose(
+        whole, reference(queries, ROUNDING[dtype](keys), stored_values, 0.14, **scoring), atol=3e-5
+    )
+    assert (attend(*arguments, cuts, 2, **scoring, latent_dim=latent_dim) == whole).all()
+    assert (attend(*arguments, range(length), 3, **scoring, latent_dim=latent_dim) == whole).all()
+
+
+def test_a_latent_is_held_once():
+    assert _native.KvLayer(_native.KvType.f16, 1, 576, latent_dim=512).nbytes == 16 * 576 * 2
+
+
+@pytest.mark.parametrize("tier", TIERS)
 def test_the_f16_cache_rounds_to_nearest_and_never_overflows(tier):
     rng = np.random.default_rng(0)
     values = (rng.standard_normal((1, 4, 512)) * 10.0 ** rng.integers(-9, 7, (1, 4, 512))).astype(np.float32)
@@ -75,5 +111,5 @@ def test_the_f16_cache_rounds_to_nearest_and_never_overflows(tier):
 
 
 def test_u8_takes_little_more_than_half_of_f16():
-    u8, f16 = (_native.kv_layer_bytes(_native.KvType[dtype], 8, 128) for dtype in ("u8", "f16"))
+    u8, f16 = (_native.KvLayer(_native.KvType[dtype], 8, 128).nbytes for dtype in ("u8", "f16"))
     assert u8 / f16 == 0.53125

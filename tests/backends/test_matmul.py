@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.native import NO_BIAS, TIERS, Rig, pack, unpack
+from tests.support.native import TIERS, Rig, pack, unpack, weights
 from tokenmill.backends.cpu import _native
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 
@@ -11,10 +11,10 @@ FORMATS = [("f32", "f32"), ("f16", "f16"), ("bf16", "bf16"), ("bf16", "q8_0"), (
 pytestmark = pytest.mark.parametrize("tier", TIERS)
 
 
-def product(tier, matrix, outputs, x, rows, bias=NO_BIAS, threads=2):
+def product(tier, matrix, outputs, x, rows, bias=(), threads=2):
     rig = Rig(tier, threads)
     out = rig.output(outputs)
-    rig.program.linear(rig.input(x), [(matrix, bias, out)])
+    rig.program.linear(rig.input(x), [(weights(matrix, bias), out)])
     return rig.run(out, rows)
 
 

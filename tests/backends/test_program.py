@@ -1,9 +1,11 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.native import NO_BIAS, TIERS, Rig, pack
+from tests.support.native import TIERS, Rig, activation, pack, placed, weights
 from tokenmill.backends.cpu import _native
 
 
@@ -18,21 +20,25 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
     weight, frequencies = rng.random(width, np.float32), rng.random(pairs, np.float32)
     rig = Rig(tier)
     x, y, angles = rig.input(a), rig.input(b), rig.output(2 * pairs)
-    normed, added, gated, rotated = (rig.output(width) for _ in range(4))
-    rig.program.rms_norm(x, weight, 1e-5, normed)
-    rig.program.add(x, y, added)
-    rig.program.silu_gate(x, y, gated)
-    rig.program.rotary_angles(frequencies, 1.5, angles)
+    normed, by_head, added, gated, rotated = (rig.output(width) for _ in range(5))
+    rig.program.normalize(x, weight.tolist(), [], 1e-5, False, normed)
+    rig.program.normalize(x, weight[:head_dim].tolist(), [0.5] * head_dim, 1e-5, True, by_head)
+    rig.program.add(x, y, 0.5, added)
+    rig.program.activate(x, activation("silu"), y, gated)
+    rig.program.rotary_angles(frequencies.tolist(), 1.5, angles)
     rig.program.rotate(y, angles, head_dim, rotated)
 
     def actual(tensor):
         return rig.run(tensor, range(rows), first_position=1000)
 
     wide = a.astype(np.float64)
-    assert (actual(added) == a + b).all()
+    assert (actual(added) == a + b / 2).all()
     scales = np.sqrt((wide**2).mean(1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(actual(normed), wide / scales * weight, rtol=2e-6)
     np.testing.assert_allclose(actual(gated), wide / (1 + np.exp(-wide)) * b, rtol=1e-6, atol=1e-30)
+    parts = wide.reshape(rows, heads, head_dim)
+    centered = (parts - parts.mean(2, keepdims=True)) / np.sqrt(parts.var(2, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(actual(by_head), (centered * weight[:head_dim] + 0.5).reshape(rows, width), atol=1e-4)
     split = b.reshape(rows, heads, head_dim)
     turns = np.arange(1000, 1000 + rows, dtype=np.float32)[:, None, None] * frequencies
     turned = (split[..., :pairs] + 1j * split[..., pairs : 2 * pairs]) * 1.5 * np.exp(1j * turns.astype(float))
@@ -40,12 +46,33 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
     np.testing.assert_allclose(actual(rotated), expected.reshape(rows, width), atol=2e-6)
 
 
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        ("gelu_tanh", lambda x, y: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) * y),
+        ("gelu", lambda x, y: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)) * y),
+        ("relu", lambda x, y: x.clip(0) * y),
+        ("sigmoid", lambda x, y: y / (1 + np.exp(-x))),
+        ("clamped_silu", lambda x, y: x.clip(max=3) / (1 + np.exp(-1.5 * x.clip(max=3))) * (y.clip(-3, 3) + 1)),
+        ("soft_cap", lambda x, y: 3 * np.tanh(x / 3) * y),
+        ("scale", lambda x, y: 1.5 * x * y),
+    ],
+)
+def test_activations_match_numpy(tier, function, expected):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((2, 9, 45), np.float32) * np.float32([np.logspace(-2, 2, 45), [3] * 45])[:, None]
+    for gate in (x, x[:, 20:21].copy()):
+        rig = Rig(tier)
+        rig.program.activate(rig.input(gate), activation(function, 1.5, 3), rig.input(y), out := rig.output(45))
+        np.testing.assert_allclose(rig.run(out, range(9)), expected(gate.astype(float), y), rtol=2e-6, atol=5e-6)
+
+
 @pytest.fixture
 def rig():
     rig = Rig(TIERS[0], max_tokens=20)
     rig.x = rig.input(np.ones((10, 32), np.float32))
-    stride = _native.kv_layer_bytes(_native.KvType.f16, 2, 16)
-    rig.cache = _native.KvLayer(np.zeros(3 * stride, np.uint8), stride, 0, _native.KvType.f16, 2, 16)
+    rig.cache = placed(_native.KvLayer(_native.KvType.f16, 2, 16), 3)
     rig.program.store_kv(rig.x, rig.x, rig.cache)
     return rig
 
@@ -58,7 +85,7 @@ def rig():
         (([0], 0, 0, [3]), "block out of range"),
         (([0], 0, 0, [-1]), "block out of range"),
         (([0], 16, 0, [0]), "does not cover"),
-        (([0], -1, 0, [0]), "does not cover"),
+        (([0], -1, 0, [0]), "position out of range"),
         (([0], 0, 2, [0]), "more outputs"),
         (([], 0, 0, [0]), "no tokens"),
         (([0] * 21, 0, 0, [0, 1]), "too many"),
@@ -66,21 +93,26 @@ def rig():
 )
 def test_a_malformed_step_is_refused(rig, chunk, message):
     with pytest.raises(ValueError, match=message):
-        rig.program.run([chunk])
+        rig.program.run([(*chunk[:3], [chunk[3]], [])])
 
 
 @pytest.mark.parametrize(
     "record",
     [
-        lambda r: r.program.add(r.x, r.output(33), r.output(32)),
-        lambda r: r.program.add(r.x, r.x, r.program.tensor(32, True)),
-        lambda r: r.program.rms_norm(r.x, np.ones(31, np.float32), 1e-5, r.output(32)),
-        lambda r: r.program.linear(r.x, [(pack(r.device, np.ones((4, 31))), NO_BIAS, r.output(4))]),
-        lambda r: r.program.linear(r.x, [(pack(r.device, np.ones((4, 32))), NO_BIAS, r.output(5))]),
+        lambda r: r.program.add(r.x, r.output(33), 1, r.output(32)),
+        lambda r: r.program.add(r.x, r.x, 1, r.program.tensor(32, True)),
+        lambda r: r.program.normalize(r.x, [1.0] * 31, [], 1e-5, False, r.output(32)),
+        lambda r: r.program.linear(r.x, [(weights(pack(r.device, np.ones((4, 31)))), r.output(4))]),
+        lambda r: r.program.linear(r.x, [(weights(pack(r.device, np.ones((4, 32)))), r.output(5))]),
         lambda r: r.program.rotate(r.x, r.output(18), 16, r.output(32)),
-        lambda r: r.program.attend(r.output(48), r.cache, 1.0, r.output(48)),
+        lambda r: r.program.attend(r.output(48), r.cache, 1.0, 0, [], r.output(48)),
+        lambda r: r.program.attend(r.x, r.cache, 1.0, 0, [0.0], r.output(32)),
+        lambda r: r.program.activate(r.output(2), activation("silu"), r.x, r.output(32)),
+        lambda r: r.program.columns(r.x, 30, r.output(3)),
+        lambda r: r.program.join_heads(r.x, r.x, 3, r.output(64)),
+        lambda r: r.program.linear_by_head(r.x, [pack(r.device, np.ones((4, 16)))] * 2, r.output(8), r.output(8)),
         lambda r: _native.Matrix(np.zeros(100, np.uint8), _native.Format.f32, 16, 32),
-        lambda r: _native.KvLayer(np.zeros(4096, np.uint8), 64, 0, _native.KvType.f16, 2, 16),
+        lambda r: _native.KvLayer(_native.KvType.f16, 2, 16).place(np.zeros(4096, np.uint8), 64, 0),
     ],
 )
 def test_shapes_that_do_not_fit_are_refused(rig, record):

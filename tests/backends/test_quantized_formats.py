@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.support.gguf_files import Type, random_blocks
-from tests.support.native import NO_BIAS, TIERS, Rig, pack, pack_bytes, unpack
+from tests.support.native import TIERS, Rig, pack, pack_bytes, unpack, weights
 from tokenmill.backends.cpu import _native
 
 KINDS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("tier", TIERS)
 def multiply(tier, matrix, outputs, x, rows):
     rig = Rig(tier)
     out = rig.output(outputs)
-    rig.program.linear(rig.input(x), [(matrix, NO_BIAS, out)])
+    rig.program.linear(rig.input(x), [(weights(matrix), out)])
     return rig.run(out, rows)
 
 

@@ -164,7 +164,7 @@ def test_a_damaged_header_is_refused_or_stays_inside_its_file(small, changes):
         tensors = read_gguf(small.with_name("damaged.gguf")).tensors
     except ModelLoadError:
         return
-    assert all(0 < tensor.offset <= tensor.offset + tensor.nbytes <= len(data) for tensor in tensors)
+    assert all(tensor.read(slice(None)).size <= len(data) for tensor in tensors if tensor.num_rows)
 
 
 @pytest.fixture(scope="module")

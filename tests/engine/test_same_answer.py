@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.checkpoints import SMOL, save_random_llama
+from tests.support.families import save_family
 from tests.support.native import TIERS
 from tests.support.scripted import assert_settles, scheduler_of
 from tokenmill import LLM, ContextLengthError, SamplingParams
@@ -49,20 +50,55 @@ def random_requests(rng):
 def test_whatever_the_schedule(model, monkeypatch, tier, weight_format, kv_cache_dtype):
     monkeypatch.setenv("TOKENMILL_ISA", tier)
     rng = random.Random(f"{tier} {weight_format} {kv_cache_dtype}")
-    formats = {"weight_format": weight_format, "kv_cache_dtype": kv_cache_dtype}
+    check_schedules(model, rng, weight_format=weight_format, kv_cache_dtype=kv_cache_dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format", "kv_cache_dtype"),
+    [
+        ("mistral", "stored", "u8"),
+        ("gemma2", "int8", "f16"),
+        ("gemma4", "int4", "f32"),
+        ("gpt_oss", "int4", "u8"),
+        ("qwen3_moe", "int8", "f16"),
+        ("deepseek_v3", "int8", "u8"),
+        ("deepseek_v2", "stored", "f16"),
+        ("qwen3_5", "stored", "f16"),
+        ("qwen3_next", "int4", "f16"),
+    ],
+)
+def test_with_windows_experts_latents_and_recurrent_states(tmp_path, family, weight_format, kv_cache_dtype):
+    save_family(tmp_path, family)
+    check_schedules(tmp_path, random.Random(family), weight_format=weight_format, kv_cache_dtype=kv_cache_dtype)
+
+
+def test_a_hybrids_second_turn_starts_from_the_cache(tmp_path):
+    save_family(tmp_path, "qwen3_5", vocab_size=49152)
+    params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=1)
+    chat = [{"role": "user", "content": "Describe a lighthouse. " * 20}]
+    with LLM(tmp_path) as llm, LLM(tmp_path, enable_prefix_caching=False) as cold:
+        [first] = llm.chat(chat, params)
+        chat += [{"role": "assistant", "content": first.outputs[0].text}, {"role": "user", "content": "And at night?"}]
+        [second] = llm.chat(chat, params)
+        assert second.num_cached_tokens > len(first.prompt_token_ids) - 24
+        assert second.outputs == cold.chat(chat, params)[0].outputs
+
+
+def check_schedules(model, rng, **formats):
     requests = random_requests(rng)
     alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
     with LLM(model, **formats, **alone) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
-        block_bytes = llm._model.engine.backend.footprint.block_bytes
+        footprint = llm._model.engine.backend.footprint
 
     preemptions = cache_hits = 0
-    for blocks in (24, 24, 32, 400):
+    for room in (1, 1, 1.3, 16):
+        step_tokens = rng.choice([3, 7, 33, 130, 700])
         options = {
             "threads": rng.randint(1, 5),
-            "max_num_batched_tokens": rng.choice([3, 7, 33, 130, 700]),
+            "max_num_batched_tokens": step_tokens,
             "max_num_seqs": rng.randint(3, 16),
-            "kv_cache_memory_bytes": blocks * block_bytes,
+            "kv_cache_memory_bytes": int(room * footprint.blocks_for(384, step_tokens)) * footprint.block_bytes,
         }
         with LLM(model, **formats, **options) as llm:
             for _ in range(2):

@@ -1,26 +1,29 @@
-"""The scheduler against a make-believe cache, in which a slot holds the whole prefix that led to it."""
+"""The scheduler against a make-believe cache, in which a place holds the whole prefix that led to it."""
 
 import random
-from collections import Counter
 
 import pytest
 
+from tokenmill.backends.backend import Footprint
 from tokenmill.engine.block_pool import BlockPool
-from tokenmill.engine.scheduler import Scheduler, Sequence
+from tokenmill.engine.block_tables import GONE, BlockTables
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence_cache import SequenceCache
+from tokenmill.engine.state_slots import StateSlots
 
 BLOCK = 4
 
 
-def make(capacity=100, idle_limit=100, max_step_tokens=100, max_num_seqs=8, **switches):
-    pool = BlockPool(capacity, idle_limit)
-    return Scheduler(
-        pool,
-        block_size=BLOCK,
-        max_step_tokens=max_step_tokens,
-        max_step_outputs=8,
-        max_num_seqs=max_num_seqs,
-        **switches,
-    )
+def footprint_of(windows):
+    return Footprint(0, 0, 0, 0, 0, 1, BLOCK, windows)
+
+
+def make(capacity=100, idle_limit=100, max_step_tokens=100, max_num_seqs=8, windows=(None,), slots=0, **switches):
+    blocks = BlockTables(BlockPool(capacity, idle_limit), footprint_of(windows), max_step_tokens)
+    states = StateSlots(BlockPool(slots, slots), BLOCK) if slots else None
+    cache = SequenceCache(blocks, states, prefix_caching=switches.pop("prefix_caching", True))
+    return Scheduler(cache, max_step_tokens=max_step_tokens, max_step_outputs=8, max_num_seqs=max_num_seqs, **switches)
 
 
 def add(scheduler, tokens):
@@ -28,47 +31,122 @@ def add(scheduler, tokens):
     return sequence
 
 
-@pytest.mark.parametrize("seed", range(150))
+def step(scheduler):
+    return [work[:3] for work in scheduler.schedule()]
+
+
+def finish(scheduler, tokens, answer=()):
+    """Runs a sequence alone to its end."""
+    sequence = add(scheduler, tokens)
+    for token in [*answer, None]:
+        while sequence.num_computed < len(sequence.tokens):
+            scheduler.schedule()
+        sequence.tokens += [] if token is None else [token]
+    scheduler.remove(sequence)
+    return sequence
+
+
+class Memory:
+    """Does a step as a backend would, and checks all that it reads."""
+
+    def __init__(self, windows):
+        self.windows, self.keys, self.states = windows, {}, {}
+
+    def run(self, plan):
+        for sequence, start, end, _ in plan:
+            for table, blocks in enumerate(sequence.tables):
+                for i in range(start, end):
+                    self.keys[blocks[i // BLOCK], i % BLOCK] = table, sequence.tokens[: i + 1]
+        for sequence, start, end, _ in plan:
+            for table, (blocks, window) in enumerate(zip(sequence.tables, self.windows, strict=True)):
+                for i in range(max(start - window + 1, 0) if window else 0, end):
+                    assert self.keys[blocks[i // BLOCK], i % BLOCK] == (table, sequence.tokens[: i + 1])
+                assert GONE not in blocks[start // BLOCK :]
+        for work in plan:
+            others = {slot for other in plan if other is not work for _, slot in other.states}
+            for position, slot in work.states:
+                if position == work.start:
+                    assert self.states[slot] == work.sequence.tokens[:position]
+                else:
+                    assert slot not in others
+                    self.states[slot] = work.sequence.tokens[:position]
+            assert not work.states or (work.states[-1][0], work.states[0][0] * bool(work.start)) == (
+                work.end,
+                work.start,
+            )
+
+
+@pytest.mark.parametrize("seed", range(400))
 def test_every_sequence_reads_its_own_prefix_and_ends(seed):
     rng = random.Random(seed)
-    capacity, budget, max_num_seqs = rng.randint(10, 40), rng.randint(1, 40), rng.randint(1, 6)
+    windows = rng.choice([(None,), (None,), (5,), (None, 1), (None, 9, 9)])
+    budget, max_num_seqs, drafts = rng.randint(1, 40), rng.randint(1, 6), rng.choice([0, 0, 3])
+    capacity = footprint_of(windows).blocks_for(64, budget + drafts) + rng.randint(0, 30)
     idle_limit, chunked = rng.randint(0, capacity), rng.random() < 0.8
-    scheduler = make(
-        capacity, idle_limit, budget, max_num_seqs, prefix_caching=rng.random() < 0.8, chunked_prefill=chunked
-    )
-    pool, cache, lengths = scheduler.pool, {}, {}
-    stems = [rng.choices(range(3), k=24) for _ in range(2)]
-    arrivals = [rng.choice(stems)[: rng.randint(1, 24 if chunked else min(24, budget))] for _ in range(15)]
+    slots = rng.choice([0, max_num_seqs * (drafts + 1) + rng.randint(1, 6)])
+    switches = {"prefix_caching": rng.random() < 0.8, "chunked_prefill": chunked}
+    scheduler = make(capacity, idle_limit, budget, max_num_seqs, windows, slots, **switches)
+    cache, memory, lengths = scheduler.cache, Memory(windows), {}
+    pool = cache.blocks.pool
+    stems = [rng.choices(range(3), k=44) for _ in range(2)]
+    arrivals = [rng.choice(stems)[: rng.randint(1, 44 if chunked else budget)] for _ in range(15)]
 
     while arrivals or lengths:
         if arrivals and (not lengths or rng.random() < 0.4):
             sequence = add(scheduler, arrivals.pop())
             lengths[sequence] = len(sequence.tokens) + rng.randint(1, 16)
-        slots = scheduler.schedule()
-        assert 0 < sum(end - start for _, start, end in slots) <= budget
+        plan = scheduler.schedule()
+        assert 0 < sum(work.end - work.start for work in plan) <= budget
         assert len(scheduler.running) <= max_num_seqs
-        for sequence, start, end in slots:
-            assert end > start
-            assert chunked or end >= sequence.prompt_length
-            for i in range(start, end):
-                cache[sequence.blocks[i // BLOCK], i % BLOCK] = sequence.tokens[: i + 1]
-        for sequence, _, end in slots:
-            for i in range(end):
-                assert cache[sequence.blocks[i // BLOCK], i % BLOCK] == sequence.tokens[: i + 1]
+        assert all(end > start and (chunked or end >= sequence.prompt_length) for sequence, start, end, _ in plan)
+        assert all(bool(work.states) == bool(slots) for work in plan)
+        memory.run(plan)
+        for sequence, _, end, _ in plan:
             if end == len(sequence.tokens):
-                sequence.tokens.append(rng.randrange(2))
+                cache.roll_back(sequence, rng.randint(sequence.num_firm, end))
+                sequence.num_tentative = rng.randint(0, drafts)
+                sequence.tokens += rng.choices(range(2), k=1 + sequence.num_tentative)
         for sequence in list(lengths):
-            if len(sequence.tokens) == lengths[sequence] or rng.random() < 0.005:
+            if sequence.num_firm >= lengths[sequence] or rng.random() < 0.005:
                 scheduler.remove(sequence)
                 del lengths[sequence]
         if rng.random() < 0.1:
             cooled = pool.cool(keep=1)
-            cache = {slot: prefix for slot, prefix in cache.items() if slot[0] not in cooled}
-        held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+            memory.keys = {place: prefix for place, prefix in memory.keys.items() if place[0] not in cooled}
+        held = {block for sequence in scheduler.running for blocks in sequence.tables for block in blocks} - {GONE}
         assert pool.num_held == len(held)
         assert pool.num_held + pool.num_cached + pool.num_free == capacity
         assert pool.num_cached <= idle_limit
     assert pool.num_held == 0
+    assert not slots or cache.states.pool.num_free + cache.states.pool.num_cached == slots
+
+
+def test_a_window_gives_its_blocks_back_and_still_serves_the_next_turn():
+    scheduler = make(capacity=200, idle_limit=200, max_step_tokens=8, windows=(None, 6))
+    sequence = add(scheduler, range(100))
+    while sequence.num_computed < 100:
+        scheduler.schedule()
+        assert sum(block != GONE for block in sequence.tables[1]) <= 4
+    scheduler.remove(sequence)
+    assert finish(scheduler, range(130)).num_cached == 100
+    assert finish(make(capacity=5, max_step_tokens=8, windows=(6,)), range(1000)).num_cached == 0
+
+
+def test_snapshots_serve_the_next_turn_and_a_shared_opening():
+    scheduler = make(capacity=1000, idle_limit=1000, slots=20)
+    finish(scheduler, range(50), answer=range(50, 90))
+    assert scheduler.cache.states.pool.num_cached == 2
+    assert finish(scheduler, range(100)).num_cached == 88  # the answer is kept
+    assert finish(scheduler, [*range(47), *[0] * 20]).num_cached == 40  # the prompt's end is rewritten
+    assert [finish(scheduler, [*range(30), *[fork] * 20]).num_cached for fork in (0, 1)] == [0, 28]
+
+
+def test_later_choices_wait_a_step_for_the_first_ones_snapshot():
+    scheduler = make(slots=8)
+    first, second = add(scheduler, range(50)), add(scheduler, range(50))
+    assert step(scheduler) == [(first, 0, 50)]
+    first.tokens.append(0)
+    assert step(scheduler) == [(first, 50, 51), (second, 40, 50)]
 
 
 def test_one_budget_covers_decoding_first_and_then_a_prompt():
@@ -77,14 +155,14 @@ def test_one_budget_covers_decoding_first_and_then_a_prompt():
     scheduler.schedule()
     first.tokens.append(0)
     second = add(scheduler, range(100, 120))
-    assert scheduler.schedule() == [(first, 3, 4), (second, 0, 7)]
+    assert step(scheduler) == [(first, 3, 4), (second, 0, 7)]
 
 
 def test_sequences_in_one_step_share_their_prefix():
     scheduler = make()
     first, second = add(scheduler, range(10)), add(scheduler, range(10))
-    assert scheduler.schedule() == [(first, 0, 10), (second, 8, 10)]
-    assert first.blocks[:2] == second.blocks[:2]
+    assert step(scheduler) == [(first, 0, 10), (second, 8, 10)]
+    assert first.tables[0][:2] == second.tables[0][:2]
 
 
 def test_the_youngest_is_preempted_and_goes_first_again():
@@ -93,7 +171,7 @@ def test_the_youngest_is_preempted_and_goes_first_again():
     scheduler.schedule()
     old.tokens.append(0)
     young.tokens.append(0)
-    assert scheduler.schedule() == [(old, 4, 5)]
+    assert step(scheduler) == [(old, 4, 5)]
     assert list(scheduler.waiting) == [young, queued]
 
 
@@ -103,7 +181,7 @@ def test_the_end_of_an_idle_prefix_is_evicted_first():
     scheduler.schedule()
     scheduler.remove(first)
     again = add(scheduler, range(17))
-    assert scheduler.schedule() == [(again, 8, 17)]
+    assert step(scheduler) == [(again, 8, 17)]
 
 
 def test_scoring_a_prompt_is_bounded_by_the_rows_of_logits():
@@ -113,14 +191,14 @@ def test_scoring_a_prompt_is_bounded_by_the_rows_of_logits():
     scheduler = make()
     plain = add(scheduler, range(50))
     scheduler.add(scored := Scored(list(range(50))))
-    assert scheduler.schedule() == [(plain, 0, 50), (scored, 0, 7)]
+    assert step(scheduler) == [(plain, 0, 50), (scored, 0, 7)]
 
 
 def test_a_long_prompt_leaves_room_for_a_short_one_but_not_for_its_like():
     scheduler = make(max_step_tokens=16)
     long, twin = add(scheduler, range(100)), add(scheduler, range(100))
-    assert scheduler.schedule() == [(long, 0, 16)]
+    assert step(scheduler) == [(long, 0, 16)]
     scheduler.remove(twin)
     short = add(scheduler, range(200, 210))
-    assert scheduler.schedule() == [(long, 16, 24), (short, 0, 8)]
-    assert scheduler.schedule() == [(long, 24, 38), (short, 8, 10)]
+    assert step(scheduler) == [(long, 16, 24), (short, 0, 8)]
+    assert step(scheduler) == [(long, 24, 38), (short, 8, 10)]

@@ -1,7 +1,10 @@
 """Checkpoints to test with, and transformers as the reference for them."""
 
 import json
+import re
 import shutil
+import statistics
+from copy import deepcopy
 
 from tokenmill.checkpoint import hub
 
@@ -24,14 +27,20 @@ TINY = {
 
 
 def save_random_llama(folder, dtype="bfloat16", max_shard_size="1GB", **config):
+    return save_random(folder, "llama", TINY | config, dtype, max_shard_size)
+
+
+def save_random(folder, model_type, config, dtype="bfloat16", max_shard_size="1GB", kind="AutoModelForCausalLM"):
     """Weights are large enough that a wrong position or a dropped bias moves the logprobs."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | config))
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model = getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(model_type, **deepcopy(config)))
+    for name, values in model.state_dict().items():
+        is_gain = re.search(r"(norm|ln_)\w*\.weight|scal(e|ar)$", name)
+        neutral = values.mean().item() if is_gain else 0.0  # 1, or 0 where the norm adds that
+        values.normal_(-2.0 if "A_log" in name else neutral, 1.0 if "sinks" in name else 0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hub.fetch(SMOL) / name, folder)
@@ -47,11 +56,13 @@ def edit_json(path, remove=(), **changes):
     path.write_text(json.dumps({key: values[key] for key in values if key not in remove} | changes))
 
 
-def reference_model(model):
+def reference_model(model, kind="AutoModelForCausalLM"):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    # Only its plainest attention has soft caps and sinks.
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return getattr(transformers, kind).from_pretrained(model, dtype=torch.float32, **plain).eval()
 
 
 def reference_logprobs(reference, ids):
@@ -69,3 +80,9 @@ def worst_error(result, reference):
     rows = result.prompt_logprobs[1:] + output.logprobs
     assert len(rows) == len(expected) - 1
     return max(abs(entry.logprob - expected[i, token]) for i, row in enumerate(rows) for token, entry in row.items())
+
+
+def median_difference(first, second):
+    """Between two results' logprobs of the same prompt."""
+    rows = zip(first.prompt_token_ids[1:], first.prompt_logprobs[1:], second.prompt_logprobs[1:], strict=True)
+    return statistics.median(abs(a[token].logprob - b[token].logprob) for token, a, b in rows)

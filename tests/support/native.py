@@ -6,7 +6,6 @@ from tokenmill.backends.cpu import _native
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 
 TIERS = _native.supported_tiers()
-NO_BIAS = np.empty(0, np.float32)
 
 
 def pack_bytes(device, stored, source, packed_format, outputs, inputs, importance=None):
@@ -22,6 +21,20 @@ def pack(device, values, source="f32", packed_format=None, importance=None):
     return pack_bytes(device, stored, source, packed_format or source, *values.shape, importance)
 
 
+def weights(matrix, bias=()):
+    return _native.Weights(matrix, list(map(float, bias)))
+
+
+def activation(function, factor=1, limit=0):
+    return _native.Activation(_native.Function[function], factor, limit)
+
+
+def placed(layer, count):
+    """A cache or a state in a pool of its own, which is full of NaNs, as stale memory might be."""
+    layer.place(np.full(count * layer.nbytes, 0xFF, np.uint8), layer.nbytes, 0)
+    return layer
+
+
 class Rig:
     """A program whose inputs are tables of rows: token i stands for row i."""
 
@@ -31,7 +44,7 @@ class Rig:
 
     def rows_of(self, matrix, width):
         tensor = self.program.tensor(width, False)
-        self.program.embed(matrix, tensor)
+        self.program.embed(matrix, False, tensor)
         return tensor
 
     def input(self, values):
@@ -40,10 +53,10 @@ class Rig:
     def output(self, width):
         return self.program.tensor(width, False)
 
-    def run(self, tensor, rows, first_position=0, blocks=None):
+    def run(self, tensor, rows, first_position=0, blocks=None, states=()):
         rows = list(rows)
         blocks = list(range((first_position + len(rows)) // 16 + 1)) if blocks is None else blocks
-        self.program.run([(rows, first_position, 0, blocks)])
+        self.program.run([(rows, first_position, 0, [blocks], states)])
         return self.program.view(tensor).copy()
 
 

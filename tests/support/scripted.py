@@ -22,7 +22,7 @@ class ScriptedBackend:
     def describe(self):
         return "scripted"
 
-    def load(self, num_blocks, max_model_len, max_step_tokens):
+    def load(self, num_blocks, num_slots, max_model_len, max_step_tokens):
         pass
 
     def forward(self, chunks):
@@ -36,7 +36,7 @@ class ScriptedBackend:
         tokens = [d.sampler[min(d.position - d.prompt_length, len(d.sampler) - 1)] for d in draws]
         return [(token, 0.0, 1, []) for token in tokens]
 
-    def release_blocks(self, blocks):
+    def release(self, blocks, slots):
         self.released += blocks
 
     def interrupt(self):
@@ -55,9 +55,10 @@ def scheduler_of(llm):
 
 
 def assert_settles(llm):
-    """The engine comes to rest with every block free or cached."""
+    """The engine comes to rest with every block and slot free or cached."""
     scheduler, engine = scheduler_of(llm), llm._model.engine
-    wait_until(lambda: engine._commands.empty() and not engine._requests and not scheduler.pool.num_held)
+    pools = [part.pool for part in (scheduler.cache.blocks, scheduler.cache.states) if part]
+    wait_until(lambda: engine._commands.empty() and not engine._requests and not any(pool.num_held for pool in pools))
     assert not scheduler.running
     assert not scheduler.waiting
-    assert scheduler.pool.num_free + scheduler.pool.num_cached == scheduler.pool.capacity
+    assert all(pool.num_free + pool.num_cached == pool.capacity for pool in pools)

@@ -51,12 +51,13 @@ struct Packed {
 struct Rig {
   Program program{device, kTokens};
   std::vector<Packed> tables;
+  bool is_recurrent = false;
 
   Program::TensorId input(int width) {
     tables.emplace_back(random_floats(kTokens * width).data(), Format::f32, Format::f32, kTokens,
                         width);
     const Program::TensorId id = program.tensor(width, false);
-    program.embed(tables.back().matrix, id);
+    program.embed(tables.back().matrix, false, id);
     return id;
   }
 
@@ -67,8 +68,11 @@ struct Rig {
       Chunk chunk{std::vector<int>(std::min(size, kTokens - first)),
                   first,
                   0,
-                  {9, 3, 0, 7, 1, 8, 2, 6, 4, 5}};
+                  {{9, 3, 0, 7, 1, 8, 2, 6, 4, 5}},
+                  {}};
       std::iota(chunk.tokens.begin(), chunk.tokens.end(), first);
+      if (is_recurrent && first) chunk.states.push_back({first, 0});
+      if (is_recurrent) chunk.states.push_back({first + int(chunk.tokens.size()), 0});
       program.run({chunk});
       const Rows rows = program.rows(out);
       for (int r = 0; r < rows.count; ++r)
@@ -87,7 +91,7 @@ void test_linear(const std::string& name, const Matrix& matrix) {
   Rig rig;
   const Program::TensorId out = rig.program.tensor(matrix.outputs, false);
   const Floats bias = random_floats(matrix.outputs);
-  rig.program.linear(rig.input(matrix.inputs), {{matrix, bias, out}});
+  rig.program.linear(rig.input(matrix.inputs), {{{matrix, bias}, out}});
   rig.report(name, out);
 }
 
@@ -100,6 +104,9 @@ void test_formats() {
     Bytes stored(kOutputs * inputs / layout.stored_weights() * layout.stored_bytes());
     for (size_t i = 0; i < stored.size(); ++i)
       stored[i] = uint8_t(random_bits() & (i % 2 ? 0xbf : 0xff));
+    if (layout.has_exponent_scale) {
+      for (size_t i = 0; i < stored.size(); i += layout.stored_bytes()) stored[i] = 120 + i % 9;
+    }
     test_linear("linear" + std::to_string(index),
                 Packed(stored.data(), Format(index), Format(index), kOutputs, inputs).matrix);
   }
@@ -110,17 +117,51 @@ void test_formats() {
   }
 }
 
-void test_attention(KvType type, int group, int head_dim) {
+void test_attention(KvType type, int group, int head_dim, int window, int latent_dim) {
   const size_t stride = 4 * kv_half_bytes(type, head_dim);
   Bytes pool(10 * stride, 0xff);
-  const KvLayer cache{pool.data(), stride, 10, type, 2, head_dim};
+  const KvLayer cache{pool.data(), stride, 10, type, 2, head_dim, 0, window, latent_dim};
   Rig rig;
   const auto keys = rig.input(2 * head_dim), values = rig.input(2 * head_dim);
   const auto queries = rig.input(2 * group * head_dim),
-             out = rig.program.tensor(2 * group * head_dim, false);
+             out = rig.program.tensor(2 * group * cache.value_dim(), false);
   rig.program.store_kv(keys, values, cache);
-  rig.program.attend(queries, cache, 0.4f, out);
+  rig.program.attend(queries, cache, 0.4f, window ? 2 : 0, random_floats(window ? 2 * group : 0),
+                     out);
   rig.report("attend" + std::to_string(int(type)) + "x" + std::to_string(head_dim), out);
+}
+
+void test_delta_rule() {
+  StateLayer layer{nullptr, 0, 1, 2, 12, 4, 42, 4, false};
+  Floats pool(layer.bytes() / sizeof(float), NAN);
+  layer.data = reinterpret_cast<uint8_t*>(pool.data());
+  Rig rig;
+  rig.is_recurrent = true;
+  const auto qkv = rig.input(layer.channels()), dt = rig.input(4), beta = rig.input(4);
+  const auto room = rig.program.tensor(layer.channels(), false);
+  const auto out = rig.program.tensor(4 * 42, false);
+  const Floats convolution = random_floats(layer.channels() * 4), dt_bias = random_floats(4);
+  rig.program.delta_rule(qkv, dt, beta, layer, convolution, Floats(4, 0.2f), dt_bias, room, out);
+  rig.report("delta_rule", out);
+}
+
+void test_experts() {
+  constexpr int kWidth = 20, kExperts = 3;
+  std::vector<Packed> packed;
+  std::vector<Expert> experts;
+  for (int i = 0; i < kExperts; ++i) {
+    packed.emplace_back(random_floats(kWidth * kWidth).data(), Format::f32, Format::f32, kWidth,
+                        kWidth);
+    const Weights weights{packed.back().matrix, random_floats(kWidth)};
+    experts.push_back({weights, weights, weights});
+  }
+  Rig rig;
+  const auto x = rig.input(kWidth), scores = rig.input(kExperts);
+  const auto room = rig.program.tensor(2 * 3 * kGroup, false),
+             out = rig.program.tensor(kWidth, false);
+  const Routing routing{2, false, true, 1, 1, 1, Floats(kExperts), Floats(kExperts, 1)};
+  rig.program.experts(x, scores, experts, routing, {Function::clamped_silu, 1.7f, 2}, room, out);
+  rig.report("experts", out);
 }
 
 void test_rows() {
@@ -128,9 +169,9 @@ void test_rows() {
   Rig rig;
   const auto x = rig.input(kWidth), y = rig.input(kWidth), angles = rig.program.tensor(18, false);
   const auto a = rig.program.tensor(kWidth, false), b = rig.program.tensor(kWidth, false);
-  rig.program.rms_norm(x, random_floats(kWidth), 1e-5f, a);
-  rig.program.silu_gate(a, y, b);
-  rig.program.add(b, x, a);
+  rig.program.normalize(x, random_floats(22), random_floats(22), 1e-5f, true, a);
+  rig.program.activate(a, {Function::gelu_tanh, 0, 0}, y, b);
+  rig.program.add(b, x, 0.5f, a);
   rig.program.rotary_angles(random_floats(9), 1, angles);
   rig.program.rotate(a, angles, 22, b);
   rig.report("rows", b);
@@ -151,8 +192,11 @@ int main() {
   using namespace tokenmill;
   test_formats();
   for (const KvType type : {KvType::f32, KvType::f16, KvType::u8}) {
-    test_attention(type, 1, 64);
-    test_attention(type, 3, 20);
+    test_attention(type, 1, 64, 0, 0);
+    test_attention(type, 3, 20, 37, 0);
+    test_attention(type, 2, 44, 0, 35);
   }
+  test_delta_rule();
+  test_experts();
   test_rows();
 }

@@ -22,6 +22,11 @@ INLINE I32 load_u8(const uint8_t* from) {
   return I32(_mm512_maskz_cvtepu8_epi32(kAllLanes, load<__m128i>(from)));
 }
 
+// Each byte of `indexes` picks one of the table's first 16, which repeat across it.
+INLINE U32 look_up_bytes(U32 table, U32 indexes) {
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indexes)));
+}
+
 INLINE F32 load_f16(const void* from) {
   return _mm512_maskz_cvtph_ps(kAllLanes, load<__m256i>(from));
 }

@@ -18,6 +18,11 @@ INLINE I32 load_u8(const uint8_t* from) {
   return I32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }
 
+// Each byte of `indexes` picks one of the table's first 16, which repeat across it.
+INLINE U32 look_up_bytes(U32 table, U32 indexes) {
+  return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indexes)));
+}
+
 INLINE F32 load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 
 INLINE void store_f16(void* to, F32 values) { store(to, vcvt_f16_f32(values)); }

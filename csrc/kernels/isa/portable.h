@@ -14,6 +14,14 @@ INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
 INLINE I32 load_u8(const uint8_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
 
+// Each byte of `indexes` picks one of the table's first 16, which repeat across it.
+INLINE U32 look_up_bytes(U32 table, U32 indexes) {
+  using U8 = uint8_t __attribute__((vector_size(kLanes * 4)));
+  U8 picked = U8(indexes);
+  for (int i = 0; i < kLanes * 4; ++i) picked[i] = U8(table)[picked[i]];
+  return U32(picked);
+}
+
 INLINE F32 load_f16(const void* from) {
   using U16 = uint16_t __attribute__((vector_size(kLanes * 2)));
   const U32 half = __builtin_convertvector(load<U16>(from), U32);

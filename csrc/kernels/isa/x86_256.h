@@ -17,6 +17,11 @@ INLINE I32 load_u8(const uint8_t* from) {
   return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 
+// Each byte of `indexes` picks one of the table's first 16, which repeat across it.
+INLINE U32 look_up_bytes(U32 table, U32 indexes) {
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indexes)));
+}
+
 INLINE F32 load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 INLINE void store_f16(void* to, F32 values) {

@@ -13,7 +13,10 @@ class Chunk(NamedTuple):
     tokens: list[int]
     first_position: int
     num_outputs: int
-    blocks: list[int]
+    tables: Sequence[list[int]]  # blocks, for each of `Footprint.windows`; those behind a window are not read
+    # For a recurrent model, positions and slots: where the state is at the start, unless that is position 0, and
+    # where to leave later ones. The last is at the chunk's end.
+    states: Sequence[tuple[int, int]] = ()
 
 
 class Draw(NamedTuple):
@@ -39,11 +42,18 @@ class Footprint:
 
     free_bytes: int
     weight_bytes: int
-    weight_bytes_per_step: int  # without a table that is only looked up
+    weight_bytes_per_step: int  # for one token: without tables that are only looked up, or idle experts
     bytes_per_token: int  # of a step's activations
     bytes_per_output: int
     block_bytes: int
     block_size: int
+    windows: tuple[int | None, ...] = (None,)  # for each block table, how far back its layers look
+    state_bytes: int = 0  # of one sequence's recurrent state
+
+    def blocks_for(self, tokens: int, step_tokens: int) -> int:
+        """The most blocks that a sequence holds on its way to this length."""
+        reaches = (tokens if window is None else window + step_tokens + self.block_size - 2 for window in self.windows)
+        return sum(-(-min(reach, tokens) // self.block_size) for reach in reaches)
 
 
 class Backend(Protocol):
@@ -53,7 +63,7 @@ class Backend(Protocol):
     def describe(self) -> str:
         """The device and the formats, for the start-up line."""
 
-    def load(self, num_blocks: int, max_model_len: int, max_step_tokens: int) -> None: ...
+    def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None: ...
 
     def forward(self, chunks: Sequence[Chunk]) -> None: ...
 
@@ -62,8 +72,8 @@ class Backend(Protocol):
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         """Works on the last forward pass's logits, whose rows are in the order of its chunks."""
 
-    def release_blocks(self, blocks: Iterable[int]) -> None:
-        """Give the memory of unused blocks back to the system."""
+    def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
+        """Give the memory of unused blocks and state slots back to the system."""
 
     def measure_bandwidth(self) -> float:
         """The bytes per second at which the device can read the weights, doing nothing else."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,61 @@ from tokenmill.checkpoint.tensors import StoredTensor
 # Has a row for each token of the step or, after `select_outputs`, for each token that needs logits.
 Tensor = TypeVar("Tensor")
 
+# How much a matrix's rounding harms the output. An exact one, such as a router, is never narrowed.
+Precision = Literal["plain", "sensitive", "exact"]
+
 
 @dataclass(frozen=True)
 class Linear:
     weight: StoredTensor  # [outputs, inputs]
     bias: StoredTensor | None = None
-    sensitive: bool = False  # its rounding harms the output more than most, so it deserves more bits
+    precision: Precision = "plain"
+
+
+@dataclass(frozen=True)
+class Norm:
+    """It covers each `width` values of a row by themselves, such as a head's."""
+
+    width: int
+    epsilon: float
+    weight: StoredTensor | None = None
+    bias: StoredTensor | None = None
+    centered: bool = False  # LayerNorm rather than RMSNorm
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`scale` is factor * x, and `soft_cap` is limit * tanh(x / limit).
+
+    `clamped_silu` is x * sigmoid(factor * x) with x at most the limit. What it gates is clamped too, and raised by 1.
+    """
+
+    function: Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu", "soft_cap", "scale"]
+    factor: float = 1
+    limit: float = 0
+
+
+@dataclass(frozen=True)
+class Routing:
+    """From a router's scores to experts and their weights."""
+
+    top_k: int
+    normalizes: bool = True  # the chosen experts' weights add up to 1, before any scale
+    is_sigmoid: bool = False  # or else a softmax over all the experts
+    scale: float = 1
+    expert_scales: StoredTensor | None = None
+    choice_bias: StoredTensor | None = None  # counts in choosing an expert, but not in its weight
+    # Experts are chosen from the best `top_groups`. A group is as good as its best `judged_by` together.
+    groups: int = 1
+    top_groups: int = 1
+    judged_by: int = 1
+
+
+@dataclass(frozen=True)
+class Expert:
+    gate: Linear
+    up: Linear
+    down: Linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +75,22 @@ class PagedKv:
 
     heads: int
     head_dim: int
+    window: int | None = None  # how many keys a query sees, its own included
+    latent_dim: int | None = None  # if given, only keys are kept, and this many of their dimensions are the values
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """A Gated DeltaNet layer's recurrence, which keeps a state of fixed size for each sequence."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    convolution: StoredTensor  # [channels, 1, taps]
+    decay_rate: StoredTensor
+    dt_bias: StoredTensor
+    tiled: bool = False  # value head h reads key head h % key_heads, and not h // (value heads for each)
 
 
 class Rotary(Protocol):
@@ -37,27 +102,50 @@ class Rotary(Protocol):
 
 
 class Ops(Protocol[Tensor]):
-    def embed(self, table: Linear) -> Tensor:
-        """The table's rows for the step's tokens."""
+    def embed(self, table: Linear, *, by_position: bool = False) -> Tensor:
+        """The table's rows for the step's tokens, or for their positions."""
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """One output for each layer. Layers that share an input go in one call."""
 
-    def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor: ...
+    def linear_by_head(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
+        """Each head of x through a matrix of its own, without a bias."""
 
-    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+    def experts(
+        self, x: Tensor, scores: Tensor, routing: Routing, experts: Sequence[Expert], activation: Activation
+    ) -> Tensor:
+        """The weighted sum of each row's chosen experts. No other expert is read."""
 
-    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def add(self, a: Tensor, b: Tensor, b_scale: float = 1) -> Tensor: ...
+
+    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
+        """An x of one column gates all the columns of `times`."""
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor: ...
+
+    def join_heads(self, a: Tensor, b: Tensor, heads: int) -> Tensor:
+        """Each head is a's and then b's."""
 
     def rotary_angles(self, rotary: Rotary) -> Tensor:
         """The cosines and sines for the step's positions."""
 
-    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor: ...
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        """Dimension i of each head turns with dimension i + pairs."""
 
-    def store_kv(self, cache: PagedKv, keys: Tensor, values: Tensor) -> None: ...
+    def store_kv(self, cache: PagedKv, keys: Tensor, values: Tensor | None = None) -> None: ...
 
-    def attend(self, cache: PagedKv, queries: Tensor, scale: float) -> Tensor:
-        """Causal attention. Every key is read from the cache, so store the step's own first."""
+    def attend(
+        self, cache: PagedKv, queries: Tensor, scale: float, cap: float = 0, sinks: StoredTensor | None = None
+    ) -> Tensor:
+        """Causal attention. Every key is read from the cache, so store the step's own first.
+
+        Scores are squeezed within `cap`, if there is one. A head's sink is one more score, with no value.
+        """
+
+    def delta_rule(self, rule: DeltaRule, qkv: Tensor, dt: Tensor, beta: Tensor) -> Tensor:
+        """The convolution and the recurrence. `dt` and `beta` come before their softplus and sigmoid."""
 
     def select_outputs(self, x: Tensor) -> Tensor: ...
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tokenmill import validation
 from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import InvalidInputError, ModelLoadError
 
 _MAX_SIZE = 2**24
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -19,23 +21,32 @@ class Config:
 
     source: str
     values: Mapping[str, Any]
+    asked: set[str] = field(default_factory=set, compare=False, repr=False)  # the keys that have been looked for
 
     @staticmethod
     def read(path: Path, *, required: bool = True) -> "Config":
         return Config(str(path), read_json(path) if required or path.exists() else {})
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """They fill keys that are left out. One that is null stays so."""
+        return replace(self, values={**defaults, **self.values})
+
     def __contains__(self, key: str) -> bool:
+        self.asked.add(key)
         return self.values.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_SIZE) -> int:
         value = self._require(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         with self.blamed():
-            return validation.integer(key, value, 1, _MAX_SIZE)
+            return validation.integer(key, value, least, most)
+
+    def count(self, key: str, default: int) -> int:
+        return self.size(key, default, least=0)
 
     def positive(self, key: str, default: float | None = None) -> float:
         with self.blamed():
@@ -55,6 +66,16 @@ class Config:
     def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
         with self.blamed():
             return validation.one_of(key, self._require(key, default), choices)
+
+    def choices(self, key: str, choices: tuple[T, ...], count: int) -> list[T]:
+        values = self._require(key, None)
+        with self.blamed():
+            if not isinstance(values, list) or len(values) != count:
+                validation.refuse(key, f"a list of {count}", values)
+            for value in values:
+                if value not in choices:
+                    validation.refuse(key, f"a list of {' and '.join(map(str, choices))}", value)
+        return values
 
     def token_ids(self, key: str) -> list[int]:
         """One id, a list of them, or none. A negative id is a way to write none."""

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 FLOAT_TYPES: dict[str, type[np.generic]] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
+# Not one of GGUF's: blocks of two f16 scales, for 16 weights each, and then 32 nibbles as in its MXFP4.
+FP4_16 = "fp4_16"
+_DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
+
 
 class GgufType(NamedTuple):
     name: str
@@ -28,6 +32,7 @@ _GGUF_TYPES = {
     13: GgufType("q5_k", 256, 176),
     14: GgufType("q6_k", 256, 210),
     30: GgufType("bf16", 1, 2),
+    39: GgufType("mxfp4", 32, 17),
 }
 
 
@@ -41,7 +46,7 @@ def from_gguf(type_id: int) -> GgufType | None:
 
 
 def is_readable(dtype: str) -> bool:
-    if any(dtype == known.name for known in _GGUF_TYPES.values()):
+    if dtype == FP4_16 or any(dtype == known.name for known in _GGUF_TYPES.values()):
         return True
     import gguf
 
@@ -56,6 +61,10 @@ def is_readable(dtype: str) -> bool:
 def to_float32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
     if dtype in FLOAT_TYPES:
         return data.view(FLOAT_TYPES[dtype]).astype(np.float32)
+    if dtype == FP4_16:
+        blocks = data.reshape(-1, 20)
+        nibbles = np.stack([blocks[:, 4:] & 15, blocks[:, 4:] >> 4], axis=1)
+        return np.asarray(_DOUBLED_FP4[nibbles] * blocks[:, :4].copy().view(np.float16)[..., None]).reshape(-1)
     import gguf
 
     return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[dtype.upper()]), np.float32)

@@ -36,7 +36,7 @@ def _read_file(path: Path) -> Iterator[StoredTensor]:
             raise ModelLoadError(f"{path}: the header's entry for {name!r} is damaged; download it again")
         begin, end = entry["data_offsets"]
         dtype, shape = entry["dtype"].lower(), tuple(entry["shape"])
-        yield StoredTensor(name, dtype, shape, mapping, data_start + begin, end - begin)
+        yield StoredTensor.mapped(name, dtype, shape, mapping, data_start + begin, end - begin)
 
 
 def _is_sound(entry: Any) -> bool:

@@ -1,10 +1,13 @@
-"""A checkpoint's tensors, as views of its memory-mapped files."""
+"""A checkpoint's tensors, as views of its memory-mapped files. Nothing is read until it is asked for."""
 
+import math
 import mmap
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.checkpoint import dtypes
@@ -14,49 +17,114 @@ from tokenmill.errors import ModelLoadError
 _SLICE_WEIGHTS = 2**21
 _SLICE_ROWS = 256  # a slice is a multiple of this, so that it never splits a kernel's tile
 
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Rows = slice | NDArray[np.intp]
+
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    name: str
+    """Its rows are its last dimension, or a vector's single values."""
+
+    name: str  # with how it was derived, if it was: this and the files' contents decide its values
     dtype: str
     shape: tuple[int, ...]
-    file: MappedFile
-    offset: int
-    nbytes: int
-    # The size of heads whose rows are stored with each rotary pair side by side, as GGUF has them.
-    interleaved_heads: int = 0
+    files: tuple[MappedFile, ...]
+    read: Callable[[Rows], Bytes]  # the bytes of those rows, as [row, byte]
+    was_quantized: bool = False  # it reads as floats, but deserves no more than 8 bits
 
-    def __post_init__(self) -> None:
-        self.file.require_length(self.offset + self.nbytes)
+    @classmethod
+    def mapped(cls, name: str, dtype: str, shape: tuple[int, ...], file: MappedFile, offset: int, nbytes: int) -> Self:
+        file.require_length(offset + nbytes)
 
-    def read_rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
-        """The stored bytes of a range of the first dimension."""
-        rows = np.frombuffer(self.file, np.uint8, self.nbytes, self.offset).reshape(self.shape[0], -1)
-        if not self.interleaved_heads:
-            return rows[start:stop].reshape(-1)
-        order = np.arange(len(rows)).reshape(-1, self.interleaved_heads // 2, 2).swapaxes(1, 2).reshape(-1)
-        return np.asarray(rows[order[start:stop]]).reshape(-1)
+        def read(rows: Rows) -> Bytes:
+            return np.frombuffer(file, np.uint8, nbytes, offset).reshape(tensor.num_rows, -1)[rows]
 
-    def to_float32(self) -> NDArray[np.float32]:
-        return dtypes.to_float32(self.read_rows(), self.dtype).reshape(self.shape)
+        tensor = cls(name, dtype, shape, (file,), read)
+        return tensor
 
-    def slices(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.shape[:-1] or self.shape)
+
+    def select(self, rows: Rows) -> Self:
+        """A matrix of these rows, or a vector of these values."""
+        chosen = range(self.num_rows)[rows] if isinstance(rows, slice) else rows
+        label = chosen if isinstance(chosen, range) else xxhash.xxh3_64_hexdigest(chosen.tobytes())
+
+        def read(own: Rows) -> Bytes:
+            if not isinstance(chosen, range):
+                return self.read(chosen[own])
+            if not isinstance(own, slice):
+                return self.read(chosen.start + chosen.step * own)
+            part = chosen[own]
+            return self.read(slice(part.start, part.stop, part.step))
+
+        return replace(self, name=f"{self.name}[{label}]", shape=(len(chosen), *self.shape[1:][-1:]), read=read)
+
+    def split(self, *sizes: int) -> list[Self]:
+        """Consecutive runs of rows."""
+        ends = np.cumsum(sizes).tolist()
+        return [self.select(slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
+
+    def unstack(self) -> list[Self]:
+        """What each index of the first dimension holds."""
+        if len(self.shape) > 2:
+            return self.split(*[self.num_rows // self.shape[0]] * self.shape[0])
+        return [self.select(slice(i, i + 1)).computed("flat", np.ravel, self.shape[1]) for i in range(self.shape[0])]
+
+    def transposed(self) -> Self:
+        is_float = self.dtype in dtypes.FLOAT_TYPES
+
+        def read(rows: Rows) -> Bytes:
+            whole = self.read(slice(None)).view(dtypes.FLOAT_TYPES[self.dtype]) if is_float else self.to_float32()
+            return np.ascontiguousarray(whole.T[rows]).view(np.uint8)
+
+        dtype, was_quantized = (self.dtype, self.was_quantized) if is_float else ("f32", True)
+        return type(self)(f"{self.name}.T", dtype, self.shape[::-1], self.files, read, was_quantized)
+
+    def computed(self, label: str, function: Callable[[Floats], NDArray[np.floating]], *shape: int) -> Self:
+        """A function of all the values, for small tensors. It keeps the shape, unless one is given."""
+
+        def read(rows: Rows) -> Bytes:
+            values = np.ascontiguousarray(function(self.to_float32()), np.float32)
+            return values.reshape(result.num_rows, -1)[rows].view(np.uint8)
+
+        result = replace(self, name=f"{label}({self.name})", dtype="f32", shape=shape or self.shape, read=read)
+        return result
+
+    def to_float32(self) -> Floats:
+        return dtypes.to_float32(self._flat(slice(None)), self.dtype).reshape(self.shape)
+
+    def slices(self) -> Iterator[tuple[int, Bytes]]:
         """A matrix in pieces, each as its row count and its bytes. Only one is in memory at a time."""
         step = max(_SLICE_WEIGHTS // self.shape[1] // _SLICE_ROWS, 1) * _SLICE_ROWS
         for start in range(0, self.shape[0], step):
-            yield min(step, self.shape[0] - start), self.read_rows(start, start + step)
+            yield min(step, self.shape[0] - start), self._flat(slice(start, start + step))
             self.drop_pages()
 
     def drop_pages(self) -> None:
         """Take what has been read out of this process's memory. It can still be read again."""
-        self.file.madvise(mmap.MADV_DONTNEED)
+        for file in self.files:
+            file.madvise(mmap.MADV_DONTNEED)
+
+    def _flat(self, rows: Rows) -> Bytes:
+        return np.ascontiguousarray(self.read(rows)).reshape(-1)
+
+
+def unpair(tensor: StoredTensor, head_dim: int, turning: int | None = None) -> StoredTensor:
+    """From heads whose first `turning` rows are rotary pairs side by side, to the pairs' halves apart."""
+    turning = head_dim if turning is None else turning
+    head = np.r_[0:turning:2, 1:turning:2, turning:head_dim]
+    return tensor.select((np.arange(0, tensor.num_rows, head_dim)[:, None] + head).reshape(-1))
 
 
 def index_by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
     named: dict[str, StoredTensor] = {}
     for tensor in tensors:
         if (first := named.setdefault(tensor.name, tensor)) is not tensor:
-            raise ModelLoadError(f"{tensor.name} is in both {first.file.path} and {tensor.file.path}; keep only one")
+            paths = f"{first.files[0].path} and {tensor.files[0].path}"
+            raise ModelLoadError(f"{tensor.name} is in both {paths}; keep only one")
     return named
 
 
@@ -79,12 +147,12 @@ class Tensors:
             )
         if tensor.shape != shape:
             raise ModelLoadError(
-                f"{tensor.file.path}: {name} has the shape {list(tensor.shape)}, but the config implies "
+                f"{tensor.files[0].path}: {name} has the shape {list(tensor.shape)}, but the config implies "
                 f"{list(shape)}; check that the config and the weights belong together"
             )
-        if tensor.dtype not in dtypes.FLOAT_TYPES and not (len(shape) == 2 and dtypes.is_readable(tensor.dtype)):
+        if tensor.dtype not in dtypes.FLOAT_TYPES and not (len(shape) > 1 and dtypes.is_readable(tensor.dtype)):
             raise ModelLoadError(
-                f"{tensor.file.path}: {name} is stored as {tensor.dtype.upper()}; use BF16, F16 or F32 weights"
+                f"{tensor.files[0].path}: {name} is stored as {tensor.dtype.upper()}; use BF16, F16 or F32 weights"
             )
         self.unused.discard(name)
         return tensor

@@ -41,13 +41,14 @@ def measure(engine: LocalEngine, streams: int, prompt_tokens: int, new_tokens: i
             "concurrency", f"of {streams} never ran at once; raise --max-tokens, --max-num-seqs or --kv-cache-memory"
         )
     steps_per_second = (len(steps) - 1) / (steps[-1] - steps[0])
-    kv_bytes = streams * (prompt_tokens + new_tokens / 2) * footprint.block_bytes / footprint.block_size
+    kv_bytes = footprint.blocks_for(prompt_tokens + new_tokens // 2, 1) * footprint.block_bytes
+    step_bytes = footprint.weight_bytes_per_step + streams * (kv_bytes + 2 * footprint.state_bytes)
     return Measurement(
         concurrency=streams,
         prefill_tokens_per_second=streams * prompt_tokens / max(first_tokens),
         decode_tokens_per_second=streams * steps_per_second,
         first_token_seconds=statistics.median(first_tokens),
-        bandwidth_share=steps_per_second * (footprint.weight_bytes_per_step + kv_bytes) / bandwidth,
+        bandwidth_share=steps_per_second * step_bytes / bandwidth,
     )
 
 

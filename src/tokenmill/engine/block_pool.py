@@ -1,7 +1,7 @@
-"""Who holds which blocks of the KV cache, and what the idle ones still contain."""
+"""Who holds which blocks of the KV cache, or slots of recurrent state, and what the idle ones still contain."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 
 class BlockPool:
@@ -12,8 +12,8 @@ class BlockPool:
         self._idle_limit = idle_limit
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._block_of: dict[Hashable, int] = {}
+        self._key_of: dict[int, Hashable] = {}
         # Free blocks, in order of preference: those with memory behind them, those whose memory
         # was given back, and then the ones from `_untouched` on.
         self._warm: list[int] = []
@@ -47,8 +47,17 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def find(self, key: bytes) -> int | None:
+    def find(self, key: Hashable) -> int | None:
         return self._block_of.get(key)
+
+    def block_of(self, key: Hashable) -> int:
+        return self._block_of[key]
+
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
 
     def is_held(self, block: int) -> bool:
         return block in self._holders
@@ -57,10 +66,18 @@ class BlockPool:
         self._idle.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: Hashable) -> None:
         """Offer a full block for reuse, unless another has the same contents."""
         if self._block_of.setdefault(key, block) == block:
             self._key_of[block] = key
+
+    def withdraw(self, block: int) -> None:
+        """Stop offering its contents."""
+        if block in self._key_of:
+            del self._block_of[self._key_of.pop(block)]
+        if block in self._idle:
+            del self._idle[block]
+            self._warm.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first: a prefix's end is worth nothing without its start, so it should be evicted sooner.
@@ -90,6 +107,4 @@ class BlockPool:
         return surplus
 
     def _evict(self) -> None:
-        block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
-        self._warm.append(block)
+        self.withdraw(next(iter(self._idle)))

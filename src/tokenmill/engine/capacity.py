@@ -1,6 +1,7 @@
 """Fits the KV pool and the context to the options and the memory."""
 
 import logging
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -20,6 +21,9 @@ _IDLE_SHARE = 0.25
 _IDLE_BYTES = 4 * 2**30
 _STEP_SHARE = 0.25  # what a step of unchunked prompts may take
 _SPARE_BYTES = 32 * 2**20
+# Running sequences' recurrent states take up to a quarter of the memory by default, and snapshots a tenth, up to 4 GiB.
+_STATE_SHARE = 0.25
+_SNAPSHOT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,17 @@ class Capacity:
     max_step_tokens: int
     max_step_outputs: int
     max_num_seqs: int
+    num_slots: int  # for recurrent states
+    idle_slots: int
 
 
 def plan_capacity(options: Options, footprint: Footprint, default_context: int, longest_context: int) -> Capacity:
     context = options.max_model_len or default_context
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
-    max_num_seqs = options.max_num_seqs or _DEFAULT_NUM_SEQS
-    step_tokens = step_outputs = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
     room = footprint.free_bytes - footprint.weight_bytes
+    max_num_seqs = options.max_num_seqs or _default_num_seqs(footprint, room)
+    step_tokens = step_outputs = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
     if not options.enable_chunked_prefill:
         step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
     step_tokens = options.max_num_batched_tokens or step_tokens
@@ -47,18 +53,46 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
 
     activations = footprint.bytes_per_token * step_tokens + footprint.bytes_per_output * step_outputs
     room -= activations
-    if room * _GROWTH_SHARE < footprint.block_bytes:
+    if room * _GROWTH_SHARE < footprint.blocks_for(1, 1) * footprint.block_bytes:
         _refuse_for_memory(options, footprint, activations)
 
+    num_slots, idle_slots = _plan_slots(options, footprint, max_num_seqs, room)
+    room -= num_slots * footprint.state_bytes
     if not options.fixes_kv_cache:
         num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
         idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
-        num_blocks = min(num_blocks, max_num_seqs * -(-context // footprint.block_size) + idle_blocks)
+        num_blocks = min(num_blocks, max_num_seqs * footprint.blocks_for(context, step_tokens) + idle_blocks)
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
         num_blocks = idle_blocks = spare_blocks = _fixed_blocks(options, footprint, room)
-    context = _fit_context(context, num_blocks, options, footprint)
-    return Capacity(num_blocks, idle_blocks, spare_blocks, context, step_tokens, step_outputs, max_num_seqs)
+    context = _fit_context(context, num_blocks, step_tokens, options, footprint)
+    limits = (context, step_tokens, step_outputs, max_num_seqs)
+    return Capacity(num_blocks, idle_blocks, spare_blocks, *limits, num_slots, idle_slots)
+
+
+def _default_num_seqs(footprint: Footprint, room: int) -> int:
+    fitting = max(int(room * _STATE_SHARE) // max(footprint.state_bytes, 1), 1)
+    if footprint.state_bytes and fitting < _DEFAULT_NUM_SEQS:
+        size = format_bytes(footprint.state_bytes)
+        logger.info("each sequence keeps %s of recurrent state, so --max-num-seqs is %d", size, fitting)
+        return fitting
+    return _DEFAULT_NUM_SEQS
+
+
+def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room: int) -> tuple[int, int]:
+    """How many recurrent states there is room for, and how many of those are for snapshots."""
+    if not (size := footprint.state_bytes):
+        return 0, 0
+    least = int(options.enable_prefix_caching)  # a sequence that starts from a snapshot needs a slot beside it
+    left = int(room * _GROWTH_SHARE) - footprint.blocks_for(1, 1) * footprint.block_bytes - max_num_seqs * size
+    if left < least * size:
+        raise ModelLoadError(
+            f"the recurrent state of {max_num_seqs} sequences needs {format_bytes((max_num_seqs + least) * size)}, and "
+            f"{format_bytes(max(left + max_num_seqs * size, 0))} is available beside the weights; "
+            + ("lower --max-num-seqs" if max_num_seqs > 1 else "free some memory")
+        )
+    snapshots = least and max(min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2) // size, least)
+    return max_num_seqs + snapshots, snapshots
 
 
 def _refuse_for_memory(options: Options, footprint: Footprint, activations: int) -> NoReturn:
@@ -75,11 +109,11 @@ def _refuse_for_memory(options: Options, footprint: Footprint, activations: int)
 def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
     flag, budget = "--kv-cache-memory", options.kv_cache_memory_bytes or 0
     if tokens := options.kv_cache_tokens:
-        flag, budget = f"a KV cache of {tokens} tokens", -(-tokens // footprint.block_size) * footprint.block_bytes
-    if budget < footprint.block_bytes:
+        flag, budget = f"a KV cache of {tokens} tokens", footprint.blocks_for(tokens, tokens) * footprint.block_bytes
+    if budget < (least := footprint.blocks_for(1, 1) * footprint.block_bytes):
         raise ModelLoadError(
             f"--kv-cache-memory is {budget} bytes, less than one block of {footprint.block_size} tokens; "
-            f"raise it to at least {footprint.block_bytes}"
+            f"raise it to at least {least}"
         )
     if budget > room:
         raise ModelLoadError(
@@ -88,14 +122,14 @@ def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
     return budget // footprint.block_bytes
 
 
-def _fit_context(context: int, num_blocks: int, options: Options, footprint: Footprint) -> int:
-    held = num_blocks * footprint.block_size
+def _fit_context(context: int, num_blocks: int, step_tokens: int, options: Options, footprint: Footprint) -> int:
+    held = bisect_right(range(1, context + 1), num_blocks, key=lambda tokens: footprint.blocks_for(tokens, step_tokens))
     if context <= held:
         return context
     if options.max_model_len is None:
         logger.warning("the KV cache holds %d tokens, so the context is %d and not %d", held, held, context)
         return held
-    needed = -(-context // footprint.block_size) * footprint.block_bytes
+    needed = footprint.blocks_for(context, step_tokens) * footprint.block_bytes
     more = f"raise --kv-cache-memory to {needed}" if options.kv_cache_memory_bytes else "free some memory"
     more = "give the pool more" if options.kv_cache_tokens else more
     raise ModelLoadError(

@@ -3,7 +3,7 @@
 from tokenmill.backends.backend import Draw, Drawn
 from tokenmill.engine.outputs import Delta, Logprob, PositionLogprobs
 from tokenmill.engine.protocol import Request
-from tokenmill.engine.scheduler import Sequence
+from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import GenerationError
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.stop_strings import StopStrings
@@ -41,8 +41,7 @@ class Choice(Sequence):
     @property
     def first_output(self) -> int:
         scored = self._prompt_logprobs
-        unscored = scored is not None and len(scored) < self.prompt_length
-        return len(scored if scored and unscored else self.tokens) - 1
+        return len(scored) - 1 if scored and len(scored) < self.prompt_length else super().first_output
 
     def draw(self, row: int, position: int) -> Draw:
         """What to do with the logits for the token at `position`."""

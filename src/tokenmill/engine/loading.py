@@ -7,11 +7,14 @@ from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.block_pool import BlockPool
+from tokenmill.engine.block_tables import BlockTables
 from tokenmill.engine.capacity import plan_capacity
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence_cache import SequenceCache
+from tokenmill.engine.state_slots import StateSlots
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.registry import build_model
 from tokenmill.options import Options
@@ -37,7 +40,7 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     try:
-        backend.load(capacity.num_blocks, context, step_tokens)
+        backend.load(capacity.num_blocks, capacity.num_slots, context, step_tokens)
     except MemoryError:
         raise ModelLoadError(
             f"there is not enough memory for steps of {step_tokens} tokens; lower --max-num-batched-tokens"
@@ -47,16 +50,16 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
         backend.describe(),
         "fixed at" if options.fixes_kv_cache else "up to",
         format_bytes(capacity.num_blocks * footprint.block_bytes),
-        capacity.num_blocks * footprint.block_size,
+        capacity.num_blocks * footprint.block_size // len(footprint.windows),
         context,
     )
+    blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
+    states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
     scheduler: Scheduler[Choice] = Scheduler(
-        BlockPool(capacity.num_blocks, capacity.idle_blocks),
-        block_size=footprint.block_size,
+        SequenceCache(blocks, states if footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching),
         max_step_tokens=step_tokens,
         max_step_outputs=capacity.max_step_outputs,
         max_num_seqs=capacity.max_num_seqs,
-        prefix_caching=options.enable_prefix_caching,
         chunked_prefill=options.enable_chunked_prefill,
     )
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens)

@@ -14,13 +14,14 @@ from queue import SimpleQueue
 from tokenmill.backends.backend import Backend, Chunk, Draw
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.protocol import Deliver, Limits, Request, Stats
-from tokenmill.engine.scheduler import Scheduler, Slot
+from tokenmill.engine.scheduler import Scheduler, Work
 from tokenmill.errors import GenerationError
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _CLOSED = "the engine is closed"
+_SPARE_SLOTS = 3  # what one sequence goes through
 
 
 @dataclass
@@ -45,6 +46,7 @@ class LocalEngine:
         self.scheduler = scheduler
         self.backend = backend
         self._tokenizer = tokenizer
+        self._tokens_per_block = backend.footprint.block_size / len(backend.footprint.windows)
         self._spare_blocks = spare_blocks
         self._requests: dict[str, _LiveRequest] = {}
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -68,20 +70,20 @@ class LocalEngine:
         self._commands.put(partial(self._end, list(request_ids)))
 
     def stats(self) -> Stats:
-        scheduler, pool, busy_since = self.scheduler, self.scheduler.pool, self._busy_since
+        scheduler, pool, busy_since = self.scheduler, self.scheduler.cache.blocks.pool, self._busy_since
         return Stats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
             num_preemptions=scheduler.num_preemptions,
-            kv_tokens=pool.capacity * scheduler.block_size,
-            kv_tokens_held=pool.num_held * scheduler.block_size,
-            kv_tokens_cached=pool.num_cached * scheduler.block_size,
+            kv_tokens=round(pool.capacity * self._tokens_per_block),
+            kv_tokens_held=int(pool.num_held * self._tokens_per_block),
+            kv_tokens_cached=int(pool.num_cached * self._tokens_per_block),
             step_seconds=0 if busy_since is None else time.monotonic() - busy_since,
             last_step_failed=self._last_step_failed,
         )
 
     def reset_prefix_cache(self) -> None:
-        self._commands.put(self.scheduler.pool.forget_contents)
+        self._commands.put(self.scheduler.cache.forget_contents)
 
     def close(self) -> None:
         with self._closing:
@@ -100,12 +102,17 @@ class LocalEngine:
             elif self._requests:
                 self._step()
             else:
-                self.backend.release_blocks(self.scheduler.pool.cool(keep=self._spare_blocks))
+                self._give_memory_back()
                 self._busy_since = None
                 self._commands.get()()
         self._end(list(self._requests), GenerationError(_CLOSED))
         with self._closing:
             del self.backend  # the memory and the threads go now, whoever still refers to the engine
+
+    def _give_memory_back(self) -> None:
+        cache = self.scheduler.cache
+        slots = cache.states.pool.cool(keep=_SPARE_SLOTS) if cache.states else []
+        self.backend.release(cache.blocks.pool.cool(keep=self._spare_blocks), slots)
 
     def _start(self, requests: Sequence[Request], deliver: Deliver) -> None:
         for request in requests:
@@ -121,15 +128,15 @@ class LocalEngine:
                 self._fail([request.id], error)
 
     def _step(self) -> None:
-        slots: list[Slot[Choice]] = []
+        plan: list[Work[Choice]] = []
         try:
-            slots = self.scheduler.schedule()
-            chunks, draws, owners = _describe_step(slots)
+            plan = self.scheduler.schedule()
+            chunks, draws, owners = _describe_step(plan)
             self.backend.forward(chunks)
             results = self.backend.sample(draws)
         except Exception as error:
-            self.scheduler.pool.forget_contents()  # the step's blocks were offered, but never written
-            self._fail([slot.sequence.request.id for slot in slots] or list(self._requests), error)
+            self._fail([work.sequence.request.id for work in plan] or list(self._requests), error)
+            self.scheduler.cache.forget_contents()  # the step's blocks and states were offered, but never written
             return
         self._last_step_failed = False
         for choice, draw, drawn in zip(owners, draws, results, strict=True):
@@ -164,14 +171,14 @@ class LocalEngine:
                         live.deliver(error)
 
 
-def _describe_step(slots: Iterable[Slot[Choice]]) -> tuple[list[Chunk], list[Draw], list[Choice]]:
+def _describe_step(plan: Iterable[Work[Choice]]) -> tuple[list[Chunk], list[Draw], list[Choice]]:
     """The work for the backend, and the choice that each row of logits belongs to."""
     chunks: list[Chunk] = []
     draws: list[Draw] = []
     owners: list[Choice] = []
-    for choice, start, end in slots:
+    for choice, start, end, states in plan:
         outputs = range(max(start, choice.first_output), end)
-        chunks.append(Chunk(choice.tokens[start:end], start, len(outputs), choice.blocks))
+        chunks.append(Chunk(choice.tokens[start:end], start, len(outputs), choice.tables, states))
         for position in outputs:
             draws.append(choice.draw(len(draws), position + 1))
             owners.append(choice)

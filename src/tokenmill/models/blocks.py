@@ -1,86 +1,114 @@
 """The blocks that model families share. They hold weights, and name no device or format."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeAlias
 
-import numpy as np
+from tokenmill.backends.ops import Activation, Expert, Linear, Norm, Ops, Routing, Tensor
 
-from tokenmill.backends.ops import Linear, Ops, PagedKv, Tensor
-from tokenmill.checkpoint.tensors import StoredTensor, Tensors
+
+class Composite(Protocol):
+    def __call__(self, step: "Step[Tensor]", x: Tensor) -> Tensor: ...
+
+
+# A tuple runs in order, and None changes nothing.
+Block: TypeAlias = "Linear | Norm | Activation | Composite | tuple[Block, ...] | None"
+
+
+class Step(Generic[Tensor]):
+    """One pass through a model, with the tensors that many of its layers read."""
+
+    def __init__(self, ops: Ops[Tensor]) -> None:
+        self.ops = ops
+        self._by_token: dict[object, Tensor] = {}
+        self._by_output: dict[object, Tensor] | None = None
+
+    def run(self, block: Block, x: Tensor) -> Tensor:
+        match block:
+            case None:
+                return x
+            case Linear():
+                return self.ops.linear(x, block)[0]
+            case Norm():
+                return self.ops.normalize(x, block)
+            case Activation():
+                return self.ops.activate(x, block)
+            case tuple():
+                for part in block:
+                    x = self.run(part, x)
+                return x
+        return block(self, x)
+
+    def share(self, key: object, compute: Callable[[], Tensor]) -> None:
+        if key not in self._by_token:
+            self._by_token[key] = compute()
+
+    def shared(self, key: object) -> Tensor:
+        if self._by_output is None:
+            return self._by_token[key]
+        if key not in self._by_output:
+            self._by_output[key] = self.ops.select_outputs(self._by_token[key])
+        return self._by_output[key]
+
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        """Go on with only the rows that need logits."""
+        self._by_output = {}
+        return self.ops.select_outputs(x)
+
+
+def scaled(factor: float) -> Activation | None:
+    return None if factor == 1 else Activation("scale", factor)
 
 
 @dataclass(frozen=True)
-class Scope:
-    """The tensors whose names start with a prefix."""
+class Residual:
+    blocks: tuple[Block, ...]
+    scale: float = 1
 
-    tensors: Tensors
-    prefix: str = ""
-
-    def __truediv__(self, name: str) -> "Scope":
-        return Scope(self.tensors, f"{self.prefix}{name}.")
-
-    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False, sensitive: bool = False) -> Linear:
-        weight = self.tensors.take(f"{self.prefix}{name}.weight", outputs, inputs)
-        return Linear(weight, self.tensors.take(f"{self.prefix}{name}.bias", outputs) if bias else None, sensitive)
-
-    def rms_norm(self, name: str, width: int, epsilon: float) -> "RmsNorm":
-        return RmsNorm(self.tensors.take(f"{self.prefix}{name}.weight", width), epsilon)
-
-    def head(self, name: str, embedding: Linear, *, tied: bool) -> Linear:
-        """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
-        if tied and f"{self.prefix}{name}.weight" not in self.tensors:
-            return embedding
-        head = self.linear(name, *embedding.weight.shape, sensitive=True)
-        pairs = zip(head.weight.slices(), embedding.weight.slices(), strict=True)
-        return embedding if tied and all(np.array_equal(a, b) for (_, a), (_, b) in pairs) else head
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        return step.ops.add(x, step.run(self.blocks, x), self.scale)
 
 
 @dataclass(frozen=True)
-class RmsNorm:
-    weight: StoredTensor
-    epsilon: float
+class Sum:
+    first: Block
+    second: Block
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.epsilon)
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        return step.ops.add(step.run(self.first, x), step.run(self.second, x))
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Grouped-query attention over the paged cache."""
+class Positions:
+    """Learned ones, added to the embedding."""
 
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    cache: PagedKv
+    table: Linear
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, angles: Tensor) -> Tensor:
-        head_dim = self.cache.head_dim
-        queries, keys, values = ops.linear(x, self.query, self.key, self.value)
-        ops.store_kv(self.cache, ops.rotate(keys, angles, head_dim), values)
-        attended = ops.attend(self.cache, ops.rotate(queries, angles, head_dim), head_dim**-0.5)
-        return ops.linear(attended, self.output)[0]
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        return step.ops.add(x, step.ops.embed(self.table, by_position=True))
 
 
 @dataclass(frozen=True)
 class GatedMlp:
-    gate: Linear
-    up: Linear
-    down: Linear
+    layers: Expert
+    activation: Activation
+    share: Linear | None = None  # its sigmoid scales the whole output
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        gate, up = ops.linear(x, self.gate, self.up)
-        return ops.linear(ops.silu_gate(gate, up), self.down)[0]
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        ops = step.ops
+        gate, up = ops.linear(x, self.layers.gate, self.layers.up)
+        out = step.run(self.layers.down, ops.activate(gate, self.activation, up))
+        return ops.activate(step.run(self.share, x), Activation("sigmoid"), out) if self.share else out
 
 
 @dataclass(frozen=True)
-class DecoderLayer:
-    attention_norm: RmsNorm
-    attention: Attention
-    mlp_norm: RmsNorm
-    mlp: GatedMlp
+class Mixture:
+    router: Block
+    routing: Routing
+    experts: Sequence[Expert]
+    activation: Activation
+    norm: Norm | None = None  # for the experts, and not for the router
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, angles: Tensor, *, last: bool) -> Tensor:
-        x = ops.add(x, self.attention(ops, self.attention_norm(ops, x), angles))
-        if last:  # the other rows have left their keys and values, and nothing else needs them
-            x = ops.select_outputs(x)
-        return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        scores = step.run(self.router, x)
+        return step.ops.experts(step.run(self.norm, x), scores, self.routing, self.experts, self.activation)

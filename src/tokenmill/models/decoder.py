@@ -1,36 +1,27 @@
-"""A decoder-only language model: an embedding, a stack of layers and a head."""
+"""A decoder-only language model: an embedding, and then blocks that end in logits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Linear, Ops, Tensor
-from tokenmill.models.blocks import DecoderLayer, RmsNorm
-from tokenmill.models.rope import Rope
+from tokenmill.models.blocks import Block, Residual, Step
+from tokenmill.models.mixers import leaves_state
 
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Linear
-    rope: Rope
-    layers: Sequence[DecoderLayer]
-    norm: RmsNorm
-    head: Linear
+    blocks: tuple[Block, ...]
+    default_context: int
+    longest_context: int
 
     @property
     def vocab_size(self) -> int:
-        return self.head.weight.shape[0]
-
-    @property
-    def default_context(self) -> int:
-        return self.rope.max_positions
-
-    @property
-    def longest_context(self) -> int:
-        return self.rope.longest_context
+        return self.embedding.weight.shape[0]
 
     def __call__(self, ops: Ops[Tensor]) -> Tensor:
-        x = ops.embed(self.embedding)
-        angles = ops.rotary_angles(self.rope)
-        for layer in self.layers:
-            x = layer(ops, x, angles, last=layer is self.layers[-1])
-        return ops.linear(self.norm(ops, x), self.head)[0]
+        # Once the last keys and states are stored, nothing needs the rows that get no logits.
+        storing = (isinstance(block, Residual) and any(map(leaves_state, block.blocks)) for block in self.blocks)
+        cut = max(place for place, stores in enumerate(storing, 1) if stores)
+        step = Step(ops)
+        x = step.run(self.blocks[:cut], ops.embed(self.embedding))
+        return step.run(self.blocks[cut:], step.keep_outputs(x))

@@ -1,38 +1,130 @@
-"""Finds the family that a checkpoint belongs to."""
+"""Finds the family that a checkpoint belongs to, and checks that it has used all that the checkpoint says."""
 
 import logging
-from collections.abc import Callable
+import re
+from dataclasses import replace
 
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
-from tokenmill.models import llama
-from tokenmill.models.blocks import Scope
+from tokenmill.models.families import (
+    deepseek,
+    dense,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    llama,
+    mixtral,
+    opt,
+    qwen,
+    qwen_hybrid,
+)
+from tokenmill.models.family import Family
+from tokenmill.models.scope import Scope
 
 logger = logging.getLogger(__name__)
 
 # By `architectures`, with the `model_type` that stands in where that is absent.
-_FAMILIES: dict[str, tuple[str, Callable[[Config, Scope], Model]]] = {
-    "LlamaForCausalLM": ("llama", llama.build),
+_FAMILIES: dict[str, tuple[str, type[Family]]] = {
+    "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek.DeepseekV2),
+    "DeepseekV3ForCausalLM": ("deepseek_v3", deepseek.DeepseekV3),
+    "Gemma2ForCausalLM": ("gemma2", gemma.Gemma2),
+    "Gemma3ForCausalLM": ("gemma3_text", gemma.Gemma3),
+    "Gemma4ForCausalLM": ("gemma4_text", gemma4.Gemma4),
+    "GlmForCausalLM": ("glm", dense.Glm),
+    "Glm4ForCausalLM": ("glm4", dense.Glm4),
+    "GPT2LMHeadModel": ("gpt2", gpt2.Gpt2),
+    "GptOssForCausalLM": ("gpt_oss", gpt_oss.GptOss),
+    "GraniteForCausalLM": ("granite", dense.Granite),
+    "LlamaForCausalLM": ("llama", llama.Llama),
+    "MinistralForCausalLM": ("ministral", dense.Mistral),
+    "MistralForCausalLM": ("mistral", dense.Mistral),
+    "MixtralForCausalLM": ("mixtral", mixtral.Mixtral),
+    "Olmo2ForCausalLM": ("olmo2", dense.Olmo2),
+    "Olmo3ForCausalLM": ("olmo3", dense.Olmo3),
+    "OPTForCausalLM": ("opt", opt.Opt),
+    "Phi3ForCausalLM": ("phi3", dense.Phi3),
+    "Qwen2ForCausalLM": ("qwen2", qwen.Qwen2),
+    "Qwen3ForCausalLM": ("qwen3", qwen.Qwen3),
+    "Qwen3MoeForCausalLM": ("qwen3_moe", qwen.Qwen3Moe),
+    "Qwen3NextForCausalLM": ("qwen3_next", qwen_hybrid.Qwen35Moe),
+    "Qwen3_5ForCausalLM": ("qwen3_5_text", qwen_hybrid.Qwen35),
+    "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", qwen_hybrid.Qwen35Moe),
+    "SmolLM3ForCausalLM": ("smollm3", dense.SmolLm3),
 }
+# Multimodal models that treat plain text as their text model does, with that one's type. None leaves it to them.
+_WRAPPERS = {
+    "Gemma3ForConditionalGeneration": "gemma3_text",
+    "Gemma4ForConditionalGeneration": "gemma4_text",
+    "Idefics3ForConditionalGeneration": None,
+    "LlavaForConditionalGeneration": None,
+    "Mistral3ForConditionalGeneration": None,
+    "Qwen2VLForConditionalGeneration": "qwen2",
+    "Qwen2_5_VLForConditionalGeneration": "qwen2",
+    "Qwen3VLForConditionalGeneration": "qwen3",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5_text",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
+    "SmolVLMForConditionalGeneration": None,
+}
+# Keys that change the maths in some family, each with the values at which it changes nothing. A family that has not
+# read one of these does not implement it.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "dual_chunk_attention_config", "index_topk"), (0,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "num_kv_shared_layers"), (0,)),
+    **dict.fromkeys(("alibi", "use_qk_norm", "qk_layernorm", "qk_layer_norms", "rope_interleaved"), (False,)),
+    **dict.fromkeys(("add_cross_attention", "use_parallel_residual", "parallel_attn"), (False,)),
+    **dict.fromkeys(
+        ("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"), (1,)
+    ),
+    **dict.fromkeys(("attention_multiplier", "scale_depth", "no_rope_layers", "per_layer_config"), ({},)),
+    "use_bidirectional_attention": (False, "vision"),
+    "attn_output_gate": (True,),
+    "is_causal": (True,),
+}
+# What a text model has no use for: cached frequencies, other modalities, and heads that predict further tokens.
+_NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
-    config = checkpoint.config
-    if "quantization_config" in config:
-        config.fail("quantization_config is not supported; use the model's BF16, F16 or F32 checkpoint")
-    model = _find_family(config)(config, Scope(checkpoint.tensors))
-    if unused := sorted(name for name in checkpoint.tensors.unused if not name.endswith(".inv_freq")):
-        logger.warning("the config gives no use to %d of the tensors, such as %r", len(unused), unused[0])
+    if "quantization_config" in checkpoint.config:
+        checkpoint.config.fail("quantization_config is not supported; use the model's BF16, F16 or F32 checkpoint")
+    config = _text_config(checkpoint.config)
+    family = _find_family(config)(config, Scope(checkpoint.tensors))
+    model = family.build()
+    for key, neutral in _NEUTRAL_VALUES.items():
+        if key not in config.asked and key in config and config.get(key) not in neutral:
+            config.fail(f"{key} is not supported for this architecture")
+    further_heads = f"model.layers.{config.get('num_hidden_layers')}." if config.get("num_nextn_predict_layers") else ()
+    unused = [
+        name for name in checkpoint.tensors.unused if not (_NOT_FOR_TEXT.search(name) or name.startswith(further_heads))
+    ]
+    if unused:
+        logger.warning("the config gives no use to %d of the tensors, such as %r", len(unused), min(unused))
     return model
 
 
-def _find_family(config: Config) -> Callable[[Config, Scope], Model]:
+def _names(config: Config) -> list[str]:
     named = config.get("architectures") or config.get("model_type")
-    names = [str(name) for name in (named if isinstance(named, list) else [named])]
-    for architecture, (model_type, build) in _FAMILIES.items():
-        if {architecture.lower(), model_type} & {name.lower() for name in names}:
-            return build
     if named is None:
         config.fail("architectures and model_type are both missing; check that this is a model's config")
+    return [str(name) for name in (named if isinstance(named, list) else [named])]
+
+
+def _text_config(config: Config) -> Config:
+    wrapper = next((name for name in _names(config) if name in _WRAPPERS), None)
+    if wrapper is None:
+        return config
+    logger.info("only the text model of this %s is loaded", wrapper)
+    text = config.section("text_config") if "text_config" in config else config
+    own = {"architectures": None, "model_type": _WRAPPERS[wrapper] or text.get("model_type", "llama")}
+    tied = [part.get("tie_word_embeddings") for part in (config, text) if "tie_word_embeddings" in part]
+    return replace(text, values={**text.values, **own, **({"tie_word_embeddings": any(tied)} if tied else {})})
+
+
+def _find_family(config: Config) -> type[Family]:
+    names = _names(config)
+    for architecture, (model_type, family) in _FAMILIES.items():
+        if {architecture.lower(), model_type} & {name.lower() for name in names}:
+            return family
     config.fail(f"the architecture {names[0]!r} is not supported; use one of: {', '.join(_FAMILIES)}")

@@ -12,7 +12,7 @@ from tokenmill.checkpoint.config import Config
 Frequencies = NDArray[np.float32]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     """A scaling that depends on the length is fixed by max_model_len, so that a token has one value."""
 
@@ -25,17 +25,19 @@ class Rope:
     def from_config(config: Config, head_dim: int, max_positions: int) -> "Rope":
         section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         # Older files keep some settings at the top level. There, only the original length wins.
-        theta = config.get("rope_theta", config.section("rope_parameters").get("rope_theta"))
+        theta = config.section("rope_parameters").get("rope_theta", config.get("rope_theta"))
         values = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
         values |= {key: value for key, value in section.values.items() if value is not None}
         if "original_max_position_embeddings" in config:
             values["original_max_position_embeddings"] = config.get("original_max_position_embeddings")
         settings = Config(section.source if section.values else config.source, values)
         for key, value in values.items():
-            if isinstance(value, dict) or key in ("mrope_section", "short_mscale", "long_mscale"):
+            if isinstance(value, dict) or key in ("short_mscale", "long_mscale", "llama_4_scaling_beta"):
                 settings.fail(f"{key} is not supported for this architecture")
 
         kind = settings.choice("rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default")
+        if kind == "yarn" and "long_factor" in settings:  # as the first Phi-3 configs called it
+            kind = "longrope"
         if kind == "default" and settings.positive("factor", 1.0) != 1:
             settings.fail("factor is given without a scaling; add its rope_type")
         rope = Rope(kind, settings, head_dim, max_positions)
@@ -74,6 +76,15 @@ class Rope:
             return self.max_positions
         return max(self.max_positions, int(self.original_positions * self.factor))
 
+    @property
+    def score_gain(self) -> float:
+        """What DeepSeek's attention scales its scores by, beside the magnitude of the angles."""
+        is_scaled = self.kind != "default" and self.settings.get("mscale_all_dim")
+        return self.gain(self.settings.positive("mscale_all_dim")) ** 2 if is_scaled else 1
+
+    def gain(self, weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
+
     def resolve(self, max_model_len: int) -> tuple[Frequencies, float]:
         frequencies, magnitude = _SCALINGS[self.kind](self, max_model_len)
         return frequencies.astype(np.float32), magnitude
@@ -108,18 +119,15 @@ def _yarn(rope: Rope, _length: int) -> tuple[Frequencies, float]:
         turns = settings.positive(key) if settings.get(key) else default
         return rope.pairs * math.log(rope.original_positions / (turns * math.tau), rope.theta)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
-
     first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * rope.pairs - 1)
     frequencies = _blend(rope, (np.arange(rope.pairs, dtype=np.float32) - first) / (last - first or 0.001))
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        magnitude = gain(settings.positive("mscale")) / gain(settings.positive("mscale_all_dim"))
+        magnitude = rope.gain(settings.positive("mscale")) / rope.gain(settings.positive("mscale_all_dim"))
     else:
-        magnitude = gain(1)
+        magnitude = rope.gain(1)
     return frequencies, settings.positive("attention_factor", magnitude)
 
 
@@ -138,6 +146,7 @@ def _proportional(rope: Rope, _length: int) -> tuple[Frequencies, float]:
 
 _SCALINGS: dict[str, Callable[[Rope, int], tuple[Frequencies, float]]] = {
     "default": lambda rope, _: (rope.unscaled(), 1.0),
+    "mrope": lambda rope, _: (rope.unscaled(), 1.0),  # in text, its three axes all count the same positions
     "linear": lambda rope, _: (rope.unscaled() / np.float32(rope.factor), 1.0),
     "dynamic": _dynamic,
     "llama3": _llama3,

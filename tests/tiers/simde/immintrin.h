@@ -6,6 +6,7 @@
 #include <simde/x86/avx2.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
 
 #include <cstring>

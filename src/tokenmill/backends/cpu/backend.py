@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.kv_pool import KvPool
+from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.backends.ops import Model
@@ -36,14 +36,18 @@ class CpuBackend:
         self._recording = Recording(model)
         self._weights = PackedWeights(self._recording.uses, options.weight_format)
         self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
+        self._state_pool = StatePool(self._recording.rules)
+        shares = self._recording.multiplied.items()
         self.footprint = Footprint(
             free_bytes=available_memory(),
             weight_bytes=self._weights.nbytes,
-            weight_bytes_per_step=sum(map(self._weights.size_of, self._recording.multiplied)),
+            weight_bytes_per_step=int(sum(self._weights.size_of(tensor) * share for tensor, share in shares)),
             bytes_per_token=self._recording.bytes_per_row(per_output=False),
             bytes_per_output=self._recording.bytes_per_row(per_output=True),
-            block_bytes=self._kv_pool.block_bytes,
+            block_bytes=self._kv_pool.unit_bytes,
             block_size=_native.BLOCK_TOKENS,
+            windows=self._kv_pool.windows,
+            state_bytes=self._state_pool.unit_bytes,
         )
 
     def describe(self) -> str:
@@ -53,14 +57,14 @@ class CpuBackend:
             f"KV cache {self._kv_pool.dtype}"
         )
 
-    def load(self, num_blocks: int, max_model_len: int, max_step_tokens: int) -> None:
+    def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
         try:
             self._device = _native.Device(self._tier, self._threads)
         except RuntimeError as error:
             raise ModelLoadError(f"{self._threads} threads could not start ({error}); lower --threads") from None
         self._program = _native.Program(self._device, max_step_tokens)
-        caches = self._kv_pool.allocate(num_blocks)
-        target = Target(self._program, self._weights.load(self._device, self._tier), caches, max_model_len)
+        caches, states = self._kv_pool.allocate(num_blocks), self._state_pool.allocate(num_slots)
+        target = Target(self._program, self._weights.load(self._device, self._tier), caches, states, max_model_len)
         self._logits = self._recording.build(target)
 
     def forward(self, chunks: Sequence[Chunk]) -> None:
@@ -88,8 +92,9 @@ class CpuBackend:
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         return _native.sample(self._program, self._logits, draws)
 
-    def release_blocks(self, blocks: Iterable[int]) -> None:
+    def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
         self._kv_pool.release(blocks)
+        self._state_pool.release(slots)
 
     def measure_bandwidth(self) -> float:
         seconds: list[float] = []

@@ -5,6 +5,7 @@ whose inputs are loud. A guess is the channels' mean squares, up to a factor, an
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,12 @@ def even(width: int) -> Loudness:
     return lambda: np.ones(width, np.float32)
 
 
-def after_norm(weight: StoredTensor) -> Loudness:
-    return lambda: np.square(weight.to_float32())
+def after_norm(weight: StoredTensor, width: int) -> Loudness:
+    return lambda: np.resize(np.square(weight.to_float32()), width)
 
 
 def after_linear(weight: StoredTensor, of_input: Loudness) -> Loudness:
+    @cache
     def guess() -> NDArray[np.float32]:
         inputs = of_input()
         # Not with @, which would set BLAS's threads spinning beside ours.

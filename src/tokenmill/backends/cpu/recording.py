@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tokenmill.backends.cpu import _native, loudness
 from tokenmill.backends.cpu.loudness import Loudness
-from tokenmill.backends.ops import Linear, Model, PagedKv, Rotary
+from tokenmill.backends.cpu.memory import round_up
+from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Model, Norm, PagedKv, Rotary, Routing
 from tokenmill.checkpoint.tensors import StoredTensor
 
 
@@ -34,7 +32,11 @@ class Target:
     program: _native.Program
     matrices: Mapping[StoredTensor, _native.Matrix]
     caches: Mapping[PagedKv, _native.KvLayer]
+    states: Mapping[DeltaRule, _native.StateLayer]
     max_model_len: int
+
+    def weights(self, layer: Linear) -> _native.Weights:
+        return _native.Weights(self.matrices[layer.weight], _floats(layer.bias))
 
 
 class _Operation(NamedTuple):
@@ -42,12 +44,17 @@ class _Operation(NamedTuple):
     outputs: Sequence[Value]
     emit: Callable[..., None]  # takes the target, then the buffer of each input and each output
 
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (*self.inputs, *self.outputs)
+
 
 class Recording:
     def __init__(self, model: Model) -> None:
         self.uses: list[tuple[Linear, Loudness]] = []  # each layer, with the loudness of its input
-        self.multiplied: set[StoredTensor] = set()
+        self.multiplied: dict[StoredTensor, float] = {}  # with the share of tokens that read each
         self.caches: list[PagedKv] = []
+        self.rules: list[DeltaRule] = []
         self._operations: list[_Operation] = []
         self._logits = model(self)
         self._buffers = self._share_buffers()
@@ -59,51 +66,80 @@ class Recording:
         """Append the operations to the target's program, and return the tensor that holds the logits."""
         buffers = dict.fromkeys(self._buffers.values())
         ids = {buffer: target.program.tensor(buffer.width, buffer.per_output) for buffer in buffers}
-        for inputs, outputs, emit in self._operations:
-            emit(target, *(ids[self._buffers[value]] for value in (*inputs, *outputs)))
+        for operation in self._operations:
+            operation.emit(target, *(ids[self._buffers[value]] for value in operation.values))
         return ids[self._buffers[self._logits]]
 
-    def embed(self, table: Linear) -> Value:
-        def emit(target: Target, out: int) -> None:
-            target.program.embed(target.matrices[table.weight], out)
-
+    def embed(self, table: Linear, *, by_position: bool = False) -> Value:
         output = Value(table.weight.shape[1])
         self.uses.append((table, output.loudness))
-        return self._record([], output, emit)
+        return self._record([], output, lambda t, out: t.program.embed(t.matrices[table.weight], by_position, out))
 
     def linear(self, x: Value, *layers: Linear) -> list[Value]:
         def emit(target: Target, x: int, *outs: int) -> None:
-            pairs = zip(layers, outs, strict=True)
-            target.program.linear(x, [(target.matrices[i.weight], _floats(i.bias), out) for i, out in pairs])
+            target.program.linear(x, list(zip(map(target.weights, layers), outs, strict=True)))
 
-        self.multiplied.update(layer.weight for layer in layers)
-        self.uses += [(layer, x.loudness) for layer in layers]
-        outputs = [
-            Value(layer.weight.shape[0], x.per_output, loudness.after_linear(layer.weight, x.loudness))
-            for layer in layers
-        ]
+        outputs = [Value(layer.weight.shape[0], x.per_output, self._use(layer, x.loudness)) for layer in layers]
         self._operations.append(_Operation([x], outputs, emit))
         return outputs
 
-    def rms_norm(self, x: Value, weight: StoredTensor, epsilon: float) -> Value:
+    def linear_by_head(self, x: Value, layers: Sequence[Linear]) -> Value:
+        def emit(target: Target, x: int, out: int, room: int) -> None:
+            target.program.linear_by_head(x, [target.matrices[layer.weight] for layer in layers], room, out)
+
+        outputs, inputs = layers[0].weight.shape
+        for layer in layers:
+            self._use(layer, loudness.even(inputs))
+        room = len(layers) * round_up(outputs, _native.GROUP)
+        return self._record([x], Value(len(layers) * outputs, x.per_output), emit, room)
+
+    def experts(
+        self, x: Value, scores: Value, routing: Routing, experts: Sequence[Expert], activation: Activation
+    ) -> Value:
+        def emit(target: Target, x: int, scores: int, out: int, room: int) -> None:
+            packed = [(target.weights(e.gate), target.weights(e.up), target.weights(e.down)) for e in experts]
+            native = _native_routing(routing, len(experts))
+            target.program.experts(x, scores, packed, native, _native_activation(activation), room, out)
+
+        share = routing.top_k / len(experts)
+        for expert in experts:
+            gate, up = (self._use(layer, x.loudness, share) for layer in (expert.gate, expert.up))
+            self._use(expert.down, loudness.after_product(gate, up), share)
+        inner = experts[0].gate.weight.shape[0]
+        room = routing.top_k * (2 * round_up(inner, _native.GROUP) + round_up(x.width, _native.GROUP))
+        return self._record([x, scores], replace(x, guess=None), emit, room)
+
+    def normalize(self, x: Value, norm: Norm) -> Value:
         def emit(target: Target, x: int, out: int) -> None:
-            target.program.rms_norm(x, _floats(weight), epsilon, out)
+            weight = _floats(norm.weight) or [1.0] * norm.width
+            target.program.normalize(x, weight, _floats(norm.bias), norm.epsilon, norm.centered, out)
 
-        return self._record([x], replace(x, guess=loudness.after_norm(weight)), emit)
+        return self._record([x], replace(x, guess=norm.weight and loudness.after_norm(norm.weight, x.width)), emit)
 
-    def add(self, a: Value, b: Value) -> Value:
-        return self._record([a, b], replace(a, guess=None), lambda t, *ids: t.program.add(*ids))
+    def add(self, a: Value, b: Value, b_scale: float = 1) -> Value:
+        return self._record([a, b], replace(a, guess=None), lambda t, a, b, out: t.program.add(a, b, b_scale, out))
 
-    def silu_gate(self, gate: Value, up: Value) -> Value:
+    def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
+        function = _native_activation(activation)
+        if times is None:
+            return self._record([x], replace(x), lambda t, x, out: t.program.activate(x, function, None, out))
+        # A sigmoid does not grow with its input.
+        guess = times.guess if activation.function == "sigmoid" else loudness.after_product(x.loudness, times.loudness)
         return self._record(
-            [gate, up],
-            replace(gate, guess=loudness.after_product(gate.loudness, up.loudness)),
-            lambda t, *ids: t.program.silu_gate(*ids),
+            [x, times], replace(times, guess=guess), lambda t, x, *ids: t.program.activate(x, function, *ids)
         )
+
+    def columns(self, x: Value, first: int, count: int) -> Value:
+        return self._record([x], Value(count, x.per_output), lambda t, x, out: t.program.columns(x, first, out))
+
+    def join_heads(self, a: Value, b: Value, heads: int) -> Value:
+        joined = Value(a.width + b.width, a.per_output)
+        return self._record([a, b], joined, lambda t, a, b, out: t.program.join_heads(a, b, heads, out))
 
     def rotary_angles(self, rotary: Rotary) -> Value:
         def emit(target: Target, out: int) -> None:
-            target.program.rotary_angles(*rotary.resolve(target.max_model_len), out)
+            frequencies, magnitude = rotary.resolve(target.max_model_len)
+            target.program.rotary_angles(frequencies.tolist(), magnitude, out)
 
         return self._record([], Value(2 * rotary.pairs), emit)
 
@@ -113,44 +149,75 @@ class Recording:
 
         return self._record([x, angles], replace(x), emit)
 
-    def store_kv(self, cache: PagedKv, keys: Value, values: Value) -> None:
+    def store_kv(self, cache: PagedKv, keys: Value, values: Value | None = None) -> None:
         def emit(target: Target, keys: int, values: int) -> None:
             target.program.store_kv(keys, values, target.caches[cache])
 
         self.caches.append(cache)
-        self._operations.append(_Operation([keys, values], [], emit))
+        self._operations.append(_Operation([keys, values or keys], [], emit))
 
-    def attend(self, cache: PagedKv, queries: Value, scale: float) -> Value:
+    def attend(
+        self, cache: PagedKv, queries: Value, scale: float, cap: float = 0, sinks: StoredTensor | None = None
+    ) -> Value:
         def emit(target: Target, queries: int, out: int) -> None:
-            target.program.attend(queries, target.caches[cache], scale, out)
+            target.program.attend(queries, target.caches[cache], scale, cap, _floats(sinks), out)
 
-        return self._record([queries], replace(queries, guess=None), emit)
+        width = queries.width // cache.head_dim * (cache.latent_dim or cache.head_dim)
+        return self._record([queries], Value(width, queries.per_output), emit)
+
+    def delta_rule(self, rule: DeltaRule, qkv: Value, dt: Value, beta: Value) -> Value:
+        def emit(target: Target, qkv: int, dt: int, beta: int, out: int, room: int) -> None:
+            convolution, decay_rate, dt_bias = map(_floats, (rule.convolution, rule.decay_rate, rule.dt_bias))
+            target.program.delta_rule(qkv, dt, beta, target.states[rule], convolution, decay_rate, dt_bias, room, out)
+
+        self.rules.append(rule)
+        return self._record([qkv, dt, beta], Value(rule.value_heads * rule.value_dim), emit, qkv.width)
 
     def select_outputs(self, x: Value) -> Value:
-        return self._record([x], Value(x.width, per_output=True), lambda t, *ids: t.program.select_outputs(*ids))
+        return self._record([x], replace(x, per_output=True), lambda t, *ids: t.program.select_outputs(*ids))
 
-    def _record(self, inputs: Sequence[Value], output: Value, emit: Callable[..., None]) -> Value:
-        self._operations.append(_Operation(inputs, [output], emit))
+    def _use(self, layer: Linear, of_input: Loudness, share: float = 1) -> Loudness:
+        """Note that a step multiplies by the layer, and return the loudness of its output."""
+        self.multiplied[layer.weight] = share
+        self.uses.append((layer, of_input))
+        return loudness.after_linear(layer.weight, of_input)
+
+    def _record(self, inputs: Sequence[Value], output: Value, emit: Callable[..., None], room: int = 0) -> Value:
+        """`room` is the width of a tensor for the operation to work in, which `emit` gets last."""
+        self._operations.append(
+            _Operation(inputs, [output, Value(room, output.per_output)] if room else [output], emit)
+        )
         return output
 
     def _share_buffers(self) -> dict[Value, Value]:
         """Map each value to the one whose memory it takes over. No operation writes over its own input."""
-        last_use = {value: operation for operation in self._operations for value in operation.inputs}
+        last_use = {value: operation for operation in self._operations for value in operation.values}
         free: defaultdict[tuple[int, bool], list[Value]] = defaultdict(list)
         buffers: dict[Value, Value] = {}
         for operation in self._operations:
             for value in operation.outputs:
                 spare = free[value.width, value.per_output]
                 buffers[value] = spare.pop() if spare else value
-            for value in dict.fromkeys(operation.inputs):
+            for value in dict.fromkeys(operation.values):
                 if last_use[value] is operation:
                     free[value.width, value.per_output].append(buffers[value])
         return buffers
 
 
-def _floats(tensor: StoredTensor | None) -> NDArray[np.float32]:
+def _native_activation(activation: Activation) -> _native.Activation:
+    return _native.Activation(_native.Function[activation.function], activation.factor, activation.limit)
+
+
+def _native_routing(routing: Routing, experts: int) -> _native.Routing:
+    choice_bias = _floats(routing.choice_bias) or [0.0] * experts
+    scales = [routing.scale * own for own in _floats(routing.expert_scales) or [1.0] * experts]
+    groups = (routing.groups, routing.top_groups, routing.judged_by)
+    return _native.Routing(routing.top_k, routing.is_sigmoid, routing.normalizes, *groups, choice_bias, scales)
+
+
+def _floats(tensor: StoredTensor | None) -> list[float]:
     if tensor is None:
-        return np.empty(0, np.float32)
-    values = tensor.to_float32()
+        return []
+    values: list[float] = tensor.to_float32().reshape(-1).tolist()
     tensor.drop_pages()
     return values

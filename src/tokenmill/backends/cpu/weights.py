@@ -20,8 +20,10 @@ from tokenmill.checkpoint.tensors import StoredTensor
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 64
-# For most matrices, and for the sensitive ones.
-_TARGETS = {"int8": (Format.q8_0, Format.q8_0), "int4": (Format.q4_k, Format.q5_k)}
+_TARGETS = {
+    "int8": {"plain": Format.q8_0, "sensitive": Format.q8_0},
+    "int4": {"plain": Format.q4_k, "sensitive": Format.q5_k},
+}
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class PackedWeights:
 
     def load(self, device: _native.Device, tier: str) -> dict[StoredTensor, _native.Matrix]:
         cache = WeightCache()
-        recipe = [(t.name, t.offset, t.interleaved_heads, p.format.name) for t, p in self._placements.items()]
-        sources = list(dict.fromkeys(tensor.file for tensor in self._placements))
+        recipe = [(t.name, t.dtype, t.shape, p.format.name) for t, p in self._placements.items()]
+        sources = list(dict.fromkeys(file for tensor in self._placements for file in tensor.files))
         entry = cache.entry_for(sources, repr((tier, recipe)))
         pages = cache.read(entry, self.nbytes) if entry else None
         if pages is None:
@@ -71,7 +73,7 @@ class PackedWeights:
         stored = {tensor.dtype for tensor in self._placements}
         if foreign := stored - set(Format.__members__):
             logger.warning("no kernel reads %s, so those tensors are widened to int8", _names(foreign))
-        kept = {t.dtype for t, p in self._placements.items() if t.dtype == p.format.name}
+        kept = {t.dtype for t, p in self._placements.items() if t.dtype == p.format.name} - dtypes.FLOAT_TYPES.keys()
         if kept and weight_format != "stored":
             logger.warning(
                 "tensors in %s are already as narrow as %s, and stay as they are", _names(kept), weight_format
@@ -83,12 +85,12 @@ def _names(types: set[str]) -> str:
 
 
 def _choose_format(layer: Linear, weight_format: str) -> Format:
-    stored = Format.__members__.get(layer.weight.dtype)
+    stored = Format.q8_0 if layer.weight.was_quantized else Format.__members__.get(layer.weight.dtype)
     if stored is None:  # rounding it to 4 bits a second time would lose as much again
         return Format.q8_0
-    if weight_format == "stored":
+    if weight_format == "stored" or layer.precision == "exact":
         return stored
-    target = _TARGETS[weight_format][layer.sensitive]
+    target = _TARGETS[weight_format][layer.precision]
     return target if _native.format_bits(target) < _native.format_bits(stored) else stored
 
 

@@ -1,11 +1,10 @@
 """From GGUF's keys and tensor names to those of the Hugging Face format."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.tensors import StoredTensor, Tensors
+from tokenmill.checkpoint.tensors import StoredTensor, Tensors, unpair
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM"}
 _CONFIG_KEYS = {
@@ -63,7 +62,7 @@ def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Con
     for name, tensor in stored.items():
         parts = name.split(".")
         if "attn_q" in parts or "attn_k" in parts:
-            tensor = replace(tensor, interleaved_heads=head_dim)
+            tensor = unpair(tensor, head_dim)
         renamed[".".join(_TENSOR_NAMES.get(part, part) for part in parts)] = tensor
     tensors = Tensors(metadata.source, renamed)
 

@@ -54,7 +54,7 @@ def read_gguf(path: Path) -> GgufFile:
         if not shape or shape[-1] % dtype.block_weights:
             cursor.fail(f"the shape of {name}")
         size = math.prod(shape) // dtype.block_weights * dtype.block_bytes
-        tensors.append(StoredTensor(name, dtype.name, shape, cursor.data, data_start + offset, size))
+        tensors.append(StoredTensor.mapped(name, dtype.name, shape, cursor.data, data_start + offset, size))
     return GgufFile(metadata, tensors)
 
 

@@ -1,0 +1,78 @@
+"""The memory behind the KV cache's blocks, and behind recurrent states."""
+
+import mmap
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.memory import reserve, round_up
+from tokenmill.backends.ops import DeltaRule, PagedKv
+from tokenmill.backends.tables import share_tables
+from tokenmill.errors import ModelLoadError
+
+
+class _Pool:
+    """Units of one size, whose pages come and go together."""
+
+    def __init__(self, unit_bytes: int) -> None:
+        self.unit_bytes = unit_bytes
+        # An odd number of pages, or one head's blocks would all compete for the same cache sets.
+        self._stride = (round_up(unit_bytes, mmap.PAGESIZE) // mmap.PAGESIZE | 1) * mmap.PAGESIZE
+
+    def release(self, units: Iterable[int]) -> None:
+        for unit in units:
+            self._pages.madvise(mmap.MADV_DONTNEED, unit * self._stride, self._stride)
+
+    def _reserve(self, count: int) -> NDArray[np.uint8]:
+        self._pages = reserve(max(count, 1) * self._stride)
+        return np.frombuffer(self._pages, np.uint8)
+
+
+class KvPool(_Pool):
+    """A block holds 16 tokens of all the layers of one table, side by side."""
+
+    def __init__(self, caches: Iterable[PagedKv], dtype: str) -> None:
+        self.dtype = "f16" if dtype == "auto" else dtype
+        self._layers = {cache: _kv_layer(cache, self.dtype) for cache in caches}
+        sizes = {cache: layer.nbytes for cache, layer in self._layers.items()}
+        self._tables = share_tables(sizes)
+        self.windows = tuple(table[0].window for table in self._tables) or (None,)
+        super().__init__(max((sum(sizes[cache] for cache in table) for table in self._tables), default=mmap.PAGESIZE))
+
+    def allocate(self, num_blocks: int) -> Mapping[PagedKv, _native.KvLayer]:
+        pool = self._reserve(num_blocks)
+        for index, table in enumerate(self._tables):
+            offset = 0
+            for cache in table:
+                self._layers[cache].place(pool, self._stride, offset, index)
+                offset += self._layers[cache].nbytes
+        return self._layers
+
+
+class StatePool(_Pool):
+    """A slot holds the state of all the recurrent layers."""
+
+    def __init__(self, rules: Iterable[DeltaRule]) -> None:
+        self._layers = {rule: _state_layer(rule) for rule in rules}
+        super().__init__(sum(layer.nbytes for layer in self._layers.values()))
+
+    def allocate(self, num_slots: int) -> Mapping[DeltaRule, _native.StateLayer]:
+        pool, offset = self._reserve(num_slots), 0
+        for layer in self._layers.values():
+            layer.place(pool, self._stride, offset)
+            offset += layer.nbytes
+        return self._layers
+
+
+def _kv_layer(cache: PagedKv, dtype: str) -> _native.KvLayer:
+    if cache.head_dim > _native.MAX_HEAD_DIM:
+        raise ModelLoadError(f"head_dim is {cache.head_dim}; at most {_native.MAX_HEAD_DIM} is supported")
+    return _native.KvLayer(_native.KvType[dtype], cache.heads, cache.head_dim, cache.window or 0, cache.latent_dim or 0)
+
+
+def _state_layer(rule: DeltaRule) -> _native.StateLayer:
+    if (taps := rule.convolution.shape[-1]) > _native.MAX_TAPS:
+        raise ModelLoadError(f"linear_conv_kernel_dim is {taps}; at most {_native.MAX_TAPS} is supported")
+    return _native.StateLayer(rule.key_heads, rule.key_dim, rule.value_heads, rule.value_dim, taps, rule.tiled)

@@ -1,0 +1,45 @@
+"""Tokens, and where the work done on them is kept."""
+
+from array import array
+from hashlib import blake2b
+
+
+class Sequence:
+    """Tokens that are known, of which the first `num_computed` have been through the model."""
+
+    def __init__(self, prompt: list[int], priority: int = 0) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.priority = priority
+        self.num_tentative = 0  # of its last tokens: those that may yet be rolled back
+        self.num_computed = 0
+        self.num_cached: int | None = None  # what the prefix cache supplied when it first ran
+        self.tables: list[list[int]] = []  # empty unless it is running
+        self.num_published = 0  # of each table's blocks
+        self.states: dict[int, int] = {}  # recurrent ones: from a position to its slot
+        self.snapshot_points: list[int] = []
+        self.answer_snapshot: bytes | None = None
+        self._keys: list[bytes] = []
+
+    @property
+    def num_firm(self) -> int:
+        return len(self.tokens) - self.num_tentative
+
+    @property
+    def num_settled(self) -> int:
+        """The first position that a later step may compute."""
+        return min(self.num_computed, self.num_firm)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are needed. No cache can stand in for it."""
+        return self.num_firm - 1
+
+    def key(self, length: int, block_size: int) -> bytes:
+        """A digest of the first `length` tokens, which are whole blocks."""
+        keys = self._keys
+        while len(keys) < length // block_size:
+            start = len(keys) * block_size
+            tokens = array("i", self.tokens[start : start + block_size]).tobytes()
+            keys.append(blake2b((keys[-1] if keys else b"") + tokens, digest_size=32).digest())
+        return keys[length // block_size - 1]

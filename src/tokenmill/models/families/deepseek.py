@@ -1,0 +1,108 @@
+"""DeepSeek V2 and V3: latent attention, and experts chosen by group beside shared ones."""
+
+from dataclasses import replace
+
+from tokenmill.backends.ops import Linear, Norm, PagedKv, Routing
+from tokenmill.checkpoint.tensors import unpair
+from tokenmill.models.blocks import Block, Mixture, Sum
+from tokenmill.models.experts import count_experts, read_experts
+from tokenmill.models.families.llama import Llama
+from tokenmill.models.mixers import LatentAttention
+from tokenmill.models.scope import Scope, rearranged, split
+
+_LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
+_JUDGED_BY = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
+
+
+class DeepseekV2(Llama):
+    defaults = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    defaults |= {"v_head_dim": 128, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
+
+    def head_shape(self, index: int) -> tuple[int, int]:
+        return 1, self.config.size("qk_rope_head_dim")
+
+    def mixer(self, scope: Scope, index: int) -> Block:
+        config, scope, rope = self.config, scope / "self_attn", self.rope(index)
+        rank, still, turning, value_dim = map(
+            config.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        )
+        if rope is None or 2 * rope.pairs != turning:
+            config.fail("qk_rope_head_dim must be even, with no partial_rotary_factor")
+        query_latent: Block = None
+        if query_rank := config.count("q_lora_rank", 0):
+            query_latent = scope.linear("q_a_proj", query_rank, self.width), self._latent_norm(scope, "q_a", query_rank)
+        queries = scope.linear(
+            "q_b_proj" if query_rank else "q_proj", self.heads * (still + turning), query_rank or self.width
+        )
+        query, query_turning = split(queries, still, turning, heads=self.heads)
+        latent, key_turning = split(
+            scope.linear("kv_a_proj_with_mqa", rank + turning, self.width, "sensitive"), rank, turning
+        )
+        if config.flag("rope_interleave", True):
+            query_turning, key_turning = (
+                rearranged(part, lambda t: unpair(t, turning)) for part in (query_turning, key_turning)
+            )
+        to_latent, from_latent = self._by_head(scope, rank, still, value_dim)
+        return LatentAttention(
+            query_latent,
+            query,
+            query_turning,
+            latent,
+            key_turning,
+            self._latent_norm(scope, "kv_a", rank),
+            to_latent,
+            from_latent,
+            scope.linear("o_proj", self.width, self.heads * value_dim),
+            PagedKv(1, rank + turning, latent_dim=rank),
+            (still + turning) ** -0.5 * rope.score_gain,
+            rope,
+        )
+
+    def mlp(self, scope: Scope, index: int) -> Block:
+        config = self.config
+        if index % config.size("moe_layer_freq", 1) or index < config.count("first_k_dense_replace", 0):
+            return super().mlp(scope, index)
+        scope, inner = scope / "mlp", config.size("moe_intermediate_size")
+        count, top_k = count_experts(config)
+        experts = read_experts(scope / "experts", count, inner, self.width)
+        router = scope.linear("gate", count, self.width, "exact")
+        mixture = Mixture(router, self._routing(scope, count, top_k), experts, self.activation)
+        shared = config.count("n_shared_experts", 0)
+        return Sum(mixture, self.gated_mlp(scope / "shared_experts", shared * inner)) if shared else mixture
+
+    def _latent_norm(self, scope: Scope, name: str, rank: int) -> Norm:
+        return replace(self.norm(scope, f"{name}_layernorm", rank), epsilon=_LATENT_EPSILON)
+
+    def _by_head(self, scope: Scope, rank: int, still: int, value_dim: int) -> tuple[list[Linear], list[Linear]]:
+        if "k_b_proj.weight" in scope:  # GGUF has them apart already
+            keys = scope.tensor("k_b_proj.weight", self.heads, rank, still).unstack()
+            values = scope.tensor("v_b_proj.weight", self.heads, value_dim, rank).unstack()
+        else:
+            parts = scope.tensor("kv_b_proj.weight", self.heads * (still + value_dim), rank).split(
+                *[still, value_dim] * self.heads
+            )
+            keys, values = [part.transposed() for part in parts[::2]], parts[1::2]
+        return [Linear(key, None, "sensitive") for key in keys], [Linear(value, None, "sensitive") for value in values]
+
+    def _routing(self, scope: Scope, count: int, top_k: int) -> Routing:
+        config = self.config
+        method = config.choice("topk_method", tuple(_JUDGED_BY))
+        groups, top_groups = (1, 1) if method == "greedy" else (config.size("n_group", 1), config.size("topk_group", 1))
+        if count % groups or top_groups > groups or count // groups < max(_JUDGED_BY[method], top_k / top_groups):
+            config.fail(f"n_group ({groups}) and topk_group ({top_groups}) do not fit {top_k} of {count} experts")
+        return Routing(
+            top_k,
+            normalizes=config.flag("norm_topk_prob", False),
+            is_sigmoid=config.choice("scoring_func", ("softmax", "sigmoid")) == "sigmoid",
+            scale=config.positive("routed_scaling_factor", 1),
+            choice_bias=scope.optional("gate.e_score_correction_bias", count),
+            groups=groups,
+            top_groups=top_groups,
+            judged_by=_JUDGED_BY[method],
+        )
+
+
+class DeepseekV3(DeepseekV2):
+    defaults = {"max_position_embeddings": 4096, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 8}
+    defaults |= {"topk_group": 4, "norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_shared_experts": 1}
+    defaults |= {"first_k_dense_replace": 3, "num_experts_per_tok": 8}

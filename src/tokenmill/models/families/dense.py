@@ -1,0 +1,80 @@
+"""Families that differ from Llama in switches, or in a few numbers."""
+
+from dataclasses import replace
+
+from tokenmill.checkpoint.config import Config
+from tokenmill.models.blocks import Block, scaled
+from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.mixers import Attention
+from tokenmill.models.rope import Rope
+from tokenmill.models.scope import Scope
+
+
+class Mistral(Llama):
+    defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+    layer_kinds = (FULL, SLIDING)
+    full_period = None
+
+
+class Phi3(Llama):
+    defaults = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+    layer_kinds = (FULL, SLIDING)
+    full_period = None
+
+
+class Olmo2(Llama):
+    defaults = {"rms_norm_eps": 1e-5}
+    norms = (None, "post_attention_layernorm", None, "post_feedforward_layernorm")
+    query_key_norms = "whole"
+
+
+class Olmo3(Olmo2):
+    defaults = {"rope_theta": 500000.0, "sliding_window": 4096}
+    layer_kinds = (FULL, SLIDING)
+    full_period = 4
+    sliding_theta_key = "rope_theta"
+
+
+class Glm(Llama):
+    defaults = {"max_position_embeddings": 131072, "rms_norm_eps": 1.5625e-07, "partial_rotary_factor": 0.5}
+    defaults |= {"num_key_value_heads": 2, "head_dim": 128}
+    rope_pairs_adjoin = True
+
+
+class Glm4(Glm):
+    norms = ("input_layernorm", "post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm")
+
+
+class SmolLm3(Llama):
+    """Every fourth layer has no RoPE, and it is those that may have a window."""
+
+    defaults = {"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
+    defaults |= {"num_key_value_heads": 4}
+    layer_kinds = (FULL, SLIDING)
+
+    def is_full_by_default(self, index: int) -> bool:
+        return self.rope(index) is not None
+
+    def window(self, index: int) -> int | None:
+        window = super().window(index)
+        return window if self.config.flag("use_sliding_window", False) else None
+
+    def rope(self, index: int) -> Rope | None:
+        if "no_rope_layers" in self.config:  # despite its name, 1 means that the layer has RoPE
+            return super().rope(index) if self.config.choices("no_rope_layers", (0, 1), self.depth)[index] else None
+        return super().rope(index) if (index + 1) % self.config.size("no_rope_layer_interval", 4) else None
+
+
+class Granite(Llama):
+    def __init__(self, config: Config, weights: Scope) -> None:
+        super().__init__(config, weights)
+        self.residual_scale = self.config.positive("residual_multiplier", 1)
+
+    def after_embedding(self) -> Block:
+        return scaled(self.config.positive("embedding_multiplier", 1))
+
+    def after_head(self) -> Block:
+        return scaled(1 / self.config.positive("logits_scaling", 1))
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        return replace(super().attention(scope, index), scale=self.config.positive("attention_multiplier", 1))

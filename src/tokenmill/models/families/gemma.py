@@ -1,0 +1,47 @@
+"""Gemma 2 and Gemma 3."""
+
+from dataclasses import replace
+
+from tokenmill.backends.ops import Activation
+from tokenmill.models.blocks import Block, scaled
+from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.mixers import Attention
+from tokenmill.models.scope import Scope
+
+
+class Gemma2(Llama):
+    # Published configs leave out whatever has its default value.
+    defaults = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "vocab_size": 256000}
+    defaults |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
+    defaults |= {"max_position_embeddings": 8192, "sliding_window": 4096, "tie_word_embeddings": True}
+    defaults |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    defaults |= {"hidden_activation": "gelu_pytorch_tanh"}
+    norms = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
+    norms_add_one = True
+    layer_kinds = (FULL, SLIDING)
+    full_period = 2
+    activation_key = "hidden_activation"
+
+    def after_embedding(self) -> Block:
+        return scaled(self.width**0.5)
+
+    def after_head(self) -> Block:
+        cap = self._cap("final_logit_softcapping")
+        return Activation("soft_cap", limit=cap) if cap else None
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        scale = self.config.positive("query_pre_attn_scalar") ** -0.5
+        return replace(super().attention(scope, index), scale=scale, cap=self._cap("attn_logit_softcapping"))
+
+    def _cap(self, key: str) -> float:
+        return self.config.positive(key) if self.config.get(key) else 0
+
+
+class Gemma3(Gemma2):
+    defaults = {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
+    defaults |= {"attn_logit_softcapping": None, "final_logit_softcapping": None}
+    query_key_norms = "by head"
+    sliding_theta_key = "rope_local_base_freq"
+
+    def is_full_by_default(self, index: int) -> bool:
+        return (index + 1) % self.config.size("sliding_window_pattern", 6) == 0

@@ -1,0 +1,136 @@
+"""Gemma 4's text model: wider heads on full layers, layers that share a cache, and an embedding for each layer."""
+
+from dataclasses import dataclass, replace
+
+from tokenmill.backends.ops import Activation, Linear, Norm, Routing, Tensor
+from tokenmill.checkpoint.config import Config
+from tokenmill.models.blocks import Block, Mixture, Residual, Step, Sum, scaled
+from tokenmill.models.experts import count_experts, read_experts
+from tokenmill.models.families.gemma import Gemma3
+from tokenmill.models.families.llama import FULL, SLIDING
+from tokenmill.models.mixers import Attention
+from tokenmill.models.scope import Scope
+
+_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+
+
+class Gemma4(Gemma3):
+    defaults = {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512}
+    defaults |= {
+        "hidden_size_per_layer_input": 256,
+        "rope_parameters": {FULL: _FULL_ROPE, SLIDING: {"rope_theta": 1e4}},
+    }
+    norms_add_one = False
+
+    def __init__(self, config: Config, weights: Scope) -> None:
+        super().__init__(config, weights)
+        self._own_caches = self.depth - self.config.count("num_kv_shared_layers", 0)
+        self._input_width = self.config.count("hidden_size_per_layer_input", 0)
+        self._latest: dict[str, Attention] = {}  # of each kind
+
+    def after_embedding(self) -> Block:
+        if not (each := self._input_width):
+            return super().after_embedding()
+        table = self.body.linear("embed_tokens_per_layer", self.config.size("vocab_size"), self.depth * each)
+        projection = self.body.linear("per_layer_model_projection", self.depth * each, self.width, "sensitive")
+        from_embedding = (projection, scaled(self.width**-0.5), self.norm(self.body, "per_layer_projection_norm", each))
+        return super().after_embedding(), _LayerInputs(table, each**0.5, from_embedding)
+
+    def layer(self, scope: Scope, index: int) -> list[Block]:
+        mixer_norms = self.norm(scope, "input_layernorm"), self.norm(scope, "post_attention_layernorm")
+        mlp: Block = (self.norm(scope, "pre_feedforward_layernorm"), self.mlp(scope, index))
+        if self.config.flag("enable_moe_block", False):
+            dense_norm, sparse_norm = (self.norm(scope, f"post_feedforward_layernorm_{i}") for i in (1, 2))
+            mlp = Sum((mlp, dense_norm), (self._mixture(scope), sparse_norm))
+        blocks: list[Block] = [
+            Residual((mixer_norms[0], self.mixer(scope, index), mixer_norms[1])),
+            Residual((mlp, self.norm(scope, "post_feedforward_layernorm"))),
+        ]
+        if each := self._input_width:
+            gate = scope.linear("per_layer_input_gate", each, self.width)
+            back = scope.linear("per_layer_projection", self.width, each)
+            norm = self.norm(scope, "post_per_layer_input_norm")
+            blocks.append(Residual((gate, _GateLayerInput(self.activation, index * each, each), back, norm)))
+        scalar = scope.optional("layer_scalar", 1)
+        return [*blocks, scalar and scaled(float(scalar.to_float32()[0]))]
+
+    def kind(self, index: int) -> str:
+        return FULL if index == self.depth - 1 else super().kind(index)
+
+    def head_shape(self, index: int) -> tuple[int, int]:
+        config, (kv_heads, head_dim) = self.config, super().head_shape(index)
+        if "per_layer_config" in config:
+            by_layer = config.section("per_layer_config")
+            own = by_layer.section(next((key for key in by_layer.values if key.lstrip("0") == str(index or "")), ""))
+            if others := own.values.keys() - {"num_key_value_heads", "head_dim"}:
+                own.fail(f"{min(others)} is not supported for one layer")
+            return own.size("num_key_value_heads", kv_heads), own.size("head_dim", head_dim)
+        if self.kind(index) == SLIDING:
+            return kv_heads, head_dim
+        kv_heads = config.size("num_global_key_value_heads", kv_heads) if self._keys_are_values(index) else kv_heads
+        return kv_heads, config.size("global_head_dim")
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        cache, kind = self.cache(index), self.kind(index)
+        queries, keys = self.heads * cache.head_dim, cache.heads * cache.head_dim
+        query, output = scope.linear("q_proj", queries, self.width), scope.linear("o_proj", self.width, queries)
+        attention = Attention(
+            query, None, None, output, cache, 1, self.rope(index), self.norm(scope, "q_norm", cache.head_dim)
+        )
+        if index >= self._own_caches:
+            earlier = self._latest.get(kind)
+            if earlier is None or (earlier.cache.heads, earlier.cache.head_dim) != (cache.heads, cache.head_dim):
+                self.config.fail(
+                    f"num_kv_shared_layers leaves layer {index} without an earlier one of its kind and shape"
+                )
+            scope.ignore("k_proj.weight", "v_proj.weight", "k_norm.weight")
+            return replace(attention, cache=earlier.cache)
+        self._latest[kind] = replace(
+            attention,
+            key=scope.linear("k_proj", keys, self.width),
+            value=None if self._keys_are_values(index) else scope.linear("v_proj", keys, self.width, "sensitive"),
+            key_norm=self.norm(scope, "k_norm", cache.head_dim),
+            value_norm=Norm(cache.head_dim, self.epsilon),
+        )
+        return self._latest[kind]
+
+    def mlp_width(self, index: int) -> int:
+        is_doubled = self.config.flag("use_double_wide_mlp", False) and index >= self._own_caches
+        return super().mlp_width(index) * (2 if is_doubled else 1)
+
+    def _keys_are_values(self, index: int) -> bool:
+        return self.config.flag("attention_k_eq_v", False) and self.kind(index) == FULL
+
+    def _mixture(self, scope: Scope) -> Mixture:
+        count, top_k = count_experts(self.config, "top_k_experts")
+        scale = scope.tensor("router.scale", self.width).computed("per root width", lambda w: w * len(w) ** -0.5)
+        router = Norm(self.width, self.epsilon, scale), scope.linear("router.proj", count, self.width, "exact")
+        routing = Routing(top_k, expert_scales=scope.tensor("router.per_expert_scale", count))
+        experts = read_experts(scope / "experts", count, self.config.size("moe_intermediate_size"), self.width)
+        return Mixture(router, routing, experts, self.activation, self.norm(scope, "pre_feedforward_layernorm_2"))
+
+
+@dataclass(frozen=True)
+class _LayerInputs:
+    """Works out every layer's own input, side by side, and leaves x as it is."""
+
+    table: Linear
+    table_scale: float
+    from_embedding: Block
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        both = step.ops.add(step.run(self.from_embedding, x), step.ops.embed(self.table), self.table_scale)
+        step.share(_LayerInputs, lambda: step.run(scaled(2**-0.5), both))
+        return x
+
+
+@dataclass(frozen=True)
+class _GateLayerInput:
+    activation: Activation
+    first: int
+    width: int
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        return step.ops.activate(
+            x, self.activation, step.ops.columns(step.shared(_LayerInputs), self.first, self.width)
+        )

@@ -1,0 +1,54 @@
+"""gpt-oss: attention sinks, and experts with biases and a clamped gate."""
+
+from dataclasses import replace
+
+from tokenmill.backends.ops import Activation, Expert, Linear, Routing
+from tokenmill.models.blocks import Block, Mixture
+from tokenmill.models.experts import count_experts, read_experts
+from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.mixers import Attention
+from tokenmill.models.scope import Scope, split
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class GptOss(Llama):
+    defaults = {
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "rope_parameters": _YARN,
+    }
+    defaults |= {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "num_experts_per_tok": 4}
+    layer_kinds = (FULL, SLIDING)
+    full_period = 2
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        return replace(super().attention(scope, index), sinks=scope.tensor("sinks", self.heads))
+
+    def mlp(self, scope: Scope, index: int) -> Block:
+        config, scope = self.config, scope / "mlp"
+        count, top_k = count_experts(config)
+        activation = Activation(
+            "clamped_silu", config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
+        )
+        experts = self._experts(scope / "experts", count, self.mlp_width(index))
+        return Mixture(scope.linear("router", count, self.width, "exact"), Routing(top_k), experts, activation)
+
+    def _experts(self, scope: Scope, count: int, inner: int) -> list[Expert]:
+        def stacked(name: str, outputs: int, inputs: int) -> list[Linear]:
+            """In floats they are stored with the inputs first, and in MXFP4 as any other layer is."""
+            if f"{name}.weight" in scope:
+                weights = scope.tensor(f"{name}.weight", count, outputs, inputs).unstack()
+            else:
+                weights = [weight.transposed() for weight in scope.tensor(name, count, inputs, outputs).unstack()]
+            return list(map(Linear, weights, scope.tensor(f"{name}_bias", count, outputs).unstack()))
+
+        if "gate_up_proj_bias" not in scope:
+            return read_experts(scope, count, inner, self.width)
+        # The gate's rows and the up projection's alternate.
+        widening = (split(both, 1, 1, heads=inner) for both in stacked("gate_up_proj", 2 * inner, self.width))
+        return [
+            Expert(gate, up, down)
+            for (gate, up), down in zip(widening, stacked("down_proj", self.width, inner), strict=True)
+        ]

@@ -1,0 +1,152 @@
+"""Llama, which most families extend."""
+
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from tokenmill.backends.ops import Expert, Linear, Norm, PagedKv
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.tensors import unpair
+from tokenmill.models.blocks import Block, GatedMlp, Residual
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.mixers import Attention
+from tokenmill.models.rope import Rope
+from tokenmill.models.scope import Scope, rearranged
+
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+# Where a text model's tensors are, alone or inside a multimodal checkpoint.
+_BODIES = ("model.language_model.", "model.text_model.", "language_model.model.", "language_model.", "", "model.")
+
+
+class Llama(Family):
+    """Builds a decoder. A family sets the switches, and overrides the methods for what they cannot say."""
+
+    defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
+    # The norms before and after the mixer, and before and after the MLP.
+    norms: ClassVar[tuple[str | None, ...]] = ("input_layernorm", None, "post_attention_layernorm", None)
+    norms_add_one: ClassVar[bool] = False
+    query_key_norms: ClassVar[Literal["by head", "whole"] | None] = None
+    rope_pairs_adjoin: ClassVar[bool] = False
+    layer_kinds: ClassVar[tuple[str, ...]] = (FULL,)
+    full_period: ClassVar[int | None] = 1  # every nth layer is FULL, and the others are the last of `layer_kinds`
+    sliding_theta_key: ClassVar[str | None] = None  # if sliding layers have a RoPE of their own, which is not scaled
+    activation_key: ClassVar[str] = "hidden_act"
+
+    def __init__(self, config: Config, weights: Scope) -> None:
+        super().__init__(config, weights)
+        config = self.config
+        self.body = weights.holding("embed_tokens.weight", *_BODIES)
+        self.width = config.size("hidden_size")
+        self.depth = config.size("num_hidden_layers")
+        self.heads = config.size("num_attention_heads")
+        self.epsilon = config.positive("rms_norm_eps")
+        self.activation = ACTIVATIONS[config.choice(self.activation_key, tuple(ACTIVATIONS), "silu")]
+        self.residual_scale = 1.0
+        self._ropes: dict[str, Rope] = {}
+
+    def build(self) -> Decoder:
+        embedding = self.body.linear("embed_tokens", self.config.size("vocab_size"), self.width, "sensitive")
+        layers = [block for index in range(self.depth) for block in self.layer(self.body / "layers" / index, index)]
+        head = self.weights.head(embedding, tied=self.config.flag("tie_word_embeddings", False))
+        blocks = (self.after_embedding(), *layers, self.norm(self.body, "norm"), head, self.after_head())
+        context = self.config.size("max_position_embeddings")
+        longest = min((rope.longest_context for rope in self._ropes.values()), default=context)
+        return Decoder(embedding, blocks, context, longest)
+
+    def after_embedding(self) -> Block:
+        return None
+
+    def after_head(self) -> Block:
+        return None
+
+    def layer(self, scope: Scope, index: int) -> list[Block]:
+        norms = [self.norm(scope, name) if name else None for name in self.norms]
+        return [
+            Residual((norms[0], self.mixer(scope, index), norms[1]), self.residual_scale),
+            Residual((norms[2], self.mlp(scope, index), norms[3]), self.residual_scale),
+        ]
+
+    def norm(self, scope: Scope, name: str, width: int | None = None) -> Norm:
+        weight = scope.tensor(f"{name}.weight", width := width or self.width)
+        return Norm(width, self.epsilon, weight.computed("1+", lambda w: 1 + w) if self.norms_add_one else weight)
+
+    def mixer(self, scope: Scope, index: int) -> Block:
+        return self.attention(scope / "self_attn", index)
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        cache, rope = self.cache(index), self.rope(index)
+        head_dim = cache.head_dim
+        query, key, value = self.projections(scope, cache)
+        if rope and self.rope_pairs_adjoin:
+            query, key = (rearranged(part, lambda t: unpair(t, head_dim, 2 * rope.pairs)) for part in (query, key))
+        output = scope.linear("o_proj", self.width, self.heads * head_dim)
+        attention = Attention(query, key, replace(value, precision="sensitive"), output, cache, head_dim**-0.5, rope)
+        if not self.query_key_norms:
+            return attention
+        heads, kv_heads = (1, 1) if self.query_key_norms == "by head" else (self.heads, cache.heads)
+        query_norm, key_norm = (
+            self.norm(scope, "q_norm", heads * head_dim),
+            self.norm(scope, "k_norm", kv_heads * head_dim),
+        )
+        return replace(attention, query_norm=query_norm, key_norm=key_norm)
+
+    def projections(self, scope: Scope, cache: PagedKv) -> list[Linear]:
+        keys = cache.heads * cache.head_dim
+        return scope.fused(
+            "qkv_proj", {"q_proj": self.heads * cache.head_dim, "k_proj": keys, "v_proj": keys}, self.width
+        )
+
+    def head_shape(self, index: int) -> tuple[int, int]:
+        """How many heads the keys have, and their size."""
+        return self.config.size("num_key_value_heads", self.heads), self.config.size(
+            "head_dim", self.width // self.heads
+        )
+
+    def cache(self, index: int) -> PagedKv:
+        kv_heads, head_dim = self.head_shape(index)
+        if self.heads % kv_heads:
+            self.config.fail(
+                f"num_attention_heads ({self.heads}) must be a multiple of num_key_value_heads ({kv_heads})"
+            )
+        return PagedKv(kv_heads, head_dim, self.window(index))
+
+    def window(self, index: int) -> int | None:
+        has_window = SLIDING in self.layer_kinds and "sliding_window" in self.config
+        return self.config.size("sliding_window") if self.kind(index) == SLIDING and has_window else None
+
+    def kind(self, index: int) -> str:
+        if "layer_types" in self.config:
+            return self.config.choices("layer_types", self.layer_kinds, self.depth)[index]
+        return FULL if self.is_full_by_default(index) else self.layer_kinds[-1]
+
+    def is_full_by_default(self, index: int) -> bool:
+        return self.full_period is not None and (index + 1) % self.full_period == 0
+
+    def rope(self, index: int) -> Rope | None:
+        kind = self.kind(index) if self.sliding_theta_key else FULL
+        if kind not in self._ropes:
+            positions = self.config.size("max_position_embeddings")
+            self._ropes[kind] = Rope.from_config(self._rope_config(kind), self.head_shape(index)[1], positions)
+        return self._ropes[kind]
+
+    def _rope_config(self, kind: str) -> Config:
+        """Newer configs have a section for each kind of layer. In older ones, a scaling is for the full layers."""
+        config, changes = self.config, {}
+        if self.sliding_theta_key and kind == SLIDING:
+            theta = config.section("rope_parameters").get("rope_theta", config.get(self.sliding_theta_key))
+            changes = {"rope_scaling": None, "rope_parameters": None, "rope_theta": theta}
+        if self.sliding_theta_key and kind in config.section("rope_parameters"):
+            changes["rope_parameters"] = config.section("rope_parameters").get(kind)
+        return replace(config, values={**config.values, **changes})
+
+    def mlp(self, scope: Scope, index: int) -> Block:
+        mlp = self.gated_mlp(scope / "mlp", self.mlp_width(index))
+        last = replace(mlp.layers, down=replace(mlp.layers.down, precision="sensitive"))
+        return replace(mlp, layers=last) if index == self.depth - 1 else mlp
+
+    def mlp_width(self, index: int) -> int:
+        return self.config.size("intermediate_size")
+
+    def gated_mlp(self, scope: Scope, inner: int) -> GatedMlp:
+        gate, up = scope.fused("gate_up_proj", {"gate_proj": inner, "up_proj": inner}, self.width)
+        return GatedMlp(Expert(gate, up, scope.linear("down_proj", self.width, inner)), self.activation)

@@ -1,0 +1,60 @@
+"""OPT: learned positions, LayerNorm before or after each block, and an embedding that may be narrower."""
+
+from dataclasses import replace
+
+from tokenmill.backends.ops import Norm, PagedKv
+from tokenmill.models.blocks import Block, Positions, Residual
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.mixers import Attention
+from tokenmill.models.scope import Scope
+
+_UNUSED_POSITIONS = 2
+
+
+class Opt(Family):
+    defaults = {"max_position_embeddings": 2048}
+
+    def build(self) -> Decoder:
+        config, body = self.config, self.weights.holding("embed_tokens.weight", "decoder.", "model.decoder.")
+        width, context = config.size("hidden_size"), config.size("max_position_embeddings")
+        narrow = config.size("word_embed_proj_dim", width)
+        embedding = body.linear("embed_tokens", config.size("vocab_size"), narrow, "sensitive")
+        positions = body.linear("embed_positions", context + _UNUSED_POSITIONS, width, "exact")
+        has_final_norm = config.flag("do_layer_norm_before", True) and not config.flag(
+            "_remove_final_layer_norm", False
+        )
+        blocks = (
+            body.linear("project_in", width, narrow) if narrow != width else None,
+            Positions(replace(positions, weight=positions.weight.select(slice(_UNUSED_POSITIONS, None)))),
+            *(
+                block
+                for index in range(config.size("num_hidden_layers"))
+                for block in self._layer(body / "layers" / index)
+            ),
+            self._norm(body, "final_layer_norm") if has_final_norm else None,
+            body.linear("project_out", narrow, width) if narrow != width else None,
+            self.weights.head(embedding, tied=config.flag("tie_word_embeddings", True)),
+        )
+        return Decoder(embedding, blocks, context, context)
+
+    def _layer(self, scope: Scope) -> list[Block]:
+        config = self.config
+        width, heads, inner = map(config.size, ("hidden_size", "num_attention_heads", "ffn_dim"))
+        if width % heads:
+            config.fail(f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads})")
+        query, key, value, output = (
+            scope.linear(f"self_attn.{name}_proj", width, width) for name in ("q", "k", "v", "out")
+        )
+        attention = Attention(query, key, value, output, PagedKv(heads, width // heads), (width // heads) ** -0.5)
+        activation = ACTIVATIONS[config.choice("activation_function", tuple(ACTIVATIONS), "relu")]
+        mlp = scope.linear("fc1", inner, width), activation, scope.linear("fc2", width, inner)
+        first, second = self._norm(scope, "self_attn_layer_norm"), self._norm(scope, "final_layer_norm")
+        if config.flag("do_layer_norm_before", True):
+            return [Residual((first, attention)), Residual((second, mlp))]
+        return [Residual((attention,)), first, Residual((mlp,)), second]
+
+    def _norm(self, scope: Scope, name: str) -> Norm:
+        width = self.config.size("hidden_size")
+        is_affine = self.config.flag("layer_norm_elementwise_affine", True)
+        return scope.layer_norm(name, width, 1e-5) if is_affine else Norm(width, 1e-5, centered=True)

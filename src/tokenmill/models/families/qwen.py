@@ -1,0 +1,42 @@
+"""Qwen2, Qwen3 and Qwen3's mixture of experts."""
+
+from tokenmill.backends.ops import Routing
+from tokenmill.models.blocks import Block, Mixture
+from tokenmill.models.experts import count_experts, read_experts
+from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.scope import Scope
+
+
+class Qwen2(Llama):
+    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096}
+    layer_kinds = (FULL, SLIDING)
+
+    def is_full_by_default(self, index: int) -> bool:
+        return index < self.config.count("max_window_layers", 28)
+
+    def window(self, index: int) -> int | None:
+        window = super().window(index)
+        return window if self.config.flag("use_sliding_window", False) else None
+
+
+class Qwen3(Qwen2):
+    defaults = {"head_dim": 128}
+    query_key_norms = "by head"
+
+
+class Qwen3Moe(Qwen3):
+    defaults = {"head_dim": None, "num_key_value_heads": 4, "num_experts_per_tok": 8}
+
+    def is_full_by_default(self, index: int) -> bool:
+        return False
+
+    def mlp(self, scope: Scope, index: int) -> Block:
+        config = self.config
+        is_dense = index in config.token_ids("mlp_only_layers") or (index + 1) % config.size("decoder_sparse_step", 1)
+        return super().mlp(scope, index) if is_dense else self.mixture(scope / "mlp")
+
+    def mixture(self, scope: Scope) -> Block:
+        count, top_k = count_experts(self.config)
+        experts = read_experts(scope / "experts", count, self.config.size("moe_intermediate_size"), self.width)
+        routing = Routing(top_k, normalizes=self.config.flag("norm_topk_prob", False))
+        return Mixture(scope.linear("gate", count, self.width, "exact"), routing, experts, self.activation)

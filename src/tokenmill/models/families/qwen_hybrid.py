@@ -1,0 +1,81 @@
+"""Qwen3-Next, Qwen3.5 and Qwen3.6: three layers of Gated DeltaNet to each of gated attention."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tokenmill.backends.ops import DeltaRule, Linear, Norm, PagedKv
+from tokenmill.models.blocks import Block, Sum
+from tokenmill.models.families.llama import FULL, LINEAR, Llama
+from tokenmill.models.families.qwen import Qwen3Moe
+from tokenmill.models.mixers import Attention, DeltaNet
+from tokenmill.models.scope import Scope, rearranged, split
+
+_MAX_SIZE = 4096
+
+
+class Qwen35(Llama):
+    defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+    norms_add_one = True
+    query_key_norms = "by head"
+    layer_kinds = (FULL, LINEAR)
+
+    def is_full_by_default(self, index: int) -> bool:
+        return (index + 1) % self.config.size("full_attention_interval", 4) == 0
+
+    def mixer(self, scope: Scope, index: int) -> Block:
+        return self.delta_net(scope / "linear_attn") if self.kind(index) == LINEAR else super().mixer(scope, index)
+
+    def projections(self, scope: Scope, cache: PagedKv) -> list[Linear]:
+        query = scope.linear("q_proj", 2 * self.heads * cache.head_dim, self.width)
+        return [query, *(scope.linear(name, cache.heads * cache.head_dim, self.width) for name in ("k_proj", "v_proj"))]
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        attention = super().attention(scope, index)
+        head_dim = attention.cache.head_dim
+        query, gate = split(attention.query, head_dim, head_dim, heads=self.heads)
+        return replace(attention, query=query, gate=gate)
+
+    def delta_net(self, scope: Scope) -> DeltaNet:
+        config = self.config
+        config.choice("hidden_act", ("silu", "swish"), "silu")
+        keys = ("linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim")
+        key_heads, key_dim, heads, value_dim = (config.size(key, most=_MAX_SIZE) for key in keys)
+        if heads % key_heads:
+            config.fail(f"linear_num_value_heads ({heads}) must be a multiple of linear_num_key_heads ({key_heads})")
+        channels = 2 * key_heads * key_dim + heads * value_dim
+        convolution = scope.tensor("conv1d.weight", channels, 1, config.size("linear_conv_kernel_dim", 4))
+        decay_rate, dt_bias = scope.tensor("A_log", heads).computed("exp", np.exp), scope.tensor("dt_bias", heads)
+        tiled = config.flag("linear_value_heads_tiled", False)  # as GGUF has them
+        rule = DeltaRule(key_heads, key_dim, heads, value_dim, convolution, decay_rate, dt_bias, tiled)
+        if "in_proj_qkvz.weight" in scope:
+            qkv, gate = self._unmix(scope.linear("in_proj_qkvz", channels + heads * value_dim, self.width), rule)
+        else:
+            qkv = scope.linear("in_proj_qkv", channels, self.width)
+            gate = scope.linear("in_proj_z", heads * value_dim, self.width)
+        if "in_proj_ba.weight" in scope:
+            both = scope.linear("in_proj_ba", 2 * heads, self.width, "exact")
+            beta, dt = split(both, heads // key_heads, heads // key_heads, heads=key_heads)
+        else:
+            beta, dt = (scope.linear(name, heads, self.width, "exact") for name in ("in_proj_b", "in_proj_a"))
+        norm = Norm(value_dim, self.epsilon, scope.tensor("norm.weight", value_dim))
+        output = scope.linear("out_proj", self.width, heads * value_dim, "sensitive")
+        return DeltaNet(qkv, gate, dt, beta, rule, norm, output)
+
+    def _unmix(self, layer: Linear, rule: DeltaRule) -> tuple[Linear, Linear]:
+        """Qwen3-Next keeps each key head's query, key, values and gates together."""
+        rows = np.arange(layer.weight.shape[0]).reshape(rule.key_heads, -1)
+        values = rule.value_heads // rule.key_heads * rule.value_dim
+        *qkv, gate = (
+            part.reshape(-1) for part in np.split(rows, np.cumsum([rule.key_dim, rule.key_dim, values]), axis=1)
+        )
+        return rearranged(layer, lambda t: t.select(np.concatenate(qkv))), rearranged(layer, lambda t: t.select(gate))
+
+
+class Qwen35Moe(Qwen35, Qwen3Moe):
+    defaults = {"norm_topk_prob": True, "num_key_value_heads": 2, "sliding_window": None}
+
+    def mixture(self, scope: Scope) -> Block:
+        shared = self.gated_mlp(scope / "shared_expert", self.config.size("shared_expert_intermediate_size"))
+        share = scope.linear("shared_expert_gate", 1, self.width, "exact")
+        return Sum(super().mixture(scope), replace(shared, share=share))

@@ -1,0 +1,29 @@
+"""What every family has: a config with its defaults filled in, and tensors to build a decoder from."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from tokenmill.backends.ops import Activation
+from tokenmill.checkpoint.config import Config
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.scope import Scope
+
+ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), Activation("silu")),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation("gelu_tanh")),
+    "gelu": Activation("gelu"),
+    "relu": Activation("relu"),
+}
+
+
+class Family(ABC):
+    # What transformers takes for a key that a config leaves out. A family's are laid over those of its bases.
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, config: Config, weights: Scope) -> None:
+        layers = (vars(base).get("defaults", {}) for base in reversed(type(self).__mro__))
+        self.config = config.with_defaults({key: value for layer in layers for key, value in layer.items()})
+        self.weights = weights
+
+    @abstractmethod
+    def build(self) -> Decoder: ...

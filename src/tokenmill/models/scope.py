@@ -1,0 +1,79 @@
+"""Takes a model's tensors by name, as the layers that `Ops` works with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokenmill.backends.ops import Linear, Norm, Precision
+from tokenmill.checkpoint.tensors import StoredTensor, Tensors
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The tensors whose names start with a prefix."""
+
+    tensors: Tensors
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return Scope(self.tensors, f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def holding(self, name: str, *prefixes: str) -> "Scope":
+        """The first of the scopes below this one that has the tensor, or else the last."""
+        scopes = [Scope(self.tensors, self.prefix + prefix) for prefix in prefixes]
+        return next((scope for scope in scopes if name in scope), scopes[-1])
+
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        return self.tensors.take(self.prefix + name, *shape)
+
+    def optional(self, name: str, *shape: int) -> StoredTensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def ignore(self, *names: str) -> None:
+        """Tensors that some checkpoints carry, and that nothing needs."""
+        self.tensors.unused.difference_update(self.prefix + name for name in names)
+
+    def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return Norm(
+            width, epsilon, self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width), centered=True
+        )
+
+    def linear(self, name: str, outputs: int, inputs: int, precision: Precision = "plain") -> Linear:
+        """It has a bias if the checkpoint has one for it."""
+        return Linear(self.tensor(f"{name}.weight", outputs, inputs), self.optional(f"{name}.bias", outputs), precision)
+
+    def fused(self, name: str, parts: dict[str, int], inputs: int) -> list[Linear]:
+        """Layers that are stored each under its own name, or all under one."""
+        if f"{name}.weight" not in self:
+            return [self.linear(part, outputs, inputs) for part, outputs in parts.items()]
+        return split(self.linear(name, sum(parts.values()), inputs), *parts.values())
+
+    def head(self, embedding: Linear, *, tied: bool) -> Linear:
+        """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
+        scope = self.holding("lm_head.weight", "language_model.", "")
+        if tied and "lm_head.weight" not in scope:
+            return embedding
+        outputs, inputs = embedding.weight.shape
+        head = scope.linear("lm_head", outputs, inputs, "sensitive")
+        pairs = zip(head.weight.slices(), embedding.weight.slices(), strict=True)
+        is_same = tied and head.bias is None and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
+        return embedding if is_same else head
+
+
+def rearranged(layer: Linear, arrange: Callable[[StoredTensor], StoredTensor]) -> Linear:
+    """With other outputs: its weight's rows and its bias move together."""
+    return replace(layer, weight=arrange(layer.weight), bias=layer.bias and arrange(layer.bias))
+
+
+def split(layer: Linear, *sizes: int, heads: int = 1) -> list[Linear]:
+    """A layer whose outputs are runs of these sizes, over again for each head, as a layer for each run."""
+    rows = np.arange(heads * sum(sizes)).reshape(heads, -1)
+
+    def part(own: np.ndarray) -> Linear:
+        return rearranged(layer, lambda tensor: tensor.select(own.reshape(-1)))
+
+    return [part(own) for own in np.split(rows, np.cumsum(sizes[:-1], dtype=int), axis=1)]

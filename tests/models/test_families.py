@@ -1,0 +1,172 @@
+import json
+import random
+
+import pytest
+import safetensors.torch
+
+from tests.support import checkpoints
+from tests.support.checkpoints import edit_json, reference_model, worst_error
+from tests.support.families import FAMILIES, save_family
+from tests.support.native import TIERS
+from tokenmill import LLM, ModelLoadError, SamplingParams
+from tokenmill.models import registry
+
+PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=170)}
+PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+
+
+def score(folder, prompt=PROMPT, params=PARAMS, **options):
+    with LLM(folder, **{"kv_cache_dtype": "f32", "max_num_batched_tokens": 37} | options) as llm:
+        return llm.generate(prompt, params)[0]
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def mistakes(config):
+    """Changes to a config that a sound comparison must notice."""
+    rope = config.get("rope_parameters")
+    if rope and "rope_theta" in rope:
+        yield {"rope_parameters": rope | {"rope_theta": rope["rope_theta"] * 2}}
+    elif rope:
+        yield from ({"rope_parameters": rope | {kind: own | {"rope_theta": 900}}} for kind, own in rope.items())
+    if config.get("sliding_window"):
+        yield {"sliding_window": config["sliding_window"] + 1}
+    yield from (
+        {key: config[key] - 1} for key in ("num_experts_per_tok", "top_k_experts", "topk_group") if config.get(key)
+    )
+
+
+def test_every_family_has_a_case():
+    assert {model_type for model_type, _ in FAMILIES.values()} == {row[0] for row in registry._FAMILIES.values()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_random_checkpoint_matches_transformers(tmp_path, monkeypatch, caplog, family):
+    reference = reference_model(save_family(tmp_path, family))
+    for tier in TIERS:
+        monkeypatch.setenv("TOKENMILL_ISA", tier)
+        exact = score(tmp_path)
+        assert worst_error(exact, reference) < 2e-3
+    assert not [record for record in caplog.records if record.name.startswith("tokenmill")]
+    monkeypatch.delenv("TOKENMILL_ISA")
+
+    # Rounding sends a few tokens to other experts, so it is the median that must stay close.
+    for weight_format, most in (("int8", 0.2), ("int4", 1.5)):
+        rounded = score(tmp_path, weight_format=weight_format, kv_cache_dtype="auto")
+        assert checkpoints.median_difference(exact, rounded) < most
+
+    config = config_of(tmp_path)
+    for mistake in mistakes(config):
+        (tmp_path / "config.json").write_text(json.dumps(config | mistake))
+        assert worst_error(score(tmp_path), reference) > 0.02, mistake
+
+
+@pytest.mark.parametrize(
+    ("family", "removed", "added"),
+    [
+        ("qwen2", ["layer_types"], {}),
+        ("smollm3", ["layer_types", "no_rope_layers"], {}),
+        ("gemma2", ["layer_types", "tie_word_embeddings", "hidden_activation"], {}),
+        (
+            "gemma3",
+            ["layer_types", "rope_parameters"],
+            {"sliding_window_pattern": 2, "rope_theta": 5000.0, "rope_local_base_freq": 300.0}
+            | {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}},
+        ),
+        ("gemma4_moe", ["per_layer_config"], {"global_head_dim": 40, "num_global_key_value_heads": 1}),
+        ("qwen3_5", ["layer_types", "partial_rotary_factor"], {"full_attention_interval": 4, "attn_output_gate": True}),
+        (
+            "deepseek_v3",
+            ["rope_interleave"],
+            {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        ),
+    ],
+)
+def test_the_spellings_of_published_configs(tmp_path, family, removed, added):
+    expected = score(save_family(tmp_path, family)).prompt_logprobs
+    edit_json(tmp_path / "config.json", remove=removed, **added)
+    assert score(tmp_path).prompt_logprobs == expected
+
+
+def test_experts_that_are_stored_stacked(tmp_path):
+    expected = score(save_family(tmp_path, "qwen3_moe")).prompt_logprobs
+    tensors = {name: value.bfloat16() for name, value in reference_model(tmp_path).state_dict().items()}
+    assert (
+        "model.layers.0.mlp.experts.gate_up_proj"
+        in tensors.keys() - safetensors.torch.load_file(tmp_path / "model.safetensors").keys()
+    )
+    (tmp_path / "model.safetensors").unlink()
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    assert score(tmp_path).prompt_logprobs == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "wrapper", "vision"),
+    [
+        (
+            "gemma3",
+            "gemma3",
+            {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+        ),
+        ("gemma4", "gemma4", None),
+        ("qwen3_5", "qwen3_5", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),
+        ("qwen3_5_moe", "qwen3_5_moe", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),
+        (
+            "mistral",
+            "mistral3",
+            {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+        ),
+        ("qwen3", "qwen3_vl", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),
+        ("qwen2", "qwen2_5_vl", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),
+    ],
+)
+def test_the_text_model_inside_a_multimodal_checkpoint(tmp_path, caplog, family, wrapper, vision):
+    model_type, text = FAMILIES[family]
+    if wrapper.endswith("_vl"):
+        text = text | {"head_dim": 12, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 2, 2]}}
+    config = {
+        "text_config": text | ({"model_type": model_type} if wrapper == "mistral3" else {}),
+        "vision_config": vision,
+    }
+    config["tie_word_embeddings"] = text["tie_word_embeddings"]
+    checkpoints.save_random(tmp_path, wrapper, config, kind="AutoModelForImageTextToText")
+    assert worst_error(score(tmp_path), reference_model(tmp_path, "AutoModelForImageTextToText")) < 2e-3
+    assert not [record for record in caplog.records if record.name.startswith("tokenmill")]
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        ("openai-community/gpt2", "AutoModelForCausalLM"),
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", "AutoModelForImageTextToText"),
+    ],
+)
+def test_real_weights(caplog, model, kind):
+    result = score(model, "The lighthouse keeper climbed the stairs every evening, and lit the lamp. " * 4)
+    assert worst_error(result, reference_model(model, kind)) < 2e-3
+    assert not [record for record in caplog.records if record.name.startswith("tokenmill")]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
+        ("llama", {"sliding_window": 16}, "sliding_window is not supported"),
+        ("llama", {"final_logit_softcapping": 30}, "final_logit_softcapping is not supported"),
+        ("llama", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ("llama", {"hidden_act": "xielu"}, "xielu"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is not supported"),
+        ("gemma4", {"num_kv_shared_layers": 4, "use_double_wide_mlp": False}, "num_kv_shared_layers"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention is not supported"),
+        ("mixtral", {"num_experts_per_tok": 6}, "only 5 experts"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk is not supported"),
+        ("qwen3_5", {"linear_num_key_heads": 4}, "linear_num_value_heads"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, family, changes, message):
+    edit_json(save_family(tmp_path, family) / "config.json", **changes)
+    with pytest.raises(ModelLoadError, match=message):
+        LLM(tmp_path)

@@ -43,7 +43,7 @@ def one_of(field: str, value: object, choices: Collection[str]) -> str:
 
 
 def token_ids(field: str, value: object, vocab_size: int = INT32_MAX) -> list[int]:
-    if isinstance(value, str | bytes) or not isinstance(value, Collection):
+    if isinstance(value, str | bytes | dict) or not isinstance(value, Collection):
         refuse(field, "a list of token ids", value)
     for token in value:
         is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))

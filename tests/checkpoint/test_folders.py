@@ -57,7 +57,7 @@ def index(shard):
         (config(architectures=["MambaForCausalLM"]), "'MambaForCausalLM' is not supported.*LlamaForCausalLM"),
         (config(hidden_size=None), "hidden_size is missing"),
         (config(hidden_size="72"), "hidden_size must be an integer"),
-        (config(hidden_act="gelu"), "hidden_act"),
+        (config(hidden_act="xielu"), "hidden_act"),
         (config(num_key_value_heads=4), "multiple of num_key_value_heads"),
         (config(quantization_config={"quant_method": "awq"}), "quantization_config"),
     ],

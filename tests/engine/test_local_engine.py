@@ -115,3 +115,13 @@ def test_a_forked_child_is_told_to_load_its_own(scripted, monkeypatch):
         child.setattr(os, "getpid", lambda: -1)
         with pytest.raises(GenerationError, match="fork"):
             llm.generate("Hi")
+
+
+def test_a_fault_outside_any_step_closes_the_engine_and_leaves_nobody_waiting(scripted):
+    llm, backend = scripted([5, 2])
+    backend.before_step = lambda _: setattr(backend, "release", None)
+    llm.generate("Hi")
+    llm._model.engine._thread.join(60)
+    with pytest.raises(GenerationError, match="closed"):
+        llm.generate("Hi")
+    assert llm._model.engine.stats().last_step_failed

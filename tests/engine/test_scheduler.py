@@ -196,9 +196,18 @@ def test_scoring_a_prompt_is_bounded_by_the_rows_of_logits():
 
 def test_a_long_prompt_leaves_room_for_a_short_one_but_not_for_its_like():
     scheduler = make(max_step_tokens=16)
-    long, twin = add(scheduler, range(100)), add(scheduler, range(100))
+    long, _twin = add(scheduler, range(100)), add(scheduler, range(100))
     assert step(scheduler) == [(long, 0, 16)]
-    scheduler.remove(twin)
     short = add(scheduler, range(200, 210))
     assert step(scheduler) == [(long, 16, 24), (short, 0, 8)]
     assert step(scheduler) == [(long, 24, 38), (short, 8, 10)]
+
+
+def test_a_scored_prompt_leaves_rows_of_logits_to_a_short_one():
+    class Scored(Sequence):
+        first_output = 0
+
+    scheduler = make()
+    scheduler.add(scored := Scored(list(range(50))))
+    short = add(scheduler, [7, 7])
+    assert step(scheduler) == [(scored, 0, 6), (short, 0, 2)]

@@ -95,7 +95,7 @@ class LoadedModel:
         limits = self.engine.limits
         params = self._with_defaults(given)
         prompt = validation.token_ids(field, ids, limits.vocab_size)
-        validation.token_ids("logit_bias", params.logit_bias or (), limits.vocab_size)
+        validation.token_ids("logit_bias", list(params.logit_bias or ()), limits.vocab_size)
         validation.token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
         if not prompt:
             raise InvalidInputError(field, "must not be empty")

@@ -11,6 +11,10 @@ from tokenmill.engine.protocol import Deliver, Engine
 from tokenmill.errors import GenerationError
 
 
+class BacklogError(GenerationError):
+    """The reader, and not the engine, is at fault."""
+
+
 class _Submission:
     """Requests that have not ended when the block is left are cancelled."""
 
@@ -50,10 +54,16 @@ class AsyncSubmission(_Submission):
         """A request fails when more than `max_backlog` deltas wait to be read."""
         loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Delta | GenerationError] = asyncio.Queue()
+        has_overflowed = False
 
         def deliver(delta: Delta | GenerationError) -> None:
-            if max_backlog and inbox.qsize() > max_backlog and isinstance(delta, Delta):
-                raise GenerationError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
+            nonlocal has_overflowed
+            if has_overflowed:
+                return
+            if max_backlog and inbox.qsize() > max_backlog:
+                has_overflowed = True
+                engine.abort(request.id for _, request in prepared)
+                delta = BacklogError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
             loop.call_soon_threadsafe(inbox.put_nowait, delta)
 
         self._inbox = inbox

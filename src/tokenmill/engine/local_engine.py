@@ -95,19 +95,32 @@ class LocalEngine:
             self._thread.join()
 
     def _serve(self) -> None:
-        while not (self._closed and self._commands.empty()):
-            self._busy_since = time.monotonic()
-            if not self._commands.empty():
-                self._commands.get()()
-            elif self._requests:
-                self._step()
-            else:
-                self._give_memory_back()
-                self._busy_since = None
-                self._commands.get()()
-        self._end(list(self._requests), GenerationError(_CLOSED))
+        try:
+            while not (self._closed and self._commands.empty()):
+                self._take_turn()
+        except Exception as error:  # its state can no longer be trusted, and nobody must be left waiting
+            logger.error("the engine stopped: %r", error)
+            self._last_step_failed = True
         with self._closing:
+            self._closed = True
             del self.backend  # the memory and the threads go now, whoever still refers to the engine
+        while not self._commands.empty():
+            with suppress(Exception):
+                self._commands.get()()
+        for live in self._requests.values():
+            with suppress(Exception):
+                live.deliver(GenerationError(_CLOSED))
+
+    def _take_turn(self) -> None:
+        self._busy_since = time.monotonic()
+        if not self._commands.empty():
+            self._commands.get()()
+        elif self._requests:
+            self._step()
+        else:
+            self._give_memory_back()
+            self._busy_since = None
+            self._commands.get()()
 
     def _give_memory_back(self) -> None:
         cache = self.scheduler.cache

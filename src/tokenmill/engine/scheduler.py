@@ -1,10 +1,13 @@
 """Decides which tokens each step computes. It knows only token ids and the cache."""
 
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.sequence_cache import SequenceCache
 from tokenmill.engine.waiting import WaitingQueue
+
+_OVERTAKING_REACH = 8  # how far down the queue a long prompt looks for shorter work
 
 S = TypeVar("S", bound=Sequence)
 
@@ -60,8 +63,8 @@ class Scheduler(Generic[S]):
             sequence = self.running[len(plan)]
             start = sequence.num_computed
             first_output = max(start, sequence.first_output)
-            share = budget - self._yielded(len(plan), budget)
-            end = min(len(sequence.tokens), start + share, first_output + outputs_left)
+            room = min(budget, first_output + outputs_left - start)
+            end = min(len(sequence.tokens), start + room - self._yielded(len(plan), room))
             if not self.cache.can_advance(sequence, end):
                 self._preempt_youngest()  # possibly `sequence` itself, which is not yet in the plan
                 if len(plan) == len(self.running) and plan:
@@ -72,17 +75,24 @@ class Scheduler(Generic[S]):
             outputs_left -= max(end - first_output, 0)
         return plan
 
-    def _yielded(self, place: int, budget: int) -> int:
+    def _yielded(self, place: int, room: int) -> int:
         """A prompt that would fill the step leaves up to half of it to shorter work behind it."""
         sequence = self.running[place]
         gap = len(sequence.tokens) - sequence.num_computed
-        if gap <= budget or not self._chunked_prefill:
+        if gap <= room or not self._chunked_prefill:
             return 0
         gaps = [len(later.tokens) - later.num_computed for later in self.running[place + 1 :]]
-        if self.waiting and len(self.running) < self._max_num_seqs:
-            following = next(iter(self.waiting))
-            gaps.append(len(following.tokens) - self.cache.cached_length(following))
-        return min(sum(other for other in gaps if other <= gap // 2), budget // 2)
+        return min(sum(other for other in gaps if other <= gap // 2) + self._bring_forward(gap // 2), room // 2)
+
+    def _bring_forward(self, most: int) -> int:
+        """Put a waiting sequence with at most so many tokens to compute first in line, and return their number."""
+        following = list(islice(self.waiting, _OVERTAKING_REACH)) if len(self.running) < self._max_num_seqs else []
+        for sequence in following:
+            gap = len(sequence.tokens) - self.cache.cached_length(sequence)
+            if gap <= most and sequence.priority == following[0].priority:
+                self.waiting.add(sequence, sequence.priority, first=True)
+                return gap
+        return 0
 
     def _admit(self, budget: int) -> bool:
         if not self.waiting or len(self.running) >= self._max_num_seqs:

@@ -9,7 +9,7 @@ class SequenceCache:
     def __init__(self, blocks: BlockTables, states: StateSlots | None, *, prefix_caching: bool) -> None:
         self.blocks = blocks
         self.states = states
-        self._parts = [blocks, states] if states else [blocks]
+        self._parts: list[BlockTables | StateSlots] = [blocks, states] if states else [blocks]
         self._prefix_caching = prefix_caching
 
     def cached_length(self, sequence: Sequence) -> int:

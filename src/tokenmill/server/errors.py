@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenmill.api.submission import BacklogError
 from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ def as_http_error(error: Exception) -> HttpError:
             name = "prompt" if error.field == "prompt_token_ids" else error.field
             code = "context_length_exceeded" if isinstance(error, ContextLengthError) else "invalid_value"
             return HttpError(400, f"{name} {error.problem}", code, name)
+        case BacklogError():
+            return HttpError(408, str(error), "timeout")
         case GenerationError():
             logger.error("generation failed: %s", error)
             return HttpError(500, str(error), "generation_failed")

@@ -114,7 +114,8 @@ class Recording:
             weight = _floats(norm.weight) or [1.0] * norm.width
             target.program.normalize(x, weight, _floats(norm.bias), norm.epsilon, norm.centered, out)
 
-        return self._record([x], replace(x, guess=norm.weight and loudness.after_norm(norm.weight, x.width)), emit)
+        guess = loudness.after_norm(norm.weight, x.width) if norm.weight else None
+        return self._record([x], replace(x, guess=guess), emit)
 
     def add(self, a: Value, b: Value, b_scale: float = 1) -> Value:
         return self._record([a, b], replace(a, guess=None), lambda t, a, b, out: t.program.add(a, b, b_scale, out))

@@ -52,7 +52,7 @@ class Gemma4(Gemma3):
             norm = self.norm(scope, "post_per_layer_input_norm")
             blocks.append(Residual((gate, _GateLayerInput(self.activation, index * each, each), back, norm)))
         scalar = scope.optional("layer_scalar", 1)
-        return [*blocks, scalar and scaled(float(scalar.to_float32()[0]))]
+        return [*blocks, scaled(float(scalar.to_float32()[0])) if scalar else None]
 
     def kind(self, index: int) -> str:
         return FULL if index == self.depth - 1 else super().kind(index)

@@ -1,10 +1,12 @@
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
 from tests.support.gguf_files import Type, random_blocks
 from tests.support.native import TIERS, Rig, pack, pack_bytes, unpack, weights
 from tokenmill.backends.cpu import _native
+from tokenmill.checkpoint import dtypes
 
 KINDS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 pytestmark = pytest.mark.parametrize("tier", TIERS)
@@ -44,6 +46,38 @@ def test_products_are_exact_for_inputs_that_need_no_rounding(tier, kind, fill):
 
     actual = multiply(tier, matrix, len(weights), x, range(70))
 
+    assert (np.abs(actual - x @ weights.T.astype(np.float64)) <= 1e-5 * np.abs(weights).sum(1)).all()
+    for count in range(1, 8):
+        assert (multiply(tier, matrix, len(weights), x, range(count)) == actual[:count]).all()
+
+
+def fp4_blocks(rng, kind, rows, columns):
+    """Random blocks, and their values as ml_dtypes reads the nibbles."""
+    codes = rng.integers(0, 256, (rows, columns // 32, 16), np.uint8)
+    codes[:2] = [[[0x77]], [[0xFF]]]  # the extremes
+    if kind == "mxfp4":
+        fields = rng.integers(110, 135, (*codes.shape[:2], 1), np.uint8)
+        scales = fields.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    else:
+        fields = (1e-3 * rng.standard_normal((*codes.shape[:2], 2))).astype(np.float16)
+        scales = 2 * fields.astype(np.float32)
+    floats = np.stack([codes & 15, codes >> 4], 2).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    return np.concatenate([fields.view(np.uint8), codes], 2), (floats * scales[..., None]).reshape(rows, columns)
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "fp4_16"])
+def test_4_bit_floats_keep_their_values_and_their_size_and_multiply_exactly(tier, kind):
+    rng = np.random.default_rng(0)
+    blocks, weights = fp4_blocks(rng, kind, 37, 352)
+    matrix = pack_bytes(_native.Device(tier, 2), blocks, kind, kind, *weights.shape)
+    x = rng.integers(-1, 2, (70, 352)).astype(np.float32)
+    x[:2] = [[1], [-1]]
+
+    actual = multiply(tier, matrix, len(weights), x, range(70))
+
+    assert (unpack(tier, matrix, weights.shape) == weights).all()
+    assert (dtypes.to_float32(blocks.reshape(-1), kind) == weights.reshape(-1)).all()
+    assert _native.packed_bytes(_native.Format[kind], 48, 352) <= 1.03 * blocks.nbytes * 48 / 37
     assert (np.abs(actual - x @ weights.T.astype(np.float64)) <= 1e-5 * np.abs(weights).sum(1)).all()
     for count in range(1, 8):
         assert (multiply(tier, matrix, len(weights), x, range(count)) == actual[:count]).all()

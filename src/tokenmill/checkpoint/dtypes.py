@@ -7,10 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 FLOAT_TYPES: dict[str, type[np.generic]] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+# With those that quantized weights are made of.
+SAFETENSORS_TYPES: dict[str, type[np.generic]] = {
+    **FLOAT_TYPES,
+    "u8": np.uint8,
+    "i8": np.int8,
+    "i32": np.int32,
+    "i64": np.int64,
+    "f8_e4m3": ml_dtypes.float8_e4m3fn,
+    "f8_e5m2": ml_dtypes.float8_e5m2,
+    "f8_e8m0": ml_dtypes.float8_e8m0fnu,
+}
 
 # Not one of GGUF's: blocks of two f16 scales, for 16 weights each, and then 32 nibbles as in its MXFP4.
 FP4_16 = "fp4_16"
-_DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
+DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 
 
 class GgufType(NamedTuple):
@@ -64,7 +75,7 @@ def to_float32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
     if dtype == FP4_16:
         blocks = data.reshape(-1, 20)
         nibbles = np.stack([blocks[:, 4:] & 15, blocks[:, 4:] >> 4], axis=1)
-        return np.asarray(_DOUBLED_FP4[nibbles] * blocks[:, :4].copy().view(np.float16)[..., None]).reshape(-1)
+        return np.asarray(DOUBLED_FP4[nibbles] * blocks[:, :4].copy().view(np.float16)[..., None]).reshape(-1)
     import gguf
 
     return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[dtype.upper()]), np.float32)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
+from tokenmill.checkpoint.quantized.settings import SIDE_FILES
 from tokenmill.checkpoint.shards import INDEX_FILE, choose_gguf, parts_of, weight_files
 from tokenmill.errors import ModelLoadError
 
@@ -25,6 +26,7 @@ _OPTIONAL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,
+    *SIDE_FILES,
 )
 
 

@@ -10,6 +10,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.checkpoint.gguf.model import read_model
+from tokenmill.checkpoint.quantized.settings import read_settings
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.shards import choose_gguf
 from tokenmill.checkpoint.tokenizer_files import read_tokenizer_config
@@ -66,5 +67,5 @@ def _read_folder(name: str, folder: Path) -> Checkpoint:
         generation_config=Config.read(folder / "generation_config.json", required=False),
         tokenizer_json=read_text(folder / "tokenizer.json"),
         tokenizer_config=read_tokenizer_config(folder),
-        tensors=read_safetensors(folder),
+        tensors=read_safetensors(folder, read_settings(folder, config)),
     )

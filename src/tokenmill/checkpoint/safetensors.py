@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
+from tokenmill.checkpoint.dtypes import SAFETENSORS_TYPES
 from tokenmill.checkpoint.files import map_file, parse_json
+from tokenmill.checkpoint.quantized.formats import assemble_weights
+from tokenmill.checkpoint.quantized.settings import Settings
 from tokenmill.checkpoint.shards import weight_files
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors, index_by_name
 from tokenmill.errors import ModelLoadError
@@ -18,9 +20,9 @@ _MAX_HEADER_BYTES = 100_000_000
 _MAX_DIMENSIONS = 8
 
 
-def read_safetensors(folder: Path) -> Tensors:
-    tensors = (tensor for name in weight_files(folder) for tensor in _read_file(folder / name))
-    return Tensors(str(folder), index_by_name(tensors))
+def read_safetensors(folder: Path, quantization: Settings | None = None) -> Tensors:
+    tensors = index_by_name(tensor for name in weight_files(folder) for tensor in _read_file(folder / name))
+    return Tensors(str(folder), assemble_weights(tensors, quantization) if quantization else tensors)
 
 
 def _read_file(path: Path) -> Iterator[StoredTensor]:
@@ -44,7 +46,7 @@ def _is_sound(entry: Any) -> bool:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
             if len(shape) > _MAX_DIMENSIONS or not all(type(size) is int and size >= 0 for size in shape):
                 return False
-            kind = FLOAT_TYPES.get(dtype.lower())
+            kind = SAFETENSORS_TYPES.get(dtype.lower())
             if kind is None:  # only refused if the model needs it, but never mistaken for a GGUF type
                 return 0 <= begin <= end and re.fullmatch(r"BOOL|[IUFC]\d\w*", dtype) is not None
             fits = end - begin == math.prod(shape) * np.dtype(kind).itemsize

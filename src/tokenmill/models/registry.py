@@ -87,8 +87,6 @@ _NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
-    if "quantization_config" in checkpoint.config:
-        checkpoint.config.fail("quantization_config is not supported; use the model's BF16, F16 or F32 checkpoint")
     config = _text_config(checkpoint.config)
     family = _find_family(config)(config, Scope(checkpoint.tensors))
     model = family.build()

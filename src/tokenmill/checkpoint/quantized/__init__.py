@@ -1,0 +1,1 @@
+"""Quantized safetensors, read as the nearest format that the kernels have."""

@@ -1,0 +1,85 @@
+"""The stored tensors that together hold one quantized weight, each checked before it is used."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.checkpoint import dtypes
+from tokenmill.checkpoint.tensors import Bytes, Rows, StoredTensor
+from tokenmill.errors import ModelLoadError
+
+Array = NDArray[Any]
+Indices = NDArray[np.intp]
+
+
+class Parts:
+    """The tensors whose names start with a stem."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], stem: str, codes: StoredTensor) -> None:
+        self._tensors = tensors
+        self._stem = stem
+        self._codes = codes
+        self.used = {codes.name: codes}
+        self.is_widened = False  # from 4 bits
+
+    def __contains__(self, suffix: str) -> bool:
+        return self._stem + suffix in self._tensors
+
+    def first_of(self, *suffixes: str) -> str:
+        return next((suffix for suffix in suffixes if suffix in self), suffixes[0])
+
+    def dtype(self, suffix: str) -> str:
+        return self._find(suffix).dtype
+
+    def codes(self, types: Collection[str], ranks: Collection[int] = (2, 3)) -> Array:
+        """The tensor by which the weight was recognized."""
+        suffix = self._codes.name.removeprefix(self._stem)
+        if len(self._codes.shape) not in ranks:
+            self.misshapen(suffix)
+        return self.array(suffix, types)
+
+    def array(self, suffix: str, types: Collection[str], *shapes: tuple[int, ...]) -> Array:
+        """A view of the file, which has one of the shapes if any is given."""
+        tensor = self._find(suffix)
+        if tensor.dtype not in types:
+            self.fail(suffix, f"is stored as {tensor.dtype.upper()}, and not as {' or '.join(types).upper()}")
+        if not math.prod(tensor.shape) or (shapes and tensor.shape not in shapes):
+            self.misshapen(suffix)
+        self.used[tensor.name] = tensor
+        return tensor.read(slice(None)).reshape(-1).view(dtypes.SAFETENSORS_TYPES[tensor.dtype]).reshape(tensor.shape)
+
+    def weight(self, how: str, dtype: str, shape: tuple[int, ...], read: Callable[[Indices], Array]) -> StoredTensor:
+        """The result. `how` holds whatever the config decides about its values, since it keys the packed weights."""
+        count = math.prod(shape[:-1])
+
+        def read_rows(rows: Rows) -> Bytes:
+            indices = np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
+            with np.errstate(all="ignore"):  # scales are checked for being finite
+                values = np.ascontiguousarray(read(indices))
+            return values.reshape(len(indices), math.prod(values.shape[1:])).view(np.uint8)
+
+        files = tuple(dict.fromkeys(file for tensor in self.used.values() for file in tensor.files))
+        return StoredTensor(f"{self._codes.name} as {how}", dtype, shape, files, read_rows, dtype == "f32")
+
+    def finite(self, scales: Array) -> Array:
+        if not np.isfinite(scales).all():
+            self.fail(self._codes.name.removeprefix(self._stem), "has a scale that is out of range")
+        return scales
+
+    def misshapen(self, suffix: str) -> NoReturn:
+        others = [f"{list(t.shape)} of {name!r}" for name, t in self.used.items() if name != self._stem + suffix]
+        beside = f" and the {others[0]}" if others else ""
+        self.fail(suffix, f"has the shape {list(self._find(suffix).shape)}, which does not fit its format{beside}")
+
+    def fail(self, suffix: str, problem: str) -> NoReturn:
+        name = self._stem + suffix
+        path = self._tensors.get(name, self._codes).files[0].path
+        raise ModelLoadError(f"{path}: {name!r} {problem}; check that the config and the weights belong together")
+
+    def _find(self, suffix: str) -> StoredTensor:
+        if suffix not in self:
+            self.fail(suffix, "is missing")
+        return self._tensors[self._stem + suffix]

@@ -1,0 +1,44 @@
+#!/usr/bin/env python3
+"""Saves a checkpoint with random weights at a real model's shapes. It needs transformers, and setup.sh runs it."""
+
+import argparse
+from pathlib import Path
+
+_QWEN3 = {"vocab_size": 151936, "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
+SHAPES = {
+    "qwen3-0.6B": ("qwen3", _QWEN3 | {"num_hidden_layers": 28, "head_dim": 128, "intermediate_size": 3072}),
+    "qwen3.5-0.8B": (
+        "qwen3_5_text",
+        {"vocab_size": 248320, "hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 3584}
+        | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+        | {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}},
+    ),
+    # Qwen3-MoE at the sizes of Granite 3's smallest mixture, with Qwen's vocabulary.
+    "moe-1.4B": (
+        "qwen3_moe",
+        _QWEN3
+        | {"num_hidden_layers": 24, "head_dim": 64, "num_experts": 32, "num_experts_per_tok": 8}
+        | {"moe_intermediate_size": 512, "norm_topk_prob": True},
+    ),
+}
+
+
+def main() -> None:
+    import torch
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    model_type, sizes = SHAPES[args.shape]
+    config = transformers.AutoConfig.for_model(model_type, **sizes, tie_word_embeddings=True, eos_token_id=2)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(args.folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=args.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -234,7 +234,8 @@ void bind_program(nb::module_& module) {
 void bind_sampler(nb::module_& module) {
   using Ids = std::vector<int>;
   using Scores = std::vector<std::pair<int, float>>;
-  using DrawFields = std::tuple<int, const Sampling*, int, int, int, Ids, Ids, int>;
+  using DrawFields =
+      std::tuple<int, const Sampling*, int, int, int, Ids, Ids, int, std::optional<ConstBytes>>;
 
   nb::class_<Sampling>(module, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float, Scores, uint64_t, int>(),
@@ -243,10 +244,20 @@ void bind_sampler(nb::module_& module) {
 
   module.def(
       "sample",
-      [](Program& program, TensorId logits, std::vector<DrawFields> given) {
+      [](Program& program, TensorId logits, std::vector<DrawFields>& given) {
         std::vector<Draw> draws;
-        for (DrawFields& fields : given)
-          draws.push_back(std::make_from_tuple<Draw>(std::move(fields)));
+        for (auto& [row, sampling, token, position, top, banned, history, prompt, mask] : given) {
+          draws.push_back({row,
+                           sampling,
+                           token,
+                           position,
+                           top,
+                           std::move(banned),
+                           std::move(history),
+                           prompt,
+                           {}});
+          if (mask) draws.back().allowed.assign(mask->data(), mask->data() + mask->size());
+        }
         std::vector<std::tuple<int, float, int, Scores>> results;
         for (Drawn& drawn : sample(program.device(), program.rows(logits), draws)) {
           results.emplace_back(drawn.token, drawn.logprob, drawn.rank, std::move(drawn.top));

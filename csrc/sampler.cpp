@@ -107,13 +107,20 @@ void penalize(const Draw& draw, float* logits, std::vector<int>& counts) {
 }
 
 const float* adjust(const Draw& draw, const float* logits, int vocabulary, Scratch& scratch) {
-  if (draw.sampling->logit_bias.empty() && draw.banned.empty() && draw.history.empty())
+  if (draw.sampling->logit_bias.empty() && draw.banned.empty() && draw.history.empty() &&
+      draw.allowed.empty())
     return logits;
   scratch.logits.assign(logits, logits + round_up(vocabulary, kGroup));
   scratch.counts.resize(vocabulary);
   for (const auto& [token, bias] : draw.sampling->logit_bias) scratch.logits[token] += bias;
   for (int token : draw.banned) scratch.logits[token] = -INFINITY;
   penalize(draw, scratch.logits.data(), scratch.counts);
+  for (int first = 0; !draw.allowed.empty() && first < vocabulary; first += 8) {
+    const uint8_t bits = draw.allowed[first / 8];
+    for (int i = 0; bits != 0xff && i < 8; ++i) {
+      scratch.logits[first + i] = bits >> i & 1 ? scratch.logits[first + i] : -INFINITY;
+    }
+  }
   return scratch.logits.data();
 }
 
@@ -170,6 +177,8 @@ void check(const Draw& draw, Rows logits) {
   };
   require(draw.row >= 0 && draw.row < logits.count, "the step has no such row of logits");
   if (!draw.sampling) return require_token(draw.token);
+  require(draw.allowed.empty() || draw.allowed.size() * 8 >= size_t(logits.width),
+          "the mask is too short");
   for (int token : draw.banned) require_token(token);
   for (int token : draw.history) require_token(token);
   for (const auto& [token, bias] : draw.sampling->logit_bias) require_token(token);

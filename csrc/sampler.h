@@ -27,6 +27,7 @@ struct Draw {
   std::vector<int> banned;
   std::vector<int> history;  // for the penalties: the prompt, then the output
   int prompt_length;
+  std::vector<uint8_t> allowed;  // a bit for each token, or empty for all
 };
 
 struct Drawn {

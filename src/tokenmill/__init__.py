@@ -2,7 +2,7 @@
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.llm import LLM
-from tokenmill.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+from tokenmill.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall
 from tokenmill.errors import (
     ContextLengthError,
     GenerationError,
@@ -10,7 +10,7 @@ from tokenmill.errors import (
     ModelLoadError,
     TokenmillError,
 )
-from tokenmill.sampling_params import SamplingParams
+from tokenmill.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -24,5 +24,7 @@ __all__ = [
     "ModelLoadError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TokenmillError",
+    "ToolCall",
 ]

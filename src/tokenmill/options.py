@@ -48,6 +48,9 @@ class Options:
     gpu_memory_utilization: float | None = None
     tokenizer_config: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
+    tool_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    enable_tool_guided_generation: bool = False
     revision: str | None = None
     download_dir: str | os.PathLike[str] | None = None
     speculative_config: Mapping[str, Any] | None = None
@@ -75,6 +78,7 @@ class Options:
         validation.one_of("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
         validation.boolean("enable_prefix_caching", self.enable_prefix_caching)
         validation.boolean("enable_chunked_prefill", self.enable_chunked_prefill)
+        validation.boolean("enable_tool_guided_generation", self.enable_tool_guided_generation)
         for name, limit in _COUNT_LIMITS.items():
             if (count := getattr(self, name)) is not None:
                 object.__setattr__(self, name, validation.integer(name, count, 1, limit))

@@ -15,6 +15,33 @@ MAX_STOP_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the answer must match. Give exactly one."""
+
+    json: Mapping[str, Any] | str | None = None  # a schema, or its text
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # GBNF or Lark
+
+    def __post_init__(self) -> None:
+        validation.boolean("structured_outputs.json_object", self.json_object)
+        if (
+            sum(value is not None for value in (self.json, self.regex, self.choice, self.grammar)) + self.json_object
+            != 1
+        ):
+            raise InvalidInputError(
+                "structured_outputs", "must have one of json, json_object, regex, choice and grammar"
+            )
+        for name in ("regex", "grammar"):
+            if not isinstance(getattr(self, name), str | None):
+                validation.refuse(f"structured_outputs.{name}", "text", getattr(self, name))
+        choice = [""] if self.choice is None else self.choice
+        if not isinstance(choice, list | tuple) or not choice or not all(isinstance(text, str) for text in choice):
+            validation.refuse("structured_outputs.choice", "a list of at least one text", choice)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to generate. A field left as None takes its value from the model's generation_config.json.
 
@@ -41,6 +68,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -72,6 +100,18 @@ def _logit_bias(field: str, value: object) -> dict[int, float]:
     return dict(zip(validation.token_ids(field, keys), biases, strict=True))
 
 
+def _structured_outputs(field: str, value: object) -> StructuredOutputsParams:
+    """JSON spells it as an object."""
+    if isinstance(value, StructuredOutputsParams):
+        return value
+    if not isinstance(value, Mapping):
+        validation.refuse(field, "a StructuredOutputsParams, or a dict of its fields", value)
+    given = {name: own for name, own in value.items() if own is not None and own is not False}
+    for name in given:
+        validation.one_of(field, name, [own.name for own in fields(StructuredOutputsParams)])
+    return StructuredOutputsParams(**given)
+
+
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "n": partial(validation.integer, low=1, high=MAX_CHOICES),
     "max_tokens": partial(validation.integer, low=0, high=2**63 - 1),
@@ -92,4 +132,5 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "skip_special_tokens": validation.boolean,
     "logprobs": partial(validation.integer, low=0, high=MAX_LOGPROBS),
     "prompt_logprobs": partial(validation.integer, low=0, high=MAX_LOGPROBS),
+    "structured_outputs": _structured_outputs,
 }

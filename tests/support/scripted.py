@@ -33,7 +33,9 @@ class ScriptedBackend:
         return self._scripts[choice % len(self._scripts)]
 
     def sample(self, draws):
-        tokens = [d.sampler[min(d.position - d.prompt_length, len(d.sampler) - 1)] for d in draws]
+        tokens = [
+            d.sampler[min(d.position - d.prompt_length, len(d.sampler) - 1)] if d.sampler else d.token for d in draws
+        ]
         return [(token, 0.0, 1, []) for token in tokens]
 
     def release(self, blocks, slots):

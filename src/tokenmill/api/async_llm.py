@@ -1,11 +1,11 @@
 """The API for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Self, Unpack
 
-from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, gather
+from tokenmill.api.calls import ChatOptions, Client, Conversation, Params, Prepared, Prompt, gather
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.outputs import Delta, RequestOutput
 from tokenmill.sampling_params import SamplingParams
@@ -21,20 +21,18 @@ class AsyncLLM(Client):
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        prepared = await asyncio.to_thread(self._prepare_chats, messages, sampling_params, chat_template_kwargs)
+        prepared = await asyncio.to_thread(self._prepare_chats, messages, sampling_params, options)
         return await self._complete(prepared)
 
     async def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, chat_template_kwargs)
+        prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, options)
         async with aclosing(self._run([prepared])) as deltas:
             async for delta in deltas:
                 yield delta

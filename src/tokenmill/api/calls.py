@@ -2,9 +2,12 @@
 
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from tokenmill.api.parsing import join
 from tokenmill.engine.outputs import CompletionOutput, Delta, RequestOutput
 from tokenmill.engine.protocol import Request
 from tokenmill.errors import InvalidInputError
@@ -12,6 +15,7 @@ from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message
+from tokenmill.text.output.scanner import Expectation
 
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
@@ -21,9 +25,34 @@ Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class Prepared(NamedTuple):
+class ChatOptions(TypedDict, total=False):
+    """Tools and the choice of them have the shapes of OpenAI's chat API."""
+
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """As it was given, and not yet checked."""
+
+    messages: object
+    chat_template_kwargs: object = None
+    tools: object = None
+    tool_choice: object = None
+    parallel_tool_calls: object = True
+    reasoning_effort: object = None
+    reasoning_budget: int | None = None  # in tokens; 0 turns reasoning off
+
+
+@dataclass(frozen=True)
+class Prepared:
     text: str | None
     request: Request
+    expected: Expectation | None = None  # where the output may hold more than text
 
 
 def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
@@ -47,16 +76,16 @@ class Client:
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else prompts
         return [self._model.prepare_prompt(*pair) for pair in _pair(list(batch), params)]
 
-    def _prepare_chats(self, messages: Any, params: Params, variables: Mapping[str, Any] | None) -> list[Prepared]:
+    def _prepare_chats(self, messages: Any, params: Params, options: ChatOptions) -> list[Prepared]:
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         pairs = _pair(messages if is_batch else [messages], params)
-        return [self._model.prepare_chat(chat, own, variables) for chat, own in pairs]
+        return [self._model.prepare_chat(Chat(chat, **options), own) for chat, own in pairs]
 
-    def _prepare_stream(self, prompt: object, params: object, variables: Mapping[str, Any] | None) -> Prepared:
+    def _prepare_stream(self, prompt: object, params: object, options: ChatOptions) -> Prepared:
         if isinstance(prompt, list | tuple):
-            return self._model.prepare_chat(prompt, params, variables, streamed=True)
-        if variables is not None:
-            raise InvalidInputError("chat_template_kwargs", "applies only to messages, not to a prompt")
+            return self._model.prepare_chat(Chat(prompt, **options), params, streamed=True)
+        if given := [name for name, value in options.items() if value is not None]:
+            raise InvalidInputError(given[0], "applies only to messages, not to a prompt")
         return self._model.prepare_prompt(prompt, params, streamed=True)
 
 
@@ -69,12 +98,17 @@ def _pair(inputs: Sequence[object], params: Params) -> Iterable[tuple[object, ob
 
 
 def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[RequestOutput]:
-    """Results in the order of the requests, from the single delta that each unstreamed choice gets."""
+    """Results in the order of the requests."""
     results = {
-        request.id: RequestOutput(request_id=request.id, prompt=text, prompt_token_ids=request.prompt_token_ids)
-        for text, request in prepared
+        own.request.id: RequestOutput(
+            request_id=own.request.id, prompt=own.text, prompt_token_ids=own.request.prompt_token_ids
+        )
+        for own in prepared
     }
-    for delta in sorted(deltas, key=lambda delta: delta.index):
+    choices: defaultdict[tuple[int, str], list[Delta]] = defaultdict(list)
+    for delta in deltas:
+        choices[delta.index, delta.request_id].append(delta)
+    for delta in (join(choices[key]) for key in sorted(choices)):
         result = results[delta.request_id]
         if delta.index == 0:
             result.prompt_logprobs, result.num_cached_tokens = delta.prompt_logprobs, delta.num_cached_tokens
@@ -88,6 +122,8 @@ def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[Reques
                 cumulative_logprob=None if delta.logprobs is None else sum(row[i].logprob for i, row in chosen),
                 finish_reason=delta.finish_reason,
                 stop_reason=delta.stop_reason,
+                reasoning=delta.reasoning,
+                tool_calls=delta.tool_calls,
             )
         )
     return list(results.values())

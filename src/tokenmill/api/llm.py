@@ -1,9 +1,9 @@
 """The blocking API."""
 
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Generator, Sequence
+from typing import Self, Unpack
 
-from tokenmill.api.calls import Client, Conversation, Params, Prepared, Prompt, gather
+from tokenmill.api.calls import ChatOptions, Client, Conversation, Params, Prepared, Prompt, gather
 from tokenmill.api.submission import BlockingSubmission
 from tokenmill.engine.outputs import Delta, RequestOutput
 from tokenmill.sampling_params import SamplingParams
@@ -21,22 +21,20 @@ class LLM(Client):
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of several, through the model's chat template."""
-        prepared = self._prepare_chats(messages, sampling_params, chat_template_kwargs)
+        prepared = self._prepare_chats(messages, sampling_params, options)
         return gather(prepared, self._run(prepared))
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
         """Yield the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
-        return self._run([self._prepare_stream(prompt, sampling_params, chat_template_kwargs)])
+        return self._run([self._prepare_stream(prompt, sampling_params, options)])
 
     def __enter__(self) -> Self:
         return self

@@ -2,13 +2,12 @@
 
 import os
 import uuid
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tokenmill import validation
-from tokenmill.api.calls import Prepared
+from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import require_device, start_engine
@@ -16,11 +15,14 @@ from tokenmill.engine.protocol import Engine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import Options
 from tokenmill.sampling_params import SamplingParams
-from tokenmill.text.messages import normalize
+from tokenmill.text.output.detection import check_names
+from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools import ToolUse
 
 if TYPE_CHECKING:
-    from tokenmill.text.chat_template import ChatTemplate
+    from tokenmill.api.chat import ChatFormat
+    from tokenmill.text.grammars.compiler import Grammar, GrammarCompiler
 
 _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
 _TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
@@ -29,6 +31,7 @@ _TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
 class LoadedModel:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         require_device(options)
+        check_names(options.tool_parser, options.reasoning_parser)
         checkpoint = open_checkpoint(model, options)
         self.options = options
         self.tokenizer = Tokenizer(checkpoint)
@@ -41,16 +44,20 @@ class LoadedModel:
         self._eos_ids = frozenset(token for token in eos_ids if token < self.engine.limits.vocab_size)
 
     @cached_property
-    def chat_template(self) -> "ChatTemplate":
+    def chat_format(self) -> "ChatFormat":
         """Compiled on first use: a model without a sound template still completes prompts."""
+        from tokenmill.api.chat import ChatFormat
         from tokenmill.text.chat_template import ChatTemplate
 
-        return ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens)
+        return ChatFormat(
+            ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens), self.tokenizer, self.options
+        )
 
-    def render_chat(self, messages: object, variables: Mapping[str, Any] | None) -> str:
-        if not isinstance(variables, Mapping | None):
-            validation.refuse("chat_template_kwargs", "a dict", variables)
-        return self.chat_template.render(normalize(messages), variables or {})
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from tokenmill.text.grammars.compiler import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.engine.limits.vocab_size, self._eos_ids)
 
     def encode(self, field: str, text: str, add_special_tokens: bool, limit: int) -> list[int]:
         """Text far beyond `limit` tokens is refused from its start, since tokenizing all of it takes gigabytes."""
@@ -64,30 +71,47 @@ class LoadedModel:
     def prepare_prompt(
         self, prompt: object, params: object, *, streamed: bool = False, add_special_tokens: bool = True
     ) -> Prepared:
+        text: str | None = None
         match {"prompt": prompt} if isinstance(prompt, str) else prompt:
             case {"prompt": str(text), **others} if not others:
                 encoded = self.encode("prompt", text, add_special_tokens, self.engine.limits.max_model_len)
-                return Prepared(text, self._request("prompt", encoded, params, streamed))
+                request = self._request("prompt", encoded, params, streamed)
             case {"prompt_token_ids": ids, **others} if not others:
-                return Prepared(None, self._request("prompt_token_ids", ids, params, streamed))
-        validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
+                request = self._request("prompt_token_ids", ids, params, streamed)
+            case _:
+                validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
+        return Prepared(text, replace(request, grammar=self._grammar(request, Expectation(), ToolUse([], []))))
 
     def prepare_chat(
         self,
-        messages: object,
+        chat: Chat,
         params: object,
-        variables: Mapping[str, Any] | None,
         *,
         streamed: bool = False,
         add_special_tokens: bool = False,  # the template has written them
     ) -> Prepared:
-        text = self.render_chat(messages, variables)
-        ids = self.encode("messages", text, add_special_tokens, self.engine.limits.max_model_len)
-        return Prepared(text, self._request("messages", ids, params, streamed))
+        turn = self.chat_format.turn(chat)
+        ids = self.encode("messages", turn.prompt, add_special_tokens, self.engine.limits.max_model_len)
+        request = self._request("messages", ids, params, streamed)
+        request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget)
+        request = replace(request, grammar=self._grammar(request, turn.expected, turn.use))
+        return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
+
+    def _grammar(self, request: Request, expected: Expectation, use: ToolUse) -> "Grammar | None":
+        structured = request.params.structured_outputs
+        if not (structured or use.allowed):
+            return None
+        from tokenmill.text.grammars.answers import answer_expression
+        from tokenmill.text.grammars.turns import turn_grammar
+
+        answer = answer_expression(structured) if structured else None
+        source = turn_grammar(expected, use, answer, guides_all=self.options.enable_tool_guided_generation)
+        field = "structured_outputs" if structured else "tools"
+        return None if source is None else self._grammars.compile(field, source, request.kept_tokens)
 
     def _check_given_template(self) -> None:
         try:
-            _ = self.chat_template
+            _ = self.chat_format
         except InvalidInputError as error:
             raise InvalidInputError("chat_template", f"cannot be used: {error}") from None
 

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from tokenmill.api.calls import Prepared
+from tokenmill.api.parsing import ChoiceParser
 from tokenmill.engine.outputs import Delta
 from tokenmill.engine.protocol import Deliver, Engine
 from tokenmill.errors import GenerationError
@@ -20,7 +21,9 @@ class _Submission:
 
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], deliver: Deliver) -> None:
         self._engine = engine
-        self._requests = [request for _, request in prepared]
+        self._requests = [own.request for own in prepared]
+        self._expected = {own.request.id: own.expected for own in prepared}
+        self._parsers: dict[tuple[str, int], ChoiceParser] = {}
         self._deliver = deliver
         self._unfinished = sum(request.params.n for request in self._requests)
 
@@ -32,11 +35,15 @@ class _Submission:
         if self._unfinished:
             self._engine.abort(request.id for request in self._requests)
 
-    def _receive(self, delta: Delta | GenerationError) -> Delta:
+    def _receive(self, delta: Delta | GenerationError) -> list[Delta]:
         if isinstance(delta, GenerationError):
             raise delta
         self._unfinished -= delta.finish_reason is not None
-        return delta
+        if (expected := self._expected[delta.request_id]) is None:
+            return [delta]
+        if (choice := (delta.request_id, delta.index)) not in self._parsers:
+            self._parsers[choice] = ChoiceParser(expected)
+        return self._parsers[choice].parse(delta)
 
 
 class BlockingSubmission(_Submission):
@@ -46,7 +53,7 @@ class BlockingSubmission(_Submission):
 
     def __iter__(self) -> Iterator[Delta]:
         while self._unfinished:
-            yield self._receive(self._inbox.get())
+            yield from self._receive(self._inbox.get())
 
 
 class AsyncSubmission(_Submission):
@@ -62,17 +69,20 @@ class AsyncSubmission(_Submission):
                 return
             if max_backlog and inbox.qsize() > max_backlog:
                 has_overflowed = True
-                engine.abort(request.id for _, request in prepared)
+                engine.abort(own.request.id for own in prepared)
                 delta = BacklogError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
             loop.call_soon_threadsafe(inbox.put_nowait, delta)
 
         self._inbox = inbox
+        self._ready: list[Delta] = []
         super().__init__(engine, prepared, deliver)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        if not self._unfinished:
+        if not self._ready and self._unfinished:
+            self._ready = self._receive(await self._inbox.get())
+        if not self._ready:
             raise StopAsyncIteration
-        return self._receive(await self._inbox.get())
+        return self._ready.pop(0)

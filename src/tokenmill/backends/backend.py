@@ -30,6 +30,7 @@ class Draw(NamedTuple):
     banned: Sequence[int] = ()
     history: Sequence[int] = ()  # only where there are penalties: the prompt, then the output
     prompt_length: int = 0
+    allowed: bytes | None = None  # a bit for each token, the lowest first
 
 
 # The token (-1 if the logits were not finite), its logprob and rank, and the best tokens' logprobs.

@@ -50,13 +50,26 @@ def _answer(llm: LLM, history: list[dict[str, str]], text: str, params: Sampling
     except ContextLengthError as error:
         report(f"{error}; /clear starts over")
         return history
-    pieces, finish_reason = [], None
+    pieces, finish_reason, is_thinking = [], None, False
     try:
         with closing(deltas):
             for delta in deltas:
                 pieces.append(delta.text)
                 finish_reason = delta.finish_reason
-                print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)  # text, not commands
+                thought, said = (
+                    _CONTROL_CHARACTERS.sub("", text) for text in (delta.reasoning, delta.text)
+                )  # not commands
+                if thought:
+                    print(
+                        f"\x1b[2m{thought}\x1b[0m" if sys.stderr.isatty() else thought,
+                        end="",
+                        file=sys.stderr,
+                        flush=True,
+                    )
+                if said and is_thinking:
+                    print("\n", file=sys.stderr, flush=True)
+                is_thinking = (is_thinking or bool(thought)) and not said
+                print(said, end="", flush=True)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise

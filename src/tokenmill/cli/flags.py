@@ -92,6 +92,15 @@ def _add_engine_flags(parser: Parser) -> None:
         help="(default: auto, which is f16)",
     )
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself (default: the model's)")
+    add(
+        "--tool-parser",
+        "--tool-call-parser",
+        type=str.lower,
+        metavar="NAME",
+        help="or none (default: from the template)",
+    )
+    add("--reasoning-parser", type=str.lower, metavar="NAME", help="or none (default: from the template)")
+    add("--enable-tool-guided-generation", action=switch, help="hold every call to its tool's schema (default: off)")
     add("--revision", metavar="NAME", help="a Hub model's branch, tag or commit (default: main)")
     add("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
     add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")

@@ -14,11 +14,10 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.server.settings import Settings
 
 _NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj", "limit_mm_per_prompt")
-_PARSERS = ("tool_call_parser", "reasoning_parser")
 _WITHOUT_EFFECT = {
-    "enable_auto_tool_choice": "has no effect",
+    "enable_auto_tool_choice": "has no effect: tools are always on",
     "trust_remote_code": "has no effect: a model's code is never run",
-    "enable_jump_forward": "has no effect",
+    "enable_jump_forward": "has no effect: forced tokens never take a step of their own",
     "language_model_only": "has no effect: only text is served",
 }
 
@@ -96,8 +95,6 @@ def _add_vllm_flags(group: argparse._ArgumentGroup) -> None:
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="has no effect")
     add("--enable-auto-tool-choice", action="store_true", help="has no effect")
     add("--trust-remote-code", action="store_true", help="has no effect")
-    for name in _PARSERS:
-        add(flag_of(name), type=str.lower, metavar="NAME", help="only none in this version")
     for name in _NOT_BUILT:
         add(flag_of(name), metavar="VALUE", help="not supported in this version")
 
@@ -108,8 +105,8 @@ def _add_pair(group: argparse._ArgumentGroup, name: str, destination: str, meani
 
 
 def translate_vllm_flags(args: argparse.Namespace) -> None:
-    for name in (*_NOT_BUILT, *_PARSERS):
-        if getattr(args, name) not in (None, "", "none"):
+    for name in _NOT_BUILT:
+        if getattr(args, name) not in (None, ""):
             raise InvalidInputError(name, "is not supported in this version; leave it out")
     for name, notice in _WITHOUT_EFFECT.items():
         if getattr(args, name):

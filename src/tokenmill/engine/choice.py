@@ -6,6 +6,7 @@ from tokenmill.engine.protocol import Request
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import GenerationError
 from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.guide import Guide
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -19,10 +20,15 @@ class Choice(Sequence):
         self._index = index
         self._sampler = sampler
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=params.skip_special_tokens, kept=request.kept_tokens
+        )
         self._stop_strings = StopStrings(params.stop or (), include_match=params.include_stop_str_in_output)
         self._stop_ids = frozenset(params.stop_token_ids or ())
-        self._ending_ids = self._stop_ids if params.ignore_eos else self._stop_ids | request.eos_token_ids
+        is_guided = request.grammar or request.thinking_budget
+        self._guide = Guide(tokenizer, request.grammar, request.thinking_budget) if is_guided else None
+        ignores_eos = params.ignore_eos and not request.grammar  # which lets one through only where it is complete
+        self._ending_ids = self._stop_ids if ignores_eos else self._stop_ids | request.eos_token_ids
         self._stop_reason: str | int | None = None
         wanted = max_model_len if params.max_tokens is None else params.max_tokens
         self._max_length = min(self.prompt_length + wanted, max_model_len)
@@ -34,23 +40,27 @@ class Choice(Sequence):
         scores_prompt = params.prompt_logprobs is not None and index == 0
         self._prompt_logprobs: list[PositionLogprobs | None] | None = [None] if scores_prompt else None
 
-        self._num_sent = self.prompt_length
+        self._num_written = self._num_sent = self.prompt_length  # later tokens are forced, and await their scores
+        self._full_length = self.prompt_length  # with the forced tokens that did not fit
         self._unsent_text: list[str] = []
         self._unsent_logprobs: list[PositionLogprobs] = []
 
     @property
     def first_output(self) -> int:
         scored = self._prompt_logprobs
-        return len(scored) - 1 if scored and len(scored) < self.prompt_length else super().first_output
+        return len(scored) - 1 if scored and len(scored) < self.prompt_length else self._num_written - 1
 
     def draw(self, row: int, position: int) -> Draw:
         """What to do with the logits for the token at `position`."""
         if position < self.prompt_length:
             return Draw(row, None, self.tokens[position], position, self._params.prompt_logprobs or 0)
         top_logprobs = -1 if self._params.logprobs is None else self._params.logprobs
-        banned = tuple(self._ending_ids) if position < self._min_length else ()
+        if position < len(self.tokens):
+            return Draw(row, None, self.tokens[position], position, top_logprobs)
+        mask = self._guide.mask if self._guide else None
+        banned = tuple(self._ending_ids) if position < self._min_length and mask is None else ()
         history = self.tokens if self._penalized else ()
-        return Draw(row, self._sampler, 0, position, top_logprobs, banned, history, self.prompt_length)
+        return Draw(row, self._sampler, 0, position, top_logprobs, banned, history, self.prompt_length, mask)
 
     def accept(self, position: int, drawn: Drawn) -> None:
         token = drawn[0]
@@ -59,23 +69,28 @@ class Choice(Sequence):
         if self._prompt_logprobs and position < self.prompt_length:
             self._prompt_logprobs.append(self._describe(drawn))
             return
-        if position < self._max_length:  # with max_tokens=0 it never is
-            self.tokens.append(token)
-            if self._params.logprobs is not None:
-                self._unsent_logprobs.append(self._describe(drawn))
-            self._write_token(token)
-        if self.finish_reason is None and len(self.tokens) >= self._max_length:
+        if position >= self._max_length:  # with max_tokens=0
             self._finish("length")
+            return
+        if position == len(self.tokens):
+            forced = self._guide.advance(token) if self._guide and token not in self._ending_ids else []
+            self.tokens += [token, *forced][: self._max_length - position]
+            self._full_length = position + 1 + len(forced)
+        if self._params.logprobs is not None:
+            self._unsent_logprobs.append(self._describe(drawn))
+        self._write_next()
+        while self._params.logprobs is None and self.finish_reason is None and self._num_written < len(self.tokens):
+            self._write_next()
 
     def take_delta(self) -> Delta | None:
         """What has not been sent, if it is time to send it."""
-        if self.finish_reason is None and not (self.request.streamed and len(self.tokens) > self._num_sent):
+        if self.finish_reason is None and not (self.request.streamed and self._num_written > self._num_sent):
             return None
         delta = Delta(
             request_id=self.request.id,
             index=self._index,
             text="".join(self._unsent_text),
-            token_ids=self.tokens[self._num_sent :],
+            token_ids=self.tokens[self._num_sent : self._num_written],
             logprobs=None if self._params.logprobs is None else self._unsent_logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
@@ -83,19 +98,27 @@ class Choice(Sequence):
             num_cached_tokens=self.num_cached or 0,
             prompt_logprobs=self._prompt_logprobs,
         )
-        self._num_sent = len(self.tokens)
+        self._num_sent = self._num_written
         self._unsent_text, self._unsent_logprobs, self._prompt_logprobs = [], [], None
         return delta
 
-    def _write_token(self, token: int) -> None:
+    def _write_next(self) -> None:
+        token = self.tokens[self._num_written]
+        self._num_written += 1
         is_stop_id = token in self._stop_ids
         if token not in self._ending_ids or (is_stop_id and self._params.include_stop_str_in_output):
             self._write(self._detokenizer.push(token))
-        if token in self._ending_ids and self.finish_reason is None:
+        if self.finish_reason is not None:
+            return
+        if token in self._ending_ids:
             self._finish("stop", token if is_stop_id else None)
+        elif self._guide and self._guide.is_complete and self._num_written == self._full_length:
+            self._finish("stop")
+        elif self._num_written >= self._max_length:
+            self._finish("length")
 
     def _write(self, piece: str) -> None:
-        text, stop = self._stop_strings.push(piece, armed=len(self.tokens) > self._min_length)
+        text, stop = self._stop_strings.push(piece, armed=self._num_written > self._min_length)
         self._unsent_text.append(text)
         if stop is not None:
             self.finish_reason, self._stop_reason = "stop", stop

@@ -153,7 +153,7 @@ class LocalEngine:
             return
         self._last_step_failed = False
         for choice, draw, drawn in zip(owners, draws, results, strict=True):
-            if live := self._requests.get(choice.request.id):
+            if choice.finish_reason is None and (live := self._requests.get(choice.request.id)):
                 try:
                     choice.accept(draw.position, drawn)
                     self._report(live, choice)

@@ -16,6 +16,16 @@ class Logprob:
 PositionLogprobs = dict[int, Logprob]
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stream, a call's first piece has its id and name, and each piece has more of its arguments."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str  # JSON
+
+
 @dataclass(slots=True, kw_only=True)
 class Delta:
     """What one choice has gained since its last delta. Its last delta has a `finish_reason`."""
@@ -30,11 +40,13 @@ class Delta:
     num_prompt_tokens: int
     num_cached_tokens: int
     prompt_logprobs: list[PositionLogprobs | None] | None  # on the first delta of choice 0
+    reasoning: str = ""  # it comes before this delta's text, and its calls after
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class CompletionOutput:
-    """One choice. `finish_reason` is "stop" or "length"; `stop_reason` is the stop string or id."""
+    """One choice. `finish_reason` is "stop", "length" or "tool_calls"; `stop_reason` is the stop string or id."""
 
     index: int
     text: str
@@ -43,6 +55,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: str | None
     stop_reason: str | int | None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tokenmill.engine.outputs import Delta
 from tokenmill.errors import GenerationError
 from tokenmill.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.text.grammars.compiler import Grammar
+    from tokenmill.text.guide import ThinkingBudget
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[Delta | GenerationError], None]
@@ -14,7 +18,7 @@ Deliver = Callable[[Delta | GenerationError], None]
 
 @dataclass(frozen=True)
 class Request:
-    """Plain data, already checked against the engine's limits."""
+    """Already checked against the engine's limits."""
 
     id: str
     prompt_token_ids: list[int]
@@ -22,6 +26,9 @@ class Request:
     eos_token_ids: frozenset[int]
     streamed: bool  # if not, each choice gets a single delta
     priority: int = 0  # among waiting requests, the lowest starts first
+    kept_tokens: frozenset[int] = frozenset()  # special ones that stay in the text
+    grammar: "Grammar | None" = None
+    thinking_budget: "ThinkingBudget | None" = None
 
 
 @dataclass(frozen=True)

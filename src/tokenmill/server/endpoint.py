@@ -6,7 +6,7 @@ import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.body import Fields, read_body
 from tokenmill.server.errors import HttpError, as_http_error
-from tokenmill.server.reply import Events, Json, Reply, race
+from tokenmill.server.reply import Dialect, Events, Json, Reply, race
 from tokenmill.server.service import Call, Service
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Route:
     needs_key: bool = True
     is_listed: bool = True
     is_queued: bool = True  # with a body, it takes a place in the queue
+    dialect: Dialect = field(default_factory=Dialect)
 
 
 class Endpoint:
@@ -45,7 +46,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._service, Request(scope, receive))
-        reply = Reply(send, self._service.settings)
+        reply = Reply(send, self._service.settings, self._route.dialect)
         try:
             with call:
                 await race(self._serve(call, reply), call.await_interruption())

@@ -1,7 +1,8 @@
 """Every failure, as a status and OpenAI's error object."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,18 @@ class HttpError(Exception):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors name a field as the request's dialect does. The first key that starts its name is replaced."""
+    try:
+        yield
+    except InvalidInputError as error:
+        known = next((name for name in names if error.field.startswith(name)), None)
+        raise (
+            error if known is None else type(error)(error.field.replace(known, names[known], 1), error.problem)
+        ) from None
 
 
 def as_http_error(error: Exception) -> HttpError:

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Self
 
 from tokenmill.api.calls import Prepared
+from tokenmill.api.parsing import join
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.outputs import Delta
 from tokenmill.errors import InvalidInputError
@@ -31,10 +31,10 @@ class Generation:
         settings = call.service.settings
         self.prepared = prepared
         self.n = prepared[0].request.params.n
-        self.usage = Usage(sum(len(request.prompt_token_ids) for _, request in prepared))
+        self.usage = Usage(sum(len(own.request.prompt_token_ids) for own in prepared))
         self._call = call
         self._name = model.names[0]
-        self._place_of = {request.id: place for place, (_, request) in enumerate(prepared)}
+        self._place_of = {own.request.id: place for place, own in enumerate(prepared)}
         self._last_token_time: dict[int, float] = {}
         self._logged_output = ""
         # Even a whole answer is built from a stream, so that the times between its tokens are known.
@@ -56,7 +56,7 @@ class Generation:
         if priority and not call.service.settings.enable_priority:
             raise InvalidInputError("priority", "needs a server with --scheduling-policy priority; leave it out")
         made = await asyncio.to_thread(lambda: list(prepare()))
-        prepared = [Prepared(text, replace(request, streamed=True, priority=priority)) for text, request in made]
+        prepared = [replace(own, request=replace(own.request, streamed=True, priority=priority)) for own in made]
         return cls(call, model, prepared, streamed=streamed)
 
     def __aiter__(self) -> Self:
@@ -73,12 +73,13 @@ class Generation:
         pieces: list[list[Delta]] = [[] for _ in range(len(self.prepared) * self.n)]
         async for delta in self:
             pieces[delta.index].append(delta)
-        return map(_join, pieces)
+        return map(join, pieces)
 
     def _count(self, delta: Delta) -> None:
         metrics, name, now = self._call.service.metrics, self._name, time.monotonic()
         if (last := self._last_token_time.get(delta.index)) is not None:
-            metrics.between_tokens.labels(name).observe(now - last)
+            if delta.token_ids:
+                metrics.between_tokens.labels(name).observe(now - last)
         else:
             metrics.first_token.labels(name).observe(now - self._call.started)
             if delta.index % self.n == 0:
@@ -97,7 +98,7 @@ class Generation:
 
     def _describe(self) -> str:
         settings, usage = self._call.service.settings, self.usage
-        text, request = self.prepared[0]
+        text, request = self.prepared[0].text, self.prepared[0].request
         words = f" id={self._call.id} model={self._name} prompt_tokens={usage.prompt_tokens}"
         words += f" cached_tokens={usage.cached_tokens} completion_tokens={usage.completion_tokens}"
         if settings.log_prompts:
@@ -105,14 +106,3 @@ class Generation:
         if settings.log_outputs:
             words += f" output={self._logged_output[: settings.max_log_len]!r}"
         return words
-
-
-def _join(deltas: Sequence[Delta]) -> Delta:
-    first, last = deltas[0], deltas[-1]
-    return replace(
-        last,
-        text="".join(delta.text for delta in deltas),
-        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
-        logprobs=None if first.logprobs is None else [row for delta in deltas for row in delta.logprobs or ()],
-        prompt_logprobs=first.prompt_logprobs,
-    )

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from starlette.responses import Response
@@ -21,6 +22,21 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How an API frames its streams and its errors. The defaults are those of OpenAI's chat."""
+
+    error_body: Callable[[HttpError], Json] = HttpError.body
+    error_event: Callable[[HttpError], Json] = HttpError.body
+    names_events: bool = False  # by their `type`
+    ping: bytes = b": ping\n\n"
+    ending: bytes = b"data: [DONE]\n\n"
+
+    def frame(self, event: Json) -> bytes:
+        name = b"event: %s\n" % event["type"].encode() if self.names_events else b""
+        return b"%sdata: %s\n\n" % (name, encode_json(event))
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -42,7 +58,8 @@ async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
 class Reply:
     """A stream's status waits for its first event or ping, so that an early failure gets its own."""
 
-    def __init__(self, send: Send, settings: Settings) -> None:
+    def __init__(self, send: Send, settings: Settings, dialect: Dialect) -> None:
+        self._dialect = dialect
         self.status: int | None = None
         self._send = send
         self._ping_interval = settings.ping_interval
@@ -54,7 +71,7 @@ class Reply:
     async def answer(self, answer: Response | Json | Events) -> None:
         if isinstance(answer, AsyncGenerator):
             await race(self._forward(answer), self._keep_alive())
-            await self._write_in_time(b"data: [DONE]\n\n", last=True)
+            await self._write_in_time(self._dialect.ending, last=True)
             return
         response = answer if isinstance(answer, Response) else json_response(answer)
         await self._start(response.status_code, response.raw_headers)
@@ -63,20 +80,20 @@ class Reply:
     async def fail(self, error: HttpError) -> None:
         if self._is_streaming:
             self.status = error.status
-            await self._write(b"data: %s\n\ndata: [DONE]\n\n" % encode_json(error.body()), last=True)
+            await self._write(self._dialect.frame(self._dialect.error_event(error)) + self._dialect.ending, last=True)
         elif self.status is None:
-            await self.answer(json_response(error.body(), error.status, error.headers))
+            await self.answer(json_response(self._dialect.error_body(error), error.status, error.headers))
 
     async def _forward(self, events: Events) -> None:
         async with aclosing(events):
             async for event in events:
-                await self._write(b"data: %s\n\n" % encode_json(event))
+                await self._write(self._dialect.frame(event))
 
     async def _keep_alive(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._last_write + self._ping_interval - time.monotonic())
             if time.monotonic() - self._last_write >= self._ping_interval:
-                await self._write_in_time(b": ping\n\n")
+                await self._write_in_time(self._dialect.ping)
 
     async def _write_in_time(self, data: bytes, *, last: bool = False) -> None:
         """Or a client that has stopped reading would keep its places in the queue. Pings stand in for events."""

@@ -18,7 +18,7 @@ _MAX_TOKENS = 2**20  # or the context, if that is longer
 
 
 class TokenizeFields(TemplateFields):
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"tools": ([],), "chat_template": ()}
+    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"chat_template": ()}
 
     model: ModelName = None
     prompt: str | None = Field(None, examples=["Hello"], description="The text, unless messages are given.")
@@ -42,7 +42,7 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
     def work() -> Response:
         context, text = loaded.engine.limits.max_model_len, fields.prompt
         if text is None:
-            text = loaded.render_chat(fields.messages, fields.template_variables(model.template_variables))
+            text = loaded.chat_format.turn(fields.chat(fields.messages, model.template_variables)).prompt
         special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
         field, most = "prompt" if is_prompt else "messages", max(context, _MAX_TOKENS)
         if len(ids := loaded.encode(field, text, special, most)) > most:

@@ -14,7 +14,7 @@ from tokenmill.text.continuation import render_open_ended
 from tokenmill.text.message_fitting import fit_messages
 from tokenmill.text.messages import Message
 from tokenmill.text.plain_data import plain_data
-from tokenmill.text.template_habits import PROBE_TOOL, find_habits
+from tokenmill.text.template_habits import PROBE_TOOL, Habits, find_habits
 from tokenmill.text.template_sandbox import compile_template
 
 logger = logging.getLogger(__name__)
@@ -33,10 +33,13 @@ class ChatTemplate:
             raise InvalidInputError("messages", f"need a chat template, and this model has none; {_FIX}")
         if tokenizer_config.get("sanitize_control_tokens"):
             logger.warning("sanitize_control_tokens is not applied: a control token in a message stays one")
-        self.source = self._sources["default"]
+        self.all_sources = "\n".join(self._sources.values())
         # On first use, so that a fault in one template does not cost the others.
         self._template = cache(lambda name: _Template(self._sources[name], named_tokens))
         self._template("default")
+
+    def tool_habits(self) -> Habits:
+        return self._template("tool_use" if "tool_use" in self._sources else "default").habits_with_tools
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """`messages` come from `normalize`; `variables` are the keywords of apply_chat_template."""
@@ -63,11 +66,11 @@ class _Template:
             ) from None
         # Many templates take another path when there are tools, and some work only then.
         with_tools, without_tools = _checked({"tools": [PROBE_TOOL]}), _checked({})
-        self._habits_with_tools = find_habits(lambda messages: self._run(messages, with_tools))
+        self.habits_with_tools = find_habits(lambda messages: self._run(messages, with_tools))
         self._habits_without_tools = find_habits(lambda messages: self._run(messages, without_tools))
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        fitted = fit_messages(messages, self._habits_with_tools if variables["tools"] else self._habits_without_tools)
+        fitted = fit_messages(messages, self.habits_with_tools if variables["tools"] else self._habits_without_tools)
         try:
             return self._run(fitted, variables)
         except Exception as error:  # a template is a program, and may fail in any way

@@ -8,7 +8,7 @@ _LAYOUTS = {
     "<|fim_middle|>": "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>",
     "<fim_middle>": "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>",
     "<|code_middle|>": "<|code_prefix|>{prefix}<|code_suffix|>{suffix}<|code_middle|>",
-    "<｜fim▁hole｜>": "<｜fim▁begin｜>{prefix}<｜fim▁hole｜>{suffix}<｜fim▁end｜>",  # noqa: RUF001
+    "<｜fim▁hole｜>": "<｜fim▁begin｜>{prefix}<｜fim▁hole｜>{suffix}<｜fim▁end｜>",
     "[SUFFIX]": "[SUFFIX]{suffix}[PREFIX]{prefix}",
 }
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.text.messages import Message, text_part
+from tokenmill.text.messages import Message, text_of, text_part
 from tokenmill.text.template_habits import SHORT_ID_LENGTH, Habits, Place
 
 _INSTRUCTION_ROLES = ("system", "developer")
@@ -51,7 +51,7 @@ def _place_instructions(messages: Sequence[Message], habits: Habits) -> list[dic
 def _merged(turn: list[Message]) -> dict[str, Any]:
     merged = {key: value for message in turn for key, value in message.items()}
     if len(turn) > 1:
-        merged["content"] = "\n\n".join(_text_of(message.get("content", "")) for message in turn)
+        merged["content"] = "\n\n".join(text_of(message.get("content", "")) for message in turn)
     return merged
 
 
@@ -63,12 +63,8 @@ def _fit_content(message: dict[str, Any], habits: Habits) -> None:
     if "tool_calls" in message and not content and habits.content_beside_calls == "null":
         message["content"] = None
     elif isinstance(content, str) or role not in habits.takes_parts:
-        text = _text_of(content)
+        text = text_of(content)
         message["content"] = [text_part(text)] if role in habits.needs_parts else text
-
-
-def _text_of(content: str | list[dict[str, str]]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _fitted_call(call: dict[str, Any], habits: Habits) -> dict[str, Any]:

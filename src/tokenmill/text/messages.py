@@ -34,6 +34,10 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def text_of(content: str | list[dict[str, str]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
 def _message(field: str, given: object) -> dict[str, Any]:
     message = _object(field, plain_data(field, given), "a dict with a role and content")
     _string(f"{field}.role", message.get("role"))

@@ -11,11 +11,12 @@ from tokenmill.text.messages import Message, text_part
 Place = Literal["first", "opening", "later"]
 
 SHORT_ID_LENGTH = 9
+_DESCRIPTION = "Looks zqfqz."
 PROBE_TOOL = {
     "type": "function",
     "function": {
         "name": "look",
-        "description": "Looks.",
+        "description": _DESCRIPTION,
         "parameters": {
             "type": "object",
             "properties": {"at": {"type": "string", "description": "Where."}},
@@ -45,6 +46,8 @@ class Habits:
     takes_text_arguments: bool = False
     needs_text_arguments: bool = False
     needs_short_ids: bool = False
+    shows_tools: bool = False
+    shows_calls: bool = False
 
 
 def find_habits(render: Callable[[Sequence[Message]], str]) -> Habits:
@@ -101,6 +104,8 @@ class _Prober:
     def _probe_calls(self) -> None:
         habits, as_text = self._habits, json.dumps(_ARGUMENTS)
         from_dict, from_text = self._exchange(_ARGUMENTS), self._exchange(as_text)
+        habits.shows_calls = _WORD in from_dict + from_text
+        habits.shows_tools = _DESCRIPTION in self._prompt([self._turn("user", _QUESTION)])
         habits.takes_text_arguments = _WORD in from_text
         habits.needs_text_arguments = as_text in from_text and (_WORD not in from_dict or repr(_ARGUMENTS) in from_dict)
         if self._exchange(arguments := self._working_arguments()):

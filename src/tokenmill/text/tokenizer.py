@@ -48,6 +48,9 @@ class Tokenizer:
         """The text that the ids make from its start, special tokens included."""
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
 
+    def special_ids_in(self, text: str) -> frozenset[int]:
+        return frozenset(token for token in self.special_ids if self._added[token].content in text)
+
     def has_token(self, text: str) -> bool:
         return self._backend.token_to_id(text) is not None
 

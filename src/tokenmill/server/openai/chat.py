@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from starlette.responses import Response
 
 from tokenmill.api.calls import Prepared
-from tokenmill.engine.outputs import Delta
+from tokenmill.engine.outputs import Delta, ToolCall
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
@@ -28,10 +28,9 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)
         logprobs = fields.top_logprobs if fields.logprobs else None
         params = fields.sampling_params(settings, max_tokens=max_tokens, logprobs=logprobs)
-        variables = fields.template_variables(model.template_variables)
-        yield model.loaded.prepare_chat(
-            fields.messages, params, variables, add_special_tokens=fields.add_special_tokens
-        )
+        chat = fields.chat(fields.messages, model.template_variables)
+        with fields.naming_its_format():
+            yield model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
 
     generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
     envelope = Envelope(call, model, fields, generation)
@@ -49,16 +48,35 @@ class _ChoiceWriter:
         self._started: set[int] = set()
 
     def message(self, delta: Delta) -> Iterator[Json]:
-        yield {"message": {"role": "assistant", "content": delta.text}} | self._rest(delta, is_first=True)
+        message = {"role": "assistant", "content": None} | _gains(delta)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        yield {"message": message} | self._rest(delta, is_first=True)
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
         if is_first := delta.index not in self._started:
             self._started.add(delta.index)
             opening = {"role": "assistant", "content": ""}
             yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
-        yield {"delta": {"content": delta.text}} | self._rest(delta, is_first=is_first)
+        yield {"delta": _gains(delta)} | self._rest(delta, is_first=is_first)
 
     def _rest(self, delta: Delta, *, is_first: bool) -> Json:
         rows = delta.logprobs
         logprobs = None if rows is None else self._logprobs.for_chat(delta.token_ids, rows, self._alternatives)
         return {"logprobs": logprobs} | self._envelope.ending(delta, is_first=is_first)
+
+
+def _gains(delta: Delta) -> Json:
+    gains: Json = {"content": delta.text} if delta.text or not delta.tool_calls else {}
+    if delta.reasoning:  # clients read one name or the other
+        gains |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+    if delta.tool_calls:
+        gains["tool_calls"] = [_call(call) for call in delta.tool_calls]
+    return gains
+
+
+def _call(call: ToolCall) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}

@@ -41,7 +41,9 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
             given = _engine_prompt(prompt, fields.suffix, tokenizer)
-            text, request = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
+            with fields.naming_its_format():
+                prepared = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
+            text, request = prepared.text, prepared.request
             if (entries := entries + len(request.prompt_token_ids) * per_token) > _MAX_PROMPT_ENTRIES:
                 problem = f"would come back as over {_MAX_PROMPT_ENTRIES} tokens and logprobs"
                 raise InvalidInputError("prompt", f"{problem}; split the request, or lower n or logprobs")
@@ -110,7 +112,7 @@ class _ChoiceWriter:
 
     def _write(self, delta: Delta, place: int) -> Json:
         is_first = delta.index not in self._offsets
-        prompt, request = self._generation.prepared[place]
+        prompt, request = self._generation.prepared[place].text, self._generation.prepared[place].request
         echo = (prompt or "") if is_first and self._fields.echo else ""
         if is_first:
             skips = self._fields.skip_special_tokens

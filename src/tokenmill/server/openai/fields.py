@@ -1,18 +1,25 @@
 """The fields of OpenAI's requests, with vLLM's additions."""
 
 from collections.abc import Mapping, Sized
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field, SkipValidation
 
 from tokenmill import validation
+from tokenmill.api.calls import Chat
 from tokenmill.errors import InvalidInputError
-from tokenmill.sampling_params import MAX_CHOICES, SamplingParams
+from tokenmill.sampling_params import MAX_CHOICES, SamplingParams, StructuredOutputsParams
 from tokenmill.server.body import Fields
+from tokenmill.server.errors import renaming
 from tokenmill.server.settings import Settings
 
 _MAX_COPIED_IDS = 2**20
+_FORMAT_FIELDS = {
+    "structured_outputs.json": "response_format.json_schema.schema",
+    "structured_outputs": "response_format",
+}
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 ModelName = Annotated[str | None, Field(description="A name from /v1/models. With one model it may be left out.")]
@@ -38,9 +45,17 @@ class TemplateFields(Fields):
     continue_final_message: bool | None = Field(None, description="Leave the last message open, and go on with it.")
     documents: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="For templates that cite them.")
 
-    def template_variables(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    tools: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="Functions that the model may call.")
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = Field(
+        None, description="auto, none, required, or one function."
+    )
+    parallel_tool_calls: bool = Field(True, description="Allow several calls in a turn.")
+    reasoning_effort: str | None = Field(None, description="none, minimal, low, medium, high or xhigh.")
+
+    def chat(self, messages: object, defaults: Mapping[str, Any]) -> Chat:
         named = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}
-        return {**defaults, **self.chat_template_kwargs, **{k: v for k, v in named.items() if v is not None}}
+        variables = {**defaults, **self.chat_template_kwargs, **{k: v for k, v in named.items() if v is not None}}
+        return Chat(messages, variables, self.tools, self.tool_choice, self.parallel_tool_calls, self.reasoning_effort)
 
 
 class GenerationFields(Fields):
@@ -55,11 +70,10 @@ class GenerationFields(Fields):
         **dict.fromkeys(("use_beam_search", "mirostat", "top_a", "dry_multiplier", "xtc_probability"), (0,)),
         **dict.fromkeys(("dynatemp_range", "n_probs", "no_repeat_ngram_size"), (0,)),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"), ()),
-        **dict.fromkeys(("structured_outputs", "allowed_token_ids", "truncate_prompt_tokens", "cache_salt"), ()),
-        **dict.fromkeys(("reasoning_effort", "audio", "web_search_options", "prompt_embeds", "lora_adapter"), ()),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "cache_salt"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "lora_adapter"), ()),
         **dict.fromkeys(("chat_template", "n_predict", "max_new_tokens", "max_output_tokens"), ()),
         "grammar": ("",),
-        "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
@@ -86,6 +100,12 @@ class GenerationFields(Fields):
     include_stop_str_in_output: bool = Field(False, description="Keep the text that ended the answer.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     prompt_logprobs: int | None = Field(None, description="Score the prompt, with this many alternatives.")
+    response_format: SkipValidation[dict[str, Any] | None] = Field(
+        None, description="Of type text, json_object or json_schema."
+    )
+    structured_outputs: SkipValidation[dict[str, Any] | None] = Field(
+        None, description="With json, regex, choice or grammar."
+    )
     return_token_ids: bool = Field(False, description="Add the ids of the prompt and of each choice.")
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, write tokens as token_id:N.")
     priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
@@ -101,11 +121,18 @@ class GenerationFields(Fields):
                 problem = f"has {len(ids)} ids for each of {seqs} choices, and the limit is {_MAX_COPIED_IDS} in all"
                 raise InvalidInputError(name, f"{problem}; split the request")
 
+    def naming_its_format(self) -> AbstractContextManager[None]:
+        return renaming(_FORMAT_FIELDS) if self.structured_outputs is None else nullcontext()
+
     def sampling_params(self, settings: Settings, **decided: int | None) -> SamplingParams:
         """`decided` has the fields whose meaning differs between routes."""
         check_logprobs("prompt_logprobs", self.prompt_logprobs, settings)
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
         given.update(decided)
+        if structured := structured_outputs("response_format", self.response_format):
+            if self.structured_outputs is not None:
+                raise InvalidInputError("response_format", "cannot be used with structured_outputs; leave one out")
+            given["structured_outputs"] = structured
         return SamplingParams(**given)
 
 
@@ -132,6 +159,20 @@ class ChatFields(GenerationFields, TemplateFields):
     logprobs: bool = Field(False, description="Report each token's logprob.")
     top_logprobs: int = Field(0, description="With logprobs, report this many alternatives too.")
     add_special_tokens: bool = Field(False, description="Let the tokenizer add its BOS, if the template does not.")
+
+
+def structured_outputs(field: str, given: object) -> StructuredOutputsParams | None:
+    """From a response format. The schema may be one level down, as in chat, or beside the type, as in Responses."""
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return StructuredOutputsParams(json_object=True)
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {"type": "json_schema", "schema": schema} if (
+            schema is not None
+        ):
+            return StructuredOutputsParams(json=schema)
+    validation.refuse(field, "of type text or json_object, or of type json_schema with a schema", given)
 
 
 def check_logprobs(field: str, count: int | None, settings: Settings) -> None:

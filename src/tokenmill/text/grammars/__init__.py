@@ -1,0 +1,1 @@
+"""Grammars that hold a model to a schema or to a tool call, through llguidance."""

@@ -1,0 +1,79 @@
+"""Compiles grammars for one model's vocabulary, and keeps the latest."""
+
+import threading
+from dataclasses import dataclass
+from functools import lru_cache
+
+import llguidance
+
+from tokenmill.errors import InvalidInputError
+from tokenmill.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 2**22
+_KEPT_GRAMMARS = 64
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """At its start. Each choice advances a copy."""
+
+    matcher: llguidance.LLMatcher
+    first_mask: bytes
+
+
+class GrammarCompiler:
+    """It is called from the threads that prepare requests, and never from the engine's."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._lock = threading.Lock()
+        self._vocabulary = lru_cache(maxsize=4)(lambda kept: _vocabulary(tokenizer, vocab_size, eos_ids, kept))
+        self._compiled = lru_cache(maxsize=_KEPT_GRAMMARS)(self._compile)
+
+    def compile(self, field: str, source: str, kept_tokens: frozenset[int]) -> Grammar:
+        """`kept_tokens` are special ones that the grammar sees as their text."""
+        if len(source) > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidInputError(field, f"makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters; shorten it")
+        return self._compiled(field, source, kept_tokens)
+
+    def _compile(self, field: str, source: str, kept_tokens: frozenset[int]) -> Grammar:
+        with self._lock:
+            vocabulary = self._vocabulary(kept_tokens)
+        matcher = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidInputError(field, f"cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
+        return Grammar(matcher, mask)
+
+
+class _Vocabulary:
+    """In the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int], kept: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = (tokenizer.special_ids - kept) | eos_ids
+        self.eos_token_id = min(eos_ids)
+        self.special_token_ids = sorted(token for token in self._hidden if token < vocab_size)
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        self._by_byte = {spelled: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
+
+    def __call__(self, text: str) -> list[int]:
+        """Text in the middle of an output. A tokenizer may add a space, or see a special token, where we cannot."""
+        wanted = text.encode()
+        for lead in ("", "\x02"):
+            ids = self._tokenizer.encode(lead + text, add_special_tokens=False)
+            for own in (ids[skipped:] for skipped in range(3)):
+                if self._hidden.isdisjoint(own) and b"".join(self.tokens[token] for token in own) == wanted:
+                    return own
+        return [self._by_byte[bytes([byte])] for byte in wanted]
+
+
+def _vocabulary(
+    tokenizer: Tokenizer, size: int, eos_ids: frozenset[int], kept: frozenset[int]
+) -> llguidance.LLTokenizer:
+    if not eos_ids:
+        raise InvalidInputError("structured_outputs", "needs a model with an end-of-sequence token")
+    wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, size, eos_ids, kept))
+    return llguidance.LLTokenizer(wrapped, n_vocab=size, eos_token=sorted(eos_ids))

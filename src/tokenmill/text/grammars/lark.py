@@ -1,0 +1,37 @@
+"""Writes llguidance's Lark."""
+
+import json
+import re
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    """Slashes and line ends would close it."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    return "/" + re.sub(r"\\?([/\n\r])|\\.", lambda match: escapes.get(match[1], match[0]), pattern) + "/"
+
+
+class Rules:
+    """Gives each distinct expression a name."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        return self._names.setdefault((attributes, expression), f"rule{len(self._names)}")
+
+    def terminal(self, expression: str) -> str:
+        return self._names.setdefault(("", f"({expression})"), f"TERMINAL{len(self._names)}")
+
+    def through(self, marker: str) -> str:
+        """Any text, up to and with the first match of the expression."""
+        return self.rule(self.terminal(f"{ANY_TEXT} ({marker})"), "[lazy]")
+
+    def grammar(self, start: str, *recursive_rules: str) -> str:
+        named = (f"{name}{attributes}: {expression}" for (attributes, expression), name in self._names.items())
+        return "\n".join([f"start: {start}", *recursive_rules, *named]) + "\n"

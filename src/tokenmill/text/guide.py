@@ -1,0 +1,58 @@
+"""Steers one choice: which tokens it may draw, and which follow without being drawn."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenmill.errors import GenerationError
+from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.text.grammars.compiler import Grammar
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    """Reasoning that is still open after this many tokens is closed for the model."""
+
+    tokens: int
+    opening: bytes  # what the output must start with to be reasoning, if the prompt has not opened it
+    closing: bytes
+    closing_ids: list[int]
+
+
+class Guide:
+    def __init__(self, tokenizer: Tokenizer, grammar: "Grammar | None", budget: ThinkingBudget | None) -> None:
+        self.mask = grammar.first_mask if grammar else None  # a bit for each token
+        self.is_complete = False
+        self._tokenizer = tokenizer
+        self._matcher = grammar.matcher.deep_copy() if grammar else None
+        self._budget = budget
+        self._written: list[int] = []
+
+    def advance(self, token: int) -> list[int]:
+        """Take a drawn token, and return those that must come next."""
+        forced = self._close_reasoning(token)
+        if (matcher := self._matcher) is None:
+            return forced
+        matcher.consume_token(token)
+        forced = forced[: matcher.try_consume_tokens(forced)]
+        following = matcher.compute_ff_tokens()
+        forced += following[: matcher.try_consume_tokens(following)]
+        self.is_complete = matcher.is_stopped()
+        self.mask = None if self.is_complete else matcher.compute_bitmask()
+        if matcher.is_error():
+            raise GenerationError(f"the grammar could not be followed: {matcher.get_error().splitlines()[0][:300]}")
+        return forced
+
+    def _close_reasoning(self, token: int) -> list[int]:
+        if (budget := self._budget) is None:
+            return []
+        self._written.append(token)
+        if len(self._written) < budget.tokens:
+            return []
+        text = b"".join(map(self._tokenizer.token_bytes, self._written)).lstrip()
+        is_unsettled = len(text) < len(budget.opening) or text.decode(errors="replace").endswith("\ufffd")
+        if is_unsettled and len(self._written) < budget.tokens + len(budget.opening) + 4:
+            return []
+        self._budget = None
+        return list(budget.closing_ids) if text.startswith(budget.opening) and budget.closing not in text else []

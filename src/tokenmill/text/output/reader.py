@@ -1,0 +1,99 @@
+"""Reads text that is still arriving.
+
+Parsers are generators, written as if the whole text were there. A read that cannot be decided yet yields, and goes on
+when there is more. So no result depends on where the text was cut, and nothing is read twice.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import lru_cache
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+Reading: TypeAlias = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+SPACE = re.compile(r"\s+")
+
+
+def discard(_: str) -> None:
+    pass
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._has_ended = False
+        self._recording: list[str] | None = None
+
+    def feed(self, text: str, *, is_last: bool) -> None:
+        self._text, self._at, self._has_ended = self._text[self._at :] + text, 0, is_last
+
+    def record(self) -> None:
+        """From here on, keep what is read, in case it turns out to be plain text."""
+        self._recording = []
+
+    def stop_recording(self) -> str:
+        recorded, self._recording = self._recording or [], None
+        return "".join(recorded)
+
+    def take(self, count: int) -> Reading[str]:
+        """Fewer only at the end."""
+        while len(self._text) - self._at < count and not self._has_ended:
+            yield
+        piece = self._text[self._at : self._at + count]
+        self._at += len(piece)
+        if self._recording is not None:
+            self._recording.append(piece)
+        return piece
+
+    def is_at_end(self) -> Reading[bool]:
+        while self._at == len(self._text) and not self._has_ended:
+            yield
+        return self._at == len(self._text)
+
+    def peek(self, *markers: str) -> Reading[str | None]:
+        """The longest marker that comes next."""
+        while True:
+            rest = self._text[self._at : self._at + max(map(len, markers), default=0)]
+            if self._has_ended or not any(len(marker) > len(rest) and marker.startswith(rest) for marker in markers):
+                return max(filter(rest.startswith, markers), key=len, default=None)
+            yield
+
+    def accept(self, *markers: str) -> Reading[str | None]:
+        if marker := (yield from self.peek(*markers)):
+            yield from self.take(len(marker))
+        return marker
+
+    def accept_words(self, *markers: str) -> Reading[bool]:
+        """All of them in order, with any white space before each."""
+        for marker in markers:
+            yield from self.skip(SPACE)
+            if not (yield from self.accept(marker)):
+                return False
+        return True
+
+    def skip(self, run: re.Pattern[str], sink: Sink = discard) -> Reading[None]:
+        """Pass on the characters of a class, for as long as they come."""
+        while not (yield from self.is_at_end()) and (match := run.match(self._text, self._at)):
+            sink((yield from self.take(match.end() - match.start())))
+
+    def collect(self, run: re.Pattern[str]) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self.skip(run, pieces.append)
+        return "".join(pieces)
+
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
+        """Pass on the text before the first marker, and return that marker without taking it."""
+        while True:
+            yield from self.skip(_unlike(markers), sink)
+            if (marker := (yield from self.peek(*markers))) or (yield from self.is_at_end()):
+                return marker
+            sink((yield from self.take(1)))
+
+
+@lru_cache(maxsize=256)
+def _unlike(markers: tuple[str, ...]) -> re.Pattern[str]:
+    starts = re.escape("".join(marker[0] for marker in markers))
+    return re.compile(f"[^{starts}]+" if starts else "(?s).+")

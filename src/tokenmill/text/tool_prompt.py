@@ -1,0 +1,51 @@
+"""Writes tools, calls and results into the conversation itself, for a template that would leave them out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenmill.text.messages import Message, text_of
+from tokenmill.text.output.arguments import to_json
+from tokenmill.text.output.formats import ToolFormat
+from tokenmill.text.output.writing import write_calls
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>{tools}</tools>
+
+To call a function, reply in exactly this form, with nothing else:
+{example}
+
+Its result then comes back in <tool_response> tags, and you use it to answer.
+When no function is needed, just answer."""
+_EXAMPLE = ("function_name", {"argument_name": "value"})
+
+
+def with_tools(messages: Sequence[Message], tools: Sequence[Message], form: ToolFormat) -> list[Message]:
+    instructions = _INSTRUCTIONS.format(tools=to_json(tools), example=write_calls(form, [_EXAMPLE]))
+    first, *rest = messages
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": instructions}, *messages]
+    return [{**first, "content": f"{text_of(first['content'])}\n\n{instructions}"}, *rest]
+
+
+def with_calls_as_text(messages: Sequence[Message], form: ToolFormat) -> list[Message]:
+    """Results become the user's turn, and join one that follows them, so that the roles still alternate."""
+    turns: list[tuple[Message, list[str]]] = []
+    follows_result = False
+    for message in messages:
+        text, is_result = text_of(message.get("content", "")), message["role"] == "tool"
+        if is_result:
+            message, text = {"role": "user"}, f"<tool_response>\n{text}\n</tool_response>"
+        elif "tool_calls" in message:
+            calls = [
+                (call["function"]["name"], _as_dict(call["function"]["arguments"])) for call in message["tool_calls"]
+            ]
+            text = f"{text}\n{write_calls(form, calls)}".lstrip("\n")
+        if not (follows_result and message["role"] == "user"):
+            turns.append(({key: value for key, value in message.items() if key != "tool_calls"}, []))
+        turns[-1][1].append(text)
+        follows_result = is_result
+    return [{**message, "content": "\n".join(texts)} for message, texts in turns]
+
+
+def _as_dict(arguments: dict[str, Any] | str) -> dict[str, Any]:
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}

@@ -37,7 +37,7 @@ BAD_FIELDS = [
     {"temprature": 1},
     {"best_of": 2},
     {"truncate_prompt_tokens": 5},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "xml"}},
 ]
 
 

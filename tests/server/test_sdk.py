@@ -77,7 +77,7 @@ def test_every_sampling_field_reaches_the_engine(sdk, smol):
         "skip_special_tokens": False,
         "prompt_logprobs": 2,
     }
-    assert standard.keys() | extra.keys() == SamplingParams.__dataclass_fields__.keys()
+    assert standard.keys() | extra.keys() == SamplingParams.__dataclass_fields__.keys() - {"structured_outputs"}
     [expected] = smol.generate("The sea", SamplingParams(**standard, **extra))
     completion = sdk.completions.create(model=NAME, prompt="The sea", extra_body=extra, **standard)
     assert [(c.text, c.finish_reason, c.stop_reason) for c in completion.choices] == [

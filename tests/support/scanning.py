@@ -10,7 +10,9 @@ TOOL_PARSERS = list({form: name for name, form in reversed(TOOL_FORMATS.items())
 
 def expect(tool_parser=None, reasoning_parser=None, schemas=None, **rest):
     calls = TOOL_FORMATS.get(tool_parser)
-    return Expectation((calls and calls.reasoning) or REASONING_FORMATS.get(reasoning_parser), calls, schemas or {}, **rest)
+    return Expectation(
+        (calls and calls.reasoning) or REASONING_FORMATS.get(reasoning_parser), calls, schemas or {}, **rest
+    )
 
 
 def scan(expected, text, cuts=()):

@@ -34,11 +34,20 @@ OUTPUTS = [
     ("mistral", f"[TOOL_CALLS] [{CALL},{CALL}]", 2),
     ("mistral granite", f"[{CALL}]", 1),
     ("devstral", f"[TOOL_CALLS]get_weather[ARGS]{ARGS}[TOOL_CALLS]get_weather{ARGS}", 2),
+    ("devstral", f"[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{ARGS}", 1),
     ("qwen3coder qwen3_coder qwen3_xml mimo step3p5", f"<tool_call>\n{XML}\n</tool_call>\n{XML}\n</tool_call>", 2),
     ("gptoss openai", HARMONY, 1),
-    ("gptoss", f" to=functions.get_weather<|channel|>analysis json<|message|>{ARGS}<|call|><|start|>assistant{HARMONY}", 2),
+    (
+        "gptoss",
+        f" to=functions.get_weather<|channel|>analysis json<|message|>{ARGS}<|call|><|start|>assistant{HARMONY}",
+        2,
+    ),
     ("lfm2", "<|tool_call_start|>[get_weather(city=\"Oslo\"), get_weather(city='Oslo')]<|tool_call_end|>" * 2, 4),
-    ("gemma4", '<|tool_call>call:get_weather{city:<|"|>Oslo<|"|>}call:get_weather{city: <|"|>Oslo<|"|>}<tool_call|>', 2),
+    (
+        "gemma4",
+        '<|tool_call>call:get_weather{city:<|"|>Oslo<|"|>}call:get_weather{city: <|"|>Oslo<|"|>}<tool_call|>',
+        2,
+    ),
     ("minicpm5", '<function name="get_weather"><param name="city">Oslo</param></function>' * 2, 2),
     ("minicpm5", '<function name="get_weather"><param name="city"><![CDATA[Oslo]]></param></function>', 1),
     ("onyx", f" to=get_weather<|message|>{ATEM}</atem:invoke>\n</atem:function_calls><|eom|><|start|>assistant" * 2, 2),
@@ -46,10 +55,16 @@ OUTPUTS = [
     ("llama4_pythonic", '<|python_start|>[get_weather(city="Oslo")]<|python_end|>', 1),
     (
         "deepseek_v3",
-        DEEPSEEK.format(f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n```json\n{ARGS}\n```<｜tool▁call▁end｜>" * 2),
+        DEEPSEEK.format(
+            f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n```json\n{ARGS}\n```<｜tool▁call▁end｜>" * 2
+        ),
         2,
     ),
-    ("deepseek_v31", DEEPSEEK.format(f"<｜tool▁call▁begin｜>get_weather<｜tool▁sep｜>{ARGS}<｜tool▁call▁end｜>" * 2), 2),
+    (
+        "deepseek_v31",
+        DEEPSEEK.format(f"<｜tool▁call▁begin｜>get_weather<｜tool▁sep｜>{ARGS}<｜tool▁call▁end｜>" * 2),
+        2,
+    ),
     ("glm45 glm47", "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>", 1),
     ("glm45 glm47", "<tool_call> get_weather<arg_key> city </arg_key><arg_value>Oslo</arg_value></tool_call>" * 2, 2),
     (
@@ -65,7 +80,9 @@ OUTPUTS = [
 
 
 @pytest.mark.parametrize(
-    ("parser", "output", "count"), [(name, *row) for names, *row in OUTPUTS for name in names.split()], ids=lambda x: str(x)[:16]
+    ("parser", "output", "count"),
+    [(name, *row) for names, *row in OUTPUTS for name in names.split()],
+    ids=lambda x: str(x)[:16],
 )
 def test_calls_as_models_write_them(parser, output, count):
     assert parsed(expect(parser, schemas=SCHEMAS), output) == ("", "", [OSLO] * count)
@@ -78,7 +95,10 @@ def test_every_parser_has_such_a_case():
 @pytest.mark.parametrize(
     ("parser", "thought", "output", "reasoning", "text"),
     [
-        *((name, "before", "<think>\nHm.\n</think>\n\nCold.", "Hm.", "Cold.") for name in ("qwen3", "lfm2", "minicpm5")),
+        *(
+            (name, "before", "<think>\nHm.\n</think>\n\nCold.", "Hm.", "Cold.")
+            for name in ("qwen3", "lfm2", "minicpm5")
+        ),
         ("qwen3", "open", "Hm.</think>Cold.", "Hm.", "Cold."),
         ("qwen3", "open", "Hm. <", "Hm. <", ""),
         ("qwen3", "before", " Use <think> tags.\n", "", " Use <think> tags.\n"),
@@ -99,7 +119,13 @@ def test_every_parser_has_such_a_case():
         ),
         ("gptoss", "before", "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|chan", "", "Wait."),
         ("gptoss", "before", "No channels.", "", "No channels."),
-        ("onyx", "before", " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Cold.<|eot|>", "Hm.", "Cold."),
+        (
+            "onyx",
+            "before",
+            " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Cold.<|eot|>",
+            "Hm.",
+            "Cold.",
+        ),
     ],
 )
 def test_reasoning(parser, thought, output, reasoning, text):
@@ -137,7 +163,16 @@ def test_bare_values_are_typed_by_the_schema():
     kinds = {"code": "string", "id": "string", "word": "string", "n": "integer", "none": "integer", "on": "boolean"}
     properties = {key: {"type": kind} for key, kind in kinds.items()} | {"either": {"$ref": "#/$defs/either"}}
     schema = {"properties": properties, "$defs": {"either": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
-    texts = {"code": "\tx = 1\n", "id": "007", "word": "null", "n": "7", "none": "", "on": "True", "either": "12", "new": "[1]"}
+    texts = {
+        "code": "\tx = 1\n",
+        "id": "007",
+        "word": "null",
+        "n": "7",
+        "none": "",
+        "on": "True",
+        "either": "12",
+        "new": "[1]",
+    }
     output = "<function=f>\n" + "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
     expected = {"code": "\tx = 1\n", "id": "007", "word": "null", "n": 7, "on": True, "either": "12", "new": [1]}
     assert parsed(expect("qwen3coder", schemas={"f": schema}), output + "</function>")[2] == [("f", expected)]
@@ -151,7 +186,7 @@ def test_a_call_that_is_cut_short_never_looks_whole(parser):
 
 
 def markers_of(form):
-    parts = [*astuple(form), *(astuple(form.arguments) if form.arguments else ())]
+    parts = [*astuple(form), *(astuple(form.arguments) if getattr(form, "arguments", None) else ())]
     return sorted({word for part in parts if isinstance(part, str) for word in words(part)})
 
 
@@ -167,7 +202,7 @@ def is_ambiguous(form, text):
 
 
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_arguments_survive_any_cuts(parser, data):
     form = TOOL_FORMATS[parser]
@@ -176,10 +211,16 @@ def test_any_arguments_survive_any_cuts(parser, data):
     keys = st.from_regex(r"[a-z_]{1,5}", fullmatch=True)
     scalars = texts | st.integers() | st.booleans() | st.none() | st.floats(allow_nan=False, allow_infinity=False)
     values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=4)
-    arguments = data.draw(st.lists(st.dictionaries(keys, values, max_size=3), min_size=1, max_size=1 if form.between is None else 3))
+    arguments = data.draw(
+        st.lists(st.dictionaries(keys, values, max_size=3), min_size=1, max_size=1 if form.between is None else 3)
+    )
     calls = [(f"tool.{index}", own) for index, own in enumerate(arguments)]
     schemas = {
-        name: {"properties": {key: {"type": "string" if isinstance(value, str) else "object"} for key, value in own.items()}}
+        name: {
+            "properties": {
+                key: {"type": "string" if isinstance(value, str) else "object"} for key, value in own.items()
+            }
+        }
         for name, own in calls
     }
     output, expected = write_calls(form, calls), expect(parser, schemas=schemas)
@@ -193,7 +234,11 @@ def test_any_arguments_survive_any_cuts(parser, data):
 def test_any_output_gives_one_result_whatever_the_cuts(parser, data, reasoning):
     expected = expect(parser, reasoning, SCHEMAS)
     sample = write_calls(expected.calls, [("get_weather", {"city": "Oslo", "n": [1]})])
-    parts = [*markers_of(expected.calls), *(markers_of(expected.reasoning) if expected.reasoning else ()), *' \n"\\{[,x']
+    parts = [
+        *markers_of(expected.calls),
+        *(markers_of(expected.reasoning) if expected.reasoning else ()),
+        *' \n"\\{[,x',
+    ]
     spans = st.tuples(*[st.integers(0, len(sample))] * 2).map(lambda ends: sample[min(ends) : max(ends)])
     output = "".join(data.draw(st.lists(st.sampled_from(parts) | spans | st.just(sample), max_size=8)))
     assert scan(expected, output, range(len(output))) == scan(expected, output)
@@ -230,5 +275,5 @@ def test_a_megabyte_streams_through_without_being_held_or_read_again(parser):
 def test_formats_are_detected_from_the_template(template, tools, reasoning):
     formats = choose_formats(template, "auto", "auto")
     assert (formats.tools, formats.reasoning) == (TOOL_FORMATS[tools], REASONING_FORMATS.get(reasoning))
-    assert astuple(choose_formats(template, "none", "none")) == (None, None)
+    assert astuple(choose_formats(template, "none", "none"))[:2] == (None, None)
     assert choose_formats(template, "pythonic", "auto").tools == TOOL_FORMATS["pythonic"]

@@ -26,7 +26,12 @@ PROPERTIES = {
     "places": {"type": "array", "items": {"$ref": "#/$defs/place"}},
 }
 SCHEMAS = {
-    "lamp": {"type": "object", "properties": PROPERTIES, "required": ["on", "note"], "$defs": {"place": PLACE | {"additionalProperties": False}}},
+    "lamp": {
+        "type": "object",
+        "properties": PROPERTIES,
+        "required": ["on", "note"],
+        "$defs": {"place": PLACE | {"additionalProperties": False}},
+    },
     "lamp_bell": {"type": "object", "properties": {}},
 }
 SOUND = [("lamp", {"on": True, "note": 'é"<', "code": "007", "places": [{"x": 1}]}), ("lamp_bell", {})]
@@ -38,7 +43,10 @@ def make(tokenizer):
     compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, frozenset({END}))
 
     def make(expected, choice, *, strict=False, parallel=True, answer=None, guides_all=False):
-        tools = [{"function": {"name": name, "parameters": own, "strict": strict and name == "lamp"}} for name, own in SCHEMAS.items()]
+        tools = [
+            {"function": {"name": name, "parameters": own, "strict": strict and name == "lamp"}}
+            for name, own in SCHEMAS.items()
+        ]
         source = turn_grammar(expected, check_tool_use(tools, choice, parallel), answer, guides_all=guides_all)
         return source and compiler.compile("tools", source, frozenset())
 
@@ -93,10 +101,19 @@ def test_under_auto_text_is_free_and_a_call_once_begun_is_sound(make, accepts, p
     expected = expect(parser, "qwen3", SCHEMAS)
     form, reasoning = expected.calls, expected.reasoning
     assert make(expected, "auto") is None
-    thought = reasoning.open + "I could write " + write_calls(form, UNSOUND).replace(reasoning.close, "") + reasoning.close
-    preamble = "Let me see.\n" if form.triggers and not reasoning.channels and form.triggers[0] in form.opening + form.head else ""
+    thought = (
+        reasoning.open + "I could write " + write_calls(form, UNSOUND).replace(reasoning.close, "") + reasoning.close
+    )
+    preamble = (
+        "Let me see.\n"
+        if form.triggers and not reasoning.channels and form.triggers[0] in form.opening + form.head
+        else ""
+    )
     stray = write_calls(form, [("lamp_bell", {"loud": "very"})])
-    for grammar, is_strict in ((make(expected, "auto", guides_all=True), False), (make(expected, "auto", strict=True), True)):
+    for grammar, is_strict in (
+        (make(expected, "auto", guides_all=True), False),
+        (make(expected, "auto", strict=True), True),
+    ):
         for before in ("", thought):
             for text in ("Plain text, é 🦦 <b>\n", "[1] or {", "<thinking"):
                 assert accepts(grammar, before + header_of(expected) + text)
@@ -109,8 +126,12 @@ def test_under_auto_text_is_free_and_a_call_once_begun_is_sound(make, accepts, p
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
 def test_a_schema_beside_reasoning_and_tools(make, accepts, parser):
     expected = expect(parser, "qwen3", SCHEMAS, thought="open")
-    grammar, thought = make(expected, "auto", answer=json_expression("schema", PLACE)), "Any {text}" + expected.reasoning.close
+    grammar, thought = (
+        make(expected, "auto", answer=json_expression("schema", PLACE)),
+        "Any {text}" + expected.reasoning.close,
+    )
     assert accepts(grammar, thought + header_of(expected) + json.dumps({"x": 1}))
-    assert accepts(grammar, thought + write_calls(expected.calls, SOUND[:1]))
+    marker = "<|python_tag|>" if parser == "llama3" else ""
+    assert accepts(grammar, thought + marker + write_calls(expected.calls, SOUND[:1]))
     assert not accepts(grammar, thought + header_of(expected) + "Plain text")
     assert not accepts(grammar, json.dumps({"x": 1}))

@@ -77,10 +77,11 @@ class ChatFormat:
         form, reasoning = self._formats.tools or TOOL_FORMATS["hermes"], self._formats.reasoning
         if reasoning and reasoning.channels:
             messages = [_without_channels(message, reasoning) for message in messages]
-        habits = self._template.tool_habits()
-        if not habits.shows_calls and any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            messages = with_calls_as_text(messages, form)
-        if use.definitions and habits.shows_tools:
+        habits, is_own = self._template.tool_habits(), self._formats.is_templates_own
+        shows_tools, shows_calls = is_own and habits.shows_tools, is_own and habits.shows_calls
+        if not shows_calls and any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            messages = with_calls_as_text(messages, form, keeps_results=shows_tools and habits.shows_results)
+        if use.definitions and shows_tools:
             variables = variables | {"tools": use.definitions}
         elif use.definitions:
             messages = with_tools(messages, use.definitions, form)

@@ -48,6 +48,7 @@ class Habits:
     needs_short_ids: bool = False
     shows_tools: bool = False
     shows_calls: bool = False
+    shows_results: bool = False
 
 
 def find_habits(render: Callable[[Sequence[Message]], str]) -> Habits:
@@ -105,6 +106,7 @@ class _Prober:
         habits, as_text = self._habits, json.dumps(_ARGUMENTS)
         from_dict, from_text = self._exchange(_ARGUMENTS), self._exchange(as_text)
         habits.shows_calls = _WORD in from_dict + from_text
+        habits.shows_results = _ANSWER in from_dict + from_text
         habits.shows_tools = _DESCRIPTION in self._prompt([self._turn("user", _QUESTION)])
         habits.takes_text_arguments = _WORD in from_text
         habits.needs_text_arguments = as_text in from_text and (_WORD not in from_dict or repr(_ARGUMENTS) in from_dict)

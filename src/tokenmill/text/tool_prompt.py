@@ -27,12 +27,12 @@ def with_tools(messages: Sequence[Message], tools: Sequence[Message], form: Tool
     return [{**first, "content": f"{text_of(first['content'])}\n\n{instructions}"}, *rest]
 
 
-def with_calls_as_text(messages: Sequence[Message], form: ToolFormat) -> list[Message]:
-    """Results become the user's turn, and join one that follows them, so that the roles still alternate."""
+def with_calls_as_text(messages: Sequence[Message], form: ToolFormat, *, keeps_results: bool) -> list[Message]:
+    """Results that are not kept become the user's turn, and join one that follows, so that roles still alternate."""
     turns: list[tuple[Message, list[str]]] = []
     follows_result = False
     for message in messages:
-        text, is_result = text_of(message.get("content", "")), message["role"] == "tool"
+        text, is_result = text_of(message.get("content", "")), message["role"] == "tool" and not keeps_results
         if is_result:
             message, text = {"role": "user"}, f"<tool_response>\n{text}\n</tool_response>"
         elif "tool_calls" in message:

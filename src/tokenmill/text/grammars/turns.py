@@ -37,9 +37,10 @@ class _Turn:
     def _after_thought(self, answer: str | None, other_starts: tuple[str, ...]) -> str:
         rules, form, reasoning = self._rules, self._expected.calls, self._expected.reasoning
         channels = reasoning.channels if reasoning else None
-        options = [self._calls(form, form.opening)] if form else []
-        if self._use.is_required:
-            return rules.rule(options[0])
+        if form and self._use.is_required:
+            return rules.rule(self._calls(form, form.opening))
+        # A bare JSON call could not be told from a JSON answer, so here it gets its optional marker.
+        options = [self._calls(form, form.triggers[0] if "{" in form.leading else form.opening)] if form else []
         if channels:
             header = "" if channels.body in self._expected.header else literal(channels.answer)
             options.append(f"{header} {rules.rule(answer or ANY_TEXT)}")

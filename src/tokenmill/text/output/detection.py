@@ -29,7 +29,7 @@ _TOOL_SIGNS = (
     (("<function_call>",), "granite-20b-fc"),
     (("<|tool_call|>",), "granite"),
     (("<tool_call>",), "hermes3"),
-    ((), "smollm2"),  # a template that knows no tools gets a prompt of ours, which asks for this
+    ((), "smollm2"),  # any other model gets a prompt of ours, which asks for this
 )
 _REASONING_SIGNS = (("<|channel>", "gemma4"), ("[THINK]", "mistral"), ("<think>", "qwen3"), ("</think>", "qwen3"))
 
@@ -38,6 +38,7 @@ _REASONING_SIGNS = (("<|channel>", "gemma4"), ("[THINK]", "mistral"), ("<think>"
 class Formats:
     tools: ToolFormat | None
     reasoning: ReasoningFormat | None
+    is_templates_own: bool = True  # if not, what the template says of tools would ask for a format that is not read
 
 
 def check_names(tool_parser: str, reasoning_parser: str) -> None:
@@ -52,7 +53,8 @@ def choose_formats(template: str, tool_parser: str, reasoning_parser: str) -> Fo
     tools = TOOL_FORMATS.get(detected if is_detected else tool_parser)
     if tools and tools.reasoning:
         return Formats(tools, tools.reasoning)
+    is_own = not (is_detected and detected == "smollm2")
     if reasoning_parser != "auto":
-        return Formats(tools, REASONING_FORMATS.get(reasoning_parser))
+        return Formats(tools, REASONING_FORMATS.get(reasoning_parser), is_own)
     name = next((name for sign, name in _REASONING_SIGNS if sign in template), "none")
-    return Formats(tools, TOOL_FORMATS[detected].reasoning or REASONING_FORMATS.get(name))
+    return Formats(tools, TOOL_FORMATS[detected].reasoning or REASONING_FORMATS.get(name), is_own)

@@ -65,6 +65,7 @@ class ToolFormat:
     other_triggers: tuple[str, ...] = ()
     leading: tuple[str, ...] = ()  # these start a call only at the start of an answer, and only to a known tool
     numbers_calls: bool = False  # the name is followed by a colon and a count, and is the call's id
+    id_marker: str | None = None  # it may follow the name, and is followed by the call's id
     address: str = ""  # the header of a message with calls
     reasoning: ReasoningFormat | None = None  # that it cannot do without
 
@@ -75,7 +76,7 @@ class ToolFormat:
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        first = () if self.is_envelope and not self.opening else words(self.opening + self.head)[:1]
+        first = words(self.opening or ("" if self.is_envelope else self.head))[:1]
         return tuple(word for word in (*first, *self.other_triggers) if word not in self.leading)
 
 
@@ -142,7 +143,7 @@ TOOL_FORMATS = {
     ),
     **dict.fromkeys(("phi4", "phi4_mini_json"), _envelope("functools[", ", ", "]")),
     "mistral": replace(_envelope("[TOOL_CALLS][", ", ", "]"), leading=("[",)),
-    "devstral": ToolFormat(head="[TOOL_CALLS]", neck="[ARGS]"),
+    "devstral": ToolFormat(head="[TOOL_CALLS]", neck="[ARGS]", id_marker="[CALL_ID]"),
     **dict.fromkeys(
         ("qwen3coder", "qwen3_coder", "qwen3_xml", "mimo", "step3p5"),
         _repeated("<tool_call>\n", "\n</tool_call>", _QWEN_XML),

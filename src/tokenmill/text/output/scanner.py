@@ -157,6 +157,8 @@ class Scanner:
         name, call_id = (yield from reader.collect(_NAME)), None
         if form.numbers_calls:
             name, call_id = name.rpartition(":")[0], words(form.head)[-1] + name
+        if form.id_marker and (yield from reader.accept(form.id_marker)):
+            yield from reader.skip(_NAME)  # ours takes its place, since models repeat theirs
         if not name or not (is_announced or name in self._expected.schemas):
             return False
         has_neck = bool(words(form.neck)) and (yield from reader.accept_words(*words(form.neck)))

@@ -14,8 +14,9 @@ HI = [{"role": "user", "content": "Good morning"}]
 TEMPLATE = (
     "{% if tools %}<tools>{{ tools | tojson }}</tools> Use <tool_call></tool_call>.{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n{% if opens %}<think>\n{% endif %}{% if enable_thinking is false %}<think></think>{% endif %}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if opens %}<think>\n{% endif %}{% if enable_thinking is false %}<think></think>{% endif %}"
 )
 OPTIONS = {"chat_template": TEMPLATE}
 SWITCH = {

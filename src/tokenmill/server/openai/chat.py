@@ -48,7 +48,7 @@ class _ChoiceWriter:
         self._started: set[int] = set()
 
     def message(self, delta: Delta) -> Iterator[Json]:
-        message = {"role": "assistant", "content": None} | _gains(delta)
+        message: Json = {"role": "assistant", "content": None} | _gains(delta)
         for call in message.get("tool_calls", ()):
             del call["index"]
         yield {"message": message} | self._rest(delta, is_first=True)

@@ -38,6 +38,7 @@ class Guide:
         forced = forced[: matcher.try_consume_tokens(forced)]
         following = matcher.compute_ff_tokens()
         forced += following[: matcher.try_consume_tokens(following)]
+        self._written += forced if self._budget else ()
         self.is_complete = matcher.is_stopped()
         self.mask = None if self.is_complete else matcher.compute_bitmask()
         if matcher.is_error():

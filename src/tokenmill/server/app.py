@@ -1,6 +1,7 @@
 """The table of routes, and the ASGI application that serves it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from starlette import routing
 from starlette.applications import Starlette
@@ -11,6 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from tokenmill.server import operations, tokens
+from tokenmill.server.anthropic import routes as anthropic
+from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.endpoint import Endpoint, Route
 from tokenmill.server.errors import HttpError
 from tokenmill.server.openai.chat import create_chat_completion
@@ -20,6 +23,8 @@ from tokenmill.server.openai.models import get_model, list_models
 from tokenmill.server.openapi import describe_api
 from tokenmill.server.pages import page_routes
 from tokenmill.server.reply import Json, json_response
+from tokenmill.server.responses import routes as responses
+from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings
 
@@ -48,6 +53,13 @@ def _routes(settings: Settings) -> Iterator[Route]:
         listed = prefix == "/v1"
         yield Route("POST", f"{prefix}/chat/completions", create_chat_completion, ChatFields, is_listed=listed)
         yield Route("POST", f"{prefix}/completions", create_completion, CompletionFields, is_listed=listed)
+        route = partial(Route, is_listed=listed, dialect=responses.DIALECT)
+        yield route("POST", f"{prefix}/responses", responses.create_response, ResponseFields)
+        yield route("GET", f"{prefix}/responses/{{id}}", responses.get_response)
+        yield route("DELETE", f"{prefix}/responses/{{id}}", responses.delete_response)
+        route = partial(Route, is_listed=listed, dialect=anthropic.DIALECT)
+        yield route("POST", f"{prefix}/messages", anthropic.create_message, MessageFields)
+        yield route("POST", f"{prefix}/messages/count_tokens", anthropic.count_tokens, CountFields)
         yield Route("GET", f"{prefix}/models", list_models, is_listed=listed)
         yield Route("GET", f"{prefix}/models/{{model:path}}", get_model, is_listed=listed)
     yield Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeFields)

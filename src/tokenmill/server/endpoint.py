@@ -55,11 +55,11 @@ class Endpoint:
             # Its frames hold the body and refer back to it, and the cycle collector may be long in coming.
             traceback.clear_frames(error.__traceback__)
             if failure:
-                await reply.fail(failure)
+                await reply.fail(failure, call.failure_events)
             else:
                 reply.status = _CLIENT_LEFT
         self._record(call, reply.status)
-        call.describe_work = str  # the same goes for the prompts
+        call.describe_work, call.failure_events = str, None  # the same goes for the prompts
 
     async def _serve(self, call: Call, reply: Reply) -> None:
         route, settings = self._route, self._service.settings

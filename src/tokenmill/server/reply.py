@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from tokenmill.server.settings import Settings
 
 Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
+FailureEvents = Callable[[HttpError], Iterable[Json]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,7 +30,6 @@ class Dialect:
     """How an API frames its streams and its errors. The defaults are those of OpenAI's chat."""
 
     error_body: Callable[[HttpError], Json] = HttpError.body
-    error_event: Callable[[HttpError], Json] = HttpError.body
     names_events: bool = False  # by their `type`
     ping: bytes = b": ping\n\n"
     ending: bytes = b"data: [DONE]\n\n"
@@ -77,10 +77,11 @@ class Reply:
         await self._start(response.status_code, response.raw_headers)
         await self._send({"type": "http.response.body", "body": response.body})
 
-    async def fail(self, error: HttpError) -> None:
+    async def fail(self, error: HttpError, write_events: FailureEvents | None = None) -> None:
         if self._is_streaming:
             self.status = error.status
-            await self._write(self._dialect.frame(self._dialect.error_event(error)) + self._dialect.ending, last=True)
+            events = write_events(error) if write_events else [self._dialect.error_body(error)]
+            await self._write(b"".join(map(self._dialect.frame, events)) + self._dialect.ending, last=True)
         elif self.status is None:
             await self.answer(json_response(self._dialect.error_body(error), error.status, error.headers))
 

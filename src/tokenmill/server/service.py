@@ -12,6 +12,8 @@ from starlette.requests import Request
 
 from tokenmill.server.errors import HttpError
 from tokenmill.server.metrics import Metrics
+from tokenmill.server.reply import FailureEvents
+from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
@@ -23,6 +25,7 @@ class Service:
         self.metrics = Metrics(lambda: self.models)
         self.calls: set[Call] = set()
         self.pending_seqs = 0
+        self.responses = ResponseStore()
 
     def find_model(self, name: str | None) -> ServedModel:
         """A server with one model needs no name."""
@@ -43,6 +46,7 @@ class Call(ExitStack):
         self.id = uuid.uuid4().hex
         self.started = time.monotonic()
         self.describe_work: Callable[[], str] = str  # for the log
+        self.failure_events: FailureEvents | None = None  # for a stream that ends with more than the error
         self._seqs = 0
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
 

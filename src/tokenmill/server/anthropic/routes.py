@@ -1,0 +1,69 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+import asyncio
+from collections.abc import Iterator
+
+from tokenmill.api.calls import Prepared
+from tokenmill.server.anthropic.fields import CountFields, MessageFields
+from tokenmill.server.anthropic.request import read_chat
+from tokenmill.server.anthropic.writer import MessageWriter
+from tokenmill.server.errors import HttpError, renaming
+from tokenmill.server.generation import Generation
+from tokenmill.server.openai.fields import structured_outputs
+from tokenmill.server.reply import Dialect, Events, Json
+from tokenmill.server.service import Call
+from tokenmill.server.turns.blocks import BlockedAnswer
+
+_MAX_COUNTED_TOKENS = 2**20  # or the context, if that is longer
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def _error_body(error: HttpError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    # There is no code, so agents know by these words that they should shorten their history.
+    preface = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": preface + error.message}}
+
+
+DIALECT = Dialect(_error_body, names_events=True, ping=b'event: ping\ndata: {"type":"ping"}\n\n', ending=b"")
+
+
+async def create_message(call: Call, fields: MessageFields) -> Json | Events:
+    """Answer a conversation, in the shapes of Anthropic's Messages API. Its errors have that API's shape too."""
+    model = call.service.find_model(fields.model)
+
+    def prepare() -> Iterator[Prepared]:
+        chat, field_names = read_chat(fields, model)
+        max_tokens = model.max_tokens({"max_tokens": fields.max_tokens}, None, 0)
+        structured = structured_outputs("output_config.format", fields.output_config.format)
+        with renaming(field_names):
+            stop = fields.stop_sequences
+            params = fields.sampling_params(max_tokens=max_tokens, stop=stop, structured_outputs=structured)
+            yield model.loaded.prepare_chat(chat, params)
+
+    generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
+    writer = MessageWriter(BlockedAnswer(generation), fields, f"msg_{call.id}", fields.model or model.names[0])
+    return writer.events() if fields.stream else await writer.message()
+
+
+async def count_tokens(call: Call, fields: CountFields) -> Json:
+    """The length of the prompt that /v1/messages would make, even if it is beyond the context."""
+    model = call.service.find_model(fields.model)
+
+    def count() -> int:
+        (chat, field_names), loaded = read_chat(fields, model), model.loaded
+        with renaming(field_names):
+            prompt = loaded.chat_format.turn(chat).prompt
+        return len(
+            loaded.encode("messages", prompt, False, max(loaded.engine.limits.max_model_len, _MAX_COUNTED_TOKENS))
+        )
+
+    return {"input_tokens": await asyncio.to_thread(count)}

@@ -1,0 +1,92 @@
+"""Writes an answer as a message's content blocks, and as the events that build them."""
+
+import hashlib
+from collections.abc import Iterator
+
+from tokenmill.server.anthropic.fields import MessageFields
+from tokenmill.server.reply import Events, Json
+from tokenmill.server.turns.blocks import Block, BlockedAnswer, Change
+from tokenmill.server.turns.packing import pack
+
+_BLANKS: dict[str, Json] = {"reasoning": {"signature": ""}, "text": {}, "call": {"input": {}}}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter:
+    def __init__(self, answer: BlockedAnswer, fields: MessageFields, message_id: str, model_name: str) -> None:
+        self._answer = answer
+        self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model_name}
+        self._max_tokens = fields.max_tokens
+        self._omits_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
+
+    async def message(self) -> Json:
+        await self._answer.finish()
+        content = [self._content(block) for block in self._answer.blocks]
+        return self._head | {"content": content, **self._ending(), "usage": self._usage()}
+
+    async def events(self) -> Events:
+        await self._answer.begin()
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        yield {"type": "message_start", "message": message}
+        async for change in self._answer.changes():
+            for event in self._block_events(change):
+                yield event
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def _block_events(self, change: Change) -> Iterator[Json]:
+        step, block, text = change
+        if step == "open":
+            content = self._content(block) | _BLANKS[block.kind]
+            yield {"type": "content_block_start", "index": block.index, "content_block": content}
+        elif step == "close":
+            if block.kind == "reasoning":
+                yield _delta(block, "signature_delta", "signature", self._signature(block))
+            yield {"type": "content_block_stop", "index": block.index}
+        elif not (block.kind == "reasoning" and self._omits_thinking):
+            yield _delta(block, *_DELTAS[block.kind], text)
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            thinking = "" if self._omits_thinking else block.text
+            return {"type": "thinking", "thinking": thinking, "signature": self._signature(block)}
+        # The input must be an object. An empty one for broken arguments might pass for a sound call.
+        arguments = block.parsed_arguments()
+        given = {"arguments": block.text} if arguments is None else arguments
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
+
+    def _signature(self, block: Block) -> str:
+        """Clients drop a thinking block that has none. It is never checked."""
+        return pack(block.text) if self._omits_thinking else hashlib.sha256(block.text.encode()).hexdigest()
+
+    def _ending(self) -> Json:
+        answer = self._answer
+        if answer.stop_string is not None:
+            reason = "stop_sequence"
+        elif answer.finish_reason == "length":
+            is_at_limit = answer.usage.completion_tokens >= self._max_tokens
+            reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
+        else:
+            reason = "tool_use" if answer.finish_reason == "tool_calls" else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": answer.stop_string}
+
+    def _usage(self) -> Json:
+        """The three counts of input add up to the prompt."""
+        usage = self._answer.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": self._answer.reasoning_tokens},
+        }
+
+
+def _delta(block: Block, kind: str, key: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}

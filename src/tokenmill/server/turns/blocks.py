@@ -1,0 +1,107 @@
+"""Groups a choice's deltas into blocks of reasoning, of text and of one call each."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tokenmill.engine.outputs import Delta
+from tokenmill.server.generation import Generation
+from tokenmill.server.reply import Json, encode_json
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    is_whole: bool = False
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return "".join(self.pieces)
+
+    def parsed_arguments(self) -> Json | None:
+        try:
+            arguments = json.loads(self.text, strict=False)
+            encode_json(arguments)  # Python reads numbers that JSON lacks
+        except (ValueError, RecursionError):
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
+
+class Change(NamedTuple):
+    step: Literal["open", "grow", "close"]
+    block: Block
+    text: str = ""
+
+
+class BlockedAnswer:
+    """One block is open at a time, and there is always at least one."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.blocks: list[Block] = []
+        self.usage = generation.usage
+        self.reasoning_tokens = 0
+        self.finish_reason: str | None = None
+        self.stop_string: str | None = None
+        self._generation = generation
+        self._first: Delta | None = None
+        self._held_tokens = 0  # which have shown nothing yet, and count with what comes next
+
+    async def begin(self) -> None:
+        """Waits for the first delta. By then an early failure has been raised, and the cache hits are known."""
+        self._first = self._first or await anext(self._generation)
+
+    async def changes(self) -> AsyncIterator[Change]:
+        await self.begin()
+        delta = self._first
+        while delta:
+            for change in self._take(delta):
+                yield change
+            delta = await anext(self._generation, None)
+
+    async def finish(self) -> None:
+        async for _ in self.changes():
+            pass
+
+    def _take(self, delta: Delta) -> Iterator[Change]:
+        self._held_tokens += len(delta.token_ids)
+        if delta.reasoning:
+            yield from self._grow("reasoning", delta.reasoning)
+        if delta.text:
+            yield from self._grow("text", delta.text)
+        for call in delta.tool_calls:
+            if call.name is not None:
+                yield from self._open("call", call.id or "", call.name)
+            if call.arguments:
+                yield from self._grow("call", call.arguments)
+        if delta.finish_reason:
+            self.finish_reason = delta.finish_reason
+            self.stop_string = delta.stop_reason if isinstance(delta.stop_reason, str) else None
+            if not self.blocks:
+                yield from self._open("text")
+            last = self.blocks[-1]
+            is_cut = delta.finish_reason == "length" or (last.kind == "call" and self.stop_string is not None)
+            last.is_whole = not is_cut or (last.kind == "call" and last.parsed_arguments() is not None)
+            yield Change("close", last)
+
+    def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:
+        if self.blocks:
+            self.blocks[-1].is_whole = True
+            yield Change("close", self.blocks[-1])
+        self.blocks.append(Block(len(self.blocks), kind, call_id, name))
+        yield Change("open", self.blocks[-1])
+
+    def _grow(self, kind: Kind, text: str) -> Iterator[Change]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._open(kind)
+        self.reasoning_tokens += self._held_tokens if kind == "reasoning" else 0
+        self._held_tokens = 0
+        self.blocks[-1].pieces.append(text)
+        yield Change("grow", self.blocks[-1], text)

@@ -1,0 +1,55 @@
+"""Walks loosely typed JSON, so that each complaint names its place in the request."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+
+
+@dataclass(frozen=True)
+class Given:
+    """A null counts as absent, and a value without a `default` is required."""
+
+    field: str
+    value: Any
+
+    def __getitem__(self, key: str) -> "Given":
+        return Given(f"{self.field}.{key}", self.object().get(key))
+
+    def object(self) -> dict[str, Any]:
+        if not isinstance(self.value, dict):
+            self.refuse("an object")
+        return self.value
+
+    def entries(self, expected: str = "a list") -> Iterator["Given"]:
+        if not isinstance(self.value, list):
+            self.refuse(expected)
+        return (Given(f"{self.field}[{index}]", entry) for index, entry in enumerate(self.value))
+
+    def parts(self, text_type: str) -> Iterator["Given"]:
+        """Content, where plain text is short for one part."""
+        if isinstance(self.value, str):
+            return iter([Given(self.field, {"type": text_type, "text": self.value})])
+        return iter(()) if self.value is None else self.entries("text or a list")
+
+    def text(self, default: str | None = None) -> str:
+        value = default if self.value is None else self.value
+        if not isinstance(value, str):
+            self.refuse("a string")
+        return value
+
+    def flag(self) -> bool:
+        return self.value is not None and validation.boolean(self.field, self.value)
+
+    def one_of(self, choices: Collection[str], default: str | None = None) -> str:
+        return validation.one_of(self.field, default if self.value is None else self.value, choices)
+
+    def refuse(self, expected: str) -> NoReturn:
+        if self.value is None:
+            raise InvalidInputError(self.field, "is required")
+        validation.refuse(self.field, expected, self.value)
+
+    def refuse_as_media(self) -> NoReturn:
+        raise InvalidInputError(self.field, f"is {self.value}, which is not supported; send only text")

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import doing, report
+from tokenmill.cli.structured_flags import add_structured_flags, naming_the_flag, structured_outputs
 from tokenmill.sampling_params import SamplingParams
+
+_MAX_TOKENS = 16
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -14,12 +17,19 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="the text to continue")
     parser.add_argument("--stream", action="store_true", help="print the text as it comes")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="load once, and run N times")
-    flags.add_sampling_flags(parser, max_tokens=16, temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+    flags.add_sampling_flags(
+        parser, max_tokens=_MAX_TOKENS, temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1
+    )
+    parser.set_defaults(max_tokens=None)
+    add_structured_flags(parser)
     args = parser.parse(arguments)
     if args.prompt is None:
         parser.error('--prompt "<text>" is required')
+    args.structured_outputs = structured_outputs(parser, args)
+    if args.max_tokens is None:
+        args.max_tokens = 0 if args.structured_outputs else _MAX_TOKENS  # half of a structure is of no use
 
-    with doing("streaming completion" if args.stream else "completion"):
+    with doing("streaming completion" if args.stream else "completion"), naming_the_flag(parser, args):
         params = flags.sampling_params(args)
         with flags.load_model(args) as llm:
             if not args.stream:

@@ -11,9 +11,10 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    """Slashes and line ends would close it."""
-    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
-    return "/" + re.sub(r"\\?([/\n\r])|\\.", lambda match: escapes.get(match[1], match[0]), pattern) + "/"
+    """For a pattern in llguidance's syntax. Slashes and line ends would close it, and `//` starts a comment."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "": r"\\"}
+    inner = re.sub(r"\\?([/\n\r])|\\.|\\()\Z", lambda match: escapes.get(match[1] or match[2], match[0]), pattern)
+    return f"/{inner or '(?:)'}/"
 
 
 class Rules:

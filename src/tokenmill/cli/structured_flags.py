@@ -1,0 +1,76 @@
+"""The flags that hold an answer to a schema, a regex, a list of choices or a grammar."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenmill.cli.flags import Parser
+from tokenmill.errors import InvalidInputError
+from tokenmill.sampling_params import StructuredOutputsParams
+
+_FLAGS = {
+    "json": "--json-schema",
+    "json_object": "--json-object",
+    "regex": "--regex",
+    "choice": "--choice",
+    "grammar": "--grammar",
+}
+_MAX_FILE_BYTES = 2**23
+
+
+def add_structured_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("structured output", "With one of these, --max-tokens is 0 by default.")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--json-schema", dest="json", metavar="FILE", help="a JSON schema's file, or the schema itself")
+    add("--json-object", action="store_true", help="any JSON object")
+    add("--regex", metavar="PATTERN", help="the whole answer matches this")
+    add("--choice", action="append", metavar="TEXT", help="one of the possible answers; may be repeated")
+    add("--grammar", metavar="FILE", help="a GBNF or Lark grammar's file, or the grammar itself")
+
+
+def structured_outputs(parser: Parser, args: argparse.Namespace) -> StructuredOutputsParams | None:
+    """It is checked here, so that a mistake shows before the model loads."""
+    name = _given(args)
+    if name is None:
+        return None
+    from tokenmill.text.grammars.answers import answer_expression
+
+    value = getattr(args, name)
+    if name in ("json", "grammar"):
+        value = _file_or_text(parser, _FLAGS[name], value)
+    structured = StructuredOutputsParams(**{name: value})
+    with naming_the_flag(parser, args):
+        answer_expression(structured)
+    return structured
+
+
+@contextmanager
+def naming_the_flag(parser: Parser, args: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        if (name := _given(args)) is None or not error.field.startswith("structured_outputs"):
+            raise
+        path = error.field.removeprefix("structured_outputs").removeprefix(f".{name}").removeprefix(".")
+        parser.error(f"{_FLAGS[name]}{': ' + path if path else ''} {error.problem}")
+
+
+def _given(args: argparse.Namespace) -> str | None:
+    return next((name for name in _FLAGS if getattr(args, name) not in (None, False)), None)
+
+
+def _file_or_text(parser: Parser, flag: str, value: str) -> str:
+    try:
+        with Path(value).open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        if value.lstrip("\ufeff \t\r\n").startswith("{") or ":" in value or value in ("true", "false", ""):
+            return value
+        parser.error(f"{flag} cannot read '{value}': {error.strerror}")
+    if len(content) > _MAX_FILE_BYTES:
+        parser.error(f"{flag} cannot read '{value}': it is over {_MAX_FILE_BYTES} bytes")
+    try:
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        parser.error(f"{flag} cannot read '{value}': it is not UTF-8")

@@ -1,0 +1,26 @@
+"""Asks llguidance what is wrong with a grammar, before there is a vocabulary."""
+
+import re
+
+import llguidance
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+def problem_with(lark: str) -> str | None:
+    """One line, or None if it compiles."""
+    # Without a rule in front, text that starts with a brace would be read as llguidance's own JSON.
+    if lark.lstrip().startswith("{"):
+        return "at 1(1): expected a rule"
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
+    if not is_error:
+        return None
+    first, *rest = messages[0].splitlines() or [""]
+    reasons = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]  # for a regex
+    return (reasons[0] if reasons else first)[:300]
+
+
+def problem_with_expression(expression: str) -> str | None:
+    """The position is left out, as it is not one in the user's text."""
+    problem = problem_with(f"start: {expression}\n")
+    return problem and re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem)

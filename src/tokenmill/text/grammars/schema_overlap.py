@@ -1,0 +1,120 @@
+"""Proves that no value fits two schemas, which lets `oneOf` be treated as `anyOf`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill.text.grammars.schema_document import TYPES, Document, Part
+
+_MAX_DEPTH = 4
+_MAX_COMPARISONS = 50_000
+_NUMBERS = {"integer", "number"}
+_MEASURES = {"string": "Length", "array": "Items"}
+
+
+def identity(value: Any) -> object:
+    """Equal for values that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, list):
+        return "array", tuple(map(identity, value))
+    if isinstance(value, dict):
+        return "object", frozenset((key, identity(own)) for key, own in value.items())
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return "number" if value % 1 else "integer", value
+    return "null" if value is None else "string" if isinstance(value, str) else "boolean", value
+
+
+@dataclass
+class Facts:
+    """Some of what holds for each value that fits all of a list of schemas."""
+
+    types: set[str] = field(default_factory=lambda: set(TYPES))
+    values: set[Any] | None = None
+    required: list[str] = field(default_factory=list)
+    members: dict[str, list[Part]] = field(default_factory=dict)
+    items: list[Part] = field(default_factory=list)
+    choices: list[list[Part]] = field(default_factory=list)
+    keywords: list[dict[str, Any]] = field(default_factory=list)
+
+    def forbids(self, name: str) -> bool:
+        closed = (own for own in self.keywords if own.get("additionalProperties") is False)
+        return any(name not in own.get("properties", ()) and not own.get("patternProperties") for own in closed)
+
+    def span(self, kind: str) -> tuple[tuple[float, int], tuple[float, int]]:
+        """The least and the most, of a number or a length. The second of each pair nudges an exclusive bound."""
+        lows, highs = [(-math.inf, 0)], [(math.inf, 0)]
+        low, high = (f"min{_MEASURES[kind]}", f"max{_MEASURES[kind]}") if kind in _MEASURES else ("minimum", "maximum")
+        for own in self.keywords:
+            lows.append((own.get(low, -math.inf), 0))
+            highs.append((own.get(high, math.inf), 0))
+            if kind in _NUMBERS:
+                lows.append((own.get("exclusiveMinimum", -math.inf), 1))
+                highs.append((own.get("exclusiveMaximum", math.inf), -1))
+        return max(lows), min(highs)
+
+
+class Overlap:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._known: dict[object, Facts] = {}
+        self._comparisons = 0
+
+    def facts(self, parts: list[Part]) -> Facts:
+        key = tuple(part.path for part in parts)
+        if key not in self._known:
+            facts = Facts()
+            for part in parts:
+                for conjunct in self._document.conjuncts(part):
+                    self._learn(facts, conjunct)
+            self._known[key] = facts
+        return self._known[key]
+
+    def _learn(self, facts: Facts, part: Part) -> None:
+        own = self._document.keywords(part)
+        facts.keywords.append(own)
+        if own.get("not") in (True, {}):
+            facts.types.clear()
+        if "type" in own:
+            facts.types &= {*own["type"], *(_NUMBERS if "number" in own["type"] else ())}
+        for listed in ([own["const"]] if "const" in own else None, own.get("enum")):
+            if listed:
+                values: set[Any] = set(map(identity, listed))
+                facts.values = values if facts.values is None else facts.values & values
+                facts.types &= {kind for kind, _ in facts.values}
+        facts.required += own.get("required", ())
+        for name in own.get("properties", ()):
+            facts.members.setdefault(name, []).append(part.at("properties", name))
+        if isinstance(own.get("items"), dict | bool) and "prefixItems" not in own:
+            facts.items.append(part.at("items"))
+        facts.choices += [part.each(keyword) for keyword in ("anyOf", "oneOf") if keyword in own]
+
+    def are_disjoint(self, first: Facts, second: Facts, types: set[str], depth: int = 0) -> bool:
+        """Among values of these types. False where it cannot be shown."""
+        self._comparisons += 1
+        if depth > _MAX_DEPTH or self._comparisons > _MAX_COMPARISONS:
+            return False
+        if first.values is not None and second.values is not None and first.values.isdisjoint(second.values):
+            return True
+        shared = types & first.types & second.types
+        if not (shared := {kind for kind in sorted(shared) if not self._differ(first, second, kind, depth)}):
+            return True
+        return any(
+            all(self.are_disjoint(self.facts([branch]), other, shared, depth + 1) for branch in branches)
+            for one, other in ((first, second), (second, first))
+            for branches in one.choices
+        )
+
+    def _differ(self, first: Facts, second: Facts, kind: str, depth: int) -> bool:
+        def apart(ours: list[Part], theirs: list[Part]) -> bool:
+            return self.are_disjoint(self.facts(ours), self.facts(theirs), set(TYPES), depth + 1)
+
+        if kind == "object":
+            return any(
+                first.forbids(name)
+                or second.forbids(name)
+                or apart(first.members.get(name, []), second.members.get(name, []))
+                for name in dict.fromkeys(first.required + second.required)
+            )
+        if kind in ("null", "boolean"):
+            return False
+        lows, highs = zip(first.span(kind), second.span(kind), strict=True)
+        return max(lows) > min(highs) or (kind == "array" and max(lows)[0] > 0 and apart(first.items, second.items))

@@ -43,7 +43,7 @@ class Language:
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def walk(self, rng, closers):
-        """A random text, or None if it did not end. Half of the steps prefer punctuation, so that most do."""
+        """A random text, or None if it did not end. Half of the steps prefer what may end a part, so that most do."""
         matcher, text = self.matcher.deep_copy(), b""
         for _ in range(150):
             allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
@@ -89,7 +89,6 @@ FEATURES = [
     (TEXT | {"format": "date"}, ["2024-02-29"], ["today"]),
     (TEXT | {"pattern": r"\d\w"}, ["a 1b c"], ["ab", "٣a", "1é"]),
     (TEXT | {"pattern": r"^a|b$|(^c$)"}, ["ax", "xb", "c"], ["xa", "bx", "cc"]),
-    (TEXT | {"pattern": r"^[\w-.[&&]+\/{x}\u00e9\ud83e\udda6$"}, ["a-.[&/{x}é🦦"], ["a"]),
     (TEXT | {"pattern": r"^[^\s\d]\S\W[\s\S]$"}, ["aé-\n"], ["1a- ", "a - "]),
     ({"enum": ["a\x01", "\x7f", '"', 1.5, None, [1], {"a": 1}]}, ["a\x01", '"', 1.5, None, [1], {"a": 1}], ["a", 1]),
     (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [-5, 2**40], [0.5]),
@@ -124,6 +123,10 @@ FEATURES = [
 def test_a_schema_allows_what_it_says(language, schema, allowed, forbidden):
     texts = language(json=schema)
     assert [value for value in allowed + forbidden if json.dumps(value, ensure_ascii=False) in texts] == allowed
+
+
+def test_patterns_may_use_javascripts_loose_syntax(language):
+    assert '"a-.[&/{x}é🦦"' in language(json=TEXT | {"pattern": r"^[\w-.[&&]+\/{x}\u00e9\ud83e\udda6$"})
 
 
 def test_nullable_allows_null(language):

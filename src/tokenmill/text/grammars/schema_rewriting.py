@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.text.grammars.patterns import MAX_REPEATS, whole_regex
 from tokenmill.text.grammars.schema_document import Document, Part, Path
-from tokenmill.text.grammars.schema_overlap import Overlap, identity
+from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity
 
 MAX_SCHEMAS = 10_000
 MAX_NESTING = 32
@@ -23,6 +23,7 @@ _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", *_DEPENDENCIES)
 _STRUCTURE = {"properties", "patternProperties", "additionalProperties", "required", "items", "prefixItems"}
 _OPENING = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "const", "enum")
+_ENUMERATING = {"enum", "type", "$ref", "allOf"}
 _NOTHING: tuple[object, ...] = (True, {})  # as the value of `not`
 
 Schema = dict[str, Any]
@@ -186,15 +187,20 @@ class Rewriter:
         most = len(own.get(first, ())) if result.get("items") is False else own.get("maxItems", math.inf)
         if own.get("uniqueItems") and most > 1 and "array" in own.get("type", ["array"]):
             others = [{"type": kind} for kind in own.get("type", ()) if kind != "array"]
-            result["anyOf"] = [{"enum": self._unique_arrays(part, own)}, *others]
+            items = self._overlap.facts(self._overlap.facts([part]).items)
+            result["anyOf"] = [{"enum": self._unique_arrays(part, own, items)}, *others]
+            is_plain = all(rules.keys() <= _ENUMERATING for rules in items.keywords)
+            if is_plain and items.values and "items" in own and first not in own:
+                result.pop("items", None)  # the list says it all, and llguidance is slow to intersect the two
         return result
 
-    def _unique_arrays(self, part: Part, own: Schema) -> list[tuple[Any, ...]]:
+    def _unique_arrays(self, part: Part, own: Schema, items: Facts) -> list[tuple[Any, ...]]:
         """In any order while that keeps the list short, and otherwise in the enum's."""
-        items = self._overlap.facts(self._overlap.facts([part]).items)
         listed = next((keywords["enum"] for keywords in items.keywords if "enum" in keywords), None)
         listed = listed or ([True, False] if items.types == {"boolean"} else [])
-        values = list({identity(value): value for value in listed}.values())
+        distinct: dict[Any, Any] = {identity(value): value for value in listed}
+        fitting = {key for key in items.values or distinct if key[0] in items.types}
+        values = [value for key, value in distinct.items() if key in fitting]
         sizes = range(int(own.get("minItems", 0)), min(len(values), int(own.get("maxItems", MAX_ITEMS))) + 1)
         if values and len(values) <= MAX_UNIQUE_ARRAYS:
             for count, arrange in ((math.perm, permutations), (math.comb, combinations)):

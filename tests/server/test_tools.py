@@ -118,9 +118,7 @@ def test_a_template_that_knows_no_tools_is_given_them_in_words(scripted_server):
     assert prompt.startswith("<|im_start|>system\nBe brief.\n\n")
     assert json.dumps(TOOLS) in prompt
     assert 'assistant\n<tool_call>[{"name": "lamp", "arguments": {"on": true}}, {"name": "lamp"' in prompt
-    assert (
-        "user\n<tool_response>\nLit.\n</tool_response>\n<tool_response>\nBroken.\n</tool_response><|im_end|>" in prompt
-    )
+    assert "user\nThe function returned:\nLit.\nThe function returned:\nBroken.<|im_end|>" in prompt
 
 
 def test_so_is_one_whose_format_no_parser_reads(scripted_server):

@@ -8,14 +8,13 @@ from tokenmill.text.output.arguments import to_json
 from tokenmill.text.output.formats import ToolFormat
 from tokenmill.text.output.writing import write_calls
 
+# Small models copy whichever tag they saw last, so the form of a call comes at the end, and results have no tag.
 _INSTRUCTIONS = """You can call these functions:
 <tools>{tools}</tools>
 
+When no function is needed, or you already have its result, answer in plain words.
 To call a function, reply in exactly this form, with nothing else:
-{example}
-
-Its result then comes back in <tool_response> tags, and you use it to answer.
-When no function is needed, just answer."""
+{example}"""
 _EXAMPLE = ("function_name", {"argument_name": "value"})
 
 
@@ -34,7 +33,7 @@ def with_calls_as_text(messages: Sequence[Message], form: ToolFormat, *, keeps_r
     for message in messages:
         text, is_result = text_of(message.get("content", "")), message["role"] == "tool" and not keeps_results
         if is_result:
-            message, text = {"role": "user"}, f"<tool_response>\n{text}\n</tool_response>"
+            message, text = {"role": "user"}, f"The function returned:\n{text}"
         elif "tool_calls" in message:
             calls = [
                 (call["function"]["name"], _as_dict(call["function"]["arguments"])) for call in message["tool_calls"]

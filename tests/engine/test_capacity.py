@@ -58,6 +58,7 @@ def test_a_step_of_unchunked_prompts_fits_the_memory():
 def test_the_default_number_of_sequences_fits_the_recurrent_state():
     capacity = plan(state=20)
     assert (capacity.max_num_seqs, capacity.num_slots, capacity.idle_slots, capacity.num_blocks) == (12, 17, 5, 594)
+    assert plan(state=20, kv_cache_memory_bytes=800 * MIB).max_num_seqs == 2
     assert plan(state=20, max_num_seqs=40).max_num_seqs == 40
     assert plan(state=20, enable_prefix_caching=False).num_slots == 12
     assert plan(state=20, free=100_000).max_num_seqs == 256

@@ -44,7 +44,8 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
     room = footprint.free_bytes - footprint.weight_bytes
-    max_num_seqs = options.max_num_seqs or _default_num_seqs(footprint, room)
+    fixed_bytes = _fixed_bytes(options, footprint)
+    max_num_seqs = options.max_num_seqs or _default_num_seqs(footprint, room - fixed_bytes)
     step_tokens = step_outputs = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
     if not options.enable_chunked_prefill:
         step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
@@ -56,15 +57,16 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     if room * _GROWTH_SHARE < footprint.blocks_for(1, 1) * footprint.block_bytes:
         _refuse_for_memory(options, footprint, activations)
 
-    num_slots, idle_slots = _plan_slots(options, footprint, max_num_seqs, room)
+    fixed_blocks = _fixed_blocks(options, footprint, room) if fixed_bytes else 0
+    num_slots, idle_slots = _plan_slots(options, footprint, max_num_seqs, room - fixed_bytes)
     room -= num_slots * footprint.state_bytes
-    if not options.fixes_kv_cache:
+    if not fixed_blocks:
         num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
         idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
         num_blocks = min(num_blocks, max_num_seqs * footprint.blocks_for(context, step_tokens) + idle_blocks)
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
-        num_blocks = idle_blocks = spare_blocks = _fixed_blocks(options, footprint, room)
+        num_blocks = idle_blocks = spare_blocks = fixed_blocks
     context = _fit_context(context, num_blocks, step_tokens, options, footprint)
     limits = (context, step_tokens, step_outputs, max_num_seqs)
     return Capacity(num_blocks, idle_blocks, spare_blocks, *limits, num_slots, idle_slots)
@@ -88,7 +90,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
     if left < least * size:
         raise ModelLoadError(
             f"the recurrent state of {max_num_seqs} sequences needs {format_bytes((max_num_seqs + least) * size)}, and "
-            f"{format_bytes(max(left + max_num_seqs * size, 0))} is available beside the weights; "
+            f"{format_bytes(max(left + max_num_seqs * size, 0))} is available for it; "
             + ("lower --max-num-seqs" if max_num_seqs > 1 else "free some memory")
         )
     snapshots = least and max(min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2) // size, least)
@@ -106,10 +108,14 @@ def _refuse_for_memory(options: Options, footprint: Footprint, activations: int)
     )
 
 
+def _fixed_bytes(options: Options, footprint: Footprint) -> int:
+    tokens = options.kv_cache_tokens or 0
+    return options.kv_cache_memory_bytes or footprint.blocks_for(tokens, tokens) * footprint.block_bytes
+
+
 def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
-    flag, budget = "--kv-cache-memory", options.kv_cache_memory_bytes or 0
-    if tokens := options.kv_cache_tokens:
-        flag, budget = f"a KV cache of {tokens} tokens", footprint.blocks_for(tokens, tokens) * footprint.block_bytes
+    budget = _fixed_bytes(options, footprint)
+    flag = f"a KV cache of {options.kv_cache_tokens} tokens" if options.kv_cache_tokens else "--kv-cache-memory"
     if budget < (least := footprint.blocks_for(1, 1) * footprint.block_bytes):
         raise ModelLoadError(
             f"--kv-cache-memory is {budget} bytes, less than one block of {footprint.block_size} tokens; "

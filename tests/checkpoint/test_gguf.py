@@ -1,8 +1,4 @@
-import inspect
-import io
-import json
 import shutil
-import textwrap
 
 import gguf
 import numpy as np
@@ -11,12 +7,10 @@ import safetensors.torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.checkpoints import copy, edit_json, reference_model, save_random_llama, worst_error
-from tests.support.gguf_files import Type, finish, write_gguf
+from tests.support.checkpoints import VOCAB_SIZE, copy, edit_json, reference_model, save_random_llama, worst_error
+from tests.support.gguf_files import Type, finish, random_blocks, write_gguf
 from tokenmill import LLM, ModelLoadError, SamplingParams
-from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf.reader import read_gguf
-from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.shards import choose_gguf
 from tokenmill.text.tokenizer import Tokenizer
@@ -77,7 +71,16 @@ def test_a_quantized_file_is_the_model_that_its_values_spell(source, tmp_path, c
     result = chat(write_gguf(source, tmp_path / "m.gguf", kind))
     # Activations are rounded to 8 bits. Rows in the wrong order would be off by whole nats.
     assert worst_error(result, reference_model(folder)) < 0.35
-    assert ("widened to int8" in caplog.text) == (kind == "MXFP4")
+    assert "widened to int8" not in caplog.text
+
+
+def test_a_type_without_a_kernel_is_widened(source, tmp_path, caplog):
+    def add_head(writer):
+        blocks = random_blocks(np.random.default_rng(0), "IQ4_NL", VOCAB_SIZE, 96)
+        writer.add_tensor("output.weight", blocks, raw_dtype=Type.IQ4_NL)
+
+    chat(write_gguf(source, tmp_path / "m.gguf", "Q8_0", add_head))
+    assert "no kernel reads IQ4_NL, so those tensors are widened to int8" in caplog.text
 
 
 def test_a_weight_format_narrows_a_file_but_never_widens_it(source, tmp_path, caplog):
@@ -109,7 +112,7 @@ def test_rope_scaling_arrives_as_keys_or_as_a_tensor(source, tmp_path):
     ("edit", "message"),
     [
         (lambda w: w.add_string("general.architecture", "mamba"), "general.architecture.*'mamba'"),
-        (lambda w: w.add_expert_count(8), "llama.expert_count is not supported"),
+        (lambda w: w.add_max_alibi_bias(8.0), "llama.attention.max_alibi_bias is not supported"),
         (lambda w: w.add_rope_dimension_count(8), "llama.rope.dimension_count is not supported"),
         (lambda w: w.add_tokenizer_pre("novel"), "tokenizer.ggml.pre.*'novel'"),
         (lambda w: w.add_token_types([1]), "tokenizer.ggml.token_type"),
@@ -175,29 +178,6 @@ def rebuilt(plain):
 @given(st.lists(st.text(max_size=8) | st.sampled_from(["<|im_end|>", "  ", "\n", "'s", "1234", " the"])).map("".join))
 def test_the_rebuilt_tokenizer_equals_the_original(rebuilt, tokenizer, text):
     assert rebuilt.encode(text) == tokenizer.encode(text)
-
-
-def test_a_sentencepiece_vocabulary_encodes_as_sentencepiece_does():
-    import sentencepiece
-    import tokenizers
-
-    lines, model = inspect.getsource(textwrap).splitlines(), io.BytesIO()
-    options = {"byte_fallback": True, "remove_extra_whitespaces": False, "normalization_rule_name": "identity"}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines), model_writer=model, model_type="bpe", vocab_size=700, minloglevel=2, **options
-    )
-    theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    metadata = {
-        "model": "llama",
-        "tokens": [theirs.id_to_piece(i) for i in range(700)],
-        "scores": [theirs.get_score(i) for i in range(700)],
-        "token_type": [2, 3, 3] + [6] * 256 + [1] * 441,
-        "bos_token_id": 1,
-    }
-    vocabulary = Vocabulary(Config("test", {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}))
-    ours = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json())
-    for line in [*inspect.getsource(json).splitlines(), "🦦 café\n\tend"]:
-        assert ours.encode(line).ids == [1, *theirs.encode(line)]
 
 
 def test_a_quantization_names_one_model():

@@ -1,4 +1,4 @@
-"""Writes GGUF files with the gguf package, from a checkpoint folder."""
+"""Writes GGUF files with the gguf package, from a checkpoint folder or from another file."""
 
 import json
 
@@ -59,6 +59,21 @@ def write_gguf(folder, path, kind="F32", edit=lambda writer: None, **writer_opti
         own = Type[kind] if values.ndim == 2 else Type.F32
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), gguf.quantize(values, own), raw_dtype=own)
     edit(writer)
+    finish(writer)
+    return path
+
+
+def rewrite(source, path, edit=lambda keys, tensors: None):
+    """A copy in F32, whose metadata and tensors may be edited as two dicts."""
+    reader = gguf.GGUFReader(source)
+    keys = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    tensors = {tensor.name: np.array(gguf.dequantize(tensor.data, tensor.tensor_type)) for tensor in reader.tensors}
+    edit(keys, tensors)
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
+    for key, value in keys.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
     finish(writer)
     return path
 

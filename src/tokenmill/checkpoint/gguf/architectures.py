@@ -1,34 +1,13 @@
-"""From GGUF's keys and tensor names to those of the Hugging Face format."""
+"""A row for each architecture: the family that runs it, and how its keys and tensors are named."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.tensors import StoredTensor, Tensors, unpair
+from tokenmill.checkpoint.gguf import special_cases
+from tokenmill.checkpoint.gguf.draft import Draft
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM"}
-_CONFIG_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
-}
-_SCALING_KEYS = {
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scale_linear": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-}
-_HEAD_DIM_KEYS = ("attention.value_length", "rope.dimension_count")
-_INFORMATIVE_KEYS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
-_TENSOR_NAMES = {
+_LLAMA_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -43,52 +22,174 @@ _TENSOR_NAMES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_QUERY_KEY_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_FUSED_MLP = {"ffn_up": "mlp.gate_up_proj"}
+_EXPERTS = {"ffn_gate_inp": "mlp.gate", "ffn_exps": "mlp.experts"}
+_AFTER_ATTENTION = {"post_attention_norm": "post_attention_layernorm"}
+_OUTPUT_NORMS = _AFTER_ATTENTION | {"post_ffw_norm": "post_feedforward_layernorm"}
+_GEMMA_NAMES = _LLAMA_NAMES | _OUTPUT_NORMS | _QUERY_KEY_NORMS | {"ffn_norm": "pre_feedforward_layernorm"}
+_GEMMA4_NAMES = _GEMMA_NAMES | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_exps": "experts",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+}
+_HYBRID_NAMES = {
+    **_LLAMA_NAMES | _QUERY_KEY_NORMS | _AFTER_ATTENTION | _EXPERTS,
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+_DEEPSEEK_NAMES = {
+    **_LLAMA_NAMES | _EXPERTS,
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
+    **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+}
+_GLM4_NAMES = {
+    **_LLAMA_NAMES | _FUSED_MLP,
+    "post_attention_norm": "post_self_attn_layernorm",
+    "post_ffw_norm": "post_mlp_layernorm",
+}
+_GPT_OSS_NAMES = {
+    **_LLAMA_NAMES | _AFTER_ATTENTION | _EXPERTS,
+    "ffn_gate_inp": "mlp.router",
+    "attn_sinks.weight": "self_attn.sinks",
+}
+_GPT2_NAMES = {
+    "token_embd": "wte",
+    "position_embd": "wpe",
+    "output_norm": "ln_f",
+    "output": "lm_head",
+    "blk": "h",
+    "attn_norm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+}
+
+_FINAL_CAP = {"final_logit_softcapping": "final_logit_softcapping"}
+_GRANITE_KEYS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+_HYBRID_KEYS = {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
+_DEEPSEEK_KEYS = {
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+}
+_GPT2_KEYS = {
+    "n_layer": "block_count",
+    "n_positions": "context_length",
+    "n_embd": "embedding_length",
+    "n_inner": "feed_forward_length",
+    "n_head": "attention.head_count",
+    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+}
+# In text, the axes of a multimodal RoPE all count the same positions, and no layer is given image features.
+_FOR_IMAGES = ("rope.dimension_sections", "n_deepstack_layers", "deepstack_mapping")
+# Granite 4's dense models are written by the converter for its hybrids, with sizes for layers that they lack.
+_FOR_GRANITE_HYBRIDS = ("ssm.", "expert_shared_feed_forward_length")
 
 
-def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, Tensors]:
-    architecture = metadata.choice("general.architecture", tuple(_ARCHITECTURES))
-    prefix = f"{architecture}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    head_dim = metadata.size(prefix + "embedding_length") // metadata.size(prefix + "attention.head_count")
-    head_dim = metadata.size(prefix + "attention.key_length", head_dim)
-    if head_dim % 2:
-        metadata.fail(f"heads of {head_dim} dimensions cannot be rotated in pairs")
-    for key, value in own.items():
-        known = key in _CONFIG_KEYS or key in _SCALING_KEYS or key in _INFORMATIVE_KEYS
-        if value and not known and not (key in _HEAD_DIM_KEYS and value == head_dim):
-            metadata.fail(f"{prefix}{key} is not supported for this architecture")
-
-    renamed = {}
-    for name, tensor in stored.items():
-        parts = name.split(".")
-        if "attn_q" in parts or "attn_k" in parts:
-            tensor = unpair(tensor, head_dim)
-        renamed[".".join(_TENSOR_NAMES.get(part, part) for part in parts)] = tensor
-    tensors = Tensors(metadata.source, renamed)
-
-    config = {ours: own.get(theirs) for theirs, ours in _CONFIG_KEYS.items()} | {
-        "architectures": [_ARCHITECTURES[architecture]],
-        "vocab_size": stored["token_embd.weight"].shape[0] if "token_embd.weight" in stored else 1,
-        "tie_word_embeddings": "output.weight" not in stored,
-        "attention_bias": "blk.0.attn_q.bias" in stored,
-        "mlp_bias": "blk.0.ffn_up.bias" in stored,
-        "rope_scaling": _rope_scaling(metadata, own, tensors, head_dim),
-    }
-    return Config(metadata.source, config), tensors
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    # By a tensor's whole name within its block, or else by the stem before .weight or .bias. "blk" names the list of
+    # layers, and "ffn_exps" the list of a layer's experts.
+    names: Mapping[str, str] = field(default_factory=lambda: _LLAMA_NAMES)
+    special_case: Callable[[Draft], None] | None = None
+    keys: Mapping[str, str] = field(default_factory=dict)  # positive numbers, as the config's key: GGUF's
+    config: Mapping[str, Any] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # how keys start that change nothing
+    pairs_rotary_rows: bool = False  # the converter has put the two halves of each rotary pair side by side
+    adds_one_to_norms: bool = False  # as the family will again
 
 
-def _rope_scaling(metadata: Config, own: Mapping[str, Any], tensors: Tensors, head_dim: int) -> dict[str, Any]:
-    scaling = {ours: own[theirs] for theirs, ours in _SCALING_KEYS.items() if own.get(theirs)}
-    if scaling.get("rope_type") == "none" or "factor" not in scaling:
-        scaling = {}
-    else:
-        scaling.setdefault("rope_type", "linear")
-    if "rope_factors_long.weight" in tensors:
-        metadata.fail("rope_factors_long is not supported for this architecture")
-    if "rope_freqs.weight" not in tensors:
-        return scaling
-    if scaling:
-        metadata.fail("rope_freqs together with rope.scaling is not supported")
-    # Llama 3's scaling arrives worked out, as a divisor for each frequency.
-    factors = tensors.take("rope_freqs.weight", head_dim // 2).to_float32().tolist()
-    return {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1}
+_LLAMA = Architecture("LlamaForCausalLM", pairs_rotary_rows=True)
+_QWEN2 = Architecture("Qwen2ForCausalLM", ignored=_FOR_IMAGES)
+_QWEN3 = replace(_QWEN2, family="Qwen3ForCausalLM", names=_LLAMA_NAMES | _QUERY_KEY_NORMS)
+_QWEN3_MOE = Architecture(
+    "Qwen3MoeForCausalLM", {**_QWEN3.names, **_EXPERTS}, config={"norm_topk_prob": True}, ignored=_FOR_IMAGES
+)
+_QWEN3_5 = Architecture(
+    "Qwen3_5ForCausalLM",
+    _HYBRID_NAMES,
+    special_cases.qwen3_5,
+    _HYBRID_KEYS,
+    ignored=_FOR_IMAGES,
+    adds_one_to_norms=True,
+)
+
+ARCHITECTURES = {
+    "chatglm": Architecture("GlmForCausalLM", _LLAMA_NAMES | _FUSED_MLP),
+    "deepseek2": Architecture("DeepseekV2ForCausalLM", _DEEPSEEK_NAMES, special_cases.deepseek2, _DEEPSEEK_KEYS),
+    "gemma2": Architecture(
+        "Gemma2ForCausalLM",
+        _GEMMA_NAMES,
+        special_cases.gemma2,
+        _FINAL_CAP | {"attn_logit_softcapping": "attn_logit_softcapping"},
+        adds_one_to_norms=True,
+    ),
+    "gemma3": Architecture("Gemma3ForCausalLM", _GEMMA_NAMES, special_cases.gemma3, _FINAL_CAP, adds_one_to_norms=True),
+    "gemma4": Architecture("Gemma4ForCausalLM", _GEMMA4_NAMES, special_cases.gemma4, _FINAL_CAP),
+    "glm4": Architecture("Glm4ForCausalLM", _GLM4_NAMES, special_cases.glm4),
+    "gpt-oss": Architecture("GptOssForCausalLM", _GPT_OSS_NAMES, special_cases.gpt_oss),
+    "gpt2": Architecture("GPT2LMHeadModel", _GPT2_NAMES, keys=_GPT2_KEYS, config={"matrices_outputs_first": True}),
+    "granite": replace(
+        _LLAMA,
+        family="GraniteForCausalLM",
+        special_case=special_cases.granite,
+        keys=_GRANITE_KEYS,
+        ignored=_FOR_IMAGES + _FOR_GRANITE_HYBRIDS,
+    ),
+    "llama": replace(_LLAMA, names=_LLAMA_NAMES | _EXPERTS, special_case=special_cases.llama),
+    "mistral3": replace(_LLAMA, special_case=special_cases.mistral3),
+    "olmo2": Architecture("Olmo2ForCausalLM", _LLAMA_NAMES | _QUERY_KEY_NORMS | _OUTPUT_NORMS, special_cases.olmo2),
+    "phi3": Architecture(
+        "Phi3ForCausalLM", _LLAMA_NAMES | _FUSED_MLP, keys={"sliding_window": "attention.sliding_window"}
+    ),
+    "qwen2": _QWEN2,
+    "qwen2vl": _QWEN2,
+    "qwen3": _QWEN3,
+    "qwen35": _QWEN3_5,
+    "qwen35moe": replace(_QWEN3_5, family="Qwen3_5MoeForCausalLM"),
+    "qwen3moe": _QWEN3_MOE,
+    "qwen3next": replace(_QWEN3_5, family="Qwen3NextForCausalLM", special_case=special_cases.qwen3_next),
+    "qwen3vl": _QWEN3,
+    "qwen3vlmoe": _QWEN3_MOE,
+    "smollm3": replace(_LLAMA, family="SmolLM3ForCausalLM", special_case=special_cases.smollm3),
+}

@@ -5,8 +5,8 @@ from pathlib import Path
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf import vocabulary
-from tokenmill.checkpoint.gguf.architectures import translate
 from tokenmill.checkpoint.gguf.reader import read_gguf
+from tokenmill.checkpoint.gguf.translation import translate
 from tokenmill.checkpoint.shards import parts_of
 from tokenmill.checkpoint.tensors import index_by_name
 from tokenmill.errors import ModelLoadError
@@ -29,6 +29,7 @@ def read_model(name: str, path: Path) -> Checkpoint:
         )
     config, tensors = translate(metadata, index_by_name(tensor for part in parts for tensor in part.tensors))
     generation = {field: metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING_KEYS.items()}
+    generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     words = vocabulary.Vocabulary(metadata)
     return Checkpoint(
         name=name,

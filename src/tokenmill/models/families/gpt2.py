@@ -27,6 +27,8 @@ class Gpt2(Family):
             config.fail(f"n_embd ({width}) must be a multiple of n_head ({heads})")
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:
+            if config.flag("matrices_outputs_first", False):  # as GGUF has them
+                return scope.linear(name, outputs, inputs)
             weight = scope.tensor(f"{name}.weight", inputs, outputs).transposed()
             return Linear(weight, scope.tensor(f"{name}.bias", outputs))
 

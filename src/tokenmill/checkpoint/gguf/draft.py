@@ -1,0 +1,97 @@
+"""A model on its way from GGUF's keys and tensors to Hugging Face's."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.tensors import StoredTensor
+
+_MAX_LAYERS = 4096
+
+
+class Draft:
+    """The config grows as keys are read. Tensors keep GGUF's names until the end."""
+
+    def __init__(self, metadata: Config, architecture: str, tensors: Mapping[str, StoredTensor]) -> None:
+        prefix = f"{architecture}."
+        own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
+        self.keys = Config(f"{metadata.source}: {architecture}", own)
+        self.config: dict[str, Any] = {}
+        self._metadata, self._prefix = metadata, prefix
+
+        self._blocks = self.keys.size("block_count", most=_MAX_LAYERS)
+        # The last blocks may be heads that predict further tokens.
+        self.depth = self._blocks - self.keys.size("nextn_predict_layers", 0, least=0, most=self._blocks - 1)
+        self.width = self.keys.size("embedding_length")
+        self.heads = self.uniform("attention.head_count")
+        self.head_dim = self.keys.size("attention.key_length", self.width // self.heads)
+        kv_heads = self.by_layer("attention.head_count_kv", self.heads)
+        self.head_shapes = [(count, self.head_dim) for count in kv_heads]  # of each layer's keys
+        further = tuple(f"blk.{index}." for index in range(self.depth, self._blocks))
+        self.tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(further)}
+
+    def copy(self, **keys: str) -> None:
+        """Set each config key from a GGUF key. Converters write a zero for a setting that is off."""
+        self.config |= {ours: self.keys.positive(theirs) for ours, theirs in keys.items() if self.keys.get(theirs)}
+
+    def by_layer(self, key: str, default: int | None = None, least: int = 1) -> list[int]:
+        """A size that is given once, or for each block."""
+        values = self.keys.get(key)
+        if not isinstance(values, list):
+            return [self.keys.size(key, default, least=least)] * self.depth
+        if len(values) != self._blocks:
+            self.keys.fail(f"{key} has {len(values)} values for {self._blocks} blocks; convert the model again")
+        return [Config(self.keys.source, {key: value}).size(key, least=least) for value in values[: self.depth]]
+
+    def uniform(self, key: str, default: int | None = None, least: int = 1) -> int:
+        sizes = self.by_layer(key, default, least)
+        if len(set(sizes)) > 1:
+            self.refuse(f"{key} that differs between layers")
+        return sizes[0]
+
+    def flags(self, key: str) -> list[bool]:
+        """One for each layer."""
+        return [bool(flag) for flag in self.keys.choices(key, (False, True), self._blocks)[: self.depth]]
+
+    def require(self, key: str, value: object) -> None:
+        """A key that may only repeat what is known already."""
+        if self.keys.get(key, value) != value:
+            self.refuse(key)
+
+    def refuse(self, key: str) -> NoReturn:
+        self._metadata.fail(f"{self._prefix}{key} is not supported for this architecture")
+
+    def misshapen(self, name: str) -> NoReturn:
+        shape = list(self.tensors[name].shape)
+        self._metadata.fail(f"{name} has the shape {shape}, which does not fit the metadata; convert the model again")
+
+    def has(self, layer: int, name: str) -> bool:
+        return f"blk.{layer}.{name}" in self.tensors
+
+    def named(self, stem: str) -> list[str]:
+        """The weights and biases of that name, in every layer."""
+        names = (f"blk.{layer}.{stem}.{kind}" for layer in range(self.depth) for kind in ("weight", "bias"))
+        return [name for name in names if name in self.tensors]
+
+    def unfuse(self, name: str, **rows: int | None) -> None:
+        """Cut a tensor, if it is there, into runs of rows with stems of their own. None takes what is left."""
+        if name not in self.tensors:
+            return
+        tensor = self.tensors[name]
+        left = tensor.shape[0] - sum(count or 0 for count in rows.values())
+        sizes = [left if count is None else count for count in rows.values()]
+        if len(tensor.shape) > 2 or min(sizes) < 1 or sum(sizes) != tensor.shape[0]:
+            self.misshapen(name)
+        layer, _, kind = name.rsplit(".", 2)
+        del self.tensors[name]
+        self.tensors |= {f"{layer}.{stem}.{kind}": part for stem, part in zip(rows, tensor.split(*sizes), strict=True)}
+
+    def reorder_heads(self, name: str, order: NDArray[np.intp]) -> None:
+        """Put the rows of each of a tensor's heads in this order."""
+        tensor = self.tensors[name]
+        if len(tensor.shape) > 2 or tensor.shape[0] % len(order):
+            self.misshapen(name)
+        self.tensors[name] = tensor.select((np.arange(0, tensor.shape[0], len(order))[:, None] + order).reshape(-1))

@@ -1,0 +1,79 @@
+"""Runs llama.cpp's own converter and quantizer. Where they are absent, test_gguf_recorded.py stands in."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.support import converter
+from tests.support.checkpoints import median_difference, reference_model, worst_error
+from tests.support.converter import CASES, resized, save_case
+from tests.support.gguf_files import rewrite
+from tokenmill import LLM, SamplingParams
+from tokenmill.checkpoint.gguf.reader import read_gguf
+from tokenmill.checkpoint.opening import open_checkpoint
+
+pytestmark = converter.needs_llama_cpp
+
+PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=170)}
+PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+# Rows that are whole blocks: of 256 in most matrices, and of 32 in the rest.
+BLOCKS = {"hidden_size": 256, "n_embd": 256, "num_attention_heads": 4, "n_head": 4, "num_key_value_heads": 2}
+BLOCKS |= {"head_dim": 64, "global_head_dim": 128, "query_pre_attn_scalar": 64, "hidden_size_per_layer_input": 32}
+BLOCKS |= {"intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 32}
+BLOCKS |= {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 64, "linear_value_head_dim": 32}
+_QUANTIZED = ["llama_fused", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5", "gemma3", "gemma4", "gemma4_moe"]
+QUANTIZED = {name: resized(CASES[name], **BLOCKS) for name in [*_QUANTIZED, "phi3", "glm4", "gpt2", "gpt_oss"]}
+QUANTIZED["deepseek_v3"] = resized(CASES["deepseek_v3"], **BLOCKS | {"num_key_value_heads": 4})
+
+
+def score(model):
+    with LLM(model, kv_cache_dtype="f32", max_num_batched_tokens=37) as llm:
+        return llm.generate(PROMPT, PARAMS)[0]
+
+
+def notices(caplog):
+    return [record.message for record in caplog.records if record.name.startswith("tokenmill")]
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    cases = CASES | {f"wide_{name}": case for name, case in QUANTIZED.items()}
+    jobs = [(save_case(root / name, case), root / f"{name}.gguf", "bf16", *case.flags) for name, case in cases.items()]
+    twin = converter.save_mxfp4_twin(save_case(root / "mxfp4_values", QUANTIZED["gpt_oss"]), root / "mxfp4")
+    assert not converter.convert([*jobs, (twin, root / "mxfp4.gguf", "bf16")])
+    return root
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_converted_checkpoint_matches_transformers(converted, caplog, name):
+    assert worst_error(score(converted / f"{name}.gguf"), reference_model(converted / name, CASES[name].kind)) < 2e-3
+    assert not notices(caplog)
+
+
+def test_gpt_oss_in_mxfp4(converted, tmp_path, caplog):
+    widened = rewrite(converted / "mxfp4.gguf", tmp_path / "widened.gguf")
+    assert worst_error(score(widened), reference_model(converted / "mxfp4_values")) < 2e-3
+    # Its kernel rounds activations, and does so alike for both kinds of file.
+    assert score(converted / "mxfp4.gguf").prompt_logprobs == score(converted / "mxfp4").prompt_logprobs
+    assert not notices(caplog)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantized_matrices_keep_their_values_and_their_types(converted, tmp_path, caplog, name, kind):
+    path = converter.quantize(converted / f"wide_{name}.gguf", tmp_path / "m.gguf", kind)
+    widened = rewrite(path, tmp_path / "widened.gguf")
+    stored_types = {tensor.name: tensor.dtype for tensor in read_gguf(path).tensors}
+    assert kind.removesuffix("_M").lower() in stored_types.values()
+    expected = open_checkpoint(widened).tensors._tensors
+    for own_name, tensor in open_checkpoint(path).tensors._tensors.items():
+        np.testing.assert_array_equal(tensor.to_float32(), expected[own_name].to_float32())
+        if tensor.num_rows > 1 and len(tensor.shape) > 1:
+            assert tensor.dtype == stored_types[tensor.name.partition("[")[0]]
+    # The kernels round activations too. That must cost well under what rounding the weights has.
+    exact = score(widened)
+    cost = median_difference(exact, score(converted / f"wide_{name}.gguf"))
+    assert median_difference(exact, score(path)) < cost / 2
+    assert not notices(caplog)

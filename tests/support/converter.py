@@ -1,0 +1,202 @@
+"""Random checkpoints of each family, and the GGUF files that llama.cpp's converter makes of them."""
+
+import io
+import json
+import string
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import safetensors.torch
+
+from benchmarks.peers import PEERS
+from tests.support import checkpoints
+from tests.support.families import FAMILIES
+
+LLAMA_CPP = PEERS / "source/vendor/llama.cpp"
+needs_llama_cpp = pytest.mark.skipif(
+    not (PEERS / "build/ready").exists(), reason=f"llama.cpp is not in {PEERS}; benchmarks/setup.sh puts it there"
+)
+
+
+class Case(NamedTuple):
+    model_type: str
+    config: dict
+    flags: tuple[str, ...] = ()
+    kind: str = "AutoModelForCausalLM"
+    edit: Callable[[Path], None] = lambda folder: None
+
+
+def _case(family, *flags, without=(), **changes):
+    model_type, config = FAMILIES[family]
+    return Case(model_type, {key: value for key, value in (config | changes).items() if key not in without}, flags)
+
+
+def _wrapped(wrapper, text, vision):
+    own_type = {"model_type": text.model_type} if wrapper == "mistral3" else {}
+    config = {"text_config": text.config | own_type, "vision_config": vision}
+    config["tie_word_embeddings"] = text.config["tie_word_embeddings"]
+    return Case(wrapper, config, text.flags, "AutoModelForImageTextToText")
+
+
+def _add_mtp_layer(folder):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    layer = {name.split("layers.3.")[1]: value for name, value in tensors.items() if "layers.3." in name}
+    tensors |= {f"mtp.layers.0.{name}": value.clone() for name, value in layer.items()}
+    tensors["mtp.norm.weight"] = layer["input_layernorm.weight"].clone()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _store_experts_inputs_first(folder):
+    """As Qwen3-VL's are published."""
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors |= {name: value.mT.contiguous() for name, value in tensors.items() if ".experts." in name}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _use_published_layer_types(folder):
+    checkpoints.edit_json(folder / "config.json", layer_types=_GRANITE4["layer_types"])
+
+
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+_MROPE = {"head_dim": 12, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}
+_NO_MTP = "--no-mtp"
+_MINISTRAL3 = _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.0}
+_GRANITE4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 100, "mamba_n_heads": 6}
+_GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+
+# What GGUF cannot record is changed to what published models have: windows, activations, score scales and so on.
+CASES = {
+    "llama": _case("llama", hidden_act="silu", rope_parameters=_LLAMA3),
+    "mistral": _case("mistral", sliding_window=None),
+    "mixtral": _case("mixtral"),
+    "qwen2": _case("qwen2", use_sliding_window=False, rope_parameters=_YARN),
+    "qwen3": _case("qwen3"),
+    "qwen3_moe": _case("qwen3_moe", mlp_only_layers=[]),
+    "qwen3_next": _case("qwen3_next", _NO_MTP, norm_topk_prob=True, decoder_sparse_step=1),
+    "qwen3_5": _case("qwen3_5")._replace(edit=_add_mtp_layer),
+    "qwen3_5_moe": _case("qwen3_5_moe", _NO_MTP),
+    "smollm3": _case("smollm3", use_sliding_window=False),
+    "gemma2": _case("gemma2", query_pre_attn_scalar=20),
+    "gemma3": _case("gemma3", query_pre_attn_scalar=20, num_hidden_layers=7, without=["layer_types"]),
+    "gemma4": _case("gemma4"),
+    "gemma4_moe": _case("gemma4_moe"),
+    "phi3": _case("phi3"),
+    "phi4_mini": _case("phi4_mini"),
+    "granite": _case("granite", without=["head_dim"]),
+    "olmo2": _case("olmo2"),
+    "olmo3": _case("olmo3"),
+    "glm": _case("glm", head_dim=12, rms_norm_eps=1e-5, seq_length=512),
+    "glm4": _case("glm4"),
+    "gpt2": _case("gpt2", scale_attn_by_inverse_layer_idx=False, n_ctx=512),
+    "gpt_oss": _case("gpt_oss", swiglu_limit=7.0, rope_parameters=_YARN | {"truncate": False}),
+    "deepseek_v2_lite": _case("deepseek_v2_lite"),
+    "deepseek_v2": _case("deepseek_v2"),
+    "deepseek_v3": _case("deepseek_v3"),
+}
+CASES |= {
+    "llama_fused": _case("llama", "--fuse-qkv", hidden_act="silu", attention_bias=True, mlp_bias=True),
+    "qwen3_5_moe_fused": _case("qwen3_5_moe", _NO_MTP, "--fuse-qkv", "--fuse-gate-up-exps"),
+    "gemma2_27b": _case("gemma2", query_pre_attn_scalar=12, num_hidden_layers=46),
+    "gemma3_27b": _case("gemma3", query_pre_attn_scalar=12, num_hidden_layers=62, without=["layer_types"]),
+    "ministral3": CASES["mistral"]._replace(
+        model_type="ministral3", config=CASES["mistral"].config | {"rope_parameters": _MINISTRAL3}
+    ),
+    "granite4": Case("granitemoehybrid", CASES["granite"].config | _GRANITE4, edit=_use_published_layer_types),
+    "glm4_mrope": _case("glm4", rope_parameters=_MROPE["rope_parameters"] | {"partial_rotary_factor": 0.6}),
+    "gemma3_vision": _wrapped("gemma3", CASES["gemma3"], _VISION),
+    "gemma4_vision": _wrapped("gemma4", CASES["gemma4"], None),
+    "mistral3": _wrapped("mistral3", CASES["mistral"], _VISION),
+    "qwen2_5_vl": _wrapped("qwen2_5_vl", _case("qwen2", use_sliding_window=False, **_MROPE), _QWEN_VISION),
+    "qwen3_vl": _wrapped("qwen3_vl", _case("qwen3", **_MROPE), _QWEN_VISION),
+    "qwen3_5_vision": _wrapped("qwen3_5", _case("qwen3_5", _NO_MTP), _QWEN_VISION),
+    "qwen3_vl_moe": _wrapped("qwen3_vl_moe", _case("qwen3_moe", mlp_only_layers=[], **_MROPE), _QWEN_VISION)._replace(
+        edit=_store_experts_inputs_first
+    ),
+}
+
+
+def resized(case, **sizes):
+    """With those of the sizes that its config has."""
+    return case._replace(config=case.config | {key: size for key, size in sizes.items() if case.config.get(key)})
+
+
+def save_case(folder, case):
+    checkpoints.save_random(folder, case.model_type, case.config, kind=case.kind)
+    _write_vocabulary(folder, case.model_type, case.config.get("text_config", case.config)["vocab_size"])
+    if case.model_type.startswith("gemma4"):  # spelled as published, which any version of transformers reads
+        config = json.loads((folder / "config.json").read_text())
+        text, given = config.get("text_config", config), case.config.get("text_config", case.config)
+        del text["per_layer_config"]
+        text |= {key: value for key, value in given.items() if "global" in key}
+        (folder / "config.json").write_text(json.dumps(config))
+    case.edit(folder)
+    return folder
+
+
+def save_mxfp4_twin(folder, twin):
+    """Gives gpt-oss experts that MXFP4 holds exactly, and stores them so in the twin, as OpenAI does."""
+    import torch
+
+    torch.manual_seed(0)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    floats = safetensors.torch.load_file(folder / "model.safetensors")
+    packed = dict(floats)
+    for name in [name for name in floats if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = packed.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        exponents = torch.randint(-5, -3, codes.shape[:-1])
+        packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        packed[f"{name}_scales"] = (exponents + 127).to(torch.uint8)
+        values = torch.cat([magnitudes, -magnitudes])[codes.long()] * 2.0 ** exponents[..., None]
+        floats[name] = values.flatten(2).mT.contiguous().bfloat16()
+    checkpoints.copy(folder, twin)
+    checkpoints.edit_json(twin / "config.json", quantization_config={"quant_method": "mxfp4"})
+    for place, tensors in ((folder, floats), (twin, packed)):
+        safetensors.torch.save_file(tensors, place / "model.safetensors", {"format": "pt"})
+    return twin
+
+
+def convert(jobs):
+    """Each job is a folder, the file to make of it, its type, and more flags. Returns what went wrong."""
+    arguments = [[str(folder), "--outfile", str(path), "--outtype", *rest] for folder, path, *rest in jobs]
+    command = [PEERS / "venv/bin/python", "-P", Path(__file__).with_name("run_converter.py"), LLAMA_CPP]
+    done = subprocess.run(command, input=json.dumps(arguments), capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def quantize(source, path, kind):
+    command = [PEERS / "build/bin/llama-quantize", source, path, kind, "1"]
+    done = subprocess.run(command, capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return path
+
+
+def _write_vocabulary(folder, model_type, size):
+    """A few letters, in the kind of file that the converter wants for the family."""
+    import sentencepiece
+    import tokenizers
+
+    special = ["<unk>", "<s>", "<|endoftext|>", "<|user|>"]
+    tokens = [*special, *string.ascii_lowercase, "ab", *map(str, range(size))][:size]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    is_gemma4 = model_type.startswith("gemma4")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", "b")], byte_fallback=is_gemma4))
+    tokenizer.add_special_tokens(special)
+    tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.Fuse()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"unk_token": special[0], "bos_token": special[1], "eos_token": special[2], "pad_token": special[0]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    if model_type.startswith(("gemma2", "gemma3", "phi3", "mistral", "ministral", "mixtral")):
+        model = io.BytesIO()
+        options = {"model_type": "bpe", "vocab_size": 36, "minloglevel": 2}
+        lines = iter([string.ascii_lowercase])
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **options)
+        (folder / "tokenizer.model").write_bytes(model.getvalue())

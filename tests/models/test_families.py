@@ -67,6 +67,8 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, monkeypatch, caplog,
     ("family", "removed", "added"),
     [
         ("qwen2", ["layer_types"], {}),
+        ("qwen3_moe", [], {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}),
+        ("qwen3_5_moe", [], {"output_gate_type": "swish"}),
         ("smollm3", ["layer_types", "no_rope_layers"], {}),
         ("gemma2", ["layer_types", "tie_word_embeddings", "hidden_activation"], {}),
         (
@@ -87,6 +89,19 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, monkeypatch, caplog,
 def test_the_spellings_of_published_configs(tmp_path, family, removed, added):
     expected = score(save_family(tmp_path, family)).prompt_logprobs
     edit_json(tmp_path / "config.json", remove=removed, **added)
+    assert score(tmp_path).prompt_logprobs == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "defaults"),
+    [
+        ("qwen3_5", {"num_key_value_heads": 4}),
+        ("qwen3_next", {"num_experts_per_tok": 10}),
+    ],
+)
+def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, family, defaults):
+    expected = score(save_family(tmp_path, family, num_attention_heads=8, num_experts=12, **defaults)).prompt_logprobs
+    edit_json(tmp_path / "config.json", remove=defaults)
     assert score(tmp_path).prompt_logprobs == expected
 
 
@@ -111,6 +126,7 @@ def test_experts_that_are_stored_stacked(tmp_path):
             {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
         ),
         ("gemma4", "gemma4", None),
+        ("gemma4_unified", "gemma4_unified", None),
         ("qwen3_5", "qwen3_5", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),
         ("qwen3_5_moe", "qwen3_5_moe", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),
         (
@@ -164,6 +180,7 @@ def test_real_weights(caplog, model, kind):
         ("deepseek_v3", {"n_group": 5}, "n_group"),
         ("deepseek_v3", {"index_topk": 2048}, "index_topk is not supported"),
         ("qwen3_5", {"linear_num_key_heads": 4}, "linear_num_value_heads"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type is not supported"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, family, changes, message):

@@ -45,6 +45,7 @@ FAMILIES = {
         | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 42},
     ),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     "phi3": ("phi3", _NO_HEAD_DIM | _WINDOW | {"original_max_position_embeddings": 512}),
     "phi4_mini": (
         "phi3",

@@ -32,6 +32,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "Gemma2ForCausalLM": ("gemma2", gemma.Gemma2),
     "Gemma3ForCausalLM": ("gemma3_text", gemma.Gemma3),
     "Gemma4ForCausalLM": ("gemma4_text", gemma4.Gemma4),
+    "Gemma4UnifiedForCausalLM": ("gemma4_unified_text", gemma4.Gemma4Unified),
     "GlmForCausalLM": ("glm", dense.Glm),
     "Glm4ForCausalLM": ("glm4", dense.Glm4),
     "GPT2LMHeadModel": ("gpt2", gpt2.Gpt2),
@@ -48,7 +49,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "Qwen2ForCausalLM": ("qwen2", qwen.Qwen2),
     "Qwen3ForCausalLM": ("qwen3", qwen.Qwen3),
     "Qwen3MoeForCausalLM": ("qwen3_moe", qwen.Qwen3Moe),
-    "Qwen3NextForCausalLM": ("qwen3_next", qwen_hybrid.Qwen35Moe),
+    "Qwen3NextForCausalLM": ("qwen3_next", qwen_hybrid.Qwen3Next),
     "Qwen3_5ForCausalLM": ("qwen3_5_text", qwen_hybrid.Qwen35),
     "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", qwen_hybrid.Qwen35Moe),
     "SmolLM3ForCausalLM": ("smollm3", dense.SmolLm3),
@@ -57,6 +58,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
 _WRAPPERS = {
     "Gemma3ForConditionalGeneration": "gemma3_text",
     "Gemma4ForConditionalGeneration": "gemma4_text",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
     "Idefics3ForConditionalGeneration": None,
     "LlavaForConditionalGeneration": None,
     "Mistral3ForConditionalGeneration": None,
@@ -80,6 +82,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("attention_multiplier", "scale_depth", "no_rope_layers", "per_layer_config"), ({},)),
     "use_bidirectional_attention": (False, "vision"),
     "attn_output_gate": (True,),
+    "output_gate_type": ("swish", "silu"),
     "is_causal": (True,),
 }
 # What a text model has no use for: cached frequencies, other modalities, and heads that predict further tokens.

@@ -110,6 +110,12 @@ class Gemma4(Gemma3):
         return Mixture(router, routing, experts, self.activation, self.norm(scope, "pre_feedforward_layernorm_2"))
 
 
+class Gemma4Unified(Gemma4):
+    """Gemma 4 12B, which differs in how it takes images and audio."""
+
+    defaults = {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262144, "sliding_window": 1024}
+
+
 @dataclass(frozen=True)
 class _LayerInputs:
     """Works out every layer's own input, side by side, and leaves x as it is."""

@@ -4,6 +4,7 @@ from tokenmill.backends.ops import Routing
 from tokenmill.models.blocks import Block, Mixture
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope
 
 
@@ -29,6 +30,10 @@ class Qwen3Moe(Qwen3):
 
     def is_full_by_default(self, index: int) -> bool:
         return False
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        self.config.flag("use_qk_norm", True)  # Qwen3-Coder's config says so, and transformers has them regardless
+        return super().attention(scope, index)
 
     def mlp(self, scope: Scope, index: int) -> Block:
         config = self.config

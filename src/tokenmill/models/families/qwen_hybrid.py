@@ -16,6 +16,7 @@ _MAX_SIZE = 4096
 
 class Qwen35(Llama):
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+    defaults |= {"num_key_value_heads": 4}
     norms_add_one = True
     query_key_norms = "by head"
     layer_kinds = (FULL, LINEAR)
@@ -79,3 +80,7 @@ class Qwen35Moe(Qwen35, Qwen3Moe):
         shared = self.gated_mlp(scope / "shared_expert", self.config.size("shared_expert_intermediate_size"))
         share = scope.linear("shared_expert_gate", 1, self.width, "exact")
         return Sum(super().mixture(scope), replace(shared, share=share))
+
+
+class Qwen3Next(Qwen35Moe):
+    defaults = {"num_experts_per_tok": 10}

@@ -154,6 +154,7 @@ def test_scales_of_activations_are_dropped_with_one_notice(tmp_path, caplog):
         ("w4a16", "config.json", {"compression_config": FORMATS["w4a16"].config}),
         ("nvfp4 modelopt", "hf_quant_config.json", {"producer": {}, "quantization": {"quant_algo": "NVFP4"}}),
         ("nvfp4 modelopt", "config.json", {"quantization_config": {"quant_algo": "NVFP4"}}),
+        ("nvfp4 modelopt", "config.json", {"quantization": {"quant_algo": "NVFP4"}}),
     ],
 )
 def test_where_the_settings_may_be(tmp_path, name, file, values):

@@ -134,7 +134,7 @@ def _weight(parts: Parts, label: str, integers: _Integers) -> StoredTensor:
         groups = scales.columns(inputs, BLOCK)
         fields = [parts.finite(factor.astype(np.float16)).take(groups, axis=1) for factor in factors]
         codes = integers.codes(rows)
-        return nibble_blocks(codes, *fields) if bits == 4 else byte_blocks(codes ^ 0x80, *fields)
+        return nibble_blocks(codes, *fields) if bits == 4 else byte_blocks(codes ^ np.uint8(0x80), *fields)
 
     if inputs % BLOCK or scales.tile[1] % BLOCK or integers.groups is not None or (bits == 8 and zeros):
         parts.is_widened = bits == 4

@@ -42,6 +42,8 @@ def read_settings(folder: Path, config: Config) -> Settings | None:
         for key in ("quantization_config", "compression_config"):
             if holder.section(key).values:
                 return _settings(holder.section(key))
+    if isinstance(config.get("quantization"), dict):  # MLX's place for them
+        return _settings(config.section("quantization"))
     for name, method in SIDE_FILES.items():
         if (folder / name).exists():
             return _settings(Config.read(folder / name), method)

@@ -116,7 +116,7 @@ def events(response):
 def pieces(response, index=0):
     """The text of each of a choice's chunks, on either route."""
     choices = [choice for chunk in events(response) for choice in chunk["choices"] if choice["index"] == index]
-    return [choice["text"] if "text" in choice else choice["delta"]["content"] for choice in choices]
+    return [choice["text"] if "text" in choice else choice["delta"].get("content", "") for choice in choices]
 
 
 def answer(response):

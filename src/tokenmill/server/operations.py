@@ -1,5 +1,6 @@
 """The routes for those who run the server."""
 
+import re
 from dataclasses import asdict
 from importlib.metadata import version
 
@@ -58,7 +59,7 @@ async def reset_prefix_cache(call: Call) -> Json:
 
 async def abort_requests(call: Call, fields: AbortFields) -> Json:
     """End requests in progress with an error."""
-    ids = {name.rpartition("-")[2] for name in fields.request_ids}
+    ids = {re.split("[-_]", name)[-1] for name in fields.request_ids}
     chosen = [other for other in call.service.calls if other is not call and (not ids or other.id in ids)]
     for other in chosen:
         other.interrupt(HttpError(503, "the request was aborted through /abort_requests", "aborted"))

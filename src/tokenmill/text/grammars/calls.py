@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.text.grammars.answers import json_expression
 from tokenmill.text.grammars.lark import Rules, literal, regex
+from tokenmill.text.grammars.patterns import whole_regex
 from tokenmill.text.output.arguments import resolved, types_of
 from tokenmill.text.output.formats import Literals, Tags, ToolFormat
 from tokenmill.text.output.writing import write_literal
@@ -31,8 +32,7 @@ class Arguments:
                 self._json(root)
                 members = self._members(syntax, resolved(root, root), syntax.assign, 0)
                 return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
-        # Models make up arguments where they may, and a tool that lists its own wants no others.
-        return self._json({"additionalProperties": False, **root} if "properties" in root else root)
+        return self._json(root)
 
     def _json(self, schema: object) -> str:
         """A part of the root's schema goes inside the root's definitions, which it may refer to."""
@@ -59,8 +59,7 @@ class Arguments:
             return "(" + " | ".join(literal(value + close) for value in values if isinstance(value, str)) + ")"
         shapes = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
         if pattern := schema.get("pattern"):
-            start, end = ("" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$"))
-            shapes.append(regex(f"{start}(?:{pattern.removeprefix('^').removesuffix('$')}){end}"))
+            shapes.append(regex(whole_regex(self._field, pattern, is_searched=True)))
         shapes.append(f"~(/(?s:.*)/ {literal(close.strip())} /(?s:.*)/)")
         return self._rules.rule(self._rules.terminal(f"({' & '.join(shapes)}) {literal(close)}"), "[lazy]")
 

@@ -12,6 +12,7 @@ from tokenmill.text.output.writing import write_literal
 from tokenmill.text.tools import Tool
 
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
+_PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
 _MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
 
 
@@ -32,7 +33,9 @@ class Arguments:
                 self._json(root)
                 members = self._members(syntax, resolved(root, root), syntax.assign, 0)
                 return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
-        return self._json(root)
+        # Empty properties allow any object in a schema, but in a tool they mean that it takes no arguments.
+        takes_none = root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN_KEYS
+        return self._json({**root, "additionalProperties": False} if takes_none else root)
 
     def _json(self, schema: object) -> str:
         """A part of the root's schema goes inside the root's definitions, which it may refer to."""

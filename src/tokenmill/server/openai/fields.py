@@ -58,7 +58,24 @@ class TemplateFields(Fields):
         return Chat(messages, variables, self.tools, self.tool_choice, self.parallel_tool_calls, self.reasoning_effort)
 
 
-class GenerationFields(Fields):
+class CommonFields(Fields):
+    """Those that every dialect takes."""
+
+    model: ModelName = None
+    stream: bool = Field(False, description="Send server-sent events.")
+    temperature: float | None = Field(None, description="0 is greedy. The default is the model's, or 1.")
+    top_k: int | None = Field(None, description="Keep this many tokens. 0 or -1 keeps all.")
+    top_p: float | None = Field(None, description="Keep the likeliest tokens that add up to this.")
+    min_p: float | None = Field(None, description="Drop tokens less likely than this times the best.")
+    repetition_penalty: float | None = Field(None, description="Above 1 discourages tokens seen before.")
+    presence_penalty: float = Field(0, description="Taken from the logit of a token that was generated before.")
+    frequency_penalty: float = Field(0, description="The same, for each time that it was.")
+    seed: int | None = Field(None, description="The same seed gives the same answer.")
+    ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
+    priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
+
+
+class GenerationFields(CommonFields):
     harmless: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "cache_prompt", "keep_alive"}
         | {"prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"}
@@ -78,25 +95,14 @@ class GenerationFields(Fields):
         "verbosity": ("medium",),
     }
 
-    model: ModelName = None
-    stream: bool = Field(False, description="Send server-sent events.")
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Count | None = Field(None, description="The longest answer. 0 only scores the prompt.")
     max_completion_tokens: Count | None = Field(None, description="The newer name of max_tokens.")
     n: int = Field(1, ge=1, le=MAX_CHOICES, description="Choices for each prompt.")
     min_tokens: Count = Field(0, description="The answer does not end sooner.")
-    temperature: float | None = Field(None, description="0 is greedy. The default is the model's, or 1.")
-    top_k: int | None = Field(None, description="Keep this many tokens. 0 or -1 keeps all.")
-    top_p: float | None = Field(None, description="Keep the likeliest tokens that add up to this.")
-    min_p: float | None = Field(None, description="Drop tokens less likely than this times the best.")
-    repetition_penalty: float | None = Field(None, description="Above 1 discourages tokens seen before.")
-    presence_penalty: float = Field(0, description="Taken from the logit of a token that was generated before.")
-    frequency_penalty: float = Field(0, description="The same, for each time that it was.")
     logit_bias: SkipValidation[dict[str, float] | None] = Field(None, description="From token id to -100 to 100.")
-    seed: int | None = Field(None, description="The same seed gives the same answer.")
     stop: SkipValidation[str | list[str] | None] = Field(None, description="End before any of these texts.")
     stop_token_ids: SkipValidation[list[int] | None] = Field(None, description="End at any of these tokens.")
-    ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
     include_stop_str_in_output: bool = Field(False, description="Keep the text that ended the answer.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     prompt_logprobs: int | None = Field(None, description="Score the prompt, with this many alternatives.")
@@ -108,7 +114,6 @@ class GenerationFields(Fields):
     )
     return_token_ids: bool = Field(False, description="Add the ids of the prompt and of each choice.")
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, write tokens as token_id:N.")
-    priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
 
     @property
     def token_limits(self) -> dict[str, int | None]:

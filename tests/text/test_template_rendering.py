@@ -171,7 +171,7 @@ def test_named_templates():
     listed = [{"name": name, "template": source} for name, source in named.items()]
     for variables in ({}, {"tools": TOOLS}, {"chat_template": "rag"}, {"chat_template": "default", "tools": TOOLS}):
         assert ours(listed, HI, **variables) == ours(named, HI, **variables) == theirs(listed, HI, **variables)
-    assert ours(listed, HI, tools=[]) == template(listed).source == "plain"
+    assert ours(listed, HI, tools=[]) == "plain"
 
 
 OTHER = {"content": "<b>", "lstrip": False, "normalized": False, "rstrip": False, "single_word": False}

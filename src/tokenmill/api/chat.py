@@ -1,7 +1,7 @@
 """From a conversation with its tools to a prompt, and to what its output may hold."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from tokenmill import validation
@@ -116,6 +116,6 @@ def _without_channels(message: Message, reasoning: ReasoningFormat) -> Message:
     content, channels = message.get("content"), reasoning.channels
     if message["role"] != "assistant" or not isinstance(content, str) or not channels or channels.body not in content:
         return message
-    pieces = Scanner(replace(Expectation(), reasoning=reasoning)).feed(content, is_last=True)
+    pieces = Scanner(Expectation(reasoning=reasoning)).feed(content, is_last=True)
     thought, text = ("".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "text"))
     return {**message, "content": text, **(dict.fromkeys(REASONING_KEYS, thought) if thought else {})}

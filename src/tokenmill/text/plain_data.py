@@ -11,11 +11,15 @@ from tokenmill.errors import InvalidInputError
 MAX_DEPTH = 100
 
 
-def plain_data(field: str, value: object) -> Any:
+def well_formed(text: str) -> str:
     """Half a surrogate pair becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def plain_data(field: str, value: object) -> Any:
     try:
         text = json.dumps(value, ensure_ascii=False, default=_as_dict)
-        copy = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        copy = json.loads(well_formed(text))
         if not _is_too_deep(copy):
             return copy
     except (TypeError, ValueError) as error:

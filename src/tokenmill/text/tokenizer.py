@@ -7,6 +7,7 @@ import tokenizers
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import ModelLoadError
+from tokenmill.text.plain_data import well_formed
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -36,9 +37,8 @@ class Tokenizer:
         self.named_tokens = _named_tokens(checkpoint.tokenizer_config)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Half a surrogate pair becomes U+FFFD. The batch call is the one that releases the GIL.
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        # The batch call is the one that releases the GIL.
+        [encoding] = self._backend.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         # A prompt that spells out its own BOS does not get a second.
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]

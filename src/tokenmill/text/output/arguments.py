@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from tokenmill.text.output.formats import Literals, Tags, words
-from tokenmill.text.output.reader import SPACE, Reader, Reading, Sink
+from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink
+from tokenmill.text.plain_data import well_formed
 
 _MAX_DEPTH = 100
-_SPACE_OR_COMMA = re.compile(r"[\s,]+")
 _BARE_KEY = re.compile(r"[^\s:=,(){}\[\]<]+")
 _BARE_VALUE = re.compile(r"[^,(){}\[\]<]+")
 _QUOTES = ('"""', "'''", '"', "'")
@@ -52,7 +52,7 @@ def read_json_string(reader: Reader) -> Reading[str | None]:
         text: str = json.loads("".join(pieces), strict=False)
     except ValueError:
         return None
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return well_formed(text)
 
 
 def read_json_arguments(reader: Reader, sink: Sink, stops: tuple[str, ...]) -> Reading[None]:
@@ -131,7 +131,7 @@ class LiteralReader:
         reader, separator = self._reader, ""
         self._sink("{" if keyed else "[")
         while depth < _MAX_DEPTH:
-            yield from reader.skip(_SPACE_OR_COMMA)
+            yield from reader.skip(SPACE_OR_COMMA)
             if (yield from reader.accept(close)):
                 self._sink("}" if keyed else "]")
                 return True

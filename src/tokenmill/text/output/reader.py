@@ -14,6 +14,7 @@ Reading: TypeAlias = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s+")
+SPACE_OR_COMMA = re.compile(r"[\s,]+")
 
 
 def discard(_: str) -> None:

@@ -7,12 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from tokenmill.text.output.arguments import LiteralReader, TagReader, read_json, read_json_arguments, read_json_string
 from tokenmill.text.output.formats import Channels, Literals, ReasoningFormat, Tags, ToolFormat, words
-from tokenmill.text.output.reader import SPACE, Reader, Reading, Sink, discard
+from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
 _NAME = re.compile(r"""[^\s<>(){}\[\]"'`,;]+""")
-_SPACE_OR_COMMA = re.compile(r"[\s,]+")
 _SEPARATORS = ("]", ",", ";")  # models slip between a list of calls and a series, so every format allows both
 
 
@@ -205,7 +204,7 @@ class Scanner:
         return is_named
 
     def _key(self) -> Reading[str | None]:
-        yield from self._reader.skip(_SPACE_OR_COMMA)
+        yield from self._reader.skip(SPACE_OR_COMMA)
         key = yield from read_json_string(self._reader)
         if key is None or not (yield from self._reader.accept_words(":")):
             return None

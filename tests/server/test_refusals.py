@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import assert_settles
 from tests.support.serving import answer, pieces, refusal, text_of
-from tokenmill.server import tokens
+from tokenmill.server import served_model
 from tokenmill.server.body import MAX_CONTAINERS, MAX_DEPTH
 from tokenmill.server.openai.fields import ChatFields, CompletionFields
 
@@ -123,7 +123,7 @@ def test_a_small_request_cannot_multiply_into_gigabytes(smol_server, fields):
 
 
 def test_tokenize_keeps_to_its_limit_on_dense_text(scripted_server, monkeypatch):
-    monkeypatch.setattr(tokens, "_MAX_TOKENS", 1000)
+    monkeypatch.setattr(served_model, "_MAX_TOKENIZED", 1000)
     http = scripted_server("Yes").http
     assert answer(http.post("/tokenize", json={"prompt": "1" * 1000}))["count"] == 1000
     assert refusal(http.post("/tokenize", json={"prompt": "1" * 1001}))["param"] == "prompt"

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
 
 _PROBE_SECONDS = 5
+_MAX_TOKENIZED = 2**20
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class ServedModel:
     max_tokens_limit: int | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def max_tokenized(self) -> int:
+        """The most tokens for a route that only counts or spells them, which need not fit the context."""
+        return max(self.loaded.engine.limits.max_model_len, _MAX_TOKENIZED)
 
     def max_tokens(self, asked: Mapping[str, int | None], default: int | None, min_tokens: int) -> int | None:
         """`asked` has the request's fields that bound the answer. Each one that is given holds."""

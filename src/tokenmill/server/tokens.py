@@ -14,8 +14,6 @@ from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
 
-_MAX_TOKENS = 2**20  # or the context, if that is longer
-
 
 class TokenizeFields(TemplateFields):
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"chat_template": ()}
@@ -44,7 +42,7 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         if text is None:
             text = loaded.chat_format.turn(fields.chat(fields.messages, model.template_variables)).prompt
         special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
-        field, most = "prompt" if is_prompt else "messages", max(context, _MAX_TOKENS)
+        field, most = "prompt" if is_prompt else "messages", model.max_tokenized
         if len(ids := loaded.encode(field, text, special, most)) > most:
             raise ContextLengthError(field, f"came to {len(ids)} tokens, and the limit is {most}; split it")
         spell = loaded.tokenizer.token_bytes
@@ -56,14 +54,13 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
 
 async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
     """The text of token ids, special tokens included."""
-    loaded = call.service.find_model(fields.model).loaded
+    model = call.service.find_model(fields.model)
 
     def work() -> Response:
-        limits = loaded.engine.limits
-        ids = validation.token_ids("tokens", fields.tokens, limits.vocab_size)
-        if len(ids) > (most := max(limits.max_model_len, _MAX_TOKENS)):
+        ids = validation.token_ids("tokens", fields.tokens, model.loaded.engine.limits.vocab_size)
+        if len(ids) > (most := model.max_tokenized):
             raise InvalidInputError("tokens", f"has {len(ids)} ids, and the limit is {most}; split it")
-        return json_response({"prompt": loaded.tokenizer.decode(ids)})
+        return json_response({"prompt": model.loaded.tokenizer.decode(ids)})
 
     return await asyncio.to_thread(work)
 

@@ -14,7 +14,6 @@ from tokenmill.server.reply import Dialect, Events, Json
 from tokenmill.server.service import Call
 from tokenmill.server.turns.blocks import BlockedAnswer
 
-_MAX_COUNTED_TOKENS = 2**20  # or the context, if that is longer
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -62,8 +61,6 @@ async def count_tokens(call: Call, fields: CountFields) -> Json:
         (chat, field_names), loaded = read_chat(fields, model), model.loaded
         with renaming(field_names):
             prompt = loaded.chat_format.turn(chat).prompt
-        return len(
-            loaded.encode("messages", prompt, False, max(loaded.engine.limits.max_model_len, _MAX_COUNTED_TOKENS))
-        )
+        return len(loaded.encode("messages", prompt, False, model.max_tokenized))
 
     return {"input_tokens": await asyncio.to_thread(count)}

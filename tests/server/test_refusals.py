@@ -5,6 +5,7 @@ import logging
 import socket
 
 import hypothesis
+import jsonschema
 import pytest
 import schemathesis
 from hypothesis import strategies as st
@@ -221,6 +222,18 @@ def test_any_value_in_any_field_gets_200_or_400(scripted_server):
 
     check()
     assert_settles(server.llm)
+
+
+def test_each_route_is_described_with_the_errors_of_its_own_api(scripted_server):
+    http = scripted_server("Yes").http
+    api = http.get("/openapi.json").json()
+    for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
+        name = api["paths"][path]["post"]["responses"]["default"]["content"]["application/json"]["schema"]["$ref"]
+        schema = api["components"]["schemas"][name.rpartition("/")[2]]
+        for body in (http.post(path, json={}).json(), http.put(path).json()):
+            jsonschema.validate(body, schema)
+            assert body.keys() == schema["properties"].keys()
+            assert body["error"].keys() == schema["properties"]["error"]["properties"].keys()
 
 
 def test_schemathesis_finds_no_server_error(scripted_server):

@@ -22,7 +22,7 @@ from tokenmill.server.openai.fields import ChatFields, CompletionFields
 from tokenmill.server.openai.models import get_model, list_models
 from tokenmill.server.openapi import describe_api
 from tokenmill.server.pages import page_routes
-from tokenmill.server.reply import Json, json_response
+from tokenmill.server.reply import Dialect, Json, json_response
 from tokenmill.server.responses import routes as responses
 from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.service import Call, Service
@@ -80,6 +80,8 @@ def _routes(settings: Settings) -> Iterator[Route]:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    problem = f"{request.method} {request.scope['path'][:200]} is not a route; /docs lists them"
-    body = HttpError(error.status_code, problem, "unknown_route").body()
+    path = request.scope["path"]
+    problem = f"{request.method} {path[:200]} is not a route; /docs lists them"
+    dialect = anthropic.DIALECT if path.startswith(("/v1/messages", "/v3/messages")) else Dialect()
+    body = dialect.error_body(HttpError(error.status_code, problem, "unknown_route"))
     return json_response(body, error.status_code, error.headers)

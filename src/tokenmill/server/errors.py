@@ -12,6 +12,13 @@ from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputEr
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_FIELDS = {"message": "string", "type": "string", "param": ["string", "null"], "code": ["string", "null"]}
+ERROR_SCHEMA = {
+    "title": "Error",
+    "type": "object",
+    "required": ["error"],
+    "properties": {"error": {"type": "object", "properties": {name: {"type": kind} for name, kind in _FIELDS.items()}}},
+}
 
 
 @dataclass(eq=False)

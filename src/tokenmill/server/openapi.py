@@ -10,15 +10,6 @@ from tokenmill.server.endpoint import Route
 from tokenmill.server.reply import Json
 
 _SCHEMAS = "#/components/schemas/"
-_ERROR_FIELDS = {"message": "string", "type": "string", "param": ["string", "null"], "code": ["string", "null"]}
-_ERROR = {"type": "object", "properties": {name: {"type": kind} for name, kind in _ERROR_FIELDS.items()}}
-_RESPONSES = {
-    "200": {"description": "The answer."},
-    "default": {
-        "description": "An error, which names the field at fault.",
-        "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Error"}}},
-    },
-}
 
 
 def describe_api(routes: Sequence[Route]) -> Json:
@@ -29,7 +20,7 @@ def describe_api(routes: Sequence[Route]) -> Json:
     for route in listed:
         path = route.path.replace(":path", "")
         paths.setdefault(path, {})[route.method.lower()] = _operation(route, path)
-    error = {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}
+    errors = {route.dialect.error_schema["title"]: route.dialect.error_schema for route in listed}
     return {
         "openapi": "3.1.0",
         "info": {
@@ -39,14 +30,19 @@ def describe_api(routes: Sequence[Route]) -> Json:
         },
         "paths": paths,
         "components": {
-            "schemas": definitions["$defs"] | {"Error": error},
+            "schemas": definitions["$defs"] | errors,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
 def _operation(route: Route, path: str) -> Json:
-    operation: Json = {"summary": route.handler.__doc__ or "", "responses": _RESPONSES}
+    error = {"application/json": {"schema": {"$ref": _SCHEMAS + route.dialect.error_schema["title"]}}}
+    responses = {
+        "200": {"description": "The answer."},
+        "default": {"description": "An error, which names the field at fault.", "content": error},
+    }
+    operation: Json = {"summary": route.handler.__doc__ or "", "responses": responses}
     operation["parameters"] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"{(\w+)}", path)

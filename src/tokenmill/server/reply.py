@@ -5,13 +5,13 @@ import json
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from starlette.responses import Response
 from starlette.types import Message, Send
 
-from tokenmill.server.errors import HttpError
+from tokenmill.server.errors import ERROR_SCHEMA, HttpError
 from tokenmill.server.settings import Settings
 
 Json = dict[str, Any]
@@ -30,6 +30,7 @@ class Dialect:
     """How an API frames its streams and its errors. The defaults are those of OpenAI's chat."""
 
     error_body: Callable[[HttpError], Json] = HttpError.body
+    error_schema: Json = field(default_factory=ERROR_SCHEMA.copy)  # of that body, with a title
     names_events: bool = False  # by their `type`
     ping: bytes = b": ping\n\n"
     ending: bytes = b"data: [DONE]\n\n"

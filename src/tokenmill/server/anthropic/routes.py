@@ -23,6 +23,15 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_ERROR_SCHEMA = {
+    "title": "MessagesError",
+    "type": "object",
+    "required": ["type", "error"],
+    "properties": {
+        "type": {"const": "error"},
+        "error": {"type": "object", "properties": {"type": {"type": "string"}, "message": {"type": "string"}}},
+    },
+}
 
 
 def _error_body(error: HttpError) -> Json:
@@ -32,7 +41,9 @@ def _error_body(error: HttpError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": preface + error.message}}
 
 
-DIALECT = Dialect(_error_body, names_events=True, ping=b'event: ping\ndata: {"type":"ping"}\n\n', ending=b"")
+DIALECT = Dialect(
+    _error_body, _ERROR_SCHEMA, names_events=True, ping=b'event: ping\ndata: {"type":"ping"}\n\n', ending=b""
+)
 
 
 async def create_message(call: Call, fields: MessageFields) -> Json | Events:

@@ -5,6 +5,7 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 
 import hypothesis
@@ -15,10 +16,11 @@ from hypothesis import strategies as st
 
 from tests.support.serving import ThreadedServer, refusal
 from tokenmill import SamplingParams, StructuredOutputsParams
-from tokenmill.errors import InvalidInputError
+from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.text.grammars.answers import answer_expression, json_expression
 from tokenmill.text.grammars.compiler import GrammarCompiler
 from tokenmill.text.grammars.lark import regex
+from tokenmill.text.guide import Guide
 
 VOCABULARY, EOS = 49152, 2
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -35,8 +37,9 @@ def array(items, **keywords):
 class Language:
     def __init__(self, compiler, tokenizer, **structured):
         self._tokenizer = tokenizer
-        expression = answer_expression(StructuredOutputsParams(**structured))
-        self.matcher = compiler.compile("grammar", f"start: {expression}\n", frozenset()).matcher
+        answer = answer_expression(StructuredOutputsParams(**structured))
+        self.grammar = compiler.compile("grammar", replace(answer, lark=f"start: {answer.lark}\n"), frozenset())
+        self.matcher = self.grammar.matcher
 
     def __contains__(self, text):
         matcher, tokens = self.matcher.deep_copy(), self._tokenizer.encode(text)
@@ -87,6 +90,10 @@ FEATURES = [
     ('\ufeff{"type": "null"}', [None], [0]),
     (TEXT | {"format": "shoe-size", "x-order": 1, "deprecated": True, "examples": [{"not": 1}]}, ["é\n"], [1]),
     (TEXT | {"format": "date"}, ["2024-02-29"], ["today"]),
+    (TEXT | {"format": "email"}, ["a" * 64 + "@b.example"], ["a" * 65 + "@b.example", "a@" + "b" * 254, "a"]),
+    (TEXT | {"format": "hostname"}, ["a." * 126 + "a"], ["a." * 127 + "a"]),
+    (TEXT | {"format": "uri"}, ["a" * 128 + ":b", "https://a.example/" + "b:" * 500], ["a" * 129 + ":b", "a: b"]),
+    (TEXT | {"format": "time"}, ["10:00:00Z", "10:00:00.123456789+01:00"], ["10:00:00." + "0" * 13 + "Z"]),
     (TEXT | {"pattern": r"\d\w"}, ["a 1b c"], ["ab", "٣a", "1é"]),
     (TEXT | {"pattern": r"^a|b$|(^c$)"}, ["ax", "xb", "c"], ["xa", "bx", "cc"]),
     (TEXT | {"pattern": r"^[^\s\d]\S\W[\s\S]$"}, ["aé-\n"], ["1a- ", "a - "]),
@@ -162,8 +169,45 @@ def test_white_space_is_natural_and_bounded(language):
     texts, value = language(json=record(a=array(record(b=INTEGER))) | loosened), {"a": [{"b": 1}, {"b": 2}]}
     for style in ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}):
         assert json.dumps(value, **style) in texts
-    for text in ('{\n\n"a":[]}', '{  "a":[]}', '{"a":[\n' + " " * 41 + "]}", '{x"a":[]}'):
+    for text in ('{\n\n"a":[]}', '{  "a":[]}', '{"a":[\n' + " " * 41 + "]}", '{\n \t"a":[]}', '{x"a":[]}'):
         assert text not in texts
+
+
+@pytest.mark.parametrize(
+    ("structured", "start", "following"),
+    [
+        ({"json": INTEGER}, "1" * 39, "01"),
+        ({"json": INTEGER}, "1" * 40, ""),
+        ({"json_object": True}, '{"a": -1.' + "0" * 40, ""),
+        ({"json": array({"type": "number"})}, "[" + "1" * 39 + "," + "1" * 39 + "." + "1" * 39, "01"),
+        ({"json": array({"type": "number", "exclusiveMinimum": 0})}, "[0." + "0" * 40, "1"),
+        ({"json": TEXT | {"minLength": 99}}, '"a ' + "1" * 50, "01"),
+        ({"json": TEXT | {"pattern": r"^\d+-$"}}, '"' + "1" * 50, "01"),
+        ({"regex": r"\d+"}, "1" * 50, "01"),
+    ],
+)
+def test_only_a_json_numbers_digits_are_bounded(language, tokenizer, structured, start, following):
+    guide, written = Guide(tokenizer, language(**structured).grammar, None), ""
+    while len(written) < len(start):
+        [token] = tokenizer.encode(start[len(written)])
+        written += tokenizer.decode([token, *guide.advance(token)])
+    assert written == start
+    allowed = np.unpackbits(np.frombuffer(guide.mask, np.uint8), bitorder="little")
+    assert allowed.any()
+    assert "".join(digit for digit in "01" if allowed[tokenizer.encode(digit)[0]]) == following
+
+
+def test_a_character_without_a_token_is_named(language, tokenizer, capfd):
+    for structured, said in (
+        ({"choice": ["b", "a\x04"]}, r"structured_outputs.choice\[1\] needs the character U\+0004"),
+        ({"regex": "a\U00040000"}, r"grammar needs the character U\+40000"),
+        ({"regex": "[\x04\x06]"}, "no token for"),
+    ):
+        with pytest.raises(InvalidInputError, match=said):
+            language(**structured)
+    with pytest.raises(GenerationError, match="no token for"):
+        Guide(tokenizer, language(regex="b|a\x04").grammar, None).advance(tokenizer.encode("a")[0])
+    assert capfd.readouterr().err == ""
 
 
 def test_a_key_cannot_escape_its_schema_by_another_spelling(language):

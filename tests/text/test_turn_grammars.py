@@ -11,6 +11,7 @@ from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.scanning import TOOL_PARSERS, expect, parsed
 from tokenmill.text.grammars.answers import json_expression
 from tokenmill.text.grammars.compiler import GrammarCompiler
+from tokenmill.text.grammars.lark import Source
 from tokenmill.text.grammars.turns import turn_grammar
 from tokenmill.text.guide import Guide
 from tokenmill.text.output.writing import write_calls
@@ -127,7 +128,7 @@ def test_under_auto_text_is_free_and_a_call_once_begun_is_sound(make, accepts, p
 def test_a_schema_beside_reasoning_and_tools(make, accepts, parser):
     expected = expect(parser, "qwen3", SCHEMAS, thought="open")
     grammar, thought = (
-        make(expected, "auto", answer=json_expression("schema", PLACE)),
+        make(expected, "auto", answer=Source(json_expression("schema", PLACE))),
         "Any {text}" + expected.reasoning.close,
     )
     assert accepts(grammar, thought + header_of(expected) + json.dumps({"x": 1}))

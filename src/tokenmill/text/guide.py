@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import GenerationError
+from tokenmill.text.digit_limit import number_ending
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
     from tokenmill.text.grammars.compiler import Grammar
 
 
@@ -20,12 +23,21 @@ class ThinkingBudget:
     closing_ids: list[int]
 
 
+def problem_of(matcher: "LLMatcher") -> str:
+    problem = matcher.get_error().splitlines()[0][:300]
+    if problem == "NoExtensionBias":
+        return "it comes to a place where no token fits; leave out any character that the model has no token for"
+    return problem
+
+
 class Guide:
     def __init__(self, tokenizer: Tokenizer, grammar: "Grammar | None", budget: ThinkingBudget | None) -> None:
         self.mask = grammar.first_mask if grammar else None  # a bit for each token
         self.is_complete = False
         self._tokenizer = tokenizer
         self._matcher = grammar.matcher.deep_copy() if grammar else None
+        self._digit_limit = grammar.digit_limit if grammar else None
+        self._ending = b""
         self._budget = budget
         self._written: list[int] = []
 
@@ -42,7 +54,10 @@ class Guide:
         self.is_complete = matcher.is_stopped()
         self.mask = None if self.is_complete else matcher.compute_bitmask()
         if matcher.is_error():
-            raise GenerationError(f"the grammar could not be followed: {matcher.get_error().splitlines()[0][:300]}")
+            raise GenerationError(f"the grammar could not be followed: {problem_of(matcher)}")
+        if self._digit_limit and self.mask:
+            self._ending = number_ending(self._ending, b"".join(map(self._tokenizer.token_bytes, (token, *forced))))
+            self.mask = self._digit_limit.narrowed(self.mask, self._ending)
         return forced
 
     def _close_reasoning(self, token: int) -> list[int]:

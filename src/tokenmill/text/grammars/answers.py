@@ -9,7 +9,7 @@ from tokenmill.sampling_params import StructuredOutputsParams
 from tokenmill.text.grammars.checking import problem_with_expression
 from tokenmill.text.grammars.gbnf import is_gbnf
 from tokenmill.text.grammars.gbnf_to_lark import gbnf_to_lark
-from tokenmill.text.grammars.lark import regex
+from tokenmill.text.grammars.lark import Source, regex
 from tokenmill.text.grammars.patterns import escaped, whole_regex
 from tokenmill.text.grammars.schemas import json_expression
 from tokenmill.text.grammars.user_lark import check_depth, checked_lark
@@ -17,17 +17,19 @@ from tokenmill.text.grammars.user_lark import check_depth, checked_lark
 __all__ = ["answer_expression", "json_expression"]
 
 MAX_CHARACTERS = 2**18  # of a grammar, or of all choices
+CHOICE_FIELD = "structured_outputs.choice"
 
 
-def answer_expression(structured: StructuredOutputsParams) -> str:
+def answer_expression(structured: StructuredOutputsParams) -> Source:
     if structured.choice is not None:
-        return _choice_expression("structured_outputs.choice", structured.choice)
+        return Source(_choice_expression(CHOICE_FIELD, structured.choice), choices=tuple(structured.choice))
     if structured.regex is not None:
         field = "structured_outputs.regex"
-        return _checked(field, regex(whole_regex(field, structured.regex, is_searched=False)))
+        return Source(_checked(field, regex(whole_regex(field, structured.regex, is_searched=False))))
     if structured.grammar is not None:
-        return _grammar_expression("structured_outputs.grammar", structured.grammar)
-    return json_expression("structured_outputs.json", {"type": "object"} if structured.json_object else structured.json)
+        return Source(_grammar_expression("structured_outputs.grammar", structured.grammar))
+    schema = {"type": "object"} if structured.json_object else structured.json
+    return Source(json_expression("structured_outputs.json", schema), limits_digits=True)
 
 
 def _choice_expression(field: str, choices: Sequence[str]) -> str:

@@ -3,10 +3,15 @@
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 
 import llguidance
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.text.digit_limit import DigitLimit
+from tokenmill.text.grammars.answers import CHOICE_FIELD
+from tokenmill.text.grammars.lark import Source
+from tokenmill.text.guide import problem_of
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**22
@@ -20,6 +25,7 @@ class Grammar:
 
     matcher: llguidance.LLMatcher
     first_mask: bytes
+    digit_limit: DigitLimit | None
 
 
 class GrammarCompiler:
@@ -27,23 +33,26 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._lock = threading.Lock()
-        self._vocabulary = lru_cache(maxsize=4)(lambda kept: _vocabulary(tokenizer, vocab_size, eos_ids, kept))
+        self._vocabulary = lru_cache(maxsize=4)(lambda kept: _Vocabulary(tokenizer, vocab_size, eos_ids, kept))
         self._compiled = lru_cache(maxsize=_KEPT_GRAMMARS)(self._compile)
 
-    def compile(self, field: str, source: str, kept_tokens: frozenset[int]) -> Grammar:
+    def compile(self, field: str, source: Source, kept_tokens: frozenset[int]) -> Grammar:
         """`kept_tokens` are special ones that the grammar sees as their text."""
-        if len(source) > MAX_GRAMMAR_CHARACTERS:
+        if len(source.lark) > MAX_GRAMMAR_CHARACTERS:
             raise InvalidInputError(field, f"makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters; shorten it")
         return self._compiled(field, source, kept_tokens)
 
-    def _compile(self, field: str, source: str, kept_tokens: frozenset[int]) -> Grammar:
+    def _compile(self, field: str, source: Source, kept_tokens: frozenset[int]) -> Grammar:
         with self._lock:
             vocabulary = self._vocabulary(kept_tokens)
-        matcher = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
+        for place, choice in enumerate(source.choices):
+            vocabulary.check_spelling(f"{CHOICE_FIELD}[{place}]", choice)
+        matcher = llguidance.LLMatcher(vocabulary.for_matchers, source.lark, log_level=0, limits=_LIMITS)
+        vocabulary.check_spelling(field, matcher.deep_copy().compute_ff_bytes().decode(errors="ignore"))
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise InvalidInputError(field, f"cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
-        return Grammar(matcher, mask)
+            raise InvalidInputError(field, f"cannot be enforced: {problem_of(matcher)}")
+        return Grammar(matcher, mask, vocabulary.digit_limit if source.limits_digits else None)
 
 
 class _Vocabulary:
@@ -52,12 +61,17 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int], kept: frozenset[int]) -> None:
+        if not eos_ids:
+            raise InvalidInputError("structured_outputs", "needs a model with an end-of-sequence token")
         self._tokenizer = tokenizer
         self._hidden = (tokenizer.special_ids - kept) | eos_ids
         self.eos_token_id = min(eos_ids)
         self.special_token_ids = sorted(token for token in self._hidden if token < vocab_size)
         self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
-        self._by_byte = {spelled: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
+        self._by_byte = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
+        self.digit_limit = DigitLimit(self.tokens)
+        wrapped = llguidance.TokenizerWrapper(self)
+        self.for_matchers = llguidance.LLTokenizer(wrapped, n_vocab=vocab_size, eos_token=sorted(eos_ids))
 
     def __call__(self, text: str) -> list[int]:
         """Text in the middle of an output. A tokenizer may add a space, or see a special token, where we cannot."""
@@ -67,13 +81,13 @@ class _Vocabulary:
             for own in (ids[skipped:] for skipped in range(3)):
                 if self._hidden.isdisjoint(own) and b"".join(self.tokens[token] for token in own) == wanted:
                     return own
-        return [self._by_byte[bytes([byte])] for byte in wanted]
+        # As far as it goes: llguidance would panic at an exception, while it reports a dead end.
+        return [self._by_byte[byte] for byte in takewhile(self._by_byte.__contains__, wanted)]
 
-
-def _vocabulary(
-    tokenizer: Tokenizer, size: int, eos_ids: frozenset[int], kept: frozenset[int]
-) -> llguidance.LLTokenizer:
-    if not eos_ids:
-        raise InvalidInputError("structured_outputs", "needs a model with an end-of-sequence token")
-    wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, size, eos_ids, kept))
-    return llguidance.LLTokenizer(wrapped, n_vocab=size, eos_token=sorted(eos_ids))
+    def check_spelling(self, field: str, text: str) -> None:
+        for character in dict.fromkeys(text):
+            if not self._by_byte.keys() >= set(wanted := character.encode()) and not any(
+                wanted in spelled for spelled in self.tokens
+            ):
+                problem = f"needs the character U+{ord(character):04X}, and the model has no token for it"
+                raise InvalidInputError(field, f"{problem}; leave that character out")

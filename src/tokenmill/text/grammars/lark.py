@@ -2,8 +2,18 @@
 
 import json
 import re
+from dataclasses import dataclass
 
 ANY_TEXT = "/(?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Source:
+    """An expression or a whole grammar, with what Lark cannot say of it."""
+
+    lark: str
+    limits_digits: bool = False  # its numbers are JSON's, and not those of a regex or grammar in the request
+    choices: tuple[str, ...] = ()  # the model must be able to write each
 
 
 def literal(text: str) -> str:

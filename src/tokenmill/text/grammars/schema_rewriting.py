@@ -19,6 +19,13 @@ MAX_UNIQUE_ARRAYS = 512
 MAX_NUMBER = 2**53 - 1  # llguidance keeps numbers as doubles
 
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# llguidance's formats leave these parts without an end, so a model that has missed the @ or the colon never gets out.
+_FORMAT_BOUNDS = {
+    "email": "^[^@]{1,64}@[^@]{1,253}$",  # the lengths that mail and DNS allow
+    "hostname": "^.{1,253}$",
+    "uri": "^[^:]{1,128}:.*$",
+    **dict.fromkeys(("date-time", "time"), r"^[^.]*(?:\.[0-9]{1,12}[^0-9].*)?$"),
+}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", *_DEPENDENCIES)
 _STRUCTURE = {"properties", "patternProperties", "additionalProperties", "required", "items", "prefixItems"}
@@ -164,6 +171,8 @@ class Rewriter:
             result["format"] = own["format"]
         if "pattern" in own:
             result["pattern"] = self._pattern((*part.path, "pattern"), own["pattern"])
+        elif own.get("format") in _FORMAT_BOUNDS:
+            result["pattern"] = _FORMAT_BOUNDS[own["format"]]
         return result | self._counts(part, own, "Length", MAX_REPEATS)
 
     def _pattern(self, path: Path, pattern: str) -> str:

@@ -17,7 +17,7 @@ _MAX_KEPT_CHARACTERS = 2**15
 _SEARCH_SECONDS = 0.5  # for the place of an error
 
 # One space or one indented line in each gap: all that json.dumps and JSON.stringify write, and no way to loop.
-_WHITE_SPACE = r"\x20|\n[\x20\t]{0,40}"
+_WHITE_SPACE = r"\x20|\n(?:\x20{0,40}|\t{1,40})"
 _CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f|\\x\{(?:[0-8bef]|1[0-9a-f]|7f)\}")
 
 

@@ -1,7 +1,9 @@
 """The grammar of a whole turn: reasoning, which is free, and then an answer or tool calls."""
 
+from dataclasses import replace
+
 from tokenmill.text.grammars.calls import Arguments
-from tokenmill.text.grammars.lark import ANY_TEXT, Rules, literal
+from tokenmill.text.grammars.lark import ANY_TEXT, Rules, Source, literal
 from tokenmill.text.output.formats import ToolFormat
 from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.tools import Tool, ToolUse
@@ -9,12 +11,13 @@ from tokenmill.text.tools import Tool, ToolUse
 _GAP = r"/\n{0,2}/"  # between the reasoning and what follows
 
 
-def turn_grammar(expected: Expectation, use: ToolUse, answer: str | None, *, guides_all: bool) -> str | None:
+def turn_grammar(expected: Expectation, use: ToolUse, answer: Source | None, *, guides_all: bool) -> Source | None:
     """`answer` is a structured output's expression. The result is None where the model may write anything."""
     is_guided = any(guides_all or tool.is_strict for tool in use.allowed)
     if answer is None and not (expected.calls and (use.is_required or is_guided)):
         return None
-    return _Turn(expected, use, guides_all or use.is_required or answer is not None).grammar(answer)
+    turn = _Turn(expected, use, guides_all or use.is_required or answer is not None)
+    return replace(answer, lark=turn.grammar(answer.lark)) if answer else Source(turn.grammar(None), limits_digits=True)
 
 
 class _Turn:

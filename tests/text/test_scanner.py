@@ -178,6 +178,18 @@ def test_bare_values_are_typed_by_the_schema():
     assert parsed(expect("qwen3coder", schemas={"f": schema}), output + "</function>")[2] == [("f", expected)]
 
 
+def test_an_unsound_schema_still_types_what_it_can():
+    properties = {
+        "a": {"type": "string", "maxLength": "9"},
+        "b": {"$ref": "#/absent"},
+        "c": 5,
+        "d": {"$ref": "#/properties/d"},
+    }
+    expected = expect("qwen3coder", schemas={"f": {"type": "dict", "properties": properties, "required": "a"}})
+    output = write_calls(expected.calls, [("f", dict.fromkeys(properties, "7"))])
+    assert parsed(expected, output)[2] == [("f", {"a": "7", "b": 7, "c": 7, "d": 7})]
+
+
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
 def test_a_call_that_is_cut_short_never_looks_whole(parser):
     output = write_calls(TOOL_FORMATS[parser], [OSLO])

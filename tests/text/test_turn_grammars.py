@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.scanning import TOOL_PARSERS, expect, parsed
+from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.answers import json_expression
 from tokenmill.text.grammars.compiler import GrammarCompiler
 from tokenmill.text.grammars.lark import Source
@@ -43,10 +44,10 @@ UNSOUND = [("lamp", {"on": 3})]
 def make(tokenizer):
     compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, frozenset({END}))
 
-    def make(expected, choice, *, strict=False, parallel=True, answer=None, guides_all=False):
+    def make(expected, choice, *, strict=False, parallel=True, answer=None, guides_all=False, schemas=SCHEMAS):
         tools = [
             {"function": {"name": name, "parameters": own, "strict": strict and name == "lamp"}}
-            for name, own in SCHEMAS.items()
+            for name, own in schemas.items()
         ]
         source = turn_grammar(expected, check_tool_use(tools, choice, parallel), answer, guides_all=guides_all)
         return source and compiler.compile("tools", source, frozenset())
@@ -136,3 +137,80 @@ def test_a_schema_beside_reasoning_and_tools(make, accepts, parser):
     assert accepts(grammar, thought + marker + write_calls(expected.calls, SOUND[:1]))
     assert not accepts(grammar, thought + header_of(expected) + "Plain text")
     assert not accepts(grammar, json.dumps({"x": 1}))
+
+
+def record(**members):
+    return {"type": "object", "properties": members, "required": list(members)}
+
+
+DIGITS, BIT = {"type": "string", "pattern": "^[0-9]{2}$"}, {"enum": [0, 1]}
+# A schema, arguments that fit it, and arguments that do not.
+COMPOSED = [
+    (
+        record(p={"anyOf": [BIT, {"type": "null"}]}, q={"$ref": "#/properties/p/anyOf/0"}),
+        {"p": None, "q": 1},
+        {"p": 1, "q": None},
+    ),
+    (
+        record(
+            p={"anyOf": [DIGITS, {"type": "null"}]}, q={"$ref": "#/properties/p/anyOf/0"}, r={"$ref": "#/properties/q"}
+        ),
+        {"p": None, "q": "12", "r": "34"},
+        {"p": "1", "q": "12", "r": "34"},
+    ),
+    (
+        {"properties": {"n": BIT, "next": {"$ref": "#"}}, "required": ["n"]},
+        {"n": 0, "next": {"n": 1}},
+        {"n": 0, "next": {"n": 2}},
+    ),
+    (
+        record(a={"$ref": "#/$defs/a~1b%20c"}, b={"$ref": "#word", "maxLength": 1})
+        | {"$defs": {"a/b c": DIGITS, "w": {"$anchor": "word", "enum": ["7", "77"]}}},
+        {"a": "10", "b": "7"},
+        {"a": "10", "b": "77"},
+    ),
+    (
+        {"$ref": "#/$defs/all", "$defs": {"all": {"allOf": [record(a=DIGITS), record(b=BIT)]}}},
+        {"a": "10", "b": 1},
+        {"a": "10"},
+    ),
+    (
+        {"properties": {"a": BIT, "b": DIGITS, "c": False}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"b": "10"},
+        {"a": 1, "b": "10"},
+    ),
+    (record(a={"anyOf": [{"const": "x"}, BIT]}), {"a": 1}, {"a": 2}),
+]
+
+
+@pytest.mark.parametrize("parser", ["qwen3coder", "glm47", "pythonic", "gemma4"])
+def test_references_and_unions_hold_in_every_syntax(make, accepts, tokenizer, parser):
+    for schema, sound, unsound in COMPOSED:
+        expected = expect(parser, schemas={"f": schema})
+        grammar = make(expected, "required", parallel=False, schemas={"f": schema})
+        assert accepts(grammar, output := write_calls(expected.calls, [("f", sound)])), output
+        assert parsed(expected, output)[2] == [("f", sound)]
+        assert not accepts(grammar, write_calls(expected.calls, [("f", unsound)]))
+        for seed in range(3):
+            [(_, arguments)] = parsed(expected, walk(tokenizer, grammar, random.Random(seed)))[2]
+            jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize("parser", ["qwen3coder", "glm47", "minicpm5", "onyx", "gemma4"])
+def test_a_bare_string_with_a_long_limit_can_be_closed(make, tokenizer, parser):
+    schemas = {
+        "f": record(a={"type": "string", "minLength": 1, "maxLength": 2000}, b={"type": "string", "format": "email"})
+    }
+    expected = expect(parser, schemas=schemas, thought="closed")
+    matcher = make(expected, "required", schemas=schemas).matcher.deep_copy()
+    for token in tokenizer.encode(write_calls(expected.calls, [("f", {"a": "<</b> </par <|\n", "b": "a@b.example"})])):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    assert matcher.is_accepting()
+
+
+def test_what_only_json_can_be_held_to_is_refused_elsewhere(make):
+    schemas = {"f": {"properties": {"a": BIT}, "minProperties": 1}}
+    make(expect("hermes"), "required", schemas=schemas)
+    with pytest.raises(InvalidInputError, match=r"tools\[0\].function.parameters has minProperties"):
+        make(expect("qwen3coder"), "required", schemas=schemas)

@@ -1,101 +1,173 @@
 """The grammar of one tool's arguments, in each of the three syntaxes."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
-from tokenmill.text.grammars.answers import json_expression
-from tokenmill.text.grammars.lark import Rules, literal, regex
-from tokenmill.text.grammars.patterns import whole_regex
-from tokenmill.text.output.arguments import resolved, types_of
+from tokenmill.errors import InvalidInputError
+from tokenmill.text.grammars.lark import ANY_TEXT, Rules, literal, regex
+from tokenmill.text.grammars.patterns import escaped
+from tokenmill.text.grammars.schema_cases import ArgumentTypes, Case, Cases, is_text
+from tokenmill.text.grammars.schema_document import Document, Part
+from tokenmill.text.grammars.schemas import checked_schema
 from tokenmill.text.output.formats import Literals, Tags, ToolFormat
-from tokenmill.text.output.writing import write_literal
 from tokenmill.text.tools import Tool
 
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
 _MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
+# Only JSON can be held to these.
+_OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")
+_OF_ARRAYS = ("prefixItems", "minItems", "maxItems", "const", "enum")
 
 
 class Arguments:
     def __init__(self, rules: Rules, form: ToolFormat, tool: Tool, *, follows_schema: bool) -> None:
         self._rules = rules
         self._form = form
-        self._field = tool.field
-        self._root = {**tool.schema, "type": "object"} if follows_schema else {"type": "object"}
-
-    def expression(self) -> str:
-        root = self._root
-        match self._form.arguments:
-            case Tags() as tags:
-                self._json(root)  # a schema is refused alike in every syntax
-                return self._tagged(tags, resolved(root, root))
-            case Literals() as syntax:
-                self._json(root)
-                members = self._members(syntax, resolved(root, root), syntax.assign, 0)
-                return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
+        self._tool = tool
+        root = {**tool.schema, "type": "object"} if follows_schema else {"type": "object"}
         # Empty properties allow any object in a schema, but in a tool they mean that it takes no arguments.
         takes_none = root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN_KEYS
-        return self._json({**root, "additionalProperties": False} if takes_none else root)
+        self._given = {**root, "additionalProperties": False} if takes_none else root
+        self._schema = checked_schema(tool.field, self._given)
+        # Parts are taken from the rewritten schema, where a reference means the same in whatever place it stands.
+        self._document = Document(tool.field, self._schema.whole)
+        self._cases = Cases(self._document)
+        self._literals: dict[tuple[object, ...], str | None] = {}
 
-    def _json(self, schema: object) -> str:
-        """A part of the root's schema goes inside the root's definitions, which it may refer to."""
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        return self._rules.rule(json_expression(self._field, shared | schema if isinstance(schema, dict) else schema))
+    def expression(self) -> str:
+        if (syntax := self._form.arguments) is None:
+            return self._rules.rule(self._schema.expression)
+        cases = self._cases.of([self._document.root])
+        if keyword := next((found for case in cases if (found := case.uses(_OF_OBJECTS))), None):
+            problem = f"has {keyword} or the like for its keys, which this model's tool format cannot be held to"
+            raise InvalidInputError(self._tool.field, f"{problem}; list the properties")
+        if isinstance(syntax, Tags):
+            types = ArgumentTypes(self._given)
+            return _either([self._tagged(syntax, case, types) for case in cases]) or self._refuse()
+        members = _either([self._members(syntax, case, syntax.assign, 0) for case in cases]) or self._refuse()
+        return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
 
-    def _tagged(self, tags: Tags, schema: Mapping[str, Any]) -> str:
-        if "properties" not in schema:
-            value = self._text({}, tags.value_close)
-            return f"({literal(tags.key_open)} {_ANY_KEY} {literal(tags.value_open)} {value})*"
+    def _refuse(self) -> NoReturn:
+        raise InvalidInputError(self._tool.field, "allows no arguments that this model's tool format can write")
+
+    def _is_possible(self, parts: list[Part]) -> bool:
+        return self._schema.expression_of([part.value for part in parts]) is not None
+
+    def _json(self, parts: list[Part], *more: dict[str, Any]) -> str | None:
+        """Like the methods below, it gives None where no value fits."""
+        expression = self._schema.expression_of([*(part.value for part in parts), *more])
+        return expression and self._rules.rule(expression)
+
+    def _tagged(self, tags: Tags, case: Case, types: ArgumentTypes) -> str | None:
+        def value(name: str | None) -> str | None:
+            parts, kinds = case.member(name), types.of(name)
+            if not self._is_possible(parts):
+                return None
+            if kinds and not is_text(kinds):
+                return f"{self._json(parts)} {literal(tags.value_close)}"
+            cases = self._cases.of(parts)
+            null = literal("null" + tags.value_close) if kinds and _with_type(cases, "null") else None
+            return _either([self._text(_with_type(cases, "string"), tags.value_close), null])
+
+        if not case.names:
+            other = value(None)
+            return f"({literal(tags.key_open)} {_ANY_KEY} {literal(tags.value_open)} {other})*" if other else '""'
         members = []
-        for key, own in schema["properties"].items():
-            if types_of(own, self._root) - {"null"} == {"string"}:
-                value = self._text(resolved(own, self._root), tags.value_close)
-            else:
-                value = f"{self._json(own)} {literal(tags.value_close)}"
-            member = f"{literal(tags.key_open + key + tags.value_open)} {value}"
-            members.append(member if key in schema.get("required", ()) else f"({member})?")
-        return " ".join(members)
+        for name in case.names:
+            if own := value(name):
+                member = f"{literal(tags.key_open + name + tags.value_open)} {own}"
+                members.append(member if name in case.facts.required else f"({member})?")
+            elif name in case.facts.required:
+                return None
+        return " ".join(members) or '""'
 
-    def _text(self, schema: Mapping[str, Any], close: str) -> str:
+    def _text(self, cases: list[Case], close: str) -> str | None:
         """A bare string, and the marker that closes it."""
-        if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-            return "(" + " | ".join(literal(value + close) for value in values if isinstance(value, str)) + ")"
-        shapes = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
-        if pattern := schema.get("pattern"):
-            shapes.append(regex(whole_regex(self._field, pattern, is_searched=True)))
-        shapes.append(f"~(/(?s:.*)/ {literal(close.strip())} /(?s:.*)/)")
-        return self._rules.rule(self._rules.terminal(f"({' & '.join(shapes)}) {literal(close)}"), "[lazy]")
+        if not (shapes := _either([" & ".join(_string_shapes(case)) for case in cases])):
+            return None
+        unclosed = regex(_without(close.strip()))
+        return self._rules.rule(self._rules.terminal(f"({shapes} & {unclosed}) {literal(close)}"), "[lazy]")
 
-    def _members(self, syntax: Literals, schema: Mapping[str, Any], assign: str, depth: int) -> str:
+    def _members(self, syntax: Literals, case: Case, assign: str, depth: int) -> str | None:
         comma, rules = literal(syntax.comma), self._rules
-        if "properties" not in schema:
-            member = rules.rule(f"{_ANY_KEY} {literal(assign)} {self._literal(syntax, {}, depth)}")
+        if not case.names:
+            if not (value := self._literal(syntax, case.member(None), depth)):
+                return '""'
+            member = rules.rule(f"{_ANY_KEY} {literal(assign)} {value}")
             return f"({member} ({comma} {member})*)?"
         # From the last member back: `rest` is those that may follow a member, and `start` those that may come first.
         rest = start = '""'
-        for key, own in reversed(schema["properties"].items()):
-            member = rules.rule(f"{literal(key + assign)} {self._literal(syntax, own, depth)} {rest}")
-            is_required = key in schema.get("required", ())
-            rest = rules.rule(f"{comma} {member}" + ("" if is_required else f" | {rest}"))
-            start = rules.rule(member + ("" if is_required else f" | {start}"))
+        for name in reversed(case.names):
+            is_required = name in case.facts.required
+            if value := self._literal(syntax, case.member(name), depth):
+                member = rules.rule(f"{literal(name + assign)} {value} {rest}")
+                rest = rules.rule(f"{comma} {member}" + ("" if is_required else f" | {rest}"))
+                start = rules.rule(member + ("" if is_required else f" | {start}"))
+            elif is_required:
+                return None
         return start
 
-    def _literal(self, syntax: Literals, given: object, depth: int) -> str:
-        schema, types = resolved(given, self._root), types_of(given, self._root)
-        if isinstance(values := schema.get("enum"), list):
-            return "(" + " | ".join(literal(write_literal(syntax, value)) for value in values) + ")"
+    def _literal(self, syntax: Literals, parts: list[Part], depth: int) -> str | None:
+        key = (depth, *(part.path for part in parts))
+        if key not in self._literals:  # a schema that holds itself comes by the same parts many times
+            options = self._literal_options(syntax, parts, depth) if self._is_possible(parts) else []
+            self._literals[key] = (either := _either(options)) and self._rules.rule(either)
+        return self._literals[key]
+
+    def _literal_options(self, syntax: Literals, parts: list[Part], depth: int) -> list[str | None]:
+        cases = self._cases.of(parts)
         if not (quote := syntax.raw_quote):
-            return (
-                '("True" | "False" | "true" | "false")'
-                if schema.get("type") == "boolean" and "const" not in schema
-                else self._json(given)
-            )
-        if types == {"string"} or not schema:
-            text = f"{literal(quote)} {self._text(schema, quote)}"
-            return f"({text})" if schema else f"({text} | {self._json(given)})"
-        if depth < _MAX_DEPTH and types == {"object"} and "properties" in schema:
-            return f'"{{" {self._members(syntax, schema, ":", depth + 1)} "}}"'
-        if depth < _MAX_DEPTH and types == {"array"} and schema.keys() <= {"type", "items", "description", "title"}:
-            item = self._rules.rule(self._literal(syntax, schema.get("items", {}), depth + 1))
-            return f'"[" ({item} ("," {item})*)? "]"'
-        return self._json(given)
+            words = (repr(word) for word in (True, False, None) if any(case.allows(word) for case in cases))
+            return [self._json(parts), *map(literal, words)]
+        native: dict[str, str | None] = {}
+        if text := self._text(_with_type(cases, "string"), quote):
+            native["string"] = f"{literal(quote)} {text}"
+        match _with_type(cases, "object") if depth < _MAX_DEPTH else []:
+            case [case] if case.names and not case.uses(_OF_OBJECTS):
+                members = self._members(syntax, case, ":", depth + 1)
+                native["object"] = members and f'"{{" {members} "}}"'
+        match _with_type(cases, "array") if depth < _MAX_DEPTH else []:
+            case [case] if not case.uses(_OF_ARRAYS):
+                item = self._literal(syntax, case.facts.items, depth + 1)
+                native["array"] = f'"[" ({item} ("," {item})*)? "]"' if item else '"[" "]"'
+        if not native:
+            return [self._json(parts)]
+        others = sorted({kind for case in cases for kind in case.facts.types} - native.keys())
+        return [*native.values(), self._json(parts, {"type": others}) if others else None]
+
+
+def _either(options: list[str | None]) -> str | None:
+    possible = " | ".join(dict.fromkeys(filter(None, options)))
+    return f"({possible})" if possible else None
+
+
+def _with_type(cases: list[Case], kind: str) -> list[Case]:
+    return [case for case in cases if kind in case.facts.types]
+
+
+def _without(marker: str) -> str:
+    """Text without a marker whose first character does not recur in it.
+
+    With a complement, llguidance would search each length that a string may have, and run out of fuel at the marker.
+    """
+    first, *middle, last = map(escaped, marker)
+    unlike = f"(?:[^{first}{last}][^{first}]*)?"
+    for character in reversed(middle):
+        unlike = f"(?:[^{first}{character}][^{first}]*|{character}{unlike})?"
+    return f"[^{first}]*(?:{first}{unlike})*"
+
+
+def _string_shapes(case: Case) -> Iterator[str]:
+    (least, _), (most, _) = case.facts.span("string")
+    yield f"/(?s:.{{{max(least, 0)},{'' if most == math.inf else most}}})/" if least <= most else f"~{ANY_TEXT}"
+    if case.facts.values is not None:
+        yield (
+            "("
+            + " | ".join(literal(text) for kind, text in sorted(case.facts.values, key=repr) if kind == "string")
+            + ")"
+        )
+    for own in case.facts.keywords:
+        if "pattern" in own:
+            yield regex(own["pattern"][1:-1])  # rewritten, it is anchored at both ends

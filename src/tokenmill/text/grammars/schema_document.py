@@ -78,8 +78,10 @@ class Part:
 
 
 class Document:
-    def __init__(self, field: str, value: object) -> None:
+    def __init__(self, field: str, value: object, *, is_lenient: bool = False) -> None:
+        """A lenient one passes over keywords of the wrong shape."""
         self.root = Part((), value)
+        self._is_lenient = is_lenient
         self._field = field
         self._keywords: dict[Path, dict[str, Any]] = {}
 
@@ -108,9 +110,10 @@ class Document:
         own = {
             key: value for key, value in part.value.items() if key == "const" or (key in _SHAPES and value is not None)
         }
-        for keyword, value in own.items():
-            if keyword != "const" and not _SHAPES[keyword][1](value):
-                self.refuse((*part.path, keyword), f"must be {_SHAPES[keyword][0]}, not {json.dumps(value)[:60]}")
+        for keyword in [key for key, value in own.items() if key != "const" and not _SHAPES[key][1](value)]:
+            given = json.dumps(own.pop(keyword))[:60]
+            if not self._is_lenient:
+                self.refuse((*part.path, keyword), f"must be {_SHAPES[keyword][0]}, not {given}")
         if "type" in own:
             types = own["type"] if isinstance(own["type"], list) else [own["type"]]
             own["type"] = list(dict.fromkeys(types + ["null"] * (part.value.get("nullable") is True)))
@@ -133,7 +136,7 @@ class Document:
             if (part := waiting.pop()).path not in found:
                 found[part.path] = part
                 if own := self.keywords(part):
-                    waiting += part.each("allOf") if "allOf" in own else []
+                    waiting += part.each("allOf")[::-1] if "allOf" in own else []
                     waiting += [self.target(part)] if "$ref" in own else []
         return list(found.values())
 

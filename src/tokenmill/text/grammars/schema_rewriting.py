@@ -203,7 +203,7 @@ class Rewriter:
                 result.pop("items", None)  # the list says it all, and llguidance is slow to intersect the two
         return result
 
-    def _unique_arrays(self, part: Part, own: Schema, items: Facts) -> list[tuple[Any, ...]]:
+    def _unique_arrays(self, part: Part, own: Schema, items: Facts) -> list[list[Any]]:
         """In any order while that keeps the list short, and otherwise in the enum's."""
         listed = next((keywords["enum"] for keywords in items.keywords if "enum" in keywords), None)
         listed = listed or ([True, False] if items.types == {"boolean"} else [])
@@ -214,7 +214,7 @@ class Rewriter:
         if values and len(values) <= MAX_UNIQUE_ARRAYS:
             for count, arrange in ((math.perm, permutations), (math.comb, combinations)):
                 if sum(count(len(values), size) for size in sizes) <= MAX_UNIQUE_ARRAYS:
-                    return [array for size in sizes for array in arrange(values, size)]
+                    return [list(array) for size in sizes for array in arrange(values, size)]
         problem = "can be enforced only with maxItems 1, or with items from an enum of up to 9 values; leave it out"
         self._document.refuse((*part.path, "uniqueItems"), problem)
 

@@ -3,7 +3,8 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -21,7 +22,27 @@ _WHITE_SPACE = r"\x20|\n(?:\x20{0,40}|\t{1,40})"
 _CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f|\\x\{(?:[0-8bef]|1[0-9a-f]|7f)\}")
 
 
+@dataclass(frozen=True)
+class CheckedSchema:
+    field: str
+    whole: Schema  # rewritten, so that each reference is to its $defs
+    expression: str
+
+    def expression_of(self, parts: Sequence[Schema | bool]) -> str | None:
+        """For the values that fit all of these parts of the whole. None if there are none."""
+        schema = {"allOf": list(parts)} if len(parts) > 1 else parts[0] if parts else True
+        expression = _written(schema, self.whole["$defs"])
+        problem = (_kept_problem if len(expression) <= _MAX_KEPT_CHARACTERS else problem_with_expression)(expression)
+        if problem and "nsatisfiable" not in problem:
+            raise InvalidInputError(self.field, f"cannot be enforced: {problem}")
+        return None if problem else expression
+
+
 def json_expression(field: str, schema: object) -> str:
+    return checked_schema(field, schema).expression
+
+
+def checked_schema(field: str, schema: object) -> CheckedSchema:
     """`schema` is a mapping, its text or true."""
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, default=_as_dict)
@@ -30,7 +51,7 @@ def json_expression(field: str, schema: object) -> str:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InvalidInputError(field, f"is longer than {MAX_SCHEMA_CHARACTERS} characters")
     try:
-        return _kept_expression(field, text) if len(text) <= _MAX_KEPT_CHARACTERS else _expression(field, text)
+        return _kept_schema(field, text) if len(text) <= _MAX_KEPT_CHARACTERS else _checked(field, text)
     except RecursionError:
         raise InvalidInputError(field, "is nested too deeply") from None
 
@@ -41,7 +62,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-def _expression(field: str, text: str) -> str:
+def _checked(field: str, text: str) -> CheckedSchema:
     try:
         value = json.loads(text.removeprefix("\ufeff"))
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # no NaN, and no half of a surrogate pair
@@ -54,14 +75,19 @@ def _expression(field: str, text: str) -> str:
     expression = _written(rewriter.root.schema, definitions)
     if problem := problem_with_expression(expression):
         _blame(document, rewriter.root, definitions, problem)
-    return expression
+    return CheckedSchema(field, _with_definitions(rewriter.root.schema, definitions), expression)
 
 
-_kept_expression = lru_cache(maxsize=512)(_expression)
+_kept_schema = lru_cache(maxsize=512)(_checked)
+_kept_problem = lru_cache(maxsize=1024)(problem_with_expression)
+
+
+def _with_definitions(schema: Schema | bool, definitions: Mapping[str, Schema | bool]) -> Schema:
+    return (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": definitions}
 
 
 def _written(schema: Schema | bool, definitions: Mapping[str, Schema | bool]) -> str:
-    whole = (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": definitions}
+    whole = _with_definitions(schema, definitions)
     # With \u a key has several spellings, and a second one would escape the key's schema.
     needs_codes = _CONTROL_CHARACTER.search(json.dumps(whole, ensure_ascii=False))
     options = {"whitespace_pattern": _WHITE_SPACE, "json_allowed_escapes": 'nrbtf"\\' + "u" * bool(needs_codes)}

@@ -5,9 +5,9 @@ Arguments that the output cuts short stay unclosed, so that no client takes half
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from tokenmill.text.grammars.schema_cases import ArgumentTypes, is_text
 from tokenmill.text.output.formats import Literals, Tags, words
 from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink
 from tokenmill.text.plain_data import well_formed
@@ -64,12 +64,10 @@ def read_json_arguments(reader: Reader, sink: Sink, stops: tuple[str, ...]) -> R
 
 
 class TagReader:
-    def __init__(
-        self, reader: Reader, tags: Tags, schema: Mapping[str, Any], tail: tuple[str, ...], sink: Sink
-    ) -> None:
+    def __init__(self, reader: Reader, tags: Tags, types: ArgumentTypes, tail: tuple[str, ...], sink: Sink) -> None:
         self._reader = reader
         self._tags = tags
-        self._schema = schema
+        self._types = types
         self._followers = (tags.key_open, *tail[:1])
         self._sink = sink
 
@@ -85,7 +83,7 @@ class TagReader:
                 yield from reader.accept("\n")
             name = "".join(key).strip()
             label = f"{separator}{to_json(name)}: "
-            types = types_of(_members(self._schema.get("properties")).get(name), self._schema)
+            types = self._types.of(name)
             if types == {"string"} or not (types or tags.guesses_types):
                 sink(label + '"')
                 if not (yield from self._read_value(lambda text: sink(to_json(text)[1:-1]))):
@@ -195,33 +193,6 @@ class LiteralReader:
             write(_ESCAPES.get(letter, f"\\{letter}{digits}"))
 
 
-def types_of(schema: object, root: Mapping[str, Any], depth: int = 0) -> set[str]:
-    """The JSON types that a schema allows, or none if it does not say."""
-    schema = resolved(schema, root)
-    if "type" in schema:
-        return set(map(str, schema["type"] if isinstance(schema["type"], list) else [schema["type"]]))
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        return {"string"} if isinstance(values, list) and all(isinstance(value, str) for value in values) else set()
-    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    is_union = isinstance(options, list) and depth < 2  # deeper, references could multiply the work
-    return set().union(*(types_of(option, root, depth + 1) for option in options or ())) if is_union else set()
-
-
-def resolved(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a schema that is only a reference within the root stands for."""
-    own = _members(schema)
-    if not isinstance(reference := own.get("$ref"), str) or not reference.startswith("#/"):
-        return own
-    target = root
-    for step in reference.split("/")[1:]:
-        target = _members(target.get(step))
-    return target or own
-
-
-def _members(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
 def _typed(text: str, types: set[str]) -> str:
     """The JSON for bare text. It stays a string where it spells nothing else that the schema allows."""
     try:
@@ -231,7 +202,9 @@ def _typed(text: str, types: set[str]) -> str:
         spelled.encode()
     except (ValueError, RecursionError):
         return to_json(text)
-    is_allowed = "string" not in types or types & _TYPE_NAMES.get(type(value), {"null"} if value is None else set())
+    if isinstance(value, str):
+        return to_json(text) if is_text(types) else spelled
+    is_allowed = "string" not in types or types & _TYPE_NAMES.get(type(value), {"null"})
     return spelled if is_allowed else to_json(text)
 
 

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from tokenmill.text.grammars.schema_cases import ArgumentTypes
 from tokenmill.text.output.arguments import LiteralReader, TagReader, read_json, read_json_arguments, read_json_string
 from tokenmill.text.output.formats import Channels, Literals, ReasoningFormat, Tags, ToolFormat, words
 from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
@@ -45,6 +47,7 @@ class Scanner:
         self._space: list[str] = []  # white space is held back, since that around markers is only framing
         self._trimmed = ""  # the characters that are dropped from the start of the next text
         self._has_text = self._follows_call = self._drops_call = False
+        self._types = lru_cache(lambda name: ArgumentTypes(expectation.schemas.get(name, {})))
         self._scan = self._output()
 
     def feed(self, text: str, *, is_last: bool = False) -> list[Piece]:
@@ -167,8 +170,7 @@ class Scanner:
         self._start_call(name, call_id)
         match form.arguments:
             case Tags() as tags:
-                schema = self._expected.schemas.get(name, {})
-                yield from TagReader(reader, tags, schema, words(form.tail), self._arguments).read()
+                yield from TagReader(reader, tags, self._types(name), words(form.tail), self._arguments).read()
             case Literals() as syntax:
                 yield from LiteralReader(reader, syntax, self._arguments).read()
             case None:

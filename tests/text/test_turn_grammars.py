@@ -125,6 +125,15 @@ def test_under_auto_text_is_free_and_a_call_once_begun_is_sound(make, accepts, p
         assert accepts(grammar, stray) == is_strict
 
 
+@pytest.mark.parametrize("parser", ["hermes", "qwen3coder", "lfm2", "gemma4"])
+def test_a_tool_that_is_shown_but_not_allowed_cannot_be_called(make, accepts, parser):
+    expected = expect(parser, schemas=SCHEMAS)
+    grammar = make(expected, {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "lamp_bell"}}]}})
+    assert accepts(grammar, "No need.")
+    assert accepts(grammar, write_calls(expected.calls, [("lamp_bell", {"-v": "any", "höhe": "keys"})]))
+    assert not accepts(grammar, write_calls(expected.calls, SOUND[:1]))
+
+
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
 def test_a_schema_beside_reasoning_and_tools(make, accepts, parser):
     expected = expect(parser, "qwen3", SCHEMAS, thought="open")

@@ -13,7 +13,7 @@ from tokenmill.text.grammars.schemas import checked_schema
 from tokenmill.text.output.formats import Literals, Tags, ToolFormat
 from tokenmill.text.tools import Tool
 
-_ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
+_ANY_KEY = r"""/[^\x00-\x20\s:=,(){}\[\]<>"']+/"""  # that no syntax would end early
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
 _MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
 # Only JSON can be held to these.

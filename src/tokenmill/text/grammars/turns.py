@@ -13,7 +13,8 @@ _GAP = r"/\n{0,2}/"  # between the reasoning and what follows
 
 def turn_grammar(expected: Expectation, use: ToolUse, answer: Source | None, *, guides_all: bool) -> Source | None:
     """`answer` is a structured output's expression. The result is None where the model may write anything."""
-    is_guided = any(guides_all or tool.is_strict for tool in use.allowed)
+    is_narrowed = len(use.allowed) < len(use.definitions)  # the prompt shows tools that must not be called
+    is_guided = guides_all or is_narrowed or any(tool.is_strict for tool in use.allowed)
     if answer is None and not (expected.calls and (use.is_required or is_guided)):
         return None
     turn = _Turn(expected, use, guides_all or use.is_required or answer is not None)

@@ -3,6 +3,13 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _QWEN3 = {"vocab_size": 151936, "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
 SHAPES = {
@@ -12,6 +19,12 @@ SHAPES = {
         {"vocab_size": 248320, "hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 3584}
         | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
         | {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}},
+    ),
+    "qwen3-8B": (
+        "qwen3",
+        _QWEN3
+        | {"num_hidden_layers": 36, "hidden_size": 4096, "num_attention_heads": 32, "head_dim": 128}
+        | {"intermediate_size": 12288, "max_position_embeddings": 40960, "tie_word_embeddings": False},
     ),
     # Qwen3-MoE at the sizes of Granite 3's smallest mixture, with Qwen's vocabulary.
     "moe-1.4B": (
@@ -23,19 +36,32 @@ SHAPES = {
 }
 
 
-def main() -> None:
+def save_byte_tokenizer(folder: Path) -> None:
+    """A token for each byte, for machines that cannot reach the Hub."""
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.add_special_tokens(tokens[:3])
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def build(shape: str, device: str = "cpu") -> "PreTrainedModel":
     import torch
     import transformers
-    from huggingface_hub import hf_hub_download
 
+    model_type, sizes = SHAPES[shape]
+    config = transformers.AutoConfig.for_model(model_type, **{"tie_word_embeddings": True, "eos_token_id": 2} | sizes)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    model_type, sizes = SHAPES[args.shape]
-    config = transformers.AutoConfig.for_model(model_type, **sizes, tie_word_embeddings=True, eos_token_id=2)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(args.folder)
+    build(args.shape).save_pretrained(args.folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=args.folder)
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import hypothesis
@@ -9,6 +10,9 @@ from tokenmill import LLM
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine import loading
 from tokenmill.text.tokenizer import Tokenizer
+
+if not os.environ.get("TOKENMILL_TEST_GPU"):  # before anything imports Triton
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -12,6 +12,8 @@ from tokenmill.errors import InvalidInputError
 DEVICES = ("auto", "cpu", "cuda")
 WEIGHT_FORMATS = ("stored", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "f32", "f16", "u8")
+DEFAULT_NUM_SEQS = 256
+DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 
 _COUNT_LIMITS = {
     "threads": 1024,

@@ -8,6 +8,7 @@ import pytest
 from tests.support.checkpoints import SMOL, save_random_llama
 from tests.support.families import save_family
 from tests.support.native import TIERS
+from tests.support.schedules import check_schedules
 from tests.support.scripted import assert_settles, scheduler_of
 from tokenmill import LLM, ContextLengthError, SamplingParams
 from tokenmill.options import KV_CACHE_DTYPES, WEIGHT_FORMATS
@@ -18,30 +19,6 @@ SMOL_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 2
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_random_llama(tmp_path_factory.mktemp("small"), vocab_size=1003, intermediate_size=300)
-
-
-def answers(llm, requests):
-    prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
-    results = llm.generate(prompts, [params for _, params in requests])
-    return [(result.outputs, result.prompt_logprobs) for result in results]
-
-
-def random_requests(rng):
-    stems = [rng.choices(range(3, 1000), k=280) for _ in range(2)]
-    requests = []
-    for _ in range(8):
-        ids = rng.choice(stems)[: rng.randint(0, 280)] + rng.choices(range(3, 1000), k=rng.randint(1, 20))
-        sampling = {"seed": rng.getrandbits(64), "top_p": rng.choice([1, 0.9]), "n": rng.randint(1, 2)}
-        params = SamplingParams(
-            **rng.choice([{"temperature": 0}, sampling]),
-            max_tokens=rng.randint(20, 80),
-            ignore_eos=True,
-            frequency_penalty=rng.choice([0, 0.5]),
-            logprobs=2,
-            prompt_logprobs=rng.choice([None, None, 1]),
-        )
-        requests.append((ids, params))
-    return requests
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -82,34 +59,6 @@ def test_a_hybrids_second_turn_starts_from_the_cache(tmp_path):
         [second] = llm.chat(chat, params)
         assert second.num_cached_tokens > len(first.prompt_token_ids) - 24
         assert second.outputs == cold.chat(chat, params)[0].outputs
-
-
-def check_schedules(model, rng, **formats):
-    requests = random_requests(rng)
-    alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
-    with LLM(model, **formats, **alone) as llm:
-        expected = [answers(llm, [request])[0] for request in requests]
-        footprint = llm._model.engine.backend.footprint
-
-    preemptions = cache_hits = 0
-    for room in (1, 1, 1.3, 16):
-        step_tokens = rng.choice([3, 7, 33, 130, 700])
-        options = {
-            "threads": rng.randint(1, 5),
-            "max_num_batched_tokens": step_tokens,
-            "max_num_seqs": rng.randint(3, 16),
-            "kv_cache_memory_bytes": int(room * footprint.blocks_for(384, step_tokens)) * footprint.block_bytes,
-        }
-        with LLM(model, **formats, **options) as llm:
-            for _ in range(2):
-                order = rng.sample(range(len(requests)), len(requests))
-                assert answers(llm, [requests[i] for i in order]) == [expected[i] for i in order], options
-                assert_settles(llm)
-            preemptions += scheduler_of(llm).num_preemptions
-            again = [{"prompt_token_ids": ids} for ids, _ in requests]
-            cache_hits += sum(r.num_cached_tokens for r in llm.generate(again, SamplingParams(max_tokens=1)))
-    assert preemptions
-    assert cache_hits
 
 
 @pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)

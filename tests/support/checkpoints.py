@@ -30,7 +30,14 @@ def save_random_llama(folder, dtype="bfloat16", max_shard_size="1GB", **config):
     return save_random(folder, "llama", TINY | config, dtype, max_shard_size)
 
 
-def save_random(folder, model_type, config, dtype="bfloat16", max_shard_size="1GB", kind="AutoModelForCausalLM"):
+def save_random(folder, *arguments, **keywords):
+    save_weights(folder, *arguments, **keywords)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hub.fetch(SMOL) / name, folder)
+    return folder
+
+
+def save_weights(folder, model_type, config, dtype="bfloat16", max_shard_size="1GB", kind="AutoModelForCausalLM"):
     """Weights are large enough that a wrong position or a dropped bias moves the logprobs."""
     import torch
     import transformers
@@ -42,9 +49,6 @@ def save_random(folder, model_type, config, dtype="bfloat16", max_shard_size="1G
         neutral = values.mean().item() if is_gain else 0.0  # 1, or 0 where the norm adds that
         values.normal_(-2.0 if "A_log" in name else neutral, 1.0 if "sinks" in name else 0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hub.fetch(SMOL) / name, folder)
-    return folder
 
 
 def copy(source, destination):

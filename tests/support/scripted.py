@@ -11,6 +11,8 @@ BLOCK_BYTES = 1024
 class ScriptedBackend:
     """Choice i emits script i, and then repeats its last token."""
 
+    runs_ahead = False
+
     def __init__(self, scripts):
         self.footprint = Footprint(2**30, 0, 0, 1, 1, BLOCK_BYTES, 16)
         self.steps = []
@@ -43,6 +45,9 @@ class ScriptedBackend:
 
     def interrupt(self):
         self.interrupted.set()
+
+    def close(self):
+        pass
 
 
 def wait_until(condition):

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from tokenmill.sampling_params import SamplingParams
+
+_GREEDY_BELOW = 1e-5  # a temperature
 
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. The last `num_outputs` of them get a row of logits."""
 
-    tokens: list[int]
+    tokens: list[int]  # for a backend that runs ahead, ~i stands for the token of the last `sample`'s draw i
     first_position: int
     num_outputs: int
     tables: Sequence[list[int]]  # blocks, for each of `Footprint.windows`; those behind a window are not read
@@ -33,13 +35,44 @@ class Draw(NamedTuple):
     allowed: bytes | None = None  # a bit for each token, the lowest first
 
 
+class Sampling(NamedTuple):
+    """How one choice draws its tokens, with nothing left unset."""
+
+    temperature: float  # 0 is greedy
+    top_p: float
+    min_p: float
+    top_k: int  # 0 for all
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: list[tuple[int, float]]
+    seed: int
+    choice: int
+
+    @classmethod
+    def of(cls, params: SamplingParams, seed: int, choice: int) -> Self:
+        temperature = 1.0 if params.temperature is None else params.temperature
+        return cls(
+            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            top_k=max(params.top_k or 0, 0),
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=list((params.logit_bias or {}).items()),
+            seed=seed % 2**64,
+            choice=choice,
+        )
+
+
 # The token (-1 if the logits were not finite), its logprob and rank, and the best tokens' logprobs.
 Drawn = tuple[int, float, int, list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a model will need on a device, known before any weight is read."""
+    """What a model will need on a device."""
 
     free_bytes: int
     weight_bytes: int
@@ -50,6 +83,8 @@ class Footprint:
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # for each block table, how far back its layers look
     state_bytes: int = 0  # of one sequence's recurrent state
+    step_tokens: int = 256  # enough rows to hide the reading of the weights; more only make other streams wait
+    pages_on_demand: bool = True  # or else a pool has all its memory from the start
 
     def blocks_for(self, tokens: int, step_tokens: int) -> int:
         """The most blocks that a sequence holds on its way to this length."""
@@ -58,6 +93,10 @@ class Footprint:
 
 
 class Backend(Protocol):
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether `forward` and `sample` only queue their work, so that the next step can be queued behind it."""
+
     @property
     def footprint(self) -> Footprint: ...
 
@@ -70,8 +109,11 @@ class Backend(Protocol):
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object: ...
 
-    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
-        """Works on the last forward pass's logits, whose rows are in the order of its chunks."""
+    def sample(self, draws: Sequence[Draw]) -> Iterable[Drawn]:
+        """Works on the last forward pass's logits, whose rows are in the order of its chunks.
+
+        It is reading the results that waits for them.
+        """
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
         """Give the memory of unused blocks and state slots back to the system."""
@@ -81,3 +123,6 @@ class Backend(Protocol):
 
     def interrupt(self) -> None:
         """From any thread: make the forward pass in progress, and any later one, raise."""
+
+    def close(self) -> None:
+        """Give back what would not go with the object itself."""

@@ -56,7 +56,7 @@ class BlockTables:
         A layer stores the whole step's keys before it reads any, so sequences in one step, such as a request's
         choices, already share a prefix.
         """
-        for index in range(sequence.num_published, sequence.num_settled // self._size):
+        for index in range(sequence.num_published, min(sequence.num_settled, sequence.num_known) // self._size):
             key = sequence.key((index + 1) * self._size, self._size)
             for table, blocks in enumerate(sequence.tables):
                 self.pool.publish(blocks[index], (key, table))

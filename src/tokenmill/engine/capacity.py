@@ -7,14 +7,11 @@ from typing import NoReturn
 
 from tokenmill.backends.backend import Footprint
 from tokenmill.errors import InvalidInputError, ModelLoadError
-from tokenmill.options import Options
+from tokenmill.options import DEFAULT_NUM_SEQS, Options
 from tokenmill.resources import format_bytes
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_NUM_SEQS = 256
-# Enough rows to hide the reading of the weights. More would only make other streams wait longer.
-_DEFAULT_STEP_TOKENS = 256
 # A pool that grows leaves a tenth of the memory alone. Idle blocks may fill a quarter of it, up to 4 GiB.
 _GROWTH_SHARE = 0.9
 _IDLE_SHARE = 0.25
@@ -46,7 +43,7 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     room = footprint.free_bytes - footprint.weight_bytes
     fixed_bytes = _fixed_bytes(options, footprint)
     max_num_seqs = options.max_num_seqs or _default_num_seqs(footprint, room - fixed_bytes)
-    step_tokens = step_outputs = max(_DEFAULT_STEP_TOKENS, max_num_seqs)
+    step_tokens, step_outputs = max(footprint.step_tokens, max_num_seqs), max(DEFAULT_NUM_SEQS, max_num_seqs)
     if not options.enable_chunked_prefill:
         step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
     step_tokens = options.max_num_batched_tokens or step_tokens
@@ -60,6 +57,8 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     fixed_blocks = _fixed_blocks(options, footprint, room) if fixed_bytes else 0
     num_slots, idle_slots = _plan_slots(options, footprint, max_num_seqs, room - fixed_bytes)
     room -= num_slots * footprint.state_bytes
+    if not footprint.pages_on_demand:
+        fixed_blocks = fixed_blocks or room // footprint.block_bytes
     if not fixed_blocks:
         num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
         idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
@@ -74,11 +73,11 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
 
 def _default_num_seqs(footprint: Footprint, room: int) -> int:
     fitting = max(int(room * _STATE_SHARE) // max(footprint.state_bytes, 1), 1)
-    if footprint.state_bytes and fitting < _DEFAULT_NUM_SEQS:
+    if footprint.state_bytes and fitting < DEFAULT_NUM_SEQS:
         size = format_bytes(footprint.state_bytes)
         logger.info("each sequence keeps %s of recurrent state, so --max-num-seqs is %d", size, fitting)
         return fitting
-    return _DEFAULT_NUM_SEQS
+    return DEFAULT_NUM_SEQS
 
 
 def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room: int) -> tuple[int, int]:

@@ -50,6 +50,11 @@ class Choice(Sequence):
         scored = self._prompt_logprobs
         return len(scored) - 1 if scored and len(scored) < self.prompt_length else self._num_written - 1
 
+    @property
+    def is_drawing_last(self) -> bool:
+        """Whether it ends with its next token, whatever that is."""
+        return len(self.tokens) + 1 >= self._max_length
+
     def draw(self, row: int, position: int) -> Draw:
         """What to do with the logits for the token at `position`."""
         if position < self.prompt_length:

@@ -5,6 +5,7 @@ import logging
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.ops import Model
+from tokenmill.backends.torch import availability
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.block_tables import BlockTables
@@ -25,12 +26,20 @@ logger = logging.getLogger(__name__)
 
 
 def require_device(options: Options) -> None:
-    if options.device == "cuda":
-        raise ModelLoadError("device cuda is not available: this version has no CUDA backend; use --device cpu")
+    if options.device == "cuda" and (obstacle := availability.obstacle()):
+        raise ModelLoadError(f"device cuda is not available: {obstacle}, or use --device cpu")
 
 
 def open_backend(model: Model, options: Options) -> Backend:
-    return CpuBackend(model, options)
+    if options.device == "cpu" or not availability.has_gpu():
+        return CpuBackend(model, options)
+    if obstacle := availability.obstacle():
+        logger.warning("running on the CPU, though there is a GPU: %s", obstacle)
+        return CpuBackend(model, options)
+    from tokenmill.backends.torch.backend import TorchBackend
+    from tokenmill.backends.torch.device import Device
+
+    return TorchBackend(model, options, Device())
 
 
 def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> LocalEngine:
@@ -48,7 +57,7 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
     logger.info(
         "%s %s %s (%d tokens), context %d",
         backend.describe(),
-        "fixed at" if options.fixes_kv_cache else "up to",
+        "fixed at" if options.fixes_kv_cache or not footprint.pages_on_demand else "up to",
         format_bytes(capacity.num_blocks * footprint.block_bytes),
         capacity.num_blocks * footprint.block_size // len(footprint.windows),
         context,

@@ -5,13 +5,13 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
-from tokenmill.backends.backend import Backend, Chunk, Draw
+from tokenmill.backends.backend import Backend, Chunk, Draw, Drawn
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.protocol import Deliver, Limits, Request, Stats
 from tokenmill.engine.scheduler import Scheduler, Work
@@ -49,6 +49,8 @@ class LocalEngine:
         self._tokens_per_block = backend.footprint.block_size / len(backend.footprint.windows)
         self._spare_blocks = spare_blocks
         self._requests: dict[str, _LiveRequest] = {}
+        self._drawing: list[tuple[Choice, Draw]] = []  # what the backend was last asked for, until it is read
+        self._drawn: Iterable[Drawn] | None = None
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._busy_since: float | None = None
         self._last_step_failed = False
@@ -103,6 +105,9 @@ class LocalEngine:
             self._last_step_failed = True
         with self._closing:
             self._closed = True
+            self._drawn = None
+            with suppress(Exception):
+                self.backend.close()
             del self.backend  # the memory and the threads go now, whoever still refers to the engine
         while not self._commands.empty():
             with suppress(Exception):
@@ -115,7 +120,7 @@ class LocalEngine:
         self._busy_since = time.monotonic()
         if not self._commands.empty():
             self._commands.get()()
-        elif self._requests:
+        elif self._requests or self._drawn is not None:
             self._step()
         else:
             self._give_memory_back()
@@ -141,24 +146,66 @@ class LocalEngine:
                 self._fail([request.id], error)
 
     def _step(self) -> None:
+        """Where the device runs ahead, it has the next forward pass to work on while the last one's tokens are read."""
         plan: list[Work[Choice]] = []
         try:
-            plan = self.scheduler.schedule()
-            chunks, draws, owners = _describe_step(plan)
-            self.backend.forward(chunks)
-            results = self.backend.sample(draws)
+            with self._standing_in():
+                plan = self.scheduler.schedule()
+                chunks, rows = _describe_step(plan)
+            if chunks:
+                self.backend.forward(chunks)
+            self._accept()
+            if chunks:
+                self._draw(rows)
+            if not self.backend.runs_ahead:
+                self._accept()
         except Exception as error:
-            self._fail([work.sequence.request.id for work in plan] or list(self._requests), error)
+            involved = [work.sequence for work in plan] + [choice for choice, _ in self._drawing]
+            self._drawing, self._drawn = [], None
+            self._fail([choice.request.id for choice in involved] or list(self._requests), error)
             self.scheduler.cache.forget_contents()  # the step's blocks and states were offered, but never written
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """Gives each choice a stand-in for the token that it is drawing, which the device will fill in."""
+        waiting: list[Choice] = []
+        for index, (choice, draw) in enumerate(self._drawing):
+            if draw.position == len(choice.tokens) and self._is_live(choice):
+                if choice.is_drawing_last:
+                    self.scheduler.remove(choice)
+                else:
+                    choice.tokens.append(~index)
+                    waiting.append(choice)
+        try:
+            yield
+        finally:
+            for choice in waiting:
+                choice.tokens.pop()
+
+    def _draw(self, rows: Sequence[tuple[Choice, int]]) -> None:
+        # Since a step was planned ahead, a choice may have ended, or had the token after this one forced on it.
+        self._drawing = [
+            (choice, choice.draw(row, position + 1))
+            for row, (choice, position) in enumerate(rows)
+            if position >= choice.first_output and self._is_live(choice)
+        ]
+        self._drawn = self.backend.sample([draw for _, draw in self._drawing])
+
+    def _accept(self) -> None:
+        if self._drawn is None:
             return
-        self._last_step_failed = False
-        for choice, draw, drawn in zip(owners, draws, results, strict=True):
-            if choice.finish_reason is None and (live := self._requests.get(choice.request.id)):
+        results = list(zip(self._drawing, self._drawn, strict=True))
+        self._drawing, self._drawn, self._last_step_failed = [], None, False
+        for (choice, draw), drawn in results:
+            if self._is_live(choice):
                 try:
                     choice.accept(draw.position, drawn)
-                    self._report(live, choice)
+                    self._report(self._requests[choice.request.id], choice)
                 except Exception as error:
                     self._fail([choice.request.id], error)
+
+    def _is_live(self, choice: Choice) -> bool:
+        return choice.finish_reason is None and choice.request.id in self._requests
 
     def _report(self, live: _LiveRequest, choice: Choice) -> None:
         if choice.finish_reason is not None:
@@ -184,15 +231,12 @@ class LocalEngine:
                         live.deliver(error)
 
 
-def _describe_step(plan: Iterable[Work[Choice]]) -> tuple[list[Chunk], list[Draw], list[Choice]]:
-    """The work for the backend, and the choice that each row of logits belongs to."""
+def _describe_step(plan: Iterable[Work[Choice]]) -> tuple[list[Chunk], list[tuple[Choice, int]]]:
+    """The work for the backend, and the choice and position that each row of logits belongs to."""
     chunks: list[Chunk] = []
-    draws: list[Draw] = []
-    owners: list[Choice] = []
+    rows: list[tuple[Choice, int]] = []
     for choice, start, end, states in plan:
         outputs = range(max(start, choice.first_output), end)
         chunks.append(Chunk(choice.tokens[start:end], start, len(outputs), choice.tables, states))
-        for position in outputs:
-            draws.append(choice.draw(len(draws), position + 1))
-            owners.append(choice)
-    return chunks, draws, owners
+        rows += [(choice, position) for position in outputs]
+    return chunks, rows

@@ -26,6 +26,11 @@ class Sequence:
         return len(self.tokens) - self.num_tentative
 
     @property
+    def num_known(self) -> int:
+        """While a step is planned ahead, the last token may stand for one that is still being drawn."""
+        return len(self.tokens) - (self.tokens[-1] < 0)
+
+    @property
     def num_settled(self) -> int:
         """The first position that a later step may compute."""
         return min(self.num_computed, self.num_firm)

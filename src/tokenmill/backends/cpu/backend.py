@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint
+from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
@@ -22,11 +22,12 @@ from tokenmill.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_GREEDY_BELOW = 1e-5  # a temperature
 _BANDWIDTH_SECONDS = 0.5
 
 
 class CpuBackend:
+    runs_ahead = False
+
     def __init__(self, model: Model, options: Options) -> None:
         if options.gpu_memory_utilization is not None:
             logger.warning("--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache")
@@ -75,19 +76,7 @@ class CpuBackend:
         return self._program.view(self._logits)
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
-        temperature = 1.0 if params.temperature is None else params.temperature
-        return _native.Sampling(
-            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
-            top_p=params.top_p or 1.0,
-            min_p=params.min_p or 0.0,
-            top_k=max(params.top_k or 0, 0),
-            repetition_penalty=params.repetition_penalty or 1.0,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=list((params.logit_bias or {}).items()),
-            seed=seed % 2**64,
-            choice=choice,
-        )
+        return _native.Sampling(*Sampling.of(params, seed, choice))
 
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         return _native.sample(self._program, self._logits, draws)
@@ -106,6 +95,9 @@ class CpuBackend:
 
     def interrupt(self) -> None:
         self._program.interrupt()
+
+    def close(self) -> None:
+        """Its memory and threads go with it."""
 
 
 def _choose_tier() -> str:

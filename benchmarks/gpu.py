@@ -1,0 +1,132 @@
+#!/usr/bin/env python3
+"""Times the CUDA backend beside transformers, on random weights at a real model's shapes. It needs no network."""
+
+import argparse
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from random_model import SHAPES, build, save_byte_tokenizer
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.engine.benchmark import measure
+
+STREAMS = 64
+PROMPT_TOKENS = 128
+NEW_TOKENS = 128
+ROUNDS = 3
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """After one run that warms up."""
+    seconds = []
+    for _ in range(1 + ROUNDS):
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def random_prompts(count: int, vocabulary: int) -> list[list[int]]:
+    return [random.choices(range(3, vocabulary), k=PROMPT_TOKENS) for _ in range(count)]
+
+
+def copy_bandwidth() -> float:
+    """Counting the bytes read and the bytes written."""
+    source = torch.rand(2**29, device="cuda")
+    target = torch.empty_like(source)
+    return 20 * source.nbytes / median_seconds(lambda: [target.copy_(source) for _ in range(10)])
+
+
+def transformers_rate(model: transformers.PreTrainedModel) -> float:
+    def generate() -> None:
+        ids = torch.tensor(random_prompts(STREAMS, model.config.vocab_size), device="cuda")
+        limits = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "pad_token_id": 0}
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)
+
+    return STREAMS * NEW_TOKENS / median_seconds(generate)
+
+
+@torch.no_grad()
+def prompt_logprobs(model: transformers.PreTrainedModel, ids: list[int]) -> torch.Tensor:
+    tokens = torch.tensor([ids], device="cuda")
+    return model(tokens).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0].cpu()
+
+
+def tokenmill_rate(llm: LLM, **sampling: float) -> float:
+    def generate() -> None:
+        prompts = [{"prompt_token_ids": ids} for ids in random_prompts(STREAMS, llm._model.engine.limits.vocab_size)]
+        llm.generate(prompts, SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, **sampling))
+
+    return STREAMS * NEW_TOKENS / median_seconds(generate)
+
+
+def check_answers(llm: LLM, ids: list[int], exact: torch.Tensor) -> None:
+    prompt = {"prompt_token_ids": ids}
+    [scored] = llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    own = torch.tensor([row[token].logprob for token, row in zip(ids[1:], scored.prompt_logprobs[1:], strict=True)])
+    print(f"  mean logprob error against transformers in f32: {(own - exact).abs().mean():.4f}")
+
+    params = SamplingParams(seed=1, max_tokens=64, ignore_eos=True, logprobs=2)
+    others = [{"prompt_token_ids": other} for other in random_prompts(40, 1000)]
+    [alone] = llm.generate(prompt, params)
+    llm._model.engine.reset_prefix_cache()
+    if llm.generate([*others, prompt], params)[-1].outputs != alone.outputs:
+        raise SystemExit("a request's answer changed with its batch")
+    print("  a seeded answer is the same to the bit, alone from the cache and afresh among 40 others")
+
+
+def time_tokenmill(llm: LLM, copying: float, baseline: float) -> None:
+    engine = llm._model.engine
+    reading = engine.backend.measure_bandwidth()
+    print(f"  memory: {reading / 1e9:.0f} GB/s reading, {copying / 1e9:.0f} copying; shares are of the higher")
+    for streams, prompt_tokens in ((1, PROMPT_TOKENS), (1, 8192), (16, PROMPT_TOKENS), (STREAMS, PROMPT_TOKENS)):
+        run = partial(measure, engine, streams, prompt_tokens, NEW_TOKENS, max(reading, copying))
+        rows = [run() for _ in range(ROUNDS)]
+        row = sorted(rows, key=lambda row: row.decode_tokens_per_second)[ROUNDS // 2]
+        prefill = statistics.median(row.prefill_tokens_per_second for row in rows)
+        print(
+            f"  {streams:2} x {prompt_tokens:4} tokens: prefill {prefill:6.0f} tok/s, "
+            f"decode {row.decode_tokens_per_second:7.1f} tok/s, {row.bandwidth_share:.1%} of the bandwidth"
+        )
+    greedy, sampled = tokenmill_rate(llm, temperature=0), tokenmill_rate(llm, temperature=0.6, top_k=20, top_p=0.95)
+    print(
+        f"  generate, {STREAMS} streams: {greedy:.0f} tok/s, {greedy / baseline:.2f} x transformers; {sampled:.0f} sampled"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8B")
+    parser.add_argument("--weight-formats", nargs="+", default=["stored", "int8", "int4"])
+    args = parser.parse_args()
+    print(f"{args.shape} on {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as folder:
+        model = build(args.shape, "cuda").eval()
+        model.save_pretrained(folder, max_shard_size="2GB")
+        save_byte_tokenizer(Path(folder))
+        baseline, copying = transformers_rate(model), copy_bandwidth()
+        [ids] = random_prompts(1, model.config.vocab_size)
+        rounded, exact = prompt_logprobs(model, ids), prompt_logprobs(model.float(), ids)
+        print(f"transformers {transformers.__version__}\n  generate, {STREAMS} streams: {baseline:.0f} tok/s")
+        print(f"  mean logprob error against itself in f32: {(rounded - exact).abs().mean():.4f}")
+        del model
+        for weight_format in args.weight_formats:
+            start = time.perf_counter()
+            with LLM(folder, device="cuda", weight_format=weight_format) as llm:
+                print(
+                    f"tokenmill: {llm._model.engine.backend.describe()}, loaded in {time.perf_counter() - start:.0f} s"
+                )
+                check_answers(llm, ids, exact)
+                time_tokenmill(llm, copying, baseline)
+
+
+if __name__ == "__main__":
+    main()

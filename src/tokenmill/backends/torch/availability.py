@@ -1,0 +1,32 @@
+"""Whether the CUDA backend can run here. On a machine without a GPU, finding out does not import torch."""
+
+import ctypes
+from importlib.util import find_spec
+
+_LEAST_CAPABILITY = (8, 0)
+
+
+def has_gpu() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def obstacle() -> str | None:
+    """What keeps it from running, with the fix."""
+    if not has_gpu():
+        return "no NVIDIA GPU was found; check the driver and CUDA_VISIBLE_DEVICES"
+    if not (find_spec("torch") and find_spec("triton")):
+        return 'PyTorch and Triton are not installed; in tokenmill\'s folder, run pip install ".[cuda]"'
+    import torch
+
+    if not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build of it that suits the driver"
+    if (capability := torch.cuda.get_device_capability()) < _LEAST_CAPABILITY:
+        return "the GPU has compute capability {}.{}; use one with {}.{} or more".format(
+            *capability, *_LEAST_CAPABILITY
+        )
+    return None

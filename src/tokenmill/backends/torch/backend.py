@@ -1,0 +1,185 @@
+"""Runs a model on a GPU. It only queues work, so the host prepares each step while the one before it runs."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
+from tokenmill.backends.ops import Model, Rotary
+from tokenmill.backends.torch.device import Device
+from tokenmill.backends.torch.eager import EagerOps, Resources
+from tokenmill.backends.torch.graphs import Graphs
+from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
+from tokenmill.backends.torch.kernels.sampler import MAX_VOCABULARY
+from tokenmill.backends.torch.pools import Pools
+from tokenmill.backends.torch.sampling import sample
+from tokenmill.backends.torch.step import Bounds, Step, describe
+from tokenmill.backends.torch.weights import Weights
+from tokenmill.errors import ModelLoadError
+from tokenmill.options import DEFAULT_GPU_MEMORY_UTILIZATION, DEFAULT_NUM_SEQS, Options
+from tokenmill.resources import format_bytes
+from tokenmill.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_STEP_TOKENS = 2048
+_HEADROOM = 2**29  # for what CUDA takes outside of any tensor: kernels and graphs
+# Graphs keep memory of their own for a step, and the allocator's free pieces do not always fit.
+_ALLOWANCE = 2
+_COSTLIEST_DRAW = SamplingParams(temperature=1, top_p=0.9, top_k=0, frequency_penalty=1)
+
+
+class TorchBackend:
+    runs_ahead = True
+
+    def __init__(self, model: Model, options: Options, device: Device) -> None:
+        if options.threads:
+            logger.warning("--threads has no effect on a GPU")
+        if model.vocab_size > MAX_VOCABULARY:
+            raise ModelLoadError(f"vocab_size is {model.vocab_size}; at most {MAX_VOCABULARY} is supported")
+        self._model, self._options, self._device = model, options, device
+        self._max_num_seqs = options.max_num_seqs or DEFAULT_NUM_SEQS
+        self._weights = Weights(device, options.weight_format)
+        self._pools = Pools(device.place, options.kv_cache_dtype)
+        self._graphs: Graphs | None = None
+        self._is_interrupted = False
+        context = min(options.max_model_len or model.default_context, model.longest_context)
+        with _explaining_memory():
+            budget = self._budget()
+            self._prepare(Bounds(model.vocab_size, context, 0, 0, 0, 0))
+            self.forward([])  # the weights and the pools learn the model's layers from it
+            self._require_room(budget)
+            self._weights.load()
+            bytes_per_token, bytes_per_output = self._profile(context)
+        self.footprint = Footprint(
+            free_bytes=min(budget, self._weights.nbytes + device.memory()[0] - _HEADROOM),
+            weight_bytes=self._weights.nbytes,
+            weight_bytes_per_step=self._weights.bytes_per_step,
+            bytes_per_token=bytes_per_token,
+            bytes_per_output=bytes_per_output,
+            block_bytes=self._pools.block_bytes,
+            block_size=BLOCK_TOKENS.value,
+            windows=self._pools.windows,
+            state_bytes=self._pools.state_bytes,
+            step_tokens=_STEP_TOKENS,
+            pages_on_demand=False,
+        )
+
+    def describe(self) -> str:
+        return (
+            f"device cuda ({self._device.name}), "
+            f"weights {self._options.weight_format} {format_bytes(self._weights.nbytes)}, "
+            f"KV cache {self._pools.kv_dtype}"
+        )
+
+    def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
+        with _explaining_memory():
+            self._allocate(num_blocks, num_slots, max_model_len)
+            run = partial(_run, self._model, self._resources)
+            self._graphs = Graphs(self._device, run, self._bounds, min(self._max_num_seqs, max_step_tokens))
+
+    def forward(self, chunks: Sequence[Chunk]) -> None:
+        if self._is_interrupted:
+            raise RuntimeError("the step was interrupted")
+        self._device.select()
+        self._logits = self._resources.drawn  # the last step's make room for this one's
+        if self._graphs and self._graphs.covers(chunks):
+            self._logits = self._graphs.run(chunks)
+        else:
+            self._logits = _run(self._model, self._resources, describe(chunks, self._bounds, self._device.upload))
+
+    def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
+        return Sampling.of(params, seed, choice)
+
+    def sample(self, draws: Sequence[Draw]) -> Iterator[Drawn]:
+        return sample(self._device, self._logits, draws, self._resources.drawn)
+
+    def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
+        """The pools keep their memory."""
+
+    def measure_bandwidth(self) -> float:
+        return self._device.measure_bandwidth()
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+
+    def close(self) -> None:
+        del self._graphs, self._resources, self._weights, self._pools, self._logits
+        self._device.give_back()
+
+    def _budget(self) -> int:
+        free, total = self._device.memory()
+        share = self._options.gpu_memory_utilization
+        if self._options.fixes_kv_cache and share:
+            logger.warning("--gpu-memory-utilization has no effect, since the KV cache's size is given")
+        share = 1 if self._options.fixes_kv_cache else share or DEFAULT_GPU_MEMORY_UTILIZATION
+        return max(min(int(share * total), free - _HEADROOM), 0)
+
+    def _require_room(self, budget: int) -> None:
+        if self._weights.nbytes >= budget:
+            free, total = self._device.memory()
+            raise ModelLoadError(
+                f"the weights need {format_bytes(self._weights.nbytes)} of GPU memory, and {format_bytes(budget)} "
+                f"may be used ({format_bytes(free)} of {format_bytes(total)} is free); use a smaller --weight-format "
+                "or model, raise --gpu-memory-utilization, or use --device cpu"
+            )
+
+    def _prepare(self, bounds: Bounds) -> None:
+        place = self._device.place
+
+        @cache
+        def frequencies(rotary: Rotary) -> tuple[Tensor, float]:
+            values, magnitude = rotary.resolve(bounds.context)
+            return torch.tensor(values, device=place), magnitude
+
+        drawn = torch.zeros(max(bounds.draws, 1), dtype=torch.int32, device=place)
+        self._bounds = bounds
+        self._resources = Resources(self._device.hardware, self._weights, self._pools, drawn, frequencies)
+
+    def _allocate(self, num_blocks: int, num_slots: int, context: int) -> None:
+        self._pools.allocate(num_blocks, num_slots)
+        draws, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS), len(self._pools.windows)
+        self._prepare(Bounds(self._model.vocab_size, context, draws, num_blocks, num_slots, num_tables))
+
+    def _profile(self, context: int) -> tuple[int, int]:
+        """The bytes that a step takes for each token and each output, from a step of prompts and one of decoding.
+
+        What they compute is thrown away, so they all share one block and one slot.
+        """
+        self._allocate(1, 1, context)
+        tokens = min(self._options.max_num_batched_tokens or _STEP_TOKENS, _STEP_TOKENS)
+        outputs = min(self._max_num_seqs, tokens)
+
+        def chunk(count: int, num_outputs: int) -> Chunk:
+            tables = [[0] * -(-count // BLOCK_TOKENS.value)] * self._bounds.num_tables
+            return Chunk([0] * count, 0, num_outputs, tables, [(count, 0)])
+
+        def decode() -> None:
+            self.forward([chunk(1, 1)] * outputs)
+            sampler = self.make_sampler(_COSTLIEST_DRAW, 0, 0)
+            list(self.sample([Draw(row, sampler, 0, 1, 1, history=[0]) for row in range(outputs)]))
+
+        prompts = [chunk(min(context, tokens - first), 0) for first in range(0, tokens, context)]
+        peaks = self._device.peak_of(partial(self.forward, prompts)), self._device.peak_of(decode)
+        self.forward([])
+        return _ALLOWANCE * peaks[0] // tokens + 1, _ALLOWANCE * peaks[1] // outputs + 1
+
+
+def _run(model: Model, resources: Resources, step: Step) -> Tensor:
+    return model(EagerOps(resources, step)).get()
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ModelLoadError(
+            "the GPU ran out of memory while the model was loading; lower --gpu-memory-utilization or "
+            "--kv-cache-memory, --max-num-seqs, --max-num-batched-tokens or --max-model-len, "
+            "or use a smaller --weight-format"
+        ) from None

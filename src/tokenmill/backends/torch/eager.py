@@ -1,0 +1,179 @@
+"""`Ops` on a GPU: each call launches its kernels at once, unless it can leave its work to the next one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing
+from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, matmul, rowwise
+from tokenmill.backends.torch.kernels.heads import Heads
+from tokenmill.backends.torch.kernels.matmul import Hardware, Matrix, Picks
+from tokenmill.backends.torch.pools import Pools
+from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.weights import Layers, Weights
+from tokenmill.checkpoint.tensors import StoredTensor
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What outlasts a step."""
+
+    hardware: Hardware
+    weights: Weights
+    pools: Pools
+    drawn: Tensor  # the tokens of the last draws
+    frequencies: Callable[[Rotary], tuple[Tensor, float]]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, perhaps with work put off: a sum waits for its norm, and a norm or a rotation for the cache."""
+
+    source: Tensor
+    per_output: bool
+    addend: tuple[Tensor, float] | None = None
+    norm: rowwise.NormWeights | None = None
+    turning: tuple[Tensor, int] | None = None  # the angles, and the heads' size
+
+    def get(self, normed_dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.addend:
+            addend, scale = self.addend
+            self.settle(self.source.float() + (addend if scale == 1 else addend.float() * scale))
+        elif self.turning:
+            self.settle(heads.finish(self.as_heads(self.turning[1])))
+        elif self.norm:
+            self.settle(rowwise.normalize(self.source, self.norm, normed_dtype)[1])
+        return self.source
+
+    def settle(self, result: Tensor) -> None:
+        self.source, self.addend, self.norm, self.turning = result, None, None, None
+
+    def as_heads(self, dim: int) -> Heads:
+        norm, turning = self.norm, self.turning
+        norm_fits = norm is None or (norm.width == dim and norm.bias is None and not norm.centered)
+        if norm_fits and not self.addend and (turning is None or turning[1] == dim):
+            return Heads(self.source, dim, norm, turning[0] if turning else None)
+        return Heads(self.get(), dim)
+
+    def like(self, result: Tensor) -> "Value":
+        return Value(result, self.per_output)
+
+
+class EagerOps:
+    """Products come out in f32 and all else is computed in it. Only what a product reads is narrower."""
+
+    def __init__(self, resources: Resources, step: Step) -> None:
+        self._resources = resources
+        self._weights = resources.weights
+        self._dtype = resources.weights.dtype
+        self._step = step
+
+    def embed(self, table: Linear, *, by_position: bool = False) -> Value:
+        [matrix] = self._matrices((table,), share=0)
+        indexes = self._step.positions if by_position else self._step.tokens
+        return Value(matmul.look_up(matrix, indexes, self._resources.drawn), per_output=False)
+
+    def linear(self, x: Value, *layers: Linear) -> list[Value]:
+        return [x.like(out) for out in self._multiply(x.get(self._dtype), self._matrices(layers), layers)]
+
+    def linear_by_head(self, x: Value, layers: Sequence[Linear]) -> Value:
+        """Each head is a row of its own, which has chosen its matrix as it would an expert."""
+        [stack] = self._matrices((layers[0],), lambda: [(layer,) for layer in layers])
+        rows = x.get().reshape(-1, stack.inputs)
+        chosen = torch.arange(len(rows), dtype=torch.int32, device=rows.device) % len(layers)
+        out = matmul.multiply(rows, stack, self._resources.hardware, experts.group(chosen, stack))
+        return x.like(out.view(-1, len(layers) * stack.outputs))
+
+    def experts(
+        self, x: Value, scores: Value, routing: Routing, layers: Sequence[Expert], activation: Activation
+    ) -> Value:
+        first, share = layers[0], routing.top_k / len(layers)
+        widening = self._matrices((first.gate, first.up), lambda: [(own.gate, own.up) for own in layers], share)
+        narrowing = self._matrices((first.down,), lambda: [(own.down,) for own in layers], share)
+        bias, scales = self._vector(routing.choice_bias), self._vector(routing.expert_scales)
+        chosen, weights = experts.route(scores.get(), routing, bias, scales)
+        picks = experts.group(chosen, widening[0])
+        spread = picks._replace(per_row=routing.top_k)
+        gate, up = self._multiply(x.get(self._dtype), widening, (first.gate, first.up), spread)
+        [answers] = self._multiply(rowwise.activate(gate, activation, up, self._dtype), narrowing, (first.down,), picks)
+        return x.like(experts.combine(answers, weights))
+
+    def normalize(self, x: Value, norm: Norm) -> Value:
+        weights = rowwise.NormWeights(
+            norm.width, norm.epsilon, self._vector(norm.weight), self._vector(norm.bias), norm.centered
+        )
+        if not x.addend:
+            return Value(x.get(), x.per_output, norm=weights)
+        total, normed = rowwise.normalize(x.source, weights, self._dtype, *x.addend)
+        x.settle(total)
+        return x.like(normed)
+
+    def add(self, a: Value, b: Value, b_scale: float = 1) -> Value:
+        return Value(a.get(), a.per_output, addend=(b.get(), b_scale))
+
+    def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
+        if times is None:
+            return x.like(rowwise.activate(x.get(), activation, None, torch.float32))
+        return x.like(rowwise.activate(x.get(), activation, times.get(), self._dtype))
+
+    def columns(self, x: Value, first: int, count: int) -> Value:
+        return x.like(x.get()[:, first : first + count])
+
+    def join_heads(self, a: Value, b: Value, heads: int) -> Value:
+        parts = [part.get().float().unflatten(1, (heads, -1)) for part in (a, b)]
+        return a.like(torch.cat(parts, dim=2).flatten(1))
+
+    def rotary_angles(self, rotary: Rotary) -> Value:
+        frequencies, magnitude = self._resources.frequencies(rotary)
+        angles = self._step.positions[:, None] * frequencies
+        both = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return Value(both if magnitude == 1 else both * magnitude, per_output=False)
+
+    def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:
+        own = x.as_heads(head_dim) if not x.turning else Heads(x.get(), head_dim)
+        return Value(own.x, x.per_output, norm=own.norm, turning=(angles.get(), head_dim))
+
+    def store_kv(self, cache: PagedKv, keys: Value, values: Value | None = None) -> None:
+        layer = self._resources.pools.cache(cache)
+        heads.store(keys.as_heads(cache.head_dim), values.get() if values else None, layer, self._step)
+
+    def attend(
+        self, cache: PagedKv, queries: Value, scale: float, cap: float = 0, sinks: StoredTensor | None = None
+    ) -> Value:
+        step, layer, hardware = self._step, self._resources.pools.cache(cache), self._resources.hardware
+        spans, scoring = step.output_spans if queries.per_output else step.spans, (scale, cap, self._vector(sinks))
+        return queries.like(attention.attend(queries.get(), layer, scoring, step, spans, hardware, self._dtype))
+
+    def delta_rule(self, rule: DeltaRule, qkv: Value, dt: Value, beta: Value) -> Value:
+        state, vector = self._resources.pools.state(rule), self._weights.vector
+        mixed = delta_rule.convolve(qkv.get(), vector(rule.convolution), state, self._step)
+        gates = (dt.get(), beta.get(), vector(rule.decay_rate), vector(rule.dt_bias))
+        return qkv.like(delta_rule.recur(mixed, *gates, state, self._step))
+
+    def select_outputs(self, x: Value) -> Value:
+        return Value(x.get().index_select(0, self._step.output_rows), per_output=True)
+
+    def _matrices(
+        self, layers: Layers, stack: Callable[[], Sequence[Layers]] | None = None, share: float = 1
+    ) -> list[Matrix]:
+        if not len(self._step.tokens):
+            self._weights.declare(stack() if stack else [layers], share)
+        return self._weights.matrices(layers)
+
+    def _multiply(
+        self, x: Tensor, matrices: Sequence[Matrix], layers: Layers, picks: Picks | None = None
+    ) -> list[Tensor]:
+        """Each layer's columns of the product that it is part of."""
+        products = (matmul.multiply(x, matrix, self._resources.hardware, picks) for matrix in matrices)
+        outs, product, first = [], next(products), 0
+        for layer in layers:
+            if first == product.shape[1]:
+                product, first = next(products), 0
+            outs.append(product[:, first : first + layer.weight.shape[0]])
+            first += layer.weight.shape[0]
+        return outs
+
+    def _vector(self, tensor: StoredTensor | None) -> Tensor | None:
+        return self._weights.vector(tensor) if tensor else None

@@ -1,0 +1,150 @@
+"""The residual sum with its norm, and activations."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.backends.ops import Activation
+from tokenmill.backends.torch.kernels.common import (
+    Pointer,
+    ceil_div,
+    launch,
+    narrow,
+    padded,
+    row_tile,
+    sigmoid,
+    soft_cap,
+)
+
+_ACTIVATION_TILE = 1024
+
+
+@dataclass(frozen=True)
+class NormWeights:
+    width: int
+    epsilon: float
+    weight: Tensor | None
+    bias: Tensor | None
+    centered: bool
+
+
+def normalize(
+    x: Tensor, norm: NormWeights, dtype: torch.dtype, addend: Tensor | None = None, addend_scale: float = 1
+) -> tuple[Tensor, Tensor]:
+    """The sum of x and any addend, and then that normalized."""
+    total = x if addend is None else x.new_empty(x.shape, dtype=torch.float32)
+    out = x.new_empty(x.shape, dtype=dtype)
+    parts, tile = x.shape[1] // norm.width, row_tile(norm.width)
+    launch(
+        _normalize,
+        (ceil_div(len(x) * parts, tile["ROWS"]),),
+        *(x, x.stride(0), addend, 0 if addend is None else addend.stride(0), addend_scale),
+        *(norm.weight, norm.bias, norm.epsilon, total, out, len(x) * parts),
+        PARTS=parts,
+        WIDTH=norm.width,
+        CENTERED=norm.centered,
+        **tile,
+    )
+    return total, out
+
+
+def activate(x: Tensor, activation: Activation, times: Tensor | None, dtype: torch.dtype) -> Tensor:
+    like = x if times is None else times
+    out = x.new_empty(like.shape, dtype=dtype)
+    rows, width = out.shape
+    columns = min(padded(width), _ACTIVATION_TILE)
+    launch(
+        _activate,
+        (ceil_div(rows, _ACTIVATION_TILE // columns), ceil_div(width, columns)),
+        *(x, x.stride(0), times, like.stride(0), activation.factor, activation.limit, out, rows, width),
+        FUNCTION=activation.function,
+        SPREADS=x.shape[1] < width,
+        ROWS=_ACTIVATION_TILE // columns,
+        COLUMNS=columns,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _normalize(
+    x: Pointer,
+    x_stride: int,
+    addend: Pointer,
+    addend_stride: int,
+    addend_scale: float,
+    weight: Pointer,
+    bias: Pointer,
+    epsilon: float,
+    total: Pointer,
+    out: Pointer,
+    count: int,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    part = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (part < count) & (column < WIDTH)
+    row, place = part // PARTS, part % PARTS * WIDTH + column
+    gain = 1.0 if weight is None else tl.load(weight + column, column < WIDTH)
+    values = tl.load(x + row * x_stride + place, inside, 0.0).to(tl.float32)
+    if addend is not None:
+        values += tl.load(addend + row * addend_stride + place, inside, 0.0).to(tl.float32) * addend_scale
+        tl.store(total + part * WIDTH + column, values, inside)
+    if CENTERED:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + epsilon) * gain
+    if bias is not None:
+        values += tl.load(bias + column, column < WIDTH)
+    tl.store(out + part * WIDTH + column, narrow(values, out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    x: Pointer,
+    x_stride: int,
+    times: Pointer,
+    times_stride: int,
+    factor: float,
+    limit: float,
+    out: Pointer,
+    count: int,
+    width: int,
+    FUNCTION: tl.constexpr,
+    SPREADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < count) & (column < width)
+    gate = tl.load(x + row * x_stride + column * (0 if SPREADS else 1), inside, 0.0).to(tl.float32)
+    if FUNCTION == "silu":
+        values = gate * sigmoid(gate)
+    elif FUNCTION == "gelu_tanh":
+        values = gate * sigmoid(1.59576912 * gate * (1 + 0.044715 * gate * gate))
+    elif FUNCTION == "gelu":
+        values = 0.5 * gate * (1 + tl.erf(gate * 0.70710678))
+    elif FUNCTION == "relu":
+        values = tl.where(gate < 0, 0.0, gate)
+    elif FUNCTION == "sigmoid":
+        values = sigmoid(gate)
+    elif FUNCTION == "clamped_silu":
+        gate = tl.where(gate > limit, limit, gate)
+        values = gate * sigmoid(factor * gate)
+    elif FUNCTION == "soft_cap":
+        values = soft_cap(gate, limit)
+    else:
+        tl.static_assert(FUNCTION == "scale")
+        values = gate * factor
+    if times is not None:
+        up = tl.load(times + row * times_stride + column, inside, 0.0).to(tl.float32)
+        if FUNCTION == "clamped_silu":
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+        values *= up
+    tl.store(out + row * width + column, narrow(values, out.dtype.element_ty), inside)

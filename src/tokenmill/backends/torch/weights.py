@@ -1,0 +1,156 @@
+"""Chooses each matrix's format, and brings the weights to the device."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.backends.ops import Linear
+from tokenmill.backends.torch.codes import BLOCK_TYPES, INT4, INT8, Codes, quantize
+from tokenmill.backends.torch.device import Device
+from tokenmill.backends.torch.kernels.matmul import Format, Matrix
+from tokenmill.checkpoint import dtypes
+from tokenmill.checkpoint.tensors import Bytes, StoredTensor
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_TARGETS = {"int8": {"plain": INT8, "sensitive": INT8}, "int4": {"plain": INT4, "sensitive": INT8}}
+_META = torch.device("meta")
+
+Layers = tuple[Linear, ...]
+
+
+class _Plan(NamedTuple):
+    stack: Sequence[Layers]  # for each matrix, the layers whose outputs it has, one after another
+    format: Format
+
+
+class Weights:
+    """Learns what a model needs from the calls of a first step, which has no rows and comes before `load`."""
+
+    def __init__(self, device: Device, weight_format: str) -> None:
+        self.dtype = torch.float32  # of the tensors that are about to be multiplied
+        self._device = device
+        self._weight_format = weight_format
+        self._plans: dict[Layers, list[_Plan]] = {}
+        self._matrices: dict[Layers, list[Matrix]] = {}
+        self._shares: dict[Layers, float] = {}
+        self._vectors: dict[StoredTensor, Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrices in self._matrices.values() for matrix in matrices)
+
+    @property
+    def bytes_per_step(self) -> int:
+        return int(sum(matrix.nbytes * share for key, share in self._shares.items() for matrix in self._matrices[key]))
+
+    def declare(self, stack: Sequence[Layers], share: float) -> None:
+        """Neighbouring layers of one format become one matrix. A token reads `share` of the stack."""
+        key = stack[0]
+        if key not in self._matrices:
+            formats = [self._common_format(column) for column in zip(*stack, strict=True)]
+            runs = ((format, list(run)) for format, run in groupby(range(len(key)), formats.__getitem__))
+            self._plans[key] = [_Plan([own[run[0] : run[-1] + 1] for own in stack], format) for format, run in runs]
+            self._matrices[key] = [_allocate(plan, _META) for plan in self._plans[key]]
+        self._shares[key] = max(share, self._shares.get(key, 0))
+
+    def matrices(self, layers: Layers) -> list[Matrix]:
+        """Those of the stack that starts with these layers."""
+        return self._matrices[layers]
+
+    def vector(self, tensor: StoredTensor) -> Tensor:
+        if tensor not in self._vectors:
+            self._vectors[tensor] = torch.tensor(tensor.to_float32(), device=self._device.place)
+        return self._vectors[tensor]
+
+    def load(self) -> None:
+        sizes: Counter[torch.dtype] = Counter()
+        for key, plans in self._plans.items():
+            self._matrices[key] = [self._load(plan) for plan in plans]
+            for matrix in self._matrices[key]:
+                sizes[matrix.format.dtype] += matrix.nbytes
+        self.dtype = sizes.most_common(1)[0][0]
+        stored = {layer.weight.dtype for key in self._plans for layer in key}
+        if foreign := stored - _FLOATS.keys() - BLOCK_TYPES.keys():
+            names = ", ".join(sorted(foreign)).upper()
+            logger.warning("no GPU kernel reads %s, so those tensors are widened to int8", names)
+        if self._weight_format != "stored" and stored - _FLOATS.keys():
+            logger.warning("tensors that are already as narrow as %s stay as they are", self._weight_format)
+
+    def _common_format(self, layers: Sequence[Linear]) -> Format:
+        formats = {self._format(layer) for layer in layers}
+        return formats.pop() if len(formats) == 1 else INT8
+
+    def _format(self, layer: Linear) -> Format:
+        tensor = layer.weight
+        if tensor.was_quantized:
+            stored = INT8
+        elif tensor.dtype in BLOCK_TYPES:
+            stored = BLOCK_TYPES[tensor.dtype].format
+        elif tensor.dtype in _FLOATS:
+            dtype = self._device.multiplies_in(_FLOATS[tensor.dtype])
+            stored = Format(dtype, 8 * dtype.itemsize)
+        else:  # rounding it to 4 bits a second time would lose as much again
+            return INT8
+        if self._weight_format == "stored" or layer.precision == "exact":
+            return stored
+        target = _TARGETS[self._weight_format][layer.precision]
+        return target if target.bits < stored.bits else stored
+
+    def _load(self, plan: _Plan) -> Matrix:
+        matrix = _allocate(plan, self._device.place)
+        for index, layers in enumerate(plan.stack):
+            first = 0
+            for layer in layers:
+                if matrix.bias is not None and layer.bias:
+                    matrix.bias[index, first : first + layer.bias.shape[0]] = torch.tensor(layer.bias.to_float32())
+                for rows, data in layer.weight.slices():
+                    _write(matrix, index, slice(first, first + rows), self._read(layer.weight, data, plan.format))
+                    first += rows
+        return matrix
+
+    def _read(self, tensor: StoredTensor, data: Bytes, format: Format) -> Tensor | Codes:
+        upload, block_type = self._device.upload, BLOCK_TYPES.get(tensor.dtype)
+        if block_type and block_type.format == format:
+            return block_type.unpack(upload(data).view(-1, block_type.nbytes))
+        if tensor.dtype in _FLOATS:
+            weights = upload(data).view(_FLOATS[tensor.dtype])
+        else:
+            weights = upload(np.asarray(dtypes.to_float32(data, tensor.dtype)))
+        weights = weights.view(-1, tensor.shape[1])
+        return quantize(weights, format) if format.group else weights
+
+
+def _allocate(plan: _Plan, place: torch.device) -> Matrix:
+    stack, format = plan
+    outputs, inputs = sum(layer.weight.shape[0] for layer in stack[0]), stack[0][0].weight.shape[1]
+    has_bias = any(layer.bias for layers in stack for layer in layers)
+    bias = torch.zeros((len(stack), outputs), dtype=torch.float32, device=place) if has_bias else None
+    if not format.group:
+        elements = torch.empty((len(stack), outputs, inputs), dtype=format.dtype, device=place)
+        return Matrix(format, inputs, elements, None, None, bias)
+    groups = -(-inputs // format.group)
+    codes = torch.empty(
+        (len(stack), outputs, groups * format.group * format.bits // 8), dtype=torch.uint8, device=place
+    )
+    scales = torch.empty((len(stack), groups, outputs), dtype=torch.float16, device=place)
+    return Matrix(format, inputs, codes, scales, torch.empty_like(scales) if format.has_minimum else None, bias)
+
+
+def _write(matrix: Matrix, index: int, rows: slice, weights: Tensor | Codes) -> None:
+    if not isinstance(weights, Codes):
+        matrix.elements[index, rows] = weights
+        return
+    count = rows.stop - rows.start
+    codes = weights.codes.reshape(count, -1)
+    matrix.elements[index, rows] = codes if matrix.format.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+    for target, values in ((matrix.scales, weights.scales), (matrix.minimums, weights.minimums)):
+        if target is not None and values is not None:
+            target[index, :, rows] = values.reshape(count, -1).T

@@ -1,0 +1,56 @@
+"""Runs random requests under random schedules, and requires the answers that they get alone."""
+
+from tests.support.scripted import assert_settles, scheduler_of
+from tokenmill import LLM, SamplingParams
+
+
+def answers(llm, requests):
+    prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
+    results = llm.generate(prompts, [params for _, params in requests])
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+def random_requests(rng):
+    stems = [rng.choices(range(3, 1000), k=280) for _ in range(2)]
+    requests = []
+    for _ in range(8):
+        ids = rng.choice(stems)[: rng.randint(0, 280)] + rng.choices(range(3, 1000), k=rng.randint(1, 20))
+        sampling = {"seed": rng.getrandbits(64), "top_p": rng.choice([1, 0.9]), "n": rng.randint(1, 2)}
+        params = SamplingParams(
+            **rng.choice([{"temperature": 0}, sampling]),
+            max_tokens=rng.randint(20, 80),
+            ignore_eos=True,
+            frequency_penalty=rng.choice([0, 0.5]),
+            logprobs=2,
+            prompt_logprobs=rng.choice([None, None, 1]),
+        )
+        requests.append((ids, params))
+    return requests
+
+
+def check_schedules(model, rng, **formats):
+    requests = random_requests(rng)
+    alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
+    with LLM(model, **formats, **alone, kv_cache_tokens=512) as llm:
+        expected = [answers(llm, [request])[0] for request in requests]
+        footprint = llm._model.engine.backend.footprint
+
+    preemptions = cache_hits = 0
+    for room in (1, 1, 1.3, 16):
+        step_tokens = rng.choice([3, 7, 33, 130, 700])
+        options = {
+            "threads": rng.randint(1, 5),
+            "max_num_batched_tokens": step_tokens,
+            "max_num_seqs": rng.randint(3, 16),
+            "kv_cache_memory_bytes": int(room * footprint.blocks_for(384, step_tokens)) * footprint.block_bytes,
+        }
+        with LLM(model, **formats, **options) as llm:
+            for _ in range(2):
+                order = rng.sample(range(len(requests)), len(requests))
+                assert answers(llm, [requests[i] for i in order]) == [expected[i] for i in order], options
+                assert_settles(llm)
+            preemptions += scheduler_of(llm).num_preemptions
+            again = [{"prompt_token_ids": ids} for ids, _ in requests]
+            cache_hits += sum(r.num_cached_tokens for r in llm.generate(again, SamplingParams(max_tokens=1)))
+    assert preemptions
+    assert cache_hits

@@ -97,6 +97,8 @@ def test_a_cut_call_is_incomplete(scripted_server, tokenizer, respond):
         ("completed", '{"n": 1}'),
         ("incomplete", '{"n": 234'),
     ]
+    early = respond(server, tools=[ADD], max_output_tokens=len(tokenizer.encode(script.partition("arguments")[0])))
+    assert [(item.status, item.arguments) for item in early.output] == [("incomplete", "")]
 
 
 def test_an_empty_answer_is_still_an_item(scripted_server, respond):

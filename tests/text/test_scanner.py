@@ -197,6 +197,23 @@ def test_a_call_that_is_cut_short_never_looks_whole(parser):
     assert (name, arguments) == ("get_weather", '{"city": "O')
 
 
+@pytest.mark.parametrize("parser", TOOL_PARSERS)
+def test_nor_does_one_that_the_limit_cuts_before_or_between_its_arguments(parser):
+    def arguments_of(*texts):
+        scanner = Scanner(expect(parser, schemas=SCHEMAS))
+        pieces = [piece for text in texts[:-1] for piece in scanner.feed(text)]
+        pieces += scanner.feed(texts[-1], is_last=True, is_cut=True)
+        return "".join(piece.text for piece in pieces if piece.kind == "arguments")
+
+    for whole in ({"city": "Oslo", "unit": "C"}, {}):
+        output = write_calls(TOOL_FORMATS[parser], [("get_weather", whole)])
+        assert json.loads(arguments_of(output)) == whole
+        for end in range(len(output)):
+            arguments = arguments_of(output[:end])
+            assert arguments == arguments_of(*output[:end], "")
+            assert not arguments.endswith("}") or json.loads(arguments) == whole, output[:end]
+
+
 def markers_of(form):
     parts = [*astuple(form), *(astuple(form.arguments) if getattr(form, "arguments", None) else ())]
     return sorted({word for part in parts if isinstance(part, str) for word in words(part)})

@@ -21,15 +21,16 @@ class ChoiceParser:
     def parse(self, raw: Delta) -> list[Delta]:
         """Within a delta, reasoning comes before text, and that before calls. So one may have to become several."""
         runs: list[list[Piece]] = [[]]
-        for piece in self._scanner.feed(raw.text, is_last=raw.finish_reason is not None):
+        reason = raw.finish_reason
+        for piece in self._scanner.feed(raw.text, is_last=reason is not None, is_cut=reason == "length"):
             if runs[-1] and _ORDER[piece.kind] < _ORDER[runs[-1][-1].kind]:
                 runs.append([])
             runs[-1].append(piece)
         first = replace(raw, finish_reason=None, stop_reason=None)
         later = replace(first, token_ids=[], logprobs=None if raw.logprobs is None else [], prompt_logprobs=None)
         deltas = [self._fill(later if place else first, run) for place, run in enumerate(runs)]
-        has_called = raw.finish_reason == "stop" and self._scanner.num_calls
-        deltas[-1].finish_reason = "tool_calls" if has_called else raw.finish_reason
+        has_called = reason == "stop" and self._scanner.num_calls
+        deltas[-1].finish_reason = "tool_calls" if has_called else reason
         deltas[-1].stop_reason = raw.stop_reason
         return deltas
 

@@ -59,8 +59,8 @@ def read_json_arguments(reader: Reader, sink: Sink, stops: tuple[str, ...]) -> R
     """An object, which some models write inside a string. Nothing at all means no arguments."""
     if (yield from reader.peek("{")):
         yield from read_json(reader, sink, stops)
-    else:
-        sink((yield from read_json_string(reader)) or "{}")
+    elif (text := (yield from read_json_string(reader))) or not (yield from reader.accept_cut("null")):
+        sink(text or "{}")
 
 
 class TagReader:
@@ -97,7 +97,8 @@ class TagReader:
                     continue
                 sink(label + _typed(text, types))
             separator = ", "
-        sink("}")
+        if not (yield from reader.accept_cut(*self._followers)):
+            sink("}")
 
     def _read_value(self, sink: Sink) -> Reading[bool]:
         """A value may hold its own closing tag, which ends it only if the call goes on from there."""

@@ -23,6 +23,7 @@ def discard(_: str) -> None:
 
 class Reader:
     def __init__(self) -> None:
+        self.is_cut = False  # the end is the token limit's, and not the model's
         self._text = ""
         self._at = 0
         self._has_ended = False
@@ -66,6 +67,15 @@ class Reader:
         if marker := (yield from self.peek(*markers)):
             yield from self.take(len(marker))
         return marker
+
+    def accept_cut(self, *markers: str) -> Reading[bool]:
+        """Whether the limit came here, or within one of the markers."""
+        if (yield from self.peek(*markers)) or not (self.is_cut and self._has_ended):
+            return False
+        rest = self._text[self._at :]
+        if is_within := any(marker.startswith(rest) for marker in markers):
+            yield from self.take(len(rest))
+        return is_within
 
     def accept_words(self, *markers: str) -> Reading[bool]:
         """All of them in order, with any white space before each."""

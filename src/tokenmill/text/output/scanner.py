@@ -50,7 +50,9 @@ class Scanner:
         self._types = lru_cache(lambda name: ArgumentTypes(expectation.schemas.get(name, {})))
         self._scan = self._output()
 
-    def feed(self, text: str, *, is_last: bool = False) -> list[Piece]:
+    def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
+        """`is_cut` says that the last text ends at the token limit, so what it lacks might still have come."""
+        self._reader.is_cut = is_cut
         self._reader.feed(text, is_last=is_last)
         next(self._scan, None)
         pieces, self._pieces = self._pieces, []
@@ -200,8 +202,8 @@ class Scanner:
                 yield from read_json_arguments(reader, sink, stops)
             else:
                 yield from read_json(reader, discard, stops)
-        yield from reader.accept("}")
-        if is_named and early is None:
+        is_whole = (yield from reader.accept("}")) or not (yield from reader.accept_cut("}"))
+        if is_named and early is None and is_whole:
             self._arguments("{}")
         return is_named
 

@@ -218,6 +218,18 @@ def test_a_bare_string_with_a_long_limit_can_be_closed(make, tokenizer, parser):
     assert matcher.is_accepting()
 
 
+def test_an_object_without_listed_keys_is_written_in_the_formats_own_way(make, accepts, tokenizer):
+    schemas = {"f": record(map={"type": "object", "additionalProperties": BIT})}
+    expected = expect("gemma4", schemas=schemas)
+    grammar = make(expected, "required", parallel=False, schemas=schemas)
+    assert accepts(grammar, output := '<|tool_call>call:f{map:{Oslo:0,"New York":1}}<tool_call|>')
+    assert parsed(expected, output)[2] == [("f", {"map": {"Oslo": 0, "New York": 1}})]
+    assert not accepts(grammar, output.replace("1", "2"))
+    for seed in range(3):
+        [(_, arguments)] = parsed(expected, walk(tokenizer, grammar, random.Random(seed)))[2]
+        jsonschema.validate(arguments, schemas["f"])
+
+
 def test_what_only_json_can_be_held_to_is_refused_elsewhere(make):
     schemas = {"f": {"properties": {"a": BIT}, "minProperties": 1}}
     make(expect("hermes"), "required", schemas=schemas)

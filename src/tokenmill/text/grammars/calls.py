@@ -14,6 +14,7 @@ from tokenmill.text.output.formats import Literals, Tags, ToolFormat
 from tokenmill.text.tools import Tool
 
 _ANY_KEY = r"""/[^\x00-\x20\s:=,(){}\[\]<>"']+/"""  # that no syntax would end early
+_QUOTED_KEY = r'/"[^\x00-\x1f"\\]*"/'
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
 _MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
 # Only JSON can be held to these.
@@ -95,7 +96,8 @@ class Arguments:
         if not case.names:
             if not (value := self._literal(syntax, case.member(None), depth)):
                 return '""'
-            member = rules.rule(f"{_ANY_KEY} {literal(assign)} {value}")
+            key = _either([_ANY_KEY, _QUOTED_KEY if depth else None])  # those of a map may be any text
+            member = rules.rule(f"{key} {literal(assign)} {value}")
             return f"({member} ({comma} {member})*)?"
         # From the last member back: `rest` is those that may follow a member, and `start` those that may come first.
         rest = start = '""'
@@ -125,7 +127,7 @@ class Arguments:
         if text := self._text(_with_type(cases, "string"), quote):
             native["string"] = f"{literal(quote)} {text}"
         match _with_type(cases, "object") if depth < _MAX_DEPTH else []:
-            case [case] if case.names and not case.uses(_OF_OBJECTS):
+            case [case] if not case.uses(_OF_OBJECTS):
                 members = self._members(syntax, case, ":", depth + 1)
                 native["object"] = members and f'"{{" {members} "}}"'
         match _with_type(cases, "array") if depth < _MAX_DEPTH else []:

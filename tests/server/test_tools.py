@@ -200,7 +200,8 @@ def test_with_thinking_off_the_first_token_is_constrained(thinker):
 
 
 def test_a_call_remains_possible_beside_a_schema(thinker):
-    asked = {"tools": TOOLS[1:], "response_format": FORMAT, "reasoning_effort": "none", "parallel_tool_calls": False}
+    tools = [tool("bell", strict=True)]
+    asked = {"tools": tools, "response_format": FORMAT, "reasoning_effort": "none", "parallel_tool_calls": False}
     assert both_ways(thinker, logit_bias={"44": 50}, **asked)[0][2] == [("bell", "{}")]  # the token is <
     jsonschema.validate(json.loads(both_ways(thinker, logit_bias={"44": -100}, **asked)[0][1]), SWITCH)
 

@@ -148,6 +148,15 @@ def test_a_schema_beside_reasoning_and_tools(make, accepts, parser):
     assert not accepts(grammar, json.dumps({"x": 1}))
 
 
+def test_a_schema_for_the_answer_asks_nothing_of_a_tool_that_is_not_strict(make, accepts):
+    schemas = {"lamp": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
+    expected, answer = expect("hermes", schemas=schemas), Source(json_expression("schema", PLACE))
+    grammar = make(expected, "auto", answer=answer, schemas=schemas)
+    assert accepts(grammar, write_calls(expected.calls, [("lamp", {"tags": ["a", "b"]})]))
+    with pytest.raises(InvalidInputError, match="uniqueItems"):
+        make(expected, "auto", answer=answer, schemas=schemas, strict=True)
+
+
 def record(**members):
     return {"type": "object", "properties": members, "required": list(members)}
 

@@ -17,7 +17,7 @@ def turn_grammar(expected: Expectation, use: ToolUse, answer: Source | None, *, 
     is_guided = guides_all or is_narrowed or any(tool.is_strict for tool in use.allowed)
     if answer is None and not (expected.calls and (use.is_required or is_guided)):
         return None
-    turn = _Turn(expected, use, guides_all or use.is_required or answer is not None)
+    turn = _Turn(expected, use, guides_all or use.is_required)
     return replace(answer, lark=turn.grammar(answer.lark)) if answer else Source(turn.grammar(None), limits_digits=True)
 
 

@@ -97,9 +97,8 @@ def time_tokenmill(llm: LLM, copying: float, baseline: float) -> None:
             f"decode {row.decode_tokens_per_second:7.1f} tok/s, {row.bandwidth_share:.1%} of the bandwidth"
         )
     greedy, sampled = tokenmill_rate(llm, temperature=0), tokenmill_rate(llm, temperature=0.6, top_k=20, top_p=0.95)
-    print(
-        f"  generate, {STREAMS} streams: {greedy:.0f} tok/s, {greedy / baseline:.2f} x transformers; {sampled:.0f} sampled"
-    )
+    print(f"  generate, {STREAMS} streams: {greedy:.0f} tok/s, {greedy / baseline:.2f} x transformers")
+    print(f"  the same with sampling: {sampled:.0f} tok/s")
 
 
 def main() -> None:

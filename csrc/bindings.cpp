@@ -21,6 +21,7 @@ namespace {
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ConstBytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Words = nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 using TensorId = Program::TensorId;
 
@@ -171,18 +172,34 @@ void bind_descriptions(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   using Ids = std::vector<int>;
-  using ChunkFields = std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>>;
+  using ChunkFields =
+      std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>, const Adapter*>;
+
+  nb::class_<Adapter>(module, "Adapter")
+      .def(
+          "__init__",
+          [](Adapter* self, const Program& program,
+             const std::vector<std::tuple<size_t, Matrix, Words, bool>>& updates) {
+            Adapter adapter{&program, {}};
+            for (const auto& [site, reduction, words, is_narrow] : updates) {
+              const Expansion expansion{words.data(), reduction.outputs, is_narrow};
+              program.adapt(adapter, site, {reduction, expansion}, words.size());
+            }
+            new (self) Adapter(std::move(adapter));
+          },
+          "program"_a, "updates"_a.noconvert(), nb::keep_alive<1, 3>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
       .def("tensor", &Program::tensor)
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
+      .def("receive", &Program::receive)
       .def(
           "linear",
           [](Program& self, TensorId x, const std::vector<std::pair<Weights, TensorId>>& given) {
             std::vector<Program::LinearTarget> targets;
             for (const auto& [weights, out] : given) targets.push_back({weights, out});
-            self.linear(x, std::move(targets));
+            return self.linear(x, std::move(targets));
           },
           nb::keep_alive<1, 3>())
       .def("linear_by_head", &Program::linear_by_head, nb::keep_alive<1, 3>())
@@ -209,17 +226,19 @@ void bind_program(nb::module_& module) {
       .def("select_outputs", &Program::select_outputs)
       .def(
           "run",
-          [](Program& self, std::vector<ChunkFields> given) {
+          [](Program& self, std::vector<ChunkFields> given, const std::optional<Floats>& received) {
             std::vector<Chunk> chunks;
-            for (auto& [tokens, first_position, outputs, tables, states] : given) {
-              chunks.push_back({std::move(tokens), first_position, outputs, std::move(tables), {}});
+            for (auto& [tokens, first_position, outputs, tables, states, adapter] : given) {
+              chunks.push_back(
+                  {std::move(tokens), first_position, outputs, std::move(tables), {}, adapter});
               for (const auto& [position, slot] : states) {
                 chunks.back().states.push_back({position, slot});
               }
             }
-            self.run(chunks);
+            self.run(chunks, received ? std::span(received->data(), received->size())
+                                      : std::span<const float>());
           },
-          ReleaseGil())
+          "chunks"_a.none(), "received"_a = nb::none(), ReleaseGil())
       .def("interrupt", &Program::interrupt)
       .def(
           "view",

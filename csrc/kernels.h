@@ -36,6 +36,21 @@ struct Projection {
   const int* picks = nullptr;  // which row of x each row of out comes from, if not its own
 };
 
+// A low-rank update's weights as [group of outputs][rank][output], for an even rank. A word is an
+// f32 or, where they are narrow, the bf16s of two neighbouring ranks.
+struct Expansion {
+  const uint32_t* words;
+  int rank;
+  bool is_narrow;
+};
+
+// Row i of x, expanded, is added to row picks[i] of out.
+struct Update {
+  Expansion weights;
+  Rows x, out;
+  const int* picks;
+};
+
 // It covers each `width` values of a row by themselves. The vectors are padded to whole groups.
 struct Norm {
   int width;
@@ -124,6 +139,7 @@ struct Kernels {
   void (*embed)(Workspace&, const Matrix& table, const int* tokens, Rows out);
   // Neighbours with the same input share the work of preparing it.
   void (*linear)(Workspace&, std::span<const Projection>);
+  void (*expand)(Workspace&, std::span<const Update>);
   void (*normalize)(Workspace&, Rows x, const Norm&, Rows out);
   void (*add)(Workspace&, Rows a, Rows b, float b_scale, Rows out);
   // The function of x, multiplied by `times` if there is one. An x of one column serves them all.

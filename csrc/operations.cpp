@@ -38,17 +38,33 @@ void Program::embed(const Matrix& table, bool by_position, TensorId out) {
   });
 }
 
-void Program::linear(TensorId x, std::vector<LinearTarget> targets) {
+void Program::receive(TensorId out) {
+  require(received_width_ == 0, "a program receives one tensor");
+  require_shape(out, received_width_ = rows(out).width, false);
+  record(out, [=, this] {
+    const Rows to = rows(out);
+    for (size_t row = 0; row < size_t(to.count); ++row) {
+      std::copy_n(&received_[row * to.width], to.width, to[int(row)]);
+    }
+  });
+}
+
+size_t Program::linear(TensorId x, std::vector<LinearTarget> targets) {
+  const size_t first_site = sites_.size();
   for (auto& [weights, out] : targets) {
     require_shape(out, rows(out).width, tensors_.at(x).per_output);
     require_weights(weights, rows(out).width, rows(x).width);
+    sites_.push_back(weights.matrix);
   }
   record(x, [=, this, projections = std::vector<Projection>()]() mutable {
     projections.clear();
     for (const auto& [weights, out] : targets)
       projections.push_back(weights.on(rows(x), rows(out)));
     kernels_.linear(workspace_, projections);
+    AdaptedRows& adapted = tensors_[x].per_output ? adapted_outputs_ : adapted_;
+    adapted.apply(kernels_, workspace_, first_site, projections);
   });
+  return first_site;
 }
 
 void Program::linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId room,

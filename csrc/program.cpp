@@ -88,6 +88,8 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
   output_rows_.clear();
   spans_.clear();
   output_spans_.clear();
+  adapted_.clear();
+  adapted_outputs_.clear();
   for (const Chunk& chunk : chunks) {
     require(!chunk.tokens.empty(), "a chunk has no tokens");
     require(tokens_.size() + chunk.tokens.size() <= size_t(max_tokens_),
@@ -99,6 +101,12 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
     require(all_below(chunk.tokens, vocabulary_), "token id out of range");
     check_tables(chunk);
     check_states(chunk);
+    if (const Adapter* adapter = chunk.adapter) {
+      require(adapter->program == this && adapter->sites.size() == sites_.size(),
+              "the adapter belongs to another program");
+      adapted_.add(*adapter, first_row, count);
+      adapted_outputs_.add(*adapter, int(output_rows_.size()), chunk.outputs);
+    }
 
     const bool resumes = slots_ && chunk.first_position;
     spans_.push_back({first_row, count, chunk.first_position, chunk.tables.data(),
@@ -116,9 +124,22 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
   }
 }
 
-void Program::run(const std::vector<Chunk>& chunks) {
+void Program::adapt(Adapter& adapter, size_t site, const LowRank& update, size_t words) const {
+  const Matrix &layer = sites_.at(site), &reduction = update.reduction;
+  const size_t rank = reduction.outputs, lines = update.expansion.is_narrow ? rank / 2 : rank;
+  require(adapter.program == this && reduction.inputs == layer.inputs && rank % 2 == 0 &&
+              int(rank) == update.expansion.rank &&
+              words == lines * round_up(layer.outputs, kGroup),
+          "the update does not fit its layer");
+  adapter.sites.resize(sites_.size());
+  adapter.sites[site] = update;
+}
+
+void Program::run(const std::vector<Chunk>& chunks, std::span<const float> received) {
   const std::scoped_lock lock(device_.mutex);
   load_step(chunks);
+  require(received.size() == tokens_.size() * received_width_, "the received rows do not fit");
+  received_ = received;
   for (const auto& [out, operation] : operations_) {
     if (interrupted_) throw std::runtime_error("the step was interrupted");
     if (rows(out).count > 0) operation();

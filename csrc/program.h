@@ -7,6 +7,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "adapters.h"
 #include "experts.h"
 #include "kernels.h"
 
@@ -33,6 +34,7 @@ struct Chunk {
   // Where the recurrent state is at the first position, unless that is 0, and where to leave later
   // ones. The last is at the chunk's end.
   std::vector<StateMark> states;
+  const Adapter* adapter = nullptr;
 };
 
 class Program {
@@ -53,7 +55,9 @@ class Program {
 
   // Each of these appends an operation. Where one takes `room`, that tensor is only worked in.
   void embed(const Matrix& table, bool by_position, TensorId out);
-  void linear(TensorId x, std::vector<LinearTarget> targets);
+  void receive(TensorId out);
+  // Returns the first of the targets' sites, by which an adapter knows them.
+  size_t linear(TensorId x, std::vector<LinearTarget> targets);
   void linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId room, TensorId out);
   void experts(TensorId x, TensorId scores, std::vector<Expert> experts, Routing routing,
                Activation activation, TensorId room, TensorId out);
@@ -74,9 +78,13 @@ class Program {
   void select_outputs(TensorId x, TensorId out);
 
   // Runs one step. Throws if it is malformed, before anything is written, or if it is interrupted.
-  void run(const std::vector<Chunk>& chunks);
+  // `received` has a row for each token, if the program receives any.
+  void run(const std::vector<Chunk>& chunks, std::span<const float> received = {});
   // Ends the step in progress at its next operation, and refuses later ones.
   void interrupt() { interrupted_ = true; }
+
+  // Gives the adapter an update for a site. `words` is the size of the expansion.
+  void adapt(Adapter& adapter, size_t site, const LowRank& update, size_t words) const;
 
   // A tensor as the last step left it.
   Rows rows(TensorId id) const;
@@ -106,12 +114,16 @@ class Program {
   // The bounds on a step's indexes. Without a recurrent layer there are no slots.
   int vocabulary_ = INT32_MAX, context_ = 1 << 30, blocks_ = INT32_MAX, slots_ = 0;
   std::vector<int> reaches_;  // by table: the most keys that a layer looks back over
+  int received_width_ = 0;
+  std::vector<Matrix> sites_;
   std::vector<Tensor> tensors_;
   std::vector<std::pair<TensorId, std::function<void()>>> operations_;
   std::atomic<bool> interrupted_{false};
 
   std::vector<int> tokens_, positions_, output_rows_;
   std::vector<Span> spans_, output_spans_;
+  AdaptedRows adapted_, adapted_outputs_;
+  std::span<const float> received_;
 };
 
 }  // namespace tokenmill

@@ -4,6 +4,7 @@
 #include "bandwidth.h"
 #include "delta_rule.h"
 #include "kv_cache.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "pack.h"
 #include "rowwise.h"
@@ -14,6 +15,7 @@ extern const Kernels TIER_KERNELS = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .expand = expand,
     .normalize = normalize,
     .add = add,
     .activate = activate,

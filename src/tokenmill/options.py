@@ -4,16 +4,20 @@ import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
+from tokenmill.speculative_config import SpeculativeConfig
 
 DEVICES = ("auto", "cpu", "cuda")
 WEIGHT_FORMATS = ("stored", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "f32", "f16", "u8")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
+MAX_ADAPTER_NAME = 256
+_DRAFT_TOKENS = 5  # for draft_source_model
 
 _COUNT_LIMITS = {
     "threads": 1024,
@@ -22,14 +26,27 @@ _COUNT_LIMITS = {
     "max_num_batched_tokens": 2**24,
     "kv_cache_memory_bytes": 2**50,
     "kv_cache_tokens": 2**40,
+    "best_of_limit": 128,
 }
 # Each of these options is refused unless it has one of the values that turn it off.
 _NOT_BUILT: dict[str, tuple[object, ...]] = {
-    "speculative_config": (None,),
-    "lora_modules": (None, {}),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
 }
+
+
+class AdapterSource(NamedTuple):
+    path: str | os.PathLike[str]
+    alpha: float = 1  # multiplies the adapter's own scale
+
+    @classmethod
+    def parse(cls, field: str, name: object, given: object) -> Self:
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable()):
+            validation.refuse(field, f"named by 1 to {MAX_ADAPTER_NAME} printable characters", name)
+        match given if isinstance(given, Mapping) else {"path": given}:
+            case {"path": str() | os.PathLike() as path, **others} if path and others.keys() <= {"alpha"}:
+                return cls(path, validation.number(field, others.get("alpha", 1), -1000, 1000))
+        validation.refuse(field, "a path, or a dict of path and alpha, for each name", given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +73,9 @@ class Options:
     revision: str | None = None
     download_dir: str | os.PathLike[str] | None = None
     speculative_config: Mapping[str, Any] | None = None
+    draft_source_model: str | os.PathLike[str] | None = None
     lora_modules: Mapping[str, Any] | None = None
+    best_of_limit: int = 20
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
 
@@ -74,6 +93,25 @@ class Options:
     def fixes_kv_cache(self) -> bool:
         return bool(self.kv_cache_memory_bytes or self.kv_cache_tokens)
 
+    @cached_property
+    def speculation(self) -> SpeculativeConfig | None:
+        if self.draft_source_model and self.speculative_config is not None:
+            raise InvalidInputError("draft_source_model", "is the short form of a speculative config; give one")
+        if self.draft_source_model:
+            return SpeculativeConfig("draft_model", _DRAFT_TOKENS, model=self.draft_source_model)
+        given = self.speculative_config
+        return None if given is None else SpeculativeConfig.parse(given, WEIGHT_FORMATS)
+
+    @property
+    def max_draft_tokens(self) -> int:
+        return self.speculation.max_tokens if self.speculation else 0
+
+    @cached_property
+    def adapters(self) -> dict[str, AdapterSource]:
+        if not isinstance(given := self.lora_modules, Mapping | None):
+            validation.refuse("lora_modules", "a dict from names to paths", given)
+        return {name: AdapterSource.parse("lora_modules", name, own) for name, own in (given or {}).items()}
+
     def __post_init__(self) -> None:
         validation.one_of("device", self.device, DEVICES)
         validation.one_of("weight_format", self.weight_format, WEIGHT_FORMATS)
@@ -82,17 +120,18 @@ class Options:
         validation.boolean("enable_chunked_prefill", self.enable_chunked_prefill)
         validation.boolean("enable_tool_guided_generation", self.enable_tool_guided_generation)
         for name, limit in _COUNT_LIMITS.items():
-            if (count := getattr(self, name)) is not None:
+            if (count := getattr(self, name)) is not None or getattr(Options, name):
                 object.__setattr__(self, name, validation.integer(name, count, 1, limit))
         if self.gpu_memory_utilization is not None:
             validation.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:
             raise InvalidInputError("kv_cache_tokens", "sizes the KV cache, and so does a size in bytes; give one")
-        for name in ("tokenizer_config", "chat_template", "download_dir"):
+        for name in ("tokenizer_config", "chat_template", "download_dir", "draft_source_model"):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 validation.refuse(name, "a path", getattr(self, name))
         if not isinstance(self.revision, str | None):
             validation.refuse("revision", "a branch, a tag or a commit", self.revision)
+        _ = self.speculation, self.adapters
         for name, off in _NOT_BUILT.items():
             if getattr(self, name) not in off:
                 raise InvalidInputError(name, "is not supported in this version; leave it out")

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
+from tokenmill.speculative_config import MAX_NGRAM
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 1000
@@ -69,6 +70,12 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    best_of: int = 1  # above 1, the width of a beam search, whose best `n` are returned
+    length_penalty: float = 1.0
+    # These change how speculation drafts, and never the answer.
+    num_assistant_tokens: int | None = None
+    assistant_confidence_threshold: float | None = None
+    max_ngram_size: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -79,6 +86,21 @@ class SamplingParams:
             raise InvalidInputError(
                 "min_tokens", f"is {self.min_tokens}, but must not exceed max_tokens, {self.max_tokens}"
             )
+        if self.best_of > 1:
+            self._check_beam_search()
+        elif self.length_penalty != 1:
+            raise InvalidInputError("length_penalty", "applies to beam search; set best_of above 1, or leave it out")
+
+    def _check_beam_search(self) -> None:
+        if self.n > self.best_of:
+            raise InvalidInputError("n", f"is {self.n}, but must not exceed best_of, {self.best_of}")
+        for name in ("logit_bias", "structured_outputs"):
+            if getattr(self, name):
+                raise InvalidInputError(name, "cannot be used with beam search; leave it out, or best_of")
+        # Beams are chosen from the model's likeliest tokens, which nothing may overtake.
+        for name, neutral in (("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)):
+            if (getattr(self, name) or neutral) < neutral:
+                raise InvalidInputError(name, f"must be at least {neutral} with beam search")
 
 
 def _stop_strings(field: str, value: object) -> list[str]:
@@ -133,4 +155,9 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "logprobs": partial(validation.integer, low=0, high=MAX_LOGPROBS),
     "prompt_logprobs": partial(validation.integer, low=0, high=MAX_LOGPROBS),
     "structured_outputs": _structured_outputs,
+    "best_of": partial(validation.integer, low=1, high=MAX_CHOICES),
+    "length_penalty": partial(validation.number, low=-10, high=10),
+    "num_assistant_tokens": partial(validation.integer, low=0),
+    "assistant_confidence_threshold": partial(validation.number, low=0, high=1),
+    "max_ngram_size": partial(validation.integer, low=1, high=MAX_NGRAM),
 }

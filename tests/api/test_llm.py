@@ -190,7 +190,7 @@ def test_there_is_exactly_one_bos(folder):
         ({"thread": 2}, "did you mean threads"),
         ({"threads": 0}, "threads must be"),
         ({"weight_format": "int3"}, "weight_format must be one of"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative_config is not supported"),
+        ({"speculative_config": {"method": "ngram"}}, "speculative_config is wrong: num_speculative_tokens"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size is not supported"),
     ],
 )

@@ -93,7 +93,7 @@ def rig():
 )
 def test_a_malformed_step_is_refused(rig, chunk, message):
     with pytest.raises(ValueError, match=message):
-        rig.program.run([(*chunk[:3], [chunk[3]], [])])
+        rig.program.run([(*chunk[:3], [chunk[3]], [], None)])
 
 
 @pytest.mark.parametrize(

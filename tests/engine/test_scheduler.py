@@ -103,7 +103,9 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
         memory.run(plan)
         for sequence, _, end, _ in plan:
             if end == len(sequence.tokens):
-                cache.roll_back(sequence, rng.randint(sequence.num_firm, end))
+                del sequence.tokens[rng.randint(sequence.num_firm, end) :]
+                sequence.num_tentative = 0
+                cache.roll_back(sequence, len(sequence.tokens))
                 sequence.num_tentative = rng.randint(0, drafts)
                 sequence.tokens += rng.choices(range(2), k=1 + sequence.num_tentative)
         for sequence in list(lengths):

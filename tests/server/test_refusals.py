@@ -36,7 +36,7 @@ BAD_FIELDS = [
     {"stream_options": []},
     {"priority": 1},
     {"temprature": 1},
-    {"best_of": 2},
+    {"best_of": 21},
     {"truncate_prompt_tokens": 5},
     {"response_format": {"type": "xml"}},
 ]

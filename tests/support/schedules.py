@@ -2,11 +2,12 @@
 
 from tests.support.scripted import assert_settles, scheduler_of
 from tokenmill import LLM, SamplingParams
+from tokenmill.engine.protocol import Acceptance
 
 
 def answers(llm, requests):
-    prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
-    results = llm.generate(prompts, [params for _, params in requests])
+    prompts, params, names = zip(*requests, strict=True)
+    results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, lora=names)
     return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
@@ -28,29 +29,40 @@ def random_requests(rng):
     return requests
 
 
-def check_schedules(model, rng, **formats):
-    requests = random_requests(rng)
+def check_schedules(model, rng, speculation=None, prepare=None, requests=None, **common):
+    """`speculation` is left out of the runs alone. `prepare` gets each other engine, the requests and their answers."""
+    names = [None, *common.get("lora_modules", ())]
+    requests = [(*own, names[i % len(names)]) for i, own in enumerate(requests or random_requests(rng))]
     alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
-    with LLM(model, **formats, **alone, kv_cache_tokens=512) as llm:
+    with LLM(model, **common, **alone, kv_cache_tokens=512) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
         footprint = llm._model.engine.backend.footprint
+    block_bytes, common = footprint.block_bytes, common | {"speculative_config": speculation}
+    if speculation:  # a draft's cache is part of the size
+        with LLM(model, **common, max_num_seqs=1, kv_cache_memory_bytes=2**26) as llm:
+            block_bytes = 2**26 // scheduler_of(llm).cache.blocks.pool.capacity
 
     preemptions = cache_hits = 0
+    acceptances = []
     for room in (1, 1, 1.3, 16):
         step_tokens = rng.choice([3, 7, 33, 130, 700])
         options = {
             "threads": rng.randint(1, 5),
             "max_num_batched_tokens": step_tokens,
             "max_num_seqs": rng.randint(3, 16),
-            "kv_cache_memory_bytes": int(room * footprint.blocks_for(384, step_tokens)) * footprint.block_bytes,
+            "kv_cache_memory_bytes": int(room * footprint.blocks_for(384, step_tokens)) * block_bytes,
         }
-        with LLM(model, **formats, **options) as llm:
+        with LLM(model, **common, **options) as llm:
+            if prepare:
+                prepare(llm, requests, expected)
             for _ in range(2):
                 order = rng.sample(range(len(requests)), len(requests))
                 assert answers(llm, [requests[i] for i in order]) == [expected[i] for i in order], options
                 assert_settles(llm)
             preemptions += scheduler_of(llm).num_preemptions
-            again = [{"prompt_token_ids": ids} for ids, _ in requests]
+            acceptances.append(llm._model.engine.stats().acceptance)
+            again = [{"prompt_token_ids": ids} for ids, *_ in requests]
             cache_hits += sum(r.num_cached_tokens for r in llm.generate(again, SamplingParams(max_tokens=1)))
     assert preemptions
     assert cache_hits
+    return speculation and Acceptance(*map(sum, zip(*acceptances, strict=True)))

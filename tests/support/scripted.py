@@ -27,6 +27,9 @@ class ScriptedBackend:
     def load(self, num_blocks, num_slots, max_model_len, max_step_tokens):
         pass
 
+    def copy_blocks(self, pairs):
+        assert not pairs
+
     def forward(self, chunks):
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         self.before_step(len(self.steps))
@@ -65,7 +68,9 @@ def assert_settles(llm):
     """The engine comes to rest with every block and slot free or cached."""
     scheduler, engine = scheduler_of(llm), llm._model.engine
     pools = [part.pool for part in (scheduler.cache.blocks, scheduler.cache.states) if part]
-    wait_until(lambda: engine._commands.empty() and not engine._requests and not any(pool.num_held for pool in pools))
+    wait_until(
+        lambda: engine._commands.empty() and not engine._runner.requests and not any(pool.num_held for pool in pools)
+    )
     assert not scheduler.running
     assert not scheduler.waiting
     assert all(pool.num_free + pool.num_cached == pool.capacity for pool in pools)

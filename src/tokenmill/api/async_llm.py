@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Self, Unpack
 
-from tokenmill.api.calls import ChatOptions, Client, Conversation, Params, Prepared, Prompt, gather
+from tokenmill.api.calls import ChatOptions, Client, Conversation, Lora, Params, Prepared, Prompt, gather
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.outputs import Delta, RequestOutput
 from tokenmill.sampling_params import SamplingParams
@@ -14,26 +14,32 @@ from tokenmill.sampling_params import SamplingParams
 class AsyncLLM(Client):
     """`LLM` with calls that do not block the event loop. Cancelling a task cancels its requests."""
 
-    async def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
-        return await self._complete(await asyncio.to_thread(self._prepare_prompts, prompts, sampling_params))
+    async def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None
+    ) -> list[RequestOutput]:
+        return await self._complete(await asyncio.to_thread(self._prepare_prompts, prompts, sampling_params, lora))
 
     async def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        *,
+        lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        prepared = await asyncio.to_thread(self._prepare_chats, messages, sampling_params, options)
+        prepared = await asyncio.to_thread(self._prepare_chats, messages, sampling_params, lora, options)
         return await self._complete(prepared)
 
     async def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, options)
-        async with aclosing(self._run([prepared])) as deltas:
+        prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, lora, options)
+        async with aclosing(self._run(prepared)) as deltas:
             async for delta in deltas:
                 yield delta
 

@@ -4,12 +4,12 @@ import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from tokenmill.api.parsing import join
 from tokenmill.engine.outputs import CompletionOutput, Delta, RequestOutput
-from tokenmill.engine.protocol import Request
+from tokenmill.engine.protocol import Adapter, Request
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Lora = str | Sequence[str | None] | None  # an adapter's name, or one for each prompt
 
 
 class ChatOptions(TypedDict, total=False):
@@ -54,6 +55,9 @@ class Prepared:
     request: Request
     expected: Expectation | None = None  # where the output may hold more than text
 
+    def with_adapter(self, adapter: Adapter | None) -> "Prepared":
+        return replace(self, request=replace(self.request, adapter=adapter))
+
 
 def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
     cap_library_threads()  # before NumPy is imported, which is when its pool starts
@@ -72,29 +76,35 @@ class Client:
         """Stop the engine and free its memory. Requests in progress fail with `GenerationError`."""
         self._close()
 
-    def _prepare_prompts(self, prompts: object, params: Params) -> list[Prepared]:
-        batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else prompts
-        return [self._model.prepare_prompt(*pair) for pair in _pair(list(batch), params)]
+    def _prepare_prompts(self, prompts: object, params: Params, lora: Lora) -> list[Prepared]:
+        batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+        pairs = zip(batch, _for_each(batch, "sampling_params", params), strict=True)
+        return self._adapted([self._model.prepare_prompt(*pair) for pair in pairs], lora)
 
-    def _prepare_chats(self, messages: Any, params: Params, options: ChatOptions) -> list[Prepared]:
+    def _prepare_chats(self, messages: Any, params: Params, lora: Lora, options: ChatOptions) -> list[Prepared]:
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        pairs = _pair(messages if is_batch else [messages], params)
-        return [self._model.prepare_chat(Chat(chat, **options), own) for chat, own in pairs]
+        batch = messages if is_batch else [messages]
+        pairs = zip(batch, _for_each(batch, "sampling_params", params), strict=True)
+        return self._adapted([self._model.prepare_chat(Chat(chat, **options), own) for chat, own in pairs], lora)
 
-    def _prepare_stream(self, prompt: object, params: object, options: ChatOptions) -> Prepared:
+    def _prepare_stream(self, prompt: object, params: object, lora: Lora, options: ChatOptions) -> list[Prepared]:
         if isinstance(prompt, list | tuple):
-            return self._model.prepare_chat(Chat(prompt, **options), params, streamed=True)
+            return self._adapted([self._model.prepare_chat(Chat(prompt, **options), params, streamed=True)], lora)
         if given := [name for name, value in options.items() if value is not None]:
             raise InvalidInputError(given[0], "applies only to messages, not to a prompt")
-        return self._model.prepare_prompt(prompt, params, streamed=True)
+        return self._adapted([self._model.prepare_prompt(prompt, params, streamed=True)], lora)
+
+    def _adapted(self, prepared: Sequence[Prepared], lora: Lora) -> list[Prepared]:
+        pairs = zip(prepared, _for_each(prepared, "lora", lora), strict=True)
+        return [own.with_adapter(self._model.find_adapter("lora", name)) for own, name in pairs]
 
 
-def _pair(inputs: Sequence[object], params: Params) -> Iterable[tuple[object, object]]:
-    if not isinstance(params, Sequence):
-        return ((item, params) for item in inputs)
-    if len(params) != len(inputs):
-        raise InvalidInputError("sampling_params", f"has {len(params)} entries for {len(inputs)} prompts")
-    return zip(inputs, params, strict=True)
+def _for_each(inputs: Sequence[object], field: str, given: object) -> Sequence[object]:
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return [given] * len(inputs)
+    if len(given) != len(inputs):
+        raise InvalidInputError(field, f"has {len(given)} entries for {len(inputs)} prompts")
+    return given
 
 
 def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[RequestOutput]:

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 from typing import Self, Unpack
 
-from tokenmill.api.calls import ChatOptions, Client, Conversation, Params, Prepared, Prompt, gather
+from tokenmill.api.calls import ChatOptions, Client, Conversation, Lora, Params, Prepared, Prompt, gather
 from tokenmill.api.submission import BlockingSubmission
 from tokenmill.engine.outputs import Delta, RequestOutput
 from tokenmill.sampling_params import SamplingParams
@@ -12,29 +12,35 @@ from tokenmill.sampling_params import SamplingParams
 class LLM(Client):
     """A loaded model. Calls from any number of threads are batched together."""
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None
+    ) -> list[RequestOutput]:
         """Complete each prompt: text, or `{"prompt_token_ids": [...]}`."""
-        prepared = self._prepare_prompts(prompts, sampling_params)
+        prepared = self._prepare_prompts(prompts, sampling_params, lora)
         return gather(prepared, self._run(prepared))
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        *,
+        lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of several, through the model's chat template."""
-        prepared = self._prepare_chats(messages, sampling_params, options)
+        prepared = self._prepare_chats(messages, sampling_params, lora, options)
         return gather(prepared, self._run(prepared))
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
         """Yield the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
-        return self._run([self._prepare_stream(prompt, sampling_params, options)])
+        return self._run(self._prepare_stream(prompt, sampling_params, lora, options))
 
     def __enter__(self) -> Self:
         return self

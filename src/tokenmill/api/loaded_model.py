@@ -1,6 +1,7 @@
 """The one path from a prompt or messages to a checked request."""
 
 import os
+import reprlib
 import uuid
 from dataclasses import replace
 from functools import cached_property
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING
 from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
+from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
+from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import require_device, start_engine
-from tokenmill.engine.protocol import Engine, Request
+from tokenmill.engine.protocol import Adapter, Engine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
-from tokenmill.options import Options
+from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.output.detection import check_names
 from tokenmill.text.output.scanner import Expectation
@@ -26,6 +29,11 @@ if TYPE_CHECKING:
 
 _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
 _TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
+_DRAFTING_FIELDS = {
+    "num_assistant_tokens": ("ngram", "draft_model", "mtp"),
+    "assistant_confidence_threshold": ("draft_model", "mtp"),
+    "max_ngram_size": ("ngram",),
+}
 
 
 class LoadedModel:
@@ -40,7 +48,13 @@ class LoadedModel:
         if options.chat_template:
             self._check_given_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
+        adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
         self.engine: Engine = start_engine(checkpoint, self.tokenizer, options)
+        try:
+            self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
+        except BaseException:
+            self.engine.close()
+            raise
         self._eos_ids = frozenset(token for token in eos_ids if token < self.engine.limits.vocab_size)
 
     @cached_property
@@ -58,6 +72,17 @@ class LoadedModel:
         from tokenmill.text.grammars.compiler import GrammarCompiler
 
         return GrammarCompiler(self.tokenizer, self.engine.limits.vocab_size, self._eos_ids)
+
+    def load_adapter(self, source: AdapterSource) -> Adapter:
+        return self.engine.load_adapter(self._open_adapter(source))
+
+    def find_adapter(self, field: str, name: object) -> Adapter | None:
+        if name is None:
+            return None
+        if not isinstance(name, str) or name not in self.adapters:
+            fix = f"use one of {', '.join(self.adapters)}" if self.adapters else "load it with --lora-modules"
+            raise InvalidInputError(field, f"is {reprlib.repr(name)}, which is no loaded adapter; {fix}")
+        return self.adapters[name]
 
     def encode(self, field: str, text: str, add_special_tokens: bool, limit: int) -> list[int]:
         """Text far beyond `limit` tokens is refused from its start, since tokenizing all of it takes gigabytes."""
@@ -93,6 +118,8 @@ class LoadedModel:
         turn = self.chat_format.turn(chat)
         ids = self.encode("messages", turn.prompt, add_special_tokens, self.engine.limits.max_model_len)
         request = self._request("messages", ids, params, streamed)
+        if turn.budget and request.params.best_of > 1:
+            raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
         request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget)
         request = replace(request, grammar=self._grammar(request, turn.expected, turn.use))
         return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
@@ -107,7 +134,19 @@ class LoadedModel:
         answer = answer_expression(structured) if structured else None
         source = turn_grammar(expected, use, answer, guides_all=self.options.enable_tool_guided_generation)
         field = "structured_outputs" if structured else "tools"
+        if source is not None and request.params.best_of > 1:
+            raise InvalidInputError("best_of", "cannot be used where tool calls are enforced; leave it out")
         return None if source is None else self._grammars.compile(field, source, request.kept_tokens)
+
+    def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
+        return open_adapter(source, user_path(self.options.download_dir) if self.options.download_dir else None)
+
+    def _check_features(self, params: SamplingParams) -> None:
+        if params.best_of > (limit := self.options.best_of_limit):
+            raise InvalidInputError("best_of", f"is {params.best_of}, and --best-of-limit is {limit}; lower it")
+        for field, methods in _DRAFTING_FIELDS.items():
+            if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
+                raise InvalidInputError(field, f"needs --speculative-config with {' or '.join(methods)}; leave it out")
 
     def _check_given_template(self) -> None:
         try:
@@ -118,6 +157,7 @@ class LoadedModel:
     def _request(self, field: str, ids: object, given: object, streamed: bool) -> Request:
         limits = self.engine.limits
         params = self._with_defaults(given)
+        self._check_features(params)
         prompt = validation.token_ids(field, ids, limits.vocab_size)
         validation.token_ids("logit_bias", list(params.logit_bias or ()), limits.vocab_size)
         validation.token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)

@@ -1,9 +1,13 @@
 """What the engine asks of a device. Only plain data crosses."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
+from tokenmill.backends.ops import Linear, Model
+from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.tensors import Floats
+from tokenmill.options import Options
 from tokenmill.sampling_params import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # a temperature
@@ -19,6 +23,7 @@ class Chunk(NamedTuple):
     # For a recurrent model, positions and slots: where the state is at the start, unless that is position 0, and
     # where to leave later ones. The last is at the chunk's end.
     states: Sequence[tuple[int, int]] = ()
+    adapter: object | None = None
 
 
 class Draw(NamedTuple):
@@ -86,6 +91,14 @@ class Footprint:
     step_tokens: int = 256  # enough rows to hide the reading of the weights; more only make other streams wait
     pages_on_demand: bool = True  # or else a pool has all its memory from the start
 
+    def with_companion(self, other: "Footprint") -> "Footprint":
+        """For both, where the other's cache holds as many tokens and slots."""
+        sums = ("weight_bytes", "bytes_per_token", "bytes_per_output", "state_bytes")
+        block_bytes = self.block_bytes + -(-other.block_bytes * len(other.windows) // len(self.windows))
+        return replace(
+            self, block_bytes=block_bytes, **{name: getattr(self, name) + getattr(other, name) for name in sums}
+        )
+
     def blocks_for(self, tokens: int, step_tokens: int) -> int:
         """The most blocks that a sequence holds on its way to this length."""
         reaches = (tokens if window is None else window + step_tokens + self.block_size - 2 for window in self.windows)
@@ -100,12 +113,27 @@ class Backend(Protocol):
     @property
     def footprint(self) -> Footprint: ...
 
+    @property
+    def adaptable(self) -> Iterable[Linear]: ...
+
+    def companion(self, model: Model, options: Options) -> "Backend":
+        """For a model that takes turns with this one, and is loaded after it. Common weights are held once."""
+
     def describe(self) -> str:
         """The device and the formats, for the start-up line."""
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None: ...
 
-    def forward(self, chunks: Sequence[Chunk]) -> None: ...
+    def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
+        """From any thread. Its memory goes with the last reference to it."""
+
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Each from the first to the second, in order."""
+
+    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None: ...
+
+    def sent(self) -> Floats:
+        """What the model sent in the last forward pass."""
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object: ...
 

@@ -1,7 +1,7 @@
 """What a model is written against: operations on tensors that it cannot look into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
 import numpy as np
@@ -17,10 +17,20 @@ Precision = Literal["plain", "sensitive", "exact"]
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The checkpoint's module that a layer comes from, which is how an adapter names it."""
+
+    module: str
+    outputs: int
+    arrange: Callable[[StoredTensor], StoredTensor] = lambda rows: rows  # from the module's rows to the layer's
+
+
+@dataclass(frozen=True)
 class Linear:
     weight: StoredTensor  # [outputs, inputs]
     bias: StoredTensor | None = None
     precision: Precision = "plain"
+    origin: Origin | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -105,8 +115,14 @@ class Ops(Protocol[Tensor]):
     def embed(self, table: Linear, *, by_position: bool = False) -> Tensor:
         """The table's rows for the step's tokens, or for their positions."""
 
+    def receive(self, width: int) -> Tensor:
+        """The rows that came with the step, one for each token."""
+
+    def send(self, x: Tensor) -> None:
+        """Keep x, to be read after the step."""
+
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-        """One output for each layer. Layers that share an input go in one call."""
+        """One output for each layer, with each row's adapter applied. Layers that share an input go in one call."""
 
     def linear_by_head(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
         """Each head of x through a matrix of its own, without a bias."""

@@ -16,6 +16,8 @@ from tokenmill.errors import ModelLoadError
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w[\w.-]*)?", re.ASCII)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
+_ADAPTER = "+adapter"  # in place of a quantization, which cannot be spelled so
 _LISTING_SECONDS = 30
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w-]+\.jinja")
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
@@ -70,6 +72,11 @@ def fetch(model: str, revision: str | None = None, cache: Path | None = None) ->
     raise ModelLoadError(problem)
 
 
+def fetch_adapter(repo_id: str, cache: Path | None = None) -> Path:
+    """The file of a PEFT adapter's weights, with its config beside it."""
+    return fetch(f"{repo_id}:{_ADAPTER}", None, cache)
+
+
 def _download(repo_id: str, quantization: str, revision: str | None, cache: Path) -> tuple[Path, list[str]]:
     from huggingface_hub import hf_hub_download, model_info
 
@@ -90,6 +97,10 @@ def _download(repo_id: str, quantization: str, revision: str | None, cache: Path
 
 
 def _first_files(repo_id: str, listed: list[str], quantization: str) -> list[str]:
+    if quantization == _ADAPTER:
+        if missing := [name for name in ADAPTER_FILES if name not in listed]:
+            raise ModelLoadError(f"{repo_id} has no {missing[0]}; choose a PEFT adapter that is in safetensors")
+        return list(ADAPTER_FILES)
     missing = [name for name in _REQUIRED_FILES if name not in listed]
     has_safetensors = any(name.endswith(".safetensors") for name in listed)
     if quantization or (not has_safetensors and any(name.lower().endswith(".gguf") for name in listed)):

@@ -21,11 +21,11 @@ _MAX_DIMENSIONS = 8
 
 
 def read_safetensors(folder: Path, quantization: Settings | None = None) -> Tensors:
-    tensors = index_by_name(tensor for name in weight_files(folder) for tensor in _read_file(folder / name))
+    tensors = index_by_name(tensor for name in weight_files(folder) for tensor in read_file(folder / name))
     return Tensors(str(folder), assemble_weights(tensors, quantization) if quantization else tensors)
 
 
-def _read_file(path: Path) -> Iterator[StoredTensor]:
+def read_file(path: Path) -> Iterator[StoredTensor]:
     mapping = map_file(path)
     data_start = 8 + int.from_bytes(mapping[:8], "little")
     if data_start > _MAX_HEADER_BYTES:

@@ -5,6 +5,7 @@ import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from tokenmill import validation
@@ -37,7 +38,8 @@ def main(arguments: Sequence[str]) -> None:
             engine = cast(LocalEngine, llm._model.engine)
             bandwidth = engine.backend.measure_bandwidth()
             measure(engine, 1, min(args.prompt_tokens, 32), 2, bandwidth)  # warms up
-            rows = [measure(engine, n, args.prompt_tokens, args.max_tokens, bandwidth) for n in args.concurrency]
+            run = partial(measure, engine, bandwidth=bandwidth, adapters=list(llm._model.adapters.values()))
+            rows = [run(n, args.prompt_tokens, args.max_tokens) for n in args.concurrency]
             setup = engine.backend.describe()
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -7,6 +7,7 @@ from contextlib import closing
 
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
+from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.reporting import doing, report
 from tokenmill.errors import ContextLengthError
 from tokenmill.sampling_params import SamplingParams
@@ -19,7 +20,9 @@ def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser("chat", "MODEL [flags]", __doc__)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt (default: the template's)")
     flags.add_sampling_flags(parser)
+    add_adapter_choice(parser)
     args = parser.parse(arguments)
+    lora = chosen_adapter(parser, args)
     opening = [] if args.system is None else [{"role": "system", "content": args.system}]
 
     with doing("chat"):
@@ -39,14 +42,16 @@ def main(arguments: Sequence[str]) -> None:
                     case "/help":
                         report(_HELP)
                     case text:
-                        history = _answer(llm, history, text, params)
+                        history = _answer(llm, history, text, params, lora)
 
 
-def _answer(llm: LLM, history: list[dict[str, str]], text: str, params: SamplingParams) -> list[dict[str, str]]:
+def _answer(
+    llm: LLM, history: list[dict[str, str]], text: str, params: SamplingParams, lora: str | None
+) -> list[dict[str, str]]:
     """Print the answer, and return the history with this turn in it."""
     messages = [*history, {"role": "user", "content": text}]
     try:
-        deltas = llm.stream(messages, params)
+        deltas = llm.stream(messages, params, lora=lora)
     except ContextLengthError as error:
         report(f"{error}; /clear starts over")
         return history

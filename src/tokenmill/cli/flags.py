@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from tokenmill.api.llm import LLM
+from tokenmill.cli.adapter_flags import AddAdapter
 from tokenmill.cli.reporting import doing, report
 from tokenmill.options import DEVICES, KV_CACHE_DTYPES, WEIGHT_FORMATS, Options
 from tokenmill.resources import parse_bytes
@@ -29,9 +30,13 @@ class Parser(argparse.ArgumentParser):
         joined: list[str] = []
         bare: list[str] = []
         words = iter(arguments)
+        takes_more = False
         for word in words:
             action = self._option_string_actions.get(word.partition("=")[0])
-            if action is None:
+            takes_more = isinstance(action, AddAdapter) or (takes_more and not word.startswith("-"))
+            if action is None and takes_more and (bare or "=" in word or word.startswith("{")):
+                joined.append(f"--lora-modules={word}")  # vLLM lists several after one flag
+            elif action is None:
                 if word.startswith("-") or bare:
                     self.error(f"unknown argument '{word}'")
                 bare.append(word)
@@ -72,7 +77,7 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--threads", type=count, metavar="N", help="(default: the cores that this process may use)")
     add("--max-model-len", type=count, metavar="N", help="the context, in tokens (default: the model's)")
     add("--max-num-seqs", type=count, metavar="N", help="sequences that run at once (default: 256)")
-    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256)")
+    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256; GPU: 2048)")
     add("--enable-prefix-caching", action=switch, help="reuse the work on shared prefixes (default: on)")
     add("--enable-chunked-prefill", action=switch, help="spread long prompts over steps (default: on)")
     add(
@@ -81,7 +86,7 @@ def _add_engine_flags(parser: Parser) -> None:
         dest="kv_cache_memory_bytes",
         type=size,
         metavar="BYTES",
-        help="fix the KV cache's size, such as 2GiB (default: it grows as needed)",
+        help="fix the KV cache's size, such as 2GiB (default: it grows as needed, or fills the GPU)",
     )
     add("--kv-cache-tokens", type=count, metavar="N", help="fix the KV cache's size in tokens instead")
     add(
@@ -104,9 +109,11 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--revision", metavar="NAME", help="a Hub model's branch, tag or commit (default: main)")
     add("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
     add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")
-    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="has no effect on the CPU")
-    add("--speculative-config", type=json_object, metavar="JSON", help="not supported in this version")
-    add("--lora-modules", metavar="NAME=PATH", help="not supported in this version")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of a GPU's memory, in all (default: 0.92)")
+    add("--speculative-config", type=json_object, metavar="JSON", help="with the method ngram, draft_model or mtp")
+    add("--draft-source-model", metavar="MODEL", help="speculate with this smaller model")
+    add("--lora-modules", action=AddAdapter, metavar="[NAME=]PATH[:ALPHA]", help="LoRA adapters; may be repeated")
+    add("--best-of-limit", type=int, metavar="N", help="the widest beam search (default: 20)")
     add("--tensor-parallel-size", type=int, metavar="N", help="only 1 in this version")
     add("--pipeline-parallel-size", type=int, metavar="N", help="only 1 in this version")
 
@@ -129,6 +136,8 @@ def add_sampling_flags(parser: Parser, **defaults: float) -> None:
     add("--presence-penalty", float, "taken from the logit of a token that was generated before")
     add("--frequency-penalty", float, "the same, for each time that it was")
     add("--seed", int, "makes sampling repeatable")
+    add("--best-of", int, "above 1, search with this many beams")
+    add("--length-penalty", float, "a beam's logprob is divided by its length to this power")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
 

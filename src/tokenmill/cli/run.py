@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
+from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.reporting import doing, report
 from tokenmill.cli.structured_flags import add_structured_flags, naming_the_flag, structured_outputs
+from tokenmill.engine.protocol import Acceptance
 from tokenmill.sampling_params import SamplingParams
 
 _MAX_TOKENS = 16
@@ -22,9 +24,11 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.set_defaults(max_tokens=None)
     add_structured_flags(parser)
+    add_adapter_choice(parser)
     args = parser.parse(arguments)
     if args.prompt is None:
         parser.error('--prompt "<text>" is required')
+    lora = chosen_adapter(parser, args)
     args.structured_outputs = structured_outputs(parser, args)
     if args.max_tokens is None:
         args.max_tokens = 0 if args.structured_outputs else _MAX_TOKENS  # half of a structure is of no use
@@ -33,17 +37,17 @@ def main(arguments: Sequence[str]) -> None:
         params = flags.sampling_params(args)
         with flags.load_model(args) as llm:
             if not args.stream:
-                _complete(llm, args.prompt, params, max(args.repeat, 1))
+                _complete(llm, args.prompt, params, lora, max(args.repeat, 1))
                 return
             if args.repeat > 1:
                 report("--repeat with --stream not supported; using 1")
-            _stream(llm, args.prompt, params)
+            _stream(llm, args.prompt, params, lora)
 
 
-def _complete(llm: LLM, prompt: str, params: SamplingParams, runs: int) -> None:
+def _complete(llm: LLM, prompt: str, params: SamplingParams, lora: str | None, runs: int) -> None:
     for run in range(1, runs + 1):
-        start = time.perf_counter()
-        [result] = llm.generate(prompt, params)
+        start, before = time.perf_counter(), llm._model.engine.stats().acceptance
+        [result] = llm.generate(prompt, params, lora=lora)
         seconds = time.perf_counter() - start
         [output] = result.outputs
         if run == 1:
@@ -52,12 +56,20 @@ def _complete(llm: LLM, prompt: str, params: SamplingParams, runs: int) -> None:
             f"run={run}/{runs} finish_reason={output.finish_reason} "
             f"prompt_tokens={len(result.prompt_token_ids)} completion_tokens={len(output.token_ids)} "
             f"secs={seconds:.3f} tok_s={len(output.token_ids) / seconds:.3f}"
+            + _describe_drafts(before, llm._model.engine.stats().acceptance)
         )
 
 
-def _stream(llm: LLM, prompt: str, params: SamplingParams) -> None:
+def _describe_drafts(before: Acceptance | None, after: Acceptance | None) -> str:
+    if not (before and after):
+        return ""
+    drafted, accepted = after.drafted_tokens - before.drafted_tokens, after.accepted_tokens - before.accepted_tokens
+    return f" drafted_tokens={drafted} accepted_tokens={accepted} acceptance={accepted / max(drafted, 1):.3f}"
+
+
+def _stream(llm: LLM, prompt: str, params: SamplingParams, lora: str | None) -> None:
     try:
-        for delta in llm.stream(prompt, params):
+        for delta in llm.stream(prompt, params, lora=lora):
             print(delta.text, end="", flush=True)
     finally:
         print(flush=True)

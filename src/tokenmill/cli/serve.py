@@ -40,7 +40,8 @@ def main(arguments: Sequence[str]) -> None:
     if not settings.api_keys and not ipaddress.ip_address(urlsplit(listener.url).hostname or "").is_loopback:
         report("other machines can reach this server, and it has no --api-key")
     with closing(loaded.engine):
-        model = ServedModel(loaded, _names(args), args.max_tokens_limit, _template_variables(args))
+        with doing("server start"):
+            model = ServedModel(loaded, _names(args), args.max_tokens_limit, _template_variables(args))
         asyncio.run(_serve(listener, Service([model], settings)))
 
 

@@ -16,6 +16,7 @@ from tokenmill.server.settings import Settings
 _NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj", "limit_mm_per_prompt")
 _WITHOUT_EFFECT = {
     "enable_auto_tool_choice": "has no effect: tools are always on",
+    "enable_lora": "has no effect: adapters need only --lora-modules",
     "trust_remote_code": "has no effect: a model's code is never run",
     "enable_jump_forward": "has no effect: forced tokens never take a step of their own",
     "language_model_only": "has no effect: only text is served",
@@ -34,6 +35,7 @@ def add_flags(parser: flags.Parser) -> None:
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: the model's)")
+    add("--enable-runtime-lora", action="store_true", help="serve the routes that load and unload adapters")
     add("--default-chat-template-kwargs", type=flags.json_object, metavar="JSON", help="variables for the template")
     add("--enable-thinking", action=argparse.BooleanOptionalAction, help="sets the template's enable_thinking")
     add(
@@ -94,6 +96,7 @@ def _add_vllm_flags(group: argparse._ArgumentGroup) -> None:
     _add_pair(group, "jump-forward", "enable_jump_forward", "has no effect")
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="has no effect")
     add("--enable-auto-tool-choice", action="store_true", help="has no effect")
+    add("--enable-lora", action="store_true", help="has no effect")
     add("--trust-remote-code", action="store_true", help="has no effect")
     for name in _NOT_BUILT:
         add(flag_of(name), metavar="VALUE", help="not supported in this version")

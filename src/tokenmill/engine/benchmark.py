@@ -4,12 +4,14 @@ import random
 import statistics
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from queue import SimpleQueue
 
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.engine.outputs import Delta
-from tokenmill.engine.protocol import Request
+from tokenmill.engine.protocol import Adapter, Request
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
 
@@ -23,20 +25,28 @@ class Measurement:
     bandwidth_share: float  # the bytes that decoding must read, against what memory can deliver
 
 
-def measure(engine: LocalEngine, streams: int, prompt_tokens: int, new_tokens: int, bandwidth: float) -> Measurement:
+def measure(
+    engine: LocalEngine,
+    streams: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    bandwidth: float,
+    adapters: Sequence[Adapter] = (),
+) -> Measurement:
+    """Any adapters are dealt out to the streams."""
     limits, footprint = engine.limits, engine.backend.footprint
     if prompt_tokens + new_tokens > limits.max_model_len or prompt_tokens > limits.max_prompt_tokens:
         raise InvalidInputError(
             "prompt_tokens", f"and --max-tokens do not fit the context of {limits.max_model_len}; lower them"
         )
     prompts = [random.choices(range(limits.vocab_size), k=prompt_tokens) for _ in range(streams)]
-    first_tokens = [times[0] for times in _token_times(engine, prompts, 1)]
+    first_tokens = [times[0] for times in _token_times(engine, prompts, 1, adapters)]
 
     # Decoding is timed from when every stream has started until the first one ends.
-    times = _token_times(engine, prompts, new_tokens)
+    times = _token_times(engine, prompts, new_tokens, adapters)
     first_end = min(own[-1] for own in times)
     steps = [moment for moment in max(times, key=lambda own: own[0]) if moment <= first_end]
-    if len(steps) < 2:
+    if len(set(steps)) < 2:
         raise InvalidInputError(
             "concurrency", f"of {streams} never ran at once; raise --max-tokens, --max-num-seqs or --kv-cache-memory"
         )
@@ -52,16 +62,21 @@ def measure(engine: LocalEngine, streams: int, prompt_tokens: int, new_tokens: i
     )
 
 
-def _token_times(engine: LocalEngine, prompts: list[list[int]], count: int) -> list[list[float]]:
+def _token_times(
+    engine: LocalEngine, prompts: list[list[int]], count: int, adapters: Sequence[Adapter]
+) -> list[list[float]]:
     """For each prompt, the seconds from the start at which its tokens came."""
     params = SamplingParams(temperature=0, max_tokens=count)
-    requests = [Request(uuid.uuid4().hex, prompt, params, frozenset(), streamed=True) for prompt in prompts]
+    requests = [
+        Request(uuid.uuid4().hex, prompt, params, frozenset(), streamed=True, adapter=adapter)
+        for prompt, adapter in zip(prompts, cycle(adapters or [None]))
+    ]
     times: dict[str, list[float]] = {request.id: [] for request in requests}
     endings: SimpleQueue[Delta | GenerationError] = SimpleQueue()
 
     def deliver(delta: Delta | GenerationError) -> None:
         if isinstance(delta, Delta):
-            times[delta.request_id].append(time.perf_counter() - start)
+            times[delta.request_id].extend([time.perf_counter() - start] * len(delta.token_ids))
         if not isinstance(delta, Delta) or delta.finish_reason:
             endings.put(delta)
 

@@ -14,6 +14,7 @@ class BlockTables:
         self._windows = footprint.windows
         self._size = footprint.block_size
         self._max_step_tokens = max_step_tokens
+        self._copies: list[tuple[int, int]] = []
 
     def cached_lengths(self, sequence: Sequence) -> list[int]:
         """The prefixes, shortest first, for which every table has the blocks that the next token reads."""
@@ -43,12 +44,23 @@ class BlockTables:
             self.pool.share(block)
 
     def can_advance(self, sequence: Sequence, end: int) -> bool:
-        return (-(-end // self._size) - len(sequence.tables[0])) * len(self._windows) <= self.pool.num_available
+        added = -(-end // self._size) - len(sequence.tables[0]) + self._ends_in_shared_block(sequence)
+        return added * len(self._windows) <= self.pool.num_available
 
     def advance(self, sequence: Sequence, end: int) -> None:
+        if self._ends_in_shared_block(sequence):
+            for blocks in sequence.tables:
+                shared, blocks[-1] = blocks[-1], self.pool.allocate()
+                self._copies.append((shared, blocks[-1]))
+                self.pool.release([shared])
         while len(sequence.tables[0]) * self._size < end:
             for blocks in sequence.tables:
                 blocks.append(self.pool.allocate())
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """The blocks to copy before the step that has been planned, each with its destination."""
+        copies, self._copies = self._copies, []
+        return copies
 
     def publish(self, sequence: Sequence) -> None:
         """Blocks are offered before they are computed.
@@ -77,9 +89,18 @@ class BlockTables:
             self.pool.release(blocks[kept:])
             del blocks[kept:]
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        child.tables = [list(blocks) for blocks in parent.tables]
+        for block in self._held(child):
+            self.pool.share(block)
+
     def release(self, sequence: Sequence) -> None:
         self.pool.release(self._held(sequence))
         sequence.tables = []
+
+    def _ends_in_shared_block(self, sequence: Sequence) -> bool:
+        """After a fork, a block that is not full is copied before it is written to."""
+        return bool(sequence.num_computed % self._size) and self.pool.is_shared(sequence.tables[0][-1])
 
     def _first_read(self, table: int, position: int) -> int:
         """The first block that a query at this position reads."""

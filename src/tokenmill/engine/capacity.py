@@ -42,7 +42,7 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
     room = footprint.free_bytes - footprint.weight_bytes
     fixed_bytes = _fixed_bytes(options, footprint)
-    max_num_seqs = options.max_num_seqs or _default_num_seqs(footprint, room - fixed_bytes)
+    max_num_seqs = options.max_num_seqs or _default_num_seqs(options, footprint, room - fixed_bytes)
     step_tokens, step_outputs = max(footprint.step_tokens, max_num_seqs), max(DEFAULT_NUM_SEQS, max_num_seqs)
     if not options.enable_chunked_prefill:
         step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
@@ -66,16 +66,17 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
         num_blocks = idle_blocks = spare_blocks = fixed_blocks
+    idle_blocks *= options.enable_prefix_caching
     context = _fit_context(context, num_blocks, step_tokens, options, footprint)
     limits = (context, step_tokens, step_outputs, max_num_seqs)
     return Capacity(num_blocks, idle_blocks, spare_blocks, *limits, num_slots, idle_slots)
 
 
-def _default_num_seqs(footprint: Footprint, room: int) -> int:
-    fitting = max(int(room * _STATE_SHARE) // max(footprint.state_bytes, 1), 1)
-    if footprint.state_bytes and fitting < DEFAULT_NUM_SEQS:
-        size = format_bytes(footprint.state_bytes)
-        logger.info("each sequence keeps %s of recurrent state, so --max-num-seqs is %d", size, fitting)
+def _default_num_seqs(options: Options, footprint: Footprint, room: int) -> int:
+    size = footprint.state_bytes * (1 + options.max_draft_tokens)
+    fitting = max(int(room * _STATE_SHARE) // max(size, 1), 1)
+    if size and fitting < DEFAULT_NUM_SEQS:
+        logger.info("each sequence keeps %s of recurrent state, so --max-num-seqs is %d", format_bytes(size), fitting)
         return fitting
     return DEFAULT_NUM_SEQS
 
@@ -85,15 +86,18 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
     if not (size := footprint.state_bytes):
         return 0, 0
     least = int(options.enable_prefix_caching)  # a sequence that starts from a snapshot needs a slot beside it
-    left = int(room * _GROWTH_SHARE) - footprint.blocks_for(1, 1) * footprint.block_bytes - max_num_seqs * size
+    running = max_num_seqs * (1 + options.max_draft_tokens)  # a draft may be rolled back to any of its tokens
+    left = int(room * _GROWTH_SHARE) - footprint.blocks_for(1, 1) * footprint.block_bytes - running * size
     if left < least * size:
+        drafts = f", in {running} slots with their drafts," if options.max_draft_tokens else ""
         raise ModelLoadError(
-            f"the recurrent state of {max_num_seqs} sequences needs {format_bytes((max_num_seqs + least) * size)}, and "
-            f"{format_bytes(max(left + max_num_seqs * size, 0))} is available for it; "
+            f"the recurrent state of {max_num_seqs} sequences{drafts} needs {format_bytes((running + least) * size)}, "
+            f"and {format_bytes(max(left + running * size, 0))} is available for it; "
             + ("lower --max-num-seqs" if max_num_seqs > 1 else "free some memory")
+            + (", or lower num_speculative_tokens" if drafts else "")
         )
     snapshots = least and max(min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2) // size, least)
-    return max_num_seqs + snapshots, snapshots
+    return running + snapshots, snapshots
 
 
 def _refuse_for_memory(options: Options, footprint: Footprint, activations: int) -> NoReturn:

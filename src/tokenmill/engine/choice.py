@@ -1,5 +1,8 @@
 """One choice of a request: what it needs from each step, and when it ends."""
 
+from copy import copy
+from typing import Self
+
 from tokenmill.backends.backend import Draw, Drawn
 from tokenmill.engine.outputs import Delta, Logprob, PositionLogprobs
 from tokenmill.engine.protocol import Request
@@ -12,12 +15,17 @@ from tokenmill.text.tokenizer import Tokenizer
 
 
 class Choice(Sequence):
-    def __init__(self, request: Request, index: int, sampler: object, tokenizer: Tokenizer, max_model_len: int) -> None:
-        super().__init__(request.prompt_token_ids, request.priority)
+    may_draft = True
+
+    def __init__(
+        self, request: Request, index: int, seed: int, sampler: object, tokenizer: Tokenizer, max_model_len: int
+    ) -> None:
+        super().__init__(request.prompt_token_ids, request.priority, request.adapter.salt if request.adapter else b"")
         params = self._params = request.params
         self.request = request
         self.finish_reason: str | None = None
-        self._index = index
+        self.index, self.seed = index, seed
+        self.siblings = request.id.encode() if params.n > 1 or params.best_of > 1 else None
         self._sampler = sampler
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
@@ -44,6 +52,18 @@ class Choice(Sequence):
         self._full_length = self.prompt_length  # with the forced tokens that did not fit
         self._unsent_text: list[str] = []
         self._unsent_logprobs: list[PositionLogprobs] = []
+
+    def __copy__(self) -> Self:
+        """Of one without a guide."""
+        twin = super().__copy__()
+        for name in ("_detokenizer", "_stop_strings", "_unsent_text", "_unsent_logprobs"):
+            setattr(twin, name, copy(getattr(self, name)))
+        return twin
+
+    @property
+    def longest_draft(self) -> int:
+        room, wanted = self._max_length - len(self.tokens) - 1, self._params.num_assistant_tokens
+        return room if wanted is None else min(room, wanted)
 
     @property
     def first_output(self) -> int:
@@ -89,11 +109,13 @@ class Choice(Sequence):
 
     def take_delta(self) -> Delta | None:
         """What has not been sent, if it is time to send it."""
-        if self.finish_reason is None and not (self.request.streamed and self._num_written > self._num_sent):
-            return None
+        is_due = self.finish_reason is not None or (self.request.streamed and self._num_written > self._num_sent)
+        return self._delta() if is_due else None
+
+    def _delta(self) -> Delta:
         delta = Delta(
             request_id=self.request.id,
-            index=self._index,
+            index=self.index,
             text="".join(self._unsent_text),
             token_ids=self.tokens[self._num_sent : self._num_written],
             logprobs=None if self._params.logprobs is None else self._unsent_logprobs,

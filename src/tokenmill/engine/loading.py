@@ -1,23 +1,31 @@
 """From a checkpoint to a running engine."""
 
 import logging
+from dataclasses import replace
 
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.ops import Model
 from tokenmill.backends.torch import availability
 from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.block_tables import BlockTables
-from tokenmill.engine.capacity import plan_capacity
+from tokenmill.engine.capacity import Capacity, plan_capacity
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.engine.protocol import Limits
+from tokenmill.engine.runner import Runner
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence_cache import SequenceCache
+from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer
+from tokenmill.engine.speculation.mtp import MtpProposer
+from tokenmill.engine.speculation.ngram import NgramProposer
+from tokenmill.engine.speculation.proposer import Proposer
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.state_slots import StateSlots
 from tokenmill.errors import ModelLoadError
-from tokenmill.models.registry import build_model
+from tokenmill.models.registry import build_model, build_model_with_mtp
 from tokenmill.options import Options
 from tokenmill.resources import format_bytes
 from tokenmill.text.tokenizer import Tokenizer
@@ -43,17 +51,19 @@ def open_backend(model: Model, options: Options) -> Backend:
 
 
 def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> LocalEngine:
-    model = build_model(checkpoint)
+    model, drafter = _build_models(checkpoint, tokenizer, options)
     backend = open_backend(model, options)
-    footprint = backend.footprint
+    companion = drafter and backend.companion(drafter, _draft_options(options))
+    footprint = backend.footprint.with_companion(companion.footprint) if companion else backend.footprint
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
-    try:
-        backend.load(capacity.num_blocks, capacity.num_slots, context, step_tokens)
-    except MemoryError:
-        raise ModelLoadError(
-            f"there is not enough memory for steps of {step_tokens} tokens; lower --max-num-batched-tokens"
-        ) from None
+    scheduler: Scheduler[Choice] = Scheduler(
+        _load(backend, capacity, options),
+        max_step_tokens=step_tokens,
+        max_step_outputs=capacity.max_step_outputs,
+        max_num_seqs=capacity.max_num_seqs,
+        chunked_prefill=options.enable_chunked_prefill,
+    )
     logger.info(
         "%s %s %s (%d tokens), context %d",
         backend.describe(),
@@ -62,15 +72,69 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
         capacity.num_blocks * footprint.block_size // len(footprint.windows),
         context,
     )
+    speculator = None
+    if config := options.speculation:
+        proposer: Proposer = NgramProposer(config.lookup_min, config.lookup_max)
+        if drafter and companion:
+            proposer = _load_drafter(model, backend, drafter, companion, capacity, options)
+        speculator = Speculator(proposer, config.max_tokens, capacity.max_step_outputs)
+        logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
+    max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens)
+    runner = Runner(backend, scheduler, tokenizer, context, speculator)
+    return LocalEngine(runner, Limits(model.vocab_size, context, max_prompt_tokens), capacity.spare_blocks)
+
+
+def _build_models(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> tuple[Model, Model | None]:
+    """The model, and any that drafts for it."""
+    config = options.speculation
+    if not config or config.method == "ngram":
+        return build_model(checkpoint), None
+    if config.method == "mtp":
+        return build_model_with_mtp(checkpoint)
+    draft = open_checkpoint(config.model, Options(download_dir=options.download_dir))
+    if difference := tokenizer.difference_from(Tokenizer(draft)):
+        raise ModelLoadError(
+            f"the draft {draft.name} has another vocabulary than {checkpoint.name}: {difference}; "
+            "choose a draft of the same family, or use ngram"
+        )
+    return build_model(checkpoint), build_model(draft)
+
+
+def _draft_options(options: Options) -> Options:
+    """A draft model's rounding cannot reach the answer, so it is narrow unless told otherwise."""
+    if not options.speculation or options.speculation.method == "mtp":
+        return options
+    asked = options.speculation.weight_format
+    return replace(options, weight_format=asked or ("int4" if options.weight_format == "int4" else "int8"))
+
+
+def _load_drafter(
+    model: Model, backend: Backend, drafter: Model, companion: Backend, capacity: Capacity, options: Options
+) -> Proposer:
+    tables, own_tables = len(backend.footprint.windows), len(companion.footprint.windows)
+    own = replace(
+        capacity,
+        num_blocks=max(capacity.num_blocks * own_tables // tables, own_tables),
+        idle_blocks=capacity.idle_blocks * own_tables // tables,
+        max_model_len=min(capacity.max_model_len, drafter.longest_context),
+    )
+    cache, vocab_size = _load(companion, own, options), min(model.vocab_size, drafter.vocab_size)
+    limits = DraftLimits(vocab_size, -(-drafter.vocab_size // 8), own.max_model_len, own.max_step_tokens)
+    if options.speculation and options.speculation.method == "mtp":
+        return MtpProposer(backend, companion, cache, limits)
+    return DraftModelProposer(companion, cache, limits)
+
+
+def _load(backend: Backend, capacity: Capacity, options: Options) -> SequenceCache:
+    footprint, step_tokens = backend.footprint, capacity.max_step_tokens
+    try:
+        backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)
+    except MemoryError:
+        raise ModelLoadError(
+            f"there is not enough memory for steps of {step_tokens} tokens; lower --max-num-batched-tokens"
+        ) from None
     blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
     states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
-    scheduler: Scheduler[Choice] = Scheduler(
-        SequenceCache(blocks, states if footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching),
-        max_step_tokens=step_tokens,
-        max_step_outputs=capacity.max_step_outputs,
-        max_num_seqs=capacity.max_num_seqs,
-        chunked_prefill=options.enable_chunked_prefill,
+    return SequenceCache(
+        blocks, states if footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
     )
-    max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens)
-    limits = Limits(model.vocab_size, context, max_prompt_tokens)
-    return LocalEngine(backend, scheduler, tokenizer, limits, capacity.spare_blocks)

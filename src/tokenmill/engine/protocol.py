@@ -2,18 +2,34 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tokenmill.engine.outputs import Delta
 from tokenmill.errors import GenerationError
 from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from tokenmill.checkpoint.adapter import StoredAdapter
     from tokenmill.text.grammars.compiler import Grammar
     from tokenmill.text.guide import ThinkingBudget
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[Delta | GenerationError], None]
+
+
+class Adapter(NamedTuple):
+    """One that an engine has loaded. It lasts for as long as anything refers to it."""
+
+    weights: object
+    salt: bytes  # new with each load, so that no other weights' cached blocks can pass for its own
+
+
+class Acceptance(NamedTuple):
+    """Of speculation, since the start."""
+
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Request:
     kept_tokens: frozenset[int] = frozenset()  # special ones that stay in the text
     grammar: "Grammar | None" = None
     thinking_budget: "ThinkingBudget | None" = None
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -48,11 +65,15 @@ class Stats:
     kv_tokens_cached: int
     step_seconds: float  # how long the step in progress has taken, or 0 when idle
     last_step_failed: bool
+    acceptance: Acceptance | None = None
 
 
 class Engine(Protocol):
     @property
     def limits(self) -> Limits: ...
+
+    def load_adapter(self, stored: "StoredAdapter") -> Adapter:
+        """From any thread."""
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None: ...
 

@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. It knows only token ids and the cache."""
 
+from collections import abc
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
@@ -43,6 +44,7 @@ class Scheduler(Generic[S]):
         self._chunked_prefill = chunked_prefill
 
     def add(self, sequence: S) -> None:
+        self.cache.register(sequence)
         self.waiting.add(sequence, sequence.priority)
 
     def remove(self, sequence: S) -> None:
@@ -51,6 +53,19 @@ class Scheduler(Generic[S]):
         elif sequence.tables:
             self.running.remove(sequence)
             self.cache.release(sequence)
+
+    def branch(self, children: abc.Mapping[S, abc.Sequence[S]]) -> None:
+        """Each parent gives way to its children, which go on from its work in its place, as far as there is room."""
+        for parent, own in sorted(children.items(), key=lambda item: len(item[1])):
+            spare = self._max_num_seqs - len(self.running) + 1 if parent.tables else 0
+            if spare:
+                after = self.running.index(parent) + 1
+                self.running[after:after] = own[:spare]
+            for child in own[:spare]:
+                self.cache.fork(parent, child)
+            for child in own[spare:]:
+                self.waiting.add(child, child.priority, first=True)
+            self.remove(parent)
 
     def schedule(self) -> list[Work[S]]:
         """Plan a step. From here on its tokens count as computed."""

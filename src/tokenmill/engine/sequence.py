@@ -2,15 +2,18 @@
 
 from array import array
 from hashlib import blake2b
+from typing import Self
 
 
 class Sequence:
     """Tokens that are known, of which the first `num_computed` have been through the model."""
 
-    def __init__(self, prompt: list[int], priority: int = 0) -> None:
+    def __init__(self, prompt: list[int], priority: int = 0, salt: bytes = b"") -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.priority = priority
+        self.salt = salt  # sequences share cached work only if theirs are equal
+        self.siblings: bytes | None = None  # names those that share its prompt, even without a prefix cache
         self.num_tentative = 0  # of its last tokens: those that may yet be rolled back
         self.num_computed = 0
         self.num_cached: int | None = None  # what the prefix cache supplied when it first ran
@@ -20,6 +23,13 @@ class Sequence:
         self.snapshot_points: list[int] = []
         self.answer_snapshot: bytes | None = None
         self._keys: list[bytes] = []
+
+    def __copy__(self) -> Self:
+        """With the same tokens, and none of the work done on them."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), tokens=list(self.tokens), _keys=list(self._keys))
+        twin.num_computed, twin.tables, twin.states = 0, [], {}
+        return twin
 
     @property
     def num_firm(self) -> int:
@@ -46,5 +56,5 @@ class Sequence:
         while len(keys) < length // block_size:
             start = len(keys) * block_size
             tokens = array("i", self.tokens[start : start + block_size]).tobytes()
-            keys.append(blake2b((keys[-1] if keys else b"") + tokens, digest_size=32).digest())
+            keys.append(blake2b((keys[-1] if keys else self.salt) + tokens, digest_size=32).digest())
         return keys[length // block_size - 1]

@@ -4,6 +4,8 @@ from tokenmill.engine.block_tables import BlockTables
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.state_slots import StateSlots
 
+_SPARE_SLOTS = 3  # what one sequence goes through
+
 
 class SequenceCache:
     def __init__(self, blocks: BlockTables, states: StateSlots | None, *, prefix_caching: bool) -> None:
@@ -11,6 +13,10 @@ class SequenceCache:
         self.states = states
         self._parts: list[BlockTables | StateSlots] = [blocks, states] if states else [blocks]
         self._prefix_caching = prefix_caching
+
+    def register(self, sequence: Sequence) -> None:
+        if not self._prefix_caching and sequence.siblings:
+            sequence.salt = sequence.siblings
 
     def cached_length(self, sequence: Sequence) -> int:
         return self._longest(sequence, self._cached_lengths(sequence))
@@ -24,7 +30,7 @@ class SequenceCache:
         if self.states:
             if not self.states.can_start(sequence, cached, lengths):
                 return False
-            self.states.start(sequence, cached, lengths[-1] if self._prefix_caching else None)
+            self.states.start(sequence, cached, lengths[-1] if self._shares(sequence) else None)
         self.blocks.start(sequence, cached)
         sequence.num_computed = cached
         return True
@@ -47,15 +53,18 @@ class SequenceCache:
             self.states.settle(sequence)
 
     def roll_back(self, sequence: Sequence, length: int) -> None:
-        """Keep the tentative tokens up to `length`, and forget the others as if they had never run."""
-        if not sequence.num_firm <= length <= len(sequence.tokens):
-            raise ValueError("only tentative tokens can be rolled back")
-        del sequence.tokens[length:]
-        sequence.num_tentative = 0
+        """Forget the work on tokens from `length` on, which were tentative, as if they had never run."""
         sequence.num_computed = min(sequence.num_computed, length)
         for part in self._parts:
             part.roll_back(sequence)
         self._publish(sequence)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Between steps: the child shares all that has been computed for the parent."""
+        self.settle(parent)
+        child.num_computed = parent.num_computed
+        for part in self._parts:
+            part.fork(parent, child)
 
     def release(self, sequence: Sequence) -> None:
         self.settle(sequence)
@@ -67,12 +76,19 @@ class SequenceCache:
         for part in self._parts:
             part.pool.forget_contents()
 
+    def cool(self, spare_blocks: int) -> tuple[list[int], list[int]]:
+        """The free blocks and slots, beyond a few, whose memory the caller will give back."""
+        return self.blocks.pool.cool(spare_blocks), self.states.pool.cool(_SPARE_SLOTS) if self.states else []
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._prefix_caching or sequence.siblings is not None
+
     def _publish(self, sequence: Sequence) -> None:
-        if self._prefix_caching:
+        if self._shares(sequence):
             self.blocks.publish(sequence)
 
     def _cached_lengths(self, sequence: Sequence) -> list[int]:
-        return self.blocks.cached_lengths(sequence) if self._prefix_caching else [0]
+        return self.blocks.cached_lengths(sequence) if self._shares(sequence) else [0]
 
     def _longest(self, sequence: Sequence, lengths: list[int]) -> int:
         return self.states.longest_cached(sequence, lengths) if self.states else lengths[-1]

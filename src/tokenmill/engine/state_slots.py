@@ -75,6 +75,11 @@ class StateSlots:
     def roll_back(self, sequence: Sequence) -> None:
         self.pool.release([sequence.states.pop(p) for p in list(sequence.states) if p > sequence.num_computed])
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        child.states = dict(parent.states)
+        for slot in child.states.values():
+            self.pool.share(slot)
+
     def release(self, sequence: Sequence) -> None:
         self.pool.release(list(sequence.states.values()))
         sequence.states.clear()

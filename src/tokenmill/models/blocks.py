@@ -89,6 +89,29 @@ class Positions:
 
 
 @dataclass(frozen=True)
+class Send:
+    """Hands hidden states to whoever runs the step."""
+
+    every_token: bool  # or else only those that get logits
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        step.ops.send(x)
+        return x
+
+
+@dataclass(frozen=True)
+class BesideReceived:
+    """Each row, and then the hidden state that came with its token, each with a norm of its own."""
+
+    own_norm: Norm
+    received_norm: Norm
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        received = step.run(self.received_norm, step.ops.receive(self.received_norm.width))
+        return step.ops.join_heads(step.run(self.own_norm, x), received, 1)
+
+
+@dataclass(frozen=True)
 class GatedMlp:
     layers: Expert
     activation: Activation

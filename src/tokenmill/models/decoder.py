@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Linear, Ops, Tensor
-from tokenmill.models.blocks import Block, Residual, Step
+from tokenmill.models.blocks import Block, Residual, Send, Step
 from tokenmill.models.mixers import leaves_state
 
 
@@ -20,8 +20,11 @@ class Decoder:
 
     def __call__(self, ops: Ops[Tensor]) -> Tensor:
         # Once the last keys and states are stored, nothing needs the rows that get no logits.
-        storing = (isinstance(block, Residual) and any(map(leaves_state, block.blocks)) for block in self.blocks)
-        cut = max(place for place, stores in enumerate(storing, 1) if stores)
+        cut = max(place for place, block in enumerate(self.blocks, 1) if _needs_every_row(block))
         step = Step(ops)
         x = step.run(self.blocks[:cut], ops.embed(self.embedding))
         return step.run(self.blocks[cut:], step.keep_outputs(x))
+
+
+def _needs_every_row(block: Block) -> bool:
+    return block == Send(every_token=True) or (isinstance(block, Residual) and any(map(leaves_state, block.blocks)))

@@ -27,3 +27,7 @@ class Family(ABC):
 
     @abstractmethod
     def build(self) -> Decoder: ...
+
+    def build_with_mtp(self) -> tuple[Decoder, Decoder]:
+        """The model, sending its hidden states, and the head that predicts one token further from them."""
+        self.config.fail("the method mtp needs Qwen3.5, Qwen3.6 or Qwen3-Next; use ngram or draft_model")

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tokenmill.backends.ops import Model
@@ -86,23 +88,32 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
 }
 # What a text model has no use for: cached frequencies, other modalities, and heads that predict further tokens.
-_NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
+NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
+    with _family_of(checkpoint) as family:
+        return family.build()
+
+
+def build_model_with_mtp(checkpoint: Checkpoint) -> tuple[Model, Model]:
+    with _family_of(checkpoint) as family:
+        return family.build_with_mtp()
+
+
+@contextmanager
+def _family_of(checkpoint: Checkpoint) -> Iterator[Family]:
     config = _text_config(checkpoint.config)
-    family = _find_family(config)(config, Scope(checkpoint.tensors))
-    model = family.build()
+    yield _find_family(config)(config, Scope(checkpoint.tensors))
     for key, neutral in _NEUTRAL_VALUES.items():
         if key not in config.asked and key in config and config.get(key) not in neutral:
             config.fail(f"{key} is not supported for this architecture")
     further_heads = f"model.layers.{config.get('num_hidden_layers')}." if config.get("num_nextn_predict_layers") else ()
     unused = [
-        name for name in checkpoint.tensors.unused if not (_NOT_FOR_TEXT.search(name) or name.startswith(further_heads))
+        name for name in checkpoint.tensors.unused if not (NOT_FOR_TEXT.search(name) or name.startswith(further_heads))
     ]
     if unused:
         logger.warning("the config gives no use to %d of the tensors, such as %r", len(unused), min(unused))
-    return model
 
 
 def _names(config: Config) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenmill.backends.ops import Linear, Norm, Precision
+from tokenmill.backends.ops import Linear, Norm, Origin, Precision
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
 
 
@@ -44,7 +44,8 @@ class Scope:
 
     def linear(self, name: str, outputs: int, inputs: int, precision: Precision = "plain") -> Linear:
         """It has a bias if the checkpoint has one for it."""
-        return Linear(self.tensor(f"{name}.weight", outputs, inputs), self.optional(f"{name}.bias", outputs), precision)
+        weight, bias = self.tensor(f"{name}.weight", outputs, inputs), self.optional(f"{name}.bias", outputs)
+        return Linear(weight, bias, precision, Origin(self.prefix + name, outputs))
 
     def fused(self, name: str, parts: dict[str, int], inputs: int) -> list[Linear]:
         """Layers that are stored each under its own name, or all under one."""
@@ -55,18 +56,21 @@ class Scope:
     def head(self, embedding: Linear, *, tied: bool) -> Linear:
         """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
         scope = self.holding("lm_head.weight", "language_model.", "")
-        if tied and "lm_head.weight" not in scope:
-            return embedding
         outputs, inputs = embedding.weight.shape
+        shared = replace(embedding, origin=Origin("lm_head", outputs))
+        if tied and "lm_head.weight" not in scope:
+            return shared
         head = scope.linear("lm_head", outputs, inputs, "sensitive")
         pairs = zip(head.weight.slices(), embedding.weight.slices(), strict=True)
         is_same = tied and head.bias is None and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
-        return embedding if is_same else head
+        return shared if is_same else head
 
 
 def rearranged(layer: Linear, arrange: Callable[[StoredTensor], StoredTensor]) -> Linear:
-    """With other outputs: its weight's rows and its bias move together."""
-    return replace(layer, weight=arrange(layer.weight), bias=layer.bias and arrange(layer.bias))
+    """With other outputs: its weight's rows, its bias and any adapter's update move together."""
+    origin = layer.origin
+    moved = replace(origin, arrange=lambda rows: arrange(origin.arrange(rows))) if origin else None
+    return replace(layer, weight=arrange(layer.weight), bias=layer.bias and arrange(layer.bias), origin=moved)
 
 
 def split(layer: Linear, *sizes: int, heads: int = 1) -> list[Linear]:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenmill.server import operations, tokens
+from tokenmill.server import adapters, operations, tokens
 from tokenmill.server.anthropic import routes as anthropic
 from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.endpoint import Endpoint, Route
@@ -74,6 +74,9 @@ def _routes(settings: Settings) -> Iterator[Route]:
         yield Route("GET", "/metrics", operations.metrics, needs_key=False)
     if settings.enable_tokenizer_info_endpoint:
         yield Route("GET", "/tokenizer_info", tokens.tokenizer_info)
+    if settings.enable_runtime_lora:
+        yield Route("POST", "/v1/load_lora_adapter", adapters.load_adapter, adapters.LoadFields)
+        yield Route("POST", "/v1/unload_lora_adapter", adapters.unload_adapter, adapters.UnloadFields)
     if settings.enable_server_dev_mode:
         yield Route("POST", "/abort_requests", operations.abort_requests, operations.AbortFields, is_queued=False)
 

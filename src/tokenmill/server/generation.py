@@ -11,6 +11,7 @@ from tokenmill.api.parsing import join
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.outputs import Delta
 from tokenmill.errors import InvalidInputError
+from tokenmill.server.openai.fields import CommonFields
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
@@ -44,20 +45,16 @@ class Generation:
 
     @classmethod
     async def start(
-        cls,
-        call: Call,
-        model: ServedModel,
-        prepare: Callable[[], Iterable[Prepared]],
-        *,
-        streamed: bool,
-        priority: int,
+        cls, call: Call, model: ServedModel, prepare: Callable[[], Iterable[Prepared]], fields: CommonFields
     ) -> Self:
         """`prepare` renders and tokenizes, so it runs off the event loop."""
-        if priority and not call.service.settings.enable_priority:
+        if fields.priority and not call.service.settings.enable_priority:
             raise InvalidInputError("priority", "needs a server with --scheduling-policy priority; leave it out")
+        adapter = model.find_adapter(fields.model, fields.lora_adapter)
         made = await asyncio.to_thread(lambda: list(prepare()))
-        prepared = [replace(own, request=replace(own.request, streamed=True, priority=priority)) for own in made]
-        return cls(call, model, prepared, streamed=streamed)
+        requests = (replace(own.request, streamed=True, priority=fields.priority, adapter=adapter) for own in made)
+        prepared = [replace(own, request=request) for own, request in zip(made, requests, strict=True)]
+        return cls(call, model, prepared, streamed=fields.stream)
 
     def __aiter__(self) -> Self:
         return self

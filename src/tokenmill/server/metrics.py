@@ -10,6 +10,11 @@ from tokenmill.server.served_model import ServedModel
 
 _MODEL = ["model_name"]
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+_SPECULATION = (
+    ("drafts", "Drafts that a step checked."),
+    ("draft_tokens", "Tokens in those drafts."),
+    ("accepted_tokens", "Drafted tokens that were right."),
+)
 
 
 class Metrics:
@@ -53,6 +58,10 @@ class _EngineCollector(Collector):
         usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "The KV cache's share in use, 0 to 1.", labels=_MODEL)
         tokens = GaugeMetricFamily("tokenmill:kv_cache_tokens", "The KV cache, by state.", labels=[*_MODEL, "state"])
         preemptions = CounterMetricFamily("vllm:num_preemptions", "Sequences sent back to the queue.", labels=_MODEL)
+        speculation = [
+            CounterMetricFamily(f"vllm:spec_decode_num_{name}", meaning, labels=_MODEL)
+            for name, meaning in _SPECULATION
+        ]
         for model in self._models():
             name, stats = model.names[0], model.loaded.engine.stats()
             running.add_metric([name], stats.num_running)
@@ -62,4 +71,6 @@ class _EngineCollector(Collector):
             tokens.add_metric([name, "cached"], stats.kv_tokens_cached)
             tokens.add_metric([name, "free"], stats.kv_tokens - stats.kv_tokens_held - stats.kv_tokens_cached)
             preemptions.add_metric([name], stats.num_preemptions)
-        yield from (running, waiting, usage, tokens, preemptions)
+            for counter, count in zip(speculation, stats.acceptance or (), strict=False):
+                counter.add_metric([name], count)
+        yield from (running, waiting, usage, tokens, preemptions, *(own for own in speculation if own.samples))

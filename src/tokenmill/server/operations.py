@@ -13,7 +13,7 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 
-_PATHS = ("tokenizer_config", "chat_template", "download_dir")
+_PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules")
 
 
 class AbortFields(Fields):
@@ -42,6 +42,8 @@ async def server_info(call: Call) -> Json:
     """Each model's limits, and the options that it was loaded with, apart from paths."""
 
     def describe(values: Json) -> Json:
+        if config := values["speculative_config"]:
+            values["speculative_config"] = {key: value for key, value in config.items() if key != "model"}
         return {name: value for name, value in values.items() if name not in _PATHS and value is not None}
 
     return {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.api.submission import AsyncSubmission
+from tokenmill.engine.protocol import Adapter
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
 
@@ -24,6 +25,21 @@ class ServedModel:
     max_tokens_limit: int | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        if taken := self.loaded.adapters.keys() & set(self.names):
+            raise InvalidInputError("lora_modules", f"names an adapter {min(taken)}, as the model is; rename it")
+
+    @property
+    def all_names(self) -> list[str]:
+        """With its adapters'."""
+        return [*self.names, *self.loaded.adapters]
+
+    def find_adapter(self, model: str | None, lora_adapter: str | None) -> Adapter | None:
+        named = model if model and model not in self.names else None
+        if named and lora_adapter and lora_adapter != named:
+            raise InvalidInputError("lora_adapter", f"differs from the adapter that model names, {named}; give one")
+        return self.loaded.find_adapter("model" if named else "lora_adapter", named or lora_adapter or None)
 
     @property
     def max_tokenized(self) -> int:

@@ -30,9 +30,9 @@ class Service:
     def find_model(self, name: str | None) -> ServedModel:
         """A server with one model needs no name."""
         for model in self.models:
-            if name in model.names or (not name and len(self.models) == 1):
+            if name in model.all_names or (not name and len(self.models) == 1):
                 return model
-        served = ", ".join(model.names[0] for model in self.models)
+        served = ", ".join(name for model in self.models for name in (model.names[0], *model.loaded.adapters))
         raise HttpError(404, f"model {reprlib.repr(name)} is not served here; use {served}", "model_not_found", "model")
 
 

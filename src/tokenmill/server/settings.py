@@ -35,6 +35,7 @@ class Settings:
     enable_force_include_usage: bool = False
     enable_tokenizer_info_endpoint: bool = False
     enable_server_dev_mode: bool = False
+    enable_runtime_lora: bool = False
     enable_priority: bool = False
     log_requests: bool = True
     log_prompts: bool = False

@@ -16,6 +16,11 @@ class Detokenizer:
         self._kept = kept
         self._decoder = _Utf8Decoder(errors="replace")
 
+    def __copy__(self) -> "Detokenizer":
+        twin = Detokenizer(self._tokenizer, skip_special_tokens=bool(self._skipped), kept=self._kept)
+        twin._decoder.setstate(self._decoder.getstate())
+        return twin
+
     def push(self, token: int) -> str:
         is_skipped = token in self._skipped and token not in self._kept
         return "" if is_skipped else self._decoder.decode(self._tokenizer.token_bytes(token))

@@ -14,6 +14,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_MOST_EXTRA_TOKENS = 512
 
 
 class Tokenizer:
@@ -47,6 +48,14 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         """The text that the ids make from its start, special tokens included."""
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def difference_from(self, other: "Tokenizer") -> str | None:
+        """Models of one family may differ in a few added tokens at the end, and in nothing else."""
+        own, theirs = ({i: piece for piece, i in each._backend.get_vocab().items()} for each in (self, other))
+        if abs(len(own) - len(theirs)) > _MOST_EXTRA_TOKENS:
+            return f"it has {len(theirs)} tokens and not {len(own)}"
+        token = min((i for i, piece in own.items() if theirs.get(i, piece) != piece), default=None)
+        return None if token is None else f"token {token} is {theirs[token]!r} and not {own[token]!r}"
 
     def special_ids_in(self, text: str) -> frozenset[int]:
         return frozenset(token for token in self.special_ids if self._added[token].content in text)

@@ -23,7 +23,9 @@ def model(tmp_path_factory):
 
 def test_the_cpu_never_imports_torch(model):
     device = "cpu" if ON_GPU else "auto"
-    program = f"import sys, tokenmill; tokenmill.LLM(sys.argv[1], device={device!r}).generate('Hi'); print(*sys.modules)"
+    program = (
+        f"import sys, tokenmill; tokenmill.LLM(sys.argv[1], device={device!r}).generate('Hi'); print(*sys.modules)"
+    )
     modules = subprocess.run([sys.executable, "-c", program, model], capture_output=True, text=True).stdout.split()
     assert "tokenmill.backends.cpu" in modules
     assert not {"torch", "triton"} & set(modules)
@@ -45,8 +47,8 @@ def test_auto_takes_the_gpu(model, on_cuda):
 
 
 def test_the_pool_takes_what_the_share_leaves(model, on_cuda, device):
-    allowed = 0.01 * device.memory()[1]
-    with on_cuda(model, gpu_memory_utilization=0.01, kv_cache_memory_bytes=None) as llm:
+    allowed = 2**28
+    with on_cuda(model, gpu_memory_utilization=allowed / device.memory()[1], kv_cache_memory_bytes=None) as llm:
         engine = llm._model.engine
         footprint = engine.backend.footprint
         pool = engine.stats().kv_tokens // 16 * footprint.block_bytes

@@ -4,17 +4,17 @@ import logging
 import os
 import statistics
 import time
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterable, Mapping, Sequence
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
 from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.adapters import pack_adapter
 from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
-from tokenmill.backends.ops import Model
+from tokenmill.backends.ops import Linear, Model
+from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
 from tokenmill.resources import available_memory, format_bytes, usable_cores
@@ -28,14 +28,17 @@ _BANDWIDTH_SECONDS = 0.5
 class CpuBackend:
     runs_ahead = False
 
-    def __init__(self, model: Model, options: Options) -> None:
-        if options.gpu_memory_utilization is not None:
+    def __init__(self, model: Model, options: Options, leader: "CpuBackend | None" = None) -> None:
+        if options.gpu_memory_utilization is not None and not leader:
             logger.warning("--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache")
+        self._leader = leader
         self._tier = _choose_tier()
         self._threads = options.threads or usable_cores()
         self._weight_format = options.weight_format
         self._recording = Recording(model)
-        self._weights = PackedWeights(self._recording.uses, options.weight_format)
+        self._weights: PackedWeights = PackedWeights(
+            self._recording.uses, options.weight_format, leader._weights if leader else ()
+        )
         self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
         self._state_pool = StatePool(self._recording.rules)
         shares = self._recording.multiplied.items()
@@ -51,6 +54,13 @@ class CpuBackend:
             state_bytes=self._state_pool.unit_bytes,
         )
 
+    @property
+    def adaptable(self) -> Iterable[Linear]:
+        return self._sites
+
+    def companion(self, model: Model, options: Options) -> "CpuBackend":
+        return CpuBackend(model, options, self)
+
     def describe(self) -> str:
         return (
             f"device cpu, tier {self._tier}, threads {self._threads}, "
@@ -59,19 +69,33 @@ class CpuBackend:
         )
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
+        leader = self._leader
         try:
-            self._device = _native.Device(self._tier, self._threads)
+            self._device: _native.Device = leader._device if leader else _native.Device(self._tier, self._threads)
         except RuntimeError as error:
             raise ModelLoadError(f"{self._threads} threads could not start ({error}); lower --threads") from None
         self._program = _native.Program(self._device, max_step_tokens)
         caches, states = self._kv_pool.allocate(num_blocks), self._state_pool.allocate(num_slots)
-        target = Target(self._program, self._weights.load(self._device, self._tier), caches, states, max_model_len)
-        self._logits = self._recording.build(target)
+        self._matrices: dict[StoredTensor, _native.Matrix] = self._weights.load(self._device, self._tier)
+        self._matrices |= leader._matrices if leader else {}
+        target = Target(self._program, self._matrices, caches, states, max_model_len)
+        self._logits, *self._sent = self._recording.build(target)
+        self._sites = target.sites
 
-    def forward(self, chunks: Sequence[Chunk]) -> None:
-        self._program.run(chunks)
+    def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
+        return pack_adapter(self._device, self._program, self._sites, updates, is_narrow=self._weights.is_quantized)
 
-    def logits(self) -> NDArray[np.float32]:
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            self._kv_pool.copy(source, target)
+
+    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
+        self._program.run(chunks, None if received is None else received.reshape(-1))
+
+    def sent(self) -> Floats:
+        return self._program.view(self._sent[0]).copy()
+
+    def logits(self) -> Floats:
         """A view of the last forward pass's logits."""
         return self._program.view(self._logits)
 

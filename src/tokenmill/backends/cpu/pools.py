@@ -25,6 +25,9 @@ class _Pool:
         for unit in units:
             self._pages.madvise(mmap.MADV_DONTNEED, unit * self._stride, self._stride)
 
+    def copy(self, source: int, target: int) -> None:
+        self._pages.move(target * self._stride, source * self._stride, self.unit_bytes)
+
     def _reserve(self, count: int) -> NDArray[np.uint8]:
         self._pages = reserve(max(count, 1) * self._stride)
         return np.frombuffer(self._pages, np.uint8)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tokenmill.backends.cpu import _native, loudness
@@ -34,6 +34,7 @@ class Target:
     caches: Mapping[PagedKv, _native.KvLayer]
     states: Mapping[DeltaRule, _native.StateLayer]
     max_model_len: int
+    sites: dict[Linear, int] = field(default_factory=dict)  # filled as it is built
 
     def weights(self, layer: Linear) -> _native.Weights:
         return _native.Weights(self.matrices[layer.weight], _floats(layer.bias))
@@ -56,28 +57,37 @@ class Recording:
         self.caches: list[PagedKv] = []
         self.rules: list[DeltaRule] = []
         self._operations: list[_Operation] = []
-        self._logits = model(self)
+        self._sent: list[Value] = []
+        self._results = [model(self), *self._sent]
+        self._operations.append(_Operation(self._results, [], lambda *_: None))  # nothing may take their memory
         self._buffers = self._share_buffers()
 
     def bytes_per_row(self, *, per_output: bool) -> int:
         return 4 * sum(buffer.width for buffer in set(self._buffers.values()) if buffer.per_output == per_output)
 
-    def build(self, target: Target) -> int:
-        """Append the operations to the target's program, and return the tensor that holds the logits."""
+    def build(self, target: Target) -> list[int]:
+        """Append the operations to the target's program, and return the tensors of the logits and of what is sent."""
         buffers = dict.fromkeys(self._buffers.values())
         ids = {buffer: target.program.tensor(buffer.width, buffer.per_output) for buffer in buffers}
         for operation in self._operations:
             operation.emit(target, *(ids[self._buffers[value]] for value in operation.values))
-        return ids[self._buffers[self._logits]]
+        return [ids[self._buffers[value]] for value in self._results]
 
     def embed(self, table: Linear, *, by_position: bool = False) -> Value:
         output = Value(table.weight.shape[1])
         self.uses.append((table, output.loudness))
         return self._record([], output, lambda t, out: t.program.embed(t.matrices[table.weight], by_position, out))
 
+    def receive(self, width: int) -> Value:
+        return self._record([], Value(width), lambda t, out: t.program.receive(out))
+
+    def send(self, x: Value) -> None:
+        self._sent.append(x)
+
     def linear(self, x: Value, *layers: Linear) -> list[Value]:
         def emit(target: Target, x: int, *outs: int) -> None:
-            target.program.linear(x, list(zip(map(target.weights, layers), outs, strict=True)))
+            first_site = target.program.linear(x, list(zip(map(target.weights, layers), outs, strict=True)))
+            target.sites.update((layer, site) for site, layer in enumerate(layers, first_site))
 
         outputs = [Value(layer.weight.shape[0], x.per_output, self._use(layer, x.loudness)) for layer in layers]
         self._operations.append(_Operation([x], outputs, emit))

@@ -2,7 +2,7 @@
 
 import logging
 import mmap
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,18 +36,28 @@ class _Placement:
 class PackedWeights:
     """All the matrices in one buffer, in the order in which a step reads them."""
 
-    def __init__(self, uses: Iterable[tuple[Linear, Loudness]], weight_format: str) -> None:
+    def __init__(
+        self, uses: Iterable[tuple[Linear, Loudness]], weight_format: str, held: Container[StoredTensor] = ()
+    ) -> None:
+        """Those that are `held` elsewhere are left out."""
         self._placements: dict[StoredTensor, _Placement] = {}
         self.nbytes = 0
-        for tensor, (layer, loudness) in {use[0].weight: use for use in uses}.items():
+        for tensor, (layer, loudness) in {use[0].weight: use for use in uses if use[0].weight not in held}.items():
             packed_format = _choose_format(layer, weight_format)
             size = _native.packed_bytes(packed_format, *tensor.shape)
             self._placements[tensor] = _Placement(packed_format, slice(self.nbytes, self.nbytes + size), loudness)
             self.nbytes += round_up(size, _ALIGNMENT)
         self._report(weight_format)
 
+    def __contains__(self, tensor: object) -> bool:
+        return tensor in self._placements
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(placement.format.name not in dtypes.FLOAT_TYPES for placement in self._placements.values())
+
     def size_of(self, tensor: StoredTensor) -> int:
-        span = self._placements[tensor].span
+        span = self._placements[tensor].span if tensor in self else slice(0, 0)
         return int(span.stop - span.start)
 
     def load(self, device: _native.Device, tier: str) -> dict[StoredTensor, _native.Matrix]:

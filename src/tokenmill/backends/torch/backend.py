@@ -1,17 +1,19 @@
 """Runs a model on a GPU. It only queues work, so the host prepares each step while the one before it runs."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
-from tokenmill.backends.ops import Model, Rotary
+from tokenmill.backends.ops import Linear, Model, Rotary
+from tokenmill.backends.torch.adapters import Adapter, Reach, upload_adapter
 from tokenmill.backends.torch.device import Device
-from tokenmill.backends.torch.eager import EagerOps, Resources
+from tokenmill.backends.torch.eager import EagerOps, Resources, Results
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.sampler import MAX_VOCABULARY
@@ -19,6 +21,8 @@ from tokenmill.backends.torch.pools import Pools
 from tokenmill.backends.torch.sampling import sample
 from tokenmill.backends.torch.step import Bounds, Step, describe
 from tokenmill.backends.torch.weights import Weights
+from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.tensors import Floats
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import DEFAULT_GPU_MEMORY_UTILIZATION, DEFAULT_NUM_SEQS, Options
 from tokenmill.resources import format_bytes
@@ -36,20 +40,20 @@ _COSTLIEST_DRAW = SamplingParams(temperature=1, top_p=0.9, top_k=0, frequency_pe
 class TorchBackend:
     runs_ahead = True
 
-    def __init__(self, model: Model, options: Options, device: Device) -> None:
-        if options.threads:
+    def __init__(self, model: Model, options: Options, device: Device, leader: Weights | None = None) -> None:
+        if options.threads and not leader:
             logger.warning("--threads has no effect on a GPU")
         if model.vocab_size > MAX_VOCABULARY:
             raise ModelLoadError(f"vocab_size is {model.vocab_size}; at most {MAX_VOCABULARY} is supported")
         self._model, self._options, self._device = model, options, device
         self._max_num_seqs = options.max_num_seqs or DEFAULT_NUM_SEQS
-        self._weights = Weights(device, options.weight_format)
+        self._weights = Weights(device, options.weight_format, leader)
         self._pools = Pools(device.place, options.kv_cache_dtype)
         self._graphs: Graphs | None = None
         self._is_interrupted = False
         context = min(options.max_model_len or model.default_context, model.longest_context)
         with _explaining_memory():
-            budget = self._budget()
+            budget = self._budget(is_quiet=bool(leader))
             self._prepare(Bounds(model.vocab_size, context, 0, 0, 0, 0))
             self.forward([])  # the weights and the pools learn the model's layers from it
             self._require_room(budget)
@@ -69,6 +73,13 @@ class TorchBackend:
             pages_on_demand=False,
         )
 
+    @property
+    def adaptable(self) -> Iterable[Linear]:
+        return self._weights.sites
+
+    def companion(self, model: Model, options: Options) -> "TorchBackend":
+        return TorchBackend(model, options, self._device, self._weights)
+
     def describe(self) -> str:
         return (
             f"device cuda ({self._device.name}), "
@@ -80,17 +91,36 @@ class TorchBackend:
         with _explaining_memory():
             self._allocate(num_blocks, num_slots, max_model_len)
             run = partial(_run, self._model, self._resources)
-            self._graphs = Graphs(self._device, run, self._bounds, min(self._max_num_seqs, max_step_tokens))
+            rows = self._max_num_seqs * (1 + self._options.max_draft_tokens)
+            self._graphs = Graphs(self._device, run, self._bounds, min(rows, self._bounds.draws, max_step_tokens))
 
-    def forward(self, chunks: Sequence[Chunk]) -> None:
+    def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
+        self._device.select()
+        with _explaining_memory():
+            return upload_adapter(self._device, self._weights.sites, updates)
+
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            self._pools.copy_block(source, target)
+
+    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
         if self._is_interrupted:
             raise RuntimeError("the step was interrupted")
         self._device.select()
-        self._logits = self._resources.drawn  # the last step's make room for this one's
+        self._logits = self._sent = self._resources.drawn  # the last step's make room for this one's
+        reach = Reach.of({chunk.adapter for chunk in chunks if isinstance(chunk.adapter, Adapter)})
         if self._graphs and self._graphs.covers(chunks):
-            self._logits = self._graphs.run(chunks)
+            results = self._graphs.run(chunks, received, reach)
         else:
-            self._logits = _run(self._model, self._resources, describe(chunks, self._bounds, self._device.upload))
+            step = describe(chunks, self._bounds, self._device.upload, received, reach)
+            results = _run(self._model, self._resources, step)
+        self._logits = results.logits[: sum(chunk.num_outputs for chunk in chunks)]
+        if results.sent is not None:
+            rows = len(self._logits) if results.sends_outputs else sum(len(chunk.tokens) for chunk in chunks)
+            self._sent = results.sent[:rows]
+
+    def sent(self) -> Floats:
+        return self._sent.float().cpu().numpy().copy()
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
         return Sampling.of(params, seed, choice)
@@ -108,13 +138,13 @@ class TorchBackend:
         self._is_interrupted = True
 
     def close(self) -> None:
-        del self._graphs, self._resources, self._weights, self._pools, self._logits
+        del self._graphs, self._resources, self._weights, self._pools, self._logits, self._sent
         self._device.give_back()
 
-    def _budget(self) -> int:
+    def _budget(self, is_quiet: bool) -> int:
         free, total = self._device.memory()
         share = self._options.gpu_memory_utilization
-        if self._options.fixes_kv_cache and share:
+        if self._options.fixes_kv_cache and share and not is_quiet:
             logger.warning("--gpu-memory-utilization has no effect, since the KV cache's size is given")
         share = 1 if self._options.fixes_kv_cache else share or DEFAULT_GPU_MEMORY_UTILIZATION
         return max(min(int(share * total), free - _HEADROOM), 0)
@@ -131,19 +161,20 @@ class TorchBackend:
     def _prepare(self, bounds: Bounds) -> None:
         place = self._device.place
 
-        @cache
         def frequencies(rotary: Rotary) -> tuple[Tensor, float]:
             values, magnitude = rotary.resolve(bounds.context)
             return torch.tensor(values, device=place), magnitude
 
+        cached: Any = cache(frequencies)
         drawn = torch.zeros(max(bounds.draws, 1), dtype=torch.int32, device=place)
         self._bounds = bounds
-        self._resources = Resources(self._device.hardware, self._weights, self._pools, drawn, frequencies)
+        self._resources = Resources(self._device.hardware, self._weights, self._pools, drawn, cached)
 
     def _allocate(self, num_blocks: int, num_slots: int, context: int) -> None:
         self._pools.allocate(num_blocks, num_slots)
         draws, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS), len(self._pools.windows)
-        self._prepare(Bounds(self._model.vocab_size, context, draws, num_blocks, num_slots, num_tables))
+        sizes = (num_blocks, num_slots, num_tables, self._weights.received_width)
+        self._prepare(Bounds(self._model.vocab_size, context, draws, *sizes))
 
     def _profile(self, context: int) -> tuple[int, int]:
         """The bytes that a step takes for each token and each output, from a step of prompts and one of decoding.
@@ -169,8 +200,9 @@ class TorchBackend:
         return _ALLOWANCE * peaks[0] // tokens + 1, _ALLOWANCE * peaks[1] // outputs + 1
 
 
-def _run(model: Model, resources: Resources, step: Step) -> Tensor:
-    return model(EagerOps(resources, step)).get()
+def _run(model: Model, resources: Resources, step: Step) -> Results:
+    ops = EagerOps(resources, step)
+    return ops.results(model(ops))
 
 
 @contextmanager

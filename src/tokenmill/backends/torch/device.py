@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -12,17 +12,19 @@ from tokenmill.backends.torch.kernels.matmul import Hardware
 
 _BANDWIDTH_BYTES = 4 * 2**30  # many times any cache
 
+T = TypeVar("T")
+
 
 class Device:
     """PyTorch's current GPU, which is the first that CUDA shows unless the program has chosen another."""
 
     def __init__(self) -> None:
         self.place = torch.device("cuda", torch.cuda.current_device())
-        properties = torch.cuda.get_device_properties(self.place)
+        properties: Any = torch.cuda.get_device_properties(self.place)
         self.name: str = properties.name
         self.hardware = Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
         self._graph_pool = torch.cuda.graph_pool_handle()
-        self._capturing_stream = torch.cuda.Stream(self.place)
+        self._capturing_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
 
     def select(self) -> None:
         """Kernels go to the GPU that their thread has selected."""
@@ -67,7 +69,7 @@ class Device:
 
         return wait
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         """What repeats the work's kernels on the same memory, with one call."""
         work()  # compiles them
         graph, stream = torch.cuda.CUDAGraph(), self._capturing_stream
@@ -75,10 +77,15 @@ class Device:
         with torch.cuda.stream(stream):
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
-                work()
+                results = work()
             finally:
                 graph.capture_end()
-        return graph.replay
+
+        def replay() -> T:
+            graph.replay()
+            return results
+
+        return replay
 
     def measure_bandwidth(self) -> float:
         values = torch.rand(min(self.memory()[0] // 2, _BANDWIDTH_BYTES) // 4, device=self.place)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing
-from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, matmul, rowwise
+from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, low_rank, matmul, rowwise
 from tokenmill.backends.torch.kernels.heads import Heads
 from tokenmill.backends.torch.kernels.matmul import Hardware, Matrix, Picks
 from tokenmill.backends.torch.pools import Pools
@@ -25,6 +26,12 @@ class Resources:
     pools: Pools
     drawn: Tensor  # the tokens of the last draws
     frequencies: Callable[[Rotary], tuple[Tensor, float]]
+
+
+class Results(NamedTuple):
+    logits: Tensor
+    sent: Tensor | None = None
+    sends_outputs: bool = False  # and not a row for each token
 
 
 @dataclass(eq=False)
@@ -69,6 +76,17 @@ class EagerOps:
         self._weights = resources.weights
         self._dtype = resources.weights.dtype
         self._step = step
+        self._sent: tuple[Tensor, bool] | tuple[()] = ()
+
+    def results(self, logits: Value) -> Results:
+        return Results(logits.get(), *self._sent)
+
+    def receive(self, width: int) -> Value:
+        self._resources.weights.received_width = width
+        return Value(self._step.received.view(len(self._step.tokens), width), per_output=False)
+
+    def send(self, x: Value) -> None:
+        self._sent = x.get(), x.per_output
 
     def embed(self, table: Linear, *, by_position: bool = False) -> Value:
         [matrix] = self._matrices((table,), share=0)
@@ -76,7 +94,13 @@ class EagerOps:
         return Value(matmul.look_up(matrix, indexes, self._resources.drawn), per_output=False)
 
     def linear(self, x: Value, *layers: Linear) -> list[Value]:
-        return [x.like(out) for out in self._multiply(x.get(self._dtype), self._matrices(layers), layers)]
+        step, rows, sites = self._step, x.get(self._dtype), self._weights.sites
+        outs = self._multiply(rows, self._matrices(layers), layers)
+        for layer, out in zip(layers, outs, strict=True):
+            if (step.reach.rank or not len(step.tokens)) and sites.setdefault(layer, len(sites)) in step.reach.sites:
+                tiles = step.output_tiles if x.per_output else step.tiles
+                low_rank.add_updates(rows, out, tiles, sites[layer], step.reach.rank)
+        return [x.like(out) for out in outs]
 
     def linear_by_head(self, x: Value, layers: Sequence[Linear]) -> Value:
         """Each head is a row of its own, which has chosen its matrix as it would an expert."""
@@ -122,7 +146,7 @@ class EagerOps:
         return x.like(x.get()[:, first : first + count])
 
     def join_heads(self, a: Value, b: Value, heads: int) -> Value:
-        parts = [part.get().float().unflatten(1, (heads, -1)) for part in (a, b)]
+        parts = [torch.unflatten(part.get().float(), 1, (heads, -1)) for part in (a, b)]
         return a.like(torch.cat(parts, dim=2).flatten(1))
 
     def rotary_angles(self, rotary: Rotary) -> Value:

@@ -58,12 +58,16 @@ class Pools:
 
     def allocate(self, num_blocks: int, num_slots: int) -> None:
         blocks, slots = self._reserve(num_blocks, self.block_bytes), self._reserve(num_slots, self.state_bytes)
+        self._blocks = blocks
         for index, table in enumerate(self.tables):
             rest = blocks
             for cache in table:
                 rest = self._place_cache(cache, rest, index)
         for rule in self._states:
             slots = self._place_state(rule, slots)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
 
     def _reserve(self, count: int, size: int) -> Tensor:
         """No kernel reads what has not been written, so it need not be cleared."""
@@ -98,6 +102,6 @@ def _carve(room: Tensor, parts: list[_Part]) -> tuple[list[Tensor], Tensor]:
     """Takes the parts from the front of each row of bytes, and returns them and what is left."""
     views = []
     for dtype, shape in parts:
-        views.append(room[:, : math.prod(shape) * dtype.itemsize].view(dtype).unflatten(1, shape))
+        views.append(room[:, : math.prod(shape) * dtype.itemsize].view(dtype).view(len(room), *shape))
         room = room[:, _size([(dtype, shape)]) :]
     return views, room

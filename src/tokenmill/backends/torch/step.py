@@ -7,14 +7,19 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.backend import Chunk
+from tokenmill.backends.torch.adapters import Adapter, Reach
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
+from tokenmill.backends.torch.kernels.low_rank import TILE_ROWS
+from tokenmill.checkpoint.tensors import Floats
 
 # Fills a CUDA graph's batch. It reads and writes no block and no state.
-PADDING = Chunk([0], -1, 1, ())
+_PADDING = Chunk([0], -1, 1, ())
+_NO_REACH = Reach()
 _SHORT_SPAN = 8
 _MOST_SPLIT_ROWS = 128  # each takes memory for every piece of the longest context
 _ALIGNMENT = 4  # or Triton would compile a kernel again for each way that its pointers can fall
@@ -29,6 +34,7 @@ class Bounds(NamedTuple):
     blocks: int
     slots: int
     num_tables: int
+    received_width: int = 0
 
 
 class Spans(NamedTuple):
@@ -49,6 +55,10 @@ class Step:
     saves: Tensor  # the slot for the recurrent state after it, or -1
     sequences: Tensor  # for each: its first row, its count, and the slot that its state starts from, or -1
     output_rows: Tensor
+    tiles: Tensor  # of rows with an adapter: the first, the count, and its address in two parts
+    output_tiles: Tensor
+    reach: Reach
+    received: Tensor
     tables: Tensor  # each sequence's, interleaved
     spans: list[Spans]
     output_spans: list[Spans]
@@ -56,53 +66,104 @@ class Step:
     longest_context: int
 
 
-def describe(chunks: Sequence[Chunk], bounds: Bounds, upload: Callable[[NDArray[np.int32]], Tensor]) -> Step:
-    """Steps whose chunks have the same lengths lie alike in the array, so one graph can replay them all."""
-    tokens, positions, table_starts, owners, saves, sequences, output_rows, tables = (array("i") for _ in range(8))
-    spans: list[tuple[int, ...]] = []
-    output_spans: list[tuple[int, ...]] = []
-    for owner, chunk in enumerate(chunks):
-        row, count, first, outputs = len(tokens), len(chunk.tokens), chunk.first_position, chunk.num_outputs
-        if chunk is not PADDING:
-            _check(chunk, bounds)
-        spans.append((row, count, first, len(tables)))
-        if outputs:
-            output_spans.append((len(output_rows), outputs, first + count - outputs, len(tables)))
-        tokens.fromlist(chunk.tokens)
-        positions.extend(range(first, first + count))
-        table_starts.fromlist([len(tables)] * count)
-        owners.fromlist([owner] * count)
-        slots = dict(chunk.states)
-        saves.extend(slots.get(position + 1, -1) for position in range(first, first + count))
-        sequences.fromlist([row, count, slots.get(first, -1)])
-        output_rows.extend(range(row + count - outputs, row + count))
-        tables.fromlist(chunk.tables[0] if len(chunk.tables) == 1 else [*chain(*zip(*chunk.tables, strict=True))])
-    _require_within(tokens, -bounds.draws, bounds.vocabulary, "token id")
-    _require_within(tables, -1, bounds.blocks, "block")
+class _Lists:
+    """What a step holds, as it is gathered on the host."""
 
-    groups = [*_group(spans), *_group(output_spans)]
-    records = [array("i", chain(*group)) for group in groups]
-    parts = [tokens, positions, table_starts, owners, saves, sequences, output_rows, *records, tables]
-    views = _upload_together(parts, upload)
-    described = [
-        Spans(view.view(-1, 5), max((span[1] for span in group), default=0), _split_rows(group))
-        for view, group in zip(views[7:11], groups, strict=True)
-    ]
+    def __init__(self, by_row: bool) -> None:
+        self._by_row = by_row
+        self.tokens, self.positions, self.table_starts, self.owners, self.saves = (array("i") for _ in range(5))
+        self.sequences, self.output_rows, self.tables, self.tiles, self.output_tiles = (array("i") for _ in range(5))
+        self.spans: list[tuple[int, ...]] = []
+        self.output_spans: list[tuple[int, ...]] = []
+
+    def add(self, chunk: Chunk) -> None:
+        row, count, first, outputs = len(self.tokens), len(chunk.tokens), chunk.first_position, chunk.num_outputs
+        self._add_rows(self.spans, self.tiles, chunk, row, count)
+        self._add_rows(self.output_spans, self.output_tiles, chunk, len(self.output_rows), outputs)
+        self.tokens.fromlist(chunk.tokens)
+        self.positions.extend(range(first, first + count))
+        self.table_starts.fromlist([len(self.tables)] * count)
+        self.owners.fromlist([len(self.sequences) // 3] * count)
+        slots = dict(chunk.states)
+        self.saves.extend(slots.get(position + 1, -1) for position in range(first, first + count))
+        self.sequences.fromlist([row, count, slots.get(first, -1)])
+        self.output_rows.extend(range(row + count - outputs, row + count))
+        tables = chunk.tables
+        self.tables.fromlist(tables[0] if len(tables) == 1 else [*chain(*zip(*tables, strict=True))])
+
+    def fill_up(self, rows: int) -> None:
+        for _ in range(rows - len(self.tokens)):
+            self.add(_PADDING)
+        self.output_spans += [(row, 1, -1, 0) for row in range(len(self.output_rows), rows)]
+        for values, width in ((self.output_rows, 1), (self.sequences, 3), (self.tiles, 4), (self.output_tiles, 4)):
+            values.fromlist([0] * (rows * width - len(values)))
+
+    def _add_rows(self, spans: list[tuple[int, ...]], tiles: "array[int]", chunk: Chunk, row: int, count: int) -> None:
+        """The chunk's last `count` tokens, which are rows from `row` on."""
+        first = chunk.first_position + len(chunk.tokens) - count
+        if self._by_row:
+            spans += [(row + i, 1, first + i, len(self.tables)) for i in range(count)]
+        elif count:
+            spans.append((row, count, first, len(self.tables)))
+        if isinstance(chunk.adapter, Adapter):
+            address = divmod(chunk.adapter.words.data_ptr(), 2**31)
+            for i in range(0, count, TILE_ROWS.value):
+                tiles.fromlist([row + i, min(count - i, TILE_ROWS.value), *address])
+
+
+def describe(
+    chunks: Sequence[Chunk],
+    bounds: Bounds,
+    upload: Callable[[NDArray[np.int32]], Tensor],
+    received: Floats | None = None,
+    reach: Reach = _NO_REACH,
+    graph_rows: int = 0,
+) -> Step:
+    """With `graph_rows`, each token is a span of its own, and all steps of that many rows lie alike in the array."""
+    lists = _Lists(by_row=bool(graph_rows))
+    for chunk in chunks:
+        _check(chunk, bounds)
+        lists.add(chunk)
+    _require_within(lists.tokens, -bounds.draws, bounds.vocabulary, "token id")
+    _require_within(lists.tables, -1, bounds.blocks, "block")
+    given = np.zeros((max(graph_rows, len(lists.tokens)), bounds.received_width), np.float32)
+    if received is not None:
+        given[: len(lists.tokens)] = received
+    if graph_rows:
+        lists.fill_up(graph_rows)
+
+    groups = [*_group(lists.spans), *_group(lists.output_spans)]
+    parts = [lists.tokens, lists.positions, lists.table_starts, lists.owners, lists.saves, lists.sequences]
+    parts += [lists.output_rows, lists.tiles, lists.output_tiles, array("i", given.tobytes())]
+    views = iter(_upload_together([*parts, *(array("i", chain(*group)) for group in groups), lists.tables], upload))
+
+    def spans(group: Sequence[tuple[int, ...]]) -> Spans:
+        return Spans(next(views).view(-1, 5), max((span[1] for span in group), default=0), _split_rows(group))
+
     return Step(
-        *views[:5],
-        sequences=views[5].view(-1, 3),
-        output_rows=views[6],
-        tables=views[11],
-        spans=described[:2],
-        output_spans=described[2:],
+        tokens=next(views),
+        positions=next(views),
+        table_starts=next(views),
+        owners=next(views),
+        saves=next(views),
+        sequences=next(views).view(-1, 3),
+        output_rows=next(views),
+        tiles=next(views).view(-1, 4),
+        output_tiles=next(views).view(-1, 4),
+        received=next(views).view(torch.float32).view(given.shape),
+        spans=[*map(spans, groups[:2])],
+        output_spans=[*map(spans, groups[2:])],
+        tables=next(views),
+        reach=reach,
         num_tables=bounds.num_tables,
         longest_context=bounds.context,
     )
 
 
-def room_for(sequences: int, bounds: Bounds) -> int:
-    """The longest array that so many chunks of one token can make."""
-    return sequences * (19 + bounds.num_tables * -(-bounds.context // BLOCK_TOKENS.value)) + 12 * _ALIGNMENT
+def room_for(rows: int, bounds: Bounds) -> int:
+    """The longest array that a graph of so many rows can need."""
+    blocks: int = bounds.num_tables * -(-bounds.context // BLOCK_TOKENS.value)
+    return rows * (27 + bounds.received_width + blocks) + 15 * _ALIGNMENT
 
 
 def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

@@ -34,18 +34,21 @@ class _Plan(NamedTuple):
 class Weights:
     """Learns what a model needs from the calls of a first step, which has no rows and comes before `load`."""
 
-    def __init__(self, device: Device, weight_format: str) -> None:
+    def __init__(self, device: Device, weight_format: str, leader: "Weights | None" = None) -> None:
+        """Matrices that the leader has are shared with it."""
         self.dtype = torch.float32  # of the tensors that are about to be multiplied
+        self.sites: dict[Linear, int] = {}  # by which an adapter knows the layers
+        self.received_width = 0
         self._device = device
         self._weight_format = weight_format
         self._plans: dict[Layers, list[_Plan]] = {}
-        self._matrices: dict[Layers, list[Matrix]] = {}
+        self._matrices: dict[Layers, list[Matrix]] = dict(leader._matrices) if leader else {}
         self._shares: dict[Layers, float] = {}
         self._vectors: dict[StoredTensor, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(matrix.nbytes for matrices in self._matrices.values() for matrix in matrices)
+        return sum(matrix.nbytes for key in self._plans for matrix in self._matrices[key])
 
     @property
     def bytes_per_step(self) -> int:

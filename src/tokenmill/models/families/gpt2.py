@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm, and matrices stored with their inputs first."""
 
-from tokenmill.backends.ops import Linear, Norm, PagedKv
+from tokenmill.backends.ops import Linear, Norm, Origin, PagedKv
 from tokenmill.models.blocks import Block, Positions, Residual
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.family import ACTIVATIONS, Family
@@ -30,7 +30,7 @@ class Gpt2(Family):
             if config.flag("matrices_outputs_first", False):  # as GGUF has them
                 return scope.linear(name, outputs, inputs)
             weight = scope.tensor(f"{name}.weight", inputs, outputs).transposed()
-            return Linear(weight, scope.tensor(f"{name}.bias", outputs))
+            return Linear(weight, scope.tensor(f"{name}.bias", outputs), origin=Origin(scope.prefix + name, outputs))
 
         scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1
         scale /= index + 1 if config.flag("scale_attn_by_inverse_layer_idx", False) else 1

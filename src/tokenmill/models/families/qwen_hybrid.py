@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.backends.ops import DeltaRule, Linear, Norm, PagedKv
-from tokenmill.models.blocks import Block, Sum
+from tokenmill.models.blocks import BesideReceived, Block, Send, Sum
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.families.llama import FULL, LINEAR, Llama
 from tokenmill.models.families.qwen import Qwen3Moe
 from tokenmill.models.mixers import Attention, DeltaNet
@@ -20,6 +21,27 @@ class Qwen35(Llama):
     norms_add_one = True
     query_key_norms = "by head"
     layer_kinds = (FULL, LINEAR)
+
+    def build_with_mtp(self) -> tuple[Decoder, Decoder]:
+        config, scope = self.config, self.weights / "mtp"
+        if "fc.weight" not in scope:
+            config.fail("the method mtp needs the tensor mtp.fc.weight, which this checkpoint lacks; use ngram")
+        config.size("mtp_num_hidden_layers", 1, most=1)
+        if config.flag("mtp_use_dedicated_embeddings", False):
+            config.fail("mtp_use_dedicated_embeddings is not supported; use ngram or draft_model")
+        model = self.build()
+        *body, head, _ = model.blocks
+        like = next(index for index in range(self.depth) if self.kind(index) == FULL)
+        blocks = (
+            BesideReceived(self.norm(scope, "pre_fc_norm_embedding"), self.norm(scope, "pre_fc_norm_hidden")),
+            scope.linear("fc", self.width, 2 * self.width, "sensitive"),
+            *self.layer(scope / "layers" / 0, like),
+            self.norm(scope, "norm"),
+        )
+        return (
+            replace(model, blocks=(*body, Send(every_token=True), head)),
+            replace(model, blocks=(*blocks, Send(every_token=False), head)),
+        )
 
     def is_full_by_default(self, index: int) -> bool:
         return (index + 1) % self.config.size("full_attention_interval", 4) == 0
@@ -61,6 +83,8 @@ class Qwen35(Llama):
             beta, dt = (scope.linear(name, heads, self.width, "exact") for name in ("in_proj_b", "in_proj_a"))
         norm = Norm(value_dim, self.epsilon, scope.tensor("norm.weight", value_dim))
         output = scope.linear("out_proj", self.width, heads * value_dim, "sensitive")
+        if tiled:  # an adapter has the heads in their first order
+            qkv, gate, dt, beta, output = (replace(layer, origin=None) for layer in (qkv, gate, dt, beta, output))
         return DeltaNet(qkv, gate, dt, beta, rule, norm, output)
 
     def _unmix(self, layer: Linear, rule: DeltaRule) -> tuple[Linear, Linear]:

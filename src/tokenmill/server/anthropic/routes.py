@@ -59,7 +59,7 @@ async def create_message(call: Call, fields: MessageFields) -> Json | Events:
             params = fields.sampling_params(max_tokens=max_tokens, stop=stop, structured_outputs=structured)
             yield model.loaded.prepare_chat(chat, params)
 
-    generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
+    generation = await Generation.start(call, model, prepare, fields)
     writer = MessageWriter(BlockedAnswer(generation), fields, f"msg_{call.id}", fields.model or model.names[0])
     return writer.events() if fields.stream else await writer.message()
 

@@ -21,8 +21,8 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
     check_logprobs("top_logprobs", fields.top_logprobs, settings)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidInputError("top_logprobs", "needs logprobs to be true")
-    call.reserve(fields.n)
-    fields.check_copies(fields.n)
+    call.reserve(fields.seqs_per_prompt)
+    fields.check_copies(fields.seqs_per_prompt)
 
     def prepare() -> Iterator[Prepared]:
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)
@@ -32,7 +32,7 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         with fields.naming_its_format():
             yield model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
 
-    generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
+    generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
     writer = _ChoiceWriter(fields, envelope, LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids))
     if fields.stream:

@@ -29,7 +29,7 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     check_logprobs("logprobs", fields.logprobs, settings)
     if fields.suffix and fields.echo:
         raise InvalidInputError("suffix", "cannot be used with echo; leave one out")
-    seqs = len(fields.prompts()) * fields.n
+    seqs = len(fields.prompts()) * fields.seqs_per_prompt
     call.reserve(seqs)
     fields.check_copies(seqs)
 
@@ -51,7 +51,7 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
                 text = tokenizer.decode(request.prompt_token_ids)
             yield Prepared(text, request)
 
-    generation = await Generation.start(call, model, prepare, streamed=fields.stream, priority=fields.priority)
+    generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
     return await envelope.answer("cmpl-", "text_completion", _ChoiceWriter(fields, generation, envelope, tokenizer))
 

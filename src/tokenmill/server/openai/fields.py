@@ -73,6 +73,10 @@ class CommonFields(Fields):
     seed: int | None = Field(None, description="The same seed gives the same answer.")
     ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
     priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
+    lora_adapter: str | None = Field(None, description="An adapter's name, which may also be given as the model.")
+    num_assistant_tokens: int | None = Field(None, description="With speculation, the longest draft. 0 drafts none.")
+    assistant_confidence_threshold: float | None = Field(None, description="A draft ends at a token less likely.")
+    max_ngram_size: int | None = Field(None, description="With prompt lookup, the longest match to seek.")
 
 
 class GenerationFields(CommonFields):
@@ -83,12 +87,12 @@ class GenerationFields(CommonFields):
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "lora"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+        **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty"), (1,)),
         **dict.fromkeys(("use_beam_search", "mirostat", "top_a", "dry_multiplier", "xtc_probability"), (0,)),
         **dict.fromkeys(("dynatemp_range", "n_probs", "no_repeat_ngram_size"), (0,)),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"), ()),
         **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "cache_salt"), ()),
-        **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "lora_adapter"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "prompt_embeds"), ()),
         **dict.fromkeys(("chat_template", "n_predict", "max_new_tokens", "max_output_tokens"), ()),
         "grammar": ("",),
         "modalities": (["text"],),
@@ -99,6 +103,8 @@ class GenerationFields(CommonFields):
     max_tokens: Count | None = Field(None, description="The longest answer. 0 only scores the prompt.")
     max_completion_tokens: Count | None = Field(None, description="The newer name of max_tokens.")
     n: int = Field(1, ge=1, le=MAX_CHOICES, description="Choices for each prompt.")
+    best_of: int = Field(1, ge=1, le=MAX_CHOICES, description="Above 1, search with this many beams for the best n.")
+    length_penalty: float = Field(1, description="A beam's logprob is divided by its length to this power.")
     min_tokens: Count = Field(0, description="The answer does not end sooner.")
     logit_bias: SkipValidation[dict[str, float] | None] = Field(None, description="From token id to -100 to 100.")
     stop: SkipValidation[str | list[str] | None] = Field(None, description="End before any of these texts.")
@@ -118,6 +124,10 @@ class GenerationFields(CommonFields):
     @property
     def token_limits(self) -> dict[str, int | None]:
         return {"max_tokens": self.max_tokens, "max_completion_tokens": self.max_completion_tokens}
+
+    @property
+    def seqs_per_prompt(self) -> int:
+        return max(self.n, self.best_of)
 
     def check_copies(self, seqs: int) -> None:
         """Each sequence gets its own copy of these fields."""

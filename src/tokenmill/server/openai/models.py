@@ -6,8 +6,8 @@ from tokenmill.server.service import Call
 
 
 async def list_models(call: Call) -> Json:
-    """The models that are served, each with its context length."""
-    return {"object": "list", "data": [_card(model, name) for model in call.service.models for name in model.names]}
+    """The models that are served and their adapters, each with its context length."""
+    return {"object": "list", "data": [_card(model, name) for model in call.service.models for name in model.all_names]}
 
 
 async def get_model(call: Call) -> Json:
@@ -19,4 +19,5 @@ async def get_model(call: Call) -> Json:
 
 def _card(model: ServedModel, name: str) -> Json:
     context = model.loaded.engine.limits.max_model_len
-    return {"id": name, "object": "model", "created": model.created, "owned_by": "tokenmill", "max_model_len": context}
+    card = {"id": name, "object": "model", "created": model.created, "owned_by": "tokenmill", "max_model_len": context}
+    return card if name in model.names else card | {"parent": model.names[0]}

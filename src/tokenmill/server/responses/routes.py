@@ -37,9 +37,7 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
     """Answer a conversation, in the shapes of OpenAI's Responses API."""
     model, created = call.service.find_model(fields.model), int(time.time())
     toolbox = await asyncio.to_thread(Toolbox, Given("tools", fields.tools))
-    generation = await Generation.start(
-        call, model, lambda: _prepare(call, model, fields, toolbox), streamed=fields.stream, priority=fields.priority
-    )
+    generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, toolbox), fields)
     params = generation.prepared[0].request.params
     head = {
         "id": f"resp_{call.id}",

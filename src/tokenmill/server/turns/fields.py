@@ -10,6 +10,7 @@ from tokenmill.server.openai.fields import ChatFields, CommonFields
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_DRAFTING = ("num_assistant_tokens", "assistant_confidence_threshold", "max_ngram_size")
 
 
 class TurnFields(CommonFields):
@@ -23,4 +24,5 @@ class TurnFields(CommonFields):
 
     def sampling_params(self, **decided: Any) -> SamplingParams:
         """`decided` has those that each dialect spells in its own way."""
-        return SamplingParams(**{name: getattr(self, name) for name in (*_SAMPLING, *_PENALTIES)}, **decided)
+        own = {name: getattr(self, name) for name in (*_SAMPLING, *_PENALTIES, *_DRAFTING)}
+        return SamplingParams(**own, **decided)

@@ -102,7 +102,7 @@ def _start_of(piece: Tile) -> Tile:
 def _locate(
     span: Pointer, block: Tile, window: int, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Tile, ...]:
-    """A block's rows are a span's tokens, each with the query heads that share a key head. They see `first` to `end`."""
+    """A block's rows are a span's tokens, each with the query heads of one key head. They see `first` to `end`."""
     count, first_position = tl.load(span + 1), tl.load(span + 2)
     row = block * ROWS + tl.arange(0, ROWS)
     token, head = row // GROUP, tl.program_id(1) * GROUP + row % GROUP

@@ -1,0 +1,41 @@
+// Low-rank adapters: each row of a step may add an update of its own to a linear layer's output.
+#pragma once
+
+#include <optional>
+
+#include "kernels.h"
+
+namespace tokenmill {
+
+class Program;
+
+struct LowRank {
+  Matrix reduction;
+  Expansion expansion;
+};
+
+struct Adapter {
+  const Program* program;                     // whose shapes it was checked against
+  std::vector<std::optional<LowRank>> sites;  // for each linear layer of that program
+};
+
+// A step's rows, grouped by adapter, so that each adapter is read once.
+class AdaptedRows {
+ public:
+  void clear() { groups_.clear(); }
+  void add(const Adapter& adapter, int first_row, int count);
+  // Adds the updates to products that share an input, and whose sites follow one another.
+  void apply(const Kernels& kernels, Workspace& workspace, size_t first_site,
+             std::span<const Projection> products);
+
+ private:
+  struct Group {
+    const Adapter* adapter;
+    std::vector<int> rows;
+  };
+
+  std::vector<Group> groups_;
+  std::vector<float> room_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,164 @@
+"""Reads a LoRA adapter: a PEFT folder, a Hub id or a bare safetensors file."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill import validation
+from tokenmill.checkpoint import hub
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.dtypes import FLOAT_TYPES
+from tokenmill.checkpoint.files import user_path
+from tokenmill.checkpoint.safetensors import read_file
+from tokenmill.checkpoint.tensors import StoredTensor
+from tokenmill.errors import ModelLoadError
+from tokenmill.options import AdapterSource
+
+MAX_RANK = 1024
+_NAME = re.compile(
+    r"(?:base_model\.model\.)?(.{1,256}?)\.(lora_(?:A|B|down|up)|alpha|base_layer)(?:\.default)?(\.weight)?"
+)
+_OTHER_SPELLINGS = {"lora_down": "lora_A", "lora_up": "lora_B"}
+_READ_KEYS = {
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "bias",
+    "init_lora_weights",
+}
+# These bear only on training, or say which tensors there are. Any other key that is set could change the result.
+_HARMLESS_KEYS = {
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("lora_dropout", "fan_in_fan_out", "eva_config", "qalora_group_size", "megatron_core", "runtime_config"),
+}
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_MOST_REPEATS = 4  # in a pattern, or matching it could take for ever
+
+
+class LowRank(NamedTuple):
+    """A layer's output gains scale * expansion @ reduction @ input."""
+
+    reduction: StoredTensor  # [rank, inputs]
+    expansion: StoredTensor  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    path: Path
+    updates: dict[str, LowRank]  # by module
+    base_weights: dict[str, StoredTensor]  # PEFT saves the head's own beside an update to it
+
+
+def open_adapter(source: AdapterSource, download_dir: Path | None = None) -> StoredAdapter:
+    try:
+        path = _locate(source, download_dir)
+        is_peft = path.name == hub.ADAPTER_FILES[0] and path.with_name(hub.ADAPTER_FILES[1]).exists()
+    except (OSError, ValueError) as error:
+        raise ModelLoadError(f"the adapter {source.path} cannot be read ({error}); check the path") from None
+    scale_of = _peft_scales(Config.read(path.with_name(hub.ADAPTER_FILES[1]))) if is_peft else None
+    updates, base_weights = {}, {}
+    for module, parts in _by_module(path).items():
+        if "base_layer" in parts:
+            base_weights[module] = parts.pop("base_layer")
+        if not parts:
+            continue
+        reduction, expansion = _pair(path, module, parts)
+        if scale_of:
+            scale = scale_of(module, reduction)
+        else:
+            scale = float(parts["alpha"].to_float32().item()) / reduction.shape[0] if "alpha" in parts else 1.0
+        updates[module] = LowRank(reduction, expansion, scale * source.alpha)
+    if not updates:
+        raise ModelLoadError(f"{path} has no lora_A and lora_B tensors; give a LoRA adapter")
+    return StoredAdapter(path, updates, base_weights)
+
+
+def _locate(source: AdapterSource, download_dir: Path | None) -> Path:
+    path = user_path(source.path)
+    if path.is_dir():
+        if (path / "adapter_model.bin").exists() and not (path / hub.ADAPTER_FILES[0]).exists():
+            raise ModelLoadError(f"{path} has only pickled weights, which are never read; save them as safetensors")
+        Config.read(path / hub.ADAPTER_FILES[1])  # without it, the scale would be a guess
+        return path / hub.ADAPTER_FILES[0]
+    if path.exists():
+        return path
+    if isinstance(source.path, str) and hub.HUB_ID.fullmatch(source.path) and path.suffix != ".safetensors":
+        return hub.fetch_adapter(source.path, download_dir)
+    raise ModelLoadError(f"the adapter {path} does not exist; give a PEFT folder, a safetensors file or a Hub id")
+
+
+def _by_module(path: Path) -> dict[str, dict[str, StoredTensor]]:
+    modules: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for tensor in read_file(path):
+        if not (match := _NAME.fullmatch(tensor.name)):
+            raise ModelLoadError(
+                f"{path}: the tensor {tensor.name} is not supported, since it is no low-rank update of a linear "
+                "layer; merge this adapter into the model"
+            )
+        part = _OTHER_SPELLINGS.get(match[2], match[2])
+        is_sound = math.prod(tensor.shape) == 1 if part == "alpha" else len(tensor.shape) == 2 and all(tensor.shape)
+        if not (is_sound and tensor.dtype in FLOAT_TYPES and np.isfinite(tensor.to_float32()).all()):
+            raise ModelLoadError(f"{path}: {tensor.name} is misshapen, or not all finite floats; save it again")
+        modules[match[1]][part] = tensor
+    return modules
+
+
+def _pair(path: Path, module: str, parts: Mapping[str, StoredTensor]) -> tuple[StoredTensor, StoredTensor]:
+    for name in ("lora_A", "lora_B"):
+        if name not in parts:
+            raise ModelLoadError(f"{path} lacks the tensor {module}.{name}.weight; save the adapter again")
+    reduction, expansion = parts["lora_A"], parts["lora_B"]
+    if not reduction.shape[0] == expansion.shape[1] <= MAX_RANK:
+        raise ModelLoadError(
+            f"{path}: {reduction.name} has rank {reduction.shape[0]} and its lora_B has {expansion.shape[1]}; "
+            f"they must be equal, and at most {MAX_RANK}"
+        )
+    return reduction, expansion
+
+
+def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
+    config.choice("peft_type", ("LORA",), "LORA")
+    config.choice("bias", ("none",), "none")
+    refused = [key for key, value in config.values.items() if value and key not in _READ_KEYS | _HARMLESS_KEYS]
+    if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
+        refused.append("init_lora_weights")
+    if refused:
+        config.fail(f"{refused[0]} is not supported as it is set; merge this adapter into the model")
+    rank_of, alpha_of = _by_pattern(config, "r", "rank_pattern"), _by_pattern(config, "lora_alpha", "alpha_pattern")
+    power = 0.5 if config.flag("use_rslora", False) else 1
+
+    def scale_of(module: str, reduction: StoredTensor) -> float:
+        if (rank := rank_of(module)) != reduction.shape[0]:
+            config.fail(f"it gives rank {rank:g} to {reduction.name}, which has {reduction.shape[0]}; mend it")
+        return alpha_of(module) / math.pow(rank, power)
+
+    return scale_of
+
+
+def _by_pattern(config: Config, key: str, patterns_key: str) -> Callable[[str], float]:
+    """The first pattern that matches the end of a module's name overrides the common value."""
+
+    def compiled(pattern: str) -> re.Pattern[str]:
+        if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+?{]", pattern)) > _MOST_REPEATS:
+            config.fail(f"{patterns_key} has {pattern[:80]!r}, which repeats too much; name the modules plainly")
+        try:
+            return re.compile(rf"(?:^|\.)(?:{pattern})$")
+        except (re.error, RecursionError, OverflowError) as error:
+            config.fail(f"{patterns_key} has {pattern[:80]!r}, which is no regular expression ({error})")
+
+    with config.blamed():
+        common = validation.number(key, config.get(key, 8), 0, 1e9)
+        given = config.section(patterns_key).values.items()
+        patterns = [(compiled(pattern), validation.number(patterns_key, value, 0, 1e9)) for pattern, value in given]
+    return lambda module: next((value for pattern, value in patterns if pattern.search(module)), common)

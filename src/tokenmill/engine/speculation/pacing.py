@@ -1,0 +1,73 @@
+"""Decides how far to draft: as far as gives the most tokens a second, by the acceptance and the costs so far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tokenmill.engine.choice import Choice
+from tokenmill.engine.speculation.step_costs import StepCosts, Timing
+
+_TRIAL_SHARE = 0.015  # of the time goes to drafting more or less than seems best, or the figures could never improve
+_LEAST_TRIAL_STEPS = 8
+_PRIOR_TOKENS = 6  # the weight of all choices' record in that of one
+_OWN_MEMORY, _COMMON_MEMORY = 0.9, 0.98
+
+
+@dataclass
+class _Record:
+    """Of drafted tokens that were compared with the model's own. It fades."""
+
+    right: float = 0
+    compared: float = 0
+
+    def add(self, right: int, compared: int, memory: float) -> None:
+        self.right, self.compared = self.right * memory + right, self.compared * memory + compared
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._common = _Record(3, 4)
+        self._own: WeakKeyDictionary[Choice, _Record] = WeakKeyDictionary()
+        self._costs: StepCosts | None = None
+        self._trial_seconds = 0.0  # what may be spent
+        self._trial = 0  # the tokens that this step's adds, or takes away
+        self._last_trial = -1
+
+    def lengths(self, choices: Sequence[Choice], ceiling: int, token_seconds: float) -> list[int]:
+        if self._costs is None:  # the first step is timed as it is
+            return [0] * len(choices)
+        gains = np.power.outer([self._chance(choice) for choice in choices], np.arange(1, ceiling + 1)).reshape(-1)
+        best_first, counts = np.argsort(-gains, kind="stable"), np.arange(len(gains) + 1)
+        seconds = self._costs.predict(len(choices) + counts) + counts * token_seconds
+        count = int(np.argmax((len(choices) + np.r_[0, np.cumsum(gains[best_first])]) / seconds))
+        self._trial = 0
+        if self._trial_seconds > 0:
+            is_shorter = count == len(gains) or (count and self._last_trial > 0)
+            self._trial = self._last_trial = (1 + len(choices) // 8) * (-1 if is_shorter else 1)
+        lengths: list[int] = np.bincount(
+            best_first[: max(count + self._trial, 0)] // ceiling, minlength=len(choices)
+        ).tolist()
+        return lengths
+
+    def record_draft(self, choice: Choice, drafted: int, accepted: int) -> None:
+        compared = min(accepted + 1, drafted)
+        self._common.add(accepted, compared, _COMMON_MEMORY)
+        self._own.setdefault(choice, _Record()).add(accepted, compared, 1)
+
+    def record_step(self, timing: Timing, drafting_seconds: float) -> None:
+        """Of one in which every sequence was decoding."""
+        self._costs = self._costs or StepCosts(timing)
+        self._costs.record(timing)
+        self._trial_seconds += _TRIAL_SHARE * timing.seconds
+        if self._trial:
+            is_all_trial = timing.rows - timing.sequences <= self._trial
+            self._trial_seconds -= _LEAST_TRIAL_STEPS * _TRIAL_SHARE * timing.seconds + is_all_trial * drafting_seconds
+            self._trial = 0
+
+    def _chance(self, choice: Choice) -> float:
+        """That a drafted token is right, if those before it are."""
+        own = self._own.setdefault(choice, _Record())
+        own.add(0, 0, _OWN_MEMORY)
+        return (own.right + _PRIOR_TOKENS * self._common.right / self._common.compared) / (own.compared + _PRIOR_TOKENS)

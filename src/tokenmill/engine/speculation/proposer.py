@@ -1,0 +1,23 @@
+"""What a source of drafts implements."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+from tokenmill.engine.choice import Choice
+from tokenmill.engine.scheduler import Work
+
+Drafts = dict[Choice, list[int]]
+
+
+class Proposer:
+    token_seconds = 0.0  # what one more drafted token costs it
+
+    @abstractmethod
+    def propose(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> Drafts:
+        """After each step: at most so many tokens to follow each of these choices, which have just gained one."""
+
+    def rest(self) -> None:
+        """The engine is idle."""
+
+    def close(self) -> None:
+        """Give back what would not go with the object itself."""

@@ -1,0 +1,71 @@
+"""Adapters, speculation and beams on the CUDA backend."""
+
+import random
+
+import pytest
+
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import worst_error
+from tests.support.drafts import add_mtp_head, always_draft, record_drafts
+from tests.support.gpu import ON_GPU, save_offline
+from tests.support.schedules import check_schedules
+from tokenmill import LLM, SamplingParams
+
+PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=35 if ON_GPU else 18)}
+SMALL = {"num_hidden_layers": 1, "intermediate_size": 530}
+HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_value_heads": 2, "linear_value_head_dim": 8}
+
+
+def test_adapters_match_peft_and_share_a_batch(tmp_path, on_cuda):
+    model = save_offline(tmp_path / "model", "llama", **SMALL)
+    references = [
+        save_adapter(model, tmp_path / "a"),
+        save_adapter(model, tmp_path / "b", seed=1, r=18, target_modules=["k_proj", "down_proj", "lm_head"]),
+    ]
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=2, prompt_logprobs=2)
+    with on_cuda(model, lora_modules={name: tmp_path / name for name in "ab"}, kv_cache_dtype="f32") as llm:
+        *adapted, base = llm.generate([PROMPT] * 3, params, lora=["a", "b", None])
+        assert base.outputs == llm.generate(PROMPT, params)[0].outputs
+        assert adapted[0].outputs == llm.generate(PROMPT, params, lora="a")[0].outputs
+    assert max(map(worst_error, adapted, references)) < 2e-3
+
+
+def test_the_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, on_cuda):
+    add_mtp_head(save_offline(tmp_path, "qwen3_5", **HYBRID), like_layer=1)
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "kv_cache_dtype": "f32"}
+    seen = []
+    for llm in (on_cuda(tmp_path, **options), LLM(tmp_path, device="cpu", **options)):
+        with llm:
+            seen.append(record_drafts(llm))
+            llm.generate(PROMPT, SamplingParams(seed=1, max_tokens=4, ignore_eos=True))
+    assert seen[0] == seen[1] != []
+
+
+def test_a_draft_model_changes_no_bit(tmp_path, on_cuda):
+    save_offline(tmp_path, "qwen3_5", **HYBRID)
+    config = {"method": "draft_model", "model": tmp_path, "num_speculative_tokens": 2, "weight_format": "stored"}
+    params = SamplingParams(seed=1, max_tokens=4, ignore_eos=True, logprobs=1)
+    with on_cuda(tmp_path, speculative_config=config) as llm, on_cuda(tmp_path) as plain:
+        always_draft(llm)
+        assert llm.generate(PROMPT, params)[0].outputs == plain.generate(PROMPT, params)[0].outputs
+        assert llm._model.engine.stats().acceptance == (1, 2, 2)
+
+
+def test_beams_are_the_cpus(tmp_path, on_cuda):
+    save_offline(tmp_path, "llama", num_hidden_layers=1)
+    params = SamplingParams(best_of=3, n=3, max_tokens=4)
+    with on_cuda(tmp_path, kv_cache_dtype="f32") as llm, LLM(tmp_path, device="cpu", kv_cache_dtype="f32") as cpu:
+        assert llm.generate(PROMPT, params)[0].outputs == cpu.generate(PROMPT, params)[0].outputs
+
+
+@pytest.mark.skipif(not ON_GPU, reason="it would take the interpreter an hour")
+@pytest.mark.parametrize(("family", "method"), [("qwen3", "draft_model"), ("qwen3_5", "mtp"), ("gemma4", "ngram")])
+def test_the_same_answer_with_adapters_and_drafts(tmp_path, family, method):
+    model = save_offline(tmp_path / "model", family, "bfloat16")
+    save_adapter(model, tmp_path / "a")
+    keys = {"draft_model": {"model": model}, "ngram": {"prompt_lookup_min": 1}, "mtp": {}}[method]
+    if method == "mtp":
+        add_mtp_head(model)
+    config = {"method": method, "num_speculative_tokens": 3} | keys
+    options = {"device": "cuda", "lora_modules": {"a": tmp_path / "a"}}
+    assert check_schedules(model, random.Random(family), config, always_draft, **options).drafted_tokens

@@ -1,0 +1,60 @@
+"""How far the engine drafts, on make-believe machines with a noisy clock."""
+
+import random
+
+import pytest
+
+from tokenmill.engine.speculation.pacing import Pacer
+from tokenmill.engine.speculation.step_costs import Timing
+
+CEILING = 8
+
+
+class Stream:
+    pass
+
+
+def step_seconds(rows):
+    """The first few rows hide behind the reading of the weights."""
+    return max(1 + 0.03 * rows, 0.4 + 0.13 * rows)
+
+
+def simulate(streams, chance, token_seconds, pacer, steps=600):
+    """The speed, against that without drafts."""
+    rng, choices = random.Random(0), [Stream() for _ in range(streams)]
+    tokens = seconds = 0
+    for _ in range(steps):
+        lengths = pacer.lengths(choices, CEILING, token_seconds)
+        gained, drafted = streams, sum(lengths)
+        for choice, length in zip(choices, lengths, strict=True):
+            accepted = next((place for place in range(length) if rng.random() >= chance), length)
+            gained += accepted
+            if length:
+                pacer.record_draft(choice, length, accepted)
+        noise = rng.gauss(1, 0.03) * (3 if rng.random() < 0.02 else 1)
+        timing = Timing(streams, streams + drafted, step_seconds(streams + drafted) * noise)
+        pacer.record_step(timing, drafted * token_seconds)
+        tokens, seconds = tokens + gained, seconds + step_seconds(timing.rows) + drafted * token_seconds
+    return tokens / seconds / (streams / step_seconds(streams))
+
+
+def best_fixed_speed(streams, chance, token_seconds):
+    def rate(length):
+        seconds = step_seconds(streams * (1 + length)) + streams * length * token_seconds
+        return sum(chance**depth for depth in range(length + 1)) / seconds
+
+    return max(map(rate, range(CEILING + 1))) / rate(0)
+
+
+@pytest.mark.parametrize("streams", [1, 4, 16])
+@pytest.mark.parametrize("chance", [0, 0.2, 0.5, 0.8, 0.97])
+@pytest.mark.parametrize("token_seconds", [0, 0.1, 0.9])
+def test_it_comes_near_the_best_length_and_is_never_much_slower(streams, chance, token_seconds):
+    speed = simulate(streams, chance, token_seconds, Pacer())
+    assert speed > max(0.95, 0.88 * best_fixed_speed(streams, chance, token_seconds))
+
+
+def test_it_starts_again_when_drafts_get_better():
+    pacer = Pacer()
+    simulate(1, 0, 0.1, pacer)
+    assert simulate(1, 0.9, 0.1, pacer, steps=400) > 2

@@ -1,0 +1,71 @@
+"""The MTP head against its definition, written in torch over transformers' decoder layer."""
+
+import random
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import copy, reference_model
+from tests.support.drafts import add_mtp_head, record_drafts, speculator_of
+from tests.support.families import save_family
+from tokenmill import LLM, SamplingParams
+
+LIKE = 3
+
+
+class ReferenceHead:
+    """Position i reads token i + 1 and hidden state i. A drafted token is read beside the head's own last state."""
+
+    def __init__(self, folder, scratch):
+        self.model = reference_model(folder)
+        # As a layer of a checkpoint, its experts are read as transformers reads any others.
+        tensors = load_file(copy(folder, scratch) / "model.safetensors")
+        own = {name.removeprefix("mtp."): values for name, values in tensors.items() if name.startswith("mtp.")}
+        for name in tensors:
+            if f"layers.{LIKE}." in name:
+                tensors[name] = own["layers.0." + name.partition(f"layers.{LIKE}.")[2]].clone()
+        save_file(tensors, scratch / "model.safetensors", {"format": "pt"})
+        self.layer = reference_model(scratch).model.layers[LIKE]
+        self.weights = {name: values.float() for name, values in own.items()}
+
+    def norm(self, name, x):
+        norm = deepcopy(self.model.model.norm)
+        norm.weight.copy_(self.weights[f"{name}.weight"])
+        return norm(x)
+
+    @torch.no_grad()
+    def logits(self, tokens, draft):
+        body, rows = self.model.model, []
+        hidden, following = body(torch.tensor([tokens[:-1]])).last_hidden_state, tokens[1:]
+        for token in draft:
+            embedded = self.norm("pre_fc_norm_embedding", body.embed_tokens(torch.tensor([following])))
+            x = torch.cat([embedded, self.norm("pre_fc_norm_hidden", hidden)], -1) @ self.weights["fc.weight"].T
+            positions = torch.arange(len(following))[None]
+            axes = positions if body.config.model_type == "qwen3_next" else positions.expand(3, 1, -1)
+            mask = torch.full((1, 1, len(following), len(following)), -torch.inf).triu(1)
+            x = self.layer(x, position_embeddings=body.rotary_emb(x, axes), attention_mask=mask)
+            last = self.norm("norm", x)[:, -1:]
+            rows.append(self.model.lm_head(last)[0, 0].numpy())
+            hidden, following = torch.cat([hidden, last], 1), [*following, token]
+        return rows
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def test_the_head_matches_its_definition(tmp_path, family):
+    folder = add_mtp_head(save_family(tmp_path / "model", family))
+    config = {"method": "mtp", "num_speculative_tokens": 3}
+    with LLM(folder, speculative_config=config, kv_cache_dtype="f32", max_num_batched_tokens=29) as llm:
+        drafts, head, logits = record_drafts(llm), speculator_of(llm).proposer._backend, []
+        sample = head.sample
+        head.sample = lambda draws: logits.extend(head.logits().copy()) or sample(draws)
+        prompt = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=70)}
+        results = [llm.generate(prompt, SamplingParams(seed=seed, max_tokens=6, ignore_eos=True))[0] for seed in (1, 2)]
+    assert [result.num_cached_tokens for result in results] == [0, 48]
+
+    reference = ReferenceHead(folder, tmp_path / "scratch")
+    expected = [row for tokens, draft in drafts for row in reference.logits(tokens, draft)]
+    assert len(expected) > 12
+    assert np.abs(np.array(logits) - np.array(expected)).max() < 2e-3

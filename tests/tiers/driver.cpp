@@ -52,6 +52,7 @@ struct Rig {
   Program program{device, kTokens};
   std::vector<Packed> tables;
   bool is_recurrent = false;
+  const Adapter* adapter = nullptr;
 
   Program::TensorId input(int width) {
     tables.emplace_back(random_floats(kTokens * width).data(), Format::f32, Format::f32, kTokens,
@@ -69,7 +70,8 @@ struct Rig {
                   first,
                   0,
                   {{9, 3, 0, 7, 1, 8, 2, 6, 4, 5}},
-                  {}};
+                  {},
+                  adapter};
       std::iota(chunk.tokens.begin(), chunk.tokens.end(), first);
       if (is_recurrent && first) chunk.states.push_back({first, 0});
       if (is_recurrent) chunk.states.push_back({first + int(chunk.tokens.size()), 0});
@@ -93,6 +95,25 @@ void test_linear(const std::string& name, const Matrix& matrix) {
   const Floats bias = random_floats(matrix.outputs);
   rig.program.linear(rig.input(matrix.inputs), {{{matrix, bias}, out}});
   rig.report(name, out);
+}
+
+void test_adapter(bool is_narrow) {
+  constexpr int kOutputs = 70, kInputs = 75, kRank = 6;
+  const Packed base(random_floats(kOutputs * kInputs).data(), Format::f32, Format::f32, kOutputs,
+                    kInputs);
+  const Packed reduction(random_floats(kRank * kInputs).data(), Format::f32, Format::f32, kRank,
+                         kInputs);
+  std::vector<uint32_t> words(round_up(kOutputs, kGroup) * kRank / (is_narrow ? 2 : 1));
+  for (uint32_t& word : words) word = (random_bits() & 0x80ff80ff) | 0x3f003f00;
+
+  Rig rig;
+  const Program::TensorId out = rig.program.tensor(kOutputs, false);
+  const size_t site = rig.program.linear(rig.input(kInputs), {{{base.matrix, {}}, out}});
+  Adapter adapter{&rig.program, {}};
+  rig.program.adapt(adapter, site, {reduction.matrix, {words.data(), kRank, is_narrow}},
+                    words.size());
+  rig.adapter = &adapter;
+  rig.report("adapter" + std::to_string(is_narrow), out);
 }
 
 void test_formats() {
@@ -192,6 +213,7 @@ void test_rows() {
 int main() {
   using namespace tokenmill;
   test_formats();
+  for (bool is_narrow : {false, true}) tokenmill::test_adapter(is_narrow);
   for (const KvType type : {KvType::f32, KvType::f16, KvType::u8}) {
     test_attention(type, 1, 64, 0, 0);
     test_attention(type, 3, 20, 37, 0);

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 SOURCES = [
     HERE / "driver.cpp",
-    *(CSRC / f"{name}.cpp" for name in ("experts", "operations", "program", "thread_pool", "workspace")),
+    *(CSRC / f"{name}.cpp" for name in ("adapters", "experts", "operations", "program", "thread_pool", "workspace")),
 ]
 FLAGS = ["-std=c++20", "-O0", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-pthread"]
 SIMDE = ["g++", "-isystem", HERE / "simde"]
@@ -57,7 +57,7 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("tier", [tier for tier in BUILDS if tier != "portable"])
 def test_a_tier_agrees_with_the_portable_one_and_with_itself(results, tier):
-    assert len(results["portable"]) == 56
+    assert len(results["portable"]) == 60
     for name, expected in results["portable"].items():
         actual = results[tier][name]
         assert np.isfinite(expected).all(), name

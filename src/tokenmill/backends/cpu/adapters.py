@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu.memory import reserve, round_up
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.adapter import LowRank
 
@@ -18,18 +19,25 @@ def pack_adapter(
     *,
     is_narrow: bool,
 ) -> _native.Adapter:
-    """Narrow weights are bf16, whose rounding is lost in that of a quantized model."""
+    """Into one buffer. Narrow weights are bf16, whose rounding is lost in that of a quantized model."""
     format, dtype = (_native.Format.bf16, ml_dtypes.bfloat16) if is_narrow else (_native.Format.f32, np.float32)
-    packed = []
-    for layer, update in updates.items():
-        (outputs, inputs), odd = layer.weight.shape, update.reduction.shape[0] % 2
+
+    def sizes(layer: Linear) -> tuple[int, int]:
+        (outputs, inputs), rank = layer.weight.shape, round_up(updates[layer].reduction.shape[0], 2)
+        expansion_bytes = round_up(outputs, _native.GROUP) * rank * np.dtype(dtype).itemsize
+        return _native.packed_bytes(format, rank, inputs), expansion_bytes
+
+    free, packed = np.frombuffer(reserve(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []
+    for layer in sorted(updates, key=sites.__getitem__):
+        update, (outputs, inputs) = updates[layer], layer.weight.shape
+        panels, groups, free = np.split(free, np.cumsum(sizes(layer)))
+        odd = update.reduction.shape[0] % 2
         reduction = np.pad(update.reduction.to_float32(), ((0, odd), (0, 0))).astype(dtype)
         rank, importance = len(reduction), np.ones(inputs, np.float32)
-        panels = np.empty(_native.packed_bytes(format, rank, inputs), np.uint8)
         _native.pack(device, reduction.view(np.uint8).reshape(-1), format, rank, importance, format, panels)
 
         expansion = np.pad(update.expansion.to_float32() * update.scale, ((0, -outputs % _native.GROUP), (0, odd)))
-        words = expansion.astype(dtype, order="C").view(np.uint32)
-        by_group = words.reshape(-1, _native.GROUP, words.shape[1]).swapaxes(1, 2).flatten()
-        packed.append((sites[layer], _native.Matrix(panels, format, rank, inputs), by_group, is_narrow))
+        by_output, words = expansion.astype(dtype, order="C").view(np.uint32), groups.view(np.uint32)
+        words[:] = by_output.reshape(-1, _native.GROUP, by_output.shape[1]).swapaxes(1, 2).reshape(-1)
+        packed.append((sites[layer], _native.Matrix(panels, format, rank, inputs), words, is_narrow))
     return _native.Adapter(program, packed)

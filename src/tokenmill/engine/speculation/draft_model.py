@@ -13,9 +13,7 @@ from tokenmill.engine.choice import Choice
 from tokenmill.engine.scheduler import Work
 from tokenmill.engine.sequence_cache import SequenceCache
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
-
-_STEADY_TOKENS = 2  # a pass with longer chunks is catching up, and says nothing of what drafting costs
-_SMOOTHING = 0.2
+from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 
 class DraftLimits(NamedTuple):
@@ -122,8 +120,10 @@ class DraftModelProposer(Proposer):
             has_room = shadow.num_tentative < lengths[shadow.choice] and len(shadow.tokens) <= self._limits.context
             if is_sure and has_room:
                 going_on.append(shadow)
-        if drawing and all(len(chunk.tokens) <= _STEADY_TOKENS for chunk in chunks.values()):
-            self.token_seconds += _SMOOTHING * ((time.perf_counter() - began) / len(chunks) - self.token_seconds)
+        if drawing:
+            timing = Timing(1, sum(len(chunk.tokens) for chunk in chunks.values()), time.perf_counter() - began)
+            self.costs = self.costs or StepCosts(timing)
+            self.costs.record(timing)
         return going_on
 
     def _plan(self, shadows: list[Shadow], lengths: Mapping[Choice, int]) -> dict[Shadow, Chunk]:

@@ -11,6 +11,7 @@ from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 _TRIAL_SHARE = 0.015  # of the time goes to drafting more or less than seems best, or the figures could never improve
 _LEAST_TRIAL_STEPS = 8
+_CATCHING_UP_ROWS = 64
 _PRIOR_TOKENS = 6  # the weight of all choices' record in that of one
 _OWN_MEMORY, _COMMON_MEMORY = 0.9, 0.98
 
@@ -35,20 +36,26 @@ class Pacer:
         self._trial = 0  # the tokens that this step's adds, or takes away
         self._last_trial = -1
 
-    def lengths(self, choices: Sequence[Choice], ceiling: int, token_seconds: float) -> list[int]:
+    def lengths(self, choices: Sequence[Choice], ceiling: int, drafting: StepCosts | None) -> list[int]:
+        lengths = [0] * len(choices)
         if self._costs is None:  # the first step is timed as it is
-            return [0] * len(choices)
+            return lengths
         gains = np.power.outer([self._chance(choice) for choice in choices], np.arange(1, ceiling + 1)).reshape(-1)
         best_first, counts = np.argsort(-gains, kind="stable"), np.arange(len(gains) + 1)
-        seconds = self._costs.predict(len(choices) + counts) + counts * token_seconds
+        seconds = self._costs.predict(len(choices) + counts)
+        if drafting:
+            passes = np.maximum.accumulate(best_first % ceiling + 1)
+            # However seldom a model drafts, it must then catch up with every token so far.
+            following = len(choices) * drafting.predict(_CATCHING_UP_ROWS) / _CATCHING_UP_ROWS
+            seconds[1:] += passes * drafting.predict(counts[1:] / passes) + following
         count = int(np.argmax((len(choices) + np.r_[0, np.cumsum(gains[best_first])]) / seconds))
         self._trial = 0
         if self._trial_seconds > 0:
             is_shorter = count == len(gains) or (count and self._last_trial > 0)
             self._trial = self._last_trial = (1 + len(choices) // 8) * (-1 if is_shorter else 1)
-        lengths: list[int] = np.bincount(
-            best_first[: max(count + self._trial, 0)] // ceiling, minlength=len(choices)
-        ).tolist()
+        # Trials alone keep to the oldest choice, so that the others need no catching up.
+        for token in (best_first if count else counts)[: max(count + self._trial, 0)]:
+            lengths[token // ceiling] += 1
         return lengths
 
     def record_draft(self, choice: Choice, drafted: int, accepted: int) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.scheduler import Work
+from tokenmill.engine.speculation.step_costs import StepCosts
 
 Drafts = dict[Choice, list[int]]
 
 
 class Proposer:
-    token_seconds = 0.0  # what one more drafted token costs it
+    costs: StepCosts | None = None  # of its passes, if it runs a model
 
     @abstractmethod
     def propose(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> Drafts:

@@ -51,7 +51,7 @@ class Speculator:
         grown = (choice for choice, length in lengths_before.items() if len(choice.tokens) > length)
         choices = [choice for choice in grown if choice.tables and choice.may_draft]
         lengths, spare = {}, self._max_step_outputs - len(step)
-        paced = self.pacer.lengths(choices, self._max_tokens, self.proposer.token_seconds) if choices else []
+        paced = self.pacer.lengths(choices, self._max_tokens, self.proposer.costs) if choices else []
         for choice, length in zip(choices, paced, strict=True):
             if (length := min(length, choice.longest_draft, spare)) > 0:
                 lengths[choice] = length

@@ -1,4 +1,4 @@
-"""How long a decoding step takes with a given number of rows, learned from the steps that run."""
+"""How long a step takes with a given number of rows, learned from the steps that run."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _SMOOTHING = 0.2
 
 
 class Timing(NamedTuple):
-    sequences: int
+    sequences: int  # only steps with as many are compared
     rows: int
     seconds: float
 

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -14,14 +14,23 @@ from tokenmill.speculative_config import SpeculativeConfig
 DEVICES = ("auto", "cpu", "cuda")
 WEIGHT_FORMATS = ("stored", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "f32", "f16", "u8")
+PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 MAX_ADAPTER_NAME = 256
+_DRAFT_OPTIONS = (
+    "target_device",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_memory_bytes",
+    "enable_chunked_prefill",
+)
 _DRAFT_TOKENS = 5  # for draft_source_model
 
 _COUNT_LIMITS = {
     "threads": 1024,
     "max_model_len": 2**24,
+    "max_prompt_len": 2**24,
     "max_num_seqs": 2**16,
     "max_num_batched_tokens": 2**24,
     "kv_cache_memory_bytes": 2**50,
@@ -57,6 +66,7 @@ class Options:
     weight_format: str = "stored"
     threads: int | None = None
     max_model_len: int | None = None
+    max_prompt_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
@@ -76,6 +86,11 @@ class Options:
     draft_source_model: str | os.PathLike[str] | None = None
     lora_modules: Mapping[str, Any] | None = None
     best_of_limit: int = 20
+    pipeline_type: str = "AUTO"
+    # For models that OpenVINO runs.
+    target_device: str | None = None
+    plugin_config: Mapping[str, Any] | None = None
+    draft_options: Mapping[str, Any] | None = None  # those in which the draft differs from the model
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
 
@@ -116,6 +131,7 @@ class Options:
         validation.one_of("device", self.device, DEVICES)
         validation.one_of("weight_format", self.weight_format, WEIGHT_FORMATS)
         validation.one_of("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
+        validation.one_of("pipeline_type", self.pipeline_type, PIPELINE_TYPES)
         validation.boolean("enable_prefix_caching", self.enable_prefix_caching)
         validation.boolean("enable_chunked_prefill", self.enable_chunked_prefill)
         validation.boolean("enable_tool_guided_generation", self.enable_tool_guided_generation)
@@ -131,6 +147,15 @@ class Options:
                 validation.refuse(name, "a path", getattr(self, name))
         if not isinstance(self.revision, str | None):
             validation.refuse("revision", "a branch, a tag or a commit", self.revision)
+        if not isinstance(self.target_device, str | None):
+            validation.refuse("target_device", "a device's name, such as CPU, GPU.1 or NPU", self.target_device)
+        for name in ("plugin_config", "draft_options"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                validation.refuse(name, "a dict, or a JSON object", getattr(self, name))
+        for name in self.draft_options or ():
+            validation.one_of("draft_options", name, _DRAFT_OPTIONS)
+        if self.draft_options:
+            replace(self, draft_options=None, **self.draft_options)
         _ = self.speculation, self.adapters
         for name, off in _NOT_BUILT.items():
             if getattr(self, name) not in off:

@@ -169,6 +169,8 @@ class LoadedModel:
                 f"came to {len(prompt)} tokens, and the context of {limits.max_model_len} must hold the "
                 "answer too; shorten the input, or raise --max-model-len if the model and the KV cache allow",
             )
+        if len(prompt) > (most := self.options.max_prompt_len or len(prompt)):
+            raise ContextLengthError(field, f"came to {len(prompt)} tokens, and max_prompt_len is {most}; shorten it")
         if len(prompt) > limits.max_prompt_tokens:
             raise ContextLengthError(
                 field,

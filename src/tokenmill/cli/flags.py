@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tokenmill.api.llm import LLM
 from tokenmill.cli.adapter_flags import AddAdapter
 from tokenmill.cli.reporting import doing, report
-from tokenmill.options import DEVICES, KV_CACHE_DTYPES, WEIGHT_FORMATS, Options
+from tokenmill.options import DEVICES, KV_CACHE_DTYPES, PIPELINE_TYPES, WEIGHT_FORMATS, Options
 from tokenmill.resources import parse_bytes
 from tokenmill.sampling_params import SamplingParams
 
@@ -76,6 +76,7 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--weight-format", type=str.lower, choices=WEIGHT_FORMATS, help="(default: stored)")
     add("--threads", type=count, metavar="N", help="(default: the cores that this process may use)")
     add("--max-model-len", type=count, metavar="N", help="the context, in tokens (default: the model's)")
+    add("--max-prompt-len", type=count, metavar="N", help="refuse longer prompts (default: the context)")
     add("--max-num-seqs", type=count, metavar="N", help="sequences that run at once (default: 256)")
     add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256; GPU: 2048)")
     add("--enable-prefix-caching", action=switch, help="reuse the work on shared prefixes (default: on)")
@@ -114,6 +115,9 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--draft-source-model", metavar="MODEL", help="speculate with this smaller model")
     add("--lora-modules", action=AddAdapter, metavar="[NAME=]PATH[:ALPHA]", help="LoRA adapters; may be repeated")
     add("--best-of-limit", type=int, metavar="N", help="the widest beam search (default: 20)")
+    add("--pipeline-type", type=str.upper, choices=PIPELINE_TYPES, help="LM runs one request at a time (default: AUTO)")
+    add("--target-device", metavar="NAME", help="for an OpenVINO IR model: CPU, GPU, NPU... (default: CPU)")
+    add("--plugin-config", type=json_object, metavar="JSON", help="for an OpenVINO IR model: its plugin's properties")
     add("--tensor-parallel-size", type=int, metavar="N", help="only 1 in this version")
     add("--pipeline-parallel-size", type=int, metavar="N", help="only 1 in this version")
 

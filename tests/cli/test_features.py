@@ -29,7 +29,9 @@ def test_an_adapter_from_the_hub_with_beams(tiny, tmp_path):
     hub = MockHub(tmp_path / "adapter")
     environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
     try:
-        done = tokenmill("run", tiny, "--prompt", "Hi", "--lora-modules", f"{REPO}:2", "--best-of", "3", env=environment)
+        done = tokenmill(
+            "run", tiny, "--prompt", "Hi", "--lora-modules", f"{REPO}:2", "--best-of", "3", env=environment
+        )
     finally:
         hub.stop()
     assert done.stdout == result.outputs[0].text + "\n"
@@ -37,13 +39,19 @@ def test_an_adapter_from_the_hub_with_beams(tiny, tmp_path):
 
 def test_several_adapters_need_a_choice(tiny):
     done = tokenmill("run", tiny, "--prompt", "Hi", "--lora-modules", "a=x", "b=y")
-    assert (done.returncode, done.stderr.splitlines()[0]) == (2, "tokenmill: --lora must name one of --lora-modules: a, b")
+    assert (done.returncode, done.stderr.splitlines()[0]) == (
+        2,
+        "tokenmill: --lora must name one of --lora-modules: a, b",
+    )
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["m", "--lora-modules", "a=x/y:0.5", "z/pirate.safetensors"], {"a": ("x/y", 0.5), "pirate": ("z/pirate.safetensors", 1)}),
+        (
+            ["m", "--lora-modules", "a=x/y:0.5", "z/pirate.safetensors"],
+            {"a": ("x/y", 0.5), "pirate": ("z/pirate.safetensors", 1)},
+        ),
         (["--lora-modules", "z/llama-3.1/", "b=c:d", "m"], {"llama-3.1": ("z/llama-3.1/", 1), "b": ("c:d", 1)}),
         (["--model", "m", "--lora-modules", "a=x", "--lora-modules", "y:-1"], {"a": ("x", 1), "y": ("y", -1)}),
         (["m", "--lora-modules", '{"name": "a", "path": "x", "base_model_name": "m"}'], {"a": ("x", 1)}),

@@ -293,7 +293,7 @@ NB_MODULE(_native, module) {
   using namespace tokenmill;
   nb::set_leak_warnings(false);  // an engine that is still open at exit is no leak
   module.def("supported_tiers", &supported_tiers);
-  nb::class_<Device>(module, "Device")
+  nb::class_<Device>(module, "Device", nb::is_weak_referenceable())
       .def("__init__", [](Device* self, const std::string& tier, int threads) {
         require(threads > 0, "threads must be positive");
         new (self) Device(kernels_of(tier), threads);

@@ -17,13 +17,29 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Taken in order of arrival, so that no model can keep the threads from another.
+class FairMutex {
+ public:
+  void lock() {
+    const uint32_t ticket = next_++;
+    for (uint32_t served; (served = served_) != ticket;) served_.wait(served);
+  }
+  void unlock() {
+    ++served_;
+    served_.notify_all();
+  }
+
+ private:
+  std::atomic<uint32_t> next_{0}, served_{0};
+};
+
 // One tier's kernels and the threads that run them. Hold the mutex to use the workspace.
 struct Device {
   Device(const Kernels& kernels, int threads) : kernels(kernels), workspace(threads) {}
 
   const Kernels& kernels;
   Workspace workspace;
-  std::mutex mutex;
+  FairMutex mutex;
 };
 
 // What a step computes for one sequence. Its last `outputs` tokens get logits.

@@ -25,11 +25,11 @@ NAME = "model"
 class Client:
     """`sdk` is OpenAI's client, and `http` a plain one. Both send the key."""
 
-    def __init__(self, url, key=None):
+    def __init__(self, url, key=None, prefix="/v1"):
         self.url = url
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx2.Client(base_url=url, headers=self._headers, timeout=120, trust_env=False)
-        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+        self.sdk = openai.OpenAI(base_url=url + prefix, api_key=key or "none", max_retries=0, timeout=120)
 
     def complete(self, prompt, **fields):
         return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0} | fields)
@@ -88,11 +88,15 @@ class ThreadedServer(Client):
         return False
 
 
-@contextmanager
 def serve_command(log, *arguments, env=None):
+    return server_process(log, "serve", "--port", "0", *arguments, env=env)
+
+
+@contextmanager
+def server_process(log, *arguments, env=None):
     """Yields the process and its URL. Its stderr goes to the file `log`."""
     with log.open("w") as stderr:
-        process = subprocess.Popen([*COMMAND, "serve", "--port", "0", *map(str, arguments)], stderr=stderr, env=env)
+        process = subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=stderr, env=env)
     try:
         wait_until(lambda: " at http" in log.read_text() or process.poll() is not None)
         found = re.search(r" at (http\S+)", log.read_text())

@@ -44,6 +44,7 @@ class LoadedModel:
         self.options = options
         self.tokenizer = Tokenizer(checkpoint)
         self.tokenizer_config = checkpoint.tokenizer_config
+        self.generation_config = checkpoint.generation_config
         self.sampling_defaults = sampling_defaults(checkpoint.generation_config)
         if options.chat_template:
             self._check_given_template()

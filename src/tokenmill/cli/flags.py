@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
         args.model = bare[0] if bare else args.model
         if args.device not in (None, *DEVICES):
             self.error(f"unknown --device '{args.device}' (expected auto, cpu, or cuda)")
-        if not args.model:
+        if not (args.model or getattr(args, "config", None)):
             self.error("--model <dir> is required")
         return args
 

@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "complete a prompt",
     "chat": "talk to a model in the terminal",
     "serve": "serve a model over HTTP, with OpenAI's API and a chat page",
+    "ovms": "take OpenVINO Model Server's flags, repositories and clients",
     "bench": "measure speed and memory on this machine",
     "cache": "show or clear the cache of packed weights",
 }

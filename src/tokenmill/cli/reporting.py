@@ -14,9 +14,12 @@ class CommandError(Exception):
 
 
 def report(message: str) -> None:
-    """One line, whatever a file or a user put in the message."""
-    line = "".join(character if character.isprintable() else " " for character in message)
-    print(f"tokenmill: {line}", file=sys.stderr, flush=True)
+    print(f"tokenmill: {_one_line(message)}", file=sys.stderr, flush=True)
+
+
+def _one_line(message: str) -> str:
+    """Whatever a file or a user put in it."""
+    return "".join(character if character.isprintable() else " " for character in message)
 
 
 class _Reporter(logging.Handler):
@@ -31,6 +34,18 @@ def route_logs(name: str, level: int) -> None:
     logger = logging.getLogger(name)
     logger.handlers = [_Reporter()]
     logger.setLevel(level)
+
+
+class _LineFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record)} {record.levelname} {_one_line(record.getMessage())}"
+
+
+def log_to_file(path: str, *names: str) -> None:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(_LineFormatter())
+    for name in names:
+        logging.getLogger(name).addHandler(handler)
 
 
 def flag_of(field: str) -> str:

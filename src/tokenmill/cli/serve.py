@@ -2,60 +2,61 @@
 
 import argparse
 import asyncio
-import ipaddress
 import logging
-import resource
-import signal
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from tokenmill import validation
 from tokenmill.api.calls import load
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import doing, report, route_logs
-from tokenmill.server.listener import Listener
+from tokenmill.cli.serving import open_listener, serve, serve_fleet
+from tokenmill.options import Options
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Service
+
+_POLL_SECONDS = 1
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser("serve", "MODEL [flags]", __doc__)
     serve_flags.add_flags(parser)
     args = parser.parse(arguments)
+    if args.config and (args.model or args.served_model_name):
+        parser.error("--config names the models; leave out the model and --served-model-name")
     route_logs("tokenmill", logging.DEBUG if args.verbose else logging.INFO)
     route_logs("uvicorn", logging.WARNING)
 
     with doing("server start"):
         serve_flags.translate_vllm_flags(args)
-        settings = serve_flags.settings(args)
         if args.max_tokens_limit is not None:
             validation.integer("max_tokens_limit", args.max_tokens_limit, 1)
-        listener = Listener(settings)
-    _raise_open_file_limit()
+        (_serve_config if args.config else _serve_model)(args)
+
+
+def _serve_model(args: argparse.Namespace) -> None:
+    settings = serve_flags.settings(args)
+    listener = open_listener(settings, "--api-key")
     report(f"loading model from {args.model}")
     with doing("model load"):
         loaded = load(args.model, flags.options(args))
-    if not settings.api_keys and not ipaddress.ip_address(urlsplit(listener.url).hostname or "").is_loopback:
-        report("other machines can reach this server, and it has no --api-key")
     with closing(loaded.engine):
-        with doing("server start"):
-            model = ServedModel(loaded, _names(args), args.max_tokens_limit, _template_variables(args))
-        asyncio.run(_serve(listener, Service([model], settings)))
+        model = ServedModel(loaded, _names(args), args.max_tokens_limit, _template_variables(args))
+        asyncio.run(serve(listener, Service([model], settings)))
 
 
-async def _serve(listener: Listener, service: Service) -> None:
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(stop, listener.stop)
-    await listener.serve(service)
+def _serve_config(args: argparse.Namespace) -> None:
+    from tokenmill.compat.ovms.servable import Serving
+    from tokenmill.compat.ovms.server_config import read_config, read_plans
 
-
-def _raise_open_file_limit() -> None:
-    """Each connection is a file, and the usual soft limit of 1,024 is below what the queue admits."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    flags.options(args)  # checks them
+    if args.enable_metrics is None:
+        args.enable_metrics = read_config(args.config).enable_metrics
+    settings = serve_flags.settings(args)
+    serving = Serving(flags.given(args, Options), args.max_tokens_limit, _template_variables(args))
+    serve_fleet(open_listener(settings, "--api-key"), settings, partial(read_plans, args.config, serving), _POLL_SECONDS)
 
 
 def _names(args: argparse.Namespace) -> list[str]:

@@ -34,6 +34,7 @@ def add_flags(parser: flags.Parser) -> None:
 
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
+    add("--config", type=Path, metavar="FILE", help="serve the models of this config.json, and follow its edits")
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: the model's)")
     add("--enable-runtime-lora", action="store_true", help="serve the routes that load and unload adapters")
     add("--default-chat-template-kwargs", type=flags.json_object, metavar="JSON", help="variables for the template")
@@ -138,16 +139,20 @@ def settings(args: argparse.Namespace) -> Settings:
 def _api_keys(args: argparse.Namespace) -> list[str]:
     keys = list(args.api_key or ())
     if args.api_key_file is not None:
-        try:
-            text = Path(args.api_key_file).read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise InvalidInputError("api_key_file", f"must name a UTF-8 text file ({error})") from None
-        if not text.strip():
-            raise InvalidInputError("api_key_file", "names an empty file; put the key on its first line")
-        keys.append(text.strip().splitlines()[0].strip())
+        keys.append(read_key(args.api_key_file))
     if not keys and "TOKENMILL_API_KEY" in os.environ:
         keys.append(os.environ["TOKENMILL_API_KEY"])
     return keys
+
+
+def read_key(path: str) -> str:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InvalidInputError("api_key_file", f"must name a UTF-8 text file ({error})") from None
+    if not text.strip():
+        raise InvalidInputError("api_key_file", "names an empty file; put the key on its first line")
+    return text.strip().splitlines()[0].strip()
 
 
 def names(text: str) -> list[str]:

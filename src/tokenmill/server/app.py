@@ -21,6 +21,8 @@ from tokenmill.server.openai.completions import create_completion
 from tokenmill.server.openai.fields import ChatFields, CompletionFields
 from tokenmill.server.openai.models import get_model, list_models
 from tokenmill.server.openapi import describe_api
+from tokenmill.server.ovms import status
+from tokenmill.server.ovms import tokenize as ovms_tokenize
 from tokenmill.server.pages import page_routes
 from tokenmill.server.reply import Dialect, Json, json_response
 from tokenmill.server.responses import routes as responses
@@ -49,7 +51,7 @@ def create_app(service: Service) -> ASGIApp:
 
 
 def _routes(settings: Settings) -> Iterator[Route]:
-    for prefix in ("/v1", "/v3"):
+    for prefix in ("/v1", "/v3", "/v3/v1"):
         listed = prefix == "/v1"
         yield Route("POST", f"{prefix}/chat/completions", create_chat_completion, ChatFields, is_listed=listed)
         yield Route("POST", f"{prefix}/completions", create_completion, CompletionFields, is_listed=listed)
@@ -62,6 +64,13 @@ def _routes(settings: Settings) -> Iterator[Route]:
         yield route("POST", f"{prefix}/messages/count_tokens", anthropic.count_tokens, CountFields)
         yield Route("GET", f"{prefix}/models", list_models, is_listed=listed)
         yield Route("GET", f"{prefix}/models/{{model:path}}", get_model, is_listed=listed)
+        yield Route("POST", f"{prefix}/tokenize", ovms_tokenize.tokenize, ovms_tokenize.TextFields, is_listed=listed)
+    yield Route("GET", "/v1/config", status.get_config)
+    yield Route("POST", "/v1/config/reload", status.reload_config)
+    yield Route("GET", "/v2", status.get_metadata, is_listed=False)
+    yield Route("GET", "/v2/health/live", status.is_live, needs_key=False)
+    yield Route("GET", "/v2/health/ready", operations.health, needs_key=False, is_listed=False)
+    yield Route("GET", "/v2/models/{model:path}/ready", status.is_model_ready, needs_key=False)
     yield Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeFields)
     yield Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeFields)
     yield Route("GET", "/health", operations.health, needs_key=False)
@@ -70,7 +79,7 @@ def _routes(settings: Settings) -> Iterator[Route]:
     yield Route("GET", "/version", operations.get_version)
     yield Route("GET", "/server_info", operations.server_info)
     yield Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache)
-    if settings.enable_metrics:
+    if settings.enable_metrics or settings.speaks_ovms:
         yield Route("GET", "/metrics", operations.metrics, needs_key=False)
     if settings.enable_tokenizer_info_endpoint:
         yield Route("GET", "/tokenizer_info", tokens.tokenizer_info)
@@ -85,6 +94,6 @@ async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
     problem = f"{request.method} {path[:200]} is not a route; /docs lists them"
-    dialect = anthropic.DIALECT if path.startswith(("/v1/messages", "/v3/messages")) else Dialect()
+    dialect = anthropic.DIALECT if path.startswith(("/v1/messages", "/v3/messages", "/v3/v1/messages")) else Dialect()
     body = dialect.error_body(HttpError(error.status_code, problem, "unknown_route"))
     return json_response(body, error.status_code, error.headers)

@@ -58,7 +58,7 @@ class Endpoint:
                 await reply.fail(failure, call.failure_events)
             else:
                 reply.status = _CLIENT_LEFT
-        self._record(call, reply.status)
+        self._record(call, reply)
         call.describe_work, call.failure_events = str, None  # the same goes for the prompts
 
     async def _serve(self, call: Call, reply: Reply) -> None:
@@ -96,11 +96,13 @@ class Endpoint:
         if is_foreign and not has_asked and not is_admitted:
             raise HttpError(403, "the page's origin is not admitted; add it to --allowed-origins", "origin_not_allowed")
 
-    def _record(self, call: Call, status: int | None) -> None:
-        route, service = self._route, self._service
+    def _record(self, call: Call, reply: Reply) -> None:
+        route, service, status = self._route, self._service, reply.status
         service.metrics.responses.labels(route.path, str(status)).inc()
         level = logging.INFO if service.settings.log_requests and route.fields else logging.DEBUG
         seconds = time.monotonic() - call.started
+        if call.model and service.metrics.graphs:
+            service.metrics.graphs.record(call.model.names[0], status or _CLIENT_LEFT, reply.num_events, seconds)
         logger.log(level, "%s %s %s secs=%.3f%s", route.method, route.path, status, seconds, call.describe_work())
 
 

@@ -38,6 +38,8 @@ class Generation:
         self._place_of = {own.request.id: place for place, own in enumerate(prepared)}
         self._last_token_time: dict[int, float] = {}
         self._logged_output = ""
+        self._tokenizer = model.loaded.tokenizer
+        self._first_choice: list[int] = []
         # Even a whole answer is built from a stream, so that the times between its tokens are known.
         backlog = settings.max_backlog if streamed else None
         self._deltas = call.enter_context(AsyncSubmission(model.loaded.engine, prepared, backlog))
@@ -72,6 +74,12 @@ class Generation:
             pieces[delta.index].append(delta)
         return map(join, pieces)
 
+    def verbose_fields(self) -> dict[str, object]:
+        """The first prompt and its first answer, as the model saw them."""
+        if not self._call.service.settings.verbose_response:
+            return {}
+        return {"__verbose": {"prompt": self.prepared[0].text, "content": self._tokenizer.decode(self._first_choice)}}
+
     def _count(self, delta: Delta) -> None:
         metrics, name, now = self._call.service.metrics, self._name, time.monotonic()
         if (last := self._last_token_time.get(delta.index)) is not None:
@@ -90,6 +98,8 @@ class Generation:
         if delta.finish_reason:
             metrics.finished.labels(name, delta.finish_reason).inc()
             metrics.whole_answer.labels(name).observe(now - self._call.started)
+        if delta.index == 0:
+            self._first_choice += delta.token_ids
         if delta.index == 0 and len(self._logged_output) < self._call.service.settings.max_log_len:
             self._logged_output += delta.text
 

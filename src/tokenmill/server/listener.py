@@ -51,7 +51,7 @@ class Listener:
         server = uvicorn.Server(config)
         server.lifespan = config.lifespan_class(config)
         await server.startup([self._socket])
-        logger.info("serving %s at %s", ", ".join(model.names[0] for model in service.models), self.url)
+        logger.info("serving %s at %s", ", ".join(model.names[0] for model in service.models) or "HTTP", self.url)
         await self._stops.get()
 
         logger.info("stopping; requests in progress: %d", len(service.calls))

@@ -7,6 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenmill.server.served_model import ServedModel
+from tokenmill.server.ovms.metrics import GraphMetrics
+from tokenmill.server.settings import Settings
 
 _MODEL = ["model_name"]
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
@@ -18,8 +20,9 @@ _SPECULATION = (
 
 
 class Metrics:
-    def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
+    def __init__(self, models: Callable[[], Iterable[ServedModel]], settings: Settings) -> None:
         registry = self._registry = CollectorRegistry()
+        self.graphs = GraphMetrics(registry, settings.metrics_list) if settings.speaks_ovms else None
         registry.register(_EngineCollector(models))
         ProcessCollector(registry=registry)
 
@@ -38,11 +41,15 @@ class Metrics:
         self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between a choice's tokens.")
         self.whole_answer = seconds("vllm:e2e_request_latency_seconds", "From a request to a choice's end.")
         self.responses = Counter("tokenmill:http_responses", "HTTP responses.", ["route", "status"], registry=registry)
-        for model in models():  # a rate needs a zero to start from
-            for metric in (self.prompt_tokens, self.generation_tokens, self.cache_queries, self.cache_hits):
-                metric.labels(model.names[0])
-            for histogram in (self.first_token, self.between_tokens, self.whole_answer):
-                histogram.labels(model.names[0])
+        for model in models():
+            self.introduce(model)
+
+    def introduce(self, model: ServedModel) -> None:
+        """A rate needs a zero to start from."""
+        for metric in (self.prompt_tokens, self.generation_tokens, self.cache_queries, self.cache_hits):
+            metric.labels(model.names[0])
+        for histogram in (self.first_token, self.between_tokens, self.whole_answer):
+            histogram.labels(model.names[0])
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

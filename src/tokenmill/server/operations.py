@@ -13,7 +13,7 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 
-_PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules")
+_PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules", "plugin_config")
 
 
 class AbortFields(Fields):
@@ -21,7 +21,9 @@ class AbortFields(Fields):
 
 
 async def health(call: Call) -> Json:
-    """200 while every model can answer, and 503 when an engine has stalled or keeps failing."""
+    """200 while every model can answer, and 503 while the first are loading, or when an engine stalls or fails."""
+    if not call.service.is_ready:
+        raise HttpError(503, "the models are loading; retry", "not_ready")
     for model in call.service.models:
         if fault := await model.find_fault(call.service.settings.stall_timeout):
             raise HttpError(503, fault, "unhealthy")
@@ -35,6 +37,8 @@ async def get_version(call: Call) -> Json:
 
 async def metrics(call: Call) -> Response:
     """Prometheus metrics."""
+    if not call.service.settings.enable_metrics:
+        raise HttpError(400, "metrics are off; start the server with --metrics_enable", "metrics_disabled")
     return Response(call.service.metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
 
 

@@ -62,6 +62,7 @@ class Reply:
     def __init__(self, send: Send, settings: Settings, dialect: Dialect) -> None:
         self._dialect = dialect
         self.status: int | None = None
+        self.num_events = 0
         self._send = send
         self._ping_interval = settings.ping_interval
         self._reader_timeout = settings.reader_timeout
@@ -89,6 +90,7 @@ class Reply:
     async def _forward(self, events: Events) -> None:
         async with aclosing(events):
             async for event in events:
+                self.num_events += 1
                 await self._write(self._dialect.frame(event))
 
     async def _keep_alive(self) -> NoReturn:

@@ -4,9 +4,10 @@ import asyncio
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from starlette.requests import Request
 
@@ -18,11 +19,20 @@ from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
 
+class Status(NamedTuple):
+    state: str
+    fault: str | None = None
+
+
 class Service:
     def __init__(self, models: Sequence[ServedModel], settings: Settings) -> None:
         self.models = models
         self.settings = settings
-        self.metrics = Metrics(lambda: self.models)
+        self.metrics = Metrics(lambda: self.models, settings)
+        self.is_ready = True  # until its first models have been tried, it is not
+        self.absent: dict[str, Status] = {}  # models that are on their way in or out, or failed
+        self.reload: Callable[[], Awaitable[bool]] | None = None
+        self.users: Counter[object] = Counter()  # for each loaded model, the calls that it must stay for
         self.calls: set[Call] = set()
         self.pending_seqs = 0
         self.responses = ResponseStore()
@@ -32,8 +42,11 @@ class Service:
         for model in self.models:
             if name in model.all_names or (not name and len(self.models) == 1):
                 return model
+        if name and (status := self.absent.get(name)) and status.state == "LOADING":
+            problem = "failed to load; /v1/config has the cause" if status.fault else "is loading; retry"
+            raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", {"retry-after": "1"})
         served = ", ".join(name for model in self.models for name in (model.names[0], *model.loaded.adapters))
-        raise HttpError(404, f"model {reprlib.repr(name)} is not served here; use {served}", "model_not_found", "model")
+        raise HttpError(404, f"model {reprlib.repr(name)} is not served here; use {served or 'none yet'}", "model_not_found", "model")
 
 
 class Call(ExitStack):
@@ -47,8 +60,16 @@ class Call(ExitStack):
         self.started = time.monotonic()
         self.describe_work: Callable[[], str] = str  # for the log
         self.failure_events: FailureEvents | None = None  # for a stream that ends with more than the error
+        self.model: ServedModel | None = None
         self._seqs = 0
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
+
+    def use_model(self, name: str | None) -> ServedModel:
+        """It stays loaded until the call ends."""
+        model = self.model = self.service.find_model(name)
+        self._count_use(model, 1)
+        self.callback(self._count_use, model, -1)
+        return model
 
     def reserve(self, seqs: int) -> None:
         """Hold this many places in the queue, in all."""
@@ -71,6 +92,11 @@ class Call(ExitStack):
 
     async def await_interruption(self) -> NoReturn:
         raise await self._interruption
+
+    def _count_use(self, model: ServedModel, change: int) -> None:
+        self.service.users += Counter({model.loaded: change})
+        if graphs := self.service.metrics.graphs:
+            graphs.current.labels(model.names[0]).inc(change)
 
     def _leave(self) -> None:
         self.service.calls.remove(self)

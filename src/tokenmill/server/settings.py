@@ -32,6 +32,9 @@ class Settings:
     shutdown_timeout: float = 30
 
     enable_metrics: bool = True
+    metrics_list: Sequence[str] = ()  # of OVMS's, if not all
+    speaks_ovms: bool = False  # where its defaults and its answers' shapes differ from vLLM's
+    verbose_response: bool = False
     enable_force_include_usage: bool = False
     enable_tokenizer_info_endpoint: bool = False
     enable_server_dev_mode: bool = False
@@ -53,6 +56,9 @@ class Settings:
         validation.number("shutdown_timeout", self.shutdown_timeout, 0, 10**6)
         if not all(key and key == key.strip() and key.isprintable() for key in self.api_keys):
             raise InvalidInputError("api_key", "must not be empty, nor start or end with a space")
+        for name in self.metrics_list:
+            if not name.startswith("ovms_"):
+                validation.refuse("metrics_list", "names that start with ovms_", name)
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise InvalidInputError("ssl_certfile", "is needed for TLS; name the server's certificate")
         for name in ("allowed_methods", "allowed_headers", "allow_credentials"):

@@ -32,7 +32,7 @@ class DetokenizeFields(Fields):
 
 async def tokenize(call: Call, fields: TokenizeFields) -> Response:
     """The token ids of a prompt or a conversation."""
-    model = call.service.find_model(fields.model)
+    model = call.use_model(fields.model)
     loaded, is_prompt = model.loaded, fields.prompt is not None
     if is_prompt == (fields.messages is not None):
         raise InvalidInputError("prompt", "or messages must be given, but not both")
@@ -54,7 +54,7 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
 
 async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
     """The text of token ids, special tokens included."""
-    model = call.service.find_model(fields.model)
+    model = call.use_model(fields.model)
 
     def work() -> Response:
         ids = validation.token_ids("tokens", fields.tokens, model.loaded.engine.limits.vocab_size)

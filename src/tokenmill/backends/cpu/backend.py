@@ -3,8 +3,10 @@
 import logging
 import os
 import statistics
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakValueDictionary
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
 from tokenmill.backends.cpu import _native
@@ -23,6 +25,8 @@ from tokenmill.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _BANDWIDTH_SECONDS = 0.5
+_devices: WeakValueDictionary[tuple[str, int, int], _native.Device] = WeakValueDictionary()
+_opening = threading.Lock()
 
 
 class CpuBackend:
@@ -70,10 +74,7 @@ class CpuBackend:
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
         leader = self._leader
-        try:
-            self._device: _native.Device = leader._device if leader else _native.Device(self._tier, self._threads)
-        except RuntimeError as error:
-            raise ModelLoadError(f"{self._threads} threads could not start ({error}); lower --threads") from None
+        self._device = _shared_device(self._tier, self._threads)
         self._program = _native.Program(self._device, max_step_tokens)
         caches, states = self._kv_pool.allocate(num_blocks), self._state_pool.allocate(num_slots)
         self._matrices: dict[StoredTensor, _native.Matrix] = self._weights.load(self._device, self._tier)
@@ -122,6 +123,17 @@ class CpuBackend:
 
     def close(self) -> None:
         """Its memory and threads go with it."""
+
+
+def _shared_device(tier: str, threads: int) -> _native.Device:
+    """Models in one process take turns on the same threads, or those of each would spin against the others' work."""
+    with _opening:
+        key = (tier, threads, os.getpid())
+        try:
+            device = _devices[key] = _devices.get(key) or _native.Device(tier, threads)
+        except RuntimeError as error:
+            raise ModelLoadError(f"{threads} threads could not start ({error}); lower --threads") from None
+        return device
 
 
 def _choose_tier() -> str:

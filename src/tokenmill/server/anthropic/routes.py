@@ -48,7 +48,7 @@ DIALECT = Dialect(
 
 async def create_message(call: Call, fields: MessageFields) -> Json | Events:
     """Answer a conversation, in the shapes of Anthropic's Messages API. Its errors have that API's shape too."""
-    model = call.service.find_model(fields.model)
+    model = call.use_model(fields.model)
 
     def prepare() -> Iterator[Prepared]:
         chat, field_names = read_chat(fields, model)
@@ -66,7 +66,7 @@ async def create_message(call: Call, fields: MessageFields) -> Json | Events:
 
 async def count_tokens(call: Call, fields: CountFields) -> Json:
     """The length of the prompt that /v1/messages would make, even if it is beyond the context."""
-    model = call.service.find_model(fields.model)
+    model = call.use_model(fields.model)
 
     def count() -> int:
         (chat, field_names), loaded = read_chat(fields, model), model.loaded

@@ -1,6 +1,7 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -17,7 +18,7 @@ from tokenmill.server.service import Call
 
 async def create_chat_completion(call: Call, fields: ChatFields) -> Response | Events:
     """Answer a conversation through the model's chat template."""
-    model, settings = call.service.find_model(fields.model), call.service.settings
+    model, settings = call.use_model(fields.model), call.service.settings
     check_logprobs("top_logprobs", fields.top_logprobs, settings)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidInputError("top_logprobs", "needs logprobs to be true")
@@ -30,25 +31,29 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         params = fields.sampling_params(settings, max_tokens=max_tokens, logprobs=logprobs)
         chat = fields.chat(fields.messages, model.template_variables)
         with fields.naming_its_format():
-            yield model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
+            prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
+        yield replace(prepared, expected=None) if settings.speaks_ovms and not fields.skip_special_tokens else prepared
 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
-    writer = _ChoiceWriter(fields, envelope, LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids))
+    logprobs = LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids)
+    empty: Json = {"content": "", "tool_calls": []} if settings.speaks_ovms else {"content": None}
+    writer = _ChoiceWriter(fields, envelope, logprobs, empty)
     if fields.stream:
         return await envelope.answer("chatcmpl-", "chat.completion.chunk", writer.chunks)
     return await envelope.answer("chatcmpl-", "chat.completion", writer.message)
 
 
 class _ChoiceWriter:
-    def __init__(self, fields: ChatFields, envelope: Envelope, logprobs: LogprobWriter) -> None:
+    def __init__(self, fields: ChatFields, envelope: Envelope, logprobs: LogprobWriter, empty: Json) -> None:
+        self._empty = empty
         self._alternatives = fields.top_logprobs
         self._envelope = envelope
         self._logprobs = logprobs
         self._started: set[int] = set()
 
     def message(self, delta: Delta) -> Iterator[Json]:
-        message: Json = {"role": "assistant", "content": None} | _gains(delta)
+        message: Json = {"role": "assistant"} | self._empty | _gains(delta)
         for call in message.get("tool_calls", ()):
             del call["index"]
         yield {"message": message} | self._rest(delta, is_first=True)

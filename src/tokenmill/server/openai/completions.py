@@ -24,7 +24,7 @@ _MAX_PROMPT_ENTRIES = 2**22
 
 async def create_completion(call: Call, fields: CompletionFields) -> Response | Events:
     """Continue a prompt as it stands, or score it."""
-    model, settings = call.service.find_model(fields.model), call.service.settings
+    model, settings = call.use_model(fields.model), call.service.settings
     tokenizer = model.loaded.tokenizer
     check_logprobs("logprobs", fields.logprobs, settings)
     if fields.suffix and fields.echo:
@@ -36,7 +36,8 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     def prepare() -> Iterator[Prepared]:
         scored = {fields.prompt_logprobs, fields.logprobs if fields.echo else None}
         alternatives = max((count for count in scored if count is not None), default=None)
-        max_tokens = model.max_tokens(fields.token_limits, _DEFAULT_MAX_TOKENS, fields.min_tokens)
+        default = None if settings.speaks_ovms else _DEFAULT_MAX_TOKENS
+        max_tokens = model.max_tokens(fields.token_limits, default, fields.min_tokens)
         params = fields.sampling_params(settings, max_tokens=max_tokens, prompt_logprobs=alternatives)
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
@@ -53,7 +54,8 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
-    return await envelope.answer("cmpl-", "text_completion", _ChoiceWriter(fields, generation, envelope, tokenizer))
+    kind = "text_completion.chunk" if fields.stream and settings.speaks_ovms else "text_completion"
+    return await envelope.answer("cmpl-", kind, _ChoiceWriter(fields, generation, envelope, tokenizer))
 
 
 def _entries_per_prompt_token(fields: CompletionFields, alternatives: int | None) -> int:

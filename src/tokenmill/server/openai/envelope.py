@@ -35,7 +35,8 @@ class Envelope:
             """Choice by choice, since the encoder holds the GIL until it is done."""
             choices = b",".join(encode_json(choice) for delta in deltas for choice in write(delta))
             usage = encode_json(_usage(self._generation.usage))
-            body = b'%s,"choices":[%s],"usage":%s}' % (encode_json(head).removesuffix(b"}"), choices, usage)
+            opening = encode_json(head | self._generation.verbose_fields()).removesuffix(b"}")
+            body = b'%s,"choices":[%s],"usage":%s}' % (opening, choices, usage)
             return Response(body, media_type="application/json")
 
         return await asyncio.to_thread(encode)  # with logprobs it may run to megabytes
@@ -66,7 +67,7 @@ class Envelope:
                 chunk = head | {"choices": [choice]}
                 if with_usage or options.continuous_usage_stats:
                     chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None
-                yield chunk
+                yield chunk | self._generation.verbose_fields() if choice["finish_reason"] and not delta.index else chunk
         if with_usage:
             yield head | {"choices": [], "usage": _usage(usage)}
 

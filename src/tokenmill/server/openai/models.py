@@ -7,17 +7,18 @@ from tokenmill.server.service import Call
 
 async def list_models(call: Call) -> Json:
     """The models that are served and their adapters, each with its context length."""
-    return {"object": "list", "data": [_card(model, name) for model in call.service.models for name in model.all_names]}
+    return {"object": "list", "data": [_card(call, model, name) for model in call.service.models for name in model.all_names]}
 
 
 async def get_model(call: Call) -> Json:
     """One model, by name."""
     name = call.request.path_params["model"]
     model = call.service.find_model(name)
-    return _card(model, name or model.names[0])
+    return _card(call, model, name or model.names[0])
 
 
-def _card(model: ServedModel, name: str) -> Json:
+def _card(call: Call, model: ServedModel, name: str) -> Json:
     context = model.loaded.engine.limits.max_model_len
-    card = {"id": name, "object": "model", "created": model.created, "owned_by": "tokenmill", "max_model_len": context}
+    owner = "OVMS" if call.service.settings.speaks_ovms else "tokenmill"
+    card = {"id": name, "object": "model", "created": model.created, "owned_by": owner, "max_model_len": context}
     return card if name in model.names else card | {"parent": model.names[0]}

@@ -35,7 +35,7 @@ _ECHOED = ("instructions", "previous_response_id", "store", "max_output_tokens",
 
 async def create_response(call: Call, fields: ResponseFields) -> Response | Events:
     """Answer a conversation, in the shapes of OpenAI's Responses API."""
-    model, created = call.service.find_model(fields.model), int(time.time())
+    model, created = call.use_model(fields.model), int(time.time())
     toolbox = await asyncio.to_thread(Toolbox, Given("tools", fields.tools))
     generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, toolbox), fields)
     params = generation.prepared[0].request.params

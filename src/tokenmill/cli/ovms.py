@@ -1,0 +1,127 @@
+"""Take the place of OpenVINO Model Server, for text generation."""
+
+import argparse
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from tokenmill.cli.reporting import CommandError, log_to_file, report, route_logs
+from tokenmill.cli.serve_flags import names, read_key
+from tokenmill.cli.serving import open_listener, serve_fleet
+from tokenmill.compat.ovms import flags, repository, server_config
+from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
+from tokenmill.compat.ovms.modes import check_mode
+from tokenmill.compat.ovms.servable import Serving, load_servable
+from tokenmill.errors import InvalidInputError, TokenmillError
+from tokenmill.server.fleet import ModelPlan
+from tokenmill.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_USAGE_ERROR = 64
+_FLAG_OF_FIELD = {"host": "rest_bind_address", "port": "rest_port", "api_key": "api_key_file"}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = flags.Parser()
+    if not arguments:
+        parser.print_help()
+        return
+    try:
+        args = parser.parse_args(arguments)
+        mode = check_mode(args)
+    except (argparse.ArgumentError, InvalidInputError) as error:
+        report(f"--{error}" if isinstance(error, InvalidInputError) else str(error))
+        raise SystemExit(_USAGE_ERROR) from None
+    level = logging.getLevelNamesMapping().get(args.log_level, logging.DEBUG)
+    route_logs("tokenmill", level)
+    route_logs("uvicorn", max(level, logging.WARNING))
+    if args.log_path:
+        log_to_file(args.log_path, "tokenmill", "uvicorn")
+    if unused := [f"--{name}" for name in flags.WITHOUT_EFFECT if getattr(args, name)]:
+        logger.info("these have no effect here: %s", ", ".join(unused))
+    with _naming_flags():
+        _MODES[mode](args)
+
+
+def _pull(args: argparse.Namespace) -> Path:
+    folder = repository.pull_model(args)
+    print(f"Model: {args.source_model} downloaded to: {folder}\nGraph: {GRAPH_FILE} created in: {folder}", flush=True)
+    return folder
+
+
+def _configure(args: argparse.Namespace) -> None:
+    repository.save(graph := repository.local_graph(args))
+    print(f"Graph: {GRAPH_FILE} created in: {graph.folder}")
+
+
+def _list_models(args: argparse.Namespace) -> None:
+    models = list(repository.list_models(args.model_repository_path))
+    print(f"Models in {args.model_repository_path}:", "-" * 16, *models, sep="\n")
+
+
+def _edit_config(args: argparse.Namespace) -> None:
+    path = args.config_path or args.model_repository_path
+    path = path / "config.json" if path.is_dir() or not args.config_path else path
+    if args.add_to_config:
+        server_config.add_model(path, args.model_name, args.model_path or args.model_repository_path / args.model_name)
+    else:
+        server_config.remove_model(path, args.model_name)
+    print(f"Config updated: {path}")
+
+
+def _serve(args: argparse.Namespace) -> None:
+    config = server_config.read_config(args.config_path) if args.config_path else None
+    key = read_key(args.api_key_file) if args.api_key_file else os.environ.get("API_KEY", "").strip()
+    settings = Settings(
+        host=args.rest_bind_address,
+        port=args.rest_port,
+        api_keys=[key] if key else [],
+        allowed_origins=names(args.allowed_origins),
+        allowed_methods=names(args.allowed_methods),
+        allowed_headers=names(args.allowed_headers),
+        allow_credentials=bool(args.allow_credentials),
+        enable_metrics=bool(args.metrics_enable or (config and config.enable_metrics)),
+        metrics_list=names(args.metrics_list) or (config.metrics_list if config else []),
+        speaks_ovms=True,
+        verbose_response=bool(args.verbose_response),
+    )
+    listener = open_listener(settings, "--api_key_file")
+    serving = Serving(has_ovms_defaults=True, cache_dir=args.cache_dir)
+    if config:
+        read_plans = partial(server_config.read_plans, args.config_path, serving)
+        serve_fleet(listener, settings, read_plans, args.file_system_poll_wait_seconds)
+    else:
+        plan = _only_model(args, serving)
+        serve_fleet(listener, settings, lambda: [plan], None)
+
+
+def _only_model(args: argparse.Namespace, serving: Serving) -> ModelPlan:
+    if args.source_model:
+        return server_config.Entry(args.model_name or args.source_model, _pull(args)).plan(serving)
+    if not flags.has_task_flags(args) and find_graph(args.model_path):
+        return server_config.Entry(args.model_name, args.model_path).plan(serving)
+    return ModelPlan(args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), serving))
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        raise CommandError(f"--{_FLAG_OF_FIELD.get(error.field, error.field)} {error.problem}") from None
+    except TokenmillError as error:
+        raise CommandError(str(error)) from None
+
+
+_MODES = {
+    "pull": _pull,
+    "configure": _configure,
+    "list_models": _list_models,
+    "add_to_config": _edit_config,
+    "remove_from_config": _edit_config,
+    "serve": _serve,
+}

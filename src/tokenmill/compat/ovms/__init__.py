@@ -1,0 +1,1 @@
+"""OpenVINO Model Server's flags, graph.pbtxt and config.json."""

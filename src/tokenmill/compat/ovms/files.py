@@ -1,0 +1,36 @@
+"""Reads and writes the small files that a running server may be watching."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from tokenmill.checkpoint.files import read_text
+from tokenmill.errors import ModelLoadError
+
+MAX_BYTES = 2**20
+
+
+def read_small(path: Path) -> str:
+    if os.path.isfile(path) and path.stat().st_size > MAX_BYTES:  # noqa: PTH113 (Path's own may raise)
+        raise ModelLoadError(f"{path} is over {MAX_BYTES} bytes; check that it is the right file")
+    return read_text(path)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one. A link stays a link, and the file keeps its permissions."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    except OSError as error:
+        raise ModelLoadError(f"{path} cannot be written ({error.strerror}); check its folder") from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

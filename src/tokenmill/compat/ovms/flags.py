@@ -1,0 +1,162 @@
+"""OVMS's command line."""
+
+import argparse
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenmill.compat.ovms.graph import INITIAL_QUEUE_SIZE, QUEUE_MAX_SIZE, WEIGHT_FORMAT, Graph
+from tokenmill.compat.ovms.plugin_config import parse_plugin_config
+from tokenmill.errors import InvalidInputError
+from tokenmill.options import DEFAULT_NUM_SEQS, PIPELINE_TYPES
+
+MODES = ("pull", "configure", "list_models", "add_to_config", "remove_from_config")
+_GRAPH_DEFAULTS = {"max_num_seqs": DEFAULT_NUM_SEQS, "enable_prefix_caching": True, "cache_size": 0}
+_GRAPH_FLAGS = (
+    *_GRAPH_DEFAULTS,
+    *("pipeline_type", "max_num_batched_tokens", "dynamic_split_fuse", "tool_parser", "reasoning_parser"),
+    *("enable_tool_guided_generation", "cache_interval_multiplier"),
+)
+_PLUGIN_FLAGS = ("max_prompt_len", "kv_cache_precision", "model_distribution_policy")
+_NOTE_FLAGS = {"graph_queue_max_size": QUEUE_MAX_SIZE, "graph_initial_queue_size": INITIAL_QUEUE_SIZE}
+# With any of these, the flags and not a file say what the graph is.
+TASK_FLAGS = (*_GRAPH_FLAGS, *_PLUGIN_FLAGS, *_NOTE_FLAGS, "task", "draft_source_model", "plugin_config", "weight_format")
+_WEIGHT_FORMATS = {"int8": "int8", "int4": "int4", "fp16": "stored", "fp32": "stored", "stored": "stored"}
+WITHOUT_EFFECT = {
+    **dict.fromkeys(("rest_workers", "grpc_workers", "grpc_max_threads", "grpc_memory_quota", "port"), int),
+    **dict.fromkeys(("custom_node_resources_cleaner_interval_seconds", "sequence_cleaner_poll_wait_minutes"), int),
+    **dict.fromkeys(("grpc_bind_address", "grpc_channel_arguments", "trace_path"), str),
+    **dict.fromkeys(("allowed_media_domains", "allowed_local_media_path"), str),
+}
+NOT_BUILT = (
+    *("extra_quantization_params", "source_loras", "cpu_extension", "batch_size", "shape", "layout", "mean", "scale"),
+    *("color_format", "precision", "model_version_policy", "nireq"),
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        description = "Take the place of OpenVINO Model Server, for text generation."
+        super().__init__("tokenmill ovms", "%(prog)s [OVMS's flags]", description, allow_abbrev=False)
+        self.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
+        _add_mode_flags(self.add_argument_group("modes"))
+        _add_server_flags(self.add_argument_group("server"))
+        _add_task_flags(self.add_argument_group("text generation"))
+        for name, kind in {**WITHOUT_EFFECT, **dict.fromkeys(NOT_BUILT, str)}.items():
+            self.add_argument(f"--{name}", type=count if kind is int else str, help=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise argparse.ArgumentError(None, message)
+
+
+def _add_switch(group: argparse._ArgumentGroup, name: str, meaning: str) -> None:
+    group.add_argument(f"--{name}", type=boolean, nargs="?", const=True, metavar="true|false", help=meaning)
+
+
+def _add_mode_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    _add_switch(group, "pull", "download --source_model, write its graph, and exit")
+    _add_switch(group, "configure", "write the graph of --model_path, and exit")
+    _add_switch(group, "list_models", "list the repository's models, and exit")
+    _add_switch(group, "add_to_config", "add --model_name to --config_path, and exit")
+    _add_switch(group, "remove_from_config", "remove --model_name from --config_path, and exit")
+    add("--source_model", metavar="ID", help="a Hub model to pull and, without --pull, to serve")
+    add("--gguf_filename", metavar="NAME", help="which of its GGUF files")
+    _add_switch(group, "overwrite_models", "pull it even if it is there")
+    repository = os.environ.get("OVMS_MODEL_REPOSITORY_PATH") or None
+    add("--model_repository_path", type=Path, default=repository, metavar="DIR", help="(default: $OVMS_MODEL_REPOSITORY_PATH)")
+    add("--model_path", type=Path, metavar="DIR", help="serve this folder")
+    add("--model_name", metavar="NAME", help="(default: --source_model)")
+    add("--config_path", type=Path, metavar="FILE", help="serve the models of this config.json")
+
+
+def _add_server_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--rest_port", type=count, metavar="N", help="needed to serve")
+    add("--rest_bind_address", default="0.0.0.0", metavar="HOST", help="(default: 0.0.0.0, every interface)")
+    add("--api_key_file", metavar="FILE", help="holds the key on its first line (default: $API_KEY, or none)")
+    add("--log_level", type=str.upper, default="INFO", choices=("TRACE", "DEBUG", "INFO", "WARNING", "ERROR"))
+    add("--log_path", metavar="FILE", help="also append the log to this")
+    add("--file_system_poll_wait_seconds", type=count, default=1, metavar="N", help="0 is never (default: 1)")
+    _add_switch(group, "metrics_enable", "serve /metrics")
+    add("--metrics_list", default="", metavar="LIST", help="which of the ovms_ metrics (default: all)")
+    add("--cache_dir", metavar="DIR", help="for OpenVINO's compiled models")
+    _add_switch(group, "verbose_response", "add the prompt and the raw output to each answer")
+    for name in ("origins", "methods", "headers"):
+        add(f"--allowed_{name}", default="*", metavar="LIST", help="for web pages (default: *)")
+    _add_switch(group, "allow_credentials", "let those pages send cookies")
+
+
+def _add_task_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--task", type=str.lower, choices=("text_generation",))
+    add("--target_device", metavar="NAME", help="CPU, CUDA or, for OpenVINO IR, GPU, NPU... (default: AUTO)")
+    add("--plugin_config", metavar="JSON", help="OpenVINO's properties")
+    add("--weight-format", type=str.lower, choices=_WEIGHT_FORMATS, help="(default: int8 for what is pulled)")
+    add("--pipeline_type", type=str.upper, choices=PIPELINE_TYPES, help="(default: AUTO)")
+    add("--max_num_seqs", type=count, metavar="N", help="(default: 256)")
+    add("--max_num_batched_tokens", type=count, metavar="N", help="tokens in a step")
+    add("--cache_size", type=count, metavar="GB", help="of the KV cache (default: 0, which grows)")
+    _add_switch(group, "enable_prefix_caching", "(default: true)")
+    _add_switch(group, "dynamic_split_fuse", "spread long prompts over steps (default: true)")
+    add("--draft_source_model", metavar="ID", help="speculate with this smaller model")
+    add("--tool_parser", metavar="NAME", help="or none (default: from the template)")
+    add("--reasoning_parser", metavar="NAME", help="or none (default: from the template)")
+    _add_switch(group, "enable_tool_guided_generation", "hold every call to its tool's schema")
+    add("--max_prompt_len", type=count, metavar="N", help="refuse longer prompts")
+    add("--kv_cache_precision", type=str.lower, metavar="TYPE", help="such as u8")
+    add("--model_distribution_policy", type=str.upper, choices=("TENSOR_PARALLEL", "PIPELINE_PARALLEL"))
+    add("--cache_interval_multiplier", type=count, metavar="N", help="has no effect")
+    for name in _NOTE_FLAGS:
+        add(f"--{name}", type=queue_size, metavar="N|AUTO", help="has no effect")
+
+
+def has_task_flags(args: argparse.Namespace) -> bool:
+    return any(getattr(args, name) is not None for name in TASK_FLAGS)
+
+
+def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | None = None) -> Graph:
+    """For the model at that path, with paths relative to the folder."""
+
+    def relative(path: Path) -> str:
+        return "./" if path == folder else f"./{path.relative_to(folder)}" if path.is_relative_to(folder) else str(path.resolve())
+
+    options: dict[str, Any] = {"models_path": relative(model), **_GRAPH_DEFAULTS}
+    options |= {name: getattr(args, name) for name in _GRAPH_FLAGS if getattr(args, name) is not None}
+    plugin = plugin_config_of(args)
+    own = {"device": args.target_device, "plugin_config": plugin and json.dumps(plugin)}
+    options |= {name: value for name, value in (own | {"draft_models_path": draft and relative(draft)}).items() if value}
+    notes = {QUEUE_MAX_SIZE: "AUTO"} | {note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))}
+    notes |= {WEIGHT_FORMAT: _WEIGHT_FORMATS[args.weight_format]} if args.weight_format else {}
+    return Graph("the flags", folder, options, notes)
+
+
+def plugin_config_of(args: argparse.Namespace) -> dict[str, Any]:
+    plugin = parse_plugin_config(args.plugin_config or "")
+    for name in (*_PLUGIN_FLAGS, "cache_dir"):
+        if (value := getattr(args, name)) is not None:
+            if name.upper() in plugin:
+                raise InvalidInputError(name, f"is also set as {name.upper()} in --plugin_config; leave one out")
+            plugin[name.upper()] = value
+    return plugin
+
+
+# argparse names these functions in its messages: "invalid count value".
+
+
+def boolean(text: str) -> bool:
+    return ("false", "true", "0", "1").index(text.strip().lower()) % 2 == 1
+
+
+def count(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise ValueError(text)
+    return int(text)
+
+
+def queue_size(text: str) -> str:
+    if text.upper() != "AUTO" and not 0 < int(text) < 10**9:
+        raise ValueError(text)
+    return "AUTO" if text.upper() == "AUTO" else str(int(text))

@@ -1,0 +1,100 @@
+"""Reads and writes graph.pbtxt."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from google.protobuf import text_format
+
+from tokenmill.compat.ovms.files import write_atomically
+from tokenmill.compat.ovms.schema import POOL, new_message
+from tokenmill.errors import ModelLoadError
+
+GRAPH_FILE = "graph.pbtxt"
+# Settings that are written as comments. OVMS passes over the last, since it converts weights as it pulls them.
+QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE = "OVMS_GRAPH_QUEUE_MAX_SIZE", "OVMS_GRAPH_INITIAL_QUEUE_SIZE"
+WEIGHT_FORMAT = "TOKENMILL_WEIGHT_FORMAT"
+_NOTES = {
+    QUEUE_MAX_SIZE: (r"\d{1,9}|AUTO", "a count or AUTO"),
+    INITIAL_QUEUE_SIZE: (r"-1|\d{1,9}|AUTO", "a count, -1 or AUTO"),
+    WEIGHT_FORMAT: ("stored|int8|int4", "stored, int8 or int4"),
+}
+_NOTE = re.compile(rf"\s*#\s*({'|'.join(_NOTES)})\s*:(.*)", re.IGNORECASE)
+_CALCULATOR = "HttpLLMCalculator"
+_NAMED_CALCULATOR = re.compile(r"""^[^#\n]*?\bcalculator\s{0,9}:\s{0,99}["'](\w+)""", re.MULTILINE)
+_NOT_BUILT = re.compile(r'no field named "(cache_eviction_config|sparse_attention_config)"')
+_OPTIONS = "LLMCalculatorOptions"
+
+
+@dataclass(frozen=True)
+class Graph:
+    source: str  # for messages
+    folder: Path  # that its paths are relative to
+    options: dict[str, Any]  # those that are set
+    notes: dict[str, str] = field(default_factory=dict)
+
+    def fail(self, problem: str) -> NoReturn:
+        raise ModelLoadError(f"{self.source}: {problem}") from None
+
+
+def find_graph(folder: Path) -> Path | None:
+    return next((path for path in (folder / GRAPH_FILE, folder / "1" / GRAPH_FILE) if path.is_file()), None)
+
+
+def parse_graph(path: Path, text: str) -> Graph:
+    graph, message = Graph(str(path), path.parent, {}), new_message("Graph")
+    for number, line in enumerate(text.splitlines(), 1):
+        if note := _NOTE.fullmatch(line):
+            name, value = note[1].upper(), note[2].strip()
+            graph.notes[name] = value.lower() if name == WEIGHT_FORMAT else value.upper()
+            if not re.fullmatch(_NOTES[name][0], graph.notes[name]):
+                graph.fail(f"line {number}: {name} must be {_NOTES[name][1]}, not {value[:40]!r}")
+    if others := [name for name in _NAMED_CALCULATOR.findall(text) if name != _CALCULATOR]:
+        graph.fail(f"the calculator {others[0]} is not supported; only text generation is, with {_CALCULATOR}")
+    try:
+        text_format.Parse(text, message, descriptor_pool=POOL)
+    except text_format.ParseError as error:
+        graph.fail(_explain(error))
+    options = new_message(_OPTIONS)
+    packed = [own for node in message.node for own in node.node_options]
+    if not (len(message.node) == len(packed) == 1 and message.node[0].calculator and packed[0].Unpack(options)):
+        graph.fail(f"it must have one node, with the calculator {_CALCULATOR} and mediapipe.{_OPTIONS}")
+    graph.options.update(_as_dict(options))
+    return graph
+
+
+def write_graph(graph: Graph) -> None:
+    """With the wiring of streams, which only OVMS itself needs."""
+    request, response, loopback = "HTTP_REQUEST_PAYLOAD:input", "HTTP_RESPONSE_PAYLOAD:output", "LOOPBACK:loopback"
+    message = new_message("Graph", input_stream=[request], output_stream=[response])
+    node = message.node.add(
+        name="LLMExecutor",
+        calculator=_CALCULATOR,
+        input_stream=[loopback, request],
+        input_side_packet=["LLM_NODE_RESOURCES:llm", "LLM_NODE_EXECUTION_CONTEXTS:llm_ctx"],
+        output_stream=[loopback, response],
+        input_stream_info=[{"tag_index": "LOOPBACK:0", "back_edge": True}],
+        input_stream_handler={"input_stream_handler": "SyncSetInputStreamHandler"},
+    )
+    extension = POOL.FindExtensionByName("mediapipe.SyncSetInputStreamHandlerOptions.ext")
+    node.input_stream_handler.options.Extensions[extension].sync_set.add(tag_index=["LOOPBACK:0"])
+    node.node_options.add().Pack(new_message(_OPTIONS, **graph.options))
+    notes = "".join(f"# {name}: {value}\n" for name, value in graph.notes.items())
+    write_atomically(graph.folder / GRAPH_FILE, notes + text_format.MessageToString(message, descriptor_pool=POOL))
+
+
+def _as_dict(message: Any) -> dict[str, Any]:
+    values = {}
+    for descriptor, value in message.ListFields():
+        if descriptor.enum_type:
+            value = descriptor.enum_type.values_by_number[value].name
+        values[descriptor.name] = [*map(_as_dict, value)] if descriptor.message_type else value
+    return values
+
+
+def _explain(error: text_format.ParseError) -> str:
+    problem = re.sub(r"^(\d+):\d+ : ", r"line \1: ", str(error))[:300]
+    if option := _NOT_BUILT.search(problem):
+        return f"{problem.partition(':')[0]}: {option[1]} is not supported, and would change answers; remove it"
+    return f"{problem.rstrip('.')}; mend it"

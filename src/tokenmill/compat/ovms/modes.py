@@ -1,0 +1,76 @@
+"""Which of OVMS's modes a command line asks for, and whether its flags suit that."""
+
+import argparse
+from collections.abc import Iterable
+
+from tokenmill.checkpoint.repository import model_folder
+from tokenmill.compat.ovms import flags
+from tokenmill.compat.ovms.graph import find_graph
+from tokenmill.errors import InvalidInputError
+
+_MODEL_FLAGS = (*flags.TASK_FLAGS, "target_device", "gguf_filename")
+_SOURCE_FLAGS = ("source_model", "overwrite_models")
+# For each mode: the flags that it needs, and those that it refuses.
+_RULES = {
+    "pull": (("source_model", "model_repository_path"), ("model_path", "config_path")),
+    "configure": (("model_path",), ("model_name", "config_path", *_SOURCE_FLAGS)),
+    "list_models": (("model_repository_path",), ("model_name", "model_path", "config_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
+    "add_to_config": (("model_name",), (*_SOURCE_FLAGS, *_MODEL_FLAGS)),
+    "remove_from_config": (("model_name",), ("model_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
+    "config_path": ((), ("model_name", "model_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
+    "source_model": (("model_repository_path",), ("model_path",)),
+    "model_path": (("model_name",), ("overwrite_models",)),
+}
+
+
+def check_mode(args: argparse.Namespace) -> str:
+    """One of `flags.MODES`, or "serve"."""
+    for name in _given(args, flags.NOT_BUILT):
+        raise InvalidInputError(name, "is not supported; leave it out")
+    mode = next((name for name in _RULES if getattr(args, name)), None)
+    if mode is None:
+        raise InvalidInputError("model_path", "with --model_name, --source_model or --config_path is required")
+    needed, refused = _RULES[mode]
+    for name in (*(own for own in flags.MODES if own != mode and getattr(args, own)), *_given(args, refused)):
+        raise InvalidInputError(name, f"cannot be used with --{mode}")
+    for name in needed:
+        if not getattr(args, name):
+            raise InvalidInputError(name, f"is required with --{mode}")
+    if mode in ("add_to_config", "remove_from_config"):
+        _check_config_edit(args)
+    if args.source_model:
+        _check_source(args)
+    flags.plugin_config_of(args)
+    if mode in flags.MODES:
+        return mode
+    _check_serving(args)
+    return "serve"
+
+
+def _given(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(args, name) is not None]
+
+
+def _check_config_edit(args: argparse.Namespace) -> None:
+    if not (args.config_path or args.model_repository_path):
+        raise InvalidInputError("config_path", "is required, unless OVMS_MODEL_REPOSITORY_PATH is set")
+    if args.add_to_config and not (args.model_path or args.model_repository_path):
+        raise InvalidInputError("model_path", "or --model_repository_path is required with --add_to_config")
+
+
+def _check_source(args: argparse.Namespace) -> None:
+    model_folder(args.model_repository_path, args.source_model)
+    if args.weight_format and (args.gguf_filename or args.source_model.lower().startswith("openvino/")):
+        raise InvalidInputError("weight-format", "does not apply to GGUF or OpenVINO IR")
+
+
+def _check_serving(args: argparse.Namespace) -> None:
+    if not args.rest_port:
+        raise InvalidInputError("rest_port", "is required" + (", since gRPC is not supported" if args.port else ""))
+    if args.rest_port > 65535 or args.rest_port == args.port:
+        raise InvalidInputError("rest_port", "must be at most 65535, and differ from --port")
+    if args.metrics_list and not args.metrics_enable:
+        raise InvalidInputError("metrics_list", "needs --metrics_enable")
+    if args.model_path and not flags.has_task_flags(args) and find_graph(args.model_path):
+        for name in _given(args, ("target_device", "gguf_filename")):
+            raise InvalidInputError(name, "is for the model's graph to say; edit that, or add --task to set it aside")

@@ -1,0 +1,54 @@
+"""A graph's `plugin_config`: OpenVINO's properties, some of which mean something to our own engine too."""
+
+import json
+from typing import Any
+
+from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+
+_OPTION_OF_KEY = {"KV_CACHE_PRECISION": "kv_cache_dtype", "INFERENCE_NUM_THREADS": "threads"}
+_TUNING_KEYS = (
+    *("CACHE_DIR", "CACHE_MODE", "ENABLE_MMAP", "PERFORMANCE_HINT", "NUM_STREAMS", "EXECUTION_MODE_HINT"),
+    *("ENABLE_CPU_PINNING", "ENABLE_HYPER_THREADING", "SCHEDULING_CORE_TYPE", "MODEL_DISTRIBUTION_POLICY"),
+    *("INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "KV_CACHE_GROUP_SIZE", "ATTENTION_BACKEND"),
+    *("DEVICE_PROPERTIES", "GENERATE_HINT", "PREFILL_HINT", "MIN_RESPONSE_LEN", "NPUW_"),
+)
+
+
+def parse_plugin_config(text: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError("plugin_config", f"is not valid JSON ({error}); mend it") from None
+    if not isinstance(values, dict):
+        validation.refuse("plugin_config", "a JSON object", values)
+    return values
+
+
+def take_prompt_limit(config: dict[str, Any]) -> int | None:
+    limit = config.pop("MAX_PROMPT_LEN", None)
+    match config:
+        case {"DEVICE_PROPERTIES": {"NPU": {"MAX_PROMPT_LEN": nested}}} if limit is None:
+            limit = nested
+    return None if limit is None else validation.integer("plugin_config's MAX_PROMPT_LEN", _typed(limit), 1)
+
+
+def take_prompt_lookup(config: dict[str, Any]) -> bool:
+    return validation.boolean("plugin_config's prompt_lookup", _typed(config.pop("prompt_lookup", False)))
+
+
+def for_own_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The options that it sets, and its keys that only tune OpenVINO."""
+    for key in config:
+        if key not in _OPTION_OF_KEY and not key.startswith(_TUNING_KEYS):
+            raise InvalidInputError("plugin_config", f"has {key[:80]!r}, which only an OpenVINO IR model takes; remove it")
+    options = {option: _typed(config[key]) or None for key, option in _OPTION_OF_KEY.items() if key in config}
+    return options, [key for key in config if key not in _OPTION_OF_KEY]
+
+
+def _typed(value: object) -> object:
+    """OpenVINO takes any property as text too."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    return int(text) if text.isdecimal() and len(text) < 20 else {"true": True, "false": False}.get(text, text)

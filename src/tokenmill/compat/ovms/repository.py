@@ -1,0 +1,73 @@
+"""The modes that fill and list a model repository."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenmill.checkpoint.openvino import is_ir
+from tokenmill.checkpoint.repository import model_folder, pull
+from tokenmill.compat.ovms.flags import graph_of
+from tokenmill.compat.ovms.graph import GRAPH_FILE, WEIGHT_FORMAT, Graph, find_graph, write_graph
+from tokenmill.compat.ovms.servable import Serving, translate
+from tokenmill.errors import InvalidInputError, ModelLoadError
+
+
+def pull_model(args: argparse.Namespace) -> Path:
+    """Returns the folder. Its graph is written anew, and before a new download can be seen."""
+    finished: list[Path] = []
+
+    def finish(model: Path) -> None:
+        folder, is_converted = model if model.is_dir() else model.parent, model.is_file() or is_ir(model)
+        if is_converted and args.weight_format:
+            raise InvalidInputError("weight-format", "does not apply to GGUF or OpenVINO IR; leave it out")
+        draft = None
+        if source := args.draft_source_model:
+            model_folder(folder, source)  # checks the name
+            draft = pull(source, _draft_folder(folder, source), overwrite=bool(args.overwrite_models))
+        graph = graph_of(args, folder, model, draft)
+        if not is_converted:
+            graph.notes.setdefault(WEIGHT_FORMAT, "int8")
+        save(graph)
+        finished.append(model)
+
+    folder, overwrite = model_folder(args.model_repository_path, args.source_model), bool(args.overwrite_models)
+    model = pull(args.source_model, folder, gguf_filename=args.gguf_filename, overwrite=overwrite, finish=finish)
+    if not finished:
+        finish(model)
+    return folder
+
+
+def local_graph(args: argparse.Namespace) -> Graph:
+    """From the flags, for what is at --model_path."""
+    path: Path = args.model_path
+    if not path.exists():
+        raise InvalidInputError("model_path", f"is {path}, which does not exist; check it")
+    folder, draft = path if path.is_dir() else path.parent, None
+    if source := args.draft_source_model:
+        draft = Path(source) if Path(source).exists() else _draft_folder(folder, source)
+    return graph_of(args, folder, folder / args.gguf_filename if args.gguf_filename else path, draft)
+
+
+def save(graph: Graph) -> None:
+    translate(graph, Serving())  # a graph that could never load is not written
+    write_graph(graph)
+
+
+def list_models(repository: Path) -> Iterator[str]:
+    """Hidden folders hold downloads in progress. Links are followed, once."""
+    if not repository.is_dir():
+        raise ModelLoadError(f"{repository} is not a folder; check --model_repository_path")
+    seen: set[Path] = set()
+    for name, folders, _ in os.walk(repository, followlinks=True):
+        folder = Path(name)
+        is_new, graph = folder.resolve() not in seen, find_graph(folder)
+        seen.add(folder.resolve())
+        if graph and is_new:
+            yield str(folder.relative_to(repository))
+        is_version = graph == folder / "1" / GRAPH_FILE
+        folders[:] = sorted(own for own in folders if is_new and own[0] != "." and not (is_version and own == "1"))
+
+
+def _draft_folder(folder: Path, source: str) -> Path:
+    return folder / source.partition(":")[0].replace("/", "-")

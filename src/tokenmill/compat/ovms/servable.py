@@ -1,0 +1,168 @@
+"""From a graph to a model that is served, by OVMS's start-up rules."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenmill import validation
+from tokenmill.api.calls import load
+from tokenmill.checkpoint.openvino import is_ir
+from tokenmill.compat.ovms import plugin_config
+from tokenmill.compat.ovms.graph import WEIGHT_FORMAT, Graph
+from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.options import DEFAULT_NUM_SEQS, Options
+from tokenmill.server.served_model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+_STEP_TOKENS = 256
+_TOP_K = 40
+_DRAFT = {"num_speculative_tokens": 5}
+_LOOKUP = _DRAFT | {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+_SAME_NAMES = ("pipeline_type", "best_of_limit", "enable_tool_guided_generation")
+_SCHEDULING = {
+    "max_num_seqs": "max_num_seqs",
+    "max_num_batched_tokens": "max_num_batched_tokens",
+    "dynamic_split_fuse": "enable_chunked_prefill",
+    "cache_size": "kv_cache_memory_bytes",
+}
+_WITHOUT_EFFECT = ("cache_interval_multiplier", "chat_template_mode", "draft_block_size")
+# Our names in messages, as options or as flags, with the graph's.
+_THEIR_NAMES = {own: theirs for theirs, own in _SCHEDULING.items()} | {
+    "kv_cache_memory": "cache_size",
+    "kv_cache_dtype": "KV_CACHE_PRECISION",
+    "lora_modules": "lora_adapter",
+    "target_device": "device",
+}
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What the command line says of every model."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)  # these outrank a graph's
+    max_tokens_limit: int | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    has_ovms_defaults: bool = False
+    cache_dir: str | None = None
+
+
+def load_servable(name: str, graph: Graph, serving: Serving) -> ServedModel:
+    path, options, notices = translate(graph, serving)
+    if notices:
+        logger.info("%s: these have no effect here: %s", graph.source, ", ".join(notices))
+    try:
+        loaded = load(path, options)
+    except (InvalidInputError, ModelLoadError) as error:
+        graph.fail(_in_their_names(error))
+    if serving.has_ovms_defaults:  # do_sample is passed over
+        own = {"top_k": _TOP_K, **loaded.sampling_defaults, "temperature": loaded.generation_config.get("temperature")}
+        loaded.sampling_defaults = {key: value for key, value in own.items() if value is not None}
+    limit = serving.max_tokens_limit or graph.options.get("max_tokens_limit")
+    try:
+        return ServedModel(loaded, [name], limit, serving.template_variables)
+    except InvalidInputError as error:
+        loaded.engine.close()
+        graph.fail(_in_their_names(error))
+
+
+def translate(graph: Graph, serving: Serving) -> tuple[Path, Options, list[str]]:
+    """The model's path, its options, and the names of what has no effect."""
+    given = graph.options
+    path = _existing(graph, "models_path", given.get("models_path"))
+    notices = [name for name in (*_WITHOUT_EFFECT, *graph.notes) if name in {**given, **graph.notes} and name != WEIGHT_FORMAT]
+    try:
+        validation.integer("max_tokens_limit", given.get("max_tokens_limit", 1), 1, 2**32)
+        plugin = plugin_config.parse_plugin_config(given.get("plugin_config", ""))
+        values = {name: given[name] for name in _SAME_NAMES if name in given}
+        values |= {name: given[name].strip().lower() for name in ("tool_parser", "reasoning_parser") if given.get(name)}
+        values |= {
+            "enable_prefix_caching": given.get("enable_prefix_caching", False),
+            "weight_format": graph.notes.get(WEIGHT_FORMAT, "stored"),
+            "max_prompt_len": plugin_config.take_prompt_limit(plugin),
+            "speculative_config": _speculation(graph, plugin_config.take_prompt_lookup(plugin)),
+            "lora_modules": _adapters(graph),
+        }
+        values |= _scheduling(given, notices)
+        values |= (_for_openvino if is_ir(path) else _for_own_engine)(given, plugin, serving, notices)
+        return path, Options(**values | dict(serving.options)), notices
+    except InvalidInputError as error:
+        graph.fail(_in_their_names(error))
+
+
+def _existing(graph: Graph, option: str, path: str | None) -> Path:
+    if not path:
+        graph.fail(f"{option} is missing; add it")
+    try:
+        return (graph.folder / path).resolve(strict=True)
+    except (OSError, ValueError, RuntimeError):
+        graph.fail(f"{option} is {path!r}, and {graph.folder / path} does not exist; paths are relative to the graph")
+
+
+def _speculation(graph: Graph, looks_up: bool) -> Mapping[str, object] | None:
+    given = graph.options
+    if given.get("draft_eagle3_mode"):
+        graph.fail("draft_eagle3_mode is not supported; use an ordinary draft model, or prompt_lookup")
+    if not given.get("draft_models_path"):
+        if stray := given.keys() & {f"draft_{name}" for name in (*_SCHEDULING, "device", "block_size")}:
+            graph.fail(f"{min(stray)} is set without draft_models_path; add the draft, or remove it")
+        return _LOOKUP if looks_up else None
+    if looks_up:
+        graph.fail("draft_models_path and plugin_config's prompt_lookup exclude each other; remove one")
+    return {**_DRAFT, "method": "draft_model", "model": _existing(graph, "draft_models_path", given["draft_models_path"])}
+
+
+def _adapters(graph: Graph) -> dict[str, object]:
+    adapters: dict[str, object] = {}
+    for adapter in graph.options.get("lora_adapter", ()):
+        path = _existing(graph, "lora_adapter's model_path", adapter.get("model_path"))
+        name = adapter.get("name") or Path(adapter["model_path"]).name.removesuffix(".safetensors")
+        if name in adapters:
+            logger.warning("%s: two adapters are named %r, and the first is used", graph.source, name)
+        adapters.setdefault(name, {"path": path, "alpha": adapter.get("alpha", 1)})
+    return adapters
+
+
+def _scheduling(given: Mapping[str, Any], notices: list[str], prefix: str = "") -> dict[str, Any]:
+    values = {own: given[prefix + theirs] for theirs, own in _SCHEDULING.items() if prefix + theirs in given}
+    if given.get("pipeline_type") in ("LM", "VLM"):  # one request at a time, and any prompt
+        notices += [prefix + theirs for theirs, own in _SCHEDULING.items() if own in values]
+        return {}
+    if "kv_cache_memory_bytes" in values:
+        values["kv_cache_memory_bytes"] = values["kv_cache_memory_bytes"] * 2**30 or None
+    if values.get("max_num_seqs") == DEFAULT_NUM_SEQS:  # every written graph has it, and a hybrid model may need fewer
+        del values["max_num_seqs"]
+    if values.get("enable_chunked_prefill") is False:
+        values.setdefault("max_num_batched_tokens", _STEP_TOKENS)
+    return values
+
+
+def _for_openvino(given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]) -> dict[str, Any]:
+    draft = _scheduling(given, notices, "draft_")
+    draft |= {"target_device": given["draft_device"]} if given.get("draft_device") else {}
+    plugin = ({"CACHE_DIR": serving.cache_dir} if serving.cache_dir else {}) | plugin
+    return {"target_device": given.get("device") or None, "plugin_config": plugin or None, "draft_options": draft or None}
+
+
+def _for_own_engine(
+    given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]
+) -> dict[str, Any]:
+    values, tuning = plugin_config.for_own_engine(plugin)
+    notices += [*tuning, *(f"draft_{name}" for name in _SCHEDULING if f"draft_{name}" in given)]
+    notices += ["cache_dir"] if serving.cache_dir and "CACHE_DIR" not in plugin else []
+    device = given.get("device", "").strip().upper() or "AUTO"
+    if given.get("draft_device", "").strip().upper() not in ("", device, "CPU" if device == "AUTO" else device):
+        raise InvalidInputError("draft_device", "must be the model's device, unless both are OpenVINO IR")
+    if device in ("CPU", "CUDA") or device.startswith("AUTO"):
+        return values | {"device": device.partition(":")[0].lower()}
+    return values | {"target_device": device}
+
+
+def _in_their_names(error: Exception) -> str:
+    def rename(match: re.Match[str]) -> str:
+        return _THEIR_NAMES.get(match[0].lstrip("-").replace("-", "_"), match[0])
+
+    return re.sub(r"(?<![\w/.-])(--[a-z-]+|[a-z]+(_[a-z]+)+)(?![\w/.])", rename, str(error))

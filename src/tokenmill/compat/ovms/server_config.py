@@ -1,0 +1,145 @@
+"""config.json: the models that one server holds."""
+
+import fcntl
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenmill import validation
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.files import parse_json
+from tokenmill.compat.ovms.files import read_small, write_atomically
+from tokenmill.compat.ovms.graph import Graph, find_graph, parse_graph
+from tokenmill.compat.ovms.servable import Serving, load_servable
+from tokenmill.errors import ModelLoadError
+from tokenmill.server.fleet import ModelPlan
+from tokenmill.server.served_model import ServedModel
+
+_MODELS, _GRAPHS = "model_config_list", "mediapipe_config_list"
+_OTHER_LISTS = ("pipeline_config_list", "custom_node_library_config_list", "custom_loader_config_list")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    folder: Path
+    graph_path: Path | None = None
+
+    def plan(self, serving: Serving) -> ModelPlan:
+        """A fault in its graph is raised by the load, and so is this model's alone."""
+        try:
+            path = self.graph_path or find_graph(self.folder)
+            text = read_small(path) if path else None
+        except (ModelLoadError, OSError, ValueError) as error:
+            return ModelPlan(self.name, str(error), partial(_fail, str(error)))
+        return ModelPlan(self.name, (self, path, text, os.path.lexists(self.folder)), partial(self._load, path, text, serving))
+
+    def _load(self, path: Path | None, text: str | None, serving: Serving) -> ServedModel:
+        plain = Graph(self.name, Path(), {"models_path": str(self.folder), "enable_prefix_caching": True})
+        return load_servable(self.name, parse_graph(path, text) if path and text else plain, serving)
+
+
+def _fail(problem: str) -> ServedModel:
+    raise ModelLoadError(problem)
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    entries: list[Entry]
+    enable_metrics: bool | None
+    metrics_list: list[str]
+
+
+def read_config(path: Path) -> ServerConfig:
+    return _check(path, parse_json(read_small(path), str(path)))
+
+
+def read_plans(path: Path, serving: Serving) -> list[ModelPlan]:
+    return [entry.plan(serving) for entry in read_config(path).entries]
+
+
+def add_model(path: Path, name: str, folder: Path) -> None:
+    """A relative folder is written relative to the file, unless it already leads from there to a model."""
+    if not folder.is_absolute() and folder.exists() and not (path.parent / folder).exists():
+        folder = Path(os.path.relpath(folder.resolve(), path.parent.resolve()))
+    with _editing(path, may_create=True) as values:
+        if name in (entry.name for entry in _check(path, values).entries):
+            raise ModelLoadError(f"{path} already has a model named {name}; remove it first, or choose another name")
+        values.setdefault(_MODELS, []).append({"config": {"name": name, "base_path": str(folder)}})
+
+
+def remove_model(path: Path, name: str) -> None:
+    with _editing(path, may_create=False) as values:
+        if name not in (entry.name for entry in _check(path, values).entries):
+            raise ModelLoadError(f"{path} has no model named {name}; check the name")
+        for key in values.keys() & {_MODELS, _GRAPHS}:
+            values[key] = [own for own in values[key] or () if own.get("config", own)["name"] != name]
+
+
+@contextmanager
+def _editing(path: Path, *, may_create: bool) -> Iterator[dict[str, Any]]:
+    """The folder is what is locked, since the file is replaced."""
+    if may_create:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    lock = os.open(path.resolve().parent, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        values = parse_json(read_small(path), str(path)) if path.exists() or not may_create else {_MODELS: []}
+        yield values
+        write_atomically(path, json.dumps(values, indent=4) + "\n")
+    finally:
+        os.close(lock)
+
+
+def _check(path: Path, values: dict[str, Any]) -> ServerConfig:
+    config = _only(Config(str(path), values), (_MODELS, _GRAPHS, "monitoring", *_OTHER_LISTS))
+    for key in _OTHER_LISTS:
+        if config.get(key):
+            config.fail(f"{key} is not supported, since only text generation is; remove it")
+    if _MODELS not in config and _GRAPHS not in config:
+        config.fail(f"{_MODELS} is missing; add it, even if it is empty")
+    entries = _entries(path, config, _MODELS, lambda own: _only(own, ("config",)).section("config"))
+    entries += _entries(path, config, _GRAPHS, lambda own: own)
+    seen: set[str] = set()
+    for entry in entries:
+        if entry.name in seen:
+            config.fail(f"two models are named {entry.name}; rename one")
+        seen.add(entry.name)
+    metrics = _only(_only(config.section("monitoring"), ("metrics",)).section("metrics"), ("enable", "metrics_list"))
+    listed = metrics.get("metrics_list", [])
+    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+        metrics.fail("metrics_list must be a list of names")
+    return ServerConfig(entries, metrics.flag("enable", False) if "enable" in metrics else None, listed)
+
+
+def _entries(path: Path, config: Config, key: str, unwrap: Callable[[Config], Config]) -> list[Entry]:
+    listed = config.get(key, [])
+    if not isinstance(listed, list) or not all(isinstance(own, dict) for own in listed):
+        config.fail(f"{key} must be a list of objects")
+    entries = []
+    for index, values in enumerate(listed):
+        own = _only(unwrap(Config(f"{path}: {key}[{index}]", values)), ("name", "base_path", "graph_path"))
+        name = _text(own, "name", None)
+        folder = path.parent / _text(own, "base_path", "." if "graph_path" in own else name)
+        entries.append(Entry(name, folder, folder / _text(own, "graph_path", None) if "graph_path" in own else None))
+    return entries
+
+
+def _only(config: Config, keys: Collection[str]) -> Config:
+    for key in config.values:
+        if key not in keys:
+            config.fail(f"{key[:80]!r} is not a key here; use {', '.join(keys)}, and set a model's options in its graph")
+    return config
+
+
+def _text(config: Config, key: str, default: str | None) -> str:
+    value = config.get(key, default)
+    with config.blamed():
+        if not (isinstance(value, str) and value and value.isprintable()):
+            validation.refuse(key, "text", value)
+    return value

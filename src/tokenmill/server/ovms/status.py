@@ -1,0 +1,49 @@
+"""Which models are there, and whether they and the server are ready."""
+
+from importlib.metadata import version
+
+from starlette.responses import Response
+
+from tokenmill.errors import ModelLoadError
+from tokenmill.server.errors import HttpError
+from tokenmill.server.reply import Json, json_response
+from tokenmill.server.service import Call, Status
+
+
+async def get_config(call: Call) -> Json:
+    """Each model's state: LOADING, AVAILABLE, UNLOADING or END, with why it last failed to load."""
+    absent = call.service.absent
+    served = (name for model in call.service.models for name in model.names)
+    statuses = absent | {name: Status("AVAILABLE", absent.get(name, Status("")).fault) for name in served}
+    return {name: {"model_version_status": [_describe(status)]} for name, status in statuses.items()}
+
+
+async def reload_config(call: Call) -> Response:
+    """Apply the config file now, and try failed models again. 201 if anything changed, and 200 if not."""
+    try:
+        has_changed = call.service.reload is not None and await call.service.reload()
+    except ModelLoadError as error:
+        raise HttpError(412, str(error), "reload_failed") from None
+    return json_response(await get_config(call), 201 if has_changed else 200)
+
+
+async def is_live(call: Call) -> Json:
+    """200 for as long as the server answers, even while it is loading."""
+    return {"live": True}
+
+
+async def is_model_ready(call: Call) -> Json:
+    """200 if this model can answer."""
+    name = call.request.path_params["model"]
+    if fault := await call.service.find_model(name).find_fault(call.service.settings.stall_timeout):
+        raise HttpError(503, fault, "unhealthy")
+    return {"name": name, "ready": True}
+
+
+async def get_metadata(call: Call) -> Json:
+    return {"name": "tokenmill", "version": version("tokenmill")}
+
+
+def _describe(status: Status) -> Json:
+    error = {"error_code": "UNKNOWN" if status.fault else "OK", "error_message": status.fault or "OK"}
+    return {"version": "1", "state": status.state, "status": error}

@@ -1,0 +1,56 @@
+"""Text to tokens, in OVMS's shape."""
+
+import asyncio
+from typing import Literal
+
+from pydantic import Field, SkipValidation
+from starlette.responses import Response
+
+from tokenmill import validation
+from tokenmill.errors import ContextLengthError, InvalidInputError
+from tokenmill.server.body import Fields
+from tokenmill.server.openai.fields import ModelName
+from tokenmill.server.reply import json_response
+from tokenmill.server.service import Call
+
+_MAX_TEXTS = 2**16
+
+
+class TextFields(Fields):
+    model: ModelName = None
+    text: SkipValidation[str | list[str]] = Field(examples=["Hello"], description="One text, or a list.")
+    max_length: int | None = Field(None, ge=1, description="Keep only so many tokens of each.")
+    pad_to_max_length: bool = Field(False, description="Pad each to max_length, or else to the longest.")
+    padding_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True
+
+
+async def tokenize(call: Call, fields: TextFields) -> Response:
+    """The token ids of a text, or a list of them for each of several."""
+    model = call.use_model(fields.model)
+    texts, most = [fields.text] if isinstance(fields.text, str) else fields.text, model.max_tokenized
+    if not (isinstance(texts, list) and 0 < len(texts) <= _MAX_TEXTS and all(isinstance(text, str) for text in texts)):
+        validation.refuse("text", f"a string or a list of 1 to {_MAX_TEXTS}", fields.text)
+
+    def require_room(count: int) -> None:
+        if count > most:
+            raise ContextLengthError("text", f"came to over {most} tokens in all; split the request")
+
+    def work() -> Response:
+        rows, total = [], 0
+        for text in texts:
+            ids = model.loaded.encode("text", text, fields.add_special_tokens, most)
+            require_room(total := total + len(ids))
+            rows.append(ids[: fields.max_length])
+        if fields.pad_to_max_length:
+            length, tokenizer = fields.max_length or max(map(len, rows)), model.loaded.tokenizer
+            require_room(length * len(rows))
+            pad = next((own for own in map(tokenizer.id_of, ("pad_token", "eos_token")) if own is not None), None)
+            if pad is None:
+                raise InvalidInputError("pad_to_max_length", "needs a pad token, which this model lacks; leave it out")
+            paddings = ([pad] * (length - len(row)) for row in rows)
+            is_left = fields.padding_side == "left"
+            rows = [padding + row if is_left else row + padding for row, padding in zip(rows, paddings, strict=True)]
+        return json_response({"tokens": rows if len(rows) > 1 else rows[0]})
+
+    return await asyncio.to_thread(work)

@@ -17,8 +17,12 @@ class MockHub(ThreadingHTTPServer):
         self.faults = {}  # by file name: from the right bytes to those that are sent
         self.downloads = Counter()
         self.paths = []
+        self.token = None  # if set, the model is gated
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, *_):
+        pass  # tests kill clients in the middle of a reply
 
     def stop(self):
         self.shutdown()
@@ -28,13 +32,15 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         hub.paths.append(path)
         if path == f"/api/models/{REPO}/revision/absent":
             self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif path.partition("/revision/")[0] == f"/api/models/{REPO}":
             info = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
             self.reply(200, json.dumps(info).encode())
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         elif path.startswith(f"/{REPO}/resolve/") and name in hub.files:
             data = hub.files[name]
             hub.downloads[name] += self.command == "GET"

@@ -14,7 +14,7 @@ from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import require_device, start_engine
-from tokenmill.engine.protocol import Adapter, Engine, Request
+from tokenmill.engine.protocol import Adapter, Engine, PartialEngine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
@@ -50,7 +50,7 @@ class LoadedModel:
             self._check_given_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
-        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options)
+        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options, list(adapters.values()))
         try:
             self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
         except BaseException:
@@ -106,7 +106,9 @@ class LoadedModel:
                 request = self._request("prompt_token_ids", ids, params, streamed)
             case _:
                 validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
-        return Prepared(text, replace(request, grammar=self._grammar(request, Expectation(), ToolUse([], []))))
+        request = replace(request, grammar=self._grammar(request, Expectation(), ToolUse([], [])))
+        self._check_runtime(request)
+        return Prepared(text, request)
 
     def prepare_chat(
         self,
@@ -123,6 +125,7 @@ class LoadedModel:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
         request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget)
         request = replace(request, grammar=self._grammar(request, turn.expected, turn.use))
+        self._check_runtime(request)
         return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
 
     def _grammar(self, request: Request, expected: Expectation, use: ToolUse) -> "Grammar | None":
@@ -148,6 +151,10 @@ class LoadedModel:
         for field, methods in _DRAFTING_FIELDS.items():
             if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
                 raise InvalidInputError(field, f"needs --speculative-config with {' or '.join(methods)}; leave it out")
+
+    def _check_runtime(self, request: Request) -> None:
+        if isinstance(self.engine, PartialEngine):
+            self.engine.check(request)
 
     def _check_given_template(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """Everything that a model's files say, whatever they came from."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Tensors
@@ -14,3 +15,4 @@ class Checkpoint:
     tokenizer_json: str
     tokenizer_config: Config  # special tokens and the chat template
     tensors: Tensors
+    ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors

@@ -10,9 +10,11 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.checkpoint.gguf.model import read_model
+from tokenmill.checkpoint.openvino import check_ir, is_ir
 from tokenmill.checkpoint.quantized.settings import read_settings
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.shards import choose_gguf
+from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.checkpoint.tokenizer_files import read_tokenizer_config
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import Options
@@ -61,11 +63,14 @@ def _locate(model: str | os.PathLike[str], options: Options) -> Path:
 
 def _read_folder(name: str, folder: Path) -> Checkpoint:
     config = Config.read(folder / "config.json")
+    if holds_ir := is_ir(folder):
+        check_ir(folder)
     return Checkpoint(
         name=name,
         config=config,
         generation_config=Config.read(folder / "generation_config.json", required=False),
         tokenizer_json=read_text(folder / "tokenizer.json"),
         tokenizer_config=read_tokenizer_config(folder),
-        tensors=read_safetensors(folder, read_settings(folder, config)),
+        tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_settings(folder, config)),
+        ir_folder=folder if holds_ir else None,
     )

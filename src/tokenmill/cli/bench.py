@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from tokenmill import validation
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import doing
+from tokenmill.errors import InvalidInputError
 from tokenmill.resources import format_bytes
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ def main(arguments: Sequence[str]) -> None:
             from tokenmill.engine.benchmark import measure
             from tokenmill.engine.local_engine import LocalEngine
 
-            engine = cast(LocalEngine, llm._model.engine)
+            if not isinstance(engine := llm._model.engine, LocalEngine):
+                raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time; give safetensors or GGUF")
             bandwidth = engine.backend.measure_bandwidth()
             measure(engine, 1, min(args.prompt_tokens, 32), 2, bandwidth)  # warms up
             run = partial(measure, engine, bandwidth=bandwidth, adapters=list(llm._model.adapters.values()))

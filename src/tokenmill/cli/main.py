@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": "serve a model over HTTP, with OpenAI's API and a chat page",
     "ovms": "take OpenVINO Model Server's flags, repositories and clients",
     "bench": "measure speed and memory on this machine",
+    "pull": "download a model from the Hub",
     "cache": "show or clear the cache of packed weights",
 }
 _USAGE = "\n".join(

@@ -1,12 +1,14 @@
 """From a checkpoint to a running engine."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.ops import Model
 from tokenmill.backends.torch import availability
+from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.block_pool import BlockPool
@@ -14,7 +16,8 @@ from tokenmill.engine.block_tables import BlockTables
 from tokenmill.engine.capacity import Capacity, plan_capacity
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.local_engine import LocalEngine
-from tokenmill.engine.protocol import Limits
+from tokenmill.engine.openvino.kinds import check_draft_kind, check_kind
+from tokenmill.engine.protocol import Engine, Limits
 from tokenmill.engine.runner import Runner
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence_cache import SequenceCache
@@ -50,8 +53,25 @@ def open_backend(model: Model, options: Options) -> Backend:
     return TorchBackend(model, options, Device())
 
 
-def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> LocalEngine:
-    model, drafter = _build_models(checkpoint, tokenizer, options)
+def start_engine(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options, adapters: Sequence[StoredAdapter] = ()
+) -> Engine:
+    """`adapters` are those that will be loaded at once."""
+    check_kind(checkpoint, options)
+    draft = _open_draft(checkpoint, tokenizer, options)
+    if folder := checkpoint.ir_folder:
+        from tokenmill.engine.openvino.loading import start_openvino
+
+        return start_openvino(folder, checkpoint.config, draft.ir_folder if draft else None, tokenizer, options, adapters)
+    if options.pipeline_type == "LM":
+        options = replace(options, max_num_seqs=1)
+    if options.target_device:
+        options = replace(options, device="cpu")
+    return _start_local(checkpoint, draft, tokenizer, options)
+
+
+def _start_local(checkpoint: Checkpoint, draft: Checkpoint | None, tokenizer: Tokenizer, options: Options) -> LocalEngine:
+    model, drafter = _build_models(checkpoint, draft, options)
     backend = open_backend(model, options)
     companion = drafter and backend.companion(drafter, _draft_options(options))
     footprint = backend.footprint.with_companion(companion.footprint) if companion else backend.footprint
@@ -84,20 +104,25 @@ def start_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options)
     return LocalEngine(runner, Limits(model.vocab_size, context, max_prompt_tokens), capacity.spare_blocks)
 
 
-def _build_models(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> tuple[Model, Model | None]:
-    """The model, and any that drafts for it."""
+def _open_draft(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> Checkpoint | None:
     config = options.speculation
-    if not config or config.method == "ngram":
-        return build_model(checkpoint), None
-    if config.method == "mtp":
-        return build_model_with_mtp(checkpoint)
+    if not config or config.method != "draft_model":
+        return None
     draft = open_checkpoint(config.model, Options(download_dir=options.download_dir))
+    check_draft_kind(checkpoint, draft)
     if difference := tokenizer.difference_from(Tokenizer(draft)):
         raise ModelLoadError(
             f"the draft {draft.name} has another vocabulary than {checkpoint.name}: {difference}; "
             "choose a draft of the same family, or use ngram"
         )
-    return build_model(checkpoint), build_model(draft)
+    return draft
+
+
+def _build_models(checkpoint: Checkpoint, draft: Checkpoint | None, options: Options) -> tuple[Model, Model | None]:
+    """The model, and any that drafts for it."""
+    if options.speculation and options.speculation.method == "mtp":
+        return build_model_with_mtp(checkpoint)
+    return build_model(checkpoint), build_model(draft) if draft else None
 
 
 def _draft_options(options: Options) -> Options:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.engine.outputs import Delta
 from tokenmill.errors import GenerationError
@@ -86,3 +86,11 @@ class Engine(Protocol):
     def reset_prefix_cache(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class PartialEngine(Protocol):
+    """An engine whose runtime lacks some of what a request may ask."""
+
+    def check(self, request: Request) -> None:
+        """Raise `InvalidInputError` for the first field that it cannot follow. From any thread."""

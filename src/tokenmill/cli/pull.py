@@ -1,0 +1,58 @@
+"""Download a model from the Hub, so that it starts without the network, and print its path."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tokenmill.checkpoint import hub, repository
+from tokenmill.checkpoint.files import user_path
+from tokenmill.cli.reporting import CommandError, explain, report
+from tokenmill.errors import TokenmillError
+
+
+class _Parser(argparse.ArgumentParser):
+    """Not the shared one, which takes the engine's flags."""
+
+    def error(self, message: str) -> NoReturn:
+        report(message)
+        self.print_usage(sys.stderr)
+        raise SystemExit(2)
+
+
+def main(arguments: Sequence[str]) -> None:
+    args = _parse(arguments)
+    try:
+        if args.repository:
+            folder = repository.model_folder(user_path(args.repository), args.model)
+            path = repository.pull(args.model, folder, overwrite=args.overwrite, revision=args.revision)
+        else:
+            path = hub.fetch(args.model, args.revision, user_path(args.download_dir) if args.download_dir else None)
+    except TokenmillError as error:
+        raise CommandError(explain(error)) from None
+    print(path)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser("tokenmill pull", "%(prog)s MODEL [flags]", __doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", help="a Hub id or org/repo:QUANT; may be given as the first argument")
+    add("--revision", metavar="NAME", help="a branch, a tag or a commit (default: main)")
+    place = parser.add_mutually_exclusive_group().add_argument
+    place("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
+    place("--repository", metavar="DIR", help="put plain files in DIR/org/name instead")
+    add("--overwrite", action="store_true", help="with --repository: replace the model's folder and all that it holds")
+    args, others = parser.parse_known_args(arguments)
+    if args.model is None and others and not others[0].startswith("-"):
+        args.model = others.pop(0)
+    if others:
+        parser.error(f"unknown argument '{others[0]}'")
+    if not args.model:
+        parser.error("a model is required, such as org/name")
+    if not hub.HUB_ID.fullmatch(args.model) or ".." in args.model:
+        parser.error(f"'{args.model}' is not a Hub id; give org/name or org/name:QUANT")
+    if args.repository == "":
+        parser.error("--repository is empty; name a folder")
+    if args.overwrite and not args.repository:
+        parser.error("--overwrite needs --repository; to renew a model in the cache, remove it with `hf cache rm`")
+    return args

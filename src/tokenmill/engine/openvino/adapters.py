@@ -1,0 +1,70 @@
+"""Rewrites adapters for OpenVINO, which reads no PEFT config and passes over tensors that it cannot place."""
+
+import json
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tokenmill.checkpoint.adapter import LowRank, StoredAdapter
+from tokenmill.checkpoint.openvino import read_linear_shapes
+from tokenmill.errors import ModelLoadError
+
+
+class AdapterFile:
+    """With each scale multiplied in. It is removed once nothing refers to it."""
+
+    def __init__(self, updates: Mapping[str, LowRank]) -> None:
+        tensors = {}
+        for module, (reduction, expansion, scale) in updates.items():
+            tensors[f"base_model.model.{module}.lora_A.weight"] = reduction.to_float32()
+            tensors[f"base_model.model.{module}.lora_B.weight"] = expansion.to_float32() * scale
+        entries, end = {}, 0
+        for name, values in tensors.items():
+            entries[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [end, end := end + values.nbytes]}
+        header = json.dumps(entries).encode()
+        header += b" " * (-len(header) % 8)
+        try:
+            with tempfile.NamedTemporaryFile(prefix="tokenmill-", suffix=".safetensors", delete=False) as file:
+                self.path = file.name
+                weakref.finalize(self, Path(file.name).unlink, missing_ok=True)
+                file.write(len(header).to_bytes(8, "little") + header)
+                file.writelines(values.tobytes() for values in tensors.values())
+        except OSError as error:
+            raise ModelLoadError(f"an adapter cannot be written for OpenVINO ({error}); check TMPDIR") from None
+
+
+class AdaptableLayers:
+    """OpenVINO makes room for adapters when it compiles, so only the layers of those given at load can change."""
+
+    def __init__(self, folder: Path, adapters: Sequence[StoredAdapter]) -> None:
+        self._shapes = read_linear_shapes(folder) if adapters else {}
+        for adapter in adapters:
+            self._check(adapter)
+        by_rank = sorted(
+            (entry for adapter in adapters for entry in adapter.updates.items()),
+            key=lambda entry: entry[1].reduction.shape[0],
+        )
+        widest = dict(by_rank)
+        self._modules = set(widest)
+        self.outline = AdapterFile(widest) if widest else None
+
+    def fit(self, adapter: StoredAdapter) -> AdapterFile:
+        if unprepared := adapter.updates.keys() - self._modules:
+            raise ModelLoadError(
+                f"{adapter.path} changes {min(unprepared)}, and OpenVINO can adapt only layers that an adapter "
+                "changed at the start; give this one to --lora-modules"
+            )
+        self._check(adapter)
+        return AdapterFile(adapter.updates)
+
+    def _check(self, adapter: StoredAdapter) -> None:
+        for saved in adapter.base_weights.values():
+            raise ModelLoadError(f"{adapter.path}: {saved.name} is not supported with OpenVINO IR; merge the adapter")
+        for module, (reduction, expansion, _) in adapter.updates.items():
+            shapes = [shape for name, shape in self._shapes.items() if module in name]  # as genai matches them
+            if shapes != [(expansion.shape[0], reduction.shape[1])]:
+                raise ModelLoadError(
+                    f"{adapter.path}: {reduction.name} fits no single layer of this model; "
+                    "check that the adapter was made for it, or merge the two before the export"
+                )

@@ -1,0 +1,40 @@
+"""Refuses options that belong to another kind of model than the one given."""
+
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.openvino import export_command
+from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.options import Options
+
+
+def check_kind(checkpoint: Checkpoint, options: Options) -> None:
+    if (pipeline := options.pipeline_type).startswith("VLM"):
+        has_vision = "vision_config" in checkpoint.config
+        problem = "is not supported in this version" if has_vision else "contradicts the files, which have no vision"
+        raise InvalidInputError("pipeline_type", f"is {pipeline}, which {problem}; use {pipeline[1:]} or AUTO")
+    if checkpoint.ir_folder:
+        return
+    if options.target_device not in (None, "", "CPU"):
+        source = checkpoint.name if ".gguf" not in checkpoint.name.lower() and ":" not in checkpoint.name else "MODEL"
+        raise InvalidInputError(
+            "target_device",
+            f"is {options.target_device}, which runs only OpenVINO IR; make that from safetensors with "
+            f"`{export_command(source)}`",
+        )
+    if options.target_device and options.device == "cuda":
+        raise InvalidInputError("target_device", "is CPU, and --device is cuda; give one")
+    for name in ("plugin_config", "draft_options"):
+        if getattr(options, name):
+            raise InvalidInputError(name, f"is for OpenVINO IR, which {checkpoint.name} is not; leave it out")
+
+
+def check_draft_kind(checkpoint: Checkpoint, draft: Checkpoint) -> None:
+    if checkpoint.ir_folder and not draft.ir_folder:
+        raise ModelLoadError(
+            f"{checkpoint.name} is OpenVINO IR and its draft {draft.name} is not; "
+            f"export the draft with `{export_command()}`"
+        )
+    if draft.ir_folder and not checkpoint.ir_folder:
+        raise ModelLoadError(
+            f"the draft {draft.name} is OpenVINO IR and {checkpoint.name} is not; "
+            f"give the draft as safetensors or GGUF, or export the model with `{export_command()}`"
+        )

@@ -1,0 +1,62 @@
+"""The plain data that passes between the engine and its worker."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One model on one device."""
+
+    folder: str
+    device: str
+    properties: dict[str, Any]
+    scheduler: dict[str, int | bool] | None  # the fields of genai's SchedulerConfig; None is the stateful pipeline
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message to a worker."""
+
+    model: Placement
+    draft: Placement | None = None
+    adapter_outline: str | None = None  # an adapter with every layer that a request's may change
+
+
+class Start(NamedTuple):
+    job: int
+    prompt: list[int]
+    config: dict[str, Any]  # the fields of genai's GenerationConfig
+    adapter: str | None  # a safetensors file
+
+
+class Cancel(NamedTuple):
+    job: int
+
+
+class Ready(NamedTuple):
+    version: str
+
+
+class Output(NamedTuple):
+    job: int
+    tokens: list[list[int]]  # the new ones of each sequence; only a beam search has several
+    is_last: bool = False
+    fault: str | None = None
+
+
+class Progress(NamedTuple):
+    """After each step."""
+
+    outputs: list[Output]
+    cache_share: float = 0  # of the KV cache, in use
+
+
+class Ended(NamedTuple):
+    """The last message from a worker."""
+
+    reason: str
+
+
+Command = Start | Cancel
+Report = Ready | Progress | Ended

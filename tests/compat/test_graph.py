@@ -51,13 +51,25 @@ def test_options_reach_the_engines(read, shape, tmp_path):
     assert (options.max_num_seqs, options.kv_cache_memory_bytes, options.enable_prefix_caching) == (64, 2**31, True)
     assert (options.enable_chunked_prefill, options.max_num_batched_tokens, options.device) == (False, 256, "cpu")
     assert (options.kv_cache_dtype, options.max_prompt_len, options.best_of_limit) == ("u8", 100, 4)
-    assert (options.tool_parser, options.reasoning_parser, options.enable_tool_guided_generation) == ("hermes3", "none", True)
-    assert (options.speculation.method, options.speculation.lookup_max, options.speculation.max_tokens) == ("ngram", 3, 5)
+    assert (options.tool_parser, options.reasoning_parser, options.enable_tool_guided_generation) == (
+        "hermes3",
+        "none",
+        True,
+    )
+    assert (options.speculation.method, options.speculation.lookup_max, options.speculation.max_tokens) == (
+        "ngram",
+        3,
+        5,
+    )
 
 
 def test_the_defaults_are_the_graphs_own(read):
     _, options, notices = read("plugin_config: '' cache_size: 0")
-    assert (options.enable_prefix_caching, options.kv_cache_memory_bytes, options.weight_format) == (False, None, "stored")
+    assert (options.enable_prefix_caching, options.kv_cache_memory_bytes, options.weight_format) == (
+        False,
+        None,
+        "stored",
+    )
     assert notices == []
 
 
@@ -67,7 +79,13 @@ def test_what_only_tunes_ovms_is_named(read):
     _, options, notices = read(text, WIRED)
     assert (options.speculation.model.name, options.max_num_batched_tokens) == ("draft", None)
     assert set(notices) == {
-        *("draft_cache_size", "chat_template_mode", "NUM_STREAMS", "max_num_batched_tokens", "OVMS_GRAPH_QUEUE_MAX_SIZE")
+        *(
+            "draft_cache_size",
+            "chat_template_mode",
+            "NUM_STREAMS",
+            "max_num_batched_tokens",
+            "OVMS_GRAPH_QUEUE_MAX_SIZE",
+        )
     }
 
 

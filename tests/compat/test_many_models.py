@@ -23,7 +23,9 @@ def write_config(path, **folders):
 
 
 def states(server):
-    return {name: own["model_version_status"][0]["state"] for name, own in answer(server.http.get("/v1/config")).items()}
+    return {
+        name: own["model_version_status"][0]["state"] for name, own in answer(server.http.get("/v1/config")).items()
+    }
 
 
 def configure(folder, *flags):
@@ -119,7 +121,11 @@ def test_models_share_one_set_of_threads(tiny):
 
 
 def test_both_lists_and_their_paths(tmp_path):
-    graphs = [{"name": "b"}, {"name": "c", "graph_path": "x/own.pbtxt"}, {"name": "d", "base_path": "y", "graph_path": "g"}]
+    graphs = [
+        {"name": "b"},
+        {"name": "c", "graph_path": "x/own.pbtxt"},
+        {"name": "d", "base_path": "y", "graph_path": "g"},
+    ]
     values = {"model_config_list": [{"config": {"name": "a", "base_path": "/a"}}], "mediapipe_config_list": graphs}
     values["monitoring"] = {"metrics": {"enable": True, "metrics_list": ["ovms_responses"]}}
     (tmp_path / "config.json").write_text("\ufeff" + json.dumps(values))
@@ -135,7 +141,10 @@ def test_both_lists_and_their_paths(tmp_path):
     [
         ({}, "model_config_list is missing"),
         ({"model_config_list": [], "models": []}, "'models' is not a key"),
-        ({"model_config_list": [{"config": {"name": "a", "nireq": 1}}]}, r"model_config_list\[0\].*'nireq' is not a key"),
+        (
+            {"model_config_list": [{"config": {"name": "a", "nireq": 1}}]},
+            r"model_config_list\[0\].*'nireq' is not a key",
+        ),
         ({"model_config_list": [{"name": "a"}]}, "'name' is not a key here; use config"),
         ({"model_config_list": [{"config": {"name": 1}}]}, "name must be text"),
         ({"model_config_list": {"config": {}}}, "must be a list"),

@@ -65,7 +65,9 @@ def test_a_pulled_graph_sets_what_the_flags_said(ovms, hub, tmp_path, folder):
     assert "no effect here: OVMS_GRAPH_QUEUE_MAX_SIZE" in server.log.read_text()
 
     with LLM(folder, weight_format="int4", kv_cache_dtype="u8") as llm:
-        [expected] = llm.generate({"prompt_token_ids": [5] * 50}, SamplingParams(temperature=0, max_tokens=40, logprobs=0))
+        [expected] = llm.generate(
+            {"prompt_token_ids": [5] * 50}, SamplingParams(temperature=0, max_tokens=40, logprobs=0)
+        )
     for _ in range(2):
         body = answer(server.complete([5] * 50, model=REPO, max_tokens=40, logprobs=0))
         assert sum(body["choices"][0]["logprobs"]["token_logprobs"]) == expected.outputs[0].cumulative_logprob
@@ -74,7 +76,12 @@ def test_a_pulled_graph_sets_what_the_flags_said(ovms, hub, tmp_path, folder):
     tools = [{"type": "function", "function": {"name": "f"}}]
     assert "tool parser is none" in refusal(server.chat("Hi", tools=tools, tool_choice="required"))["message"]
     assert server.metric("vllm:spec_decode_num_draft_tokens_total") > 0
-    order = [own["choices"][0]["index"] for own in events(server.complete("Hi", n=3, max_tokens=9, stream=True, ignore_eos=True, num_assistant_tokens=0))]
+    order = [
+        own["choices"][0]["index"]
+        for own in events(
+            server.complete("Hi", n=3, max_tokens=9, stream=True, ignore_eos=True, num_assistant_tokens=0)
+        )
+    ]
     assert order == [0, 1] * 9 + [2] * 9
     assert answer(server.http.get("/server_info"))[REPO]["kv_cache_memory_bytes"] == 2**30
     assert (server.metric("ovms_requests_accepted"), server.metric("ovms_graph_error")) == (5, 2)
@@ -138,7 +145,10 @@ def test_task_flags_set_the_graph_aside(ovms, folder):
 def test_configuring_listing_and_editing_a_config(tiny, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     copy(tiny, tmp_path / "models/org/a")
-    assert run(capsys, "--configure", "--model_path", "models/org/a")[:2] == (0, "Graph: graph.pbtxt created in: models/org/a\n")
+    assert run(capsys, "--configure", "--model_path", "models/org/a")[:2] == (
+        0,
+        "Graph: graph.pbtxt created in: models/org/a\n",
+    )
     copy(tmp_path / "models/org/a", tmp_path / "models/.partial")
     (tmp_path / "models/loop").symlink_to(".")
     assert run(capsys, "--list_models", "--model_repository_path", "models")[1].splitlines()[2:] == ["org/a"]
@@ -146,9 +156,16 @@ def test_configuring_listing_and_editing_a_config(tiny, tmp_path, capsys, monkey
     add = ["--add_to_config", "--model_name", "org/a", "--model_repository_path", "models"]
     assert run(capsys, *add)[:2] == (0, "Config updated: models/config.json\n")
     config = tmp_path / "models/config.json"
-    assert json.loads(config.read_text()) == {"model_config_list": [{"config": {"name": "org/a", "base_path": "org/a"}}]}
+    assert json.loads(config.read_text()) == {
+        "model_config_list": [{"config": {"name": "org/a", "base_path": "org/a"}}]
+    }
     remove = ["--remove_from_config", "--model_name", "org/a", "--config_path"]
-    assert [run(capsys, *own)[0] for own in (add, [*remove, config], [*remove, config], [*remove, "absent"])] == [1, 0, 1, 1]
+    assert [run(capsys, *own)[0] for own in (add, [*remove, config], [*remove, config], [*remove, "absent"])] == [
+        1,
+        0,
+        1,
+        1,
+    ]
     assert read_config(config).entries == []
 
 

@@ -104,7 +104,9 @@ def _only_model(args: argparse.Namespace, serving: Serving) -> ModelPlan:
         return server_config.Entry(args.model_name or args.source_model, _pull(args)).plan(serving)
     if not flags.has_task_flags(args) and find_graph(args.model_path):
         return server_config.Entry(args.model_name, args.model_path).plan(serving)
-    return ModelPlan(args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), serving))
+    return ModelPlan(
+        args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), serving)
+    )
 
 
 @contextmanager

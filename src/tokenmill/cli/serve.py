@@ -56,7 +56,9 @@ def _serve_config(args: argparse.Namespace) -> None:
         args.enable_metrics = read_config(args.config).enable_metrics
     settings = serve_flags.settings(args)
     serving = Serving(flags.given(args, Options), args.max_tokens_limit, _template_variables(args))
-    serve_fleet(open_listener(settings, "--api-key"), settings, partial(read_plans, args.config, serving), _POLL_SECONDS)
+    serve_fleet(
+        open_listener(settings, "--api-key"), settings, partial(read_plans, args.config, serving), _POLL_SECONDS
+    )
 
 
 def _names(args: argparse.Namespace) -> list[str]:

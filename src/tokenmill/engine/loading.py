@@ -62,7 +62,9 @@ def start_engine(
     if folder := checkpoint.ir_folder:
         from tokenmill.engine.openvino.loading import start_openvino
 
-        return start_openvino(folder, checkpoint.config, draft.ir_folder if draft else None, tokenizer, options, adapters)
+        return start_openvino(
+            folder, checkpoint.config, draft.ir_folder if draft else None, tokenizer, options, adapters
+        )
     if options.pipeline_type == "LM":
         options = replace(options, max_num_seqs=1)
     if options.target_device:
@@ -70,7 +72,9 @@ def start_engine(
     return _start_local(checkpoint, draft, tokenizer, options)
 
 
-def _start_local(checkpoint: Checkpoint, draft: Checkpoint | None, tokenizer: Tokenizer, options: Options) -> LocalEngine:
+def _start_local(
+    checkpoint: Checkpoint, draft: Checkpoint | None, tokenizer: Tokenizer, options: Options
+) -> LocalEngine:
     model, drafter = _build_models(checkpoint, draft, options)
     backend = open_backend(model, options)
     companion = drafter and backend.companion(drafter, _draft_options(options))

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenmill.server.served_model import ServedModel
 from tokenmill.server.ovms.metrics import GraphMetrics
+from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
 _MODEL = ["model_name"]

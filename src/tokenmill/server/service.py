@@ -46,7 +46,12 @@ class Service:
             problem = "failed to load; /v1/config has the cause" if status.fault else "is loading; retry"
             raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", {"retry-after": "1"})
         served = ", ".join(name for model in self.models for name in (model.names[0], *model.loaded.adapters))
-        raise HttpError(404, f"model {reprlib.repr(name)} is not served here; use {served or 'none yet'}", "model_not_found", "model")
+        raise HttpError(
+            404,
+            f"model {reprlib.repr(name)} is not served here; use {served or 'none yet'}",
+            "model_not_found",
+            "model",
+        )
 
 
 class Call(ExitStack):

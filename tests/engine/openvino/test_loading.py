@@ -121,7 +121,11 @@ def test_vision_pipelines_fail(source, ir, folder):
 
 def test_a_draft_must_be_of_the_models_kind(source, ir, folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    for model, draft, fix in ((ir, source, "export the draft"), (source, ir, "as safetensors"), (ir, folder, "pickled")):
+    for model, draft, fix in (
+        (ir, source, "export the draft"),
+        (source, ir, "as safetensors"),
+        (ir, folder, "pickled"),
+    ):
         with pytest.raises(ModelLoadError, match=fix):
             LLM(model, draft_source_model=draft)
 

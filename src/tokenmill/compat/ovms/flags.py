@@ -22,7 +22,15 @@ _GRAPH_FLAGS = (
 _PLUGIN_FLAGS = ("max_prompt_len", "kv_cache_precision", "model_distribution_policy")
 _NOTE_FLAGS = {"graph_queue_max_size": QUEUE_MAX_SIZE, "graph_initial_queue_size": INITIAL_QUEUE_SIZE}
 # With any of these, the flags and not a file say what the graph is.
-TASK_FLAGS = (*_GRAPH_FLAGS, *_PLUGIN_FLAGS, *_NOTE_FLAGS, "task", "draft_source_model", "plugin_config", "weight_format")
+TASK_FLAGS = (
+    *_GRAPH_FLAGS,
+    *_PLUGIN_FLAGS,
+    *_NOTE_FLAGS,
+    "task",
+    "draft_source_model",
+    "plugin_config",
+    "weight_format",
+)
 _WEIGHT_FORMATS = {"int8": "int8", "int4": "int4", "fp16": "stored", "fp32": "stored", "stored": "stored"}
 WITHOUT_EFFECT = {
     **dict.fromkeys(("rest_workers", "grpc_workers", "grpc_max_threads", "grpc_memory_quota", "port"), int),
@@ -66,7 +74,13 @@ def _add_mode_flags(group: argparse._ArgumentGroup) -> None:
     add("--gguf_filename", metavar="NAME", help="which of its GGUF files")
     _add_switch(group, "overwrite_models", "pull it even if it is there")
     repository = os.environ.get("OVMS_MODEL_REPOSITORY_PATH") or None
-    add("--model_repository_path", type=Path, default=repository, metavar="DIR", help="(default: $OVMS_MODEL_REPOSITORY_PATH)")
+    add(
+        "--model_repository_path",
+        type=Path,
+        default=repository,
+        metavar="DIR",
+        help="(default: $OVMS_MODEL_REPOSITORY_PATH)",
+    )
     add("--model_path", type=Path, metavar="DIR", help="serve this folder")
     add("--model_name", metavar="NAME", help="(default: --source_model)")
     add("--config_path", type=Path, metavar="FILE", help="serve the models of this config.json")
@@ -121,14 +135,24 @@ def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | 
     """For the model at that path, with paths relative to the folder."""
 
     def relative(path: Path) -> str:
-        return "./" if path == folder else f"./{path.relative_to(folder)}" if path.is_relative_to(folder) else str(path.resolve())
+        return (
+            "./"
+            if path == folder
+            else f"./{path.relative_to(folder)}"
+            if path.is_relative_to(folder)
+            else str(path.resolve())
+        )
 
     options: dict[str, Any] = {"models_path": relative(model), **_GRAPH_DEFAULTS}
     options |= {name: getattr(args, name) for name in _GRAPH_FLAGS if getattr(args, name) is not None}
     plugin = plugin_config_of(args)
     own = {"device": args.target_device, "plugin_config": plugin and json.dumps(plugin)}
-    options |= {name: value for name, value in (own | {"draft_models_path": draft and relative(draft)}).items() if value}
-    notes = {QUEUE_MAX_SIZE: "AUTO"} | {note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))}
+    options |= {
+        name: value for name, value in (own | {"draft_models_path": draft and relative(draft)}).items() if value
+    }
+    notes = {QUEUE_MAX_SIZE: "AUTO"} | {
+        note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))
+    }
     notes |= {WEIGHT_FORMAT: _WEIGHT_FORMATS[args.weight_format]} if args.weight_format else {}
     return Graph("the flags", folder, options, notes)
 

@@ -14,7 +14,10 @@ _SOURCE_FLAGS = ("source_model", "overwrite_models")
 _RULES = {
     "pull": (("source_model", "model_repository_path"), ("model_path", "config_path")),
     "configure": (("model_path",), ("model_name", "config_path", *_SOURCE_FLAGS)),
-    "list_models": (("model_repository_path",), ("model_name", "model_path", "config_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
+    "list_models": (
+        ("model_repository_path",),
+        ("model_name", "model_path", "config_path", *_SOURCE_FLAGS, *_MODEL_FLAGS),
+    ),
     "add_to_config": (("model_name",), (*_SOURCE_FLAGS, *_MODEL_FLAGS)),
     "remove_from_config": (("model_name",), ("model_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
     "config_path": ((), ("model_name", "model_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),

@@ -16,7 +16,11 @@ _SCALARS = {
 _ENUMS = {"PipelineType": "LM VLM LM_CB VLM_CB AUTO OMNI", "ChatTemplateMode": "MINJA JINJA"}
 # For each message, its fields' names by their type. A star marks repeated ones.
 _MESSAGES: dict[str, Mapping[str, str]] = {
-    "Graph": {"*string": "input_stream output_stream input_side_packet", "int": "num_threads max_queue_size", "*Node": "node"},
+    "Graph": {
+        "*string": "input_stream output_stream input_side_packet",
+        "int": "num_threads max_queue_size",
+        "*Node": "node",
+    },
     "Node": {
         "string": "name calculator",
         "*string": "input_stream input_side_packet output_stream output_side_packet",
@@ -59,7 +63,9 @@ def _describe() -> descriptor_pb2.FileDescriptorProto:
             else:
                 added.type, added.type_name = _Field.TYPE_ENUM if kind in _ENUMS else _Field.TYPE_MESSAGE, kind
     messages["HandlerOptions"].extension_range.add(start=1, end=2)
-    extension = messages["SyncSetInputStreamHandlerOptions"].extension.add(name="ext", number=1, extendee="HandlerOptions")
+    extension = messages["SyncSetInputStreamHandlerOptions"].extension.add(
+        name="ext", number=1, extendee="HandlerOptions"
+    )
     extension.label, extension.type = _Field.LABEL_OPTIONAL, _Field.TYPE_MESSAGE
     extension.type_name = "SyncSetInputStreamHandlerOptions"
     return file

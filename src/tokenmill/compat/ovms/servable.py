@@ -73,7 +73,9 @@ def translate(graph: Graph, serving: Serving) -> tuple[Path, Options, list[str]]
     """The model's path, its options, and the names of what has no effect."""
     given = graph.options
     path = _existing(graph, "models_path", given.get("models_path"))
-    notices = [name for name in (*_WITHOUT_EFFECT, *graph.notes) if name in {**given, **graph.notes} and name != WEIGHT_FORMAT]
+    notices = [
+        name for name in (*_WITHOUT_EFFECT, *graph.notes) if name in {**given, **graph.notes} and name != WEIGHT_FORMAT
+    ]
     try:
         validation.integer("max_tokens_limit", given.get("max_tokens_limit", 1), 1, 2**32)
         plugin = plugin_config.parse_plugin_config(given.get("plugin_config", ""))
@@ -112,7 +114,11 @@ def _speculation(graph: Graph, looks_up: bool) -> Mapping[str, object] | None:
         return _LOOKUP if looks_up else None
     if looks_up:
         graph.fail("draft_models_path and plugin_config's prompt_lookup exclude each other; remove one")
-    return {**_DRAFT, "method": "draft_model", "model": _existing(graph, "draft_models_path", given["draft_models_path"])}
+    return {
+        **_DRAFT,
+        "method": "draft_model",
+        "model": _existing(graph, "draft_models_path", given["draft_models_path"]),
+    }
 
 
 def _adapters(graph: Graph) -> dict[str, object]:
@@ -140,11 +146,17 @@ def _scheduling(given: Mapping[str, Any], notices: list[str], prefix: str = "") 
     return values
 
 
-def _for_openvino(given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]) -> dict[str, Any]:
+def _for_openvino(
+    given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]
+) -> dict[str, Any]:
     draft = _scheduling(given, notices, "draft_")
     draft |= {"target_device": given["draft_device"]} if given.get("draft_device") else {}
     plugin = ({"CACHE_DIR": serving.cache_dir} if serving.cache_dir else {}) | plugin
-    return {"target_device": given.get("device") or None, "plugin_config": plugin or None, "draft_options": draft or None}
+    return {
+        "target_device": given.get("device") or None,
+        "plugin_config": plugin or None,
+        "draft_options": draft or None,
+    }
 
 
 def _for_own_engine(

@@ -37,7 +37,9 @@ class Entry:
             text = read_small(path) if path else None
         except (ModelLoadError, OSError, ValueError) as error:
             return ModelPlan(self.name, str(error), partial(_fail, str(error)))
-        return ModelPlan(self.name, (self, path, text, os.path.lexists(self.folder)), partial(self._load, path, text, serving))
+        return ModelPlan(
+            self.name, (self, path, text, os.path.lexists(self.folder)), partial(self._load, path, text, serving)
+        )
 
     def _load(self, path: Path | None, text: str | None, serving: Serving) -> ServedModel:
         plain = Graph(self.name, Path(), {"models_path": str(self.folder), "enable_prefix_caching": True})
@@ -133,7 +135,9 @@ def _entries(path: Path, config: Config, key: str, unwrap: Callable[[Config], Co
 def _only(config: Config, keys: Collection[str]) -> Config:
     for key in config.values:
         if key not in keys:
-            config.fail(f"{key[:80]!r} is not a key here; use {', '.join(keys)}, and set a model's options in its graph")
+            config.fail(
+                f"{key[:80]!r} is not a key here; use {', '.join(keys)}, and set a model's options in its graph"
+            )
     return config
 
 

@@ -67,7 +67,9 @@ class Envelope:
                 chunk = head | {"choices": [choice]}
                 if with_usage or options.continuous_usage_stats:
                     chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None
-                yield chunk | self._generation.verbose_fields() if choice["finish_reason"] and not delta.index else chunk
+                yield (
+                    chunk | self._generation.verbose_fields() if choice["finish_reason"] and not delta.index else chunk
+                )
         if with_usage:
             yield head | {"choices": [], "usage": _usage(usage)}
 

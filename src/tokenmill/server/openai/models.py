@@ -7,7 +7,10 @@ from tokenmill.server.service import Call
 
 async def list_models(call: Call) -> Json:
     """The models that are served and their adapters, each with its context length."""
-    return {"object": "list", "data": [_card(call, model, name) for model in call.service.models for name in model.all_names]}
+    return {
+        "object": "list",
+        "data": [_card(call, model, name) for model in call.service.models for name in model.all_names],
+    }
 
 
 async def get_model(call: Call) -> Json:

@@ -8,6 +8,7 @@ import shutil
 import sys
 
 import numpy as np
+from transformers import AutoTokenizer
 
 from tokenmill.checkpoint.safetensors import read_file
 
@@ -15,6 +16,7 @@ sys.modules["openvino_telemetry"] = None  # or the import reports to Intel
 import openvino  # noqa: E402
 import openvino.opset13 as ops  # noqa: E402
 from openvino.op.util import Variable, VariableInfo  # noqa: E402
+from openvino_tokenizers import convert_tokenizer  # noqa: E402
 
 
 def save_ir(source, folder):
@@ -22,6 +24,9 @@ def save_ir(source, folder):
     config = json.loads((source / "config.json").read_text())
     weights = {tensor.name: tensor.to_float32() for tensor in read_file(source / "model.safetensors")}
     openvino.save_model(_Llama(config, weights).build(), folder / "openvino_model.xml", compress_to_fp16=False)
+    converted = convert_tokenizer(AutoTokenizer.from_pretrained(source), with_detokenizer=True)
+    for name, model in zip(("tokenizer", "detokenizer"), converted, strict=True):
+        openvino.save_model(model, folder / f"openvino_{name}.xml")
     return folder
 
 

@@ -106,9 +106,7 @@ class LoadedModel:
                 request = self._request("prompt_token_ids", ids, params, streamed)
             case _:
                 validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
-        request = replace(request, grammar=self._grammar(request, Expectation(), ToolUse([], [])))
-        self._check_runtime(request)
-        return Prepared(text, request)
+        return Prepared(text, self._constrain(request, Expectation(), ToolUse([], [])))
 
     def prepare_chat(
         self,
@@ -124,9 +122,12 @@ class LoadedModel:
         if turn.budget and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
         request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget)
-        request = replace(request, grammar=self._grammar(request, turn.expected, turn.use))
-        self._check_runtime(request)
+        request = self._constrain(request, turn.expected, turn.use)
         return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
+
+    def _constrain(self, request: Request, expected: Expectation, use: ToolUse) -> Request:
+        request = replace(request, grammar=self._grammar(request, expected, use))
+        return self.engine.fit(request, expected, use) if isinstance(self.engine, PartialEngine) else request
 
     def _grammar(self, request: Request, expected: Expectation, use: ToolUse) -> "Grammar | None":
         structured = request.params.structured_outputs
@@ -151,10 +152,6 @@ class LoadedModel:
         for field, methods in _DRAFTING_FIELDS.items():
             if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
                 raise InvalidInputError(field, f"needs --speculative-config with {' or '.join(methods)}; leave it out")
-
-    def _check_runtime(self, request: Request) -> None:
-        if isinstance(self.engine, PartialEngine):
-            self.engine.check(request)
 
     def _check_given_template(self) -> None:
         try:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
     from tokenmill.text.grammars.compiler import Grammar
     from tokenmill.text.guide import ThinkingBudget
+    from tokenmill.text.output.scanner import Expectation
+    from tokenmill.text.tools import ToolUse
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[Delta | GenerationError], None]
@@ -46,6 +48,7 @@ class Request:
     grammar: "Grammar | None" = None
     thinking_budget: "ThinkingBudget | None" = None
     adapter: Adapter | None = None
+    runtime_grammar: str | None = None  # in place of `grammar`, for a runtime that enforces its own
 
 
 @dataclass(frozen=True)
@@ -92,5 +95,5 @@ class Engine(Protocol):
 class PartialEngine(Protocol):
     """An engine whose runtime lacks some of what a request may ask."""
 
-    def check(self, request: Request) -> None:
-        """Raise `InvalidInputError` for the first field that it cannot follow. From any thread."""
+    def fit(self, request: Request, expected: "Expectation", use: "ToolUse") -> Request:
+        """The request as it will run it, or `InvalidInputError` for a field that it cannot follow. From any thread."""

@@ -1,6 +1,7 @@
 """Both of OpenVINO's pipelines, against our own engine on the same weights."""
 
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from tokenmill.options import AdapterSource
 PROMPT = "The mill by the river, the mill by the"
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
-TOOL = {"type": "function", "function": {"name": "grind", "parameters": {"type": "object", "properties": {}}}}
+TOOL = {"type": "function", "function": {"name": "grind", "parameters": {"type": "object", "const": {}}}}
 
 
 def answers(llm, prompts=PROMPT, lora=None, **fields):
@@ -80,19 +81,59 @@ def test_a_seed_repeats_and_choices_differ(llm):
 @pytest.mark.parametrize(
     ("field", "fields", "options"),
     [
-        ("logprobs", {"logprobs": 0}, {}),
+        ("logprobs", {"logprobs": 2}, {}),
         ("prompt_logprobs", {"prompt_logprobs": 1}, {}),
         ("logit_bias", {"logit_bias": {5: 1}}, {}),
-        ("structured_outputs", {"structured_outputs": {"regex": "a"}}, {}),
+        ("structured_outputs.grammar", {"structured_outputs": {"grammar": 'start: "a"'}}, {}),
         ("stop", {"best_of": 2, "stop": "a"}, {}),
         ("presence_penalty", {"best_of": 2, "presence_penalty": 1}, {}),
-        ("tool_choice", {}, {"tools": [TOOL], "tool_choice": "required"}),
     ],
 )
 def test_what_the_runtime_lacks_is_refused_by_name(llm, field, fields, options):
     with pytest.raises(InvalidInputError, match="OpenVINO IR") as caught:
         llm.chat([{"role": "user", "content": "Hi"}], replace(GREEDY, **fields), **options)
     assert caught.value.field == field
+
+
+def test_logprobs_are_those_of_our_engine(llm, ours):
+    def logprobs(own):
+        [output] = own.generate(PROMPT, replace(GREEDY, logprobs=0, repetition_penalty=3))[0].outputs
+        return [row[token].logprob for token, row in zip(output.token_ids, output.logprobs, strict=True)]
+
+    if llm._model.options.pipeline_type == "LM":
+        with pytest.raises(InvalidInputError, match="needs continuous batching"):
+            logprobs(llm)
+    else:
+        assert logprobs(llm) == pytest.approx(logprobs(ours), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("structured", "pattern"),
+    [
+        ({"regex": "a[0-9]{3}"}, "a[0-9]{3}"),
+        ({"choice": ["rye", "spelt"]}, "rye|spelt"),
+        ({"grammar": 'root ::= "x" [0-9] "y"'}, "x[0-9]y"),
+        ({"json": '{"enum": ["oats", 7]}'}, '"oats"|7'),
+    ],
+)
+def test_structured_output_is_enforced(llm, structured, pattern):
+    [(_, text, reason, _)] = answers(llm, structured_outputs=structured, ignore_eos=True)
+    assert re.fullmatch(pattern, text)
+    assert reason == "stop"
+
+
+def test_a_grammar_that_only_openvino_refuses_fails_alone(llm):
+    other = llm.stream(PROMPT, replace(GREEDY, max_tokens=200, ignore_eos=True))
+    next(other)
+    with pytest.raises(GenerationError, match="Regex parsing error"):
+        answers(llm, structured_outputs={"regex": r"\p{L}"})
+    assert list(other)[-1].finish_reason == "length"
+
+
+def test_a_required_call_is_enforced(llm):
+    params = replace(GREEDY, max_tokens=400)
+    [result] = llm.chat([{"role": "user", "content": "Hi"}], params, tools=[TOOL], tool_choice=TOOL)
+    assert [call.name for call in result.outputs[0].tool_calls] == ["grind"]
 
 
 def test_requests_queue_and_are_cancelled(llm):
@@ -122,7 +163,7 @@ def test_it_serves_chat(llm):
     server = ThreadedServer(llm)
     try:
         assert "".join(pieces(server.chat("Hi", max_tokens=8, stream=True))) == text_of(server.chat("Hi", max_tokens=8))
-        assert refusal(server.chat("Hi", logprobs=True, stream=True))["param"] == "logprobs"
+        assert refusal(server.chat("Hi", logprobs=True, top_logprobs=2, stream=True))["param"] == "logprobs"
         assert [server.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
     finally:
         server.close()
@@ -143,7 +184,8 @@ def test_a_worker_is_replaced_and_ends_with_the_engine(open_ir):
         before = worker_of(llm)
         llm._model.engine.reset_prefix_cache()
         next(stream := llm.stream(PROMPT, ENDLESS))
-        assert (last := worker_of(llm)) != before
+        last = worker_of(llm)
+        assert last != before
     with pytest.raises(GenerationError, match="closed"):
         list(stream)
     with pytest.raises(ProcessLookupError):

@@ -70,7 +70,6 @@ def test_an_npu_is_stateful_with_fixed_shapes():
         ("device", {"device": "cpu", "target_device": "GPU"}),
         ("weight_format", {"weight_format": "int8"}),
         ("gpu_memory_utilization", {"gpu_memory_utilization": 0.5}),
-        ("enable_tool_guided_generation", {"enable_tool_guided_generation": True}),
         ("max_model_len", {"max_model_len": 4097}),
         ("kv_cache_memory_bytes", {"kv_cache_memory_bytes": 2**20}),
         ("kv_cache_dtype", {"kv_cache_dtype": "u8", "plugin_config": {"KV_CACHE_PRECISION": "f16"}}),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 from typing import cast
 
 from tokenmill.engine.choice import Choice
@@ -114,15 +114,15 @@ class Dispatcher:
         self.worker = self.worker or self._start_worker()
         config = generation_config(request, job.choices[0].index, self._plan)
         adapter = cast(AdapterFile, request.adapter.weights).path if request.adapter else None
-        self.worker.send(Start(job.number, request.prompt_token_ids, config, adapter))
+        self.worker.send(Start(job.number, request.prompt_token_ids, config, adapter, request.runtime_grammar))
 
     def _accept(self, job: _Job, output: Output) -> None:
         if output.fault:
             raise GenerationError(output.fault)
         for choice, tokens in zip(job.choices, output.tokens, strict=False):
-            for token in tokens:
+            for token, logprob in zip(tokens, output.logprobs or repeat(0), strict=False):
                 if choice.finish_reason is None:
-                    choice.accept(len(choice.tokens), (token, 0, 0, []))
+                    choice.accept(len(choice.tokens), (token, logprob, 0, []))  # OpenVINO tells no rank
             if delta := choice.take_delta():
                 job.deliver(delta)
         if all(choice.finish_reason for choice in job.choices):

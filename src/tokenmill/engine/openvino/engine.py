@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -17,9 +18,12 @@ from tokenmill.engine.openvino.messages import Ended, Ready, Report, Setup
 from tokenmill.engine.openvino.plan import Plan
 from tokenmill.engine.openvino.process import WorkerProcess
 from tokenmill.engine.openvino.sampling import check_request
+from tokenmill.engine.openvino.tags import turn_tags
 from tokenmill.engine.protocol import Adapter, Deliver, Request, Stats
 from tokenmill.errors import GenerationError, ModelLoadError
+from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools import ToolUse
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +51,12 @@ class OpenVinoEngine:
         self._thread = threading.Thread(target=self._serve, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
-    def check(self, request: Request) -> None:
+    def fit(self, request: Request, expected: Expectation, use: ToolUse) -> Request:
         check_request(request, self._plan)
+        if not request.grammar:
+            return request
+        tags = turn_tags(request.params.structured_outputs, expected, use)
+        return replace(request, params=replace(request.params, ignore_eos=False), grammar=None, runtime_grammar=tags)
 
     def load_adapter(self, stored: StoredAdapter) -> Adapter:
         if self._closed:

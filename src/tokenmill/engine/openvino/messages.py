@@ -1,5 +1,6 @@
 """The plain data that passes between the engine and its worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Start(NamedTuple):
     prompt: list[int]
     config: dict[str, Any]  # the fields of genai's GenerationConfig
     adapter: str | None  # a safetensors file
+    tags: str | None  # its grammar
 
 
 class Cancel(NamedTuple):
@@ -43,6 +45,7 @@ class Output(NamedTuple):
     tokens: list[list[int]]  # the new ones of each sequence; only a beam search has several
     is_last: bool = False
     fault: str | None = None
+    logprobs: Sequence[float] = ()  # of a single sequence's tokens
 
 
 class Progress(NamedTuple):

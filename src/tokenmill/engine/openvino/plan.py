@@ -97,8 +97,6 @@ def _refuse_what_is_lacking(options: Options) -> None:
         raise InvalidInputError("weight_format", "is fixed when IR is exported; give it to optimum-cli instead")
     if options.gpu_memory_utilization is not None:
         raise InvalidInputError("gpu_memory_utilization", "is not supported with OpenVINO IR; use --kv-cache-memory")
-    if options.enable_tool_guided_generation:
-        raise InvalidInputError("enable_tool_guided_generation", "is not supported with OpenVINO IR; leave it out")
     speculation = options.speculation
     if speculation and speculation.method == "mtp":
         raise InvalidInputError("speculative_config", "has mtp, which OpenVINO IR lacks; use ngram or draft_model")

@@ -14,13 +14,14 @@ _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty
 
 def check_request(request: Request, plan: Plan) -> None:
     params = request.params
-    for field in ("logprobs", "prompt_logprobs", "structured_outputs"):
-        if getattr(params, field) is not None:
-            _refuse(field, "is not supported")
+    if params.prompt_logprobs is not None:
+        _refuse("prompt_logprobs", "is not supported")
+    if params.logprobs is not None:
+        _check_logprobs(request, plan)
     if params.logit_bias:
         _refuse("logit_bias", "is not supported")
-    if request.grammar:
-        _refuse("tool_choice", "cannot be enforced, nor can a strict tool,", "use auto and tools that are not strict")
+    if request.grammar and plan.speculation:
+        _refuse("structured_outputs" if params.structured_outputs else "tools", "cannot be enforced under speculation")
     if request.thinking_budget:
         _refuse("reasoning_effort", "sets a limit on reasoning, which cannot be enforced", "use none or high")
     if params.best_of > 1:
@@ -29,6 +30,13 @@ def check_request(request: Request, plan: Plan) -> None:
         raise ContextLengthError(
             "prompt", f"came to {length} tokens, and the NPU takes {most}; shorten it, or raise --max-prompt-len"
         )
+
+
+def _check_logprobs(request: Request, plan: Plan) -> None:
+    if not plan.model.scheduler or plan.speculation or request.params.best_of > 1:
+        _refuse("logprobs", "needs continuous batching without speculation or beams")
+    if (request.params.logprobs or 0) > 1:
+        _refuse("logprobs", "can be had for the chosen token alone", "ask for no more than 1")
 
 
 def _check_beam_search(request: Request, plan: Plan) -> None:
@@ -62,6 +70,7 @@ def generation_config(request: Request, index: int, plan: Plan) -> dict[str, Any
         beams = {"num_beams": params.best_of, "num_return_sequences": params.n}
         return config | beams | {"length_penalty": params.length_penalty}
     config |= {field: getattr(params, field) or neutral for field, neutral in _PENALTIES.items()}
+    config["logprobs"] = int(params.logprobs is not None)
     return config | _drawing(request, index, plan) | _drafting(request, plan)
 
 

@@ -8,12 +8,14 @@ import openvino
 import openvino_genai as genai
 
 from tokenmill.engine.openvino.messages import Cancel, Command, Output, Progress
+from tokenmill.engine.openvino.worker.configs import Configs
 from tokenmill.engine.openvino.worker.faults import explain
 
 
 class Batching:
     def __init__(self, pipeline: Any, connection: Connection) -> None:
         self._pipeline, self._connection = pipeline, connection
+        self._configs = Configs(pipeline.get_tokenizer())
         self._handles: dict[int, Any] = {}
         self._searches: set[int] = set()
 
@@ -33,7 +35,7 @@ class Batching:
             return
         try:
             prompt = openvino.Tensor(np.array([command.prompt], np.int64))
-            config = genai.GenerationConfig(**command.config)
+            config = self._configs.of(command)
             self._handles[command.job] = self._pipeline.add_request(command.job, prompt, config)
             if config.is_beam_search():
                 self._searches.add(command.job)
@@ -46,10 +48,12 @@ class Batching:
         sequences = []
         while handle.can_read():
             sequences += handle.read().values()
+        logprobs = []
         if job in self._searches:
             tokens = [own.generated_ids for own in sorted(sequences, key=lambda own: -own.score)]
         else:
             tokens = [[token for own in sequences for token in own.generated_ids]]
+            logprobs = [logprob for own in sequences for logprob in own.generated_log_probs]
         if is_last:
             del self._handles[job]
-        return Output(job, tokens, is_last) if is_last or any(tokens) else None
+        return Output(job, tokens, is_last, logprobs=logprobs) if is_last or any(tokens) else None

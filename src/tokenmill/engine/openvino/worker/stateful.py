@@ -10,6 +10,7 @@ import openvino
 import openvino_genai as genai
 
 from tokenmill.engine.openvino.messages import Cancel, Command, Output, Progress, Start
+from tokenmill.engine.openvino.worker.configs import Configs
 from tokenmill.engine.openvino.worker.faults import explain
 
 _open_adapter = lru_cache(maxsize=8)(genai.Adapter)
@@ -18,6 +19,7 @@ _open_adapter = lru_cache(maxsize=8)(genai.Adapter)
 class Stateful:
     def __init__(self, pipeline: Any, connection: Connection, *, is_adaptable: bool) -> None:
         self._pipeline, self._connection, self._is_adaptable = pipeline, connection, is_adaptable
+        self._configs = Configs(pipeline.get_tokenizer())
         self._jobs: dict[int, Start] = {}  # the first is the one that runs
 
     def serve(self) -> None:
@@ -27,7 +29,7 @@ class Stateful:
             start = next(iter(self._jobs.values()))
             try:
                 last = Output(start.job, self._generate(start), is_last=True)
-            except RuntimeError as error:  # each job starts from an empty state, so the next is not harmed
+            except Exception as error:  # each job starts from an empty state, so the next is not harmed
                 last = Output(start.job, [], fault=f"OpenVINO failed: {explain(error)}")
             self._jobs.pop(start.job, None)
             self._connection.send(Progress([last]))
@@ -50,7 +52,7 @@ class Stateful:
                 self._obey(self._connection.recv())
             return start.job in self._jobs
 
-        config = genai.GenerationConfig(**start.config)
+        config = self._configs.of(start)
         if self._is_adaptable:
             config.adapters = genai.AdapterConfig([(_open_adapter(start.adapter), 1.0)] if start.adapter else [])
         prompt = openvino.Tensor(np.array([start.prompt], np.int64))

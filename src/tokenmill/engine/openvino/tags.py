@@ -1,0 +1,97 @@
+"""A turn's grammar as structural tags. OpenVINO takes no mask from us, so its own grammar engine holds the model."""
+
+import json
+from typing import Any, NoReturn
+
+from tokenmill.errors import InvalidInputError
+from tokenmill.sampling_params import StructuredOutputsParams
+from tokenmill.text.grammars.gbnf import is_gbnf
+from tokenmill.text.output.formats import ToolFormat
+from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.tools import ToolUse
+
+Tag = dict[str, Any]
+_GAP = {"type": "regex", "pattern": r"\n{0,2}"}
+
+
+def turn_tags(structured: StructuredOutputsParams | None, expected: Expectation, use: ToolUse) -> str:
+    reasoning, form = expected.reasoning, expected.calls
+    if reasoning and reasoning.channels:
+        _refuse("structured_outputs" if structured else "tools", "cannot be enforced in this model's channels")
+    if form and (form.arguments or form.numbers_calls):
+        _refuse("tools", "cannot be enforced in this model's format")
+    if form and not (structured or use.is_required):
+        return _written(_text_or_calls(form, use))
+    options = [_framed_calls(form, use)] if form else []
+    turn = _either(*options, *([_answer(structured)] if structured and not use.is_required else []))
+    if reasoning and expected.thought != "closed":
+        is_open = expected.thought == "open" or reasoning.unopened == "reasoning"
+        thought = _sequence(_tag("" if is_open else reasoning.open, {"type": "any_text"}, reasoning.close), _GAP, turn)
+        turn = thought if is_open else _either(thought, turn)
+    return _written(turn)
+
+
+def _answer(structured: StructuredOutputsParams) -> Tag:
+    if structured.choice is not None:
+        return _either(*map(_sequence, structured.choice))
+    if structured.regex is not None:
+        return {"type": "regex", "pattern": structured.regex}
+    if structured.grammar is not None:
+        if not is_gbnf(grammar := structured.grammar.removeprefix("\ufeff")):
+            _refuse("structured_outputs.grammar", "must be GBNF")
+        return {"type": "grammar", "grammar": grammar}
+    schema = {"type": "object"} if structured.json_object else structured.json
+    return _json(json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema)
+
+
+def _calls(form: ToolFormat, use: ToolUse) -> Tag:
+    schemas = {tool.name: _json({**tool.schema, "type": "object"}) for tool in use.allowed}
+    return {
+        "type": "tags_with_separator",
+        "tags": [_tag(form.head + name + form.neck, schema, form.tail) for name, schema in schemas.items()],
+        "separator": form.between or "",
+        "at_least_one": True,
+        "stop_after_first": not use.is_parallel or form.between is None,
+    }
+
+
+def _framed_calls(form: ToolFormat, use: ToolUse) -> Tag:
+    """A list of calls has no end of its own, so only a tag can follow it with text."""
+    calls = _calls(form, use)
+    return _tag(form.opening, calls, form.closing) if form.closing else _sequence(form.opening, calls)
+
+
+def _text_or_calls(form: ToolFormat, use: ToolUse) -> Tag:
+    lead = form.opening or form.head
+    singles = [call | {"begin": form.opening + call["begin"]} for call in _calls(form, use)["tags"]]
+    return {
+        "type": "triggered_tags",
+        "triggers": [next(filter(lead.startswith, form.triggers), lead)],
+        "tags": [_framed_calls(form, use)] if form.closing else singles,
+        "stop_after_first": not use.is_parallel,
+    }
+
+
+def _json(schema: object) -> Tag:
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def _tag(begin: str, content: Tag, end: str) -> Tag:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def _sequence(*parts: Tag | str) -> Tag:
+    elements = [{"type": "const_string", "value": part} if isinstance(part, str) else part for part in parts if part]
+    return {"type": "sequence", "elements": elements} if elements else {"type": "regex", "pattern": ""}
+
+
+def _either(*options: Tag) -> Tag:
+    return {"type": "or", "elements": options}
+
+
+def _written(turn: Tag) -> str:
+    return json.dumps({"type": "structural_tag", "format": turn}, ensure_ascii=False, default=dict)
+
+
+def _refuse(field: str, problem: str) -> NoReturn:
+    raise InvalidInputError(field, f"{problem} with an OpenVINO IR model; run the model's safetensors")

@@ -11,6 +11,7 @@ from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 _TRIAL_SHARE = 0.015  # of the time goes to drafting more or less than seems best, or the figures could never improve
 _LEAST_TRIAL_STEPS = 8
+_SURE_GAIN = 1.2  # below it, a shorter trial has no drafts at all, in case that is faster
 _CATCHING_UP_ROWS = 64
 _PRIOR_TOKENS = 6  # the weight of all choices' record in that of one
 _OWN_MEMORY, _COMMON_MEMORY = 0.9, 0.98
@@ -48,11 +49,14 @@ class Pacer:
             # However seldom a model drafts, it must then catch up with every token so far.
             following = len(choices) * drafting.predict(_CATCHING_UP_ROWS) / _CATCHING_UP_ROWS
             seconds[1:] += passes * drafting.predict(counts[1:] / passes) + following
-        count = int(np.argmax((len(choices) + np.r_[0, np.cumsum(gains[best_first])]) / seconds))
+        rates = (len(choices) + np.r_[0, np.cumsum(gains[best_first])]) / seconds
+        count = int(np.argmax(rates))
         self._trial = 0
         if self._trial_seconds > 0:
             is_shorter = count == len(gains) or (count and self._last_trial > 0)
             self._trial = self._last_trial = (1 + len(choices) // 8) * (-1 if is_shorter else 1)
+            if is_shorter and rates[count] < _SURE_GAIN * rates[0]:
+                self._trial = -count
         # Trials alone keep to the oldest choice, so that the others need no catching up.
         for token in (best_first if count else counts)[: max(count + self._trial, 0)]:
             lengths[token // ceiling] += 1

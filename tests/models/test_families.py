@@ -53,7 +53,8 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, monkeypatch, caplog,
     monkeypatch.delenv("TOKENMILL_ISA")
 
     # Rounding sends a few tokens to other experts, so it is the median that must stay close.
-    for weight_format, most in (("int8", 0.2), ("int4", 1.5)):
+    # With int8 weights, every tier but avx2 rounds activations to 8 bits too.
+    for weight_format, most in (("int8", 0.2 if TIERS[0] == "avx2" else 0.25), ("int4", 1.5)):
         rounded = score(tmp_path, weight_format=weight_format, kv_cache_dtype="auto")
         assert checkpoints.median_difference(exact, rounded) < most
 

@@ -77,7 +77,9 @@ def test_every_sampling_field_reaches_the_engine(sdk, smol):
         "skip_special_tokens": False,
         "prompt_logprobs": 2,
     }
-    assert standard.keys() | extra.keys() == SamplingParams.__dataclass_fields__.keys() - {"structured_outputs"}
+    tested_apart = {"structured_outputs", "best_of", "length_penalty"}
+    tested_apart |= {"num_assistant_tokens", "assistant_confidence_threshold", "max_ngram_size"}
+    assert standard.keys() | extra.keys() == SamplingParams.__dataclass_fields__.keys() - tested_apart
     [expected] = smol.generate("The sea", SamplingParams(**standard, **extra))
     completion = sdk.completions.create(model=NAME, prompt="The sea", extra_body=extra, **standard)
     assert [(c.text, c.finish_reason, c.stop_reason) for c in completion.choices] == [

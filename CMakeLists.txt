@@ -47,4 +47,16 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_tier(neon_dotprod -march=armv8.2-a+dotprod)
 endif()
 
+add_library(vllm SHARED
+  csrc/abi/calls.cpp csrc/abi/launch.cpp csrc/abi/params.cpp csrc/abi/vllm.cpp csrc/abi/worker.cpp)
+target_compile_definitions(vllm PRIVATE TOKENMILL_VERSION="${SKBUILD_PROJECT_VERSION}")
+target_compile_options(vllm PRIVATE ${flags})
+target_link_libraries(vllm PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Its threads may outlive a dlclose, so its code stays mapped.
+target_link_options(vllm PRIVATE LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/abi/exports.map LINKER:-z,nodelete)
+configure_file(csrc/abi/vllm.pc.in vllm.pc @ONLY)
+
 install(TARGETS _native LIBRARY DESTINATION tokenmill/backends/cpu)
+install(TARGETS vllm LIBRARY DESTINATION tokenmill/lib)
+install(FILES csrc/abi/vllm.h DESTINATION tokenmill/include)
+install(FILES ${CMAKE_BINARY_DIR}/vllm.pc DESTINATION tokenmill/lib/pkgconfig)

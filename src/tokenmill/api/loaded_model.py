@@ -14,7 +14,7 @@ from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import require_device, start_engine
-from tokenmill.engine.protocol import Adapter, Engine, PartialEngine, Request
+from tokenmill.engine.protocol import Adapter, Engine, LogitsProcessor, PartialEngine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
@@ -95,7 +95,13 @@ class LoadedModel:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def prepare_prompt(
-        self, prompt: object, params: object, *, streamed: bool = False, add_special_tokens: bool = True
+        self,
+        prompt: object,
+        params: object,
+        *,
+        streamed: bool = False,
+        add_special_tokens: bool = True,
+        logits_processor: LogitsProcessor | None = None,
     ) -> Prepared:
         text: str | None = None
         match {"prompt": prompt} if isinstance(prompt, str) else prompt:
@@ -106,6 +112,7 @@ class LoadedModel:
                 request = self._request("prompt_token_ids", ids, params, streamed)
             case _:
                 validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
+        request = replace(request, logits_processor=logits_processor)
         return Prepared(text, self._constrain(request, Expectation(), ToolUse([], [])))
 
     def prepare_chat(

@@ -1,6 +1,6 @@
 """What the engine asks of a device. Only plain data crosses."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
@@ -134,6 +134,9 @@ class Backend(Protocol):
 
     def sent(self) -> Floats:
         """What the model sent in the last forward pass."""
+
+    def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
+        """Lets `edit` change a row of the last forward pass's logits in place."""
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object: ...
 

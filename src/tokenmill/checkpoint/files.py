@@ -69,7 +69,7 @@ def _explained(path: Path) -> Iterator[None]:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
         if not start:
-            raise ModelLoadError(f"{path} is empty; download it again")
+            raise ModelLoadError(f"{path} is empty; mend it or download it again")
         if start == _LFS_POINTER:
             raise ModelLoadError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
         yield

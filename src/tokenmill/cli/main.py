@@ -18,11 +18,13 @@ _COMMANDS = {
     "bench": "measure speed and memory on this machine",
     "pull": "download a model from the Hub",
     "cache": "show or clear the cache of packed weights",
+    "c-config": "print the flags that compile a program against vllm.h",
 }
+_INTERNAL_COMMANDS = ("c-worker",)
 _USAGE = "\n".join(
     [
         "usage: tokenmill COMMAND [MODEL] [flags]\n",
-        *(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
         "\n`tokenmill COMMAND --help` lists a command's flags, and `tokenmill --version` gives the version.",
     ]
 )
@@ -38,14 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         print(f"tokenmill {version('tokenmill')}")
         return 0
-    if name not in _COMMANDS:
+    if name not in (*_COMMANDS, *_INTERNAL_COMMANDS):
         report(f"unknown command {name!r}" if name else "a command is required")
         print(_USAGE, file=sys.stderr)
         return 2
 
     _prepare_streams()
     try:
-        importlib.import_module(f"tokenmill.cli.{name}").main(arguments)
+        importlib.import_module(f"tokenmill.cli.{name.replace('-', '_')}").main(arguments)
         sys.stdout.flush()
     except CommandError as error:
         report(str(error))

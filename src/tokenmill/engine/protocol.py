@@ -10,6 +10,7 @@ from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
+    from tokenmill.checkpoint.tensors import Floats
     from tokenmill.text.grammars.compiler import Grammar
     from tokenmill.text.guide import ThinkingBudget
     from tokenmill.text.output.scanner import Expectation
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[Delta | GenerationError], None]
+# Edits the logits in place, given the tokens so far. The engine's thread waits for it.
+LogitsProcessor = Callable[[Sequence[int], "Floats"], None]
 
 
 class Adapter(NamedTuple):
@@ -48,6 +51,7 @@ class Request:
     grammar: "Grammar | None" = None
     thinking_budget: "ThinkingBudget | None" = None
     adapter: Adapter | None = None
+    logits_processor: LogitsProcessor | None = None
     runtime_grammar: str | None = None  # in place of `grammar`, for a runtime that enforces its own
 
 

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tokenmill.backends.backend import Backend, Chunk, Draw, Drawn
@@ -167,6 +168,12 @@ class Runner:
             for number, choice, position, _ in rows
             if position >= choice.first_output and self._is_live(choice)
         ]
+        for choice, draw in self._drawing:
+            if (process := choice.request.logits_processor) and draw.sampler:
+                try:
+                    self.backend.edit_logits(draw.row, partial(process, choice.tokens[choice.prompt_length :]))
+                except Exception as error:
+                    self._unreported[choice] = error
         self._drawn = self.backend.sample([draw for _, draw in self._drawing])
 
     def _accept(self) -> None:

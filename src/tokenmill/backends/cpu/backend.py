@@ -5,7 +5,7 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
@@ -99,6 +99,9 @@ class CpuBackend:
     def logits(self) -> Floats:
         """A view of the last forward pass's logits."""
         return self._program.view(self._logits)
+
+    def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
+        edit(self.logits()[row])
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
         return _native.Sampling(*Sampling.of(params, seed, choice))

@@ -1,7 +1,7 @@
 """Runs a model on a GPU. It only queues work, so the host prepares each step while the one before it runs."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -121,6 +121,10 @@ class TorchBackend:
 
     def sent(self) -> Floats:
         return self._sent.float().cpu().numpy().copy()
+
+    def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
+        edit(values := self._logits[row].cpu().numpy())
+        self._logits[row] = torch.from_numpy(values)
 
     def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
         return Sampling.of(params, seed, choice)

@@ -20,6 +20,8 @@ def check_request(request: Request, plan: Plan) -> None:
         _check_logprobs(request, plan)
     if params.logit_bias:
         _refuse("logit_bias", "is not supported")
+    if request.logits_processor:
+        _refuse("logits_processor", "is not supported")
     if request.grammar and plan.speculation:
         _refuse("structured_outputs" if params.structured_outputs else "tools", "cannot be enforced under speculation")
     if request.thinking_budget:

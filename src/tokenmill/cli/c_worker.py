@@ -1,0 +1,24 @@
+"""The process that libvllm starts. It is no command for users."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tokenmill.cli.reporting import CommandError, route_logs
+from tokenmill.compat.vllm.worker import serve
+
+_CHANNEL = 3
+
+
+def main(arguments: Sequence[str]) -> NoReturn:
+    os.closerange(_CHANNEL + 1, os.sysconf("SC_OPEN_MAX"))  # or the host's pipes and ports would stay open
+    try:
+        channel = socket.socket(fileno=_CHANNEL)
+    except OSError:
+        raise CommandError("c-worker is for libvllm to start; `tokenmill c-config` tells how to link it") from None
+    route_logs("tokenmill", logging.WARNING)
+    asyncio.new_event_loop().run_until_complete(serve(channel))
+    os._exit(0)  # without waiting for a load or a step

@@ -1,0 +1,48 @@
+"""Chat calls, answered by the server's own handler with no HTTP around it."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.compat.vllm.params import ModelParams
+from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.server.errors import HttpError
+from tokenmill.server.openai.chat import create_chat_completion
+from tokenmill.server.openai.fields import ChatFields
+from tokenmill.server.reply import encode_json
+from tokenmill.server.served_model import ServedModel
+from tokenmill.server.service import Call, Service
+from tokenmill.server.settings import Settings
+
+if TYPE_CHECKING:
+    from tokenmill.api.loaded_model import LoadedModel
+
+
+class Chats:
+    def __init__(self, loaded: "LoadedModel", params: ModelParams) -> None:
+        model = ServedModel(loaded, [Path(params.path).absolute().name])
+        self._service = Service([model], Settings(enable_priority=params.has_priorities, enable_metrics=False))
+
+    async def answer(self, content: bytes, *, streamed: bool) -> AsyncGenerator[tuple[str, bytes], None]:
+        try:
+            fields = await asyncio.to_thread(ChatFields.parse, content)
+            with Call(self._service, Request({"type": "http"})) as call:
+                answer = await create_chat_completion(
+                    call, fields.model_copy(update={"model": None, "stream": streamed})
+                )
+                if isinstance(answer, Response):
+                    yield "done", bytes(answer.body)
+                    return
+                async with aclosing(answer):
+                    async for chunk in answer:
+                        yield "delta", encode_json(chunk)
+            yield "done", b""
+        except HttpError as error:
+            if error.status == 400:
+                raise InvalidInputError("request_json", f"is refused: {error.message}") from None
+            raise GenerationError(error.message) from None

@@ -1,0 +1,134 @@
+"""From the fields of vllm.h's structs to options and sampling parameters."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tokenmill import validation
+from tokenmill.errors import InvalidInputError
+from tokenmill.options import DEFAULT_GPU_MEMORY_UTILIZATION, DEVICES, Options
+from tokenmill.sampling_params import SamplingParams
+from tokenmill.text.output.detection import check_names
+
+logger = logging.getLogger(__name__)
+
+_Value = TypeVar("_Value")
+_BLOCK_SIZE = 32
+_COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_REALS = ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_THEIR_NAMES = {
+    "tokenizer_config": "tokenizer_config_path",
+    "prompt_token_ids": "prompt_tokens",
+    "kv_cache_tokens": "num_blocks",
+}
+
+
+class Struct:
+    """Names and values in turn. A NULL string is absent, and a list repeats its name."""
+
+    def __init__(self, parts: Sequence[bytes]) -> None:
+        self._values: dict[str, list[bytes]] = {}
+        for name, value in zip(parts[::2], parts[1::2], strict=True):
+            self._values.setdefault(name.decode(), []).append(value)
+
+    def texts(self, name: str) -> list[str]:
+        return [value.decode(errors="replace") for value in self._values.get(name, ())]
+
+    def text(self, name: str) -> str:
+        return "".join(self.texts(name))
+
+    def path(self, name: str) -> str:
+        return os.fsdecode(b"".join(self._values.get(name, ())))
+
+    def count(self, name: str) -> int | None:
+        return max(int(self.text(name)), 0) or None
+
+    def pick(self, name: str, meanings: Sequence[_Value]) -> _Value:
+        return meanings[validation.integer(name, int(self.text(name)), 0, len(meanings) - 1)]
+
+
+@dataclass(frozen=True)
+class ModelParams:
+    path: str
+    options: Options
+    has_priorities: bool
+    parser_fault: InvalidInputError | None  # vllm.cpp raises it from chat calls, and still completes prompts
+
+
+def model_params(given: Struct) -> ModelParams:
+    if not (path := given.path("model_path")):
+        raise InvalidInputError("model_path", "is empty; name a folder, a GGUF file or a Hub id")
+    if given.text("kv_transfer_config"):
+        raise InvalidInputError("kv_transfer_config", "is not supported; leave it NULL")
+    policy = given.text("scheduling_policy").lower() or "fcfs"
+    if validation.one_of("scheduling_policy", policy, ("fcfs", "priority", "lpm")) == "lpm":
+        logger.warning("scheduling_policy lpm has no effect: requests start in order, and share prefixes all the same")
+    if given.pick("enable_jump_forward", (False, False, True)):
+        logger.warning("enable_jump_forward has no effect: forced tokens never take a step of their own")
+    values: dict[str, Any] = {name: given.count(name) for name in _COUNTS}
+    parsers = {name: given.text(name).lower() or "auto" for name in ("tool_parser", "reasoning_parser")}
+    fault = None
+    try:
+        check_names(**parsers)
+        values |= parsers
+    except InvalidInputError as error:
+        fault = error
+    share = float(given.text("gpu_memory_utilization"))
+    options = Options(
+        device=given.pick("device", DEVICES),
+        tokenizer_config=given.path("tokenizer_config_path") or None,
+        speculative_config=_json_object("speculative_config", given.text("speculative_config")),
+        enable_prefix_caching=given.pick("enable_prefix_caching", (True, True, False)),
+        enable_tool_guided_generation=True,
+        gpu_memory_utilization=None if share in (0, DEFAULT_GPU_MEMORY_UTILIZATION) else share,
+        **values | _cache_size(given),
+    )
+    return ModelParams(path, options, policy == "priority", fault)
+
+
+def sampling_params(given: Struct) -> SamplingParams:
+    structured = {name: given.text(f"structured_{name}") or None for name in ("json", "regex", "grammar")} | {
+        "choice": given.texts("structured_choice") or None,
+        "json_object": given.text("structured_json_object") != "0",
+    }
+    values: dict[str, Any] = {name: float(given.text(name)) for name in _REALS}
+    values["structured_outputs"] = structured if any(structured.values()) else None
+    return SamplingParams(
+        temperature=max(float(given.text("temperature")), 0),
+        top_k=int(given.text("top_k")),
+        max_tokens=given.count("max_tokens") or sys.maxsize,
+        min_tokens=int(given.text("min_tokens")),
+        seed=int(seed) if (seed := given.text("seed")) else None,
+        ignore_eos=given.text("ignore_eos") != "0",
+        stop=given.texts("stop"),
+        **values,
+    )
+
+
+def in_their_names(error: InvalidInputError) -> InvalidInputError:
+    name = re.sub(r"^structured_outputs$", "structured_*", error.field.replace("structured_outputs.", "structured_"))
+    return InvalidInputError(_THEIR_NAMES.get(name, name), without_flags(error.problem))
+
+
+def without_flags(message: str) -> str:
+    """For the options that are fields here."""
+    message = message.replace("--kv-cache-memory", "kv_cache_memory_bytes")
+    return re.sub(r"--(max-(?:model|num)[a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)
+
+
+def _cache_size(given: Struct) -> dict[str, Any]:
+    if blocks := given.count("num_blocks"):
+        return {"kv_cache_tokens": blocks * (given.count("block_size") or _BLOCK_SIZE)}
+    return {"kv_cache_memory_bytes": given.count("kv_cache_memory_bytes")}
+
+
+def _json_object(field: str, text: str) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(field, f"is not valid JSON ({error}); mend it") from None

@@ -1,0 +1,145 @@
+"""Answers libvllm's calls with one engine."""
+
+import asyncio
+import os
+import socket
+from array import array
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from functools import cached_property, partial
+from importlib.metadata import version
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from tokenmill.api.calls import Prepared, gather, load
+from tokenmill.api.submission import AsyncSubmission
+from tokenmill.compat.vllm.params import Struct, in_their_names, model_params, sampling_params, without_flags
+from tokenmill.compat.vllm.wire import encode_message, read_message
+from tokenmill.errors import GenerationError, InvalidInputError, ModelLoadError, TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.checkpoint.tensors import Floats
+    from tokenmill.compat.vllm.chat import Chats
+
+Replies = AsyncGenerator[Sequence[str | bytes], None]
+
+_INVALID_ARGUMENT, _MODEL_LOAD, _RUNTIME, _UNKNOWN = "1234"
+_HOST_CHECK_SECONDS = 1
+_CERTAIN = 1e30  # stands for an infinite logit, and stays finite at any temperature
+
+
+async def serve(channel: socket.socket) -> None:
+    """Returns when the host hangs up or ends."""
+    reader, writer = await asyncio.open_connection(sock=channel)
+    tasks = [asyncio.create_task(work) for work in (_Worker(writer).obey(reader), _outlast_host())]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _outlast_host() -> None:
+    """A child that the host forked may keep the socket open."""
+    host = os.getppid()
+    while os.getppid() == host:
+        await asyncio.sleep(_HOST_CHECK_SECONDS)
+
+
+class _Worker:
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._loop = asyncio.get_running_loop()
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._edited_logits: SimpleQueue[list[bytes]] = SimpleQueue()  # only the engine's thread asks
+
+    async def obey(self, reader: asyncio.StreamReader) -> None:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                call, (kind, *parts) = await read_message(reader)
+                if kind == b"logits":
+                    self._edited_logits.put(parts)
+                elif kind != b"cancel":
+                    self._calls[call] = asyncio.create_task(self._answer(call, kind.decode(), *parts))
+                    self._calls[call].add_done_callback(partial(self._calls.pop, call))
+                elif call in self._calls:
+                    self._calls[call].cancel()
+
+    async def _answer(self, call: int, kind: str, subject: bytes, *fields: bytes) -> None:
+        if kind == "load":
+            replies = self._load(subject.decode(), Struct(fields))
+        elif kind in ("chat", "chat_stream"):
+            replies = self._chat(subject, streamed=kind == "chat_stream")
+        else:
+            replies = self._complete(call, kind, subject, Struct(fields))
+        try:
+            async with aclosing(replies):
+                async for reply in replies:
+                    self._send(call, *reply)
+        except Exception as error:
+            self._send(call, "error", *_explain(kind, error))
+
+    async def _load(self, library_version: str, given: Struct) -> Replies:
+        if library_version != (own := version("tokenmill")):
+            raise ModelLoadError(f"libvllm is {library_version}, and tokenmill is {own}; take both from one install")
+        params = self._params = model_params(given)
+        try:
+            self._loaded = await asyncio.to_thread(load, params.path, params.options)
+        except InvalidInputError as error:
+            raise ModelLoadError(str(in_their_names(error))) from None
+        yield ("done",)
+
+    async def _complete(self, call: int, kind: str, prompt: bytes, given: Struct) -> Replies:
+        prepared = [await asyncio.to_thread(self._prepare, call, kind, prompt, given)]
+        with AsyncSubmission(self._loaded.engine, prepared) as deltas:
+            if kind == "stream":
+                yield ("started",)
+                async for delta in deltas:
+                    yield "done" if delta.finish_reason else "delta", delta.text
+                return
+            [result] = gather(prepared, [delta async for delta in deltas])
+        [output] = result.outputs
+        ids = array("i", output.token_ids).tobytes()
+        yield "done", output.text, output.finish_reason or "", str(len(result.prompt_token_ids)), ids
+
+    def _prepare(self, call: int, kind: str, prompt: bytes, given: Struct) -> Prepared:
+        return self._loaded.prepare_prompt(
+            {"prompt_token_ids": array("i", prompt).tolist()} if kind == "tokens" else prompt.decode(errors="replace"),
+            sampling_params(given),
+            streamed=kind == "stream",
+            logits_processor=partial(self._process_logits, call) if given.count("logits_processor") else None,
+        )
+
+    def _process_logits(self, call: int, generated: Sequence[int], logits: "Floats") -> None:
+        """On the engine's thread."""
+        self._loop.call_soon_threadsafe(self._send, call, "logits", array("i", generated).tobytes(), logits.tobytes())
+        edited, fault = self._edited_logits.get()
+        if not edited:
+            raise GenerationError(f"the logits processor failed: {fault.decode(errors='replace')}")
+        logits[:] = memoryview(edited).cast("f")
+        if not logits.max() > -float("inf"):
+            raise GenerationError("the logits processor left a NaN, or no token to choose")
+        logits.clip(max=_CERTAIN, out=logits)
+
+    async def _chat(self, content: bytes, *, streamed: bool) -> Replies:
+        if fault := self._params.parser_fault:
+            raise fault.with_traceback(None)
+        async with aclosing(self._chats.answer(content, streamed=streamed)) as replies:
+            async for reply in replies:
+                yield reply
+
+    @cached_property
+    def _chats(self) -> "Chats":
+        from tokenmill.compat.vllm.chat import Chats  # slow to import, and many hosts never chat
+
+        return Chats(self._loaded, self._params)
+
+    def _send(self, call: int, *parts: str | bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode_message(call, *parts))
+
+
+def _explain(kind: str, error: Exception) -> tuple[str, str]:
+    if not isinstance(error, TokenmillError):
+        return _UNKNOWN, repr(error)
+    if not isinstance(error, InvalidInputError):
+        return _MODEL_LOAD if kind == "load" else _RUNTIME, without_flags(str(error))
+    if kind in ("chat", "chat_stream"):
+        return _INVALID_ARGUMENT, str(error)
+    return _INVALID_ARGUMENT if kind == "load" else _RUNTIME, str(in_their_names(error))

@@ -172,8 +172,9 @@ void bind_descriptions(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   using Ids = std::vector<int>;
-  using ChunkFields =
-      std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>, const Adapter*>;
+  using SightFields = std::tuple<std::vector<std::pair<int, Floats>>, Ids, int>;
+  using ChunkFields = std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>,
+                                 const Adapter*, std::optional<SightFields>>;
 
   nb::class_<Adapter>(module, "Adapter")
       .def(
@@ -194,6 +195,7 @@ void bind_program(nb::module_& module) {
       .def("tensor", &Program::tensor)
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
       .def("receive", &Program::receive)
+      .def("inlay", &Program::inlay)
       .def(
           "linear",
           [](Program& self, TensorId x, const std::vector<std::pair<Weights, TensorId>>& given) {
@@ -224,21 +226,31 @@ void bind_program(nb::module_& module) {
       .def("attend", &Program::attend, nb::keep_alive<1, 3>())
       .def("delta_rule", &Program::delta_rule, nb::keep_alive<1, 5>())
       .def("select_outputs", &Program::select_outputs)
+      .def("begin_segment", &Program::begin_segment)
       .def(
           "run",
-          [](Program& self, std::vector<ChunkFields> given, const std::optional<Floats>& received) {
+          [](Program& self, std::vector<ChunkFields>& given, const std::optional<Floats>& received,
+             size_t segment) {
             std::vector<Chunk> chunks;
-            for (auto& [tokens, first_position, outputs, tables, states, adapter] : given) {
+            for (auto& [tokens, first_position, outputs, tables, states, adapter, sight] : given) {
               chunks.push_back(
                   {std::move(tokens), first_position, outputs, std::move(tables), {}, adapter});
               for (const auto& [position, slot] : states) {
                 chunks.back().states.push_back({position, slot});
               }
+              if (!sight) continue;
+              auto& [inlays, coordinates, sees_until] = *sight;
+              chunks.back().sight = {{}, std::move(coordinates), sees_until};
+              for (const auto& [row, features] : inlays) {
+                chunks.back().sight.inlays.push_back({row, {features.data(), features.size()}});
+              }
             }
-            self.run(chunks, received ? std::span(received->data(), received->size())
-                                      : std::span<const float>());
+            self.run(
+                chunks,
+                received ? std::span(received->data(), received->size()) : std::span<const float>(),
+                segment);
           },
-          "chunks"_a.none(), "received"_a = nb::none(), ReleaseGil())
+          "chunks"_a.none(), "received"_a = nb::none(), "segment"_a = 0, ReleaseGil())
       .def("interrupt", &Program::interrupt)
       .def(
           "view",

@@ -129,6 +129,7 @@ struct Span {
   const std::vector<int>* tables;
   int source;  // the slot with the state before these tokens, or -1 at the sequence's start
   std::span<const StateMark> saves;  // in order, and the last is at the span's end
+  int sees_until = 0;                // its tokens see the keys before this, even later ones
 };
 
 struct Kernels {

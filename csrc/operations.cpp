@@ -39,12 +39,32 @@ void Program::embed(const Matrix& table, bool by_position, TensorId out) {
 }
 
 void Program::receive(TensorId out) {
-  require(received_width_ == 0, "a program receives one tensor");
-  require_shape(out, received_width_ = rows(out).width, false);
+  require(segments_.back().received_width == 0, "a segment receives one tensor");
+  require_shape(out, segments_.back().received_width = rows(out).width, false);
   record(out, [=, this] {
     const Rows to = rows(out);
     for (size_t row = 0; row < size_t(to.count); ++row) {
       std::copy_n(&received_[row * to.width], to.width, to[int(row)]);
+    }
+  });
+}
+
+void Program::inlay(TensorId x, int part, int parts, TensorId out) {
+  const size_t width = rows(x).width;
+  require_shape(x, width, false);
+  require_alike(out, x);
+  require(part >= 0 && part < parts && (!feature_width_ || feature_width_ == parts * width),
+          "the features' parts do not fit");
+  feature_width_ = parts * width;
+  record(out, [=, this] {
+    const Rows from = rows(x), to = rows(out);
+    std::copy(from[0], from[from.count], to[0]);
+    for (const auto& [first_row, features] : inlays_) {
+      for (size_t row = 0; row < features.size() / feature_width_; ++row) {
+        const float* own = &features[row * feature_width_ + part * width];
+        float* target = to[first_row + int(row)];
+        for (size_t i = 0; i < width; ++i) target[i] = part ? target[i] + own[i] : own[i];
+      }
     }
   });
 }
@@ -183,15 +203,20 @@ void Program::join_heads(TensorId a, TensorId b, int heads, TensorId out) {
   });
 }
 
-void Program::rotary_angles(Floats frequencies, float magnitude, TensorId out) {
+void Program::rotary_angles(Floats frequencies, std::vector<int> axes, float magnitude,
+                            TensorId out) {
   const int pairs = int(frequencies.size());
   require_shape(out, 2 * pairs, false);
+  require((axes.empty() || int(axes.size()) == pairs) &&
+              std::ranges::all_of(axes, [](int axis) { return axis >= 0 && axis < 3; }),
+          "the axes do not fit the pairs");
   record(out, [=, this] {
     const Rows angles = rows(out);
     workspace_.pool.run(angles.count, [&](int row) {
       for (int i = 0; i < pairs; ++i) {
+        const int place = axes.empty() ? positions_[row] : coordinates_[3 * size_t(row) + axes[i]];
         // Rounded to f32 first, as it was when the model was trained.
-        const double angle = float(positions_[row]) * frequencies[i];
+        const double angle = float(place) * frequencies[i];
         angles[row][i] = float(std::cos(angle)) * magnitude;
         angles[row][i + pairs] = float(std::sin(angle)) * magnitude;
       }

@@ -55,11 +55,12 @@ void Program::require_alike(TensorId id, TensorId other) const {
 }
 
 void Program::record(TensorId out, std::function<void()> operation) {
-  operations_.emplace_back(out, std::move(operation));
+  segments_.back().operations.emplace_back(out, std::move(operation));
 }
 
 void Program::check_tables(const Chunk& chunk) const {
-  const size_t end = chunk.first_position + chunk.tokens.size();
+  const size_t end =
+      std::max<size_t>(chunk.first_position + chunk.tokens.size(), chunk.sight.sees_until);
   require(chunk.tables.size() >= reaches_.size(), "a block table is missing");
   for (size_t index = 0; index < reaches_.size(); ++index) {
     const std::vector<int>& table = chunk.tables[index];
@@ -82,9 +83,27 @@ void Program::check_states(const Chunk& chunk) const {
           "the states do not cover the chunk");
 }
 
+void Program::load_sight(const Chunk& chunk, int first_row) {
+  const size_t count = chunk.tokens.size();
+  const auto& [inlays, coordinates, sees_until] = chunk.sight;
+  require(coordinates.empty() || coordinates.size() == 3 * count, "the coordinates do not fit");
+  coordinates_.insert(coordinates_.end(), coordinates.begin(), coordinates.end());
+  for (size_t i = 0; coordinates.empty() && i < count; ++i) {
+    coordinates_.insert(coordinates_.end(), 3, chunk.first_position + int(i));
+  }
+  for (const auto& [row, features] : inlays) {
+    require(feature_width_ && features.size() % feature_width_ == 0 && row >= 0 &&
+                row + features.size() / feature_width_ <= count,
+            "the features do not fit");
+    inlays_.push_back({first_row + row, features});
+  }
+}
+
 void Program::load_step(const std::vector<Chunk>& chunks) {
   tokens_.clear();
   positions_.clear();
+  coordinates_.clear();
+  inlays_.clear();
   output_rows_.clear();
   spans_.clear();
   output_spans_.clear();
@@ -96,11 +115,13 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
             "too many tokens in a step");
     const int count = int(chunk.tokens.size()), first_row = int(tokens_.size());
     require(chunk.outputs >= 0 && chunk.outputs <= count, "more outputs than tokens");
-    require(chunk.first_position >= 0 && chunk.first_position <= context_ - count,
+    require(chunk.first_position >= 0 && chunk.first_position <= context_ - count &&
+                chunk.sight.sees_until >= 0,
             "position out of range");
     require(all_below(chunk.tokens, vocabulary_), "token id out of range");
     check_tables(chunk);
     check_states(chunk);
+    load_sight(chunk, first_row);
     if (const Adapter* adapter = chunk.adapter) {
       require(adapter->program == this && adapter->sites.size() == sites_.size(),
               "the adapter belongs to another program");
@@ -110,14 +131,15 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
 
     const bool resumes = slots_ && chunk.first_position;
     spans_.push_back({first_row, count, chunk.first_position, chunk.tables.data(),
-                      resumes ? chunk.states[0].slot : -1,
-                      std::span(chunk.states).subspan(resumes)});
+                      resumes ? chunk.states[0].slot : -1, std::span(chunk.states).subspan(resumes),
+                      chunk.sight.sees_until});
     output_spans_.push_back({int(output_rows_.size()),
                              chunk.outputs,
                              chunk.first_position + count - chunk.outputs,
                              chunk.tables.data(),
                              -1,
-                             {}});
+                             {},
+                             chunk.sight.sees_until});
     tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int i = 0; i < count; ++i) positions_.push_back(chunk.first_position + i);
     for (int i = count - chunk.outputs; i < count; ++i) output_rows_.push_back(first_row + i);
@@ -135,12 +157,14 @@ void Program::adapt(Adapter& adapter, size_t site, const LowRank& update, size_t
   adapter.sites[site] = update;
 }
 
-void Program::run(const std::vector<Chunk>& chunks, std::span<const float> received) {
+void Program::run(const std::vector<Chunk>& chunks, std::span<const float> received,
+                  size_t segment) {
+  const auto& [operations, received_width] = segments_.at(segment);
   const std::scoped_lock lock(device_.mutex);
   load_step(chunks);
-  require(received.size() == tokens_.size() * received_width_, "the received rows do not fit");
+  require(received.size() == tokens_.size() * received_width, "the received rows do not fit");
   received_ = received;
-  for (const auto& [out, operation] : operations_) {
+  for (const auto& [out, operation] : operations) {
     if (interrupted_) throw std::runtime_error("the step was interrupted");
     if (rows(out).count > 0) operation();
   }

@@ -42,6 +42,19 @@ struct Device {
   FairMutex mutex;
 };
 
+// A picture's features, for consecutive rows.
+struct Inlay {
+  int first_row;
+  std::span<const float> features;
+};
+
+// What pictures change about a chunk.
+struct Sight {
+  std::vector<Inlay> inlays;
+  std::vector<int> coordinates;  // three for each token, or none where they are its position
+  int sees_until = 0;
+};
+
 // What a step computes for one sequence. Its last `outputs` tokens get logits.
 struct Chunk {
   std::vector<int> tokens;
@@ -51,6 +64,7 @@ struct Chunk {
   // ones. The last is at the chunk's end.
   std::vector<StateMark> states;
   const Adapter* adapter = nullptr;
+  Sight sight{};
 };
 
 class Program {
@@ -72,6 +86,9 @@ class Program {
   // Each of these appends an operation. Where one takes `room`, that tensor is only worked in.
   void embed(const Matrix& table, bool by_position, TensorId out);
   void receive(TensorId out);
+  // Features come in `parts`, each as wide as x. The first replaces a row, and the others add to
+  // it.
+  void inlay(TensorId x, int part, int parts, TensorId out);
   // Returns the first of the targets' sites, by which an adapter knows them.
   size_t linear(TensorId x, std::vector<LinearTarget> targets);
   void linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId room, TensorId out);
@@ -83,7 +100,8 @@ class Program {
   void activate(TensorId x, Activation activation, std::optional<TensorId> times, TensorId out);
   void columns(TensorId x, int first, TensorId out);
   void join_heads(TensorId a, TensorId b, int heads, TensorId out);
-  void rotary_angles(Floats frequencies, float magnitude, TensorId out);
+  // `axes` names the coordinate that turns each pair. Without any, the position turns them all.
+  void rotary_angles(Floats frequencies, std::vector<int> axes, float magnitude, TensorId out);
   void rotate(TensorId x, TensorId angles, int head_dim, TensorId out);
   void store_kv(TensorId keys, TensorId values, const KvLayer& cache);
   void attend(TensorId queries, const KvLayer& cache, float scale, float cap, Floats sinks,
@@ -93,9 +111,13 @@ class Program {
                   TensorId out);
   void select_outputs(TensorId x, TensorId out);
 
-  // Runs one step. Throws if it is malformed, before anything is written, or if it is interrupted.
-  // `received` has a row for each token, if the program receives any.
-  void run(const std::vector<Chunk>& chunks, std::span<const float> received = {});
+  // Later operations make a segment of their own.
+  void begin_segment() { segments_.emplace_back(); }
+
+  // Runs one step through a segment. Throws if it is malformed, before anything is written, or if
+  // it is interrupted. `received` has a row for each token, if the segment receives any.
+  void run(const std::vector<Chunk>& chunks, std::span<const float> received = {},
+           size_t segment = 0);
   // Ends the step in progress at its next operation, and refuses later ones.
   void interrupt() { interrupted_ = true; }
 
@@ -113,12 +135,18 @@ class Program {
     bool per_output;
   };
 
+  struct Segment {
+    std::vector<std::pair<TensorId, std::function<void()>>> operations;
+    int received_width = 0;
+  };
+
   void require_shape(TensorId id, int64_t width, bool per_output) const;
   void require_alike(TensorId id, TensorId other) const;
   void require_weights(Weights& weights, int outputs, int inputs) const;
   void use_cache(const KvLayer& cache);
   void check_tables(const Chunk& chunk) const;
   void check_states(const Chunk& chunk) const;
+  void load_sight(const Chunk& chunk, int first_row);
   void load_step(const std::vector<Chunk>& chunks);
   // Appends an operation, which is skipped in a step where `out` has no rows.
   void record(TensorId out, std::function<void()> operation);
@@ -130,13 +158,14 @@ class Program {
   // The bounds on a step's indexes. Without a recurrent layer there are no slots.
   int vocabulary_ = INT32_MAX, context_ = 1 << 30, blocks_ = INT32_MAX, slots_ = 0;
   std::vector<int> reaches_;  // by table: the most keys that a layer looks back over
-  int received_width_ = 0;
+  size_t feature_width_ = 0;
   std::vector<Matrix> sites_;
   std::vector<Tensor> tensors_;
-  std::vector<std::pair<TensorId, std::function<void()>>> operations_;
+  std::vector<Segment> segments_{1};
   std::atomic<bool> interrupted_{false};
 
-  std::vector<int> tokens_, positions_, output_rows_;
+  std::vector<int> tokens_, positions_, coordinates_, output_rows_;
+  std::vector<Inlay> inlays_;
   std::vector<Span> spans_, output_spans_;
   AdaptedRows adapted_, adapted_outputs_;
   std::span<const float> received_;

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache: shares the work out, and merges the stretches.
+// Attention over the paged cache: shares the work out, and merges the stretches.
 #pragma once
 
 #include <vector>
@@ -76,6 +76,10 @@ class Attention {
     return bundle.span->first_position + (bundle.first + row) / group_;
   }
 
+  int last_visible(const Bundle& bundle, int row) const {
+    return max(position(bundle, row), bundle.span->sees_until - 1);
+  }
+
   int query_head(const Bundle& bundle, int row) const {
     return bundle.head * group_ + (bundle.first + row) % group_;
   }
@@ -87,7 +91,7 @@ class Attention {
 
   KeyRange visible(const Bundle& bundle, int row, int stretch) const {
     const int own = position(bundle, row), start = (bundle.first_stretch + stretch) * kStretch;
-    return {cache_.first_visible(own) - start, own + 1 - start};
+    return {cache_.first_visible(own) - start, last_visible(bundle, row) + 1 - start};
   }
 
   // Returns the number of partial results that the split bundles need.
@@ -99,7 +103,7 @@ class Attention {
           Bundle bundle{&span, head, first, min(kBundleRows, span.count * group_ - first), 0, 0, 0};
           bundle.first_stretch = cache_.first_visible(position(bundle, 0)) / kStretch;
           bundle.stretches =
-              position(bundle, bundle.rows - 1) / kStretch + 1 - bundle.first_stretch;
+              last_visible(bundle, bundle.rows - 1) / kStretch + 1 - bundle.first_stretch;
           work += size_t(bundle.rows) * bundle.stretches;
           bundles_.push_back(bundle);
         }
@@ -123,7 +127,7 @@ class Attention {
 
   void find_blocks(const Bundle& bundle, int stretch, const uint8_t** keys) const {
     const int first = cache_.first_visible(position(bundle, 0)) / kBlockTokens;
-    const int last = position(bundle, bundle.rows - 1) / kBlockTokens;
+    const int last = last_visible(bundle, bundle.rows - 1) / kBlockTokens;
     for (int b = 0; b < kStretchBlocks; ++b) {
       const int index =
           min(max((bundle.first_stretch + stretch) * kStretchBlocks + b, first), last);

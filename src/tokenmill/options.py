@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -18,6 +18,7 @@ PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 MAX_ADAPTER_NAME = 256
+_MAX_IMAGES = 64
 _DRAFT_OPTIONS = (
     "target_device",
     "max_num_seqs",
@@ -87,6 +88,11 @@ class Options:
     lora_modules: Mapping[str, Any] | None = None
     best_of_limit: int = 20
     pipeline_type: str = "AUTO"
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, int] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    allowed_media_domains: Sequence[str] | None = None
+    allowed_local_media_path: str | os.PathLike[str] | None = None
     # For models that OpenVINO runs.
     target_device: str | None = None
     plugin_config: Mapping[str, Any] | None = None
@@ -122,6 +128,14 @@ class Options:
         return self.speculation.max_tokens if self.speculation else 0
 
     @cached_property
+    def max_images(self) -> int:
+        limits = dict(self.limit_mm_per_prompt or {})
+        most = validation.integer("limit_mm_per_prompt", limits.pop("image", _MAX_IMAGES), 0, 4096)
+        if any(limits.values()):
+            validation.refuse("limit_mm_per_prompt", "0 for all but image", limits)
+        return most
+
+    @cached_property
     def adapters(self) -> dict[str, AdapterSource]:
         if not isinstance(given := self.lora_modules, Mapping | None):
             validation.refuse("lora_modules", "a dict from names to paths", given)
@@ -142,21 +156,31 @@ class Options:
             validation.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:
             raise InvalidInputError("kv_cache_tokens", "sizes the KV cache, and so does a size in bytes; give one")
-        for name in ("tokenizer_config", "chat_template", "download_dir", "draft_source_model"):
+        for name in (
+            "tokenizer_config",
+            "chat_template",
+            "download_dir",
+            "draft_source_model",
+            "allowed_local_media_path",
+        ):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 validation.refuse(name, "a path", getattr(self, name))
         if not isinstance(self.revision, str | None):
             validation.refuse("revision", "a branch, a tag or a commit", self.revision)
         if not isinstance(self.target_device, str | None):
             validation.refuse("target_device", "a device's name, such as CPU, GPU.1 or NPU", self.target_device)
-        for name in ("plugin_config", "draft_options"):
+        validation.boolean("language_model_only", self.language_model_only)
+        hosts = self.allowed_media_domains or ()
+        if not isinstance(hosts, list | tuple) or not all(isinstance(host, str) and "/" not in host for host in hosts):
+            validation.refuse("allowed_media_domains", "a list of host names, or of `all`", hosts)
+        for name in ("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs"):
             if not isinstance(getattr(self, name), Mapping | None):
                 validation.refuse(name, "a dict, or a JSON object", getattr(self, name))
         for name in self.draft_options or ():
             validation.one_of("draft_options", name, _DRAFT_OPTIONS)
         if self.draft_options:
             replace(self, draft_options=None, **self.draft_options)
-        _ = self.speculation, self.adapters
+        _ = self.speculation, self.adapters, self.max_images
         for name, off in _NOT_BUILT.items():
             if getattr(self, name) not in off:
                 raise InvalidInputError(name, "is not supported in this version; leave it out")

@@ -25,7 +25,7 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
     rig.program.normalize(x, weight[:head_dim].tolist(), [0.5] * head_dim, 1e-5, True, by_head)
     rig.program.add(x, y, 0.5, added)
     rig.program.activate(x, activation("silu"), y, gated)
-    rig.program.rotary_angles(frequencies.tolist(), 1.5, angles)
+    rig.program.rotary_angles(frequencies.tolist(), [], 1.5, angles)
     rig.program.rotate(y, angles, head_dim, rotated)
 
     def actual(tensor):
@@ -93,7 +93,7 @@ def rig():
 )
 def test_a_malformed_step_is_refused(rig, chunk, message):
     with pytest.raises(ValueError, match=message):
-        rig.program.run([(*chunk[:3], [chunk[3]], [], None)])
+        rig.program.run([(*chunk[:3], [chunk[3]], [], None, None)])
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,10 @@ def save_weights(folder, model_type, config, dtype="bfloat16", max_shard_size="1
         is_gain = re.search(r"(norm|ln_)\w*\.weight|scal(e|ar)$", name)
         neutral = values.mean().item() if is_gain else 0.0  # 1, or 0 where the norm adds that
         values.normal_(-2.0 if "A_log" in name else neutral, 1.0 if "sinks" in name else 0.2)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
+    as_published = model_type != "qwen3_vl_moe"  # which transformers fails to write
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=max_shard_size, save_original_format=as_published
+    )
 
 
 def copy(source, destination):

@@ -56,7 +56,7 @@ class Rig:
     def run(self, tensor, rows, first_position=0, blocks=None, states=()):
         rows = list(rows)
         blocks = list(range((first_position + len(rows)) // 16 + 1)) if blocks is None else blocks
-        self.program.run([(rows, first_position, 0, [blocks], states, None)])
+        self.program.run([(rows, first_position, 0, [blocks], states, None, None)])
         return self.program.view(tensor).copy()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tokenmill import validation
 from tokenmill.api.calls import Chat
@@ -10,13 +10,16 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.guide import ThinkingBudget
-from tokenmill.text.messages import REASONING_KEYS, Message, normalize
+from tokenmill.text.messages import REASONING_KEYS, Message, normalize, spell_images
 from tokenmill.text.output.detection import choose_formats
 from tokenmill.text.output.formats import TOOL_FORMATS, ReasoningFormat, words
 from tokenmill.text.output.scanner import Expectation, Scanner
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_prompt import with_calls_as_text, with_tools
 from tokenmill.text.tools import ToolUse, check_tool_use
+
+if TYPE_CHECKING:
+    from tokenmill.vision.prompts import PictureSet
 
 # The most tokens of reasoning, for a template that does not know of effort.
 _BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
@@ -40,13 +43,19 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._formats = choose_formats(template.all_sources, options.tool_parser, options.reasoning_parser)
 
-    def turn(self, chat: Chat) -> Turn:
+    def turn(self, chat: Chat, pictures: "PictureSet | None" = None) -> Turn:
         use = check_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         calls, reasoning = self._formats.tools if use.allowed else None, self._formats.reasoning
         if use.is_required and not calls:
             raise InvalidInputError("tool_choice", "asks for a call, and the tool parser is none; use auto")
         variables, budget = self._reasoning_settings(chat)
-        prompt = self._render(normalize(chat.messages), use, variables)
+        messages = normalize(chat.messages)
+        if pictures:
+            messages, definitions = pictures.defused([messages, use.definitions])
+            spell_images(messages, pictures.in_text)
+            prompt = pictures.expand(self._render(messages, definitions, variables))
+        else:
+            prompt = self._render(messages, use.definitions, variables)
         thought, header = _find_thought(prompt, reasoning, variables) if reasoning else ("closed", "")
         if reasoning and budget == 0 and thought != "closed":
             prompt += ("" if thought == "open" else reasoning.open) + reasoning.close
@@ -73,7 +82,7 @@ class ChatFormat:
             variables |= dict.fromkeys(_THINKING_SWITCHES, budget != 0)
         return variables, budget
 
-    def _render(self, messages: Sequence[Message], use: ToolUse, variables: dict[str, Any]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Message], variables: dict[str, Any]) -> str:
         form, reasoning = self._formats.tools or TOOL_FORMATS["hermes"], self._formats.reasoning
         if reasoning and reasoning.channels:
             messages = [_without_channels(message, reasoning) for message in messages]
@@ -81,10 +90,10 @@ class ChatFormat:
         shows_tools, shows_calls = is_own and habits.shows_tools, is_own and habits.shows_calls
         if not shows_calls and any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = with_calls_as_text(messages, form, keeps_results=shows_tools and habits.shows_results)
-        if use.definitions and shows_tools:
-            variables = variables | {"tools": use.definitions}
-        elif use.definitions:
-            messages = with_tools(messages, use.definitions, form)
+        if tools and shows_tools:
+            variables = variables | {"tools": tools}
+        elif tools:
+            messages = with_tools(messages, tools, form)
         return self._template.render(messages, variables)
 
     def _budget(self, reasoning: ReasoningFormat, thought: str, tokens: int) -> ThinkingBudget:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
+from tokenmill.api.seeing import open_processor
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
@@ -18,14 +19,16 @@ from tokenmill.engine.protocol import Adapter, Engine, LogitsProcessor, PartialE
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
+from tokenmill.text.messages import take_images
 from tokenmill.text.output.detection import check_names
 from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 
 if TYPE_CHECKING:
-    from tokenmill.api.chat import ChatFormat
+    from tokenmill.api.chat import ChatFormat, Turn
     from tokenmill.text.grammars.compiler import Grammar, GrammarCompiler
+    from tokenmill.vision.processors import Tile
 
 _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
 _TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
@@ -50,7 +53,8 @@ class LoadedModel:
             self._check_given_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
-        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options, list(adapters.values()))
+        self.processor = open_processor(checkpoint, self.tokenizer, options)
+        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options, list(adapters.values()), self.processor)
         try:
             self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
         except BaseException:
@@ -94,6 +98,23 @@ class LoadedModel:
             length *= 2
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
+    def encode_chat(
+        self, chat: Chat, add_special_tokens: bool, limit: int
+    ) -> tuple["Turn", list[int], dict[int, "Tile"]]:
+        messages, sources = take_images(chat.messages)
+        pictures = None
+        if sources:
+            if not self.processor:
+                raise InvalidInputError(
+                    next(iter(sources)), "is an image, and this model reads only text; leave it out"
+                )
+            from tokenmill.vision.prompts import PictureSet
+
+            pictures = PictureSet(self.processor, self.options, sources, limit)
+        turn = self.chat_format.turn(replace(chat, messages=messages), pictures)
+        ids = self.encode("messages", turn.prompt, add_special_tokens, limit)
+        return (turn, *pictures.place(ids)) if pictures else (turn, ids, {})
+
     def prepare_prompt(
         self,
         prompt: object,
@@ -123,12 +144,11 @@ class LoadedModel:
         streamed: bool = False,
         add_special_tokens: bool = False,  # the template has written them
     ) -> Prepared:
-        turn = self.chat_format.turn(chat)
-        ids = self.encode("messages", turn.prompt, add_special_tokens, self.engine.limits.max_model_len)
+        turn, ids, tiles = self.encode_chat(chat, add_special_tokens, self.engine.limits.max_model_len)
         request = self._request("messages", ids, params, streamed)
         if turn.budget and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
-        request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget)
+        request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget, tiles=tiles)
         request = self._constrain(request, turn.expected, turn.use)
         return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
 

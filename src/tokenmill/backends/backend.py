@@ -4,13 +4,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
-from tokenmill.backends.ops import Linear, Model
+from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.options import Options
 from tokenmill.sampling_params import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # a temperature
+
+
+class Sight(NamedTuple):
+    """What pictures change about a chunk."""
+
+    inlays: Sequence[tuple[int, Floats]]  # the first of the chunk's rows that has features, and those, flat
+    coordinates: Sequence[int]  # three for each token, or none where they are its position
+    sees_until: int  # its tokens see the keys before this position, even later ones
 
 
 class Chunk(NamedTuple):
@@ -24,6 +32,20 @@ class Chunk(NamedTuple):
     # where to leave later ones. The last is at the chunk's end.
     states: Sequence[tuple[int, int]] = ()
     adapter: object | None = None
+    sight: Sight | None = None
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of an encoder's input, all of which see each other."""
+
+    rows: Floats
+    first: int
+    total: int
+    coordinates: Sequence[int]
+
+    def as_chunk(self, block_size: int) -> Chunk:
+        table = list(range(-(-self.total // block_size)))
+        return Chunk([0] * len(self.rows), self.first, 0, [table], sight=Sight((), self.coordinates, self.total))
 
 
 class Draw(NamedTuple):
@@ -105,6 +127,17 @@ class Footprint:
         return sum(-(-min(reach, tokens) // self.block_size) for reach in reaches)
 
 
+class Encoder(Protocol):
+    """It holds the keys of one input at a time."""
+
+    max_rows: int  # of a piece
+    nbytes: int  # its weights, and all that it works in
+
+    def run(self, stage: Stage, piece: Piece) -> Floats: ...
+
+    def rest(self) -> None: ...
+
+
 class Backend(Protocol):
     @property
     def runs_ahead(self) -> bool:
@@ -118,6 +151,9 @@ class Backend(Protocol):
 
     def companion(self, model: Model, options: Options) -> "Backend":
         """For a model that takes turns with this one, and is loaded after it. Common weights are held once."""
+
+    def encoder(self, stages: Sequence[Stage], max_length: int, options: Options) -> Encoder:
+        """One that takes turns with this model, and is loaded with it."""
 
     def describe(self) -> str:
         """The device and the formats, for the start-up line."""

@@ -107,6 +107,10 @@ class Rotary(Protocol):
     @property
     def pairs(self) -> int: ...
 
+    @property
+    def axes(self) -> Sequence[int]:
+        """Which of a token's three coordinates turns each pair. Without any, its position turns them all."""
+
     def resolve(self, max_model_len: int) -> tuple[NDArray[np.float32], float]:
         """Each pair of dimensions' angle per position, and the factor on the cosines and sines."""
 
@@ -117,6 +121,9 @@ class Ops(Protocol[Tensor]):
 
     def receive(self, width: int) -> Tensor:
         """The rows that came with the step, one for each token."""
+
+    def inlay(self, x: Tensor, part: int, parts: int) -> Tensor:
+        """With one part of a picture's features in that picture's rows. The first replaces, and the others add."""
 
     def send(self, x: Tensor) -> None:
         """Keep x, to be read after the step."""
@@ -155,7 +162,7 @@ class Ops(Protocol[Tensor]):
     def attend(
         self, cache: PagedKv, queries: Tensor, scale: float, cap: float = 0, sinks: StoredTensor | None = None
     ) -> Tensor:
-        """Causal attention. Every key is read from the cache, so store the step's own first.
+        """Causal attention, unless a chunk sees further. Every key is read from the cache, so store those first.
 
         Scores are squeezed within `cap`, if there is one. A head's sink is one more score, with no value.
         """
@@ -164,6 +171,10 @@ class Ops(Protocol[Tensor]):
         """The convolution and the recurrence. `dt` and `beta` come before their softplus and sigmoid."""
 
     def select_outputs(self, x: Tensor) -> Tensor: ...
+
+
+class Stage(Protocol):
+    def __call__(self, ops: Ops[Tensor]) -> Tensor: ...
 
 
 class Model(Protocol):

@@ -1,6 +1,6 @@
 """Everything that a model's files say, whatever they came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenmill.checkpoint.config import Config
@@ -16,3 +16,4 @@ class Checkpoint:
     tokenizer_config: Config  # special tokens and the chat template
     tensors: Tensors
     ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors
+    processor_config: Config = field(default_factory=lambda: Config("", {}))  # how pictures are sized, if it has any

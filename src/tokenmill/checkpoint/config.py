@@ -53,11 +53,14 @@ class Config:
             return validation.number(key, self._require(key, default), 0, 1e30, above=True)
 
     def positives(self, key: str, count: int) -> list[float]:
+        return self.numbers(key, count, 0)
+
+    def numbers(self, key: str, count: int, above: float = -1e30) -> list[float]:
         values = self._require(key, None)
         with self.blamed():
             if not isinstance(values, list) or len(values) != count:
                 validation.refuse(key, f"a list of {count} numbers", values)
-            return [validation.number(key, value, 0, 1e30, above=True) for value in values]
+            return [validation.number(key, value, above, 1e30, above=True) for value in values]
 
     def flag(self, key: str, default: bool) -> bool:
         with self.blamed():

@@ -73,4 +73,11 @@ def _read_folder(name: str, folder: Path) -> Checkpoint:
         tokenizer_config=read_tokenizer_config(folder),
         tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_settings(folder, config)),
         ir_folder=folder if holds_ir else None,
+        processor_config=_read_processor_config(folder),
     )
+
+
+def _read_processor_config(folder: Path) -> Config:
+    """Newer files keep it within the processor's own."""
+    nested = Config.read(folder / "processor_config.json", required=False).section("image_processor")
+    return nested if nested.values else Config.read(folder / "preprocessor_config.json", required=False)

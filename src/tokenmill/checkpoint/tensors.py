@@ -73,6 +73,14 @@ class StoredTensor:
             return self.split(*[self.num_rows // self.shape[0]] * self.shape[0])
         return [self.select(slice(i, i + 1)).computed("flat", np.ravel, self.shape[1]) for i in range(self.shape[0])]
 
+    def flattened(self) -> Self:
+        """A matrix with a row for each index of the first dimension."""
+
+        def read(rows: Rows) -> Bytes:
+            return self._flat(slice(None)).reshape(self.shape[0], -1)[rows]
+
+        return replace(self, name=f"{self.name}.flat", shape=(self.shape[0], math.prod(self.shape[1:])), read=read)
+
     def transposed(self) -> Self:
         is_float = self.dtype in dtypes.FLOAT_TYPES
 
@@ -138,6 +146,9 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self else None
 
     def take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._tensors.get(name)

@@ -4,15 +4,19 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
 
 from tokenmill.api.llm import LLM
+from tokenmill.checkpoint.files import user_path
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
+from tokenmill.cli.pictures import naming_pictures, question
 from tokenmill.cli.reporting import doing, report
-from tokenmill.errors import ContextLengthError
+from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
+from tokenmill.text.messages import Message
 
-_HELP = "/clear starts over, /exit leaves, Alt-Enter adds a line, and Ctrl-C stops an answer"
+_HELP = "/image PATH adds a picture, /clear starts over, /exit leaves, Alt-Enter adds a line, Ctrl-C stops an answer"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -23,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
     add_adapter_choice(parser)
     args = parser.parse(arguments)
     lora = chosen_adapter(parser, args)
-    opening = [] if args.system is None else [{"role": "system", "content": args.system}]
+    opening: list[Message] = [] if args.system is None else [{"role": "system", "content": args.system}]
 
     with doing("chat"):
         params = flags.sampling_params(args)
@@ -31,6 +35,7 @@ def main(arguments: Sequence[str]) -> None:
             # Only prepared, never run: a model that cannot chat says so before anything is typed.
             llm.stream([*opening, {"role": "user", "content": ""}], params).close()
             history = opening
+            pictures: list[Path] = []
             for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
                 match line.strip():
                     case "":
@@ -38,21 +43,39 @@ def main(arguments: Sequence[str]) -> None:
                     case "/exit" | "/quit":
                         return
                     case "/clear":
-                        history = opening
+                        history, pictures = opening, []
                     case "/help":
                         report(_HELP)
+                    case text if text.split()[0] == "/image":
+                        pictures += _picture(llm, text.removeprefix("/image").strip(), params)
                     case text:
-                        history = _answer(llm, history, text, params, lora)
+                        history, pictures = _answer(llm, history, question(text, pictures), params, lora), []
+
+
+def _picture(llm: LLM, typed: str, params: SamplingParams) -> list[Path]:
+    """It is tried at once, so that a slip costs no question. A terminal quotes a file that is dropped on it."""
+    path = user_path(typed.strip("'\""))
+    try:
+        with naming_pictures(messages := [question("", [path])]):
+            llm.stream(messages, params).close()
+    except InvalidInputError as error:
+        report(str(error) if typed else "/image needs a path")
+        return []
+    report(f"{path.name} goes with your next message")
+    return [path]
 
 
 def _answer(
-    llm: LLM, history: list[dict[str, str]], text: str, params: SamplingParams, lora: str | None
-) -> list[dict[str, str]]:
+    llm: LLM, history: list[Message], asked: Message, params: SamplingParams, lora: str | None
+) -> list[Message]:
     """Print the answer, and return the history with this turn in it."""
-    messages = [*history, {"role": "user", "content": text}]
+    messages = [*history, asked]
     try:
-        deltas = llm.stream(messages, params, lora=lora)
-    except ContextLengthError as error:
+        with naming_pictures(messages):
+            deltas = llm.stream(messages, params, lora=lora)
+    except InvalidInputError as error:
+        if not isinstance(error, ContextLengthError) and error.field != "image":  # which may have been moved since
+            raise
         report(f"{error}; /clear starts over")
         return history
     pieces, finish_reason, is_thinking = [], None, False

@@ -25,6 +25,7 @@ class Parser(argparse.ArgumentParser):
             help="a Hub id, a folder, a GGUF file or org/repo:QUANT; may be given as the first argument",
         )
         _add_engine_flags(self)
+        _add_picture_flags(self)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         joined: list[str] = []
@@ -115,11 +116,20 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--draft-source-model", metavar="MODEL", help="speculate with this smaller model")
     add("--lora-modules", action=AddAdapter, metavar="[NAME=]PATH[:ALPHA]", help="LoRA adapters; may be repeated")
     add("--best-of-limit", type=int, metavar="N", help="the widest beam search (default: 20)")
-    add("--pipeline-type", type=str.upper, choices=PIPELINE_TYPES, help="LM runs one request at a time (default: AUTO)")
+    add("--pipeline-type", type=str.upper, choices=PIPELINE_TYPES, help="LM and VLM do not batch (default: AUTO)")
     add("--target-device", metavar="NAME", help="for an OpenVINO IR model: CPU, GPU, NPU... (default: CPU)")
     add("--plugin-config", type=json_object, metavar="JSON", help="for an OpenVINO IR model: its plugin's properties")
     add("--tensor-parallel-size", type=int, metavar="N", help="only 1 in this version")
     add("--pipeline-parallel-size", type=int, metavar="N", help="only 1 in this version")
+
+
+def _add_picture_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("pictures").add_argument
+    add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no vision encoder")
+    add("--limit-mm-per-prompt", type=json_object, metavar="JSON", help='in a request (default: {"image": 64})')
+    add("--mm-processor-kwargs", type=json_object, metavar="JSON", help='their size, as in {"max_pixels": 1000000}')
+    add("--allowed-media-domains", type=names, metavar="LIST", help="hosts to fetch them from, or all (default: none)")
+    add("--allowed-local-media-path", metavar="DIR", help="a folder whose files requests may name (default: none)")
 
 
 def add_sampling_flags(parser: Parser, **defaults: float) -> None:
@@ -195,3 +205,9 @@ def json_object(text: str) -> dict[str, Any] | None:
     if not isinstance(value, dict | None):
         raise ValueError(text)
     return value
+
+
+def names(text: str) -> list[str]:
+    """Separated by commas, or as a JSON list."""
+    listed = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    return [word for name in listed if (word := str(name).strip().rstrip("/"))]

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from tokenmill.cli.flags import names
 from tokenmill.cli.reporting import CommandError, log_to_file, report, route_logs
-from tokenmill.cli.serve_flags import names, read_key
+from tokenmill.cli.serve_flags import read_key
 from tokenmill.cli.serving import open_listener, serve_fleet
 from tokenmill.compat.ovms import flags, repository, server_config
 from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
@@ -90,7 +91,11 @@ def _serve(args: argparse.Namespace) -> None:
         verbose_response=bool(args.verbose_response),
     )
     listener = open_listener(settings, "--api_key_file")
-    serving = Serving(has_ovms_defaults=True, cache_dir=args.cache_dir)
+    media = {
+        "allowed_media_domains": names(args.allowed_media_domains),
+        "allowed_local_media_path": args.allowed_local_media_path,
+    }
+    serving = Serving(media, has_ovms_defaults=True, cache_dir=args.cache_dir)
     if config:
         read_plans = partial(server_config.read_plans, args.config_path, serving)
         serve_fleet(listener, settings, read_plans, args.file_system_poll_wait_seconds)

@@ -1,11 +1,14 @@
-"""Complete a prompt as it stands, without a chat template."""
+"""Complete a prompt as it stands, without a chat template, or ask about pictures through it."""
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
+from tokenmill.api.calls import Conversation
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
+from tokenmill.cli.pictures import naming_pictures, question
 from tokenmill.cli.reporting import doing, report
 from tokenmill.cli.structured_flags import add_structured_flags, naming_the_flag, structured_outputs
 from tokenmill.engine.protocol import Acceptance
@@ -17,6 +20,7 @@ _MAX_TOKENS = 16
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser("run", '--model <dir> --prompt "<text>" [flags]', __doc__)
     parser.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    parser.add_argument("--image", type=Path, action="append", metavar="PATH", help="a picture; may be repeated")
     parser.add_argument("--stream", action="store_true", help="print the text as it comes")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="load once, and run N times")
     flags.add_sampling_flags(
@@ -31,23 +35,26 @@ def main(arguments: Sequence[str]) -> None:
     lora = chosen_adapter(parser, args)
     args.structured_outputs = structured_outputs(parser, args)
     if args.max_tokens is None:
-        args.max_tokens = 0 if args.structured_outputs else _MAX_TOKENS  # half of a structure is of no use
+        args.max_tokens = 0 if args.structured_outputs or args.image else _MAX_TOKENS  # these come to an end
+    prompt = [question(args.prompt, args.image)] if args.image else args.prompt
 
     with doing("streaming completion" if args.stream else "completion"), naming_the_flag(parser, args):
         params = flags.sampling_params(args)
-        with flags.load_model(args) as llm:
+        with flags.load_model(args) as llm, naming_pictures(prompt):
             if not args.stream:
-                _complete(llm, args.prompt, params, lora, max(args.repeat, 1))
+                _complete(llm, prompt, params, lora, max(args.repeat, 1))
                 return
             if args.repeat > 1:
                 report("--repeat with --stream not supported; using 1")
-            _stream(llm, args.prompt, params, lora)
+            _stream(llm, prompt, params, lora)
 
 
-def _complete(llm: LLM, prompt: str, params: SamplingParams, lora: str | None, runs: int) -> None:
+def _complete(llm: LLM, prompt: str | Conversation, params: SamplingParams, lora: str | None, runs: int) -> None:
     for run in range(1, runs + 1):
         start, before = time.perf_counter(), llm._model.engine.stats().acceptance
-        [result] = llm.generate(prompt, params, lora=lora)
+        [result] = (
+            llm.generate(prompt, params, lora=lora) if isinstance(prompt, str) else llm.chat(prompt, params, lora=lora)
+        )
         seconds = time.perf_counter() - start
         [output] = result.outputs
         if run == 1:
@@ -67,7 +74,7 @@ def _describe_drafts(before: Acceptance | None, after: Acceptance | None) -> str
     return f" drafted_tokens={drafted} accepted_tokens={accepted} acceptance={accepted / max(drafted, 1):.3f}"
 
 
-def _stream(llm: LLM, prompt: str, params: SamplingParams, lora: str | None) -> None:
+def _stream(llm: LLM, prompt: str | Conversation, params: SamplingParams, lora: str | None) -> None:
     try:
         for delta in llm.stream(prompt, params, lora=lora):
             print(delta.text, end="", flush=True)

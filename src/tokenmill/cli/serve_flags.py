@@ -1,7 +1,6 @@
 """The flags of `tokenmill serve`, with those that it takes for vllm-server's sake."""
 
 import argparse
-import json
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -13,13 +12,12 @@ from tokenmill.cli.reporting import flag_of, report
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.settings import Settings
 
-_NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj", "limit_mm_per_prompt")
+_NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj")
 _WITHOUT_EFFECT = {
     "enable_auto_tool_choice": "has no effect: tools are always on",
     "enable_lora": "has no effect: adapters need only --lora-modules",
     "trust_remote_code": "has no effect: a model's code is never run",
     "enable_jump_forward": "has no effect: forced tokens never take a step of their own",
-    "language_model_only": "has no effect: only text is served",
 }
 
 
@@ -54,9 +52,11 @@ def _add_network_flags(group: argparse._ArgumentGroup) -> None:
     add("--port", type=int, help=f"0 takes a free one (default: {Settings.port})")
     add("--api-key", action="append", metavar="KEY", help="may be repeated (default: $TOKENMILL_API_KEY, or none)")
     add("--api-key-file", metavar="FILE", help="holds the key on its first line")
-    add("--allowed-origins", type=names, metavar="LIST", help="web pages that may call the server (default: none)")
-    add("--allowed-methods", type=names, metavar="LIST", help="for those pages (default: *)")
-    add("--allowed-headers", type=names, metavar="LIST", help="for those pages (default: *)")
+    add(
+        "--allowed-origins", type=flags.names, metavar="LIST", help="web pages that may call the server (default: none)"
+    )
+    add("--allowed-methods", type=flags.names, metavar="LIST", help="for those pages (default: *)")
+    add("--allowed-headers", type=flags.names, metavar="LIST", help="for those pages (default: *)")
     add("--allow-credentials", action="store_true", help="let those pages send cookies")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--ssl-keyfile", metavar="FILE", help="its key, unless the same file has it")
@@ -95,7 +95,6 @@ def _add_vllm_flags(group: argparse._ArgumentGroup) -> None:
     add("--enable-tokenizer-info-endpoint", action="store_true", help="serve /tokenizer_info")
     add("--enable-server-dev-mode", action="store_true", help="serve /abort_requests")
     _add_pair(group, "jump-forward", "enable_jump_forward", "has no effect")
-    add("--language-model-only", action=argparse.BooleanOptionalAction, help="has no effect")
     add("--enable-auto-tool-choice", action="store_true", help="has no effect")
     add("--enable-lora", action="store_true", help="has no effect")
     add("--trust-remote-code", action="store_true", help="has no effect")
@@ -153,9 +152,3 @@ def read_key(path: str) -> str:
     if not text.strip():
         raise InvalidInputError("api_key_file", "names an empty file; put the key on its first line")
     return text.strip().splitlines()[0].strip()
-
-
-def names(text: str) -> list[str]:
-    """Separated by commas, or as a JSON list."""
-    listed = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
-    return [word for name in listed if (word := str(name).strip().rstrip("/"))]

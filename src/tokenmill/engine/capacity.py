@@ -36,7 +36,10 @@ class Capacity:
     idle_slots: int
 
 
-def plan_capacity(options: Options, footprint: Footprint, default_context: int, longest_context: int) -> Capacity:
+def plan_capacity(
+    options: Options, footprint: Footprint, default_context: int, longest_context: int, longest_span: int = 0
+) -> Capacity:
+    """A step may run over by `longest_span` tokens."""
     context = options.max_model_len or default_context
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
@@ -47,7 +50,7 @@ def plan_capacity(options: Options, footprint: Footprint, default_context: int, 
     if not options.enable_chunked_prefill:
         step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
     step_tokens = options.max_num_batched_tokens or step_tokens
-    step_outputs = min(step_outputs, step_tokens)
+    step_tokens, step_outputs = step_tokens + longest_span, min(step_outputs, step_tokens) + longest_span
 
     activations = footprint.bytes_per_token * step_tokens + footprint.bytes_per_output * step_outputs
     room -= activations

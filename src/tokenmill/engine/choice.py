@@ -1,7 +1,7 @@
 """One choice of a request: what it needs from each step, and when it ends."""
 
 from copy import copy
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tokenmill.backends.backend import Draw, Drawn
 from tokenmill.engine.outputs import Delta, Logprob, PositionLogprobs
@@ -13,9 +13,13 @@ from tokenmill.text.guide import Guide
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from tokenmill.engine.images.layout import Layout
+
 
 class Choice(Sequence):
     may_draft = True
+    pictures: "Layout | None" = None
 
     def __init__(
         self, request: Request, index: int, seed: int, sampler: object, tokenizer: Tokenizer, max_model_len: int
@@ -74,6 +78,10 @@ class Choice(Sequence):
     def is_drawing_last(self) -> bool:
         """Whether it ends with its next token, whatever that is."""
         return len(self.tokens) + 1 >= self._max_length
+
+    def see(self, pictures: "Layout") -> None:
+        """Before it is scheduled."""
+        self.pictures, self.digests, self.whole_spans = pictures, pictures.digests, pictures.whole_spans
 
     def draw(self, row: int, position: int) -> Draw:
         """What to do with the logits for the token at `position`."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.cpu.backend import CpuBackend
@@ -28,12 +29,21 @@ from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.state_slots import StateSlots
 from tokenmill.errors import ModelLoadError
-from tokenmill.models.registry import build_model, build_model_with_mtp
+from tokenmill.models.family import ImageInput
+from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower
+from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
-from tokenmill.resources import format_bytes
+from tokenmill.resources import available_memory, format_bytes
 from tokenmill.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from tokenmill.engine.images.encoding import ImageEncoding
+    from tokenmill.vision.processors import Processor
+
 logger = logging.getLogger(__name__)
+
+# Encoded pictures take up to a twentieth of the memory, and at most 4 GiB.
+_FEATURE_SHARE, _FEATURE_BYTES = 0.05, 4 * 2**30
 
 
 def require_device(options: Options) -> None:
@@ -54,9 +64,13 @@ def open_backend(model: Model, options: Options) -> Backend:
 
 
 def start_engine(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options, adapters: Sequence[StoredAdapter] = ()
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    options: Options,
+    adapters: Sequence[StoredAdapter] = (),
+    processor: "Processor | None" = None,
 ) -> Engine:
-    """`adapters` are those that will be loaded at once."""
+    """`adapters` are those that will be loaded at once. With a `processor`, the model sees."""
     check_kind(checkpoint, options)
     draft = _open_draft(checkpoint, tokenizer, options)
     if folder := checkpoint.ir_folder:
@@ -65,21 +79,31 @@ def start_engine(
         return start_openvino(
             folder, checkpoint.config, draft.ir_folder if draft else None, tokenizer, options, adapters
         )
-    if options.pipeline_type == "LM":
+    if options.pipeline_type in ("LM", "VLM"):
         options = replace(options, max_num_seqs=1)
     if options.target_device:
         options = replace(options, device="cpu")
-    return _start_local(checkpoint, draft, tokenizer, options)
+    return _start_local(checkpoint, draft, tokenizer, options, processor)
 
 
 def _start_local(
-    checkpoint: Checkpoint, draft: Checkpoint | None, tokenizer: Tokenizer, options: Options
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None,
+    tokenizer: Tokenizer,
+    options: Options,
+    processor: "Processor | None",
 ) -> LocalEngine:
-    model, drafter = _build_models(checkpoint, draft, options)
+    tower = _build_tower(checkpoint) if processor else None
+    model, drafter = _build_models(checkpoint, draft, options, tower.text_input if tower else None)
     backend = open_backend(model, options)
     companion = drafter and backend.companion(drafter, _draft_options(options))
     footprint = backend.footprint.with_companion(companion.footprint) if companion else backend.footprint
-    capacity = plan_capacity(options, footprint, model.default_context, model.longest_context)
+    images, longest_span = None, 0
+    if tower and processor:
+        images = _open_encoder(tower, processor, backend, options.max_model_len or model.default_context, options)
+        footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
+        longest_span = processor.most_tokens if tower.text_input.attends_both_ways else 0
+    capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     scheduler: Scheduler[Choice] = Scheduler(
         _load(backend, capacity, options),
@@ -87,6 +111,7 @@ def _start_local(
         max_step_outputs=capacity.max_step_outputs,
         max_num_seqs=capacity.max_num_seqs,
         chunked_prefill=options.enable_chunked_prefill,
+        longest_span=longest_span,
     )
     logger.info(
         "%s %s %s (%d tokens), context %d",
@@ -101,10 +126,10 @@ def _start_local(
         proposer: Proposer = NgramProposer(config.lookup_min, config.lookup_max)
         if drafter and companion:
             proposer = _load_drafter(model, backend, drafter, companion, capacity, options)
-        speculator = Speculator(proposer, config.max_tokens, capacity.max_step_outputs)
+        speculator = Speculator(proposer, config.max_tokens, capacity.max_step_outputs - longest_span)
         logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
-    max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens)
-    runner = Runner(backend, scheduler, tokenizer, context, speculator)
+    max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
+    runner = Runner(backend, scheduler, tokenizer, context, speculator, images)
     return LocalEngine(runner, Limits(model.vocab_size, context, max_prompt_tokens), capacity.spare_blocks)
 
 
@@ -122,11 +147,35 @@ def _open_draft(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) 
     return draft
 
 
-def _build_models(checkpoint: Checkpoint, draft: Checkpoint | None, options: Options) -> tuple[Model, Model | None]:
+def _build_models(
+    checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, images: ImageInput | None
+) -> tuple[Model, Model | None]:
     """The model, and any that drafts for it."""
     if options.speculation and options.speculation.method == "mtp":
-        return build_model_with_mtp(checkpoint)
-    return build_model(checkpoint), build_model(draft) if draft else None
+        return build_model_with_mtp(checkpoint, images)
+    return build_model(checkpoint, images), build_model(draft) if draft else None
+
+
+def _build_tower(checkpoint: Checkpoint) -> Tower:
+    try:
+        return build_tower(checkpoint)
+    except ModelLoadError as error:
+        raise ModelLoadError(f"{error}, or use --language-model-only") from None
+
+
+def _open_encoder(
+    tower: Tower, processor: "Processor", backend: Backend, context: int, options: Options
+) -> "ImageEncoding":
+    from tokenmill.engine.images.encoding import ImageEncoding
+
+    # Its keys last for one layer, and 4 bits would cost it more accuracy than they save memory.
+    own = replace(
+        options,
+        weight_format="stored" if options.weight_format == "stored" else "int8",
+        kv_cache_dtype="f32" if options.kv_cache_dtype == "f32" else "f16",
+    )
+    encoder = backend.encoder(tower.stages, min(processor.most_tokens, context) * tower.merge**2, own)
+    return ImageEncoding(tower, processor, encoder, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
 
 
 def _draft_options(options: Options) -> Options:

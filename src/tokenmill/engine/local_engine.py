@@ -48,7 +48,8 @@ class LocalEngine:
         if self._closed:
             raise GenerationError(_CLOSED)
         backend = self.backend
-        return Adapter(backend.make_adapter(fit_adapter(stored, backend.adaptable)), secrets.token_bytes(16))
+        updates = fit_adapter(stored, backend.adaptable, has_encoder=bool(self._runner.images))
+        return Adapter(backend.make_adapter(updates), secrets.token_bytes(16))
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
         if os.getpid() != self._process:
@@ -65,7 +66,7 @@ class LocalEngine:
         scheduler, pool, busy_since = self.scheduler, self.scheduler.cache.blocks.pool, self._busy_since
         return Stats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=len(scheduler.waiting) + (images.num_waiting if (images := self._runner.images) else 0),
             num_preemptions=scheduler.num_preemptions,
             kv_tokens=round(pool.capacity * self._tokens_per_block),
             kv_tokens_held=int(pool.num_held * self._tokens_per_block),
@@ -76,7 +77,7 @@ class LocalEngine:
         )
 
     def reset_prefix_cache(self) -> None:
-        self._commands.put(self.scheduler.cache.forget_contents)
+        self._commands.put(self._runner.forget_contents)
 
     def close(self) -> None:
         with self._closing:

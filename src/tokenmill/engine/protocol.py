@@ -1,7 +1,7 @@
 """What the API asks of an engine."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.engine.outputs import Delta
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tokenmill.text.guide import ThinkingBudget
     from tokenmill.text.output.scanner import Expectation
     from tokenmill.text.tools import ToolUse
+    from tokenmill.vision.processors import Tile
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[Delta | GenerationError], None]
@@ -51,6 +52,7 @@ class Request:
     grammar: "Grammar | None" = None
     thinking_budget: "ThinkingBudget | None" = None
     adapter: Adapter | None = None
+    tiles: Mapping[int, "Tile"] = field(default_factory=dict)  # of pictures, by their first positions
     logits_processor: LogitsProcessor | None = None
     runtime_grammar: str | None = None  # in place of `grammar`, for a runtime that enforces its own
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.backends.backend import Backend, Chunk, Draw, Drawn
 from tokenmill.engine.beams import Beam, BeamSearch
@@ -16,6 +16,10 @@ from tokenmill.engine.scheduler import Scheduler, Work
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.errors import GenerationError
 from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.engine.images.encoding import ImageEncoding
+    from tokenmill.engine.images.layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +48,9 @@ class Runner:
         tokenizer: Tokenizer,
         max_model_len: int,
         speculator: Speculator | None,
+        images: "ImageEncoding | None" = None,
     ) -> None:
-        self.backend, self.scheduler, self.speculator = backend, scheduler, speculator
+        self.backend, self.scheduler, self.speculator, self.images = backend, scheduler, speculator, images
         self.requests: dict[str, _LiveRequest] = {}
         self.last_step_failed = False
         self.reason_for_faults: str | None = None  # told in place of their own
@@ -71,7 +76,10 @@ class Runner:
                     choice = kind(request, index, seed, sampler, self._tokenizer, self._max_model_len)
                     live.choices.append(choice)
                     live.search = BeamSearch(choice) if isinstance(choice, Beam) else None
-                    self.scheduler.add(choice)
+                if not (self.images and request.tiles):
+                    self._queue(live, None)
+                elif pictures := self.images.add(request):
+                    self._queue(live, pictures)
             except Exception as error:
                 self._fail([request.id], error)
 
@@ -86,6 +94,8 @@ class Runner:
 
     def step(self) -> None:
         """Where the device runs ahead, it has the next forward pass to work on while the last one's tokens are read."""
+        if self.images:
+            self._encode(self.images)
         plan: list[Work[Choice]] = []
         try:
             with self.speculator.appending() if self.speculator else self._standing_in():
@@ -113,6 +123,13 @@ class Runner:
         self.backend.release(*self.scheduler.cache.cool(spare_blocks))
         if self.speculator:
             self.speculator.rest()
+        if self.images:
+            self.images.rest()
+
+    def forget_contents(self) -> None:
+        self.scheduler.cache.forget_contents()
+        if self.images:
+            self.images.forget_contents()
 
     def close(self) -> None:
         """The memory and the threads go now, whoever still refers to the engine."""
@@ -120,7 +137,22 @@ class Runner:
         del self.backend
         if speculator:
             speculator.proposer.close()
+        if self.images:
+            self.images.close()
         backend.close()
+
+    def _queue(self, live: _LiveRequest, pictures: "Layout | None") -> None:
+        for choice in live.choices:
+            if pictures:
+                choice.see(pictures)
+            self.scheduler.add(choice)
+
+    def _encode(self, images: "ImageEncoding") -> None:
+        try:
+            if done := images.advance(self.requests):
+                self._queue(self.requests[done[0].id], done[1])
+        except Exception as error:
+            self._fail([images.current_id] if images.current_id else list(self.requests), error)
 
     @contextmanager
     def _standing_in(self) -> Iterator[None]:
@@ -230,7 +262,8 @@ def _describe_step(plan: Iterable[Work[Choice]]) -> tuple[list[Chunk], list[_Row
     for choice, start, end, states in plan:
         outputs, adapter = range(max(start, choice.first_output), end), choice.request.adapter
         tokens = choice.tokens[start:end]
-        chunks.append(Chunk(tokens, start, len(outputs), choice.tables, states, adapter and adapter.weights))
+        chunk = Chunk(tokens, start, len(outputs), choice.tables, states, adapter and adapter.weights)
+        chunks += choice.pictures.chunks(chunk) if choice.pictures else [chunk]
         for position in outputs:
             rows.append(_Row(len(rows), choice, position, choice.tokens[position]))
     return chunks, rows

@@ -33,13 +33,15 @@ class Scheduler(Generic[S]):
         max_step_outputs: int,
         max_num_seqs: int,
         chunked_prefill: bool = True,
+        longest_span: int = 0,
     ) -> None:
+        """Of the tokens and outputs, `longest_span` are kept for going on to the end of a span that must be whole."""
         self.cache = cache
         self.running: list[S] = []
         self.waiting: WaitingQueue[S] = WaitingQueue()
         self.num_preemptions = 0
-        self._max_step_tokens = max_step_tokens
-        self._max_step_outputs = max_step_outputs
+        self._max_step_tokens = max_step_tokens - longest_span
+        self._max_step_outputs = max_step_outputs - longest_span
         self._max_num_seqs = max_num_seqs
         self._chunked_prefill = chunked_prefill
 
@@ -74,20 +76,27 @@ class Scheduler(Generic[S]):
         plan: list[Work[S]] = []
         budget = self._max_step_tokens
         outputs_left = self._max_step_outputs  # a row of logits is large, and scoring a prompt wants many
+        has_overrun = False
         while budget and outputs_left and (len(plan) < len(self.running) or self._admit(budget)):
             sequence = self.running[len(plan)]
             start = sequence.num_computed
             first_output = max(start, sequence.first_output)
             room = min(budget, first_output + outputs_left - start)
             end = min(len(sequence.tokens), start + room - self._yielded(len(plan), room))
+            charged = end
+            if span := next((span for span in sequence.whole_spans if span.start < end < span.stop), None):
+                if has_overrun and span.start <= start:
+                    break
+                charged, end = (span.start, span.start) if has_overrun else (end, span.stop)
             if not self.cache.can_advance(sequence, end):
                 self._preempt_youngest()  # possibly `sequence` itself, which is not yet in the plan
                 if len(plan) == len(self.running) and plan:
                     break
                 continue
             plan.append(Work(sequence, start, end, self.cache.advance(sequence, end)))
-            budget -= end - start
-            outputs_left -= max(end - first_output, 0)
+            has_overrun |= end > charged
+            budget -= charged - start
+            outputs_left -= max(charged - first_output, 0)
         return plan
 
     def _yielded(self, place: int, room: int) -> int:

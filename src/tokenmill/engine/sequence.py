@@ -1,6 +1,7 @@
 """Tokens, and where the work done on them is kept."""
 
 from array import array
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from typing import Self
 
@@ -14,6 +15,8 @@ class Sequence:
         self.priority = priority
         self.salt = salt  # sequences share cached work only if theirs are equal
         self.siblings: bytes | None = None  # names those that share its prompt, even without a prefix cache
+        self.digests: Mapping[int, bytes] = {}  # of what placeholders stand for, by their first positions
+        self.whole_spans: Iterable[range] = ()  # no step ends within one
         self.num_tentative = 0  # of its last tokens: those that may yet be rolled back
         self.num_computed = 0
         self.num_cached: int | None = None  # what the prefix cache supplied when it first ran
@@ -56,5 +59,7 @@ class Sequence:
         while len(keys) < length // block_size:
             start = len(keys) * block_size
             tokens = array("i", self.tokens[start : start + block_size]).tobytes()
+            if digests := self.digests:
+                tokens += b"".join(bytes([i]) + digests[start + i] for i in range(block_size) if start + i in digests)
             keys.append(blake2b((keys[-1] if keys else self.salt) + tokens, digest_size=32).digest())
         return keys[length // block_size - 1]

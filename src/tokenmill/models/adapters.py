@@ -15,7 +15,9 @@ from tokenmill.models.registry import NOT_FOR_TEXT
 _WRAPPING = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
 
 
-def fit_adapter(adapter: StoredAdapter, layers: Iterable[Linear]) -> dict[Linear, LowRank]:
+def fit_adapter(
+    adapter: StoredAdapter, layers: Iterable[Linear], *, has_encoder: bool = False
+) -> dict[Linear, LowRank]:
     by_module: defaultdict[str, list[tuple[Linear, Origin]]] = defaultdict(list)
     for layer in layers:
         if layer.origin:
@@ -24,7 +26,7 @@ def fit_adapter(adapter: StoredAdapter, layers: Iterable[Linear]) -> dict[Linear
     fitted = {}
     for module, update in adapter.updates.items():
         parts = by_module[_WRAPPING.sub("", module)]
-        if not parts and not NOT_FOR_TEXT.search(module):
+        if not parts and (has_encoder or not NOT_FOR_TEXT.search(module)):
             raise ModelLoadError(
                 f"{adapter.path}: {update.reduction.name} is for a layer that this model lacks or cannot adapt; "
                 "check that the adapter was made for it, or merge the two"

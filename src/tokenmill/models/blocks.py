@@ -89,6 +89,15 @@ class Positions:
 
 
 @dataclass(frozen=True)
+class Inlay:
+    part: int
+    parts: int
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        return step.ops.inlay(x, self.part, self.parts)
+
+
+@dataclass(frozen=True)
 class Send:
     """Hands hidden states to whoever runs the step."""
 

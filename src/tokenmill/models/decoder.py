@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Linear, Ops, Tensor
-from tokenmill.models.blocks import Block, Residual, Send, Step
+from tokenmill.models.blocks import Block, Inlay, Residual, Send, Step
 from tokenmill.models.mixers import leaves_state
 
 
@@ -27,4 +27,6 @@ class Decoder:
 
 
 def _needs_every_row(block: Block) -> bool:
-    return block == Send(every_token=True) or (isinstance(block, Residual) and any(map(leaves_state, block.blocks)))
+    if isinstance(block, Residual):
+        return any(map(leaves_state, block.blocks))
+    return isinstance(block, Inlay) or block == Send(every_token=True)

@@ -2,6 +2,7 @@
 
 from tokenmill.backends.ops import Expert, Linear
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.models.scope import Scope
 
 _NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -19,10 +20,16 @@ def count_experts(config: Config, top_k_key: str = "num_experts_per_tok") -> tup
 def read_experts(scope: Scope, count: int, inner: int, width: int) -> list[Expert]:
     """Each under its own number, or all stacked, with each one's gate above its up projection."""
     if "gate_up_proj" in scope:
-        widening = (
-            both.split(inner, inner) for both in scope.tensor("gate_up_proj", count, 2 * inner, width).unstack()
-        )
-        pairs = zip(widening, scope.tensor("down_proj", count, width, inner).unstack(), strict=True)
+        # Qwen3-VL's are published with their inputs first.
+        is_turned = scope.shape_of("down_proj") == (count, inner, width) != (count, width, inner)
+
+        def stack(name: str, outputs: int, inputs: int) -> list[StoredTensor]:
+            if is_turned:
+                return [own.transposed() for own in scope.tensor(name, count, inputs, outputs).unstack()]
+            return scope.tensor(name, count, outputs, inputs).unstack()
+
+        widening = (both.split(inner, inner) for both in stack("gate_up_proj", 2 * inner, width))
+        pairs = zip(widening, stack("down_proj", width, inner), strict=True)
         return [Expert(Linear(gate), Linear(up), Linear(down)) for (gate, up), down in pairs]
     gate, up, down = next((names for names in _NAMES if f"0.{names[0]}.weight" in scope), _NAMES[0])
     owns = (scope / index for index in range(count))

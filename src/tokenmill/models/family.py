@@ -1,7 +1,7 @@
 """What every family has: a config with its defaults filled in, and tensors to build a decoder from."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tokenmill.backends.ops import Activation
 from tokenmill.checkpoint.config import Config
@@ -16,9 +16,19 @@ ACTIVATIONS = {
 }
 
 
+class ImageInput(NamedTuple):
+    """How a text model reads pictures."""
+
+    parts: int = 1  # of a token's features: one in place of its embedding, and one more after each first layer
+    rope_sections: tuple[int, ...] = ()  # the pairs that turn with time, row and column, unless the config says
+    attends_both_ways: bool = False  # within a tile
+
+
 class Family(ABC):
     # What transformers takes for a key that a config leaves out. A family's are laid over those of its bases.
     defaults: ClassVar[dict[str, Any]] = {}
+
+    images: ImageInput | None = None  # set before it builds
 
     def __init__(self, config: Config, weights: Scope) -> None:
         layers = (vars(base).get("defaults", {}) for base in reversed(type(self).__mro__))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Activation, DeltaRule, Linear, Norm, PagedKv, Tensor
+from tokenmill.backends.ops import Activation, DeltaRule, Linear, Norm, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.models.blocks import Block, Step
 from tokenmill.models.rope import Rope
@@ -19,7 +19,7 @@ class Attention:
     output: Linear
     cache: PagedKv
     scale: float
-    rope: Rope | None = None
+    rope: Rotary | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
@@ -39,6 +39,22 @@ class Attention:
         if self.gate:
             attended = ops.activate(projected[self.gate], Activation("sigmoid"), attended)
         return step.run(self.output, attended)
+
+
+@dataclass(frozen=True)
+class StoreKeys:
+    """For an attention that runs later. It leaves x as it is."""
+
+    norm: Norm
+    key: Linear
+    value: Linear
+    cache: PagedKv
+    rope: Rotary | None
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        keys, values = step.ops.linear(step.run(self.norm, x), self.key, self.value)
+        step.ops.store_kv(self.cache, _rotate(step, keys, self.rope, self.cache.head_dim), values)
+        return x
 
 
 @dataclass(frozen=True)
@@ -91,7 +107,7 @@ def leaves_state(block: Block) -> bool:
     return isinstance(block, LatentAttention | DeltaNet) or (isinstance(block, Attention) and block.key is not None)
 
 
-def _rotate(step: Step[Tensor], x: Tensor, rope: Rope | None, head_dim: int) -> Tensor:
+def _rotate(step: Step[Tensor], x: Tensor, rope: Rotary | None, head_dim: int) -> Tensor:
     if rope is None:
         return x
     step.share(rope, lambda: step.ops.rotary_angles(rope))

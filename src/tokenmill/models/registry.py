@@ -22,8 +22,11 @@ from tokenmill.models.families import (
     qwen,
     qwen_hybrid,
 )
-from tokenmill.models.family import Family
+from tokenmill.models.family import Family, ImageInput
 from tokenmill.models.scope import Scope
+from tokenmill.models.vision import qwen as qwen_vision
+from tokenmill.models.vision import siglip
+from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -67,9 +70,20 @@ _WRAPPERS = {
     "Qwen2VLForConditionalGeneration": "qwen2",
     "Qwen2_5_VLForConditionalGeneration": "qwen2",
     "Qwen3VLForConditionalGeneration": "qwen3",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_moe",
     "Qwen3_5ForConditionalGeneration": "qwen3_5_text",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
     "SmolVLMForConditionalGeneration": None,
+}
+# Those that see here, with the name of their image processor.
+_TOWERS: dict[str, tuple[str, type[Tower]]] = {
+    "Gemma3ForConditionalGeneration": ("gemma3", siglip.Gemma3),
+    "Idefics3ForConditionalGeneration": ("idefics3", siglip.Idefics3),
+    "Qwen3VLForConditionalGeneration": ("qwen", qwen_vision.Qwen3Vl),
+    "Qwen3VLMoeForConditionalGeneration": ("qwen", qwen_vision.Qwen3Vl),
+    "Qwen3_5ForConditionalGeneration": ("qwen", qwen_vision.Qwen35),
+    "Qwen3_5MoeForConditionalGeneration": ("qwen", qwen_vision.Qwen35),
+    "SmolVLMForConditionalGeneration": ("idefics3", siglip.Idefics3),
 }
 # Keys that change the maths in some family, each with the values at which it changes nothing. A family that has not
 # read one of these does not implement it.
@@ -91,20 +105,35 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
 
 
-def build_model(checkpoint: Checkpoint) -> Model:
-    with _family_of(checkpoint) as family:
+def build_model(checkpoint: Checkpoint, images: ImageInput | None = None) -> Model:
+    with _family_of(checkpoint, images) as family:
         return family.build()
 
 
-def build_model_with_mtp(checkpoint: Checkpoint) -> tuple[Model, Model]:
-    with _family_of(checkpoint) as family:
+def build_model_with_mtp(checkpoint: Checkpoint, images: ImageInput | None = None) -> tuple[Model, Model]:
+    with _family_of(checkpoint, images) as family:
         return family.build_with_mtp()
 
 
+def name_of_processor(config: Config) -> str | None:
+    """None where its pictures are not supported."""
+    return next((_TOWERS[name][0] for name in _names(config) if name in _TOWERS), None)
+
+
+def build_tower(checkpoint: Checkpoint) -> Tower:
+    config, weights = _text_config(checkpoint.config), Scope(checkpoint.tensors)
+    kind = next(_TOWERS[name][1] for name in _names(checkpoint.config) if name in _TOWERS)
+    return kind(checkpoint.config, weights, _find_family(config)(config, weights).config.size("hidden_size"))
+
+
 @contextmanager
-def _family_of(checkpoint: Checkpoint) -> Iterator[Family]:
+def _family_of(checkpoint: Checkpoint, images: ImageInput | None) -> Iterator[Family]:
     config = _text_config(checkpoint.config)
-    yield _find_family(config)(config, Scope(checkpoint.tensors))
+    family = _find_family(config)(config, Scope(checkpoint.tensors))
+    family.images = images
+    if images and not isinstance(family, llama.Llama):
+        config.fail("this text model cannot read pictures; use --language-model-only")
+    yield family
     for key, neutral in _NEUTRAL_VALUES.items():
         if key not in config.asked and key in config and config.get(key) not in neutral:
             config.fail(f"{key} is not supported for this architecture")
@@ -127,7 +156,6 @@ def _text_config(config: Config) -> Config:
     wrapper = next((name for name in _names(config) if name in _WRAPPERS), None)
     if wrapper is None:
         return config
-    logger.info("only the text model of this %s is loaded", wrapper)
     text = config.section("text_config") if "text_config" in config else config
     own = {"architectures": None, "model_type": _WRAPPERS[wrapper] or text.get("model_type", "llama")}
     tied = [part.get("tie_word_embeddings") for part in (config, text) if "tie_word_embeddings" in part]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ class Rope:
     settings: Config
     head_dim: int
     max_positions: int
+    axes: tuple[int, ...] = ()
 
     @staticmethod
     def from_config(config: Config, head_dim: int, max_positions: int) -> "Rope":
@@ -47,6 +48,13 @@ class Rope:
             settings.fail("rope_theta must be above 1")
         rope.resolve(max_positions)  # a bad setting should fail before any weight is read
         return rope
+
+    def with_axes(self, default_sections: tuple[int, ...]) -> "Rope":
+        """The pairs take the axes in turn, until an axis has had its section. Time has the rest."""
+        if not default_sections:
+            return self
+        sections = self.settings.with_defaults({"mrope_section": list(default_sections)}).numbers("mrope_section", 3)
+        return replace(self, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(self.pairs)))
 
     @property
     def pairs(self) -> int:

@@ -30,6 +30,9 @@ class Scope:
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         return self.tensors.take(self.prefix + name, *shape)
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self.tensors.shape_of(self.prefix + name)
+
     def optional(self, name: str, *shape: int) -> StoredTensor | None:
         return self.tensor(name, *shape) if name in self else None
 

@@ -38,12 +38,14 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         raise InvalidInputError("prompt", "or messages must be given, but not both")
 
     def work() -> Response:
-        context, text = loaded.engine.limits.max_model_len, fields.prompt
-        if text is None:
-            text = loaded.chat_format.turn(fields.chat(fields.messages, model.template_variables)).prompt
+        context = loaded.engine.limits.max_model_len
         special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
         field, most = "prompt" if is_prompt else "messages", model.max_tokenized
-        if len(ids := loaded.encode(field, text, special, most)) > most:
+        if fields.prompt is None:
+            _, ids, _ = loaded.encode_chat(fields.chat(fields.messages, model.template_variables), special, most)
+        else:
+            ids = loaded.encode(field, fields.prompt, special, most)
+        if len(ids) > most:
             raise ContextLengthError(field, f"came to {len(ids)} tokens, and the limit is {most}; split it")
         spell = loaded.tokenizer.token_bytes
         texts = [spell(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None

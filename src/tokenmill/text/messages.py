@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
@@ -14,13 +14,21 @@ Message = Mapping[str, Any]
 # Templates read reasoning under any of these names. The first that a message has counts.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEYS = ("name", "refusal", "tool_call_id", *REASONING_KEYS)
-_MEDIA_PARTS = ("image_url", "image", "input_audio", "audio", "audio_url", "video", "video_url", "file")
+_IMAGE_KEYS = {"image_url": ("image_url",), "image": ("image", "url", "path"), "image_pil": ("image_pil",)}
+_MEDIA_PARTS = ("input_audio", "audio", "audio_url", "video", "video_url", "file")
+
+
+class ImagePart(NamedTuple):
+    """From another dialect, with the field that it has there."""
+
+    field: str
+    url: str
 
 
 def normalize(messages: object) -> list[dict[str, Any]]:
     """Copies of the messages, without nulls.
 
-    Content is text or a list of text parts, and only a turn with tool calls may lack it. Every call is a function's,
+    Content is text or a list of parts, and only a turn with tool calls may lack it. Every call is a function's,
     and its arguments are a dict, or else the text that does not parse as one.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
@@ -28,6 +36,38 @@ def normalize(messages: object) -> list[dict[str, Any]]:
     checked = [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
     _modernize_functions(checked)
     return checked
+
+
+def take_images(messages: object) -> tuple[object, dict[str, object]]:
+    """The messages with each picture's part left bare, and the sources by their fields. `normalize` checks the rest."""
+    sources: dict[str, object] = {}
+
+    def bare(field: str, part: object) -> object:
+        if isinstance(part, ImagePart):
+            sources[part.field] = part.url
+            return {"type": "image"}
+        if not (isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in _IMAGE_KEYS):
+            return part
+        key = next((key for key in _IMAGE_KEYS[kind] if part.get(key) is not None), kind)
+        source = part.get(key)
+        sources[f"{field}.{key}"] = source.get("url") if isinstance(source, Mapping) else source
+        return {"type": "image"}
+
+    def without_images(index: int, message: object) -> object:
+        if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple)):
+            return message
+        return {**message, "content": [bare(f"messages[{index}].content[{i}]", part) for i, part in enumerate(parts)]}
+
+    if isinstance(messages, list | tuple):
+        messages = [without_images(index, message) for index, message in enumerate(messages)]
+    return messages, sources
+
+
+def spell_images(messages: list[dict[str, Any]], text: str) -> None:
+    """Gives each picture's part the text that stands for it, wherever parts are joined."""
+    for message in messages:
+        for part in message["content"] if isinstance(message.get("content"), list) else ():
+            part.setdefault("text", text)
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -62,14 +102,18 @@ def _content(field: str, content: object) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        validation.refuse(field, "text, or a list of text parts", content)
+        validation.refuse(field, "text, or a list of parts", content)
     return [_part(f"{field}[{index}]", part) for index, part in enumerate(content)]
 
 
 def _part(field: str, given: object) -> dict[str, Any]:
     part = _object(field, given, "a dict with a type and text")
+    if part == {"type": "image"}:
+        return part
     if part.get("type") in _MEDIA_PARTS:
-        raise InvalidInputError(f"{field}.type", f"is {part['type']}, which is not supported; send only text")
+        raise InvalidInputError(
+            f"{field}.type", f"is {part['type']}, which is not supported; send only text and images"
+        )
     kind = validation.one_of(f"{field}.type", part.get("type"), ("text", "refusal"))
     text = _string(f"{field}.{kind}", part.get(kind))
     return part if kind == "text" else text_part(text)

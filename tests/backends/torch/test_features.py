@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from tests.support import vision
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import worst_error
+from tests.support.checkpoints import reference_model, worst_error
 from tests.support.drafts import add_mtp_head, always_draft, record_drafts
 from tests.support.gpu import ON_GPU, save_offline
 from tests.support.schedules import check_schedules
@@ -69,3 +70,23 @@ def test_the_same_answer_with_adapters_and_drafts(tmp_path, family, method):
     config = {"method": method, "num_speculative_tokens": 3} | keys
     options = {"device": "cuda", "lora_modules": {"a": tmp_path / "a"}}
     assert check_schedules(model, random.Random(family), config, always_draft, **options).drafted_tokens
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3_vl", {"num_hidden_layers": 2}), ("gemma3", {})])
+def test_pictures_match_transformers(tmp_path, on_cuda, kind, changes):
+    model, messages = vision.save_seeing(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=1)
+    with on_cuda(model, kv_cache_dtype="f32", max_num_batched_tokens=20) as llm:
+        llm._model.engine._runner.images._encoder.max_rows = 100
+        [result] = llm.chat(messages, params)
+    reference = reference_model(model, "AutoModelForImageTextToText")
+    assert vision.worst_error(result, reference, vision.tiny_inputs(model, kind, messages)) < 2e-3
+
+
+def test_a_logits_processor_edits_the_row_on_the_device(tmp_path, on_cuda):
+    def count_up(generated, logits):
+        logits[7 + len(generated)] = 1e9
+
+    with on_cuda(save_offline(tmp_path, "llama", **SMALL)) as llm:
+        prepared = llm._model.prepare_prompt(PROMPT, SamplingParams(max_tokens=3), logits_processor=count_up)
+        assert next(llm._run([prepared])).token_ids == [7, 8, 9]

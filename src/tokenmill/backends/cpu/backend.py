@@ -11,10 +11,11 @@ from weakref import WeakValueDictionary
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import pack_adapter
+from tokenmill.backends.cpu.encoder import CpuEncoder
 from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
-from tokenmill.backends.ops import Linear, Model
+from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
@@ -36,6 +37,7 @@ class CpuBackend:
         if options.gpu_memory_utilization is not None and not leader:
             logger.warning("--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache")
         self._leader = leader
+        self._encoder: CpuEncoder | None = None
         self._tier = _choose_tier()
         self._threads = options.threads or usable_cores()
         self._weight_format = options.weight_format
@@ -65,6 +67,10 @@ class CpuBackend:
     def companion(self, model: Model, options: Options) -> "CpuBackend":
         return CpuBackend(model, options, self)
 
+    def encoder(self, stages: Sequence[Stage], max_length: int, options: Options) -> CpuEncoder:
+        self._encoder = CpuEncoder(stages, max_length, options)
+        return self._encoder
+
     def describe(self) -> str:
         return (
             f"device cpu, tier {self._tier}, threads {self._threads}, "
@@ -82,6 +88,8 @@ class CpuBackend:
         target = Target(self._program, self._matrices, caches, states, max_model_len)
         self._logits, *self._sent = self._recording.build(target)
         self._sites = target.sites
+        if self._encoder:
+            self._encoder.load(self._device, self._tier)
 
     def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
         return pack_adapter(self._device, self._program, self._sites, updates, is_narrow=self._weights.is_quantized)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenmill.backends.cpu import _native, loudness
 from tokenmill.backends.cpu.loudness import Loudness
 from tokenmill.backends.cpu.memory import round_up
-from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Model, Norm, PagedKv, Rotary, Routing
+from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing, Stage
 from tokenmill.checkpoint.tensors import StoredTensor
 
 
@@ -51,22 +51,27 @@ class _Operation(NamedTuple):
 
 
 class Recording:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, *stages: Stage) -> None:
+        """Each is a segment of the program."""
         self.uses: list[tuple[Linear, Loudness]] = []  # each layer, with the loudness of its input
         self.multiplied: dict[StoredTensor, float] = {}  # with the share of tokens that read each
         self.caches: list[PagedKv] = []
         self.rules: list[DeltaRule] = []
         self._operations: list[_Operation] = []
         self._sent: list[Value] = []
-        self._results = [model(self), *self._sent]
-        self._operations.append(_Operation(self._results, [], lambda *_: None))  # nothing may take their memory
+        self._results: list[Value] = []
+        for stage in stages:
+            results = [stage(self), *self._sent]
+            self._results += results
+            # As its inputs, they keep their memory to the segment's end.
+            self._operations.append(_Operation(results, [], lambda target, *_: target.program.begin_segment()))
         self._buffers = self._share_buffers()
 
     def bytes_per_row(self, *, per_output: bool) -> int:
         return 4 * sum(buffer.width for buffer in set(self._buffers.values()) if buffer.per_output == per_output)
 
     def build(self, target: Target) -> list[int]:
-        """Append the operations to the target's program, and return the tensors of the logits and of what is sent."""
+        """Append the operations to the target's program, and return the tensors of each result and of what is sent."""
         buffers = dict.fromkeys(self._buffers.values())
         ids = {buffer: target.program.tensor(buffer.width, buffer.per_output) for buffer in buffers}
         for operation in self._operations:
@@ -80,6 +85,9 @@ class Recording:
 
     def receive(self, width: int) -> Value:
         return self._record([], Value(width), lambda t, out: t.program.receive(out))
+
+    def inlay(self, x: Value, part: int, parts: int) -> Value:
+        return self._record([x], replace(x), lambda t, x, out: t.program.inlay(x, part, parts, out))
 
     def send(self, x: Value) -> None:
         self._sent.append(x)
@@ -150,7 +158,7 @@ class Recording:
     def rotary_angles(self, rotary: Rotary) -> Value:
         def emit(target: Target, out: int) -> None:
             frequencies, magnitude = rotary.resolve(target.max_model_len)
-            target.program.rotary_angles(frequencies.tolist(), magnitude, out)
+            target.program.rotary_angles(frequencies.tolist(), rotary.axes, magnitude, out)
 
         return self._record([], Value(2 * rotary.pairs), emit)
 

@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
-from tokenmill.backends.ops import Linear, Model, Rotary
+from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.backends.torch.adapters import Adapter, Reach, upload_adapter
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.eager import EagerOps, Resources, Results
+from tokenmill.backends.torch.encoder import TorchEncoder
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.sampler import MAX_VOCABULARY
@@ -50,6 +49,7 @@ class TorchBackend:
         self._weights = Weights(device, options.weight_format, leader)
         self._pools = Pools(device.place, options.kv_cache_dtype)
         self._graphs: Graphs | None = None
+        self._encoder: TorchEncoder | None = None
         self._is_interrupted = False
         context = min(options.max_model_len or model.default_context, model.longest_context)
         with _explaining_memory():
@@ -80,6 +80,10 @@ class TorchBackend:
     def companion(self, model: Model, options: Options) -> "TorchBackend":
         return TorchBackend(model, options, self._device, self._weights)
 
+    def encoder(self, stages: Sequence[Stage], max_length: int, options: Options) -> TorchEncoder:
+        self._encoder = TorchEncoder(stages, max_length, options, self._device)
+        return self._encoder
+
     def describe(self) -> str:
         return (
             f"device cuda ({self._device.name}), "
@@ -89,7 +93,9 @@ class TorchBackend:
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
         with _explaining_memory():
-            self._allocate(num_blocks, num_slots, max_model_len)
+            if self._encoder:
+                self._encoder.load()
+            self._allocate(num_blocks, num_slots, max_model_len, max_step_tokens)
             run = partial(_run, self._model, self._resources)
             rows = self._max_num_seqs * (1 + self._options.max_draft_tokens)
             self._graphs = Graphs(self._device, run, self._bounds, min(rows, self._bounds.draws, max_step_tokens))
@@ -142,7 +148,7 @@ class TorchBackend:
         self._is_interrupted = True
 
     def close(self) -> None:
-        del self._graphs, self._resources, self._weights, self._pools, self._logits, self._sent
+        del self._graphs, self._encoder, self._resources, self._weights, self._pools, self._logits, self._sent
         self._device.give_back()
 
     def _budget(self, is_quiet: bool) -> int:
@@ -163,21 +169,12 @@ class TorchBackend:
             )
 
     def _prepare(self, bounds: Bounds) -> None:
-        place = self._device.place
+        self._bounds, self._resources = bounds, Resources.of(self._device, self._weights, self._pools, bounds)
 
-        def frequencies(rotary: Rotary) -> tuple[Tensor, float]:
-            values, magnitude = rotary.resolve(bounds.context)
-            return torch.tensor(values, device=place), magnitude
-
-        cached: Any = cache(frequencies)
-        drawn = torch.zeros(max(bounds.draws, 1), dtype=torch.int32, device=place)
-        self._bounds = bounds
-        self._resources = Resources(self._device.hardware, self._weights, self._pools, drawn, cached)
-
-    def _allocate(self, num_blocks: int, num_slots: int, context: int) -> None:
+    def _allocate(self, num_blocks: int, num_slots: int, context: int, step_tokens: int = 0) -> None:
         self._pools.allocate(num_blocks, num_slots)
-        draws, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS), len(self._pools.windows)
-        sizes = (num_blocks, num_slots, num_tables, self._weights.received_width)
+        draws, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS, step_tokens), len(self._pools.windows)
+        sizes = (num_blocks, num_slots, num_tables, self._weights.received_width, self._weights.has_axes)
         self._prepare(Bounds(self._model.vocab_size, context, draws, *sizes))
 
     def _profile(self, context: int) -> tuple[int, int]:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing
+from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, low_rank, matmul, rowwise
 from tokenmill.backends.torch.kernels.heads import Heads
 from tokenmill.backends.torch.kernels.matmul import Hardware, Matrix, Picks
 from tokenmill.backends.torch.pools import Pools
-from tokenmill.backends.torch.step import Step
+from tokenmill.backends.torch.step import Bounds, Step
 from tokenmill.backends.torch.weights import Layers, Weights
 from tokenmill.checkpoint.tensors import StoredTensor
 
@@ -25,7 +27,18 @@ class Resources:
     weights: Weights
     pools: Pools
     drawn: Tensor  # the tokens of the last draws
-    frequencies: Callable[[Rotary], tuple[Tensor, float]]
+    rotations: Callable[[Rotary], tuple[Tensor, Tensor, float]]  # the frequencies, the axes and the magnitude
+
+    @classmethod
+    def of(cls, device: Device, weights: Weights, pools: Pools, bounds: Bounds) -> Self:
+        def rotations(rotary: Rotary) -> tuple[Tensor, Tensor, float]:
+            frequencies, magnitude = rotary.resolve(bounds.context)
+            axes = torch.tensor(rotary.axes, dtype=torch.int64, device=device.place)
+            return torch.tensor(frequencies, device=device.place), axes, magnitude
+
+        cached: Any = cache(rotations)
+        drawn = torch.zeros(max(bounds.draws, 1), dtype=torch.int32, device=device.place)
+        return cls(device.hardware, weights, pools, drawn, cached)
 
 
 class Results(NamedTuple):
@@ -84,6 +97,16 @@ class EagerOps:
     def receive(self, width: int) -> Value:
         self._resources.weights.received_width = width
         return Value(self._step.received.view(len(self._step.tokens), width), per_output=False)
+
+    def inlay(self, x: Value, part: int, parts: int) -> Value:
+        if not self._step.inlays:
+            return x
+        rows = x.get().to(torch.float32, copy=True)
+        for first, flat in self._step.inlays:
+            features = flat.view(-1, parts, rows.shape[1])[:, part]
+            own = rows[first : first + len(features)]
+            own.copy_(own + features if part else features)
+        return x.like(rows)
 
     def send(self, x: Value) -> None:
         self._sent = x.get(), x.per_output
@@ -150,8 +173,9 @@ class EagerOps:
         return a.like(torch.cat(parts, dim=2).flatten(1))
 
     def rotary_angles(self, rotary: Rotary) -> Value:
-        frequencies, magnitude = self._resources.frequencies(rotary)
-        angles = self._step.positions[:, None] * frequencies
+        frequencies, axes, magnitude = self._resources.rotations(rotary)
+        self._weights.has_axes |= bool(len(axes))
+        angles = (self._step.coordinates[:, axes] if len(axes) else self._step.positions[:, None]) * frequencies
         both = torch.cat([angles.cos(), angles.sin()], dim=1)
         return Value(both if magnitude == 1 else both * magnitude, per_output=False)
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.backend import Chunk
+from tokenmill.backends.backend import Chunk, Sight
 from tokenmill.backends.torch.adapters import Adapter, Reach
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.low_rank import TILE_ROWS
@@ -20,6 +20,7 @@ from tokenmill.checkpoint.tensors import Floats
 # Fills a CUDA graph's batch. It reads and writes no block and no state.
 _PADDING = Chunk([0], -1, 1, ())
 _NO_REACH = Reach()
+_NO_SIGHT = Sight((), (), 0)
 _SHORT_SPAN = 8
 _MOST_SPLIT_ROWS = 128  # each takes memory for every piece of the longest context
 _ALIGNMENT = 4  # or Triton would compile a kernel again for each way that its pointers can fall
@@ -35,12 +36,14 @@ class Bounds(NamedTuple):
     slots: int
     num_tables: int
     received_width: int = 0
+    has_axes: bool = False  # whether the model reads coordinates
 
 
 class Spans(NamedTuple):
     """Runs of rows that attend to one sequence each."""
 
-    records: Tensor  # the first row, the count, the first position, the table's start and the first split row
+    # For each: the first row, the count, the first position, the table's start, how far it sees, the first split row
+    records: Tensor
     longest: int
     split_rows: int  # 0 for spans whose contexts are not shared among programs
 
@@ -50,6 +53,7 @@ class Step:
     # For each row:
     tokens: Tensor
     positions: Tensor
+    coordinates: Tensor
     table_starts: Tensor
     owners: Tensor  # its sequence
     saves: Tensor  # the slot for the recurrent state after it, or -1
@@ -59,6 +63,7 @@ class Step:
     output_tiles: Tensor
     reach: Reach
     received: Tensor
+    inlays: list[tuple[int, Tensor]]
     tables: Tensor  # each sequence's, interleaved
     spans: list[Spans]
     output_spans: list[Spans]
@@ -69,8 +74,10 @@ class Step:
 class _Lists:
     """What a step holds, as it is gathered on the host."""
 
-    def __init__(self, by_row: bool) -> None:
-        self._by_row = by_row
+    def __init__(self, by_row: bool, has_axes: bool) -> None:
+        self._by_row, self._has_axes = by_row, has_axes
+        self.coordinates = array("i")
+        self.inlays: list[tuple[int, Floats]] = []
         self.tokens, self.positions, self.table_starts, self.owners, self.saves = (array("i") for _ in range(5))
         self.sequences, self.output_rows, self.tables, self.tiles, self.output_tiles = (array("i") for _ in range(5))
         self.spans: list[tuple[int, ...]] = []
@@ -82,6 +89,12 @@ class _Lists:
         self._add_rows(self.output_spans, self.output_tiles, chunk, len(self.output_rows), outputs)
         self.tokens.fromlist(chunk.tokens)
         self.positions.extend(range(first, first + count))
+        sight = chunk.sight or _NO_SIGHT
+        self.inlays += [(row + own, features) for own, features in sight.inlays]
+        if self._has_axes:
+            self.coordinates.extend(
+                sight.coordinates or (place // 3 for place in range(3 * first, 3 * (first + count)))
+            )
         self.table_starts.fromlist([len(self.tables)] * count)
         self.owners.fromlist([len(self.sequences) // 3] * count)
         slots = dict(chunk.states)
@@ -94,17 +107,17 @@ class _Lists:
     def fill_up(self, rows: int) -> None:
         for _ in range(rows - len(self.tokens)):
             self.add(_PADDING)
-        self.output_spans += [(row, 1, -1, 0) for row in range(len(self.output_rows), rows)]
+        self.output_spans += [(row, 1, -1, 0, 0) for row in range(len(self.output_rows), rows)]
         for values, width in ((self.output_rows, 1), (self.sequences, 3), (self.tiles, 4), (self.output_tiles, 4)):
             values.fromlist([0] * (rows * width - len(values)))
 
     def _add_rows(self, spans: list[tuple[int, ...]], tiles: "array[int]", chunk: Chunk, row: int, count: int) -> None:
         """The chunk's last `count` tokens, which are rows from `row` on."""
-        first = chunk.first_position + len(chunk.tokens) - count
+        first, until = chunk.first_position + len(chunk.tokens) - count, (chunk.sight or _NO_SIGHT).sees_until
         if self._by_row:
-            spans += [(row + i, 1, first + i, len(self.tables)) for i in range(count)]
+            spans += [(row + i, 1, first + i, len(self.tables), until) for i in range(count)]
         elif count:
-            spans.append((row, count, first, len(self.tables)))
+            spans.append((row, count, first, len(self.tables), until))
         if isinstance(chunk.adapter, Adapter):
             address = divmod(chunk.adapter.words.data_ptr(), 2**31)
             for i in range(0, count, TILE_ROWS.value):
@@ -120,7 +133,7 @@ def describe(
     graph_rows: int = 0,
 ) -> Step:
     """With `graph_rows`, each token is a span of its own, and all steps of that many rows lie alike in the array."""
-    lists = _Lists(by_row=bool(graph_rows))
+    lists = _Lists(by_row=bool(graph_rows), has_axes=bounds.has_axes)
     for chunk in chunks:
         _check(chunk, bounds)
         lists.add(chunk)
@@ -133,16 +146,17 @@ def describe(
         lists.fill_up(graph_rows)
 
     groups = [*_group(lists.spans), *_group(lists.output_spans)]
-    parts = [lists.tokens, lists.positions, lists.table_starts, lists.owners, lists.saves, lists.sequences]
-    parts += [lists.output_rows, lists.tiles, lists.output_tiles, array("i", given.tobytes())]
+    parts = [lists.tokens, lists.positions, lists.coordinates, lists.table_starts, lists.owners, lists.saves]
+    parts += [lists.sequences, lists.output_rows, lists.tiles, lists.output_tiles, array("i", given.tobytes())]
     views = iter(_upload_together([*parts, *(array("i", chain(*group)) for group in groups), lists.tables], upload))
 
     def spans(group: Sequence[tuple[int, ...]]) -> Spans:
-        return Spans(next(views).view(-1, 5), max((span[1] for span in group), default=0), _split_rows(group))
+        return Spans(next(views).view(-1, 6), max((span[1] for span in group), default=0), _split_rows(group))
 
     return Step(
         tokens=next(views),
         positions=next(views),
+        coordinates=next(views).view(-1, 3),
         table_starts=next(views),
         owners=next(views),
         saves=next(views),
@@ -154,6 +168,7 @@ def describe(
         spans=[*map(spans, groups[:2])],
         output_spans=[*map(spans, groups[2:])],
         tables=next(views),
+        inlays=[(row, upload(features.view(np.int32)).view(torch.float32)) for row, features in lists.inlays],
         reach=reach,
         num_tables=bounds.num_tables,
         longest_context=bounds.context,
@@ -163,7 +178,7 @@ def describe(
 def room_for(rows: int, bounds: Bounds) -> int:
     """The longest array that a graph of so many rows can need."""
     blocks: int = bounds.num_tables * -(-bounds.context // BLOCK_TOKENS.value)
-    return rows * (27 + bounds.received_width + blocks) + 15 * _ALIGNMENT
+    return rows * (32 + bounds.received_width + blocks) + 16 * _ALIGNMENT
 
 
 def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
@@ -179,7 +194,7 @@ def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], lis
 
 
 def _split_rows(group: Sequence[tuple[int, ...]]) -> int:
-    return sum(span[1] for span in group if span[4] >= 0)
+    return sum(span[1] for span in group if span[5] >= 0)
 
 
 def _upload_together(parts: Sequence["array[int]"], upload: Callable[[NDArray[np.int32]], Tensor]) -> list[Tensor]:
@@ -198,7 +213,10 @@ def _check(chunk: Chunk, bounds: Bounds) -> None:
     end = chunk.first_position + len(chunk.tokens)
     if not (0 <= chunk.first_position < end <= bounds.context and 0 <= chunk.num_outputs <= len(chunk.tokens)):
         raise ValueError("position out of range")
-    if len(chunk.tables) != bounds.num_tables or len(chunk.tables[0]) * BLOCK_TOKENS.value < end:
+    _, coordinates, sees_until = chunk.sight or _NO_SIGHT
+    if len(coordinates) not in (0, 3 * len(chunk.tokens)) or sees_until > bounds.context:
+        raise ValueError("the sight does not fit the chunk")
+    if len(chunk.tables) != bounds.num_tables or len(chunk.tables[0]) * BLOCK_TOKENS.value < max(end, sees_until):
         raise ValueError("the block tables do not cover the chunk")
     if not all(0 <= slot < bounds.slots for _, slot in chunk.states):
         raise ValueError("state slot out of range")

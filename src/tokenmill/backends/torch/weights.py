@@ -39,6 +39,7 @@ class Weights:
         self.dtype = torch.float32  # of the tensors that are about to be multiplied
         self.sites: dict[Linear, int] = {}  # by which an adapter knows the layers
         self.received_width = 0
+        self.has_axes = False
         self._device = device
         self._weight_format = weight_format
         self._plans: dict[Layers, list[_Plan]] = {}

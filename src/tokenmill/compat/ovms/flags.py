@@ -36,7 +36,6 @@ WITHOUT_EFFECT = {
     **dict.fromkeys(("rest_workers", "grpc_workers", "grpc_max_threads", "grpc_memory_quota", "port"), int),
     **dict.fromkeys(("custom_node_resources_cleaner_interval_seconds", "sequence_cleaner_poll_wait_minutes"), int),
     **dict.fromkeys(("grpc_bind_address", "grpc_channel_arguments", "trace_path"), str),
-    **dict.fromkeys(("allowed_media_domains", "allowed_local_media_path"), str),
 }
 NOT_BUILT = (
     *("extra_quantization_params", "source_loras", "cpu_extension", "batch_size", "shape", "layout", "mean", "scale"),
@@ -101,6 +100,8 @@ def _add_server_flags(group: argparse._ArgumentGroup) -> None:
     for name in ("origins", "methods", "headers"):
         add(f"--allowed_{name}", default="*", metavar="LIST", help="for web pages (default: *)")
     _add_switch(group, "allow_credentials", "let those pages send cookies")
+    add("--allowed_media_domains", default="", metavar="LIST", help="hosts to fetch pictures from, or all")
+    add("--allowed_local_media_path", metavar="DIR", help="a folder whose pictures requests may name")
 
 
 def _add_task_flags(group: argparse._ArgumentGroup) -> None:

@@ -7,10 +7,6 @@ from tokenmill.options import Options
 
 
 def check_kind(checkpoint: Checkpoint, options: Options) -> None:
-    if (pipeline := options.pipeline_type).startswith("VLM"):
-        has_vision = "vision_config" in checkpoint.config
-        problem = "is not supported in this version" if has_vision else "contradicts the files, which have no vision"
-        raise InvalidInputError("pipeline_type", f"is {pipeline}, which {problem}; use {pipeline[1:]} or AUTO")
     if checkpoint.ir_folder:
         return
     if options.target_device not in (None, "", "CPU"):

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from tokenmill.backends.ops import Expert, Linear, Norm, PagedKv
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import unpair
-from tokenmill.models.blocks import Block, GatedMlp, Residual
+from tokenmill.models.blocks import Block, GatedMlp, Inlay, Residual
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.family import ACTIVATIONS, Family
 from tokenmill.models.mixers import Attention
@@ -46,12 +46,17 @@ class Llama(Family):
 
     def build(self) -> Decoder:
         embedding = self.body.linear("embed_tokens", self.config.size("vocab_size"), self.width, "sensitive")
-        layers = [block for index in range(self.depth) for block in self.layer(self.body / "layers" / index, index)]
+        layers = [self.inlay(0)]
+        for index in range(self.depth):
+            layers += [*self.layer(self.body / "layers" / index, index), self.inlay(index + 1)]
         head = self.weights.head(embedding, tied=self.config.flag("tie_word_embeddings", False))
         blocks = (self.after_embedding(), *layers, self.norm(self.body, "norm"), head, self.after_head())
         context = self.config.size("max_position_embeddings")
         longest = min((rope.longest_context for rope in self._ropes.values()), default=context)
         return Decoder(embedding, blocks, context, longest)
+
+    def inlay(self, part: int) -> Block:
+        return Inlay(part, self.images.parts) if self.images and part < self.images.parts else None
 
     def after_embedding(self) -> Block:
         return None
@@ -126,7 +131,8 @@ class Llama(Family):
         kind = self.kind(index) if self.sliding_theta_key else FULL
         if kind not in self._ropes:
             positions = self.config.size("max_position_embeddings")
-            self._ropes[kind] = Rope.from_config(self._rope_config(kind), self.head_shape(index)[1], positions)
+            rope = Rope.from_config(self._rope_config(kind), self.head_shape(index)[1], positions)
+            self._ropes[kind] = rope.with_axes(self.images.rope_sections) if self.images else rope
         return self._ropes[kind]
 
     def _rope_config(self, kind: str) -> Config:

@@ -7,11 +7,12 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.server.reply import Json
 from tokenmill.server.turns.given import Given
 from tokenmill.server.turns.packing import unpack
-from tokenmill.server.turns.transcript import Transcript
+from tokenmill.server.turns.transcript import Part, Transcript
+from tokenmill.text.messages import ImagePart
 
 # Claude Code starts its prompt with this line and changes it with each request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_READABLE = ("text", "document", "search_result")
+_READABLE = ("text", "image", "document", "search_result")
 
 
 def read_history(system: Given, messages: Given) -> list[Json]:
@@ -32,30 +33,31 @@ def read_history(system: Given, messages: Given) -> list[Json]:
 
 def _add_system(transcript: Transcript, content: Given) -> None:
     for block in content.parts("text"):
-        _type_of(block, ("text",))
-        transcript.add_text("system", _BILLING_LINE.sub("", block["text"].text()))
+        block["type"].one_of(("text",))
+        transcript.add_content("system", _BILLING_LINE.sub("", block["text"].text()))
 
 
 def _add_user(transcript: Transcript, content: Given) -> None:
-    texts = []
+    parts: list[Part] = []
     for block in content.parts("text"):
-        if _type_of(block, (*_READABLE, "tool_result")) == "tool_result":
-            result = _texts(block["content"], (*_READABLE, "tool_reference"))
-            # Templates have no place for the flag.
-            transcript.add_result(
-                block["tool_use_id"].text(), f"Error: {result}" if block["is_error"].flag() else result
-            )
+        if block["type"].one_of((*_READABLE, "tool_result")) == "tool_result":
+            result = _parts(block["content"], (*_READABLE, "tool_reference"))
+            if block["is_error"].flag():  # templates have no place for the flag
+                result[:1] = (
+                    [f"Error: {result[0]}"] if result and isinstance(result[0], str) else ["Error: ", *result[:1]]
+                )
+            transcript.add_result(block["tool_use_id"].text(), *result)
         else:
-            texts.append(_text(block))
-    if texts or not content.value:  # after the results, which must follow their calls
-        transcript.add_text("user", "\n".join(texts))
+            parts += _read(block)
+    if parts or not content.value:  # after the results, which must follow their calls
+        transcript.add_content("user", *parts)
 
 
 def _add_assistant(transcript: Transcript, content: Given) -> None:
     for block in content.parts("text"):
-        match _type_of(block, ("text", "thinking", "redacted_thinking", "tool_use")):
+        match block["type"].one_of(("text", "thinking", "redacted_thinking", "tool_use")):
             case "text":
-                transcript.add_text("assistant", block["text"].text())
+                transcript.add_content("assistant", block["text"].text())
             case "thinking":
                 transcript.add_reasoning(block["thinking"].text("") or unpack(block["signature"].text("")))
             case "tool_use":
@@ -65,31 +67,33 @@ def _add_assistant(transcript: Transcript, content: Given) -> None:
                 pass  # only Anthropic can read it
 
 
-def _type_of(block: Given, allowed: tuple[str, ...]) -> str:
-    if block["type"].value == "image":
-        block["type"].refuse_as_media()
-    return block["type"].one_of(allowed)
+def _parts(content: Given, allowed: tuple[str, ...]) -> list[Part]:
+    return [part for block in content.parts("text") if block["type"].one_of(allowed) for part in _read(block)]
 
 
-def _texts(content: Given, allowed: tuple[str, ...]) -> str:
-    return "\n".join(_text(block) for block in content.parts("text") if _type_of(block, allowed))
+def _image(source: Given) -> ImagePart:
+    if source["type"].one_of(("base64", "url")) == "url":
+        return ImagePart(source["url"].field, source["url"].text())
+    return ImagePart(source["data"].field, f"data:;base64,{source['data'].text()}")
 
 
-def _text(block: Given) -> str:
+def _read(block: Given) -> list[Part]:
     kind = block["type"].value
     if kind == "text":
-        return block["text"].text()
+        return [block["text"].text()]
+    if kind == "image":
+        return [_image(block["source"])]
     if kind == "tool_reference":  # every tool is in the prompt from the start
-        return block["tool_name"].text()
+        return [block["tool_name"].text()]
     if block["citations"].value is not None and block["citations"]["enabled"].flag():
         raise InvalidInputError(block["citations"].field, "is not supported here; leave it out")
     source = block["source"]
     if kind == "search_result":
-        lines = [source.text(), _texts(block["content"], ("text",))]
+        lines = [source.text(), *_parts(block["content"], ("text",))]
     elif source["type"].value == "text":
         lines = [block["context"].text(""), source["data"].text()]
     elif source["type"].value == "content":
-        lines = [block["context"].text(""), _texts(source["content"], ("text",))]
+        lines = [block["context"].text(""), *_parts(source["content"], ("text", "image"))]
     else:
         raise InvalidInputError(source["type"].field, "must be text or content: a document is read only as text")
-    return "\n".join(filter(None, [block["title"].text(""), *lines]))
+    return [block["title"].text(""), *lines]

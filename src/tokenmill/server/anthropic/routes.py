@@ -69,9 +69,9 @@ async def count_tokens(call: Call, fields: CountFields) -> Json:
     model = call.use_model(fields.model)
 
     def count() -> int:
-        (chat, field_names), loaded = read_chat(fields, model), model.loaded
+        chat, field_names = read_chat(fields, model)
         with renaming(field_names):
-            prompt = loaded.chat_format.turn(chat).prompt
-        return len(loaded.encode("messages", prompt, False, model.max_tokenized))
+            _, ids, _ = model.loaded.encode_chat(chat, False, model.max_tokenized)
+        return len(ids)
 
     return {"input_tokens": await asyncio.to_thread(count)}

@@ -29,7 +29,7 @@ ModelName = Annotated[str | None, Field(description="A name from /v1/models. Wit
 
 class Message(BaseModel, extra="allow"):
     role: str = Field(examples=["user"], description="system, developer, user, assistant or tool.")
-    content: str | list[dict[str, Any]] | None = Field(None, description="Text, or a list of parts.")
+    content: str | list[dict[str, Any]] | None = Field(None, description="Text, or a list of text and image_url parts.")
 
 
 class StreamOptions(Fields):

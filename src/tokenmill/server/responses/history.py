@@ -10,12 +10,13 @@ from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.responses.tools import flat_name
 from tokenmill.server.turns.given import Given
 from tokenmill.server.turns.packing import unpack
-from tokenmill.server.turns.transcript import Transcript
+from tokenmill.server.turns.transcript import Part, Transcript
+from tokenmill.text.messages import ImagePart
 
 _CALLS = ("function_call", "custom_tool_call")
 _ITEMS = ("message", "reasoning", *_CALLS, *(f"{call}_output" for call in _CALLS), "item_reference")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
-_MEDIA_PARTS = ("input_image", "input_file", "input_audio", "input_video")
+_MEDIA_PARTS = ("input_file", "input_audio", "input_video")
 
 
 def input_items(fields: ResponseFields) -> list[Json]:
@@ -29,7 +30,7 @@ def input_items(fields: ResponseFields) -> list[Json]:
 def read_history(fields: ResponseFields, store: ResponseStore, max_bytes: int) -> list[Json]:
     """`max_bytes` bounds what references bring in, since a short request can repeat one many times."""
     transcript = Transcript()
-    transcript.add_text("system", fields.instructions or "")
+    transcript.add_content("system", fields.instructions or "")
     for item in _items(fields, store):
         if _type_of(item) == "item_reference":
             stored = store.item(item["id"].field, item["id"].text())
@@ -58,7 +59,9 @@ def _type_of(item: Given) -> str:
 def _add(transcript: Transcript, item: Given) -> None:
     kind = _type_of(item)
     if kind == "message":
-        transcript.add_text(item["role"].one_of(("user", "assistant", "system", "developer")), _text(item["content"]))
+        transcript.add_content(
+            item["role"].one_of(("user", "assistant", "system", "developer")), *_parts(item["content"])
+        )
     elif kind == "reasoning":
         packed = item["encrypted_content"].text("")
         transcript.add_reasoning(_text(item["content"]) or unpack(packed) or _text(item["summary"]))
@@ -68,13 +71,26 @@ def _add(transcript: Transcript, item: Given) -> None:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         transcript.add_call(item["call_id"].text(), name, text)
     else:
-        transcript.add_result(item["call_id"].text(), _text(item["output"]))
+        transcript.add_result(item["call_id"].text(), *_parts(item["output"]))
+
+
+def _parts(content: Given) -> list[Part]:
+    return [
+        _image(part) if part["type"].value == "input_image" else _text_of(part) for part in content.parts("input_text")
+    ]
+
+
+def _image(part: Given) -> ImagePart:
+    if part["file_id"].value is not None:
+        raise InvalidInputError(part["file_id"].field, "is not supported here; send image_url")
+    return ImagePart(part["image_url"].field, part["image_url"].text())
 
 
 def _text(content: Given) -> str:
-    texts = []
-    for part in content.parts("input_text"):
-        if part["type"].value in _MEDIA_PARTS:
-            part["type"].refuse_as_media()
-        texts.append(part["refusal" if part["type"].one_of(_TEXT_PARTS) == "refusal" else "text"].text())
-    return "\n".join(texts)
+    return "\n".join(map(_text_of, content.parts("input_text")))
+
+
+def _text_of(part: Given) -> str:
+    if part["type"].value in _MEDIA_PARTS:
+        part["type"].refuse_as_media()
+    return part["refusal" if part["type"].one_of(_TEXT_PARTS) == "refusal" else "text"].text()

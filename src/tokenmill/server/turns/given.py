@@ -52,4 +52,4 @@ class Given:
         validation.refuse(self.field, expected, self.value)
 
     def refuse_as_media(self) -> NoReturn:
-        raise InvalidInputError(self.field, f"is {self.value}, which is not supported; send only text")
+        raise InvalidInputError(self.field, f"is {self.value}, which is not supported; send only text and images")

@@ -108,8 +108,8 @@ def _locate(
     token, head = row // GROUP, tl.program_id(1) * GROUP + row % GROUP
     first = tl.maximum(first_position + block * ROWS // GROUP - window + 1, 0)
     end = first_position + tl.minimum((block * ROWS + ROWS - 1) // GROUP + 1, count)
-    end = tl.where(block * ROWS < count * GROUP, end, 0)
-    partial = (tl.load(span + 4) + token).to(tl.int64) * (HEADS * GROUP) + head
+    end = tl.where(block * ROWS < count * GROUP, tl.maximum(end, tl.load(span + 4)), 0)
+    partial = (tl.load(span + 5) + token).to(tl.int64) * (HEADS * GROUP) + head
     return (tl.load(span) + token).to(tl.int64), head, partial, token < count, first_position + token, first, end
 
 
@@ -170,7 +170,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     lane, block = tl.program_id(0) % lanes, blocks - 1 - tl.program_id(0) // lanes % blocks  # the longest go first
-    span = spans + tl.program_id(0) // lanes // blocks * 5
+    span = spans + tl.program_id(0) // lanes // blocks * 6
     row, head, partial, exists, position, first, end = _locate(span, block, window, HEADS, GROUP, ROWS)
     if tl.maximum(first, _start_of(_piece_of(first) + lane)) >= end:
         return
@@ -183,6 +183,8 @@ def _attend(
         rest = tl.load(queries + DIM + rest_column, exists[:, None] & (rest_column < REST), 0.0)
         rest = narrow(rest.to(tl.float32), DTYPE)
     tables += tl.load(span + 3) + table
+    last = tl.maximum(position, tl.load(span + 4) - 1)
+    reach = (last - position + window).to(tl.uint32)
 
     merged_peak, merged_total = tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     merged = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -204,8 +206,8 @@ def _attend(
                 rest_keys = _read(own + DIM, own_factors, rest_column, is_read, REST)
                 scores = tl.dot(rest, tl.trans(rest_keys), scores, input_precision="ieee")
             scores = soft_cap(scores * scale, cap) * _LOG2_E if CAPPED else scores * (scale * _LOG2_E)
-            distance = position[:, None] - key[None, :]
-            scores = tl.where(distance.to(tl.uint32) < window, scores, -float("inf"))
+            distance = last[:, None] - key[None, :]
+            scores = tl.where(distance.to(tl.uint32) < reach[:, None], scores, -float("inf"))
 
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
@@ -244,7 +246,7 @@ def _gather(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    span, block = spans + tl.program_id(0) // blocks * 5, tl.program_id(0) % blocks
+    span, block = spans + tl.program_id(0) // blocks * 6, tl.program_id(0) % blocks
     row, head, partial, exists, _, first, end = _locate(span, block, window, HEADS, GROUP, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = exists[:, None] & (column < DIM)

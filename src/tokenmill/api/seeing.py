@@ -1,0 +1,48 @@
+"""Decides whether a model is loaded with its eyes."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.files import user_path
+from tokenmill.errors import InvalidInputError
+from tokenmill.models.registry import name_of_processor
+from tokenmill.options import Options
+from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.vision.processors import Processor
+
+logger = logging.getLogger(__name__)
+
+
+def open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> "Processor | None":
+    if (folder := options.allowed_local_media_path) and not user_path(folder).is_dir():
+        raise InvalidInputError("allowed_local_media_path", f"is {folder}, which is no folder; check the path")
+    pipeline, obstacle = options.pipeline_type, _obstacle(checkpoint, options)
+    if obstacle and pipeline.startswith("VLM"):
+        raise InvalidInputError("pipeline_type", f"is {pipeline}, but {obstacle}; use {pipeline[1:]} or AUTO")
+    if obstacle:
+        if options.mm_processor_kwargs:
+            raise InvalidInputError("mm_processor_kwargs", f"is for pictures, and {obstacle}; leave it out")
+        if "vision_config" in checkpoint.config:
+            logger.info("only the text model is loaded, since %s", obstacle)
+        return None
+    if pipeline.startswith("LM"):
+        raise InvalidInputError(
+            "pipeline_type", f"is {pipeline}, but the model has vision; use V{pipeline}, AUTO or --language-model-only"
+        )
+    from tokenmill.vision.processors import PROCESSORS
+
+    kind = PROCESSORS[name_of_processor(checkpoint.config) or ""]
+    return kind(checkpoint, tokenizer, options.mm_processor_kwargs or {})
+
+
+def _obstacle(checkpoint: Checkpoint, options: Options) -> str | None:
+    if "vision_config" not in checkpoint.config:
+        return "the model's files have no vision"
+    if options.language_model_only or not options.max_images:
+        return "pictures are turned off"
+    if not name_of_processor(checkpoint.config):
+        return "this family's pictures are not supported"
+    return None if checkpoint.processor_config.values else "the model lacks its preprocessor_config.json"

@@ -1,0 +1,56 @@
+"""Where a request's pictures stand among its tokens, and what a step must know of them."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.backends.backend import Chunk, Sight
+from tokenmill.checkpoint.tensors import Floats
+from tokenmill.models.family import ImageInput
+from tokenmill.vision.processors import Tile
+
+
+class Layout:
+    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], reading: ImageInput) -> None:
+        """`tiles` are by their first positions, in order."""
+        self.digests = {start: tile.key for start, tile in tiles.items()}
+        self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
+        self.whole_spans = list(self._features) if reading.attends_both_ways else []
+        self._coordinates = _coordinates(tiles) if reading.rope_sections else None
+
+    def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Tokens that see each other both ways make a chunk of their own."""
+        start, end = chunk.first_position, chunk.first_position + len(chunk.tokens)
+        cuts = {edge for span in self.whole_spans for edge in (span.start, span.stop) if start < edge < end}
+        for first, last in pairwise(sorted({start, *cuts, end})):
+            yield chunk._replace(
+                tokens=chunk.tokens[first - start : last - start],
+                first_position=first,
+                num_outputs=max(last - max(first, end - chunk.num_outputs), 0),
+                sight=self._sight(first, last),
+            )
+
+    def _sight(self, start: int, end: int) -> Sight:
+        inlays = [
+            (max(span.start - start, 0), rows[max(start - span.start, 0) : end - span.start].reshape(-1))
+            for span, rows in self._features.items()
+            if span.start < end and start < span.stop
+        ]
+        sees_until = next((span.stop for span in self.whole_spans if start in span), 0)
+        if (known := self._coordinates) is None:
+            return Sight(inlays, (), sees_until)
+        last = len(known) - 1  # the first token after the pictures, from which text counts on
+        positions = np.arange(start, end)
+        coordinates = known[np.minimum(positions, last)] + np.maximum(positions - last, 0)[:, None]
+        return Sight(inlays, coordinates.reshape(-1).tolist(), sees_until)
+
+
+def _coordinates(tiles: Mapping[int, Tile]) -> np.ndarray:
+    """Text counts on all three axes. A picture is one moment with rows and columns, and text goes on past both."""
+    runs, position, count = [], 0, 0
+    for start, tile in tiles.items():
+        runs.append(np.repeat(np.arange(count, count := count + start - position)[:, None], 3, axis=1))
+        runs.append(count + np.indices((1, tile.rows, tile.columns)).reshape(3, -1).T)
+        position, count = start + tile.length, count + max(tile.rows, tile.columns)
+    return np.vstack([*runs, [count] * 3])

@@ -1,0 +1,1 @@
+"""Encoders, which turn pixels into the rows that a text model reads."""

@@ -1,0 +1,212 @@
+"""How each family sizes a picture, cuts it into tiles, and writes it into a prompt."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from tokenmill import validation
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.tensors import Floats
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.vision.pictures import Picture
+
+_MAX_SIDE = 4096
+_COMMON_KEYS = ("size", "resample", "image_mean", "image_std")
+
+
+class Tile(NamedTuple):
+    """What the encoder sees at once. It becomes a run of tokens, row by row."""
+
+    picture: Picture
+    number: int
+    rows: int
+    columns: int
+
+    @property
+    def length(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def key(self) -> bytes:
+        return self.picture.digest + self.number.to_bytes(4)
+
+
+class Processor(ABC):
+    defaults: ClassVar[dict[str, Any]]  # transformers' own
+    keys: ClassVar[tuple[str, ...]] = ()  # that mm_processor_kwargs may set, beside the common ones
+
+    marker: str  # what the chat template writes for a picture
+    in_text: str  # the same with any frame around it, for where the template takes no parts
+    token_id: int  # stands for each of a tile's tokens
+    most_tokens: int  # in a tile
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, overrides: Mapping[str, Any]) -> None:
+        for key in overrides:
+            validation.one_of("mm_processor_kwargs", key, (*self.keys, *_COMMON_KEYS))
+        own = checkpoint.processor_config
+        source = f"{own.source} with mm_processor_kwargs" if overrides else own.source
+        given = {key: value for key, value in {**own.values, **overrides}.items() if value is not None}
+        settings = self._settings = replace(own, source=source, values=self.defaults | given)
+        self._config, self._tokenizer = checkpoint.config, tokenizer
+        if not settings.flag("do_resize", True):
+            settings.fail("do_resize must be true, since pictures come in every size")
+        self._resampling = Image.Resampling(settings.size("resample", least=0, most=5))
+        self._scale = settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
+        normalizes = settings.flag("do_normalize", True)
+        self._mean = np.array(settings.numbers("image_mean", 3) if normalizes else 0, np.float32)
+        self._deviation = np.array(settings.positives("image_std", 3) if normalizes else 1, np.float32)
+        self._read_settings(self._config.section("vision_config"))
+
+    @property
+    def placeholder(self) -> str:
+        return self._tokenizer.decode([self.token_id])
+
+    @abstractmethod
+    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
+        """What replaces the marker, with one placeholder for each tile."""
+
+    @abstractmethod
+    def cut(self, image: Image.Image) -> list[Image.Image]: ...
+
+    def normalize(self, tile: Image.Image) -> Floats:
+        """[row, column, channel]"""
+        scaled = (np.asarray(tile, np.float64) * self._scale).astype(np.float32)
+        return np.asarray((scaled - self._mean) / self._deviation)
+
+    @abstractmethod
+    def _read_settings(self, vision: Config) -> None: ...
+
+    def _token(self, *keys: str, default: int) -> tuple[int, str]:
+        """By the first of the keys that the config has."""
+        key = next((key for key in keys if key in self._config), keys[0])
+        token = self._config.count(key, default)
+        if self._tokenizer.encode(text := self._tokenizer.decode([token]), add_special_tokens=False) != [token]:
+            self._config.fail(f"{key} is {token}, which the tokenizer lacks; check that the files belong together")
+        return token, text
+
+    def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        return image.resize((width, height), self._resampling)
+
+
+class Idefics3(Processor):
+    """Square tiles of the enlarged picture, and then one of all of it."""
+
+    defaults = {"resample": 1, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    defaults |= {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
+    keys = ("do_image_splitting",)
+
+    def _read_settings(self, vision: Config) -> None:
+        self.token_id, self.marker = self._token("image_token_id", default=128257)
+        self.in_text = self.marker
+        self._splits = self._settings.flag("do_image_splitting", True)
+        self._longest = min(self._settings.section("size").size("longest_edge"), _MAX_SIDE)
+        self._side = self._settings.section("max_image_size").size("longest_edge")
+        if self._side != vision.size("image_size", 224):
+            self._settings.fail("max_image_size differs from the model's image_size; make them equal")
+        self._tokens_across = self._side // vision.size("patch_size", 32) // self._config.size("scale_factor", 2)
+        self.most_tokens = self._tokens_across**2
+
+    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
+        columns, rows = self._grid(*self._scaled(picture.width, picture.height))
+        border, text = "<fake_token_around_image>", ""
+        for row in range(1, rows + 1):
+            text += "".join(f"{border}<row_{row}_col_{column + 1}>{self.marker}" for column in range(columns)) + "\n"
+        text += f"{chr(10) * bool(rows)}{border}<global-img>{self.marker}{border}"
+        across = self._tokens_across
+        return text, [Tile(picture, number, across, across) for number in range(rows * columns + 1)]
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        image, side = self._resized(image, *self._scaled(*image.size)), self._side
+        columns, rows = self._grid(*image.size)
+        if rows:
+            image = self._resized(image, columns * side, rows * side)
+        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
+        return [*(image.crop((x, y, x + side, y + side)) for x, y in corners), self._resized(image, side, side)]
+
+    def _scaled(self, width: int, height: int) -> tuple[int, int]:
+        shorter = _shorter_side(width, height, self._longest)
+        shorter = max(shorter + shorter % 2, 1)
+        return (self._longest, shorter) if width >= height else (shorter, self._longest)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        """The columns and rows of tiles, or none."""
+        along = math.ceil(max(width, height) / self._side)
+        if along == 1 or not self._splits:
+            return 0, 0
+        across = math.ceil(max(_shorter_side(width, height, along * self._side), 1) / self._side)
+        return (along, across) if width >= height else (across, along)
+
+
+def _shorter_side(width: int, height: int, longer: int) -> int:
+    """Rounded through the same floats as in training."""
+    return int(longer / (width / height) if width >= height else longer * (width / height))
+
+
+class Qwen(Processor):
+    """One tile of about the picture's own size."""
+
+    defaults = {"resample": 3, "size": {"shortest_edge": 56**2, "longest_edge": 28**2 * 1280}}
+    defaults |= {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+    keys = ("min_pixels", "max_pixels")
+
+    def _read_settings(self, vision: Config) -> None:
+        self.token_id, self.marker = self._token("image_token_id", default=151655)
+        opening = self._token("vision_start_token_id", default=151652)[1]
+        self.in_text = opening + self.marker + self._token("vision_end_token_id", default=151653)[1]
+        self._unit = vision.size("patch_size", 16) * vision.size("spatial_merge_size", 2)
+        size = self._settings.section("size")
+        self._most = self._settings.size("max_pixels", size.get("longest_edge"), least=self._unit**2, most=2**26)
+        self._least = min(self._settings.size("min_pixels", size.get("shortest_edge")), self._most)
+        self.most_tokens = self._most // self._unit**2
+
+    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
+        columns, rows = self._grid(picture.width, picture.height)
+        return self.marker, [Tile(picture, 0, rows, columns)]
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        return [self._resized(image, *(count * self._unit for count in self._grid(*image.size)))]
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        unit = self._unit
+        columns, rows = round(width / unit), round(height / unit)
+        if columns * rows * unit**2 > self._most:
+            shrink = math.sqrt(width * height / self._most)
+            columns, rows = (max(math.floor(side / shrink / unit), 1) for side in (width, height))
+        elif columns * rows * unit**2 < self._least:
+            growth = math.sqrt(self._least / (width * height))
+            columns, rows = (math.ceil(side * growth / unit) for side in (width, height))
+        # A thin picture is rounded up to one token across, which may take it past the limit.
+        rows = min(rows, max(self.most_tokens // columns, 1))
+        return min(columns, self.most_tokens // rows), rows
+
+
+class Gemma3(Processor):
+    """One square tile."""
+
+    defaults = {"resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"height": 224, "width": 224}}
+
+    def _read_settings(self, vision: Config) -> None:
+        self.token_id, placeholder = self._token("image_token_index", "image_token_id", default=262144)
+        self.marker = self.in_text = self._token("boi_token_index", "boi_token_id", default=255999)[1]
+        closing = self._token("eoi_token_index", "eoi_token_id", default=256000)[1]
+        self._text = f"\n\n{self.marker}{placeholder}{closing}\n\n"
+        self._side = vision.size("image_size", 224)
+        if any(self._settings.section("size").size(key) != self._side for key in ("height", "width")):
+            self._settings.fail("size differs from the model's image_size; make them equal")
+        self.most_tokens = self._config.size("mm_tokens_per_image", 256)
+
+    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
+        across = math.isqrt(self.most_tokens)
+        return self._text, [Tile(picture, 0, across, across)]
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        return [self._resized(image, self._side, self._side)]
+
+
+PROCESSORS: dict[str, type[Processor]] = {"idefics3": Idefics3, "qwen": Qwen, "gemma3": Gemma3}

@@ -1,0 +1,87 @@
+"""Takes the pictures out of a conversation, and puts their tokens into its prompt."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from tokenmill import validation
+from tokenmill.errors import ContextLengthError, InvalidInputError
+from tokenmill.options import Options
+from tokenmill.vision.pictures import Picture, read_picture
+from tokenmill.vision.processors import Processor, Tile
+from tokenmill.vision.sources import Sources, read_file, within_limit
+
+_WORD_JOINER = "\u2060"
+
+
+class PictureSet:
+    """Those of one conversation."""
+
+    def __init__(self, processor: Processor, options: Options, given: Mapping[str, object], max_tokens: int) -> None:
+        """`given` has each picture's source, by its place in the request."""
+        if len(given) > options.max_images:
+            raise InvalidInputError(
+                "messages", f"have {len(given)} pictures, and --limit-mm-per-prompt allows {options.max_images}"
+            )
+        self._processor, self._sources = processor, Sources(options)
+        self.in_text = processor.in_text
+        self._texts: list[str] = []
+        self._tiles: list[Tile] = []
+        for field, source in given.items():
+            text, tiles = processor.lay_out(self._read(field, source))
+            self._texts.append(text)
+            self._tiles += tiles
+            if (count := sum(tile.length for tile in self._tiles)) > max_tokens:
+                raise ContextLengthError(
+                    field,
+                    f"brings the pictures to {count} tokens, and the limit is {max_tokens}; "
+                    "send fewer, or make them smaller with --mm-processor-kwargs",
+                )
+
+    def defused(self, value: Any) -> Any:
+        """Plain data in which no text spells a picture's tokens, as a question about HTML may."""
+        text = json.dumps(value, ensure_ascii=False)
+        for token in {self._processor.marker, self._processor.placeholder}:
+            text = text.replace(token, token[0] + _WORD_JOINER + token[1:])
+        return json.loads(text)
+
+    def expand(self, prompt: str) -> str:
+        first, *rest = prompt.split(self._processor.marker)
+        self._check_places(len(rest), len(self._texts))
+        return first + "".join(picture + text for picture, text in zip(self._texts, rest, strict=True))
+
+    def place(self, ids: Sequence[int]) -> tuple[list[int], dict[int, Tile]]:
+        """The prompt with each placeholder repeated, and the tiles by their first positions."""
+        self._check_places(ids.count(placeholder := self._processor.token_id), len(self._tiles))
+        tokens: list[int] = []
+        placed: dict[int, Tile] = {}
+        for token in ids:
+            if token == placeholder:
+                tile = placed[len(tokens)] = self._tiles[len(placed)]
+                tokens += [token] * (tile.length - 1)
+            tokens.append(token)
+        return tokens, placed
+
+    def _read(self, field: str, source: object) -> Picture:
+        """What JSON cannot spell comes from the caller's own code, and needs no admitting."""
+        match source:
+            case str():
+                return read_picture(field, self._sources.read(field, source))
+            case Path():
+                return read_picture(field, read_file(field, source))
+            case bytes():
+                return read_picture(field, within_limit(field, source))
+            case Image.Image():
+                return read_picture(field, source)
+        validation.refuse(field, "a URL, or in Python a Path, bytes or a PIL image", source)
+
+    def _check_places(self, found: int, needed: int) -> None:
+        if found != needed:
+            raise InvalidInputError(
+                "messages",
+                f"need {needed} places for pictures, and the chat template wrote {found}; "
+                "put pictures in the user's turns, and use the model's own template",
+            )

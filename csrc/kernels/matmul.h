@@ -15,19 +15,23 @@ namespace {
 constexpr int kTaskPanels = 4;
 constexpr int kBlockRows = 64;
 constexpr int kPrefetchBytes = 768;
+// Where a panel is one vector wide, each product would otherwise wait for a load of its own.
+constexpr bool kPairsPanels = kPanelVectors == 1;
 
 using Totals = F32[kPanelVectors];
 
-// The register tile: one group of weights times kRows rows.
-template <Format F, int kRows, class Group>
-INLINE void multiply_tile(const Group& group, const InputGroup<F>* inputs, Totals* totals) {
+// The register tile: one group of weights from each of kPanels panels, times kRows rows. The
+// panels' totals are `stride` apart.
+template <Format F, int kRows, int kPanels, class Group>
+INLINE void multiply_tile(const Group (&groups)[kPanels], const InputGroup<F>* inputs,
+                          Totals* totals, int stride) {
   using Dot = DotOf<F>;
   using Sum = typename Dot::Sum;
   constexpr Layout kLayout = layout_of(F);
-  constexpr int kSteps = Dot::kSteps / kLayout.parts;
+  constexpr int kSteps = Dot::kSteps / kLayout.parts, kVectors = kPanels * kPanelVectors;
 
   UNROLL for (int part = 0; part < kLayout.parts; ++part) {
-    Sum sums[kRows][kPanelVectors];
+    Sum sums[kRows][kVectors];
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (Sum& sum : sums[r]) {
         sum = Sum{};
@@ -35,43 +39,47 @@ INLINE void multiply_tile(const Group& group, const InputGroup<F>* inputs, Total
       }
     }
     UNROLL for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-      U32 weights[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = group.operand(step, v);
+      U32 weights[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
+          groups[v / kPanelVectors].operand(step, v % kPanelVectors);
       UNROLL for (int r = 0; r < kRows; ++r) {
         const U32 input = U32{} + load<uint32_t>(inputs[r].values + step * (kGroup / Dot::kSteps));
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = Dot::step(sums[r][v], weights[v], input);
         }
       }
     }
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int panel = v / kPanelVectors, own = v % kPanelVectors;
+      Totals* const to = totals + panel * stride;
       if constexpr (kLayout.quantized) {
-        const F32 scale = group.scale(part, v), middle = group.middle(v);
+        const F32 scale = groups[panel].scale(part, own), middle = groups[panel].middle(own);
         UNROLL for (int r = 0; r < kRows; ++r) {
           const F32 sum = to_float(Dot::finish(sums[r][v]));
-          F32 total = multiply_add(sum, scale * inputs[r].scale, totals[r][v]);
+          F32 total = multiply_add(sum, scale * inputs[r].scale, to[r][own]);
           if (kLayout.has_min) total = multiply_add(middle, splat(inputs[r].sum), total);
-          totals[r][v] = total;
+          to[r][own] = total;
         }
       } else {
-        UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] += sums[r][v];
+        UNROLL for (int r = 0; r < kRows; ++r) to[r][own] += sums[r][v];
       }
     }
   }
 }
 
-template <Format F>
-__attribute__((noinline)) void multiply_rows(const DecodedGroup<F>& group,
+template <Format F, int kPanels>
+__attribute__((noinline)) void multiply_rows(const DecodedGroup<F> (&groups)[kPanels],
                                              const InputGroup<F>* inputs, int rows,
                                              Totals* totals) {
   constexpr int kTile = DotOf<F>::kTileRows;
+  const int stride = rows;
   for (; rows >= kTile; rows -= kTile, inputs += kTile, totals += kTile) {
-    multiply_tile<F, kTile>(group, inputs, totals);
+    multiply_tile<F, kTile>(groups, inputs, totals, stride);
     asm volatile("" ::: "memory");  // or the compiler copies the whole group to the stack first
   }
   if (rows == 0) return;
-  with_constant<1, kTile - 1>(rows,
-                              [&]<int kRows> { multiply_tile<F, kRows>(group, inputs, totals); });
+  with_constant<1, kTile - 1>(
+      rows, [&]<int kRows> { multiply_tile<F, kRows>(groups, inputs, totals, stride); });
 }
 
 // Up to kBlockRows rows of input, as [group][row].
@@ -125,9 +133,15 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
         __builtin_prefetch(group.data + ahead + line);
       }
       if constexpr (kRows > 0) {
-        multiply_tile<F, kRows>(group, inputs, totals + p * rows);
-      } else {
-        multiply_rows(DecodedGroup<F>(group), inputs, rows, totals + p * rows);
+        const PackedGroup<F> alone[] = {group};
+        multiply_tile<F, kRows>(alone, inputs, totals + p * rows, rows);
+      } else if (kPairsPanels && p % 2) {
+        const PackedGroup<F> before(weights + (p - 1) * panel_bytes, g);
+        const DecodedGroup<F> pair[] = {DecodedGroup<F>(before), DecodedGroup<F>(group)};
+        multiply_rows(pair, inputs, rows, totals + (p - 1) * rows);
+      } else if (!kPairsPanels || p + 1 == panels) {
+        const DecodedGroup<F> alone[] = {DecodedGroup<F>(group)};
+        multiply_rows(alone, inputs, rows, totals + p * rows);
       }
     }
   }

@@ -63,3 +63,10 @@ def test_it_starts_again_when_drafts_get_better():
     pacer = Pacer()
     simulate(1, 0, 0.1, pacer)
     assert simulate(1, 0.9, 0.1, pacer, steps=400) > 2
+
+
+def test_it_does_not_catch_up_with_a_long_text_for_its_last_tokens():
+    pacer, drafting = Pacer(), StepCosts(Timing(1, 40, 0.1 * step_seconds(40)))
+    simulate(1, 0.9, 0.1, pacer)
+    [level], [behind] = (pacer.lengths([Stream()], CEILING, drafting, [rows]) for rows in (0, 1000))
+    assert level > 2 > behind

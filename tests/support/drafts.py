@@ -12,7 +12,7 @@ def speculator_of(llm):
 
 def always_draft(llm, *_):
     """Otherwise the lengths of drafts would depend on the clock."""
-    speculator_of(llm).pacer.lengths = lambda choices, ceiling, _: [ceiling] * len(choices)
+    speculator_of(llm).pacer.lengths = lambda choices, ceiling, *_: [ceiling] * len(choices)
 
 
 class ScriptedProposer(Proposer):

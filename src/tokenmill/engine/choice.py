@@ -65,8 +65,12 @@ class Choice(Sequence):
         return twin
 
     @property
+    def tokens_left(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    @property
     def longest_draft(self) -> int:
-        room, wanted = self._max_length - len(self.tokens) - 1, self._params.num_assistant_tokens
+        room, wanted = self.tokens_left - 1, self._params.num_assistant_tokens
         return room if wanted is None else min(room, wanted)
 
     @property

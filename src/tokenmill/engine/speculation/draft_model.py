@@ -60,6 +60,10 @@ class DraftModelProposer(Proposer):
             drafting = self._extend(drafting, lengths)
         return {shadow.choice: shadow.draft for shadow in shadows}
 
+    def backlog(self, choice: Choice) -> int:
+        shadow = self._shadows.get(choice)
+        return max(len(choice.tokens) - 2 - (shadow.offset + shadow.num_computed if shadow else 0), 0)
+
     def rest(self) -> None:
         self._drop(self._shadows)
         self._backend.release(*self._cache.cool(spare_blocks=0))

@@ -11,7 +11,8 @@ from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 _TRIAL_SHARE = 0.015  # of the time goes to drafting more or less than seems best, or the figures could never improve
 _LEAST_TRIAL_STEPS = 8
-_SURE_GAIN = 1.2  # below it, a shorter trial has no drafts at all, in case that is faster
+# A batch must be expected to gain this much. Less may be a wrong guess, or be lost as its streams end unevenly.
+_LEAST_BATCH_GAIN = 1.1
 _CATCHING_UP_ROWS = 64
 _PRIOR_TOKENS = 6  # the weight of all choices' record in that of one
 _OWN_MEMORY, _COMMON_MEMORY = 0.9, 0.98
@@ -37,7 +38,10 @@ class Pacer:
         self._trial = 0  # the tokens that this step's adds, or takes away
         self._last_trial = -1
 
-    def lengths(self, choices: Sequence[Choice], ceiling: int, drafting: StepCosts | None) -> list[int]:
+    def lengths(
+        self, choices: Sequence[Choice], ceiling: int, drafting: StepCosts | None, arrears: Sequence[float] = ()
+    ) -> list[int]:
+        """`arrears` are the rows for each step that a drafting model would spend on catching up with each choice."""
         lengths = [0] * len(choices)
         if self._costs is None:  # the first step is timed as it is
             return lengths
@@ -47,16 +51,19 @@ class Pacer:
         if drafting:
             passes = np.maximum.accumulate(best_first % ceiling + 1)
             # However seldom a model drafts, it must then catch up with every token so far.
-            following = len(choices) * drafting.predict(_CATCHING_UP_ROWS) / _CATCHING_UP_ROWS
+            rows = len(choices) + (
+                np.cumsum((best_first % ceiling == 0) * np.take(arrears, best_first // ceiling)) if arrears else 0
+            )
+            following = rows * drafting.predict(_CATCHING_UP_ROWS) / _CATCHING_UP_ROWS
             seconds[1:] += passes * drafting.predict(counts[1:] / passes) + following
         rates = (len(choices) + np.r_[0, np.cumsum(gains[best_first])]) / seconds
         count = int(np.argmax(rates))
+        if len(choices) > 1 and rates[count] < _LEAST_BATCH_GAIN * rates[0]:
+            count = 0
         self._trial = 0
         if self._trial_seconds > 0:
             is_shorter = count == len(gains) or (count and self._last_trial > 0)
             self._trial = self._last_trial = (1 + len(choices) // 8) * (-1 if is_shorter else 1)
-            if is_shorter and rates[count] < _SURE_GAIN * rates[0]:
-                self._trial = -count
         # Trials alone keep to the oldest choice, so that the others need no catching up.
         for token in (best_first if count else counts)[: max(count + self._trial, 0)]:
             lengths[token // ceiling] += 1

@@ -17,6 +17,10 @@ class Proposer:
     def propose(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> Drafts:
         """After each step: at most so many tokens to follow each of these choices, which have just gained one."""
 
+    def backlog(self, choice: Choice) -> int:
+        """The tokens that it must compute before it can draft for the choice."""
+        return 0
+
     def rest(self) -> None:
         """The engine is idle."""
 

@@ -11,6 +11,8 @@ from tokenmill.engine.speculation.pacing import Pacer
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
 from tokenmill.engine.speculation.step_costs import Timing
 
+_LEAST_EXPECTED_TOKENS = 128
+
 
 class Speculator:
     def __init__(self, proposer: Proposer, max_tokens: int, max_step_outputs: int) -> None:
@@ -51,7 +53,8 @@ class Speculator:
         grown = (choice for choice, length in lengths_before.items() if len(choice.tokens) > length)
         choices = [choice for choice in grown if choice.tables and choice.may_draft]
         lengths, spare = {}, self._max_step_outputs - len(step)
-        paced = self.pacer.lengths(choices, self._max_tokens, self.proposer.costs) if choices else []
+        arrears = [self.proposer.backlog(choice) / _steps_left(choice) for choice in choices]
+        paced = self.pacer.lengths(choices, self._max_tokens, self.proposer.costs, arrears) if choices else []
         for choice, length in zip(choices, paced, strict=True):
             if (length := min(length, choice.longest_draft, spare)) > 0:
                 lengths[choice] = length
@@ -62,3 +65,8 @@ class Speculator:
     def rest(self) -> None:
         self.drafts = {}
         self.proposer.rest()
+
+
+def _steps_left(choice: Choice) -> int:
+    """A guess: an answer goes on for about as long as it has so far."""
+    return max(min(max(len(choice.tokens) - choice.prompt_length, _LEAST_EXPECTED_TOKENS), choice.tokens_left), 1)

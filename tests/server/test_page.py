@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, watched_page
 from tests.support.scripted import assert_settles
+from tests.support.vision import data_url, noise, save_seeing, saved
+from tokenmill import LLM
 from tokenmill.errors import GenerationError
 
 CHAT = "**/v1/chat/completions"
@@ -423,3 +425,30 @@ def test_the_api_page_shows_every_route_and_request_field(page, smol_server):
     anchors = page.locator("a[href^='#']").evaluate_all("links => links.map(link => link.hash.slice(1))")
     assert "schema-Error" in anchors
     assert set(anchors) <= set(page.locator("[id]").evaluate_all("parts => parts.map(part => part.id)"))
+
+
+def test_pictures_are_added_removed_sent_and_kept(page, serve, tmp_path):
+    def choose(*names):
+        files = [{"name": name, "mimeType": "image/png", "buffer": contents[name]} for name in names]
+        page.locator("#picker").set_input_files(files)
+
+    def send(text):
+        page.get_by_label("Message", exact=True).fill(text)
+        with page.expect_request(CHAT) as request:
+            page.get_by_role("button", name="Send").click()
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        return request.value.post_data_json["messages"]
+
+    contents = {"a.png": saved(noise(40, 20)), "b.png": saved(noise(9, 9)), "c.png": b"text"}
+    with LLM(save_seeing(tmp_path, "qwen3_vl"), limit_mm_per_prompt={"image": 1}) as llm:
+        page.goto(serve(llm, model={"max_tokens_limit": 4}).url)
+        choose("a.png", "b.png", "c.png")
+        expect(page.get_by_role("alert")).to_contain_text("c.png is no picture")
+        send("What is it?")
+        expect(page.get_by_role("alert")).to_contain_text("have 2 pictures")
+        page.get_by_label("Remove b.png").click()
+        [first] = send("What is it?")
+        assert [part.get("image_url") for part in first["content"]] == [{"url": data_url(contents["a.png"])}, None]
+        expect(page.get_by_label("Your message").get_by_role("img", name="a.png")).to_be_visible()
+        expect(page.locator(".answer footer")).to_have_count(1)
+        assert send("And?")[::2] == [first, {"role": "user", "content": "And?"}]

@@ -61,6 +61,7 @@ def test_sixteen_bits_are_scaled():
     ],
     ids=range(6),
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_refusals(content, words):
     with pytest.raises(InvalidInputError, match=words):
         read_picture("image", content)

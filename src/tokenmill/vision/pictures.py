@@ -1,7 +1,6 @@
 """From a picture as people have it to upright RGB."""
 
 import io
-import warnings
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
@@ -12,8 +11,6 @@ from tokenmill.errors import InvalidInputError
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ const ENDINGS = { length: "Reached the token limit", abort: "Interrupted" };
 const transcript = byId("transcript");
 const follower = new ScrollFollower(byId("viewport"), transcript);
 const settings = new Settings(() => loadModels().catch(showError));
-const composer = new Composer({ onSend: ask, onStop: () => answering?.abort() });
+const composer = new Composer({ onSend: ask, onStop: () => answering?.abort(), onError: showError });
 const kvGauge = new KvGauge();
 
 let turns = [];
@@ -35,8 +35,8 @@ async function loadModels() {
 }
 
 async function ask(question) {
-  const messages = [...turns.flatMap((turn) => turn.messages), { role: "user", content: question }];
   const turn = new Turn(question);
+  const messages = [...turns.flatMap((earlier) => earlier.messages), turn.asking];
   const speed = new SpeedMeter();
   turns.push(turn);
   transcript.append(turn.element);

@@ -1,6 +1,7 @@
 // The message box with its Send and Stop buttons.
 
 import { byId } from "./dom.js";
+import { Pictures } from "./pictures.js";
 
 // Safari ends a composition before the Enter that confirms it, and only this key code tells.
 const IME_KEY_CODE = 229;
@@ -9,14 +10,18 @@ export class Composer {
   #box = byId("message");
   #send = byId("send");
   #stop = byId("stop");
+  #pictures;
 
-  constructor({ onSend, onStop }) {
-    const send = () => {
-      const text = this.#box.value;
-      if (this.#send.hidden || !text.trim()) return;
+  constructor({ onSend, onStop, onError }) {
+    this.#pictures = new Pictures(onError);
+    const send = async () => {
+      await this.#pictures.ready;
+      if (this.#send.hidden) return;
+      const [text, pictures] = [this.#box.value, this.#pictures.take()];
+      if (!text.trim() && !pictures.length) return;
       this.#write("");
       this.focus();
-      onSend(text);
+      onSend({ text, pictures });
     };
     this.#send.addEventListener("click", send);
     // The second click of a double click on Send lands here.
@@ -40,7 +45,8 @@ export class Composer {
   }
 
   /** Puts back a message that got no answer, ahead of anything typed since. */
-  restore(text) {
+  restore({ text, pictures }) {
+    this.#pictures.restore(pictures);
     this.#write(this.#box.value ? `${text}\n\n${this.#box.value}` : text);
   }
 

@@ -25,7 +25,9 @@ export class Turn {
 
   constructor(question) {
     this.question = question;
-    const asked = element("article", { class: "question", "aria-label": "Your message", dir: "auto" }, [question]);
+    const asked = element("article", { class: "question", "aria-label": "Your message", dir: "auto" }, [question.text]);
+    const thumbnails = question.pictures.map((picture) => picture.thumbnail);
+    if (thumbnails.length) asked.prepend(element("div", { class: "pictures" }, thumbnails));
     this.element = element("div", { class: "turn" }, [asked, this.#answer]);
     this.#contentView.element.dir = "auto";
   }
@@ -34,11 +36,14 @@ export class Turn {
     return !this.content && !this.#reasoning;
   }
 
+  get asking() {
+    const { text, pictures } = this.question;
+    const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+  }
+
   get messages() {
-    return [
-      { role: "user", content: this.question },
-      { role: "assistant", content: this.content },
-    ];
+    return [this.asking, { role: "assistant", content: this.content }];
   }
 
   add(delta) {

@@ -18,13 +18,51 @@ import openvino.opset13 as ops  # noqa: E402
 from openvino.op.util import Variable, VariableInfo  # noqa: E402
 from openvino_tokenizers import convert_tokenizer  # noqa: E402
 
+_SIDE, _PATCH = 28, 14
+
 
 def save_ir(source, folder):
+    config, weights = _copy_and_read(source, folder)
+    return _save(folder, model=_Llama(config, weights).build())
+
+
+def save_vision_ir(source, folder):
+    """A LLaVA-NeXT, in which a picture's shape decides its length. Its encoder is one random convolution."""
+    config, weights = _copy_and_read(source, folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text().replace("<repo_name>", "<image>"))
+    hidden, random = config["hidden_size"], np.random.default_rng(0)
+    grids = {"image_grid_pinpoints": [[_SIDE, 2 * _SIDE], [2 * _SIDE, _SIDE], [2 * _SIDE, 2 * _SIDE]]}
+    seeing = {"model_type": "llava_next", "text_config": config, "vision_config": {"patch_size": _PATCH}}
+    seeing |= {"image_token_index": 3, "image_newline": random.normal(0, 0.2, hidden).tolist()}
+    sizes = {"size": {"shortest_edge": _SIDE}, "crop_size": {"height": _SIDE, "width": _SIDE}, "patch_size": _PATCH}
+    (folder / "config.json").write_text(json.dumps(seeing | grids))
+    (folder / "preprocessor_config.json").write_text(json.dumps(sizes | grids))
+
+    ids = ops.parameter([-1, -1], np.int64, name="input")
+    embedded = ops.gather(ops.constant(weights["model.embed_tokens.weight"]), ids, np.int64(0))
+    pixels = ops.parameter([-1, 3, _SIDE, _SIDE], np.float32, name="pixel_values")
+    kernel = random.normal(0, 0.05, (hidden, 3, _PATCH, _PATCH)).astype(np.float32)
+    patches = ops.convolution(pixels, ops.constant(kernel), [_PATCH] * 2, [0, 0], [0, 0], [1, 1])
+    features = ops.transpose(ops.reshape(patches, _integers(0, 0, -1), True), _integers(0, 2, 1))
+    return _save(
+        folder,
+        language_model=_Llama(config, weights, takes_embeddings=True).build(),
+        text_embeddings_model=openvino.Model([embedded], [ids]),
+        vision_embeddings_model=openvino.Model([features], [pixels]),
+    )
+
+
+def _copy_and_read(source, folder):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     config = json.loads((source / "config.json").read_text())
-    weights = {tensor.name: tensor.to_float32() for tensor in read_file(source / "model.safetensors")}
-    openvino.save_model(_Llama(config, weights).build(), folder / "openvino_model.xml", compress_to_fp16=False)
-    converted = convert_tokenizer(AutoTokenizer.from_pretrained(source), with_detokenizer=True)
+    return config, {tensor.name: tensor.to_float32() for tensor in read_file(source / "model.safetensors")}
+
+
+def _save(folder, **models):
+    for name, model in models.items():
+        openvino.save_model(model, folder / f"openvino_{name}.xml", compress_to_fp16=False)
+    converted = convert_tokenizer(AutoTokenizer.from_pretrained(folder), with_detokenizer=True)
     for name, model in zip(("tokenizer", "detokenizer"), converted, strict=True):
         openvino.save_model(model, folder / f"openvino_{name}.xml")
     return folder
@@ -35,17 +73,20 @@ def _integers(*values):
 
 
 class _Llama:
-    def __init__(self, config, weights):
+    def __init__(self, config, weights, takes_embeddings=False):
         self.config, self.weights, self.sinks = config, weights, []
         names = ("input_ids", "attention_mask", "position_ids")
         self.inputs = [ops.parameter([-1, -1], np.int64, name=name) for name in names]
         self.inputs.append(ops.parameter([-1], np.int32, name="beam_idx"))
-        self.ids, self.mask, self.positions, self.beams = self.inputs
+        if takes_embeddings:
+            self.inputs[0] = ops.parameter([-1, -1, config["hidden_size"]], np.float32, name="inputs_embeds")
+        self.takes_embeddings = takes_embeddings
+        self.prompt, self.mask, self.positions, self.beams = self.inputs
 
     def build(self):
         embedding = self.weights["model.embed_tokens.weight"]
         self.weights.setdefault("lm_head.weight", embedding.copy())
-        x = ops.gather(ops.constant(embedding), self.ids, np.int64(0))
+        x = self.prompt if self.takes_embeddings else ops.gather(ops.constant(embedding), self.prompt, np.int64(0))
         for layer in range(self.config["num_hidden_layers"]):
             name = f"model.layers.{layer}"
             x = ops.add(x, self.attention(self.norm(x, f"{name}.input_layernorm"), layer))
@@ -93,7 +134,7 @@ class _Llama:
         info.data_shape, info.data_type = openvino.PartialShape([-1, heads, -1, size]), openvino.Type.f32
         info.variable_id = f"past_key_values.{layer}.{kind}present.{layer}.{kind}"
         variable = Variable(info)
-        batch = ops.gather(ops.shape_of(self.ids), _integers(0), np.int64(0))
+        batch = ops.gather(ops.shape_of(self.prompt), _integers(0), np.int64(0))
         empty = ops.broadcast(np.float32(0), ops.concat([batch, _integers(heads, 0, size)], 0))
         whole = ops.concat([ops.gather(ops.read_value(empty, variable), self.beams, np.int64(0)), new], 2)
         self.sinks.append(ops.assign(whole, variable))

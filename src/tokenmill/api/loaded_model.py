@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
-from tokenmill.api.seeing import open_processor
+from tokenmill.api.seeing import open_processor, will_see
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tokenmill.api.chat import ChatFormat, Turn
     from tokenmill.text.grammars.compiler import Grammar, GrammarCompiler
     from tokenmill.vision.processors import Tile
+    from tokenmill.vision.prompts import PictureLayout
 
 _CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
 _TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
@@ -53,8 +54,12 @@ class LoadedModel:
             self._check_given_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
-        self.processor = open_processor(checkpoint, self.tokenizer, options)
-        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options, list(adapters.values()), self.processor)
+        sees = will_see(checkpoint, options)
+        processor = open_processor(checkpoint, self.tokenizer, options) if sees and not checkpoint.ir_folder else None
+        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
+        self.processor: PictureLayout | None = (
+            self.engine.layout if sees and isinstance(self.engine, PartialEngine) else processor
+        )
         try:
             self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
         except BaseException:
@@ -111,6 +116,7 @@ class LoadedModel:
             from tokenmill.vision.prompts import PictureSet
 
             pictures = PictureSet(self.processor, self.options, sources, limit)
+            messages = pictures.marked(messages)
         turn = self.chat_format.turn(replace(chat, messages=messages), pictures)
         ids = self.encode("messages", turn.prompt, add_special_tokens, limit)
         return (turn, *pictures.place(ids)) if pictures else (turn, ids, {})
@@ -133,7 +139,7 @@ class LoadedModel:
                 request = self._request("prompt_token_ids", ids, params, streamed)
             case _:
                 validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
-        request = replace(request, logits_processor=logits_processor)
+        request = replace(request, logits_processor=logits_processor, prompt_text=text)
         return Prepared(text, self._constrain(request, Expectation(), ToolUse([], [])))
 
     def prepare_chat(
@@ -149,7 +155,7 @@ class LoadedModel:
         if turn.budget and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
         request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget, tiles=tiles)
-        request = self._constrain(request, turn.expected, turn.use)
+        request = self._constrain(replace(request, prompt_text=turn.prompt), turn.expected, turn.use)
         return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
 
     def _constrain(self, request: Request, expected: Expectation, use: ToolUse) -> Request:

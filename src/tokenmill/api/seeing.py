@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.files import user_path
+from tokenmill.checkpoint.openvino import has_vision
 from tokenmill.errors import InvalidInputError
 from tokenmill.models.registry import name_of_processor
 from tokenmill.options import Options
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> "Processor | None":
+def will_see(checkpoint: Checkpoint, options: Options) -> bool:
     if (folder := options.allowed_local_media_path) and not user_path(folder).is_dir():
         raise InvalidInputError("allowed_local_media_path", f"is {folder}, which is no folder; check the path")
     pipeline, obstacle = options.pipeline_type, _obstacle(checkpoint, options)
@@ -26,12 +27,16 @@ def open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Option
         if options.mm_processor_kwargs:
             raise InvalidInputError("mm_processor_kwargs", f"is for pictures, and {obstacle}; leave it out")
         if "vision_config" in checkpoint.config:
-            logger.info("only the text model is loaded, since %s", obstacle)
-        return None
+            logger.info("only the text model is %s, since %s", "used" if checkpoint.ir_folder else "loaded", obstacle)
+        return False
     if pipeline.startswith("LM"):
         raise InvalidInputError(
             "pipeline_type", f"is {pipeline}, but the model has vision; use V{pipeline}, AUTO or --language-model-only"
         )
+    return True
+
+
+def open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> "Processor":
     from tokenmill.vision.processors import PROCESSORS
 
     kind = PROCESSORS[name_of_processor(checkpoint.config) or ""]
@@ -39,10 +44,11 @@ def open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Option
 
 
 def _obstacle(checkpoint: Checkpoint, options: Options) -> str | None:
-    if "vision_config" not in checkpoint.config:
+    folder = checkpoint.ir_folder
+    if not (has_vision(folder) if folder else "vision_config" in checkpoint.config):
         return "the model's files have no vision"
     if options.language_model_only or not options.max_images:
         return "pictures are turned off"
-    if not name_of_processor(checkpoint.config):
+    if not (folder or name_of_processor(checkpoint.config)):  # OpenVINO has its own list of families
         return "this family's pictures are not supported"
     return None if checkpoint.processor_config.values else "the model lacks its preprocessor_config.json"

@@ -7,10 +7,21 @@ from tokenmill.checkpoint.files import map_file, read_text
 from tokenmill.errors import ModelLoadError
 
 IR_FILES = ("openvino_model.xml", "openvino_language_model.xml")  # of a text model, and of one that also sees
+_VISION_PARTS = (IR_FILES[1], "openvino_text_embeddings_model.xml", "openvino_vision_embeddings_model.xml")
+_TOKENIZER_PARTS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")  # a vision pipeline takes only text
 
 
 def is_ir(path: Path) -> bool:
     return any((path / name).exists() for name in IR_FILES)
+
+
+def has_vision(folder: Path) -> bool:
+    return (folder / IR_FILES[1]).exists()
+
+
+def attends_both_ways(folder: Path) -> bool:
+    """Whether a picture's tokens see those after them, for which a vision model is told each token's kind."""
+    return 'name="token_type_ids"' in read_text(folder / IR_FILES[1])
 
 
 def export_command(model: str = "MODEL") -> str:
@@ -18,14 +29,9 @@ def export_command(model: str = "MODEL") -> str:
 
 
 def check_ir(folder: Path) -> None:
-    graph = folder / IR_FILES[0]
-    if not graph.exists():
-        raise ModelLoadError(
-            f"{folder} is a vision model's OpenVINO IR, which is not supported in this version; "
-            "give the safetensors that it was exported from"
-        )
-    for path in (graph, graph.with_suffix(".bin")):
-        map_file(path).close()  # OpenVINO's own errors would not name a missing file or a Git LFS pointer
+    for name in (*_VISION_PARTS, *_TOKENIZER_PARTS) if has_vision(folder) else IR_FILES[:1]:
+        for path in (folder / name, (folder / name).with_suffix(".bin")):
+            map_file(path).close()  # OpenVINO's own errors would not name a missing file or a Git LFS pointer
     if not (folder / "tokenizer.json").exists():
         raise ModelLoadError(
             f"{folder} has no tokenizer.json, and openvino_tokenizer.xml cannot stand in for it; "

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokenmill.text.output.scanner import Expectation
     from tokenmill.text.tools import ToolUse
     from tokenmill.vision.processors import Tile
+    from tokenmill.vision.prompts import PictureLayout
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[Delta | GenerationError], None]
@@ -55,6 +56,7 @@ class Request:
     tiles: Mapping[int, "Tile"] = field(default_factory=dict)  # of pictures, by their first positions
     logits_processor: LogitsProcessor | None = None
     runtime_grammar: str | None = None  # in place of `grammar`, for a runtime that enforces its own
+    prompt_text: str | None = None  # if it came as text, for a runtime that takes no ids
 
 
 @dataclass(frozen=True)
@@ -103,3 +105,7 @@ class PartialEngine(Protocol):
 
     def fit(self, request: Request, expected: "Expectation", use: "ToolUse") -> Request:
         """The request as it will run it, or `InvalidInputError` for a field that it cannot follow. From any thread."""
+
+    @property
+    def layout(self) -> "PictureLayout | None":
+        """Of pictures, where the runtime prepares them itself."""

@@ -45,6 +45,7 @@ class Processor(ABC):
     in_text: str  # the same with any frame around it, for where the template takes no parts
     token_id: int  # stands for each of a tile's tokens
     most_tokens: int  # in a tile
+    is_written_by_template = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, overrides: Mapping[str, Any]) -> None:
         for key in overrides:
@@ -64,8 +65,8 @@ class Processor(ABC):
         self._read_settings(self._config.section("vision_config"))
 
     @property
-    def placeholder(self) -> str:
-        return self._tokenizer.decode([self.token_id])
+    def reserved(self) -> frozenset[str]:
+        return frozenset((self.marker, self._tokenizer.decode([self.token_id])))
 
     @abstractmethod
     def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from PIL import Image
 
 from tokenmill import validation
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import Options
+from tokenmill.text.messages import text_part
 from tokenmill.vision.pictures import Picture, read_picture
 from tokenmill.vision.processors import Processor, Tile
 from tokenmill.vision.sources import Sources, read_file, within_limit
@@ -17,10 +18,27 @@ from tokenmill.vision.sources import Sources, read_file, within_limit
 _WORD_JOINER = "\u2060"
 
 
+class PictureLayout(Protocol):
+    """A family's `Processor`, or what stands for it where a runtime prepares pictures itself."""
+
+    marker: str
+    in_text: str
+    token_id: int
+    is_written_by_template: bool  # if not, the marker reaches the template as text
+
+    @property
+    def reserved(self) -> frozenset[str]:
+        """What a message's own text must not spell."""
+
+    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]: ...
+
+
 class PictureSet:
     """Those of one conversation."""
 
-    def __init__(self, processor: Processor, options: Options, given: Mapping[str, object], max_tokens: int) -> None:
+    def __init__(
+        self, processor: PictureLayout, options: Options, given: Mapping[str, object], max_tokens: int
+    ) -> None:
         """`given` has each picture's source, by its place in the request."""
         if len(given) > options.max_images:
             raise InvalidInputError(
@@ -31,22 +49,40 @@ class PictureSet:
         self._texts: list[str] = []
         self._tiles: list[Tile] = []
         for field, source in given.items():
-            text, tiles = processor.lay_out(self._read(field, source))
+            picture = self._read(field, source)
+            try:
+                text, tiles = processor.lay_out(picture)
+            except InvalidInputError as error:
+                raise InvalidInputError(field, error.problem) from None
             self._texts.append(text)
             self._tiles += tiles
             if (count := sum(tile.length for tile in self._tiles)) > max_tokens:
+                fix = " with --mm-processor-kwargs" if isinstance(processor, Processor) else ""
                 raise ContextLengthError(
                     field,
                     f"brings the pictures to {count} tokens, and the limit is {max_tokens}; "
-                    "send fewer, or make them smaller with --mm-processor-kwargs",
+                    f"send fewer, or make them smaller{fix}",
                 )
 
     def defused(self, value: Any) -> Any:
         """Plain data in which no text spells a picture's tokens, as a question about HTML may."""
         text = json.dumps(value, ensure_ascii=False)
-        for token in {self._processor.marker, self._processor.placeholder}:
+        for token in self._processor.reserved:
             text = text.replace(token, token[0] + _WORD_JOINER + token[1:])
         return json.loads(text)
+
+    def marked(self, messages: Any) -> Any:
+        """`messages` come from `take_images`."""
+        if self._processor.is_written_by_template:
+            return messages
+
+        def marked(message: Any) -> Any:
+            if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list)):
+                return message
+            marker = text_part(self._processor.marker)
+            return {**message, "content": [marker if part == {"type": "image"} else part for part in parts]}
+
+        return [marked(message) for message in messages]
 
     def expand(self, prompt: str) -> str:
         first, *rest = prompt.split(self._processor.marker)

@@ -45,6 +45,11 @@ def test_options_reach_the_scheduler_and_the_plugin():
     assert made.limits.max_prompt_tokens == 99
 
 
+def test_prefixes_are_cached_only_with_chunked_prefill():
+    assert plan().model.scheduler["enable_prefix_caching"]
+    assert not plan(enable_chunked_prefill=False).model.scheduler["enable_prefix_caching"]
+
+
 def test_a_draft_inherits_what_its_options_leave_out():
     made = plan(draft_source_model="draft", max_num_seqs=7, draft_options={"target_device": "GPU", "max_num_seqs": 5})
     assert (made.draft.device, made.draft.properties) == ("GPU", {})
@@ -106,16 +111,10 @@ def test_lm_runs_one_sequence_on_our_engine(source):
         stream.close()
 
 
-def test_vision_pipelines_fail(source, ir, folder):
+def test_vision_pipelines_need_vision(source, ir):
     for model in (source, ir):
-        with pytest.raises(InvalidInputError, match="VLM_CB, which contradicts the files"):
+        with pytest.raises(InvalidInputError, match="is VLM_CB, but the model's files have no vision; use LM_CB"):
             LLM(model, pipeline_type="VLM_CB")
-    checkpoints.edit_json(folder / "config.json", vision_config={"hidden_size": 8})
-    with pytest.raises(InvalidInputError, match="VLM, which is not supported in this version"):
-        LLM(folder, pipeline_type="VLM")
-    (folder / "openvino_language_model.xml").write_text("<net/>")
-    with pytest.raises(ModelLoadError, match="not supported in this version"):
-        LLM(folder)
 
 
 def test_a_draft_must_be_of_the_models_kind(source, ir, folder):

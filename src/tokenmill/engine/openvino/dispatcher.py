@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, repeat
@@ -10,13 +11,24 @@ from typing import cast
 
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.openvino.adapters import AdapterFile
-from tokenmill.engine.openvino.messages import Cancel, Ended, Output, Progress, Report, Start
+from tokenmill.engine.openvino.messages import (
+    Cancel,
+    Count,
+    Counted,
+    Ended,
+    Notice,
+    Output,
+    Progress,
+    Report,
+    Scene,
+    Start,
+)
 from tokenmill.engine.openvino.plan import Plan
 from tokenmill.engine.openvino.process import WorkerProcess
 from tokenmill.engine.openvino.sampling import generation_config
 from tokenmill.engine.protocol import Deliver, Request
 from tokenmill.engine.waiting import WaitingQueue
-from tokenmill.errors import GenerationError
+from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +46,12 @@ class _Job:
 
 class Dispatcher:
     def __init__(
-        self, plan: Plan, tokenizer: Tokenizer, worker: WorkerProcess, start_worker: Callable[[], WorkerProcess]
+        self,
+        plan: Plan,
+        tokenizer: Tokenizer,
+        worker: WorkerProcess,
+        start_worker: Callable[[], WorkerProcess],
+        scene_of: Callable[[Request], Scene] | None,
     ) -> None:
         self.worker: WorkerProcess | None = worker  # one that has ended is replaced when there is work
         self.waiting: WaitingQueue[_Job] = WaitingQueue()
@@ -44,6 +61,8 @@ class Dispatcher:
         self.cache_share = 0.0
         self._plan, self._tokenizer, self._start_worker = plan, tokenizer, start_worker
         self._jobs: dict[str, list[_Job]] = {}
+        self._scene_of = scene_of
+        self._counts: dict[int, Future[int]] = {}
         self._numbers = count()
         self._is_retiring = False
 
@@ -55,6 +74,16 @@ class Dispatcher:
             self._jobs[request.id] = [_Job(next(self._numbers), request, deliver, group) for group in groups]
             for job in self._jobs[request.id]:
                 self.waiting.add(job, request.priority)
+
+    def count_tokens(self, scene: Scene, answer: Future[int]) -> None:
+        """It takes no place among the sequences, so it does not queue."""
+        try:
+            self.worker = self.worker or self._start_worker()
+        except OSError as error:
+            answer.set_exception(GenerationError(f"OpenVINO's process cannot be started: {error}"))
+            return
+        self._counts[number := next(self._numbers)] = answer
+        self.worker.send(Count(number, scene))
 
     def end(self, request_ids: Iterable[str], reason: str | None = None) -> None:
         for request_id in request_ids:
@@ -71,7 +100,7 @@ class Dispatcher:
 
     def admit(self) -> None:
         """OpenVINO knows no priorities, and with chunked prefill no limit on sequences, so the queue is ours."""
-        if self._is_retiring and not self.running:
+        if self._is_retiring and not (self.running or self._counts):
             self._close_worker()
         while self.waiting and not self._is_retiring:
             job = next(iter(self.waiting))
@@ -96,6 +125,14 @@ class Dispatcher:
             self.last_step_failed = True
             self._close_worker()
             self.end([job.request.id for job in self.running.values()], report.reason)
+            self._end_counts(report.reason)
+        elif isinstance(report, Notice):
+            logger.warning("%s", report.text)
+        elif isinstance(report, Counted) and report.fault:
+            problem = f"was refused by OpenVINO ({report.fault}); send it in another size"
+            self._counts.pop(report.job).set_exception(InvalidInputError("image", problem))
+        elif isinstance(report, Counted):
+            self._counts.pop(report.job).set_result(report.tokens)
         elif isinstance(report, Progress):
             self.last_step_failed, self.cache_share = False, report.cache_share
             for output in report.outputs:
@@ -108,13 +145,19 @@ class Dispatcher:
     def close(self, reason: str) -> None:
         self._close_worker()
         self.end(list(self._jobs), reason)
+        self._end_counts(reason)
+
+    def _end_counts(self, reason: str) -> None:
+        while self._counts:
+            self._counts.popitem()[1].set_exception(GenerationError(reason))
 
     def _send(self, job: _Job) -> None:
         request = job.request
         self.worker = self.worker or self._start_worker()
         config = generation_config(request, job.choices[0].index, self._plan)
         adapter = cast(AdapterFile, request.adapter.weights).path if request.adapter else None
-        self.worker.send(Start(job.number, request.prompt_token_ids, config, adapter, request.runtime_grammar))
+        scene = self._scene_of(request) if self._scene_of else None
+        self.worker.send(Start(job.number, request.prompt_token_ids, config, adapter, request.runtime_grammar, scene))
 
     def _accept(self, job: _Job, output: Output) -> None:
         if output.fault:

@@ -6,15 +6,18 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
 from tokenmill.checkpoint.adapter import StoredAdapter
+from tokenmill.checkpoint.config import Config
 from tokenmill.engine.openvino.adapters import AdaptableLayers
 from tokenmill.engine.openvino.dispatcher import Dispatcher
-from tokenmill.engine.openvino.messages import Ended, Ready, Report, Setup
+from tokenmill.engine.openvino.layout import RuntimeLayout
+from tokenmill.engine.openvino.messages import Ended, Ready, Report, Scene, Setup
 from tokenmill.engine.openvino.plan import Plan
 from tokenmill.engine.openvino.process import WorkerProcess
 from tokenmill.engine.openvino.sampling import check_request
@@ -33,8 +36,9 @@ _CLOSED = "the engine is closed"
 class OpenVinoEngine:
     """One thread owns all the state. Other threads, and the worker's reports, reach it through a queue."""
 
-    def __init__(self, plan: Plan, tokenizer: Tokenizer, layers: AdaptableLayers) -> None:
+    def __init__(self, plan: Plan, config: Config, tokenizer: Tokenizer, layers: AdaptableLayers) -> None:
         self.limits = plan.limits
+        self.layout = RuntimeLayout(config, tokenizer, self._count_tokens) if plan.model.has_vision else None
         self._plan, self._layers = plan, layers
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         first: SimpleQueue[Report] = SimpleQueue()
@@ -42,7 +46,8 @@ class OpenVinoEngine:
         self._process = os.getpid()
         self._closed = False
         self._closing = threading.RLock()  # nothing is submitted after the last command is read
-        self._dispatcher = Dispatcher(plan, tokenizer, self._start_worker(), self._start_worker)
+        scene_of = self.layout.scene if self.layout else None
+        self._dispatcher = Dispatcher(plan, tokenizer, self._start_worker(), self._start_worker, scene_of)
         try:
             self.version = self._await_worker(first)
         except BaseException:
@@ -53,6 +58,8 @@ class OpenVinoEngine:
 
     def fit(self, request: Request, expected: Expectation, use: ToolUse) -> Request:
         check_request(request, self._plan)
+        if self.layout:
+            self.layout.check(request)
         if not request.grammar:
             return request
         tags = turn_tags(request.params.structured_outputs, expected, use)
@@ -64,12 +71,7 @@ class OpenVinoEngine:
         return Adapter(self._layers.fit(stored), secrets.token_bytes(16))
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
-        if os.getpid() != self._process:
-            raise GenerationError("an engine does not survive a fork; load the model in the child process")
-        with self._closing:
-            if self._closed:
-                raise GenerationError(_CLOSED)
-            self._commands.put(partial(self._dispatcher.start, requests, deliver))
+        self._ask(partial(self._dispatcher.start, requests, deliver))
 
     def abort(self, request_ids: Iterable[str]) -> None:
         self._commands.put(partial(self._dispatcher.end, list(request_ids)))
@@ -108,6 +110,19 @@ class OpenVinoEngine:
             worker.kill()  # the thread may be waiting for it to read
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _ask(self, command: Callable[[], None]) -> None:
+        if os.getpid() != self._process:
+            raise GenerationError("an engine does not survive a fork; load the model in the child process")
+        with self._closing:
+            if self._closed:
+                raise GenerationError(_CLOSED)
+            self._commands.put(command)
+
+    def _count_tokens(self, scene: Scene) -> int:
+        answer: Future[int] = Future()
+        self._ask(partial(self._dispatcher.count_tokens, scene, answer))
+        return answer.result()
 
     def _start_worker(self) -> WorkerProcess:
         outline = self._layers.outline

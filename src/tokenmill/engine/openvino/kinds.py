@@ -1,7 +1,7 @@
 """Refuses options that belong to another kind of model than the one given."""
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.checkpoint.openvino import export_command
+from tokenmill.checkpoint.openvino import export_command, has_vision
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import Options
 
@@ -24,6 +24,8 @@ def check_kind(checkpoint: Checkpoint, options: Options) -> None:
 
 
 def check_draft_kind(checkpoint: Checkpoint, draft: Checkpoint) -> None:
+    if draft.ir_folder and has_vision(draft.ir_folder):
+        raise ModelLoadError(f"the draft {draft.name} is a vision model's IR, which cannot draft; give a text model")
     if checkpoint.ir_folder and not draft.ir_folder:
         raise ModelLoadError(
             f"{checkpoint.name} is OpenVINO IR and its draft {draft.name} is not; "

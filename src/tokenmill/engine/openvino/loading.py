@@ -28,7 +28,7 @@ def start_openvino(
     if not find_spec("openvino_genai"):
         raise ModelLoadError(f'{folder} is OpenVINO IR, which needs openvino-genai; run pip install ".[openvino]"')
     plan = make_plan(folder.absolute(), config, draft_folder and draft_folder.absolute(), options)
-    engine = OpenVinoEngine(plan, tokenizer, AdaptableLayers(folder, adapters))
+    engine = OpenVinoEngine(plan, config, tokenizer, AdaptableLayers(folder, adapters))
     logger.info(
         "OpenVINO GenAI %s on %s, %s, %s, context %d",
         engine.version,

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from tokenmill.vision.pictures import Picture
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Placement:
     device: str
     properties: dict[str, Any]
     scheduler: dict[str, int | bool] | None  # the fields of genai's SchedulerConfig; None is the stateful pipeline
+    has_vision: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,12 +28,28 @@ class Setup:
     adapter_outline: str | None = None  # an adapter with every layer that a request's may change
 
 
+class Scene(NamedTuple):
+    """A prompt for a vision pipeline."""
+
+    text: str  # with a tag for each picture
+    pictures: Sequence["Picture | tuple[int, int]"]  # a width and a height stand for a blank one
+    adds_special_tokens: bool = False
+
+
 class Start(NamedTuple):
     job: int
     prompt: list[int]
     config: dict[str, Any]  # the fields of genai's GenerationConfig
     adapter: str | None  # a safetensors file
     tags: str | None  # its grammar
+    scene: Scene | None = None  # to be run in place of `prompt`
+
+
+class Count(NamedTuple):
+    """Asks how many tokens a scene makes."""
+
+    job: int
+    scene: Scene
 
 
 class Cancel(NamedTuple):
@@ -55,11 +75,23 @@ class Progress(NamedTuple):
     cache_share: float = 0  # of the KV cache, in use
 
 
+class Counted(NamedTuple):
+    job: int
+    tokens: int
+    fault: str | None = None
+
+
+class Notice(NamedTuple):
+    """For the log."""
+
+    text: str
+
+
 class Ended(NamedTuple):
     """The last message from a worker."""
 
     reason: str
 
 
-Command = Start | Cancel
-Report = Ready | Progress | Ended
+Command = Start | Count | Cancel
+Report = Ready | Progress | Counted | Notice | Ended

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenmill import validation
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.openvino import attends_both_ways, has_vision
 from tokenmill.engine.openvino.messages import Placement
 from tokenmill.engine.protocol import Limits
 from tokenmill.errors import InvalidInputError
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx", "sliding_window")
 _SCHEDULER_OPTIONS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "kv_cache_tokens")
+_STATEFUL = ("LM", "VLM")
 _STEP_TOKENS = 256
 _GIB = 2**30
 _NPU_PROMPT_TOKENS, _NPU_ANSWER_TOKENS = 1024, 128  # its plugin's defaults
@@ -36,12 +38,20 @@ class Plan:
 
 def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: Options) -> Plan:
     _refuse_what_is_lacking(options)
+    if sees := has_vision(folder):
+        _refuse_what_vision_lacks(options)
+        config = _text_config(config)
     speculation = options.speculation
     if (options.plugin_config or {}).get("prompt_lookup") is True:
         if draft_folder:
             raise InvalidInputError("plugin_config", "has prompt_lookup, which excludes a draft model; give one")
         speculation = speculation or _PLAIN_LOOKUP
     is_batching = _is_batching(options, speculation)
+    if sees and is_batching and options.enable_chunked_prefill and attends_both_ways(folder):
+        logger.info("chunked prefill is off, since OpenVINO would cut through pictures that must be seen whole")
+        options = replace(options, enable_chunked_prefill=False)
+    if is_batching and options.enable_prefix_caching and not options.enable_chunked_prefill:
+        logger.info("prefix caching is off, since OpenVINO answers wrongly with it unless prefill is chunked")
     context = _context(config, options)
     properties = _properties(options)
     if speculation and speculation.method == "ngram":
@@ -71,11 +81,11 @@ def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: 
         if own_scheduler and not own.enable_chunked_prefill:
             max_prompt_tokens = min(max_prompt_tokens, own_scheduler["max_num_batched_tokens"])
     return Plan(
-        model=Placement(str(folder), _device(options), properties, scheduler),
+        model=Placement(str(folder), _device(options), properties, scheduler, sees),
         draft=draft,
         speculation=speculation,
         limits=Limits(config.size("vocab_size"), context, max_prompt_tokens),
-        max_num_seqs=scheduler["max_num_seqs"] if scheduler and options.pipeline_type != "LM" else 1,
+        max_num_seqs=scheduler["max_num_seqs"] if scheduler and options.pipeline_type not in _STATEFUL else 1,
         npu_prompt_tokens=npu_prompt_tokens,
     )
 
@@ -106,18 +116,36 @@ def _refuse_what_is_lacking(options: Options) -> None:
         raise InvalidInputError("draft_options", "needs a draft model; give --draft-source-model, or leave it out")
 
 
+def _refuse_what_vision_lacks(options: Options) -> None:
+    asked = {
+        "lora_modules": options.adapters,
+        "draft_source_model": options.draft_source_model,
+        "speculative_config": options.speculation,
+        "mm_processor_kwargs": options.mm_processor_kwargs,
+    }
+    for name in filter(asked.get, asked):
+        raise InvalidInputError(name, "is not supported with a vision model's IR; leave it out, or use safetensors")
+    if (options.plugin_config or {}).get("prompt_lookup"):
+        raise InvalidInputError("plugin_config", "has prompt_lookup, which a vision model's IR lacks; leave it out")
+
+
+def _text_config(config: Config) -> Config:
+    """Families keep it under either name, or at the top."""
+    return next((config.section(key) for key in ("text_config", "llm_config") if key in config), config)
+
+
 def _is_batching(options: Options, speculation: SpeculativeConfig | None) -> bool:
     """Only the stateful pipeline switches adapters, and off an NPU only the batching one speculates."""
     if options.adapters and speculation:
         raise InvalidInputError("lora_modules", "cannot be used with speculation on OpenVINO IR; leave one out")
     if _is_on(options, "NPU"):
-        if options.pipeline_type == "LM_CB":
-            raise InvalidInputError("pipeline_type", "is LM_CB, and an NPU does not batch; use LM or AUTO")
+        if (kind := options.pipeline_type).endswith("_CB"):
+            raise InvalidInputError("pipeline_type", f"is {kind}, and an NPU does not batch; use {kind[:-3]} or AUTO")
         if speculation and speculation.method == "ngram":
             raise InvalidInputError("speculative_config", "has ngram, which an NPU lacks; use draft_model")
         return False
     if not options.adapters:
-        return options.pipeline_type != "LM" or speculation is not None
+        return options.pipeline_type not in _STATEFUL or speculation is not None
     if options.pipeline_type == "LM_CB":
         raise InvalidInputError("lora_modules", "cannot be switched in OpenVINO's LM_CB; use --pipeline-type LM")
     return False
@@ -195,7 +223,7 @@ def _scheduler(options: Options, context: int) -> dict[str, int | bool]:
         "max_num_seqs": min(max_num_seqs, step_tokens),
         "max_num_batched_tokens": step_tokens,
         "dynamic_split_fuse": options.enable_chunked_prefill,
-        "enable_prefix_caching": options.enable_prefix_caching,
+        "enable_prefix_caching": options.enable_prefix_caching and options.enable_chunked_prefill,
     }
     if options.kv_cache_tokens:
         scheduler["num_kv_blocks"] = -(-options.kv_cache_tokens // _block_tokens(options))

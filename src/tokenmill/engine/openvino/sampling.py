@@ -45,6 +45,8 @@ def _check_beam_search(request: Request, plan: Plan) -> None:
     params = request.params
     if plan.npu_prompt_tokens or plan.speculation:
         _refuse("best_of", "cannot be used on an NPU or with speculation")
+    if plan.model.has_vision and not plan.model.scheduler:  # it tells no beam's tokens
+        _refuse("best_of", "needs the VLM_CB pipeline")
     for field, neutral in _PENALTIES.items():
         if (getattr(params, field) or neutral) != neutral:
             _refuse(field, "cannot be used with beam search", f"set it to {neutral}")

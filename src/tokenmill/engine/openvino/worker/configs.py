@@ -10,7 +10,7 @@ import openvino
 import openvino.opset13 as ops
 import openvino_genai as genai
 
-from tokenmill.engine.openvino.messages import Start
+from tokenmill.engine.openvino.messages import Count, Start
 
 
 class Configs:
@@ -20,8 +20,12 @@ class Configs:
         self._tokenizer = tokenizer
         self._checked = lru_cache(maxsize=64)(self._check)
 
-    def of(self, start: Start) -> Any:
+    def of(self, start: Start | Count) -> Any:
+        if isinstance(start, Count):
+            return genai.GenerationConfig(max_new_tokens=1, apply_chat_template=True)
         config = genai.GenerationConfig(**start.config)
+        if start.scene:
+            config.apply_chat_template = not start.scene.adds_special_tokens
         if start.tags:
             config.structured_output_config = self._checked(start.tags)
         return config

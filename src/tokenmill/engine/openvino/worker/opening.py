@@ -1,6 +1,7 @@
 """Compiles a model for its device."""
 
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import openvino
@@ -8,6 +9,8 @@ import openvino_genai as genai
 
 from tokenmill.engine.openvino.messages import Placement, Setup
 from tokenmill.engine.openvino.worker.batching import Batching
+from tokenmill.engine.openvino.worker.folders import with_picture_settings
+from tokenmill.engine.openvino.worker.scenes import VERBATIM_TEMPLATE
 from tokenmill.engine.openvino.worker.stateful import Stateful
 from tokenmill.errors import ModelLoadError
 
@@ -18,6 +21,8 @@ _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
 def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
     model, properties = setup.model, dict(setup.model.properties)
     _require_device(model.device)
+    if model.has_vision:
+        return _open_with_vision(model, connection)
     if draft := setup.draft:
         _require_device(draft.device)
         own = {"scheduler_config": _scheduler_config(draft)} if draft.scheduler else {}
@@ -29,6 +34,18 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
         properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.adapter_outline))
     stateful = genai.LLMPipeline(model.folder, model.device, **properties)
     return Stateful(stateful, connection, is_adaptable=setup.adapter_outline is not None)
+
+
+def _open_with_vision(model: Placement, connection: Connection) -> Batching | Stateful:
+    with with_picture_settings(Path(model.folder)) as folder:
+        if model.scheduler:
+            pipeline = genai.ContinuousBatchingPipeline(
+                folder, _scheduler_config(model), model.device, model.properties
+            )
+        else:
+            pipeline = genai.VLMPipeline(folder, model.device, **model.properties)
+    pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)
+    return Batching(pipeline, connection) if model.scheduler else Stateful(pipeline, connection, is_adaptable=False)
 
 
 def _require_device(name: str) -> None:

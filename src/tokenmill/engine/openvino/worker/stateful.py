@@ -9,9 +9,10 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from tokenmill.engine.openvino.messages import Cancel, Command, Output, Progress, Start
+from tokenmill.engine.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Report, Scene, Start
 from tokenmill.engine.openvino.worker.configs import Configs
-from tokenmill.engine.openvino.worker.faults import explain
+from tokenmill.engine.openvino.worker.faults import failure
+from tokenmill.engine.openvino.worker.scenes import miscount, pixels
 
 _open_adapter = lru_cache(maxsize=8)(genai.Adapter)
 
@@ -20,25 +21,36 @@ class Stateful:
     def __init__(self, pipeline: Any, connection: Connection, *, is_adaptable: bool) -> None:
         self._pipeline, self._connection, self._is_adaptable = pipeline, connection, is_adaptable
         self._configs = Configs(pipeline.get_tokenizer())
-        self._jobs: dict[int, Start] = {}  # the first is the one that runs
+        self._jobs: dict[int, Start | Count] = {}  # the first is the one that runs
 
     def serve(self) -> None:
         while True:
             while self._connection.poll() or not self._jobs:
                 self._obey(self._connection.recv())
-            start = next(iter(self._jobs.values()))
+            command = next(iter(self._jobs.values()))
             try:
-                last = Output(start.job, self._generate(start), is_last=True)
+                last = self._run(command)
             except Exception as error:  # each job starts from an empty state, so the next is not harmed
-                last = Output(start.job, [], fault=f"OpenVINO failed: {explain(error)}")
-            self._jobs.pop(start.job, None)
-            self._connection.send(Progress([last]))
+                last = failure(command, error)
+            self._jobs.pop(command.job, None)
+            self._connection.send(last)
 
     def _obey(self, command: Command) -> None:
         if isinstance(command, Cancel):
             self._jobs.pop(command.job, None)
         else:
             self._jobs[command.job] = command
+
+    def _run(self, command: Start | Count) -> Report:
+        if isinstance(command, Count):
+            return Counted(command.job, self._run_scene(command.scene, self._configs.of(command), None))
+        return Progress([Output(command.job, self._generate(command), is_last=True)])
+
+    def _run_scene(self, scene: Scene, config: Any, streamer: "_Streamer | None") -> int:
+        """Returns the prompt's length. Only the streamer gets the answer's tokens."""
+        self._pipeline.finish_chat()  # a job that failed leaves its prompt behind
+        result = self._pipeline.generate(scene.text, pixels(scene), config, streamer)
+        return int(result.perf_metrics.get_num_input_tokens())
 
     def _generate(self, start: Start) -> list[list[int]]:
         """Returns the tokens that have not been sent."""
@@ -53,6 +65,10 @@ class Stateful:
             return start.job in self._jobs
 
         config = self._configs.of(start)
+        if start.scene:
+            if notice := miscount(start, self._run_scene(start.scene, config, _Streamer(send))):
+                self._connection.send(notice)
+            return []
         if self._is_adaptable:
             config.adapters = genai.AdapterConfig([(_open_adapter(start.adapter), 1.0)] if start.adapter else [])
         prompt = openvino.Tensor(np.array([start.prompt], np.int64))

@@ -1,0 +1,25 @@
+"""Shows genai a vision model's picture settings where it looks for them."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenmill.checkpoint.config import Config
+
+_SETTINGS = "preprocessor_config.json"
+
+
+@contextmanager
+def with_picture_settings(folder: Path) -> Iterator[str]:
+    """Newer exports nest them in processor_config.json, which genai may pass over for defaults of its own."""
+    if (folder / _SETTINGS).exists():
+        yield str(folder)
+        return
+    nested = Config.read(folder / "processor_config.json", required=False).section("image_processor")
+    with tempfile.TemporaryDirectory(prefix="tokenmill-") as view:
+        Path(view, _SETTINGS).write_text(json.dumps(dict(nested.values)))
+        for path in folder.iterdir():
+            Path(view, path.name).symlink_to(path)
+        yield view

@@ -97,6 +97,24 @@ def test_a_malformed_step_is_refused(rig, chunk, message):
 
 
 @pytest.mark.parametrize(
+    ("sight", "message"),
+    [
+        (([], [], 17), "does not cover"),
+        (([], [], -1), "position out of range"),
+        (([], [0, 0], 0), "coordinates do not fit"),
+        *(
+            (([(row, np.ones(size, np.float32))], [], 0), "features do not fit")
+            for row, size in ((0, 32), (0, 128), (1, 64), (-1, 64))
+        ),
+    ],
+)
+def test_a_malformed_sight_is_refused(rig, sight, message):
+    rig.program.inlay(rig.x, 1, 2, rig.output(32))
+    with pytest.raises(ValueError, match=message):
+        rig.program.run([([0], 0, 0, [[0]], [], None, sight)])
+
+
+@pytest.mark.parametrize(
     "record",
     [
         lambda r: r.program.add(r.x, r.output(33), 1, r.output(32)),
@@ -108,6 +126,8 @@ def test_a_malformed_step_is_refused(rig, chunk, message):
         lambda r: r.program.attend(r.output(48), r.cache, 1.0, 0, [], r.output(48)),
         lambda r: r.program.attend(r.x, r.cache, 1.0, 0, [0.0], r.output(32)),
         lambda r: r.program.activate(r.output(2), activation("silu"), r.x, r.output(32)),
+        lambda r: r.program.inlay(r.x, 2, 2, r.output(32)),
+        lambda r: r.program.rotary_angles([1.0], [3], 1, r.output(2)),
         lambda r: r.program.columns(r.x, 30, r.output(3)),
         lambda r: r.program.join_heads(r.x, r.x, 3, r.output(64)),
         lambda r: r.program.linear_by_head(r.x, [pack(r.device, np.ones((4, 16)))] * 2, r.output(8), r.output(8)),

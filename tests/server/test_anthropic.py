@@ -244,7 +244,8 @@ def test_keys_faults_and_pings(scripted_server):
 def test_refusals_name_the_field(scripted_server):
     server = scripted_server("Yes", options=OPTIONS | {"max_model_len": 256})
     pdf = {"type": "document", "source": {"type": "base64", "data": ""}}
-    shot = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
+    image = {"type": "image", "source": {"type": "base64", "data": ""}}
+    shot = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
     unanswered = assistant([{"type": "tool_use", "id": "a", "name": "add", "input": {}}])
     broken = {"format": {"type": "json_schema", "schema": {"$ref": "#/absent"}}}
     for fields, name in [
@@ -252,8 +253,11 @@ def test_refusals_name_the_field(scripted_server):
         ({"messages": [], "system": "Hi"}, "messages"),
         ({"messages": [user("word " * 300)]}, "prompt is too long: messages"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0].type is image"),
-        ({"messages": [user([shot])]}, "messages[0].content[0].content[0].type is image"),
+        ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0].source is required"),
+        (
+            {"messages": [user([shot])]},
+            "messages[0].content[0].content[0].source.data is an image, and this model reads",
+        ),
         ({"messages": [user([pdf])]}, "messages[0].content[0].source.type"),
         ({"messages": [user("Hi"), unanswered]}, "messages"),
         ({"messages": [user("Hi"), assistant("{")], "output_config": FORMAT}, "output_config.format"),

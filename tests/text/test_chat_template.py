@@ -61,7 +61,8 @@ def test_a_developer_turn_replaces_the_default_system_prompt(smol):
         ("Hi", "messages"),
         (["Hi"], "messages[0]"),
         ([{"content": "Hi"}], "messages[0].role"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].image_url"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "messages[0].content[0].type"),
     ],
 )
 def test_bad_messages_are_refused(smol, messages, field):

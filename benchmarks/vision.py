@@ -70,9 +70,7 @@ def main() -> None:
         print(f"{name}: {statistics.median(own):.2f} s ({min(own):.2f} to {max(own):.2f})")
     for name, llm in engines.items():
         again = seconds(partial(llm.chat, asking("What colour is it?", 0), ONE_TOKEN))
-        print(
-            f"tokenmill {name}: a second question {again:.2f} s; another stream's longest pause {longest_pause(llm):.2f} s"
-        )
+        print(f"tokenmill {name}: a second question {again:.2f} s; longest pause {longest_pause(llm):.2f} s")
 
 
 if __name__ == "__main__":

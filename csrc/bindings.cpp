@@ -29,6 +29,10 @@ std::vector<float> copy_of(const Floats& values) {
   return {values.data(), values.data() + values.size()};
 }
 
+nb::ndarray<nb::numpy, float, nb::ndim<2>> view_of(Rows rows) {
+  return {rows.data, {size_t(rows.count), size_t(rows.width)}, {}, {rows.stride, 1}};
+}
+
 Matrix shape_of(Format format, int outputs, int inputs) {
   require(outputs > 0 && inputs > 0 && outputs <= 1 << 24 && inputs <= 1 << 24,
           "matrix shape out of range");
@@ -194,7 +198,17 @@ void bind_program(nb::module_& module) {
       .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
       .def("tensor", &Program::tensor)
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
+      .def("embed_part", &Program::embed_part, nb::keep_alive<1, 2>())
       .def("receive", &Program::receive)
+      .def("exchange",
+           [](Program& self, TensorId x, nb::callable fill, TensorId out) {
+             const auto call = [fill](Rows from, Rows to) {
+               const nb::gil_scoped_acquire gil;
+               fill(nb::cast(view_of(from), nb::rv_policy::reference),
+                    nb::cast(view_of(to), nb::rv_policy::reference));
+             };
+             self.exchange(x, call, out);
+           })
       .def("inlay", &Program::inlay)
       .def(
           "linear",
@@ -253,12 +267,7 @@ void bind_program(nb::module_& module) {
           "chunks"_a.none(), "received"_a = nb::none(), "segment"_a = 0, ReleaseGil())
       .def("interrupt", &Program::interrupt)
       .def(
-          "view",
-          [](Program& self, TensorId id) {
-            const Rows rows = self.rows(id);
-            return nb::ndarray<nb::numpy, float, nb::ndim<2>>(
-                rows.data, {size_t(rows.count), size_t(rows.width)}, {}, {rows.stride, 1});
-          },
+          "view", [](Program& self, TensorId id) { return view_of(self.rows(id)); },
           nb::rv_policy::reference_internal);
 }
 

@@ -38,6 +38,25 @@ void Program::embed(const Matrix& table, bool by_position, TensorId out) {
   });
 }
 
+void Program::embed_part(const Matrix& table, int first, TensorId out) {
+  require_shape(out, table.inputs, false);
+  require(first >= 0, "the first row is out of range");
+  record(out, [=, this] {
+    std::vector<int> own = tokens_;
+    for (int& token : own) token = std::clamp(token - first, 0, table.outputs - 1);
+    const Rows to = rows(out);
+    kernels_.embed(workspace_, table, own.data(), to);
+    for (int row = 0; row < to.count; ++row) {
+      if (own[row] != tokens_[row] - first) std::fill_n(to[row], to.width, 0.f);
+    }
+  });
+}
+
+void Program::exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorId out) {
+  require_shape(out, rows(out).width, tensors_.at(x).per_output);
+  record(out, [=, this] { fill(rows(x), rows(out)); });
+}
+
 void Program::receive(TensorId out) {
   require(segments_.back().received_width == 0, "a segment receives one tensor");
   require_shape(out, segments_.back().received_width = rows(out).width, false);

@@ -85,7 +85,11 @@ class Program {
 
   // Each of these appends an operation. Where one takes `room`, that tensor is only worked in.
   void embed(const Matrix& table, bool by_position, TensorId out);
+  // The table has the rows from `first` on, and any other token gets zeros.
+  void embed_part(const Matrix& table, int first, TensorId out);
   void receive(TensorId out);
+  // The caller fills `out` from x, in the middle of each step.
+  void exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorId out);
   // Features come in `parts`, each as wide as x. The first replaces a row, and the others add to
   // it.
   void inlay(TensorId x, int part, int parts, TensorId out);

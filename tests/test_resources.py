@@ -81,3 +81,16 @@ def test_memory_fits_the_container(tmp_path, files, expected):
     write(tmp_path, {"proc/meminfo": f"MemFree: 5 kB\nMemAvailable: {20 * 2**20} kB"})
     write(tmp_path / V2, files)
     assert resources.available_memory(tmp_path) == expected * GIB
+
+
+def test_each_rank_gets_whole_cores_of_one_socket(tmp_path, monkeypatch):
+    for cpu in range(8):  # sockets alternate, and each core has two threads
+        values = {"thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}", "physical_package_id": cpu % 2}
+        write(tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology", values)
+    pinned = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: pinned.append(sorted(cpus)))
+    for place, count in [(0, 2), (1, 2), (3, 4), (7, 8)]:
+        resources.pin_to_share(place, count, tmp_path)
+    assert pinned == [[0, 2, 4, 6], [1, 3, 5, 7], [3, 7], [3, 7]]
+    assert resources.count_sockets(tmp_path) == 2

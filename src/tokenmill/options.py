@@ -18,6 +18,7 @@ PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 MAX_ADAPTER_NAME = 256
+MAX_RANKS = 256  # along either axis
 _MAX_IMAGES = 64
 _DRAFT_OPTIONS = (
     "target_device",
@@ -37,11 +38,8 @@ _COUNT_LIMITS = {
     "kv_cache_memory_bytes": 2**50,
     "kv_cache_tokens": 2**40,
     "best_of_limit": 128,
-}
-# Each of these options is refused unless it has one of the values that turn it off.
-_NOT_BUILT: dict[str, tuple[object, ...]] = {
-    "tensor_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
+    "tensor_parallel_size": MAX_RANKS,
+    "pipeline_parallel_size": MAX_RANKS,
 }
 
 
@@ -93,12 +91,13 @@ class Options:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     allowed_media_domains: Sequence[str] | None = None
     allowed_local_media_path: str | os.PathLike[str] | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    ray_address: str | None = None
     # For models that OpenVINO runs.
     target_device: str | None = None
     plugin_config: Mapping[str, Any] | None = None
     draft_options: Mapping[str, Any] | None = None  # those in which the draft differs from the model
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -113,6 +112,10 @@ class Options:
     @property
     def fixes_kv_cache(self) -> bool:
         return bool(self.kv_cache_memory_bytes or self.kv_cache_tokens)
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @cached_property
     def speculation(self) -> SpeculativeConfig | None:
@@ -169,6 +172,8 @@ class Options:
             validation.refuse("revision", "a branch, a tag or a commit", self.revision)
         if not isinstance(self.target_device, str | None):
             validation.refuse("target_device", "a device's name, such as CPU, GPU.1 or NPU", self.target_device)
+        if not isinstance(self.ray_address, str | None) or "://" in (self.ray_address or ""):
+            validation.refuse("ray_address", "auto, or the HOST:PORT of a Ray cluster's head", self.ray_address)
         validation.boolean("language_model_only", self.language_model_only)
         hosts = self.allowed_media_domains or ()
         if not isinstance(hosts, list | tuple) or not all(isinstance(host, str) and "/" not in host for host in hosts):
@@ -181,6 +186,3 @@ class Options:
         if self.draft_options:
             replace(self, draft_options=None, **self.draft_options)
         _ = self.speculation, self.adapters, self.max_images
-        for name, off in _NOT_BUILT.items():
-            if getattr(self, name) not in off:
-                raise InvalidInputError(name, "is not supported in this version; leave it out")

@@ -2,8 +2,11 @@
 
 import os
 import re
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 _ROOT = Path("/")
 _LIBRARY_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
@@ -14,17 +17,33 @@ _MEMORY_FILES = (
 )
 
 
+class _Core(NamedTuple):
+    socket: tuple[str, ...]
+    cpus: list[int]
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores in the affinity mask, lowered to the CPU quota of the tightest cgroup."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({tuple(_words(root / topology.format(cpu))) or cpu for cpu in cpus})
+    cores = len(_cores(root))
     for group in _cgroups(root, "cpu"):
         quota = _words(group / "cpu.max")
         quota = quota or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, int(quota[0]) // int(quota[1]))
     return max(cores, 1)
+
+
+def count_sockets(root: Path = _ROOT) -> int:
+    return len({core.socket for core in _cores(root)})
+
+
+def pin_to_share(place: int, count: int, root: Path = _ROOT) -> None:
+    """Keep this thread, and those that it starts, to one of `count` equal runs of cores. Sockets' are consecutive."""
+    cores = _cores(root)
+    first = place * len(cores) // count
+    own = cores[first : first + max(len(cores) // count, 1)]
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [cpu for core in own for cpu in core.cpus])
 
 
 def cap_library_threads(root: Path = _ROOT) -> None:
@@ -53,6 +72,10 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(available, 0)
 
 
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def format_bytes(size: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
@@ -67,6 +90,16 @@ def parse_bytes(text: str) -> int:
         raise ValueError(text)
     power = " kmgt".index(match[2] or " ")
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+
+
+def _cores(root: Path) -> list[_Core]:
+    """The physical ones in the affinity mask."""
+    cores: dict[object, _Core] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1):
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        siblings, socket = (tuple(_words(topology / name)) for name in ("thread_siblings_list", "physical_package_id"))
+        cores.setdefault(siblings or cpu, _Core(socket, [])).cpus.append(cpu)
+    return sorted(cores.values())
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -191,7 +191,7 @@ def test_there_is_exactly_one_bos(folder):
         ({"threads": 0}, "threads must be"),
         ({"weight_format": "int3"}, "weight_format must be one of"),
         ({"speculative_config": {"method": "ngram"}}, "speculative_config is wrong: num_speculative_tokens"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size is not supported"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be"),
     ],
 )
 def test_bad_options_are_refused_by_name(tiny, options, message):

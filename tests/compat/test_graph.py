@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill import ModelLoadError
+from tokenmill.compat.ovms import plugin_config
 from tokenmill.compat.ovms.graph import Graph, parse_graph, write_graph
 from tokenmill.compat.ovms.servable import Serving, translate
 
@@ -175,3 +176,13 @@ def test_any_damage_is_read_or_refused(tmp_path_factory, place, cut, junk):
     except ModelLoadError:
         return
     assert path.exists()
+
+
+@pytest.mark.parametrize(("sockets", "gpus", "size"), [(1, 0, 1), (2, 0, 2), (2, 4, 4), (2, 1, 1)])
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_a_distribution_policy_gives_a_rank_to_each_gpu_or_socket(read, monkeypatch, caplog, kind, sockets, gpus, size):
+    monkeypatch.setattr(plugin_config, "count_sockets", lambda: sockets)
+    monkeypatch.setattr(plugin_config, "usable_gpus", lambda _: gpus)
+    _, options, notices = read(f"""plugin_config: '{{"MODEL_DISTRIBUTION_POLICY": "{kind}_parallel"}}'""")
+    assert (getattr(options, f"{kind}_parallel_size"), options.num_ranks, notices) == (size, size, [])
+    assert ("runs unsplit" in caplog.text) == (size == 1)

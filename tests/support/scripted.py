@@ -34,8 +34,8 @@ class ScriptedBackend:
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         self.before_step(len(self.steps))
 
-    def make_sampler(self, params, seed, choice):
-        return self._scripts[choice % len(self._scripts)]
+    def make_sampler(self, sampling):
+        return self._scripts[sampling.choice % len(self._scripts)]
 
     def sample(self, draws):
         tokens = [

@@ -3,6 +3,7 @@
 import os
 import reprlib
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,10 +12,11 @@ from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.api.seeing import open_processor, will_see
+from tokenmill.backends.opening import require_device
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.engine.loading import require_device, start_engine
+from tokenmill.engine.loading import start_engine
 from tokenmill.engine.protocol import Adapter, Engine, LogitsProcessor, PartialEngine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import AdapterSource, Options
@@ -41,8 +43,11 @@ _DRAFTING_FIELDS = {
 
 
 class LoadedModel:
-    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        require_device(options)
+    def __init__(
+        self, model: str | os.PathLike[str], options: Options, start: Callable[..., Engine] = start_engine
+    ) -> None:
+        if not options.ray_address:
+            require_device(options)
         check_names(options.tool_parser, options.reasoning_parser)
         checkpoint = open_checkpoint(model, options)
         self.options = options
@@ -56,7 +61,7 @@ class LoadedModel:
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
         sees = will_see(checkpoint, options)
         processor = open_processor(checkpoint, self.tokenizer, options) if sees and not checkpoint.ir_folder else None
-        self.engine: Engine = start_engine(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
+        self.engine = start(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
         self.processor: PictureLayout | None = (
             self.engine.layout if sees and isinstance(self.engine, PartialEngine) else processor
         )
@@ -78,7 +83,7 @@ class LoadedModel:
         )
 
     @cached_property
-    def _grammars(self) -> "GrammarCompiler":
+    def grammars(self) -> "GrammarCompiler":
         from tokenmill.text.grammars.compiler import GrammarCompiler
 
         return GrammarCompiler(self.tokenizer, self.engine.limits.vocab_size, self._eos_ids)
@@ -174,7 +179,7 @@ class LoadedModel:
         field = "structured_outputs" if structured else "tools"
         if source is not None and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used where tool calls are enforced; leave it out")
-        return None if source is None else self._grammars.compile(field, source, request.kept_tokens)
+        return None if source is None else self.grammars.compile(field, source, request.kept_tokens)
 
     def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
         return open_adapter(source, user_path(self.options.download_dir) if self.options.download_dir else None)

@@ -174,7 +174,7 @@ class Backend(Protocol):
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
         """Lets `edit` change a row of the last forward pass's logits in place."""
 
-    def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object: ...
+    def make_sampler(self, sampling: Sampling) -> object: ...
 
     def sample(self, draws: Sequence[Draw]) -> Iterable[Drawn]:
         """Works on the last forward pass's logits, whose rows are in the order of its chunks.

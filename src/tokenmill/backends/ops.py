@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ Tensor = TypeVar("Tensor")
 
 # How much a matrix's rounding harms the output. An exact one, such as a router, is never narrowed.
 Precision = Literal["plain", "sensitive", "exact"]
+
+# Fills its second array from its first, together with other ranks. Both are NumPy's or PyTorch's, in f32.
+Collective = Callable[[Any, Any], None]
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,12 @@ class Rotary(Protocol):
 class Ops(Protocol[Tensor]):
     def embed(self, table: Linear, *, by_position: bool = False) -> Tensor:
         """The table's rows for the step's tokens, or for their positions."""
+
+    def embed_part(self, table: Linear, first: int) -> Tensor:
+        """From a table that has only the rows from `first` on. Any other token gets zeros."""
+
+    def exchange(self, x: Tensor, collective: Collective, width: int) -> Tensor:
+        """The rows of this width that the collective makes of x's. It is not called for no rows."""
 
     def receive(self, width: int) -> Tensor:
         """The rows that came with the step, one for each token."""

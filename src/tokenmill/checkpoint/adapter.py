@@ -59,6 +59,15 @@ class StoredAdapter:
     updates: dict[str, LowRank]  # by module
     base_weights: dict[str, StoredTensor]  # PEFT saves the head's own beside an update to it
 
+    def in_memory(self) -> "StoredAdapter":
+        """One that needs its file no longer."""
+
+        def held(tensor: StoredTensor) -> StoredTensor:
+            return StoredTensor.holding(tensor.to_float32(), tensor.name)
+
+        updates = {module: LowRank(held(a), held(b), scale) for module, (a, b, scale) in self.updates.items()}
+        return StoredAdapter(self.path, updates, {module: held(own) for module, own in self.base_weights.items()})
+
 
 def open_adapter(source: AdapterSource, download_dir: Path | None = None) -> StoredAdapter:
     try:

@@ -56,6 +56,16 @@ def from_gguf(type_id: int) -> GgufType | None:
     return sizes.get(type_id)
 
 
+def block_weights(dtype: str) -> int:
+    """How many consecutive weights are stored together."""
+    known = {FP4_16: 32} | {own.name: own.block_weights for own in _GGUF_TYPES.values()}
+    if dtype in known:
+        return known[dtype]
+    import gguf
+
+    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.upper()]][0])
+
+
 def is_readable(dtype: str) -> bool:
     if dtype == FP4_16 or any(dtype == known.name for known in _GGUF_TYPES.values()):
         return True

@@ -43,6 +43,10 @@ class StoredTensor:
         tensor = cls(name, dtype, shape, (file,), read)
         return tensor
 
+    @classmethod
+    def holding(cls, matrix: Floats, name: str = "a matrix") -> Self:
+        return cls(name, "f32", matrix.shape, (), lambda rows: np.ascontiguousarray(matrix[rows]).view(np.uint8))
+
     @property
     def num_rows(self) -> int:
         return math.prod(self.shape[:-1] or self.shape)
@@ -61,6 +65,23 @@ class StoredTensor:
             return self.read(slice(part.start, part.stop, part.step))
 
         return replace(self, name=f"{self.name}[{label}]", shape=(len(chosen), *self.shape[1:][-1:]), read=read)
+
+    def select_columns(self, columns: NDArray[np.intp]) -> Self:
+        """Of a matrix, in rising order. If they cut through its quantized blocks, it reads as floats."""
+        size = dtypes.block_weights(self.dtype)
+        blocks = np.unique(columns // size)
+        are_whole = len(blocks) * size == len(columns)
+
+        def read(rows: Rows) -> Bytes:
+            data = self.read(rows)
+            if are_whole:
+                return data.reshape(len(data), self.shape[1] // size, -1).take(blocks, axis=1).reshape(len(data), -1)
+            values = dtypes.to_float32(np.ascontiguousarray(data).reshape(-1), self.dtype).reshape(len(data), -1)
+            return values.take(columns, axis=1).view(np.uint8)
+
+        name = f"{self.name}[:, {xxhash.xxh3_64_hexdigest(columns.tobytes())}]"
+        narrower = replace(self, name=name, shape=(self.shape[0], len(columns)), read=read)
+        return narrower if are_whole else replace(narrower, dtype="f32", was_quantized=True)
 
     def split(self, *sizes: int) -> list[Self]:
         """Consecutive runs of rows."""

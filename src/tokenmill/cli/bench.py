@@ -1,8 +1,6 @@
 """Measure prefill and decode speed, time to first token and memory, on random prompts."""
 
 import json
-import resource
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -12,7 +10,7 @@ from tokenmill import validation
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import doing
 from tokenmill.errors import InvalidInputError
-from tokenmill.resources import format_bytes
+from tokenmill.resources import format_bytes, peak_memory
 
 if TYPE_CHECKING:
     from tokenmill.engine.benchmark import Measurement
@@ -35,6 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         with flags.load_model(args) as llm:
             from tokenmill.engine.benchmark import measure
             from tokenmill.engine.local_engine import LocalEngine
+            from tokenmill.engine.ranks.backend import RankedBackend
 
             if not isinstance(engine := llm._model.engine, LocalEngine):
                 raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time; give safetensors or GGUF")
@@ -43,8 +42,8 @@ def main(arguments: Sequence[str]) -> None:
             run = partial(measure, engine, bandwidth=bandwidth, adapters=list(llm._model.adapters.values()))
             rows = [run(n, args.prompt_tokens, args.max_tokens) for n in args.concurrency]
             setup = engine.backend.describe()
+            peak = peak_memory() + (engine.backend.peak_memory() if isinstance(engine.backend, RankedBackend) else 0)
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if args.json:
         report = {"model": args.model, "setup": setup, "prompt_tokens": args.prompt_tokens}
         report |= {"max_tokens": args.max_tokens, "peak_memory_bytes": peak, "bandwidth_bytes_per_second": bandwidth}

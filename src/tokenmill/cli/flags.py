@@ -119,8 +119,9 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--pipeline-type", type=str.upper, choices=PIPELINE_TYPES, help="LM and VLM do not batch (default: AUTO)")
     add("--target-device", metavar="NAME", help="for an OpenVINO IR model: CPU, GPU, NPU... (default: CPU)")
     add("--plugin-config", type=json_object, metavar="JSON", help="for an OpenVINO IR model: its plugin's properties")
-    add("--tensor-parallel-size", type=int, metavar="N", help="only 1 in this version")
-    add("--pipeline-parallel-size", type=int, metavar="N", help="only 1 in this version")
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that share each layer (default: 1)")
+    add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of consecutive layers (default: 1)")
+    add("--ray-address", metavar="HOST:PORT", help="run the ranks on this Ray cluster; auto finds one on this machine")
 
 
 def _add_picture_flags(parser: Parser) -> None:

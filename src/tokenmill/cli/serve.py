@@ -26,6 +26,8 @@ def main(arguments: Sequence[str]) -> None:
     args = parser.parse(arguments)
     if args.config and (args.model or args.served_model_name):
         parser.error("--config names the models; leave out the model and --served-model-name")
+    if args.config and args.replicas is not None:
+        parser.error("--replicas serves one model; name it in place of --config")
     route_logs("tokenmill", logging.DEBUG if args.verbose else logging.INFO)
     route_logs("uvicorn", logging.WARNING)
 
@@ -39,12 +41,23 @@ def main(arguments: Sequence[str]) -> None:
 def _serve_model(args: argparse.Namespace) -> None:
     settings = serve_flags.settings(args)
     listener = open_listener(settings, "--api-key")
+    present = partial(
+        ServedModel,
+        names=_names(args),
+        max_tokens_limit=args.max_tokens_limit,
+        template_variables=_template_variables(args),
+    )
     report(f"loading model from {args.model}")
+    if args.replicas is not None:
+        from tokenmill.cluster.serving import serve_replicas
+
+        listener.give_up_port()
+        serve_replicas(args.model, flags.options(args), args.replicas, present, settings, listener.url)
+        return
     with doing("model load"):
         loaded = load(args.model, flags.options(args))
     with closing(loaded.engine):
-        model = ServedModel(loaded, _names(args), args.max_tokens_limit, _template_variables(args))
-        asyncio.run(serve(listener, Service([model], settings)))
+        asyncio.run(serve(listener, Service([present(loaded)], settings)))
 
 
 def _serve_config(args: argparse.Namespace) -> None:

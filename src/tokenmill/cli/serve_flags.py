@@ -33,6 +33,7 @@ def add_flags(parser: flags.Parser) -> None:
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--config", type=Path, metavar="FILE", help="serve the models of this config.json, and follow its edits")
+    add("--replicas", type=int, metavar="N", help="serve this many copies of the model, on Ray Serve")
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: the model's)")
     add("--enable-runtime-lora", action="store_true", help="serve the routes that load and unload adapters")
     add("--default-chat-template-kwargs", type=flags.json_object, metavar="JSON", help="variables for the template")

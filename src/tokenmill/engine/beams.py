@@ -14,6 +14,7 @@ class Beam(Choice):
     """It draws no token. It learns the likeliest ones, and the search goes on with copies of it."""
 
     may_draft = False
+    keeps_step = True
     score = 0.0
     likeliest: list[tuple[int, float]] | None = None
 

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from threading import Event
 from typing import TYPE_CHECKING
 
 from tokenmill.backends.backend import Backend
-from tokenmill.backends.cpu.backend import CpuBackend
+from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
-from tokenmill.backends.torch import availability
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.block_tables import BlockTables
 from tokenmill.engine.capacity import Capacity, plan_capacity
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.local_engine import LocalEngine
+from tokenmill.engine.networks import Networks, open_draft
 from tokenmill.engine.openvino.kinds import check_draft_kind, check_kind
 from tokenmill.engine.protocol import Engine, Limits
 from tokenmill.engine.runner import Runner
@@ -29,8 +29,6 @@ from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.state_slots import StateSlots
 from tokenmill.errors import ModelLoadError
-from tokenmill.models.family import ImageInput
-from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
 from tokenmill.resources import available_memory, format_bytes
@@ -46,31 +44,18 @@ logger = logging.getLogger(__name__)
 _FEATURE_SHARE, _FEATURE_BYTES = 0.05, 4 * 2**30
 
 
-def require_device(options: Options) -> None:
-    if options.device == "cuda" and (obstacle := availability.obstacle()):
-        raise ModelLoadError(f"device cuda is not available: {obstacle}, or use --device cpu")
-
-
-def open_backend(model: Model, options: Options) -> Backend:
-    if options.device == "cpu" or not availability.has_gpu():
-        return CpuBackend(model, options)
-    if obstacle := availability.obstacle():
-        logger.warning("running on the CPU, though there is a GPU: %s", obstacle)
-        return CpuBackend(model, options)
-    from tokenmill.backends.torch.backend import TorchBackend
-    from tokenmill.backends.torch.device import Device
-
-    return TorchBackend(model, options, Device())
-
-
 def start_engine(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
     options: Options,
     adapters: Sequence[StoredAdapter] = (),
     processor: "Processor | None" = None,
+    tenants: int = 1,
 ) -> Engine:
-    """`adapters` are those that will be loaded at once. With a `processor`, the model sees."""
+    """`adapters` are those that will be loaded at once. With a `processor`, the model sees.
+
+    `tenants` engines like it share the memory that its weights leave.
+    """
     check_kind(checkpoint, options)
     draft = _open_draft(checkpoint, tokenizer, options)
     if folder := checkpoint.ir_folder:
@@ -83,19 +68,25 @@ def start_engine(
         options = replace(options, max_num_seqs=1)
     if options.target_device:
         options = replace(options, device="cpu")
-    return _start_local(checkpoint, draft, tokenizer, options, processor)
+    networks = Networks.build(checkpoint, draft, options, sees=bool(processor))
+    if options.num_ranks == 1 and not options.ray_address:
+        return _start_local(open_backend(networks.model, options), networks, tokenizer, options, processor, tenants)
+    from tokenmill.engine.ranks.starting import starting_ranks
+
+    with starting_ranks(checkpoint.name, networks, options) as ranks:
+        return _start_local(ranks, networks, tokenizer, options, processor, tenants, ranks.crew.has_failed)
 
 
 def _start_local(
-    checkpoint: Checkpoint,
-    draft: Checkpoint | None,
+    backend: Backend,
+    networks: Networks,
     tokenizer: Tokenizer,
     options: Options,
     processor: "Processor | None",
+    tenants: int,
+    has_failed: Event | None = None,
 ) -> LocalEngine:
-    tower = _build_tower(checkpoint) if processor else None
-    model, drafter = _build_models(checkpoint, draft, options, tower.text_input if tower else None)
-    backend = open_backend(model, options)
+    model, drafter, tower = networks
     companion = drafter and backend.companion(drafter, _draft_options(options))
     footprint = backend.footprint.with_companion(companion.footprint) if companion else backend.footprint
     images, longest_span = None, 0
@@ -103,6 +94,8 @@ def _start_local(
         images = _open_encoder(tower, processor, backend, options.max_model_len or model.default_context, options)
         footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
         longest_span = processor.most_tokens if tower.text_input.attends_both_ways else 0
+    if (room := footprint.free_bytes - footprint.weight_bytes) > 0:
+        footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     scheduler: Scheduler[Choice] = Scheduler(
@@ -112,6 +105,7 @@ def _start_local(
         max_num_seqs=capacity.max_num_seqs,
         chunked_prefill=options.enable_chunked_prefill,
         longest_span=longest_span,
+        steps_in_flight=1 if options.speculation else options.pipeline_parallel_size,
     )
     logger.info(
         "%s %s %s (%d tokens), context %d",
@@ -130,14 +124,12 @@ def _start_local(
         logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
     runner = Runner(backend, scheduler, tokenizer, context, speculator, images)
-    return LocalEngine(runner, Limits(model.vocab_size, context, max_prompt_tokens), capacity.spare_blocks)
+    return LocalEngine(runner, Limits(model.vocab_size, context, max_prompt_tokens), capacity.spare_blocks, has_failed)
 
 
 def _open_draft(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> Checkpoint | None:
-    config = options.speculation
-    if not config or config.method != "draft_model":
+    if not (draft := open_draft(options)):
         return None
-    draft = open_checkpoint(config.model, Options(download_dir=options.download_dir))
     check_draft_kind(checkpoint, draft)
     if difference := tokenizer.difference_from(Tokenizer(draft)):
         raise ModelLoadError(
@@ -145,22 +137,6 @@ def _open_draft(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) 
             "choose a draft of the same family, or use ngram"
         )
     return draft
-
-
-def _build_models(
-    checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, images: ImageInput | None
-) -> tuple[Model, Model | None]:
-    """The model, and any that drafts for it."""
-    if options.speculation and options.speculation.method == "mtp":
-        return build_model_with_mtp(checkpoint, images)
-    return build_model(checkpoint, images), build_model(draft) if draft else None
-
-
-def _build_tower(checkpoint: Checkpoint) -> Tower:
-    try:
-        return build_tower(checkpoint)
-    except ModelLoadError as error:
-        raise ModelLoadError(f"{error}, or use --language-model-only") from None
 
 
 def _open_encoder(

@@ -25,8 +25,12 @@ _CLOSED = "the engine is closed"
 class LocalEngine:
     """One thread owns all the state. Other threads reach it through a queue of commands."""
 
-    def __init__(self, runner: Runner, limits: Limits, spare_blocks: int) -> None:
-        """`spare_blocks` is how many free blocks keep their memory while the engine is idle."""
+    def __init__(self, runner: Runner, limits: Limits, spare_blocks: int, has_failed: threading.Event | None) -> None:
+        """`spare_blocks` is how many free blocks keep their memory while the engine is idle.
+
+        `has_failed` is for a backend that can fail between steps.
+        """
+        self._has_failed = has_failed or threading.Event()
         self.limits = limits
         self.scheduler = runner.scheduler
         self._runner = runner
@@ -72,7 +76,7 @@ class LocalEngine:
             kv_tokens_held=int(pool.num_held * self._tokens_per_block),
             kv_tokens_cached=int(pool.num_cached * self._tokens_per_block),
             step_seconds=0 if busy_since is None else time.monotonic() - busy_since,
-            last_step_failed=self._runner.last_step_failed,
+            last_step_failed=self._runner.last_step_failed or self._has_failed.is_set(),
             acceptance=speculator.acceptance if (speculator := self._runner.speculator) else None,
         )
 

@@ -2,13 +2,14 @@
 
 import logging
 import secrets
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokenmill.backends.backend import Backend, Chunk, Draw, Drawn
+from tokenmill.backends.backend import Backend, Chunk, Draw, Drawn, Sampling
 from tokenmill.engine.beams import Beam, BeamSearch
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.protocol import Deliver, Request
@@ -40,6 +41,13 @@ class _Row(NamedTuple):
     token: int
 
 
+class _Drawing(NamedTuple):
+    """What the backend was asked for, until it is read."""
+
+    draws: list[tuple[Choice, Draw]]
+    results: Iterable[Drawn]
+
+
 class Runner:
     def __init__(
         self,
@@ -56,13 +64,12 @@ class Runner:
         self.reason_for_faults: str | None = None  # told in place of their own
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
-        self._drawing: list[tuple[Choice, Draw]] = []  # what the backend was last asked for, until it is read
-        self._drawn: Iterable[Drawn] | None = None
+        self._in_flight: deque[_Drawing] = deque()
         self._unreported: dict[Choice, Exception | None] = {}  # those that took a draw, or failed to
 
     @property
     def has_work(self) -> bool:
-        return bool(self.requests) or self._drawn is not None
+        return bool(self.requests) or bool(self._in_flight)
 
     def start(self, requests: Sequence[Request], deliver: Deliver) -> None:
         for request in requests:
@@ -72,7 +79,7 @@ class Runner:
             try:
                 kind, count = (Beam, 1) if params.best_of > 1 else (Choice, params.n)
                 for index in range(count):
-                    sampler = self.backend.make_sampler(params, seed, index)
+                    sampler = self.backend.make_sampler(Sampling.of(params, seed, index))
                     choice = kind(request, index, seed, sampler, self._tokenizer, self._max_model_len)
                     live.choices.append(choice)
                     live.search = BeamSearch(choice) if isinstance(choice, Beam) else None
@@ -93,7 +100,7 @@ class Runner:
                         live.deliver(error)
 
     def step(self) -> None:
-        """Where the device runs ahead, it has the next forward pass to work on while the last one's tokens are read."""
+        """A device that runs ahead, or a pipeline, has later steps to work on while this one's tokens are read."""
         if self.images:
             self._encode(self.images)
         plan: list[Work[Choice]] = []
@@ -104,18 +111,20 @@ class Runner:
             if chunks:
                 self.backend.copy_blocks(self.scheduler.cache.blocks.take_copies())
                 self.backend.forward(chunks)
-            self._accept()
-            self._report()
+            if self.backend.runs_ahead or not chunks:
+                self._accept()
+                self._report()
             if chunks and self.speculator:
                 self._speculate(self.speculator, plan, rows)
             elif chunks:
                 self._draw(rows)
-            if not self.backend.runs_ahead or any(isinstance(choice, Beam) for choice, _ in self._drawing):
+            while self._must_wait():
                 self._accept()
                 self._report()
         except Exception as error:
-            involved = [*(work.sequence for work in plan), *(choice for choice, _ in self._drawing), *self._unreported]
-            self._drawing, self._drawn, self._unreported = [], None, {}
+            drawing = (choice for draws, _ in self._in_flight for choice, _ in draws)
+            involved = [*(work.sequence for work in plan), *drawing, *self._unreported]
+            self._in_flight, self._unreported = deque(), {}
             self._fail([choice.request.id for choice in involved] or list(self.requests), error)
             self.scheduler.cache.forget_contents()  # the step's blocks and states were offered, but never written
 
@@ -133,7 +142,8 @@ class Runner:
 
     def close(self) -> None:
         """The memory and the threads go now, whoever still refers to the engine."""
-        backend, speculator, self.speculator, self._drawn = self.backend, self.speculator, None, None
+        backend, speculator, self.speculator = self.backend, self.speculator, None
+        self._in_flight.clear()
         del self.backend
         if speculator:
             speculator.proposer.close()
@@ -154,11 +164,18 @@ class Runner:
         except Exception as error:
             self._fail([images.current_id] if images.current_id else list(self.requests), error)
 
+    def _must_wait(self) -> bool:
+        """For the oldest step in flight. Beams have no stand-ins, and branch only once all have been read."""
+        if any(isinstance(choice, Beam) for draws, _ in self._in_flight for choice, _ in draws):
+            return True
+        return len(self._in_flight) >= self.scheduler.steps_in_flight + self.backend.runs_ahead
+
     @contextmanager
     def _standing_in(self) -> Iterator[None]:
         """Gives each choice a stand-in for the token that it is drawing, which the device will fill in."""
         waiting: list[Choice] = []
-        for index, (choice, draw) in enumerate(self._drawing):
+        draws = self._in_flight[0].draws if self._in_flight and self.backend.runs_ahead else []
+        for index, (choice, draw) in enumerate(draws):
             if draw.position == len(choice.tokens) and self._is_live(choice):
                 if choice.is_drawing_last:
                     self.scheduler.remove(choice)
@@ -195,26 +212,28 @@ class Runner:
 
     def _draw(self, rows: Iterable[_Row]) -> None:
         # Since the step was planned, a choice may have ended, or had the token after this one forced on it.
-        self._drawing = [
+        draws = [
             (choice, choice.draw(number, position + 1))
             for number, choice, position, _ in rows
             if position >= choice.first_output and self._is_live(choice)
         ]
-        for choice, draw in self._drawing:
+        for choice, draw in draws:
             if (process := choice.request.logits_processor) and draw.sampler:
                 try:
                     self.backend.edit_logits(draw.row, partial(process, choice.tokens[choice.prompt_length :]))
                 except Exception as error:
                     self._unreported[choice] = error
-        self._drawn = self.backend.sample([draw for _, draw in self._drawing])
+        self._in_flight.append(_Drawing(draws, self.backend.sample([draw for _, draw in draws])))
 
     def _accept(self) -> None:
-        if self._drawn is None:
+        if not self._in_flight:
             return
-        results = list(zip(self._drawing, self._drawn, strict=True))
-        self._drawing, self._drawn, self.last_step_failed = [], None, False
+        results = list(zip(*self._in_flight[0], strict=True))
+        self._in_flight.popleft()
+        self.last_step_failed = False
         for (choice, draw), drawn in results:
-            if self._is_live(choice):
+            # One that was preempted with a token on its way may have drawn it again.
+            if self._is_live(choice) and draw.position > choice.first_output:
                 self._unreported[choice] = None
                 try:
                     choice.accept(draw.position, drawn)

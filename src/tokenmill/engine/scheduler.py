@@ -34,8 +34,13 @@ class Scheduler(Generic[S]):
         max_num_seqs: int,
         chunked_prefill: bool = True,
         longest_span: int = 0,
+        steps_in_flight: int = 1,
     ) -> None:
-        """Of the tokens and outputs, `longest_span` are kept for going on to the end of a span that must be whole."""
+        """Of the tokens and outputs, `longest_span` are kept for going on to the end of a span that must be whole.
+
+        A pipeline has `steps_in_flight` at once, and each takes its share of the sequences.
+        """
+        self.steps_in_flight = steps_in_flight
         self.cache = cache
         self.running: list[S] = []
         self.waiting: WaitingQueue[S] = WaitingQueue()
@@ -76,13 +81,17 @@ class Scheduler(Generic[S]):
         plan: list[Work[S]] = []
         budget = self._max_step_tokens
         outputs_left = self._max_step_outputs  # a row of logits is large, and scoring a prompt wants many
-        has_overrun = False
-        while budget and outputs_left and (len(plan) < len(self.running) or self._admit(budget)):
-            sequence = self.running[len(plan)]
+        share = -(-min(len(self.running) + len(self.waiting), self._max_num_seqs) // self.steps_in_flight)
+        place, has_overrun = 0, False
+        while budget and outputs_left and share and (place < len(self.running) or self._admit(budget)):
+            sequence = self.running[place]
+            if sequence.num_computed == len(sequence.tokens):  # its next token is still on its way
+                place += 1
+                continue
             start = sequence.num_computed
             first_output = max(start, sequence.first_output)
             room = min(budget, first_output + outputs_left - start)
-            end = min(len(sequence.tokens), start + room - self._yielded(len(plan), room))
+            end = min(len(sequence.tokens), start + room - self._yielded(place, room))
             charged = end
             if span := next((span for span in sequence.whole_spans if span.start < end < span.stop), None):
                 if has_overrun and span.start <= start:
@@ -90,10 +99,12 @@ class Scheduler(Generic[S]):
                 charged, end = (span.start, span.start) if has_overrun else (end, span.stop)
             if not self.cache.can_advance(sequence, end):
                 self._preempt_youngest()  # possibly `sequence` itself, which is not yet in the plan
-                if len(plan) == len(self.running) and plan:
+                if place == len(self.running) and place:
                     break
                 continue
             plan.append(Work(sequence, start, end, self.cache.advance(sequence, end)))
+            place += 1
+            share -= end == len(sequence.tokens) and not sequence.keeps_step
             has_overrun |= end > charged
             budget -= charged - start
             outputs_left -= max(charged - first_output, 0)

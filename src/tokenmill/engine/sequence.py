@@ -9,6 +9,8 @@ from typing import Self
 class Sequence:
     """Tokens that are known, of which the first `num_computed` have been through the model."""
 
+    keeps_step = False  # with its siblings, so that a pipeline does not deal them into different steps
+
     def __init__(self, prompt: list[int], priority: int = 0, salt: bytes = b"") -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)

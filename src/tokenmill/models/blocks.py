@@ -1,14 +1,19 @@
 """The blocks that model families share. They hold weights, and name no device or format."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass
 from typing import Generic, Protocol, TypeAlias
 
-from tokenmill.backends.ops import Activation, Expert, Linear, Norm, Ops, Routing, Tensor
+from tokenmill.backends.ops import Activation, Collective, Expert, Linear, Norm, Ops, Routing, Tensor
+from tokenmill.checkpoint.tensors import StoredTensor
 
 
 class Composite(Protocol):
     def __call__(self, step: "Step[Tensor]", x: Tensor) -> Tensor: ...
+
+
+class Source(Protocol):
+    def __call__(self, step: "Step[Tensor]") -> Tensor: ...
 
 
 # A tuple runs in order, and None changes nothing.
@@ -56,6 +61,19 @@ class Step(Generic[Tensor]):
         return self.ops.select_outputs(x)
 
 
+def walk(block: object) -> Iterator[object]:
+    """The block and all that it is made of, down to its layers."""
+    yield block
+    if is_dataclass(block) and not isinstance(block, Linear | StoredTensor):
+        block = list(vars(block).values())
+    for part in block if isinstance(block, tuple | list) else ():
+        yield from walk(part)
+
+
+def layers_of(block: Block) -> list[Linear]:
+    return [part for part in walk(block) if isinstance(part, Linear)]
+
+
 def scaled(factor: float) -> Activation | None:
     return None if factor == 1 else Activation("scale", factor)
 
@@ -76,6 +94,41 @@ class Sum:
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         return step.ops.add(step.run(self.first, x), step.run(self.second, x))
+
+
+@dataclass(frozen=True)
+class Exchanged:
+    """A rank's share of a block, whose output the ranks then complete together."""
+
+    block: Block
+    collective: Collective
+    width: int
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        return step.ops.exchange(step.run(self.block, x), self.collective, self.width)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Each token's row of a table."""
+
+    table: Linear
+
+    def __call__(self, step: Step[Tensor]) -> Tensor:
+        return step.ops.embed(self.table)
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Works out a tensor that later blocks find under `key`, and leaves x as it is."""
+
+    key: str
+    width: int
+    block: Block
+
+    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
+        step.share(self.key, lambda: step.run(self.block, x))
+        return x
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Linear, Ops, Tensor
-from tokenmill.models.blocks import Block, Inlay, Residual, Send, Step
+from tokenmill.models.blocks import Block, Inlay, Lookup, Residual, Send, Source, Step
 from tokenmill.models.mixers import leaves_state
 
 
@@ -13,6 +13,7 @@ class Decoder:
     blocks: tuple[Block, ...]
     default_context: int
     longest_context: int
+    source: Source | None = None  # in place of the embedding, for a rank that lacks some or all of it
 
     @property
     def vocab_size(self) -> int:
@@ -22,7 +23,7 @@ class Decoder:
         # Once the last keys and states are stored, nothing needs the rows that get no logits.
         cut = max(place for place, block in enumerate(self.blocks, 1) if _needs_every_row(block))
         step = Step(ops)
-        x = step.run(self.blocks[:cut], ops.embed(self.embedding))
+        x = step.run(self.blocks[:cut], (self.source or Lookup(self.embedding))(step))
         return step.run(self.blocks[cut:], step.keep_outputs(x))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.backends.ops import Activation, DeltaRule, Linear, Norm, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
-from tokenmill.models.blocks import Block, Step
+from tokenmill.models.blocks import Block, Exchanged, Step
 from tokenmill.models.rope import Rope
 
 
@@ -20,8 +20,8 @@ class Attention:
     cache: PagedKv
     scale: float
     rope: Rotary | None = None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    query_norm: Block = None
+    key_norm: Block = None
     value_norm: Norm | None = None
     gate: Linear | None = None
     cap: float = 0
@@ -104,6 +104,7 @@ class DeltaNet:
 
 def leaves_state(block: Block) -> bool:
     """Whether later tokens need it to have run on this one."""
+    block = block.block if isinstance(block, Exchanged) else block
     return isinstance(block, LatentAttention | DeltaNet) or (isinstance(block, Attention) and block.key is not None)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import (
     deepseek,
     dense,
@@ -105,12 +105,12 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
 
 
-def build_model(checkpoint: Checkpoint, images: ImageInput | None = None) -> Model:
+def build_model(checkpoint: Checkpoint, images: ImageInput | None = None) -> Decoder:
     with _family_of(checkpoint, images) as family:
         return family.build()
 
 
-def build_model_with_mtp(checkpoint: Checkpoint, images: ImageInput | None = None) -> tuple[Model, Model]:
+def build_model_with_mtp(checkpoint: Checkpoint, images: ImageInput | None = None) -> tuple[Decoder, Decoder]:
     with _family_of(checkpoint, images) as family:
         return family.build_with_mtp()
 

@@ -17,7 +17,7 @@ from tokenmill.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so that it is they who close it, and never as they send.
-_IDLE_CONNECTION_SECONDS = 120
+IDLE_CONNECTION_SECONDS = 120
 _LAST_WORDS_SECONDS = 2
 
 
@@ -31,6 +31,10 @@ class Listener:
         self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         self._stops: asyncio.Queue[None] = asyncio.Queue()
 
+    def give_up_port(self) -> None:
+        """To another server."""
+        self._socket.close()
+
     def stop(self) -> None:
         """On the event loop. The first call lets requests in progress finish, and a second ends them."""
         self._stops.put_nowait(None)
@@ -43,7 +47,7 @@ class Listener:
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
         config.load()
         config.ssl = self._tls

@@ -13,7 +13,15 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 
-_PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules", "plugin_config")
+_PATHS = (
+    "tokenizer_config",
+    "chat_template",
+    "download_dir",
+    "draft_source_model",
+    "lora_modules",
+    "plugin_config",
+    "ray_address",
+)
 
 
 class AbortFields(Fields):

@@ -2,6 +2,7 @@ import pytest
 from triton.runtime import interpreter
 
 from tests.support.gpu import ON_GPU, open_device
+from tests.support.interpreter import quicken
 from tokenmill import LLM
 from tokenmill.backends.torch import availability
 from tokenmill.backends.torch import device as device_module
@@ -9,16 +10,7 @@ from tokenmill.backends.torch import device as device_module
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
-    """It patches the language again at each call within a kernel, which takes most of its time. Once is enough."""
-    patch, patched = interpreter._patch_lang, set()
-
-    def call(self, *arguments, **keywords):
-        if self.fn.__module__ not in patched:
-            patched.add(self.fn.__module__)
-            patch(self.fn)
-        return self.rewrite()(*arguments, **keywords)
-
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    quicken(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +35,7 @@ def device():
 def on_cuda(monkeypatch):
     """Loads a model with `device="cuda"`."""
     if not ON_GPU:
-        monkeypatch.setattr(availability, "has_gpu", lambda: True)
+        monkeypatch.setattr(availability, "count_gpus", lambda: 1)
         monkeypatch.setattr(availability, "obstacle", lambda: None)
         monkeypatch.setattr(device_module, "Device", open_device)
     small = {"device": "cuda", "kv_cache_memory_bytes": 2**25, "max_num_seqs": 4}

@@ -32,7 +32,7 @@ def test_the_cpu_never_imports_torch(model):
 
 
 def test_a_gpu_without_the_extra(model, monkeypatch, caplog):
-    monkeypatch.setattr(availability, "has_gpu", lambda: True)
+    monkeypatch.setattr(availability, "count_gpus", lambda: 1)
     monkeypatch.setattr(availability, "find_spec", lambda _: None)
     with pytest.raises(ModelLoadError, match=r'device cuda is not available.*pip install ".\[cuda\]"'):
         LLM(model, device="cuda")

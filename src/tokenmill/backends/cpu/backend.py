@@ -21,7 +21,6 @@ from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
 from tokenmill.resources import available_memory, format_bytes, usable_cores
-from tokenmill.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,10 @@ _opening = threading.Lock()
 class CpuBackend:
     runs_ahead = False
 
-    def __init__(self, model: Model, options: Options, leader: "CpuBackend | None" = None) -> None:
+    def __init__(
+        self, model: Model, options: Options, leader: "CpuBackend | None" = None, whole: Model | None = None
+    ) -> None:
+        """A model that is a stage of a `whole` has its weights rounded just as they are there."""
         if options.gpu_memory_utilization is not None and not leader:
             logger.warning("--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache")
         self._leader = leader
@@ -42,9 +44,11 @@ class CpuBackend:
         self._threads = options.threads or usable_cores()
         self._weight_format = options.weight_format
         self._recording = Recording(model)
-        self._weights: PackedWeights = PackedWeights(
-            self._recording.uses, options.weight_format, leader._weights if leader else ()
-        )
+        uses = self._recording.uses
+        if whole:
+            own = {layer.weight for layer, _ in uses}
+            uses = [use for use in Recording(whole).uses if use[0].weight in own]
+        self._weights: PackedWeights = PackedWeights(uses, options.weight_format, leader._weights if leader else ())
         self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
         self._state_pool = StatePool(self._recording.rules)
         shares = self._recording.multiplied.items()
@@ -111,8 +115,8 @@ class CpuBackend:
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
         edit(self.logits()[row])
 
-    def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
-        return _native.Sampling(*Sampling.of(params, seed, choice))
+    def make_sampler(self, sampling: Sampling) -> object:
+        return _native.Sampling(*sampling)
 
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         return _native.sample(self._program, self._logits, draws)

@@ -8,7 +8,18 @@ from typing import NamedTuple
 from tokenmill.backends.cpu import _native, loudness
 from tokenmill.backends.cpu.loudness import Loudness
 from tokenmill.backends.cpu.memory import round_up
-from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing, Stage
+from tokenmill.backends.ops import (
+    Activation,
+    Collective,
+    DeltaRule,
+    Expert,
+    Linear,
+    Norm,
+    PagedKv,
+    Rotary,
+    Routing,
+    Stage,
+)
 from tokenmill.checkpoint.tensors import StoredTensor
 
 
@@ -82,6 +93,14 @@ class Recording:
         output = Value(table.weight.shape[1])
         self.uses.append((table, output.loudness))
         return self._record([], output, lambda t, out: t.program.embed(t.matrices[table.weight], by_position, out))
+
+    def embed_part(self, table: Linear, first: int) -> Value:
+        output = Value(table.weight.shape[1])
+        self.uses.append((table, output.loudness))
+        return self._record([], output, lambda t, out: t.program.embed_part(t.matrices[table.weight], first, out))
+
+    def exchange(self, x: Value, collective: Collective, width: int) -> Value:
+        return self._record([x], Value(width, x.per_output), lambda t, x, out: t.program.exchange(x, collective, out))
 
     def receive(self, width: int) -> Value:
         return self._record([], Value(width), lambda t, out: t.program.receive(out))

@@ -6,18 +6,18 @@ from importlib.util import find_spec
 _LEAST_CAPABILITY = (8, 0)
 
 
-def has_gpu() -> bool:
+def count_gpus() -> int:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
+        return 0
     count = ctypes.c_int()
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+    return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
 
 
 def obstacle() -> str | None:
     """What keeps it from running, with the fix."""
-    if not has_gpu():
+    if not count_gpus():
         return "no NVIDIA GPU was found; check the driver and CUDA_VISIBLE_DEVICES"
     if not (find_spec("torch") and find_spec("triton")):
         return 'PyTorch and Triton are not installed; in tokenmill\'s folder, run pip install ".[cuda]"'

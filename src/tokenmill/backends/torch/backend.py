@@ -132,8 +132,8 @@ class TorchBackend:
         edit(values := self._logits[row].cpu().numpy())
         self._logits[row] = torch.from_numpy(values)
 
-    def make_sampler(self, params: SamplingParams, seed: int, choice: int) -> object:
-        return Sampling.of(params, seed, choice)
+    def make_sampler(self, sampling: Sampling) -> object:
+        return sampling
 
     def sample(self, draws: Sequence[Draw]) -> Iterator[Drawn]:
         return sample(self._device, self._logits, draws, self._resources.drawn)
@@ -192,7 +192,7 @@ class TorchBackend:
 
         def decode() -> None:
             self.forward([chunk(1, 1)] * outputs)
-            sampler = self.make_sampler(_COSTLIEST_DRAW, 0, 0)
+            sampler = Sampling.of(_COSTLIEST_DRAW, 0, 0)
             list(self.sample([Draw(row, sampler, 0, 1, 1, history=[0]) for row in range(outputs)]))
 
         prompts = [chunk(min(context, tokens - first), 0) for first in range(0, tokens, context)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tokenmill.backends.ops import Activation, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing
+from tokenmill.backends.ops import Activation, Collective, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, low_rank, matmul, rowwise
 from tokenmill.backends.torch.kernels.heads import Heads
@@ -115,6 +115,21 @@ class EagerOps:
         [matrix] = self._matrices((table,), share=0)
         indexes = self._step.positions if by_position else self._step.tokens
         return Value(matmul.look_up(matrix, indexes, self._resources.drawn), per_output=False)
+
+    def embed_part(self, table: Linear, first: int) -> Value:
+        """Ranks never run ahead, so no token stands for a draw."""
+        [matrix] = self._matrices((table,), share=0)
+        wanted = self._step.tokens - first
+        held = wanted.clamp(0, table.weight.shape[0] - 1)
+        rows = matmul.look_up(matrix, held, self._resources.drawn)
+        return Value(rows.masked_fill_((held != wanted)[:, None], 0), per_output=False)
+
+    def exchange(self, x: Value, collective: Collective, width: int) -> Value:
+        rows = x.get().float()
+        out = rows.new_empty((len(rows), width))
+        if len(rows):
+            collective(rows, out)
+        return x.like(out)
 
     def linear(self, x: Value, *layers: Linear) -> list[Value]:
         step, rows, sites = self._step, x.get(self._dtype), self._weights.sites

@@ -25,7 +25,8 @@ class Graphs:
         self._sizes = sorted({min(size, most_rows) for size in _SIZES})
         inputs = torch.zeros(room_for(self._sizes[-1], bounds), dtype=torch.int32, device=device.place)
         self._upload = partial(device.upload, into=inputs)
-        self._logits = inputs.new_empty((self._sizes[-1], bounds.vocabulary), dtype=torch.float32)
+        width = run(describe([], bounds, device.upload)).logits.shape[1]  # before the last stage, not the vocabulary's
+        self._logits = inputs.new_empty((self._sizes[-1], width), dtype=torch.float32)
         self._replays: dict[tuple[int, Reach], Callable[[], Results]] = {}
         for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
             self._capture(size, Reach())

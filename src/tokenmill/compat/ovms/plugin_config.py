@@ -1,15 +1,22 @@
 """A graph's `plugin_config`: OpenVINO's properties, some of which mean something to our own engine too."""
 
 import json
+import logging
 from typing import Any
 
 from tokenmill import validation
+from tokenmill.backends.opening import usable_gpus
 from tokenmill.errors import InvalidInputError
+from tokenmill.resources import count_sockets
+
+logger = logging.getLogger(__name__)
 
 _OPTION_OF_KEY = {"KV_CACHE_PRECISION": "kv_cache_dtype", "INFERENCE_NUM_THREADS": "threads"}
+_POLICY = "MODEL_DISTRIBUTION_POLICY"
+_SIZE_OF_POLICY = {"TENSOR_PARALLEL": "tensor_parallel_size", "PIPELINE_PARALLEL": "pipeline_parallel_size"}
 _TUNING_KEYS = (
     *("CACHE_DIR", "CACHE_MODE", "ENABLE_MMAP", "PERFORMANCE_HINT", "NUM_STREAMS", "EXECUTION_MODE_HINT"),
-    *("ENABLE_CPU_PINNING", "ENABLE_HYPER_THREADING", "SCHEDULING_CORE_TYPE", "MODEL_DISTRIBUTION_POLICY"),
+    *("ENABLE_CPU_PINNING", "ENABLE_HYPER_THREADING", "SCHEDULING_CORE_TYPE"),
     *("INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "KV_CACHE_GROUP_SIZE", "ATTENTION_BACKEND"),
     *("DEVICE_PROPERTIES", "GENERATE_HINT", "PREFILL_HINT", "MIN_RESPONSE_LEN", "NPUW_"),
 )
@@ -35,6 +42,18 @@ def take_prompt_limit(config: dict[str, Any]) -> int | None:
 
 def take_prompt_lookup(config: dict[str, Any]) -> bool:
     return validation.boolean("plugin_config's prompt_lookup", _typed(config.pop("prompt_lookup", False)))
+
+
+def take_distribution(config: dict[str, Any], device: str) -> dict[str, int]:
+    """The parallel size that gives a rank to each GPU, or else to each socket."""
+    if not (given := config.pop(_POLICY, None)):
+        return {}
+    policy = str(given).strip().upper()
+    validation.one_of("model_distribution_policy", policy, tuple(_SIZE_OF_POLICY))
+    gpus = usable_gpus(device)
+    if (count := gpus or count_sockets()) == 1:
+        logger.warning("%s: there is only one %s, so the model runs unsplit", policy, "GPU" if gpus else "socket")
+    return {_SIZE_OF_POLICY[policy]: count}
 
 
 def for_own_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

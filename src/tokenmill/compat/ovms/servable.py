@@ -162,15 +162,16 @@ def _for_openvino(
 def _for_own_engine(
     given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]
 ) -> dict[str, Any]:
-    values, tuning = plugin_config.for_own_engine(plugin)
-    notices += [*tuning, *(f"draft_{name}" for name in _SCHEDULING if f"draft_{name}" in given)]
-    notices += ["cache_dir"] if serving.cache_dir and "CACHE_DIR" not in plugin else []
     device = given.get("device", "").strip().upper() or "AUTO"
     if given.get("draft_device", "").strip().upper() not in ("", device, "CPU" if device == "AUTO" else device):
         raise InvalidInputError("draft_device", "must be the model's device, unless both are OpenVINO IR")
-    if device in ("CPU", "CUDA") or device.startswith("AUTO"):
-        return values | {"device": device.partition(":")[0].lower()}
-    return values | {"target_device": device}
+    is_ours = device in ("CPU", "CUDA") or device.startswith("AUTO")
+    placing = {"device": device.partition(":")[0].lower()} if is_ours else {"target_device": device}
+    ranks = plugin_config.take_distribution(plugin, serving.options.get("device") or placing.get("device", "cpu"))
+    values, tuning = plugin_config.for_own_engine(plugin)
+    notices += [*tuning, *(f"draft_{name}" for name in _SCHEDULING if f"draft_{name}" in given)]
+    notices += ["cache_dir"] if serving.cache_dir and "CACHE_DIR" not in plugin else []
+    return values | placing | ranks
 
 
 def _in_their_names(error: Exception) -> str:

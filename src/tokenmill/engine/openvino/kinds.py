@@ -8,6 +8,10 @@ from tokenmill.options import Options
 
 def check_kind(checkpoint: Checkpoint, options: Options) -> None:
     if checkpoint.ir_folder:
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "ray_address"):
+            if getattr(options, name) != getattr(Options, name):
+                fix = "give safetensors or GGUF, or set MODEL_DISTRIBUTION_POLICY in --plugin-config"
+                raise InvalidInputError(name, f"is not for OpenVINO IR; {fix}")
         return
     if options.target_device not in (None, "", "CPU"):
         source = checkpoint.name if ".gguf" not in checkpoint.name.lower() and ":" not in checkpoint.name else "MODEL"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenmill.backends.backend import Backend, Chunk, Draw
+from tokenmill.backends.backend import Backend, Chunk, Draw, Sampling
 from tokenmill.engine import sequence
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.scheduler import Work
@@ -80,7 +80,7 @@ class DraftModelProposer(Proposer):
     def _add(self, choice: Choice, offset: int = 0, salt: bytes = b"") -> Shadow:
         params = choice.request.params
         bias = {token: own for token, own in (params.logit_bias or {}).items() if token < self._limits.vocab_size}
-        sampler = self._backend.make_sampler(replace(params, logit_bias=bias), choice.seed, choice.index)
+        sampler = self._backend.make_sampler(Sampling.of(replace(params, logit_bias=bias), choice.seed, choice.index))
         self._shadows[choice] = Shadow(choice, sampler, offset, salt)
         return self._shadows[choice]
 

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from tokenmill.backends.ops import Activation, Linear, Norm, Routing, Tensor
+from tokenmill.backends.ops import Activation, Norm, Routing, Tensor
 from tokenmill.checkpoint.config import Config
-from tokenmill.models.blocks import Block, Mixture, Residual, Step, Sum, scaled
+from tokenmill.models.blocks import Block, Keep, Lookup, Mixture, Residual, Source, Step, Sum, scaled
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.gemma import Gemma3
 from tokenmill.models.families.llama import FULL, SLIDING
 from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope
 
+_INPUTS = "layer inputs"
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 
 
@@ -34,7 +35,8 @@ class Gemma4(Gemma3):
         table = self.body.linear("embed_tokens_per_layer", self.config.size("vocab_size"), self.depth * each)
         projection = self.body.linear("per_layer_model_projection", self.depth * each, self.width, "sensitive")
         from_embedding = (projection, scaled(self.width**-0.5), self.norm(self.body, "per_layer_projection_norm", each))
-        return super().after_embedding(), _LayerInputs(table, each**0.5, from_embedding)
+        inputs = _LayerInputs(Lookup(table), each**0.5, from_embedding), scaled(2**-0.5)
+        return super().after_embedding(), Keep(_INPUTS, self.depth * each, inputs)
 
     def layer(self, scope: Scope, index: int) -> list[Block]:
         mixer_norms = self.norm(scope, "input_layernorm"), self.norm(scope, "post_attention_layernorm")
@@ -118,16 +120,14 @@ class Gemma4Unified(Gemma4):
 
 @dataclass(frozen=True)
 class _LayerInputs:
-    """Works out every layer's own input, side by side, and leaves x as it is."""
+    """Every layer's own input, side by side."""
 
-    table: Linear
+    table: Source
     table_scale: float
     from_embedding: Block
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        both = step.ops.add(step.run(self.from_embedding, x), step.ops.embed(self.table), self.table_scale)
-        step.share(_LayerInputs, lambda: step.run(scaled(2**-0.5), both))
-        return x
+        return step.ops.add(step.run(self.from_embedding, x), self.table(step), self.table_scale)
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,4 @@ class _GateLayerInput:
     width: int
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        return step.ops.activate(
-            x, self.activation, step.ops.columns(step.shared(_LayerInputs), self.first, self.width)
-        )
+        return step.ops.activate(x, self.activation, step.ops.columns(step.shared(_INPUTS), self.first, self.width))

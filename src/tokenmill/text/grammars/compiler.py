@@ -26,6 +26,7 @@ class Grammar:
     matcher: llguidance.LLMatcher
     first_mask: bytes
     digit_limit: DigitLimit | None
+    source: Source
 
 
 class GrammarCompiler:
@@ -52,7 +53,7 @@ class GrammarCompiler:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidInputError(field, f"cannot be enforced: {problem_of(matcher)}")
-        return Grammar(matcher, mask, vocabulary.digit_limit if source.limits_digits else None)
+        return Grammar(matcher, mask, vocabulary.digit_limit if source.limits_digits else None, source)
 
 
 class _Vocabulary:

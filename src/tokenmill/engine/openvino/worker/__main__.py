@@ -1,17 +1,14 @@
 """Loads a model and runs its jobs, until the engine's end of the socket closes."""
 
-import os
-import signal
 import sys
-from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from tokenmill.engine.child import run_as_child
 from tokenmill.engine.openvino.messages import Ended, Ready, Setup
 from tokenmill.engine.openvino.worker.faults import explain
 
 
 def main(connection: Connection) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, while the server drains
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports to Intel
     setup: Setup = connection.recv()
     try:
@@ -29,6 +26,4 @@ def main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, OSError):
-        main(Connection(int(sys.argv[1])))
-    os._exit(0)  # OpenVINO's destructors have nothing to do for us
+    run_as_child(main)

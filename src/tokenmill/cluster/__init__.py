@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve: one ingress runs the HTTP application, and calls the engines with token ids."""

@@ -1,0 +1,112 @@
+"""An engine, as a deployment."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Container
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import ray
+from ray import serve
+
+from tokenmill.api.calls import Prepared
+from tokenmill.api.loaded_model import LoadedModel
+from tokenmill.api.submission import AsyncSubmission
+from tokenmill.cluster.home import Home
+from tokenmill.engine.loading import start_engine
+from tokenmill.engine.outputs import Delta
+from tokenmill.engine.protocol import Adapter, Limits, Request, Stats
+from tokenmill.engine.ray_cluster import Allotment
+from tokenmill.errors import GenerationError, ModelLoadError, TokenmillError
+from tokenmill.options import Options
+from tokenmill.resources import usable_cores
+from tokenmill.server.served_model import ServedModel
+from tokenmill.text.grammars.lark import Source
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An adapter's weights, in Ray's store."""
+
+    reference: Any
+
+
+class Job(NamedTuple):
+    request: Request
+    grammar: Source | None  # in place of the compiled one
+
+
+class Replica:
+    """Errors are returned, since Ray would wrap one that is raised in its traceback."""
+
+    def __init__(
+        self, home: Home, model: str, options: Options, allotment: Allotment, tenants: int, stall_timeout: float
+    ) -> None:
+        """`tenants` replicas share the memory that it sees."""
+        context: Any = serve.get_replica_context()
+        with home.settling(f"replica {context.rank.rank}"):
+            logger.info("process %d on %s", os.getpid(), ray.util.get_node_ip_address())
+            if options.device == "cpu" and not options.threads:
+                physical = allotment.cpus if options.ray_address else usable_cores() // allotment.neighbours
+                options = replace(options, threads=max(min(allotment.cpus, physical), 1))
+            self._loaded = LoadedModel(model, options, partial(start_engine, tenants=tenants))
+        self._stall_timeout = stall_timeout
+        self._adapters: dict[bytes, Adapter] = {}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_loaded"):
+            self._loaded.engine.close()
+
+    async def generate(self, job: Job) -> AsyncIterator[Delta | GenerationError]:
+        engine = self._loaded.engine
+        try:
+            with AsyncSubmission(engine, [Prepared(None, await self._complete(job))]) as deltas:
+                async for delta in deltas:
+                    yield delta
+        except TokenmillError as error:
+            yield GenerationError(str(error))
+
+    async def limits(self) -> Limits:
+        return self._loaded.engine.limits
+
+    async def report(self, live_adapters: Container[bytes]) -> Stats:
+        self._adapters = {salt: adapter for salt, adapter in self._adapters.items() if salt in live_adapters}
+        return self._loaded.engine.stats()
+
+    async def check_adapter(self, adapter: Adapter) -> ModelLoadError | None:
+        try:
+            await self._find_adapter(adapter)
+        except ModelLoadError as error:
+            return error
+        return None
+
+    async def reset_prefix_cache(self) -> None:
+        self._loaded.engine.reset_prefix_cache()
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that fails this."""
+        if fault := await ServedModel(self._loaded, ()).find_fault(self._stall_timeout):
+            raise GenerationError(fault)
+
+    async def _complete(self, job: Job) -> Request:
+        request, limits = job.request, self._loaded.engine.limits
+        if len(request.prompt_token_ids) > min(limits.max_prompt_tokens, limits.max_model_len - 1):
+            raise GenerationError(f"this replica has room for {limits.max_model_len} tokens only; set --max-model-len")
+        if job.grammar:
+            grammar = await asyncio.to_thread(
+                self._loaded.grammars.compile, "grammar", job.grammar, request.kept_tokens
+            )
+            request = replace(request, grammar=grammar)
+        return replace(request, adapter=request.adapter and await self._find_adapter(request.adapter))
+
+    async def _find_adapter(self, adapter: Adapter) -> Adapter:
+        """A replica that started after it was loaded fetches it on first use."""
+        if adapter.salt not in self._adapters:
+            reference = cast(Parcel, adapter.weights).reference
+            own = await asyncio.to_thread(self._loaded.engine.load_adapter, await reference)
+            self._adapters.setdefault(adapter.salt, own._replace(salt=adapter.salt))
+        return self._adapters[adapter.salt]

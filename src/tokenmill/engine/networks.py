@@ -1,0 +1,39 @@
+"""The networks that an engine runs. Building them reads no weights, so every rank builds them all."""
+
+from typing import NamedTuple, Self
+
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.opening import open_checkpoint
+from tokenmill.errors import ModelLoadError
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower
+from tokenmill.models.vision.tower import Tower
+from tokenmill.options import Options
+
+
+class Networks(NamedTuple):
+    model: Decoder
+    drafter: Decoder | None
+    tower: Tower | None
+
+    @classmethod
+    def build(cls, checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, *, sees: bool) -> Self:
+        tower = _build_tower(checkpoint) if sees else None
+        images = tower.text_input if tower else None
+        if options.speculation and options.speculation.method == "mtp":
+            return cls(*build_model_with_mtp(checkpoint, images), tower)
+        return cls(build_model(checkpoint, images), build_model(draft) if draft else None, tower)
+
+
+def open_draft(options: Options) -> Checkpoint | None:
+    config = options.speculation
+    if not config or config.method != "draft_model":
+        return None
+    return open_checkpoint(config.model, Options(download_dir=options.download_dir))
+
+
+def _build_tower(checkpoint: Checkpoint) -> Tower:
+    try:
+        return build_tower(checkpoint)
+    except ModelLoadError as error:
+        raise ModelLoadError(f"{error}, or use --language-model-only") from None

@@ -1,0 +1,58 @@
+"""Replicas on a cluster that the command starts for itself, and the router's choices."""
+
+import psutil
+import pytest
+
+from tests.support.commands import tokenmill
+from tests.support.ranks import is_gone, listening_hosts
+from tests.support.scripted import wait_until
+from tests.support.serving import Client, events, serve_command
+from tokenmill import SamplingParams
+from tokenmill.cluster.router import Affinity
+from tokenmill.engine.protocol import Adapter, Request
+
+
+def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(tiny, ray_environment, tmp_path):
+    with serve_command(tmp_path / "log", tiny, "--replicas", 1, env=ray_environment) as (process, url):
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert listening_hosts([process.pid, *(own.pid for own in family)]) == {"127.0.0.1"}
+        assert {own.environ()["RAY_USAGE_STATS_ENABLED"] for own in family if own.name() == "gcs_server"} == {"0"}
+        body = {"prompt": "Hello", "max_tokens": 500, "n": 4, "ignore_eos": True, "stream": True}
+        with Client(url).http.stream("POST", "/v1/completions", json=body) as response:
+            process.terminate()
+            response.read()
+        assert sum(chunk["choices"][0]["finish_reason"] == "length" for chunk in events(response)) == 4
+        assert process.wait(60) == 0
+        wait_until(lambda: all(is_gone(own.pid) for own in family))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--replicas", 0], "--replicas must be"),
+        (["--replicas", 2, "--ray-address", "ray://127.0.0.1:1"], "--ray-address must be"),
+        (["--replicas", 1, "--max-model-len", 9999], "--max-model-len is 9999, but this model's limit is 512"),
+    ],
+)
+def test_a_failure_to_start_is_one_line(tiny, ray_environment, flags, message):
+    done = tokenmill("serve", tiny, "--port", 0, *flags, env=ray_environment)
+    assert done.returncode == 1
+    assert message in done.stderr.splitlines()[-1]
+
+
+def request(*runs, adapter=None):
+    return Request(
+        "id", [token for token in runs for _ in range(16)], SamplingParams(), frozenset(), True, adapter=adapter
+    )
+
+
+def test_the_longest_prefix_wins_until_its_replica_is_overloaded():
+    affinity = Affinity()
+    assert affinity.choose(request(1, 2), {"a": 0, "b": 1}) == "a"
+    assert affinity.choose(request(7), {"a": 1, "b": 0}) == "b"
+    assert affinity.choose(request(1, 2, adapter=Adapter(None, b"salt")), {"a": 1, "b": 0}) == "b"
+    assert affinity.choose(request(1, 3), {"a": 5, "b": 0}) == "a"
+    assert affinity.choose(request(1, 4), {"a": 6, "b": 0}) == "b"
+    assert affinity.choose(request(1, 4, 5), {"a": 100, "b": 124}) == "b"
+    assert affinity.choose(request(1, 9), {"a": 3, "b": 2}) == "b"
+    assert affinity.choose(request(1, 2, 8), {"b": 2, "c": 0}) == "b"

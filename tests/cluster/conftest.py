@@ -19,5 +19,6 @@ def ray_environment():
 def cluster(ray_environment):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-P", two_nodes.__file__], env=ray_environment, **pipes) as nodes:
-        assert (address := nodes.stdout.readline().strip()).startswith("127.0.0.1:")
+        address = nodes.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
         yield address

@@ -78,7 +78,8 @@ class ReplicatedEngine:
             deliver(GenerationError(_NONE_RUNNING))
             return
         job = Job(replace(request, grammar=None, prompt_text=None), request.grammar.source if request.grammar else None)
-        stream = self._handle.options(stream=True).generate.remote(job)
+        # Ray's store takes twice as long for each token as gRPC, but only it keeps count of an adapter's users.
+        stream = self._handle.options(stream=True, _by_reference=bool(request.adapter)).generate.remote(job)
         try:
             async for delta in stream:
                 deliver(delta)

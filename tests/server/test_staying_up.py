@@ -2,6 +2,7 @@
 
 import gc
 import json
+import socket
 import threading
 import time
 import tracemalloc
@@ -14,7 +15,7 @@ from tests.support import checkpoints
 from tests.support.scripted import assert_settles, wait_until
 from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
-from tokenmill.server import served_model
+from tokenmill.server import listener, served_model
 from tokenmill.server.openai.logprobs import LogprobWriter
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -282,3 +283,25 @@ def test_metrics_follow_the_work(scripted_server):
         "tokenmill:kv_cache_tokens": 640,
     }
     assert {name: server.metric(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\nhost: a\r\n\r\nGET /hea"])
+def test_a_connection_that_never_ends_its_headers_is_closed(scripted_server, monkeypatch, sent):
+    monkeypatch.setattr(listener, "IDLE_CONNECTION_SECONDS", 0.2)
+    server = scripted_server("Hi")
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port), timeout=30) as connection:
+        connection.sendall(sent)
+        assert (b"\r\ndate: " in connection.makefile("rb").read()) == bool(sent)
+    server.backend.before_step = lambda number: time.sleep(0.3)  # an answer may take longer
+    assert text_of(server.complete("Hello")) == "Hi"
+
+
+def test_the_bodies_in_progress_have_a_limit_together(scripted_server):
+    server = scripted_server("Hi", max_request_bytes=1000, max_pending_bytes=1)
+    gate, body = Gate(server.backend, 1), {"prompt": "Hello", "user": "x" * 900}
+    with server.send_only("/v1/completions", body), server.send_only("/v1/completions", body):
+        wait_until(lambda: server.service.pending_bytes > 1800)
+        assert refusal(server.complete(**body), 429)["code"] == "queue_full"
+        gate.opened.set()
+    wait_until(lambda: not server.service.pending_bytes)
+    assert text_of(server.complete(**body)) == "Hi"

@@ -210,3 +210,11 @@ def test_effort_goes_to_a_template_that_knows_it(scripted_server):
     server = scripted_server("x", options={"chat_template": "{{ reasoning_effort }} {{ enable_thinking }} <think>"})
     assert prompt_of(server, reasoning_effort="xhigh") == "high True <think>"
     assert prompt_of(server, reasoning_effort="none") == "low False <think></think>"
+
+
+@pytest.mark.parametrize(
+    ("stop", "arguments", "reason"), [("true", '{"on": ', "stop"), ("</tool_call>", '{"on": true}', "tool_calls")]
+)
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_whole(scripted_server, stop, arguments, reason):
+    server = scripted_server(call("lamp", '{"on": true}'), options=OPTIONS)
+    assert both_ways(server, tools=TOOLS, stop=stop) == [("", "", [("lamp", arguments)], reason)]

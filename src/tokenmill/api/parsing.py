@@ -1,5 +1,6 @@
 """Turns a chat's raw deltas into those with reasoning, text and tool calls apart."""
 
+import json
 import secrets
 import string
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ class ChoiceParser:
     def __init__(self, expected: Expectation) -> None:
         self._scanner = Scanner(expected)
         self._call = ToolCall(-1, None, None, "")
+        self._arguments: list[str] = []  # of that call
 
     def parse(self, raw: Delta) -> list[Delta]:
         """Within a delta, reasoning comes before text, and that before calls. So one may have to become several."""
@@ -29,10 +31,17 @@ class ChoiceParser:
         first = replace(raw, finish_reason=None, stop_reason=None)
         later = replace(first, token_ids=[], logprobs=None if raw.logprobs is None else [], prompt_logprobs=None)
         deltas = [self._fill(later if place else first, run) for place, run in enumerate(runs)]
-        has_called = reason == "stop" and self._scanner.num_calls
+        has_called = reason == "stop" and self._scanner.num_calls and not self._has_stopped_within_call(raw)
         deltas[-1].finish_reason = "tool_calls" if has_called else reason
         deltas[-1].stop_reason = raw.stop_reason
         return deltas
+
+    def _has_stopped_within_call(self, raw: Delta) -> bool:
+        """By one of the request's own stops."""
+        try:
+            return raw.stop_reason is not None and json.loads("".join(self._arguments), strict=False) is None
+        except (ValueError, RecursionError):
+            return True
 
     def _fill(self, delta: Delta, pieces: list[Piece]) -> Delta:
         calls = []
@@ -40,8 +49,10 @@ class ChoiceParser:
             if kind == "call":
                 self._call = ToolCall(self._call.index + 1, call_id or _new_id(), text, "")
                 calls.append(self._call)
+                self._arguments = []
             elif kind == "arguments":
                 calls.append(ToolCall(self._call.index, None, None, text))
+                self._arguments.append(text)
         reasoning, text = ("".join(p.text for p in pieces if p.kind == kind) for kind in ("reasoning", "text"))
         return replace(delta, reasoning=reasoning, text=text, tool_calls=_join_calls(calls))
 

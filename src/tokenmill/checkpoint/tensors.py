@@ -141,11 +141,12 @@ class StoredTensor:
         return np.ascontiguousarray(self.read(rows)).reshape(-1)
 
 
-def unpair(tensor: StoredTensor, head_dim: int, turning: int | None = None) -> StoredTensor:
+def unpair(tensor: StoredTensor, head_dim: int, turning: int | None = None, *, undo: bool = False) -> StoredTensor:
     """From heads whose first `turning` rows are rotary pairs side by side, to the pairs' halves apart."""
     turning = head_dim if turning is None else turning
     head = np.r_[0:turning:2, 1:turning:2, turning:head_dim]
-    return tensor.select((np.arange(0, tensor.num_rows, head_dim)[:, None] + head).reshape(-1))
+    order = np.argsort(head) if undo else head
+    return tensor.select((np.arange(0, tensor.num_rows, head_dim)[:, None] + order).reshape(-1))
 
 
 def index_by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:

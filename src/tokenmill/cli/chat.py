@@ -12,6 +12,7 @@ from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.pictures import naming_pictures, question
 from tokenmill.cli.reporting import doing, report
+from tokenmill.engine.outputs import Delta
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message
@@ -84,20 +85,7 @@ def _answer(
             for delta in deltas:
                 pieces.append(delta.text)
                 finish_reason = delta.finish_reason
-                thought, said = (
-                    _CONTROL_CHARACTERS.sub("", text) for text in (delta.reasoning, delta.text)
-                )  # not commands
-                if thought:
-                    print(
-                        f"\x1b[2m{thought}\x1b[0m" if sys.stderr.isatty() else thought,
-                        end="",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-                if said and is_thinking:
-                    print("\n", file=sys.stderr, flush=True)
-                is_thinking = (is_thinking or bool(thought)) and not said
-                print(said, end="", flush=True)
+                is_thinking = _show(delta, is_thinking)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
@@ -106,6 +94,18 @@ def _answer(
     if finish_reason == "length":
         report("the answer was cut at --max-tokens or at the end of the context")
     return [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _show(delta: Delta, was_thinking: bool) -> bool:
+    """Reasoning goes to stderr, dimmed. Returns whether the model is still at it."""
+    # A model's text must not steer the terminal.
+    thought, said = (_CONTROL_CHARACTERS.sub("", text) for text in (delta.reasoning, delta.text))
+    if thought:
+        print(f"\x1b[2m{thought}\x1b[0m" if sys.stderr.isatty() else thought, end="", file=sys.stderr, flush=True)
+    if said and was_thinking:
+        print("\n", file=sys.stderr, flush=True)
+    print(said, end="", flush=True)
+    return (was_thinking or bool(thought)) and not said
 
 
 def _typed_lines() -> Iterator[str]:

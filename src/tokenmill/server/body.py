@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -73,7 +73,8 @@ class Fields(pydantic.BaseModel):
             raise InvalidInputError(field, f"{problem}, not {reprlib.repr(first['input'])}") from None
 
 
-async def read_body(request: Request, settings: Settings) -> bytes:
+async def read_body(request: Request, settings: Settings, hold: Callable[[int], None]) -> bytes:
+    """`hold` is told of each piece's size, and may refuse it."""
     limit = settings.max_request_bytes
     too_large = HttpError(413, f"the body is over {limit} bytes; shorten it, or raise --max-request-bytes", "too_large")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -84,6 +85,7 @@ async def read_body(request: Request, settings: Settings) -> bytes:
             content += piece
             if len(content) > limit:
                 raise too_large
+            hold(len(piece))
     except TimeoutError:
         raise HttpError(408, "the rest of the body did not arrive; send it again", "timeout") from None
     return bytes(content)

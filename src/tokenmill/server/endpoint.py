@@ -70,8 +70,8 @@ class Endpoint:
         content = b""
         if route.fields:
             if route.is_queued:
-                call.reserve(1)  # before the body, so that the queue's limit bounds their memory too
-            content = await read_body(call.request, settings)
+                call.reserve(1)  # before the body, which a full queue need not read
+            content = await read_body(call.request, settings, call.hold_bytes)
         await race(self._answer(call, content, reply), _await_disconnect(call.request))
 
     async def _answer(self, call: Call, content: bytes, reply: Reply) -> None:

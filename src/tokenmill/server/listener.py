@@ -4,8 +4,11 @@ import asyncio
 import logging
 import socket
 import ssl
+from email.utils import formatdate
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.app import create_app
@@ -19,6 +22,38 @@ logger = logging.getLogger(__name__)
 # Longer than clients keep an idle connection, so that it is they who close it, and never as they send.
 IDLE_CONNECTION_SECONDS = 120
 _LAST_WORDS_SECONDS = 2
+
+
+class _Connection(H11Protocol):
+    """uvicorn's own timer starts only after an answer, and ends at the next byte, so headers could take for ever."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_headers()
+
+    def data_received(self, data: bytes) -> None:
+        self.server_state.default_headers = [(b"date", formatdate(usegmt=True).encode())]  # its main loop's job
+        super().data_received(data)
+
+    def on_response_complete(self) -> None:
+        self._await_headers()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _await_headers(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if not self.cycle or self.cycle.response_complete:
+            self.transport.close()
 
 
 class Listener:
@@ -42,6 +77,7 @@ class Listener:
     async def serve(self, service: Service) -> None:
         config = uvicorn.Config(
             create_app(service),
+            http=_Connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -34,7 +34,7 @@ class Service:
         self.reload: Callable[[], Awaitable[bool]] | None = None
         self.users: Counter[object] = Counter()  # for each loaded model, the calls that it must stay for
         self.calls: set[Call] = set()
-        self.pending_seqs = 0
+        self.pending_seqs = self.pending_bytes = 0
         self.responses = ResponseStore()
 
     def find_model(self, name: str | None) -> ServedModel:
@@ -66,7 +66,8 @@ class Call(ExitStack):
         self.describe_work: Callable[[], str] = str  # for the log
         self.failure_events: FailureEvents | None = None  # for a stream that ends with more than the error
         self.model: ServedModel | None = None
-        self._seqs = 0
+        self._seqs = self._bytes = 0
+        self.callback(self._release_bytes)
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
 
     def use_model(self, name: str | None) -> ServedModel:
@@ -91,6 +92,15 @@ class Call(ExitStack):
         service.pending_seqs += seqs - self._seqs
         self._seqs = seqs
 
+    def hold_bytes(self, count: int) -> None:
+        """More of its body, which is kept in some form until the call ends."""
+        service, settings = self.service, self.service.settings
+        if service.pending_bytes + count > (limit := max(settings.max_pending_bytes, 2 * settings.max_request_bytes)):
+            problem = f"the bodies of the requests in progress come to over {limit} bytes; retry"
+            raise HttpError(429, problem, "queue_full", headers={"retry-after": "1"})
+        service.pending_bytes += count
+        self._bytes += count
+
     def interrupt(self, reason: HttpError) -> None:
         if not self._interruption.done():
             self._interruption.set_result(reason)
@@ -102,6 +112,9 @@ class Call(ExitStack):
         self.service.users += Counter({model.loaded: change})
         if graphs := self.service.metrics.graphs:
             graphs.current.labels(model.names[0]).inc(change)
+
+    def _release_bytes(self) -> None:
+        self.service.pending_bytes -= self._bytes
 
     def _leave(self) -> None:
         self.service.calls.remove(self)

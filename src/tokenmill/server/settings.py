@@ -23,6 +23,7 @@ class Settings:
 
     max_request_bytes: int = 32 * 2**20
     max_pending_seqs: int = 4096  # running or waiting
+    max_pending_bytes: int = 2**31  # of all the bodies in progress, unless two of the largest are more
     max_backlog: int = 16384  # tokens of one stream that its client has not read
     max_logprobs: int = 20
     upload_timeout: float = 60  # of silence in the middle of a body

@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.tensors import StoredTensor
+from tokenmill.checkpoint.tensors import StoredTensor, unpair
 
 _MAX_LAYERS = 4096
 
@@ -89,9 +86,10 @@ class Draft:
         del self.tensors[name]
         self.tensors |= {f"{layer}.{stem}.{kind}": part for stem, part in zip(rows, tensor.split(*sizes), strict=True)}
 
-    def reorder_heads(self, name: str, order: NDArray[np.intp]) -> None:
-        """Put the rows of each of a tensor's heads in this order."""
-        tensor = self.tensors[name]
-        if len(tensor.shape) > 2 or tensor.shape[0] % len(order):
-            self.misshapen(name)
-        self.tensors[name] = tensor.select((np.arange(0, tensor.shape[0], len(order))[:, None] + order).reshape(-1))
+    def unpair_heads(self, turning: int, *, undo: bool = False) -> None:
+        """Of the queries and the keys."""
+        for name in self.named("attn_q") + self.named("attn_k"):
+            tensor = self.tensors[name]
+            if len(tensor.shape) > 2 or tensor.shape[0] % self.head_dim or turning > self.head_dim:
+                self.misshapen(name)
+            self.tensors[name] = unpair(tensor, self.head_dim, turning, undo=undo)

@@ -42,10 +42,7 @@ def glm4(draft: Draft) -> None:
     if draft.keys.get("rope.dimension_sections") in (None, [0, 0, 0, 0]):
         return
     # In a vision model the converter has moved each rotary pair's halves apart, which the family will do again.
-    turning = draft.keys.size("rope.dimension_count", draft.head_dim)
-    head = np.argsort(np.r_[0:turning:2, 1:turning:2, turning : draft.head_dim])
-    for name in draft.named("attn_q") + draft.named("attn_k"):
-        draft.reorder_heads(name, head)
+    draft.unpair_heads(draft.keys.size("rope.dimension_count", draft.head_dim), undo=True)
 
 
 def gpt_oss(draft: Draft) -> None:

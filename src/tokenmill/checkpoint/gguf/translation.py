@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
@@ -81,8 +79,7 @@ def _undo_conversion(draft: Draft, architecture: Architecture) -> None:
             draft.unfuse(name, attn_q=None, attn_k=heads * head_dim, attn_v=heads * head_dim)
     if architecture.pairs_rotary_rows:
         draft.require("rope.dimension_count", draft.head_dim)
-        for name in draft.named("attn_q") + draft.named("attn_k"):
-            draft.reorder_heads(name, np.r_[0 : draft.head_dim : 2, 1 : draft.head_dim : 2])
+        draft.unpair_heads(draft.head_dim)
     if architecture.adds_one_to_norms:
         for name, tensor in draft.tensors.items():
             if name.endswith("norm.weight") and not name.endswith("ssm_norm.weight"):

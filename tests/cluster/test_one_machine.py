@@ -1,27 +1,40 @@
 """Replicas on a cluster that the command starts for itself, and the router's choices."""
 
+from functools import partial
+
 import psutil
 import pytest
 
 from tests.support.commands import tokenmill
 from tests.support.ranks import is_gone, listening_hosts
 from tests.support.scripted import wait_until
-from tests.support.serving import Client, events, serve_command
+from tests.support.serving import Client, answer, events, refusal, serve_command
+from tests.support.vision import asking, data_url, noise, save_seeing, saved
 from tokenmill import SamplingParams
 from tokenmill.cluster.router import Affinity
 from tokenmill.engine.protocol import Adapter, Request
 
 
-def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(tiny, ray_environment, tmp_path):
-    with serve_command(tmp_path / "log", tiny, "--replicas", 1, env=ray_environment) as (process, url):
+def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_environment, tmp_path):
+    model, flags = save_seeing(tmp_path / "model", "gemma3"), ["--replicas", 1, "--max-num-seqs", 2]
+    with serve_command(tmp_path / "log", model, *flags, env=ray_environment) as (process, url):
         family = psutil.Process(process.pid).children(recursive=True)
         assert listening_hosts([process.pid, *(own.pid for own in family)]) == {"127.0.0.1"}
         assert {own.environ()["RAY_USAGE_STATS_ENABLED"] for own in family if own.name() == "gcs_server"} == {"0"}
-        body = {"prompt": "Hello", "max_tokens": 500, "n": 4, "ignore_eos": True, "stream": True}
-        with Client(url).http.stream("POST", "/v1/completions", json=body) as response:
+        client, picture = Client(url), asking("What is it?", data_url(saved(noise(1300, 1300))))
+        assert answer(client.chat(picture, max_tokens=1))["usage"]["completion_tokens"] == 1
+
+        body = {"prompt": "Hello", "max_tokens": 400, "ignore_eos": True, "stream": True}
+        stream = partial(client.http.stream, "POST", "/v1/completions")
+        with stream(json=body) as short, stream(json=body | {"prompt": ["Hello"] * 30, "n": 128}) as long:
             process.terminate()
-            response.read()
-        assert sum(chunk["choices"][0]["finish_reason"] == "length" for chunk in events(response)) == 4
+            wait_until(lambda: client.http.get("/health").status_code == 503)
+            assert refusal(client.complete("Hello"), 503)["code"] == "shutting_down"
+            short.read()
+            process.terminate()
+            long.read()
+        assert events(short)[-1]["choices"][0]["finish_reason"] == "length"
+        assert events(long)[-1]["error"]["code"] == "shutting_down"
         assert process.wait(60) == 0
         wait_until(lambda: all(is_gone(own.pid) for own in family))
 
@@ -31,6 +44,7 @@ def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(tiny, ray
     [
         (["--replicas", 0], "--replicas must be"),
         (["--replicas", 2, "--ray-address", "ray://127.0.0.1:1"], "--ray-address must be"),
+        (["-pp", 2, "--ray-address", "127.0.0.1"], "--ray-address is 127.0.0.1, where no cluster answers"),
         (["--replicas", 1, "--max-model-len", 9999], "--max-model-len is 9999, but this model's limit is 512"),
     ],
 )

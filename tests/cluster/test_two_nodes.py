@@ -69,7 +69,7 @@ class TestReplicas:
             client.replicas = lambda: [int(pid) for pid in re.findall(r"replica \d: process (\d+)", log.read_text())]
             yield client
             process.kill()  # even so, nothing is left on the cluster
-            wait_until(lambda: not actors(ray_environment, "Serve") and not actors(ray_environment, "Proxy"))
+            wait_until(lambda: not any(actors(ray_environment, name) for name in ("Serve", "Proxy", "Heir")))
 
     def test_they_answer_as_one_server_does(self, server, alone, ray_environment):
         assert len({psutil.Process(pid).ppid() for pid in server.replicas()}) == 2
@@ -83,6 +83,7 @@ class TestReplicas:
         for fields in ({"logprobs": 2}, {"model": "tuned"}, {"n": 3, "seed": 5, "temperature": 1}, shaped):
             ours, theirs = (answer(own.complete(["One", "Two", "Three"], **fields)) for own in (server, alone))
             assert ours["choices"] == theirs["choices"]
+        assert answer(server.complete([5] * 512, max_tokens=0, echo=True))["usage"]["prompt_tokens"] == 512
         assert Client(server.url).complete("Hello").status_code == 401
         assert refusal(server.complete("word " * 600))["code"] == "context_length_exceeded"
 

@@ -62,7 +62,10 @@ class Prepared:
 def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
     cap_library_threads()  # before NumPy is imported, which is when its pool starts
     from tokenmill.api.loaded_model import LoadedModel
+    from tokenmill.backends.opening import require_device
 
+    if not options.ray_address:
+        require_device(options)
     return LoadedModel(model, options)
 
 

@@ -12,7 +12,6 @@ from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.api.seeing import open_processor, will_see
-from tokenmill.backends.opening import require_device
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
@@ -46,8 +45,6 @@ class LoadedModel:
     def __init__(
         self, model: str | os.PathLike[str], options: Options, start: Callable[..., Engine] = start_engine
     ) -> None:
-        if not options.ray_address:
-            require_device(options)
         check_names(options.tool_parser, options.reasoning_parser)
         checkpoint = open_checkpoint(model, options)
         self.options = options

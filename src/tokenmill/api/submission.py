@@ -16,6 +16,10 @@ class BacklogError(GenerationError):
     """The reader, and not the engine, is at fault."""
 
 
+class UnavailableError(GenerationError):
+    """There is no engine for now."""
+
+
 class _Submission:
     """Requests that have not ended when the block is left are cancelled."""
 

@@ -14,6 +14,7 @@ from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import doing, report, route_logs
 from tokenmill.cli.serving import open_listener, serve, serve_fleet
 from tokenmill.options import Options
+from tokenmill.resources import cap_library_threads
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Service
 
@@ -49,10 +50,12 @@ def _serve_model(args: argparse.Namespace) -> None:
     )
     report(f"loading model from {args.model}")
     if args.replicas is not None:
+        cap_library_threads()
+        from tokenmill.cluster.plan import Plan
         from tokenmill.cluster.serving import serve_replicas
 
         listener.give_up_port()
-        serve_replicas(args.model, flags.options(args), args.replicas, present, settings, listener.url)
+        serve_replicas(Plan(args.model, flags.options(args), args.replicas, present, settings, listener.url))
         return
     with doing("model load"):
         loaded = load(args.model, flags.options(args))

@@ -4,8 +4,8 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,63 +16,63 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 
-from tokenmill.api.loaded_model import LoadedModel
-from tokenmill.cluster.home import Home, Line, Mailbox
+from tokenmill.cluster.home import Heir, Home, Line, Mailbox
 from tokenmill.cluster.ingress import Ingress
+from tokenmill.cluster.plan import Plan
 from tokenmill.cluster.replica import Replica
 from tokenmill.cluster.router import PrefixRouter
 from tokenmill.engine.ray_cluster import allot
-from tokenmill.errors import InvalidInputError, ModelLoadError, TokenmillError
-from tokenmill.options import Options
+from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.listener import IDLE_CONNECTION_SECONDS
-from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _APPLICATION = "tokenmill"
 _HEAD = "node:__internal_head__"
-_UNLIMITED = 2**20  # Serve holds back all but 5 requests by default; the application has its own queue and limit
+_ON_HEAD = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
+# Pictures and prompts' logprobs outgrow its 4 MiB.
+_LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}}}
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
+_COMMON = {
+    "max_ongoing_requests": 2**20,  # by default Serve holds back all but 5; the application has its own queue and limit
+    "graceful_shutdown_timeout_s": 2,  # the ingress has drained by then
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": _QUIET,
+}
 _READY = "ready"
 
 
-def run(
-    model: str,
-    options: Options,
-    count: int,
-    present: Callable[[LoadedModel], ServedModel],
-    settings: Settings,
-    url: str,
-) -> None:
+def run(plan: Plan) -> None:
     """Until SIGTERM or Ctrl-C."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     _check_cluster()
-    mailbox = ray.remote(num_cpus=0)(Mailbox).remote()
+    mailbox = ray.remote(Mailbox).options(**_ON_HEAD).remote()
     home = Home(mailbox, str(Path.cwd()), logger.getEffectiveLevel())
-    replicas = _bind_replicas(home, model, options, count, settings)
-    ingress = serve.deployment(
-        serve.ingress()(Ingress),
-        name="ingress",
-        ray_actor_options={"num_cpus": 0, "resources": {_HEAD: 0.001}},
-        **_common(settings),
-    ).bind(home, replicas, model, options, present, settings)
+    deploy_ingress = serve.deployment(name="ingress", ray_actor_options=_ON_HEAD | _LARGE_MESSAGES, **_COMMON)
+    application = deploy_ingress(serve.ingress()(Ingress)).bind(home, plan, _bind_replicas(home, plan))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        serve.start("HeadOnly", _http_options(settings, url), logging_config=_QUIET)
-        threading.Thread(target=_deploy, args=(ingress, mailbox), daemon=True).start()
-        _follow(mailbox, f"serving {count} replicas of {model} at {url}")
-    except KeyboardInterrupt:
-        logger.info("stopping")
-        with suppress(KeyboardInterrupt):  # a second one ends the requests in progress
-            serve.delete(_APPLICATION)
+        with _running_serve(plan, mailbox):
+            threading.Thread(target=_deploy, args=(application, mailbox), daemon=True).start()
+            _follow(mailbox, plan)
     except RayError as error:
         raise ModelLoadError(f"Ray failed ({type(error).__name__}); its logs have the cause") from None
+
+
+@contextmanager
+def _running_serve(plan: Plan, mailbox: Any) -> Iterator[None]:
+    heir = ray.remote(Heir).options(lifetime="detached", **_ON_HEAD).remote()
+    try:
+        heir.wait.remote(mailbox)
+        ray.get(mailbox.await_heir.remote())
+        serve.start("HeadOnly", _http_options(plan.settings, plan.url), logging_config=_QUIET)
+        yield
     finally:
-        with suppress(Exception), redirect_stdout(None), redirect_stderr(None):  # Ray tells of each actor's end
+        with suppress(Exception):
             serve.shutdown()
-            ray.shutdown()
+            ray.kill(heir)
 
 
 def _check_cluster() -> None:
@@ -84,7 +84,8 @@ def _check_cluster() -> None:
         raise InvalidInputError("ray_address", problem)
 
 
-def _bind_replicas(home: Home, model: str, options: Options, count: int, settings: Settings) -> Any:
+def _bind_replicas(home: Home, plan: Plan) -> Any:
+    model, options, count, _, settings, _ = plan
     ranks = options.num_ranks
     allotment = allot(options, count * ranks)
     tenants = -(-allotment.neighbours // allot(options, ranks).neighbours)
@@ -95,23 +96,14 @@ def _bind_replicas(home: Home, model: str, options: Options, count: int, setting
         Replica,
         name="replica",
         num_replicas=count,
-        ray_actor_options={"num_cpus": needs["CPU"], "num_gpus": needs["GPU"]},
+        ray_actor_options={"num_cpus": needs["CPU"], "num_gpus": needs["GPU"]} | _LARGE_MESSAGES,
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
         health_check_period_s=1,
         health_check_timeout_s=10,
-        **_common(settings),
+        **_COMMON,
     ).bind(
         home, model, own if has_actors else replace(own, ray_address=None), allotment, tenants, settings.stall_timeout
     )
-
-
-def _common(settings: Settings) -> dict[str, Any]:
-    return {
-        "max_ongoing_requests": _UNLIMITED,
-        "graceful_shutdown_timeout_s": settings.shutdown_timeout,
-        "graceful_shutdown_wait_loop_s": 0.2,
-        "logging_config": _QUIET,
-    }
 
 
 def _http_options(settings: Settings, url: str) -> dict[str, Any]:
@@ -132,17 +124,23 @@ def _deploy(application: Any, mailbox: Any) -> None:
         mailbox.post.remote(ModelLoadError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}"))
 
 
-def _follow(mailbox: Any, announcement: str) -> None:
+def _follow(mailbox: Any, plan: Plan) -> None:
     """Once it serves, a replica that fails to start is only logged, and Serve tries again."""
-    is_serving = False
-    while True:
-        match ray.get(mailbox.take.remote()):
-            case Line(level, message):
-                logger.log(level, "%s", message)
-            case TokenmillError() as error if is_serving:
-                logger.error("%s", error)
-            case TokenmillError() as error:
-                raise error
-            case _:
-                is_serving = True
-                logger.info("%s", announcement)
+    if (letter := _next_letter(mailbox)) != _READY:
+        raise letter
+    logger.info("serving %s at %s", plan.model, plan.url)
+    with suppress(KeyboardInterrupt):
+        while True:
+            logger.error("%s", _next_letter(mailbox))
+    logger.info("stopping")
+    drain = serve.get_app_handle(_APPLICATION).drain
+    try:
+        drain.remote(plan.settings.shutdown_timeout).result()
+    except KeyboardInterrupt:
+        drain.remote(0).result()
+
+
+def _next_letter(mailbox: Any) -> Any:
+    while isinstance(letter := ray.get(mailbox.take.remote()), Line):
+        logger.log(letter.level, "%s", letter.message)
+    return letter

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,10 +14,13 @@ from weakref import WeakValueDictionary
 import ray
 from ray.serve.exceptions import DeploymentUnavailableError
 
+from tokenmill.api.submission import UnavailableError
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.cluster.replica import Job, Parcel
 from tokenmill.engine.protocol import Acceptance, Adapter, Deliver, Limits, Request, Stats
 from tokenmill.errors import GenerationError, ModelLoadError
+
+logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 0.5
 _ANSWER_SECONDS = 5
@@ -75,7 +79,7 @@ class ReplicatedEngine:
         if self._stats is _ALL_DOWN:  # one may be back by now
             await self._gather_reports()
         if self._stats is _ALL_DOWN:
-            deliver(GenerationError(_NONE_RUNNING))
+            deliver(UnavailableError(_NONE_RUNNING))
             return
         job = Job(replace(request, grammar=None, prompt_text=None), request.grammar.source if request.grammar else None)
         # Ray's store takes twice as long for each token as gRPC, but only it keeps count of an adapter's users.
@@ -87,7 +91,8 @@ class ReplicatedEngine:
             stream.cancel()
             raise
         except Exception as error:
-            deliver(GenerationError(f"the request's replica was lost ({type(error).__name__}); retry"))
+            logger.warning("a call to a replica failed: %.500r", error)
+            deliver(GenerationError("the request's replica was lost; retry"))
 
     async def _keep_reports(self) -> NoReturn:
         while True:

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import ray
+from ray import serve
+from ray.exceptions import RayError
 
 from tokenmill.errors import TokenmillError
 
@@ -22,6 +24,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._letters: asyncio.Queue[object] = asyncio.Queue()
+        self._has_heir = asyncio.Event()
 
     async def post(self, letter: object) -> None:
         self._letters.put_nowait(letter)
@@ -29,9 +32,23 @@ class Mailbox:
     async def take(self) -> object:
         return await self._letters.get()
 
+    async def await_heir(self) -> None:
+        await self._has_heir.wait()
+
     async def outlast(self) -> None:
         """It only ever fails."""
+        self._has_heir.set()
         await asyncio.Event().wait()
+
+
+class Heir:
+    """A detached actor that takes Serve down if the command is killed."""
+
+    def wait(self, mailbox: Any) -> None:
+        with suppress(RayError):
+            ray.get(mailbox.outlast.remote())
+        serve.shutdown()
+        ray.actor.exit_actor()
 
 
 class Home(NamedTuple):

@@ -1,46 +1,34 @@
 """The server's application, as a deployment. There is one, since it keeps the stored responses and the metrics."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+import time
 from typing import Any
 
-from ray import serve
-from ray.exceptions import RayError
 from starlette.types import ASGIApp
 
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.cluster.engine import ReplicatedEngine
 from tokenmill.cluster.home import Home
-from tokenmill.options import Options
+from tokenmill.cluster.plan import Plan
 from tokenmill.server.app import create_app
-from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Service
-from tokenmill.server.settings import Settings
+
+_POLL_SECONDS = 0.05
 
 
 class Ingress:
-    async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self,
-        home: Home,
-        replicas: Any,
-        model: str,
-        options: Options,
-        present: Callable[[LoadedModel], ServedModel],
-        settings: Settings,
-    ) -> None:
-        self._watching = asyncio.create_task(_leave_with(home))
+    async def __init__(self, home: Home, plan: Plan, replicas: Any) -> None:  # type: ignore[misc]  # Serve awaits it
         with home.settling():
             await (engine := ReplicatedEngine(replicas)).start()
-            loaded = await asyncio.to_thread(LoadedModel, model, options, lambda *_: engine)
-            self._app = create_app(Service([present(loaded)], settings))
+            loaded = await asyncio.to_thread(LoadedModel, plan.model, plan.options, lambda *_: engine)
+            self._service = Service([plan.present(loaded)], plan.settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._app
+        return create_app(self._service)
 
-
-async def _leave_with(home: Home) -> None:
-    """Serve would outlive a command that is killed."""
-    with suppress(RayError):
-        await home.mailbox.outlast.remote()
-    await serve.shutdown_async()
+    async def drain(self, seconds: float) -> None:
+        """Serve would answer new requests with 404, and cut the others off without a word."""
+        self._service.is_stopping, deadline = True, time.monotonic() + seconds
+        while self._service.calls and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._service.end_calls()

@@ -14,6 +14,7 @@ from ray import serve
 from tokenmill.api.calls import Prepared
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.api.submission import AsyncSubmission
+from tokenmill.backends.opening import require_device
 from tokenmill.cluster.home import Home
 from tokenmill.engine.loading import start_engine
 from tokenmill.engine.outputs import Delta
@@ -21,11 +22,13 @@ from tokenmill.engine.protocol import Adapter, Limits, Request, Stats
 from tokenmill.engine.ray_cluster import Allotment
 from tokenmill.errors import GenerationError, ModelLoadError, TokenmillError
 from tokenmill.options import Options
-from tokenmill.resources import usable_cores
+from tokenmill.resources import pin_to_share, usable_cores
 from tokenmill.server.served_model import ServedModel
 from tokenmill.text.grammars.lark import Source
 
 logger = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,16 @@ class Replica:
     def __init__(
         self, home: Home, model: str, options: Options, allotment: Allotment, tenants: int, stall_timeout: float
     ) -> None:
-        """`tenants` replicas share the memory that it sees."""
-        context: Any = serve.get_replica_context()
-        with home.settling(f"replica {context.rank.rank}"):
+        """`tenants` replicas share its node."""
+        rank = serve.get_replica_context().rank
+        with home.settling(f"replica {rank.rank}"):
             logger.info("process %d on %s", os.getpid(), ray.util.get_node_ip_address())
             if options.device == "cpu" and not options.threads:
                 physical = allotment.cpus if options.ray_address else usable_cores() // allotment.neighbours
                 options = replace(options, threads=max(min(allotment.cpus, physical), 1))
+            if not options.ray_address:
+                require_device(options)
+                pin_to_share(rank.local_rank % tenants, tenants)  # any ranks divide its share again
             self._loaded = LoadedModel(model, options, partial(start_engine, tenants=tenants))
         self._stall_timeout = stall_timeout
         self._adapters: dict[bytes, Adapter] = {}
@@ -88,13 +94,16 @@ class Replica:
         self._loaded.engine.reset_prefix_cache()
 
     async def check_health(self) -> None:
-        """Serve replaces a replica that fails this."""
+        """Serve replaces one that exits at once, but goes on sending requests to one that only fails this."""
         if fault := await ServedModel(self._loaded, ()).find_fault(self._stall_timeout):
-            raise GenerationError(fault)
+            logger.error("%s", fault)
+            await asyncio.sleep(_LAST_WORDS_SECONDS)
+            os._exit(1)
 
     async def _complete(self, job: Job) -> Request:
         request, limits = job.request, self._loaded.engine.limits
-        if len(request.prompt_token_ids) > min(limits.max_prompt_tokens, limits.max_model_len - 1):
+        longest = min(limits.max_prompt_tokens, limits.max_model_len - (request.params.max_tokens != 0))
+        if len(request.prompt_token_ids) > longest:
             raise GenerationError(f"this replica has room for {limits.max_model_len} tokens only; set --max-model-len")
         if job.grammar:
             grammar = await asyncio.to_thread(

@@ -1,31 +1,20 @@
 """Checks what it can before Ray starts, which takes seconds."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from tokenmill import validation
-from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.backends.opening import require_device, usable_gpus
 from tokenmill.checkpoint.opening import open_checkpoint
+from tokenmill.cluster.plan import Plan
 from tokenmill.engine.ray_cluster import connect
 from tokenmill.errors import InvalidInputError
-from tokenmill.options import Options
 from tokenmill.resources import usable_cores
-from tokenmill.server.served_model import ServedModel
-from tokenmill.server.settings import Settings
 
 MAX_REPLICAS = 1024
 
 
-def serve_replicas(
-    model: str,
-    options: Options,
-    count: int,
-    present: Callable[[LoadedModel], ServedModel],
-    settings: Settings,
-    url: str,
-) -> None:
-    """`present` gives the model its names and limits."""
+def serve_replicas(plan: Plan) -> None:
+    model, options, count, _, settings, _ = plan
     validation.integer("replicas", count, 1, MAX_REPLICAS)
     if settings.ssl_ca_certs:
         raise InvalidInputError("ssl_ca_certs", "is not enforced by Ray Serve; check clients in a proxy before it")
@@ -37,4 +26,4 @@ def serve_replicas(
     connect(options.ray_address, max(usable_cores(), count * options.num_ranks * (options.threads or 1)))
     from tokenmill.cluster import deployment
 
-    deployment.run(model, options, count, present, settings, url)
+    deployment.run(plan._replace(options=options))

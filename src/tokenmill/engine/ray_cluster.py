@@ -2,12 +2,15 @@
 
 import logging
 import os
+import socket
 from importlib.util import find_spec
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
-from tokenmill.errors import ModelLoadError
+from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import Options
 
+_PROBE_SECONDS = 10
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 
 
@@ -29,21 +32,38 @@ def require_extra(*packages: str) -> None:
 
 
 def connect(address: str | None, cpus: int | None = None) -> None:
-    """Without an address, to a cluster of our own with so many CPUs. Ray reads its settings as it is imported."""
+    """Without an address, to a cluster of our own with so many CPUs."""
     require_extra("ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if not address or address.startswith(_LOOPBACK):  # despite its name, this keeps Ray to loopback on Linux too
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
+    from ray._private import ray_constants, worker
 
     if ray.is_initialized():
         return
+    address = address and _find_head(address)
+    if not address or address.startswith(_LOOPBACK):  # despite its name, this keeps Ray to loopback on Linux too
+        os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    worker._worker_logs_enabled = False  # or it tells of each actor's death on stdout, amid an answer
     own = {} if address else {"num_cpus": cpus, "include_dashboard": False}
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        fix = "check --ray-address, and that this machine is one of the cluster's nodes"
-        raise ModelLoadError(f"Ray did not start ({error}); {fix if address else 'see its logs'}") from None
+        fix = "check that this machine is one of the cluster's nodes" if address else "see its logs"
+        raise ModelLoadError(f"Ray did not start ({error}); {fix}") from None
+
+
+def _find_head(address: str) -> str:
+    """Ray itself would try a wrong address for many minutes."""
+    from ray._private.services import get_ray_address_from_environment
+
+    try:
+        found: str = get_ray_address_from_environment(address, None) if address == "auto" else address
+        parts = urlsplit(f"//{found}")
+        socket.create_connection((parts.hostname, parts.port or 0), _PROBE_SECONDS).close()
+    except (OSError, ValueError) as error:
+        problem = f"is {address}, where no cluster answers ({error}); give its head's HOST:PORT"
+        raise InvalidInputError("ray_address", problem) from None
+    return found
 
 
 def allot(options: Options, count: int) -> Allotment:

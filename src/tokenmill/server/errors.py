@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenmill.api.submission import BacklogError
+from tokenmill.api.submission import BacklogError, UnavailableError
 from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,8 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(400, f"{name} {error.problem}", code, name)
         case BacklogError():
             return HttpError(408, str(error), "timeout")
+        case UnavailableError():
+            return HttpError(503, str(error), "model_not_ready", headers={"retry-after": "1"})
         case GenerationError():
             logger.error("generation failed: %s", error)
             return HttpError(500, str(error), "generation_failed")

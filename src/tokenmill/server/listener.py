@@ -12,7 +12,6 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.app import create_app
-from tokenmill.server.errors import HttpError
 from tokenmill.server.reply import race
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
@@ -97,8 +96,7 @@ class Listener:
         logger.info("stopping; requests in progress: %d", len(service.calls))
         closing = asyncio.create_task(server.shutdown([self._socket]))
         await race(_wait(closing, service.settings.shutdown_timeout), self._stops.get())
-        for call in service.calls:
-            call.interrupt(HttpError(503, "the server is shutting down", "shutting_down"))
+        service.end_calls()
         await _wait(closing, _LAST_WORDS_SECONDS)
         for connection in list(server.server_state.connections):
             connection.transport.abort()

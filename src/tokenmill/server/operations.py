@@ -30,6 +30,7 @@ class AbortFields(Fields):
 
 async def health(call: Call) -> Json:
     """200 while every model can answer, and 503 while the first are loading, or when an engine stalls or fails."""
+    call.service.require_running()
     if not call.service.is_ready:
         raise HttpError(503, "the models are loading; retry", "not_ready")
     for model in call.service.models:

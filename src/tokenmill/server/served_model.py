@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.api.submission import AsyncSubmission
+from tokenmill.api.submission import AsyncSubmission, UnavailableError
 from tokenmill.engine.protocol import Adapter
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
@@ -70,6 +70,8 @@ class ServedModel:
         try:
             with AsyncSubmission(self.loaded.engine, [probe]) as submission:
                 await asyncio.wait_for(anext(submission), _PROBE_SECONDS)
+        except UnavailableError as error:
+            return str(error)
         except (GenerationError, TimeoutError):
             if self.loaded.engine.stats().last_step_failed:  # if not, it only waited behind steps that succeed
                 return "the engine's steps are failing; the log has the cause"

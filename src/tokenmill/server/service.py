@@ -30,12 +30,21 @@ class Service:
         self.settings = settings
         self.metrics = Metrics(lambda: self.models, settings)
         self.is_ready = True  # until its first models have been tried, it is not
+        self.is_stopping = False
         self.absent: dict[str, Status] = {}  # models that are on their way in or out, or failed
         self.reload: Callable[[], Awaitable[bool]] | None = None
         self.users: Counter[object] = Counter()  # for each loaded model, the calls that it must stay for
         self.calls: set[Call] = set()
         self.pending_seqs = self.pending_bytes = 0
         self.responses = ResponseStore()
+
+    def require_running(self) -> None:
+        if self.is_stopping:
+            raise _shutting_down()
+
+    def end_calls(self) -> None:
+        for call in self.calls:
+            call.interrupt(_shutting_down())
 
     def find_model(self, name: str | None) -> ServedModel:
         """A server with one model needs no name."""
@@ -87,6 +96,7 @@ class Call(ExitStack):
             problem = f"the queue of {limit} sequences is full; retry, or raise --max-pending-seqs"
             raise HttpError(429, problem, "queue_full", headers={"retry-after": "1"})
         if not self._seqs:
+            service.require_running()
             service.calls.add(self)
             self.callback(self._leave)
         service.pending_seqs += seqs - self._seqs
@@ -119,3 +129,7 @@ class Call(ExitStack):
     def _leave(self) -> None:
         self.service.calls.remove(self)
         self.service.pending_seqs -= self._seqs
+
+
+def _shutting_down() -> HttpError:
+    return HttpError(503, "the server is shutting down", "shutting_down")

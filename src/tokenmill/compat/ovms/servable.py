@@ -36,6 +36,9 @@ _THEIR_NAMES = {own: theirs for theirs, own in _SCHEDULING.items()} | {
     "kv_cache_dtype": "KV_CACHE_PRECISION",
     "lora_modules": "lora_adapter",
     "target_device": "device",
+    **dict.fromkeys(
+        ("tensor_parallel_size", "pipeline_parallel_size"), "MODEL_DISTRIBUTION_POLICY's device count"
+    ),
 }
 
 

@@ -1,0 +1,18 @@
+"""What is to be served."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokenmill.api.loaded_model import LoadedModel
+from tokenmill.options import Options
+from tokenmill.server.served_model import ServedModel
+from tokenmill.server.settings import Settings
+
+
+class Plan(NamedTuple):
+    model: str
+    options: Options
+    replicas: int
+    present: Callable[[LoadedModel], ServedModel]  # gives the model its names and limits
+    settings: Settings
+    url: str

@@ -27,3 +27,7 @@ class ModelLoadError(TokenmillError):
 
 class GenerationError(TokenmillError, RuntimeError):
     """A request was accepted and then could not be finished."""
+
+
+def how_to_install(extra: str) -> str:
+    return f'in a clone, run pip install ".[{extra}]", or add [{extra}] to the name of the wheel'

@@ -79,15 +79,7 @@ def test_what_only_tunes_ovms_is_named(read):
         plugin_config: '{"NUM_STREAMS": "1"}' pipeline_type: LM max_num_batched_tokens: 9"""
     _, options, notices = read(text, WIRED)
     assert (options.speculation.model.name, options.max_num_batched_tokens) == ("draft", None)
-    assert set(notices) == {
-        *(
-            "draft_cache_size",
-            "chat_template_mode",
-            "NUM_STREAMS",
-            "max_num_batched_tokens",
-            "OVMS_GRAPH_QUEUE_MAX_SIZE",
-        )
-    }
+    assert set(notices) == {"draft_cache_size", "chat_template_mode", "NUM_STREAMS", "max_num_batched_tokens"}
 
 
 def test_an_ir_model_keeps_its_properties(read):

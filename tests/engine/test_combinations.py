@@ -129,6 +129,7 @@ def test_pictures_tools_speculation_and_the_prefix_cache(tmp_path, kind, share):
     for [output] in expected:
         [made] = output.tool_calls
         assert (output.finish_reason, made.name, len(json.loads(made.arguments)["bits"])) == ("tool_calls", "note", 12)
+    assert solo[0].prompt.startswith(solo[3].prompt)  # a call leaves the turns before it as they were
     for one, other in (solo[:2], solo[3:]):
         assert one.prompt_token_ids == other.prompt_token_ids
         assert one.outputs[0].logprobs != other.outputs[0].logprobs

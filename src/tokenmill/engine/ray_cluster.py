@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.errors import InvalidInputError, ModelLoadError, how_to_install
 from tokenmill.options import Options
 
 _PROBE_SECONDS = 10
@@ -27,7 +27,7 @@ class Allotment(NamedTuple):
 
 def require_extra(*packages: str) -> None:
     if missing := [name for name in packages if not find_spec(name)]:
-        fix = 'in tokenmill\'s folder, run pip install ".[distributed]"'
+        fix = how_to_install("distributed")
         raise ModelLoadError(f"ranks and replicas need {missing[0]}, which is not installed; {fix}")
 
 

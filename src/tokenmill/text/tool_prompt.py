@@ -28,22 +28,24 @@ def with_tools(messages: Sequence[Message], tools: Sequence[Message], form: Tool
 
 def with_calls_as_text(messages: Sequence[Message], form: ToolFormat, *, keeps_results: bool) -> list[Message]:
     """Results that are not kept become the user's turn, and join one that follows, so that roles still alternate."""
-    turns: list[tuple[Message, list[str]]] = []
+    turns: list[Message] = []
     follows_result = False
     for message in messages:
         text, is_result = text_of(message.get("content", "")), message["role"] == "tool" and not keeps_results
         if is_result:
-            message, text = {"role": "user"}, f"The function returned:\n{text}"
+            message = {"role": "user", "content": f"The function returned:\n{text}"}
         elif "tool_calls" in message:
             calls = [
                 (call["function"]["name"], _as_dict(call["function"]["arguments"])) for call in message["tool_calls"]
             ]
-            text = f"{text}\n{write_calls(form, calls)}".lstrip("\n")
-        if not (follows_result and message["role"] == "user"):
-            turns.append(({key: value for key, value in message.items() if key != "tool_calls"}, []))
-        turns[-1][1].append(text)
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = others | {"content": f"{text}\n{write_calls(form, calls)}".lstrip("\n")}
+        if follows_result and message["role"] == "user":
+            turns[-1] = {"role": "user", "content": f"{turns[-1]['content']}\n{text_of(message.get('content', ''))}"}
+        else:
+            turns.append(message)
         follows_result = is_result
-    return [{**message, "content": "\n".join(texts)} for message, texts in turns]
+    return turns
 
 
 def _as_dict(arguments: dict[str, Any] | str) -> dict[str, Any]:

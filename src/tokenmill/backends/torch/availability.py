@@ -3,6 +3,8 @@
 import ctypes
 from importlib.util import find_spec
 
+from tokenmill.errors import how_to_install
+
 _LEAST_CAPABILITY = (8, 0)
 
 
@@ -20,7 +22,7 @@ def obstacle() -> str | None:
     if not count_gpus():
         return "no NVIDIA GPU was found; check the driver and CUDA_VISIBLE_DEVICES"
     if not (find_spec("torch") and find_spec("triton")):
-        return 'PyTorch and Triton are not installed; in tokenmill\'s folder, run pip install ".[cuda]"'
+        return f"PyTorch and Triton are not installed; {how_to_install('cuda')}"
     import torch
 
     if not torch.cuda.is_available():

@@ -36,9 +36,7 @@ _THEIR_NAMES = {own: theirs for theirs, own in _SCHEDULING.items()} | {
     "kv_cache_dtype": "KV_CACHE_PRECISION",
     "lora_modules": "lora_adapter",
     "target_device": "device",
-    **dict.fromkeys(
-        ("tensor_parallel_size", "pipeline_parallel_size"), "MODEL_DISTRIBUTION_POLICY's device count"
-    ),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size"), "MODEL_DISTRIBUTION_POLICY's device count"),
 }
 
 
@@ -76,9 +74,8 @@ def translate(graph: Graph, serving: Serving) -> tuple[Path, Options, list[str]]
     """The model's path, its options, and the names of what has no effect."""
     given = graph.options
     path = _existing(graph, "models_path", given.get("models_path"))
-    notices = [
-        name for name in (*_WITHOUT_EFFECT, *graph.notes) if name in {**given, **graph.notes} and name != WEIGHT_FORMAT
-    ]
+    notices = [name for name in _WITHOUT_EFFECT if name in given]
+    notices += [name for name, value in graph.notes.items() if name != WEIGHT_FORMAT and value != "AUTO"]
     try:
         validation.integer("max_tokens_limit", given.get("max_tokens_limit", 1), 1, 2**32)
         plugin = plugin_config.parse_plugin_config(given.get("plugin_config", ""))

@@ -10,7 +10,7 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.engine.openvino.adapters import AdaptableLayers
 from tokenmill.engine.openvino.engine import OpenVinoEngine
 from tokenmill.engine.openvino.plan import make_plan
-from tokenmill.errors import ModelLoadError
+from tokenmill.errors import ModelLoadError, how_to_install
 from tokenmill.options import Options
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ def start_openvino(
     adapters: Sequence[StoredAdapter],
 ) -> OpenVinoEngine:
     if not find_spec("openvino_genai"):
-        raise ModelLoadError(f'{folder} is OpenVINO IR, which needs openvino-genai; run pip install ".[openvino]"')
+        raise ModelLoadError(f"{folder} is OpenVINO IR, which needs openvino-genai; {how_to_install('openvino')}")
     plan = make_plan(folder.absolute(), config, draft_folder and draft_folder.absolute(), options)
     engine = OpenVinoEngine(plan, config, tokenizer, AdaptableLayers(folder, adapters))
     logger.info(

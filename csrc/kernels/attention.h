@@ -165,8 +165,12 @@ class Attention {
         tile[r] = {locate(queries_, cache_.head_dim, bundle, first + r),
                    visible(bundle, first + r, index)};
       }
+      if (first && rows == kQueryTile) {  // the first tile has fetched the next stretch
+        attend_tile<T, kQueryTile, false>(stretch, tile, scoring_, partials.from(first));
+        continue;
+      }
       with_constant<1, kQueryTile>(rows, [&]<int kRows> {
-        attend_tile<T, kRows>(stretch, tile, scoring_, partials.from(first));
+        attend_tile<T, kRows, true>(stretch, tile, scoring_, partials.from(first));
       });
     }
   }

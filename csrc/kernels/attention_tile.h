@@ -22,13 +22,14 @@ struct Stretch {
 
 // Fetches the next stretch at the pace at which this one is read. Walking all its blocks side by
 // side, each from start to end, is the order that memory serves fastest.
+template <bool kIsOn>
 struct Lookahead {
   const uint8_t* const* blocks;
   size_t bytes = 0;
 
   template <int kBytes>
   INLINE void advance() {
-    UNROLL for (int ahead = 0; ahead < kBytes; ahead += kCacheLine) {
+    UNROLL for (int ahead = 0; kIsOn && ahead < kBytes; ahead += kCacheLine) {
       if (kBytes < kCacheLine && bytes % kCacheLine) break;
       const size_t line = (bytes + ahead) / kCacheLine;
       __builtin_prefetch(blocks[line % kStretchBlocks] + line / kStretchBlocks * kCacheLine);
@@ -43,7 +44,10 @@ struct KeyRange {
 
   int first_vector() const { return begin / kLanes * kLanes; }
   // The lanes of x, which starts at key i, that are in the range.
-  F32 mask(F32 x, int i, float rest) const { return lanes_between(x, begin - i, end - i, rest); }
+  INLINE F32 mask(F32 x, int i, float rest) const {
+    const bool is_inside = begin <= i && i + kLanes <= end;
+    return is_inside ? x : lanes_between(x, begin - i, end - i, rest);
+  }
 };
 
 struct Query {
@@ -98,14 +102,14 @@ INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], const Scalar& scalar
 
 template <KvType T, int kRows>
 INLINE void score_keys(const Stretch& stretch, const Query* queries, KeyRange keys, float scale,
-                       float (*scores)[kStretch], Lookahead& lookahead) {
+                       float (*scores)[kStretch], auto& lookahead) {
   constexpr int kBlocks = kTilePanels<kRows>, kVectors = kBlocks * kPanelVectors;
   const int first = keys.begin / kBlockTokens / kBlocks * kBlocks;
   for (int block = first; block * kBlockTokens < keys.end; block += kBlocks) {
     const uint8_t* const* halves = stretch.keys + block;
     F32 sums[kRows][kVectors] = {};
     for (int d = 0; d < stretch.head_dim; ++d) {
-      lookahead.advance<kBlocks * kPanel * sizeof(KvElement<T>)>();
+      lookahead.template advance<kBlocks * kPanel * sizeof(KvElement<T>)>();
       add_outer_product(
           sums, [&](int r) { return queries[r].values[d]; },
           [&](int v) {
@@ -175,7 +179,7 @@ INLINE void weigh(float* scores, KeyRange visible, KeyRange keys, Partial& parti
 template <KvType T, int kRows, int kPanels>
 INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
                        const float* shifts, KeyRange keys, int first_dim, Partials partials,
-                       Lookahead& lookahead) {
+                       auto& lookahead) {
   constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
   const int padded_dim = round_up(stretch.head_dim, kPanel);
   F32 sums[kRows][kVectors] = {};
@@ -184,7 +188,7 @@ INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
     const uint8_t* values =
         stretch.values[block] + (key % kBlockTokens * padded_dim + first_dim) * kSize;
     for (const int end = min(keys.end, (block + 1) * kBlockTokens); key < end; ++key) {
-      lookahead.advance<kPanels * kPanel * kSize>();
+      lookahead.template advance<kPanels * kPanel * kSize>();
       add_outer_product(
           sums, [&](int r) { return weights[r][key]; },
           [&](int v) { return load_kv<T>(values, v * kLanes); });
@@ -199,14 +203,14 @@ INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
 }
 
 // The queries are in order of position. Only keys that one of them sees are sure to be numbers.
-template <KvType T, int kRows>
+template <KvType T, int kRows, bool kLooksAhead>
 void attend_tile(const Stretch& stretch, const Query* queries, Scoring scoring, Partials partials) {
   const KeyRange keys{max(queries[0].visible.begin, 0),
                       min(queries[kRows - 1].visible.end, kStretch)};
   if (keys.begin >= keys.end) return;
   const float scale = scoring.scale;
   alignas(kCacheLine) float scores[kRows][kStretch];
-  Lookahead lookahead{stretch.upcoming};
+  Lookahead<kLooksAhead> lookahead{stretch.upcoming};
   score_keys<T, kRows>(stretch, queries, keys, scale, scores, lookahead);
   float shifts[kRows] = {};
   for (int r = 0; r < kRows; ++r) {
@@ -214,7 +218,11 @@ void attend_tile(const Stretch& stretch, const Query* queries, Scoring scoring, 
     for (int i = keys.first_vector(); scoring.cap && i < keys.end; i += kLanes) {
       store(scores[r] + i, soft_cap(load<F32>(scores[r] + i), scoring.cap));
     }
-    weigh(scores[r], queries[r].visible, keys, partials[r]);
+    if (queries[r].visible.begin <= 0 && queries[r].visible.end >= kStretch) {
+      weigh(scores[r], {0, kStretch}, {0, kStretch}, partials[r]);  // so that the masks fold away
+    } else {
+      weigh(scores[r], queries[r].visible, keys, partials[r]);
+    }
     if (T == KvType::u8)
       shifts[r] = absorb_value_factors(stretch, queries[r].visible, keys, scores[r]);
   }

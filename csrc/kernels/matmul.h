@@ -14,7 +14,7 @@ namespace {
 // which stay in L1 beside one group of inputs.
 constexpr int kTaskPanels = 4;
 constexpr int kBlockRows = 64;
-constexpr int kPrefetchBytes = 768;
+constexpr int kPrefetchBytes = 1536;
 // Where a panel is one vector wide, each product would otherwise wait for a load of its own.
 constexpr bool kPairsPanels = kPanelVectors == 1;
 
@@ -119,6 +119,9 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
   const int groups = ceil_div(projection.matrix.inputs, kGroup);
   const size_t panel_bytes = projection.matrix.panel_bytes();
   const uint8_t* weights = projection.matrix.panel(first_panel);
+  float* const out = projection.out[block.first_row] + first_panel * kPanel;
+  const size_t out_stride = projection.out.stride;
+  const float* const bias = projection.bias ? projection.bias + first_panel * kPanel : nullptr;
 
   Totals totals[kTaskPanels * (kRows ? kRows : kBlockRows)];
   std::memset(totals, 0, panels * rows * sizeof(Totals));
@@ -131,6 +134,10 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
       const PackedGroup<F> group(weights + p * panel_bytes, g);
       UNROLL for (int line = 0; line < kGroupBytes; line += kCacheLine) {
         __builtin_prefetch(group.data + ahead + line);
+      }
+      // Many rows of output outgrow the cache, and would each be waited for at the end.
+      for (int r = g; !kRows && r < rows; r += groups) {
+        __builtin_prefetch(out + r * out_stride + p * kPanel, 1, 2);
       }
       if constexpr (kRows > 0) {
         const PackedGroup<F> alone[] = {group};
@@ -149,10 +156,10 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
   for (int r = 0; r < rows; ++r) {
     for (int p = 0; p < panels; ++p) {
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const int column = (first_panel + p) * kPanel + v * kLanes;
+        const int column = p * kPanel + v * kLanes;
         F32 total = totals[p * rows + r][v];
-        if (projection.bias) total += load<F32>(projection.bias + column);
-        store(projection.out[block.first_row + r] + column, total);
+        if (bias) total += load<F32>(bias + column);
+        store(out + r * out_stride + column, total);
       }
     }
   }

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.native import TIERS, Rig, pack, unpack, weights
 from tokenmill.backends.cpu import _native
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
+from tokenmill.checkpoint.dtypes import FLOAT_TYPES, numpy_type
 
 FORMATS = [("f32", "f32"), ("f16", "f16"), ("bf16", "bf16"), ("bf16", "q8_0"), ("f16", "q4_k"), ("f32", "q5_k")]
 pytestmark = pytest.mark.parametrize("tier", TIERS)
@@ -44,7 +44,7 @@ def test_stored_weights_keep_their_values(tier, source):
     rng = np.random.default_rng(0)
     values = rng.standard_normal((37, 75)) * 10.0 ** rng.integers(-8, 4, (37, 75))
     matrix = pack(_native.Device(tier, 2), values, source)
-    assert (unpack(tier, matrix, values.shape) == values.astype(FLOAT_TYPES[source]).astype(np.float32)).all()
+    assert (unpack(tier, matrix, values.shape) == values.astype(numpy_type(source)).astype(np.float32)).all()
 
 
 def test_int8_weights_are_within_a_step(tier):

@@ -41,7 +41,7 @@ class KernelRig:
     def layer(self, dtype, outputs, inputs, bias=False):
         """With the values that it stands for. In blocks, every code occurs."""
         if dtype in dtypes.FLOAT_TYPES:
-            data = self.random(outputs, inputs).astype(dtypes.FLOAT_TYPES[dtype])
+            data = self.random(outputs, inputs).astype(dtypes.numpy_type(dtype))
         else:
             kind = gguf.GGMLQuantizationType.__members__.get(dtype.upper())
             weights, size = gguf.GGML_QUANT_SIZES[kind] if kind else (32, 20)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.backends.cpu import _native
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
+from tokenmill.checkpoint.dtypes import numpy_type
 
 TIERS = _native.supported_tiers()
 
@@ -17,7 +17,7 @@ def pack_bytes(device, stored, source, packed_format, outputs, inputs, importanc
 
 
 def pack(device, values, source="f32", packed_format=None, importance=None):
-    stored = values.astype(FLOAT_TYPES[source])
+    stored = values.astype(numpy_type(source))
     return pack_bytes(device, stored, source, packed_format or source, *values.shape, importance)
 
 

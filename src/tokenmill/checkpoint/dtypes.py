@@ -1,23 +1,15 @@
 """The types in which a tensor may be stored."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-FLOAT_TYPES: dict[str, type[np.generic]] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+# Each with the bytes of one value.
+FLOAT_TYPES = {"f32": 4, "f16": 2, "bf16": 2}
 # With those that quantized weights are made of.
-SAFETENSORS_TYPES: dict[str, type[np.generic]] = {
-    **FLOAT_TYPES,
-    "u8": np.uint8,
-    "i8": np.int8,
-    "i32": np.int32,
-    "i64": np.int64,
-    "f8_e4m3": ml_dtypes.float8_e4m3fn,
-    "f8_e5m2": ml_dtypes.float8_e5m2,
-    "f8_e8m0": ml_dtypes.float8_e8m0fnu,
-}
+SAFETENSORS_TYPES = FLOAT_TYPES | {"u8": 1, "i8": 1, "i32": 4, "i64": 8, "f8_e4m3": 1, "f8_e5m2": 1, "f8_e8m0": 1}
+_NOT_IN_NUMPY = {"bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2", "f8_e8m0": "float8_e8m0fnu"}
 
 # Not one of GGUF's: blocks of two f16 scales, for 16 weights each, and then 32 nibbles as in its MXFP4.
 FP4_16 = "fp4_16"
@@ -45,6 +37,14 @@ _GGUF_TYPES = {
     30: GgufType("bf16", 1, 2),
     39: GgufType("mxfp4", 32, 17),
 }
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    if dtype not in _NOT_IN_NUMPY:
+        return np.dtype(f"{dtype[0]}{SAFETENSORS_TYPES[dtype]}")
+    import ml_dtypes  # which can take half of a warm start
+
+    return np.dtype(getattr(ml_dtypes, _NOT_IN_NUMPY[dtype]))
 
 
 def from_gguf(type_id: int) -> GgufType | None:
@@ -80,8 +80,10 @@ def is_readable(dtype: str) -> bool:
 
 
 def to_float32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    if dtype == "bf16":  # the upper half of an f32
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if dtype in FLOAT_TYPES:
-        return data.view(FLOAT_TYPES[dtype]).astype(np.float32)
+        return data.view(numpy_type(dtype)).astype(np.float32)
     if dtype == FP4_16:
         blocks = data.reshape(-1, 20)
         nibbles = np.stack([blocks[:, 4:] & 15, blocks[:, 4:] >> 4], axis=1)

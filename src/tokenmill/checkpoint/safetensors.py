@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tokenmill.checkpoint.dtypes import SAFETENSORS_TYPES
 from tokenmill.checkpoint.files import map_file, parse_json
 from tokenmill.checkpoint.quantized.formats import assemble_weights
@@ -46,9 +44,9 @@ def _is_sound(entry: Any) -> bool:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
             if len(shape) > _MAX_DIMENSIONS or not all(type(size) is int and size >= 0 for size in shape):
                 return False
-            kind = SAFETENSORS_TYPES.get(dtype.lower())
-            if kind is None:  # only refused if the model needs it, but never mistaken for a GGUF type
+            size = SAFETENSORS_TYPES.get(dtype.lower())
+            if size is None:  # only refused if the model needs it, but never mistaken for a GGUF type
                 return 0 <= begin <= end and re.fullmatch(r"BOOL|[IUFC]\d\w*", dtype) is not None
-            fits = end - begin == math.prod(shape) * np.dtype(kind).itemsize
+            fits = end - begin == math.prod(shape) * size
             return 0 <= begin <= end and fits
     return False

@@ -106,7 +106,7 @@ class StoredTensor:
         is_float = self.dtype in dtypes.FLOAT_TYPES
 
         def read(rows: Rows) -> Bytes:
-            whole = self.read(slice(None)).view(dtypes.FLOAT_TYPES[self.dtype]) if is_float else self.to_float32()
+            whole = self.read(slice(None)).view(f"u{dtypes.FLOAT_TYPES[self.dtype]}") if is_float else self.to_float32()
             return np.ascontiguousarray(whole.T[rows]).view(np.uint8)
 
         dtype, was_quantized = (self.dtype, self.was_quantized) if is_float else ("f32", True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.memory import reserve, round_up
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.dtypes import numpy_type
 
 
 def pack_adapter(
@@ -20,11 +20,12 @@ def pack_adapter(
     is_narrow: bool,
 ) -> _native.Adapter:
     """Into one buffer. Narrow weights are bf16, whose rounding is lost in that of a quantized model."""
-    format, dtype = (_native.Format.bf16, ml_dtypes.bfloat16) if is_narrow else (_native.Format.f32, np.float32)
+    format = _native.Format.bf16 if is_narrow else _native.Format.f32
+    dtype = numpy_type(format.name)
 
     def sizes(layer: Linear) -> tuple[int, int]:
         (outputs, inputs), rank = layer.weight.shape, round_up(updates[layer].reduction.shape[0], 2)
-        expansion_bytes = round_up(outputs, _native.GROUP) * rank * np.dtype(dtype).itemsize
+        expansion_bytes = round_up(outputs, _native.GROUP) * rank * dtype.itemsize
         return _native.packed_bytes(format, rank, inputs), expansion_bytes
 
     free, packed = np.frombuffer(reserve(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []

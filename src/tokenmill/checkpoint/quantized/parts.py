@@ -49,7 +49,7 @@ class Parts:
         if not math.prod(tensor.shape) or (shapes and tensor.shape not in shapes):
             self.misshapen(suffix)
         self.used[tensor.name] = tensor
-        return tensor.read(slice(None)).reshape(-1).view(dtypes.SAFETENSORS_TYPES[tensor.dtype]).reshape(tensor.shape)
+        return tensor.read(slice(None)).reshape(-1).view(dtypes.numpy_type(tensor.dtype)).reshape(tensor.shape)
 
     def weight(self, how: str, dtype: str, shape: tuple[int, ...], read: Callable[[Indices], Array]) -> StoredTensor:
         """The result. `how` holds whatever the config decides about its values, since it keys the packed weights."""

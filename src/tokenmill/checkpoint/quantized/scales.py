@@ -28,7 +28,7 @@ class Grid:
 
     def floats(self, rows: Indices) -> Floats:
         values = self.stored(rows)
-        return (values.view(dtypes.SAFETENSORS_TYPES["f8_e8m0"]) if values.dtype == np.uint8 else values).astype("f4")
+        return (values.view(dtypes.numpy_type("f8_e8m0")) if values.dtype == np.uint8 else values).astype("f4")
 
     def columns(self, inputs: int, step: int = 1) -> Indices:
         """The tile of every `step`th input."""

@@ -2,6 +2,8 @@
 // multiplies one vector of weights by 32 bits of input that are the same in every lane.
 #pragma once
 
+#include <bit>
+
 #include "simd.h"
 
 namespace tokenmill {
@@ -30,7 +32,10 @@ struct IntegerDot {
   static INLINE I32 arrange(I32 inputs) { return inputs; }
   static INLINE U32 operand(U32 codes, int /*step*/) { return codes; }
   static INLINE int32_t start(int center, int first, int last) { return -center * (first + last); }
-  static INLINE I32 finish(Sum sum) { return sum; }
+  // The sum times the inputs' scale. `rounder` is the scale times -kRounder.
+  static INLINE F32 finish(Sum sum, float scale, float /*rounder*/) {
+    return to_float(sum) * scale;
+  }
 };
 
 #ifdef TIER_LACKS_BYTE_DOT
@@ -59,7 +64,9 @@ struct NarrowDot : IntegerDot {
     return int32_t(uint16_t(-center * first) | uint32_t(-center * last) << 16);
   }
   static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_pairs(sum, codes, inputs); }
-  static INLINE I32 finish(Sum sum) { return add_halves(sum); }
+  static INLINE F32 finish(Sum sum, float scale, float rounder) {
+    return IntegerDot::finish(add_halves(sum), scale, rounder);
+  }
 };
 
 template <int kBits>
@@ -67,14 +74,25 @@ using CodeDot = std::conditional_t<kBits == 8, WordDot, NarrowDot>;
 
 #else
 
+// A sum stays below 2^22. Started from the bits of kRounder, it needs no conversion: it reads as
+// the float kRounder + sum, and one fused multiply-add both scales it and takes kRounder off.
 struct ByteDot : IntegerDot {
+  static INLINE int32_t start(int center, int first, int last) {
+    return std::bit_cast<int32_t>(kRounder) + IntegerDot::start(center, first, last);
+  }
+  static INLINE F32 finish(Sum sum, float scale, float rounder) {
+    if (!kFusesMultiplyAdd) return (F32(sum) - kRounder) * scale;
+    return multiply_add(F32(sum), splat(scale), splat(rounder));
+  }
   static INLINE Sum step(Sum sum, U32 codes, U32 inputs) { return dot_bytes(sum, codes, inputs); }
 };
 
 // Where both factors of the byte product are signed, 8-bit codes lose their center beforehand.
 struct SignedByteDot : ByteDot {
   static INLINE U32 operand(U32 codes, int /*step*/) { return codes ^ 0x80808080; }
-  static INLINE int32_t start(int /*center*/, int /*first*/, int /*last*/) { return 0; }
+  static INLINE int32_t start(int /*center*/, int /*first*/, int /*last*/) {
+    return ByteDot::start(0, 0, 0);
+  }
 };
 
 template <int kBits>

@@ -120,7 +120,7 @@ struct InputGroup<F, true> {
   using Dot = DotOf<F>;
   typename Dot::Input values[kGroup];
   int32_t starts[layout_of(F).parts];
-  float scale, sum;
+  float scale, rounder, sum;
 
   INLINE void assign(const GroupValues& from) {
     constexpr float kLargest = std::numeric_limits<typename Dot::Input>::max();
@@ -129,7 +129,9 @@ struct InputGroup<F, true> {
     UNROLL for (F32 x : from) magnitudes = max(magnitudes, I32(abs(x)));
     const float peak = F32(fold(magnitudes, [](I32 a, I32 b) { return max(a, b); }))[0];
     const float inverse = peak > 1e-30f ? kLargest / peak : 0;
-    scale = peak * (1 / kLargest);
+    // Without its last two bits, its product with kRounder is exact.
+    scale = std::bit_cast<float>(std::bit_cast<uint32_t>(peak * (1 / kLargest)) & ~3u);
+    rounder = scale * -kRounder;
 
     constexpr int kParts = layout_of(F).parts, kVectors = kGroup / kLanes / kParts;
     int32_t rounded[kGroup];

@@ -1,6 +1,8 @@
 // Writes and reads the elements of the paged cache.
 #pragma once
 
+#include <vector>
+
 #include "simd.h"
 
 namespace tokenmill {
@@ -99,15 +101,26 @@ void keys_as_values(const uint8_t* keys, int head_dim, int dims, uint8_t* values
 
 void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span> spans,
               const KvLayer& cache) {
-  const int dim = cache.head_dim;
+  // By block, since its tokens share their keys' cache lines, and a new one must be paged in.
+  struct Run {
+    int block, first_slot, first_row, count;
+  };
+  std::vector<Run> runs;
+  for (const Span& span : spans) {
+    for (int i = 0; i < span.count; i += runs.back().count) {
+      const int position = span.first_position + i, slot = position % kBlockTokens;
+      runs.push_back({span.tables[cache.table][position / kBlockTokens], slot, span.first_row + i,
+                      min(kBlockTokens - slot, span.count - i)});
+    }
+  }
+  const int dim = cache.head_dim, rows_each = ceil_div(keys.count, int(runs.size()));
   with_kv_type(cache.type, [&]<KvType T> {
-    // By head, since the tokens of a block share their keys' cache lines.
-    workspace.pool.run(cache.heads, [&](int head) {
-      for (const Span& span : spans) {
-        for (int i = 0; i < span.count; ++i) {
-          const int row = span.first_row + i, position = span.first_position + i;
-          const int slot = position % kBlockTokens;
-          uint8_t* half = cache.keys(span.tables[cache.table][position / kBlockTokens], head);
+    for_rows(workspace, int(runs.size()), 2 * rows_each * keys.width, [&](int index) {
+      const Run& run = runs[index];
+      for (int head = 0; head < cache.heads; ++head) {
+        uint8_t* half = cache.keys(run.block, head);
+        for (int i = 0; i < run.count; ++i) {
+          const int row = run.first_row + i, slot = run.first_slot + i;
           store_head<T>(keys[row] + head * dim, dim, half, slot, slot, kBlockTokens);
           if (cache.latent_dim) continue;
           store_head<T>(values[row] + head * dim, dim, half + cache.half_bytes(), slot,

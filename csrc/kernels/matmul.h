@@ -55,8 +55,8 @@ INLINE void multiply_tile(const Group (&groups)[kPanels], const InputGroup<F>* i
       if constexpr (kLayout.quantized) {
         const F32 scale = groups[panel].scale(part, own), middle = groups[panel].middle(own);
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const F32 sum = to_float(Dot::finish(sums[r][v]));
-          F32 total = multiply_add(sum, scale * inputs[r].scale, to[r][own]);
+          const F32 sum = Dot::finish(sums[r][v], inputs[r].scale, inputs[r].rounder);
+          F32 total = multiply_add(sum, scale, to[r][own]);
           if (kLayout.has_min) total = multiply_add(middle, splat(inputs[r].sum), total);
           to[r][own] = total;
         }

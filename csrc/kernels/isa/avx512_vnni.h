@@ -10,6 +10,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kAccumulators = 24;  // of 32 registers
+constexpr bool kFusesMultiplyAdd = true;
 constexpr bool kByteDotIsSigned = false;
 
 // The unmasked conversions make GCC 12 warn of an uninitialized value. The instructions are the

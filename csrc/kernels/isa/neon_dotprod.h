@@ -10,6 +10,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kAccumulators = 24;  // of 32 registers
+constexpr bool kFusesMultiplyAdd = true;
 constexpr bool kByteDotIsSigned = true;
 
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }

@@ -8,6 +8,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kAccumulators = 12;
+constexpr bool kFusesMultiplyAdd = false;
 constexpr bool kByteDotIsSigned = false;
 
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }

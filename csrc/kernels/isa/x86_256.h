@@ -10,6 +10,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kAccumulators = 12;  // of 16 registers
+constexpr bool kFusesMultiplyAdd = true;
 
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 

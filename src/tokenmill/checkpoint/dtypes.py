@@ -44,7 +44,8 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
         return np.dtype(f"{dtype[0]}{SAFETENSORS_TYPES[dtype]}")
     import ml_dtypes  # which can take half of a warm start
 
-    return np.dtype(getattr(ml_dtypes, _NOT_IN_NUMPY[dtype]))
+    kind: type[np.generic] = getattr(ml_dtypes, _NOT_IN_NUMPY[dtype])
+    return np.dtype(kind)
 
 
 def from_gguf(type_id: int) -> GgufType | None:

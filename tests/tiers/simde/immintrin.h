@@ -9,6 +9,7 @@
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
 
+#include <cmath>
 #include <cstring>
 
 #ifndef _MM_FROUND_TO_NEAREST_INT
@@ -28,6 +29,17 @@ To convert_halves(From from, Convert convert) {
   return to;
 }
 
+// Its multiply-adds round twice.
+template <class Vector>
+Vector fuse(Vector a, Vector b, Vector c) {
+  for (size_t i = 0; i < sizeof c / sizeof(float); ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+}
+
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#define _mm256_fmadd_ps fuse
+#define _mm512_fmadd_ps fuse
 #undef _mm512_maskz_cvtepu8_epi32
 #undef _mm512_maskz_cvtph_ps
 #undef _mm512_maskz_cvtps_ph

@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 import shutil
 import socket
@@ -29,6 +30,16 @@ def private_weight_cache(tmp_path_factory):
         patch.setenv("TOKENMILL_CACHE", str(folder))
         yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def own_logger():
+    """A command that runs in this process sets it up for itself."""
+    logger = logging.getLogger("tokenmill")
+    handlers, level = logger.handlers, logger.level
+    yield
+    logger.handlers = handlers
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.checkpoints import SMOL
 from tests.support.commands import tokenmill
-from tokenmill.checkpoint import hub
+from tokenmill.checkpoint.hub.cache import fetch
 
 SOURCE = Path(__file__).parents[2] / "examples" / "vllm-cli" / "vllm-cli.c"
 SEEDED = ["--temperature", "0.7", "--top-p", "0.9", "--top-k", "40", "--seed", str(2**64 - 1)]
@@ -29,7 +29,7 @@ def statistics(stderr):
     ],
 )
 def test_it_prints_what_run_prints(example, run, flags):
-    arguments = ["--model", hub.fetch(SMOL), "--prompt", "Café, tea, café, tea,", "--max-tokens", "24", *flags]
+    arguments = ["--model", fetch(SMOL), "--prompt", "Café, tea, café, tea,", "--max-tokens", "24", *flags]
     own, expected = run(example, *arguments), tokenmill("run", *arguments)
     assert (own.returncode, own.stdout) == (0, expected.stdout)
     assert statistics(own.stderr) == statistics(expected.stderr)

@@ -6,6 +6,7 @@ from tests.support.checkpoints import save_random_llama
 from tests.support.commands import tokenmill
 from tests.support.gguf_files import write_gguf
 from tests.support.mock_hub import REPO, MockHub
+from tests.support.vision import noise, save_seeing
 
 FIRST, LAST = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
@@ -41,6 +42,14 @@ def test_a_cached_model_starts_without_the_network(hub, sharded, tmp_path):
     hub.stop()
     shutil.rmtree(tmp_path / "models--test--tiny/tokenmill")  # as if another program had filled the cache
     assert hub.run().stdout == first.stdout
+
+
+def test_a_vision_model_sees_after_its_first_download(hub, tmp_path):
+    folder, picture = save_seeing(tmp_path / "seeing", "idefics3"), tmp_path / "picture.png"
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    noise(40, 30).save(picture)
+    fetched, local = (hub.run(model, "--image", picture, "--max-tokens", "8") for model in (REPO, folder))
+    assert (fetched.returncode, fetched.stdout) == (0, local.stdout)
 
 
 def test_a_revision_into_a_folder_of_ones_own(hub, tmp_path):

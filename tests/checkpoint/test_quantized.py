@@ -16,8 +16,8 @@ from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.loudness import even
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.backends.ops import Linear
-from tokenmill.checkpoint import hub
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.hub.selection import model_files
 from tokenmill.checkpoint.quantized.settings import read_settings
 from tokenmill.checkpoint.safetensors import read_safetensors
 
@@ -161,7 +161,7 @@ def test_where_the_settings_may_be(tmp_path, name, file, values):
     (tmp_path / file).write_text(json.dumps(values))
     expected = read_settings(tmp_path, Config("", {"quantization_config": FORMATS[name].config}))
     assert read_settings(tmp_path, Config.read(tmp_path / "config.json", required=False)) == expected
-    assert file in hub._first_files("test/tiny", ["config.json", "tokenizer.json", file], "")
+    assert file in model_files("test/tiny", "", ["config.json", "tokenizer.json", file])
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,17 @@ from huggingface_hub import constants
 
 from tests.support.mock_hub import COMMIT, REPO, MockHub
 from tokenmill import InvalidInputError, ModelLoadError
-from tokenmill.checkpoint import repository
-from tokenmill.checkpoint.hub import fetch, fetch_adapter
-from tokenmill.checkpoint.repository import model_folder, pull
+from tokenmill.checkpoint.folder import read_folder
+from tokenmill.checkpoint.hub import selection, staging
+from tokenmill.checkpoint.hub.cache import fetch, fetch_adapter
+from tokenmill.checkpoint.hub.repository import model_folder, pull
+from tokenmill.checkpoint.openvino import IR_FILES
 
 FIRST, LAST = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
 
-def safetensors(data):
-    header = json.dumps({"w": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}).encode()
+def safetensors(data, name="w"):
+    header = json.dumps({name: {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}).encode()
     return len(header).to_bytes(8, "little") + header + data
 
 
@@ -101,6 +103,27 @@ def test_an_ir_repository_in_the_cache(hub):
     assert all((snapshot / name).read_bytes() == data for name, data in IR.items())
     hub.paths.clear()
     assert (fetch(REPO), hub.paths) == (snapshot, [])
+
+
+def test_every_file_that_a_load_looks_for_is_fetched(hub, place, monkeypatch):
+    fill(place, MODEL | {LAST: safetensors(b"last", "v")})
+    sought, exists = set(), Path.exists
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "exists", lambda path, **own: sought.add(path) or exists(path, **own))
+        read_folder(REPO, place)
+    names = {path.relative_to(place).as_posix() for path in sought} - set(IR_FILES)
+    assert "preprocessor_config.json" in names
+    hub.files = dict.fromkeys(names, b"{}") | MODEL
+    fetch(REPO)
+    assert set(hub.downloads) == set(hub.files)
+
+
+def test_a_file_that_a_later_release_needs_is_fetched_then(hub, monkeypatch):
+    hub.files["new.json"] = b"{}"
+    assert not (fetch(REPO) / "new.json").exists()
+    monkeypatch.setattr(selection, "OPTIONAL_FILES", ("new.json",))
+    assert (fetch(REPO) / "new.json").exists()
+    assert hub.downloads[FIRST] == 1
 
 
 def test_the_name_of_an_adapters_receipt_is_stable(hub):
@@ -190,7 +213,7 @@ def test_finish_comes_before_the_model_is_visible(hub, place):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_failed_overwrite_keeps_the_old_model(hub, place, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(repository, "_exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
     fill(place, IR)
     hub.faults[LAST] = lambda data: bytes(len(data))
     with pytest.raises(ModelLoadError, match="wrong SHA-256"):
@@ -209,9 +232,9 @@ def test_an_old_model_that_was_moved_aside_comes_back(hub, place):
 
 def test_an_old_model_left_by_an_exchange_is_not_taken_for_the_new(hub, place, monkeypatch):
     fill(place, IR | {"mine/notes.txt": b"old"})
-    exchange = repository._exchange
+    exchange = staging._exchange
     with monkeypatch.context() as patch, pytest.raises(KeyError):  # noqa: PT012
-        patch.setattr(repository, "_exchange", lambda *paths: (exchange(*paths), fail()))
+        patch.setattr(staging, "_exchange", lambda *paths: (exchange(*paths), fail()))
         pull(REPO, place, overwrite=True)
     pull(REPO, place, overwrite=True)
     assert (contents(place), list(place.parent.iterdir())) == (MODEL, [place])

@@ -78,7 +78,8 @@ def test_a_gated_model_needs_the_token(hub, tmp_path):
     ],
 )
 def test_usage_errors(arguments, message, capsys, monkeypatch):
-    monkeypatch.delattr("tokenmill.checkpoint.hub.download")
+    for module in ("cache", "repository"):
+        monkeypatch.delattr(f"tokenmill.checkpoint.hub.{module}.download")
     with pytest.raises(SystemExit, match="2"):
         pull.main(arguments)
     line = capsys.readouterr().err.splitlines()[0]

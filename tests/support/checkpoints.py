@@ -6,7 +6,7 @@ import shutil
 import statistics
 from copy import deepcopy
 
-from tokenmill.checkpoint import hub
+from tokenmill.checkpoint.hub.cache import fetch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 49152
@@ -33,7 +33,7 @@ def save_random_llama(folder, dtype="bfloat16", max_shard_size="1GB", **config):
 def save_random(folder, *arguments, **keywords):
     save_weights(folder, *arguments, **keywords)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hub.fetch(SMOL) / name, folder)
+        shutil.copy(fetch(SMOL) / name, folder)
     return folder
 
 

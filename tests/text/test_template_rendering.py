@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tokenmill import InvalidInputError
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.tokenizer_files import read_tokenizer_config
+from tokenmill.checkpoint.folder import read_tokenizer_config
 from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.messages import normalize
 from tokenmill.text.tokenizer import _named_tokens

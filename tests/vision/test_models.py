@@ -9,7 +9,7 @@ import transformers
 from tests.support import checkpoints
 from tests.support.vision import SEEING, SMOL_VLM, asking, images_of, noise, tiny_inputs, worst_error
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams
-from tokenmill.checkpoint import hub
+from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.vision.pictures import read_picture
 
 KIND = "AutoModelForImageTextToText"
@@ -72,7 +72,7 @@ def test_any_size_is_cut_as_transformers_cuts_it(seeing, kind):
 
 @pytest.mark.parametrize("splits", [True, False])
 def test_smolvlm_sees_the_pixels_that_its_processor_makes(splits):
-    processor = transformers.AutoProcessor.from_pretrained(hub.fetch(SMOL_VLM), do_image_splitting=splits)
+    processor = transformers.AutoProcessor.from_pretrained(fetch(SMOL_VLM), do_image_splitting=splits)
     [image] = images_of(messages := asking("Hi", noise(333, 201)))
     expected = processor(text=[processor.apply_chat_template(messages, add_generation_prompt=True)], images=[[image]])
     with LLM(SMOL_VLM, mm_processor_kwargs={"do_image_splitting": splits}) as llm:

@@ -13,7 +13,6 @@ from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.api.seeing import open_processor, will_see
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
-from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import start_engine
 from tokenmill.engine.protocol import Adapter, Engine, LogitsProcessor, PartialEngine, Request
@@ -179,7 +178,7 @@ class LoadedModel:
         return None if source is None else self.grammars.compile(field, source, request.kept_tokens)
 
     def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
-        return open_adapter(source, user_path(self.options.download_dir) if self.options.download_dir else None)
+        return open_adapter(source, self.options.download_dir)
 
     def _check_features(self, params: SamplingParams) -> None:
         if params.best_of > (limit := self.options.best_of_limit):

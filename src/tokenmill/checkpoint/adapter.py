@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import validation
-from tokenmill.checkpoint import hub
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.files import user_path
+from tokenmill.checkpoint.hub.cache import CacheFolder, fetch_adapter
+from tokenmill.checkpoint.hub.download import is_hub_id
+from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tokenmill.checkpoint.safetensors import read_file
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
@@ -69,13 +71,13 @@ class StoredAdapter:
         return StoredAdapter(self.path, updates, {module: held(own) for module, own in self.base_weights.items()})
 
 
-def open_adapter(source: AdapterSource, download_dir: Path | None = None) -> StoredAdapter:
+def open_adapter(source: AdapterSource, download_dir: CacheFolder = None) -> StoredAdapter:
     try:
         path = _locate(source, download_dir)
-        is_peft = path.name == hub.ADAPTER_FILES[0] and path.with_name(hub.ADAPTER_FILES[1]).exists()
+        is_peft = path.name == ADAPTER_WEIGHTS and path.with_name(ADAPTER_CONFIG).exists()
     except (OSError, ValueError) as error:
         raise ModelLoadError(f"the adapter {source.path} cannot be read ({error}); check the path") from None
-    scale_of = _peft_scales(Config.read(path.with_name(hub.ADAPTER_FILES[1]))) if is_peft else None
+    scale_of = _peft_scales(Config.read(path.with_name(ADAPTER_CONFIG))) if is_peft else None
     updates, base_weights = {}, {}
     for module, parts in _by_module(path).items():
         if "base_layer" in parts:
@@ -93,17 +95,17 @@ def open_adapter(source: AdapterSource, download_dir: Path | None = None) -> Sto
     return StoredAdapter(path, updates, base_weights)
 
 
-def _locate(source: AdapterSource, download_dir: Path | None) -> Path:
+def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
     path = user_path(source.path)
     if path.is_dir():
-        if (path / "adapter_model.bin").exists() and not (path / hub.ADAPTER_FILES[0]).exists():
+        if (path / "adapter_model.bin").exists() and not (path / ADAPTER_WEIGHTS).exists():
             raise ModelLoadError(f"{path} has only pickled weights, which are never read; save them as safetensors")
-        Config.read(path / hub.ADAPTER_FILES[1])  # without it, the scale would be a guess
-        return path / hub.ADAPTER_FILES[0]
+        Config.read(path / ADAPTER_CONFIG)  # without it, the scale would be a guess
+        return path / ADAPTER_WEIGHTS
     if path.exists():
         return path
-    if isinstance(source.path, str) and hub.HUB_ID.fullmatch(source.path) and path.suffix != ".safetensors":
-        return hub.fetch_adapter(source.path, download_dir)
+    if is_hub_id(source.path) and path.suffix != ".safetensors":
+        return fetch_adapter(str(source.path), download_dir)
     raise ModelLoadError(f"the adapter {path} does not exist; give a PEFT folder, a safetensors file or a Hub id")
 
 

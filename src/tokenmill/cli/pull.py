@@ -5,8 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tokenmill.checkpoint import hub, repository
 from tokenmill.checkpoint.files import user_path
+from tokenmill.checkpoint.hub import repository
+from tokenmill.checkpoint.hub.cache import fetch
+from tokenmill.checkpoint.hub.download import is_hub_id
 from tokenmill.cli.reporting import CommandError, explain, report
 from tokenmill.errors import TokenmillError
 
@@ -27,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
             folder = repository.model_folder(user_path(args.repository), args.model)
             path = repository.pull(args.model, folder, overwrite=args.overwrite, revision=args.revision)
         else:
-            path = hub.fetch(args.model, args.revision, user_path(args.download_dir) if args.download_dir else None)
+            path = fetch(args.model, args.revision, args.download_dir)
     except TokenmillError as error:
         raise CommandError(explain(error)) from None
     print(path)
@@ -49,7 +51,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error(f"unknown argument '{others[0]}'")
     if not args.model:
         parser.error("a model is required, such as org/name")
-    if not hub.HUB_ID.fullmatch(args.model) or ".." in args.model:
+    if not is_hub_id(args.model):
         parser.error(f"'{args.model}' is not a Hub id; give org/name or org/name:QUANT")
     if args.repository == "":
         parser.error("--repository is empty; name a folder")

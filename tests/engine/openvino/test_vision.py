@@ -15,8 +15,8 @@ from tests.support.scripted import wait_until
 from tests.support.serving import NAME, ThreadedServer
 from tests.support.vision import asking, data_url, noise, saved
 from tokenmill import LLM, ContextLengthError, GenerationError, InvalidInputError, ModelLoadError, SamplingParams
-from tokenmill.checkpoint import hub
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.hub.selection import model_files
 from tokenmill.engine.openvino.plan import make_plan
 from tokenmill.options import Options
 
@@ -202,4 +202,4 @@ def test_what_contradicts_the_files_fails_at_load(vision_ir, ir, tmp_path):
 def test_the_hub_is_asked_for_every_file(vision_ir):
     merger = [f"openvino_vision_embeddings_merger_model.{kind}" for kind in ("xml", "bin")]
     needed = [*(path.name for path in vision_ir.iterdir()), *merger]
-    assert sorted(hub.needed_files(vision_ir, [*needed, "README.md"], hub.model_choice("a/b", ""))) == sorted(needed)
+    assert sorted(model_files("a/b", "", [*needed, "README.md"])) == sorted(needed)

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable
 
-from tokenmill.checkpoint.repository import model_folder
+from tokenmill.checkpoint.hub.repository import model_folder
 from tokenmill.compat.ovms import flags
 from tokenmill.compat.ovms.graph import find_graph
 from tokenmill.errors import InvalidInputError

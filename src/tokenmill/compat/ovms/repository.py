@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.openvino import is_ir
-from tokenmill.checkpoint.repository import model_folder, pull
 from tokenmill.compat.ovms.flags import graph_of
 from tokenmill.compat.ovms.graph import GRAPH_FILE, WEIGHT_FORMAT, Graph, find_graph, write_graph
 from tokenmill.compat.ovms.servable import Serving, translate

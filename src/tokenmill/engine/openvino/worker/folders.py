@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.folder import read_processor_config
 
 _SETTINGS = "preprocessor_config.json"
 
@@ -17,9 +17,8 @@ def with_picture_settings(folder: Path) -> Iterator[str]:
     if (folder / _SETTINGS).exists():
         yield str(folder)
         return
-    nested = Config.read(folder / "processor_config.json", required=False).section("image_processor")
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as view:
-        Path(view, _SETTINGS).write_text(json.dumps(dict(nested.values)))
+        Path(view, _SETTINGS).write_text(json.dumps(dict(read_processor_config(folder).values)))
         for path in folder.iterdir():
             Path(view, path.name).symlink_to(path)
         yield view

@@ -1,0 +1,59 @@
+"""A model's folder in the Hugging Face layout, as a checkpoint."""
+
+from pathlib import Path
+
+from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.files import read_text
+from tokenmill.checkpoint.openvino import check_ir, is_ir
+from tokenmill.checkpoint.quantized.settings import read_settings
+from tokenmill.checkpoint.safetensors import read_safetensors
+from tokenmill.checkpoint.tensors import Tensors
+
+# What is read beside the weights. A download leaves out any file that is not named here.
+REQUIRED_FILES = ("config.json", "tokenizer.json")
+OPTIONAL_FILES = (
+    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "processor_config.json", "preprocessor_config.json"),
+)
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+
+def read_folder(name: str, folder: Path) -> Checkpoint:
+    config = Config.read(folder / "config.json")
+    if holds_ir := is_ir(folder):
+        check_ir(folder)
+    return Checkpoint(
+        name=name,
+        config=config,
+        generation_config=Config.read(folder / "generation_config.json", required=False),
+        tokenizer_json=read_text(folder / "tokenizer.json"),
+        tokenizer_config=read_tokenizer_config(folder),
+        tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_settings(folder, config)),
+        ir_folder=folder if holds_ir else None,
+        processor_config=read_processor_config(folder),
+    )
+
+
+def read_tokenizer_config(folder: Path) -> Config:
+    """Several files may give named tokens and templates. They have the precedence that transformers gives them."""
+    own = Config.read(folder / "tokenizer_config.json", required=False)
+    values = dict(own.values)
+    if "added_tokens_decoder" not in own:  # saved before the config held the tokens itself
+        values |= Config.read(folder / "special_tokens_map.json", required=False).values
+    if templates := _template_files(folder):
+        values["chat_template"] = templates
+    elif "chat_template" not in own:  # older vision models keep theirs with the processor
+        values["chat_template"] = Config.read(folder / "chat_template.json", required=False).get("chat_template")
+    return Config(own.source, values)
+
+
+def read_processor_config(folder: Path) -> Config:
+    """Newer files keep it within the processor's own."""
+    nested = Config.read(folder / "processor_config.json", required=False).section("image_processor")
+    return nested if nested.values else Config.read(folder / "preprocessor_config.json", required=False)
+
+
+def _template_files(folder: Path) -> dict[str, str]:
+    paths = {"default": folder / "chat_template.jinja"} | {path.stem: path for path in folder.glob(NAMED_TEMPLATES)}
+    return {name: read_text(path) for name, path in paths.items() if path.exists()}

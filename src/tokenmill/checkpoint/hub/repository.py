@@ -1,0 +1,124 @@
+"""Pulls Hub models into a model repository: plain folders, as OVMS keeps them."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from tokenmill import validation
+from tokenmill.checkpoint.files import map_file, read_json
+from tokenmill.checkpoint.folder import REQUIRED_FILES
+from tokenmill.checkpoint.gguf.reader import read_gguf
+from tokenmill.checkpoint.hub.download import download, is_hub_id, write_problem
+from tokenmill.checkpoint.hub.selection import Choice, model_files, model_path, named_gguf_files, needed_files
+from tokenmill.checkpoint.hub.staging import RECEIPT, Staging, has_entries, own_files
+from tokenmill.checkpoint.safetensors import read_file
+from tokenmill.errors import InvalidInputError, ModelLoadError
+
+logger = logging.getLogger(__name__)
+
+_OVERWRITE = "pass --overwrite (to `tokenmill ovms`, --overwrite_models)"
+
+
+def model_folder(repository: Path, source: str) -> Path:
+    return repository / _split(source)[0]
+
+
+def pull(
+    source: str,
+    folder: Path,
+    *,
+    gguf_filename: str | None = None,
+    overwrite: bool = False,
+    revision: str | None = None,
+    finish: Callable[[Path], None] | None = None,
+) -> Path:
+    """Put the model's files in `folder`, and return that or the model's first GGUF file.
+
+    `finish` gets the path of a new download while it is staged. What it writes beside the files is published with them.
+    """
+    repo_id, quantization = _split(source)
+    if gguf_filename and quantization:
+        raise InvalidInputError("gguf_filename", f"and :{quantization} both choose a file; leave out one of them")
+
+    def choice(place: str) -> Choice:
+        if gguf_filename:
+            return partial(named_gguf_files, place, gguf_filename)
+        return partial(model_files, place, quantization)
+
+    def present() -> Path | None:
+        names_gguf = bool(gguf_filename or quantization)
+        return None if overwrite else _present(folder, choice(str(folder)), revision, may_add=names_gguf)
+
+    def choose(listed: list[str]) -> list[str]:
+        names = choice(repo_id)(listed)
+        if not overwrite and (folder / names[0]).exists():
+            raise ModelLoadError(f"{folder / names[0]} is damaged or lacks a part; move it away, or {_OVERWRITE}")
+        return names
+
+    try:
+        staging = Staging(folder)
+        if staging.target.exists() and not staging.target.is_dir():
+            raise ModelLoadError(f"{folder} is not a folder; move it away")
+        if path := present():
+            staging.clear_leftovers()
+            return path
+        with staging.held():
+            if path := present():
+                return path
+            staged = staging.begin([source, gguf_filename, revision])
+            _, names, commit, _ = download(repo_id, choose, revision, staged, is_cache=False)
+            staging.keep_only(names)
+            if finish:
+                finish(model_path(staged, names))
+            is_added = not overwrite and has_entries(folder)
+            receipt = (_receipt(folder) if is_added else {}) | {names[0]: [revision or "main", commit]}
+            staging.publish(names, receipt, is_added=is_added)
+            return model_path(folder, names)
+    except OSError as error:
+        raise ModelLoadError(write_problem(folder, error)) from None
+
+
+def _split(source: str) -> tuple[str, str]:
+    if not is_hub_id(source):
+        validation.refuse("source_model", "a Hub id such as org/name", source)
+    repo_id, _, quantization = source.partition(":")
+    return repo_id, quantization
+
+
+def _present(folder: Path, choose: Choice, revision: str | None, may_add: bool) -> Path | None:
+    """The model if it is there, None if it may be downloaded, and an error if something is in its way."""
+    if not has_entries(folder):
+        return None
+    try:
+        names = needed_files(folder, list(own_files(folder)), choose)
+        for name in names:
+            _require_whole(folder / name)
+    except ModelLoadError as error:
+        if may_add:
+            return None
+        cause, _, fix = str(error).partition("; ")
+        if fix.startswith("name one of"):
+            raise
+        raise ModelLoadError(f"{folder} holds no whole model ({cause}); move it away, or {_OVERWRITE}") from None
+    if revision and revision not in _receipt(folder).get(names[0], ()):
+        raise ModelLoadError(f"{folder} was not pulled at revision {revision}; to replace it, {_OVERWRITE}")
+    logger.info("%s is already there", model_path(folder, names))
+    return model_path(folder, names)
+
+
+def _require_whole(path: Path) -> None:
+    """Another program's interrupted download leaves cut files, or Git LFS pointers."""
+    if path.suffix == ".safetensors":
+        list(read_file(path))
+    elif path.suffix.lower() == ".gguf":
+        read_gguf(path)
+    elif path.suffix in (".xml", ".bin") or path.name in REQUIRED_FILES:
+        map_file(path).close()
+
+
+def _receipt(folder: Path) -> dict[str, list[str]]:
+    try:
+        return {name: value for name, value in read_json(folder / RECEIPT).items() if isinstance(value, list)}
+    except ModelLoadError:
+        return {}

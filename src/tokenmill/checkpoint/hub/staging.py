@@ -1,0 +1,187 @@
+"""Makes a model's folder appear whole or not at all, whenever its download fails or is killed.
+
+The work on `org/name` is done in `org/.name.pull`, which holds a lock and the staged model, and outlives a failure.
+"""
+
+import ctypes
+import fcntl
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tokenmill.checkpoint.files import read_json
+from tokenmill.errors import ModelLoadError
+
+logger = logging.getLogger(__name__)
+
+RECEIPT = ".pulled.json"  # from each model's first file to its revision and commit
+_CLIENT_STATE = ".cache"  # where the Hub's client notes which files are finished
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Staging:
+    def __init__(self, folder: Path) -> None:
+        self.target = Path(os.path.realpath(folder))  # a link stays one, and the work is on its target's disk
+        self._work = self.target.with_name(f".{self.target.name}.pull")
+        self._lock, self._plan = self._work / "lock", self._work / "plan.json"
+        self._staged, self._replaced = self._work / "model", self._work / "replaced"
+
+    @contextmanager
+    def held(self, *, wait: bool = True) -> Iterator[None]:
+        """Against other processes. The work is removed afterwards, unless it has files for a retry."""
+        is_new_parent = not self._work.parent.exists()
+        with self._locked(wait):
+            try:
+                self._recover()
+                yield
+            finally:
+                with suppress(OSError):
+                    self._tidy()
+                    if is_new_parent:
+                        self._work.parent.rmdir()
+
+    def clear_leftovers(self) -> None:
+        if self._work.exists():
+            with suppress(OSError), self.held(wait=False):  # it may be in use, or read-only
+                pass
+
+    def begin(self, request: list[str | None]) -> Path:
+        """The folder to download into, with what an earlier try of the same request finished."""
+        staged = self._staged
+        if not staged.exists() or self._planned("request") != request:
+            _remove(staged)
+            staged.mkdir()
+            self._plan.write_text(json.dumps({"request": request, "inode": staged.stat().st_ino}))
+        for cut in (staged / _CLIENT_STATE).rglob("*.incomplete"):  # the client never continues one
+            cut.unlink()
+        return staged
+
+    def keep_only(self, names: list[str]) -> None:
+        """An earlier try may have met another commit, or begun to finish. Subfolders may be its nested pulls."""
+        for path in self._staged.iterdir():
+            if path.is_file() and path.name not in names:
+                path.unlink()
+
+    def publish(self, names: list[str], receipt: dict[str, list[str]], *, is_added: bool) -> None:
+        """In the target's place, or if `is_added` beside what that holds."""
+        staged = self._staged
+        (staged / RECEIPT).write_text(json.dumps(receipt))
+        for name in names:  # or a power cut could leave the new names without their data
+            with (staged / name).open("rb") as file:
+                os.fsync(file.fileno())
+        for path in [*staged.glob(".*.pull"), staged / _CLIENT_STATE]:
+            _remove(path)
+        if is_added:
+            _add(staged, self.target, names)
+        else:
+            _replace(staged, self.target, self._replaced)
+        _remove(staged)
+
+    @contextmanager
+    def _locked(self, wait: bool) -> Iterator[None]:
+        while True:
+            self._work.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = self._lock.open("a")
+            except FileNotFoundError:  # its last holder has just removed the folder
+                continue
+            with lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if not wait:
+                        raise
+                    logger.info("waiting for another pull into %s", self.target)
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if _is_at(lock.fileno(), self._lock):
+                    yield
+                    return
+
+    def _recover(self) -> None:
+        """Clears up after a pull that was killed as it published."""
+        if self._replaced.exists() and not self.target.exists():
+            self._replaced.rename(self.target)
+        _remove(self._replaced)
+        # After an exchange, it is the old model that has the staged one's name.
+        if self._staged.exists() and self._planned("inode") != self._staged.stat().st_ino:
+            _remove(self._staged)
+
+    def _planned(self, key: str) -> object:
+        try:
+            return read_json(self._plan).get(key)
+        except ModelLoadError:
+            return None
+
+    def _tidy(self) -> None:
+        if not any(own_files(self._staged)) and not self._replaced.exists():
+            # The lock goes last: from then on, another pull may be here.
+            for path in (self._staged, self._plan, self._lock):
+                _remove(path)
+            self._work.rmdir()
+
+
+def own_files(folder: Path) -> Iterator[str]:
+    """Leaves out what was pulled into a subfolder, or a draft would pass for the model."""
+    for parent, subfolders, files in os.walk(folder):
+        here = Path(parent)
+        subfolders[:] = [name for name in subfolders if name[0] != "." and not (here / name / RECEIPT).exists()]
+        yield from ((here / name).relative_to(folder).as_posix() for name in files if name[0] != ".")
+
+
+def has_entries(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.iterdir())
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _add(staged: Path, target: Path, names: list[str]) -> None:
+    """Puts a GGUF model beside what is there: subfolders, then its parts with the first last, then the rest."""
+    for path in staged.iterdir():
+        is_other = path.is_dir() and not any(name.startswith(f"{path.name}/") for name in names)
+        if is_other and not (target / path.name).exists():
+            path.rename(target / path.name)
+    for name in reversed(names):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).unlink(missing_ok=True)
+        try:
+            (target / name).hardlink_to(staged / name)  # still staged, should we be killed before the next
+        except OSError:
+            (staged / name).rename(target / name)
+    for path in staged.iterdir():
+        if path.is_file() and path.name not in names:
+            path.replace(target / path.name)
+
+
+def _replace(staged: Path, target: Path, aside: Path) -> None:
+    if not has_entries(target):
+        staged.replace(target)
+    elif not _exchange(staged, target):
+        target.rename(aside)
+        try:
+            staged.rename(target)
+        except BaseException:
+            aside.rename(target)
+            raise
+        _remove(aside)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swaps two folders in one step, where the system and the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and not rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -223,21 +223,23 @@ void Program::join_heads(TensorId a, TensorId b, int heads, TensorId out) {
 }
 
 void Program::rotary_angles(Floats frequencies, std::vector<int> axes, float magnitude,
-                            TensorId out) {
+                            float growth, int period, TensorId out) {
   const int pairs = int(frequencies.size());
   require_shape(out, 2 * pairs, false);
   require((axes.empty() || int(axes.size()) == pairs) &&
               std::ranges::all_of(axes, [](int axis) { return axis >= 0 && axis < 3; }),
           "the axes do not fit the pairs");
+  require(period > 0, "the period must be positive");
   record(out, [=, this] {
     const Rows angles = rows(out);
     workspace_.pool.run(angles.count, [&](int row) {
+      const float gain = magnitude * (1 + growth * std::log1p(float(positions_[row] / period)));
       for (int i = 0; i < pairs; ++i) {
         const int place = axes.empty() ? positions_[row] : coordinates_[3 * size_t(row) + axes[i]];
         // Rounded to f32 first, as it was when the model was trained.
         const double angle = float(place) * frequencies[i];
-        angles[row][i] = float(std::cos(angle)) * magnitude;
-        angles[row][i + pairs] = float(std::sin(angle)) * magnitude;
+        angles[row][i] = float(std::cos(angle)) * gain;
+        angles[row][i + pairs] = float(std::sin(angle)) * gain;
       }
     });
   });

@@ -105,7 +105,9 @@ class Program {
   void columns(TensorId x, int first, TensorId out);
   void join_heads(TensorId a, TensorId b, int heads, TensorId out);
   // `axes` names the coordinate that turns each pair. Without any, the position turns them all.
-  void rotary_angles(Floats frequencies, std::vector<int> axes, float magnitude, TensorId out);
+  // The magnitude grows with the logarithm of how many periods have passed.
+  void rotary_angles(Floats frequencies, std::vector<int> axes, float magnitude, float growth,
+                     int period, TensorId out);
   void rotate(TensorId x, TensorId angles, int head_dim, TensorId out);
   void store_kv(TensorId keys, TensorId values, const KvLayer& cache);
   void attend(TensorId queries, const KvLayer& cache, float scale, float cap, Floats sinks,

@@ -25,7 +25,7 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
     rig.program.normalize(x, weight[:head_dim].tolist(), [0.5] * head_dim, 1e-5, True, by_head)
     rig.program.add(x, y, 0.5, added)
     rig.program.activate(x, activation("silu"), y, gated)
-    rig.program.rotary_angles(frequencies.tolist(), [], 1.5, angles)
+    rig.program.rotary_angles(frequencies.tolist(), [], 1.5, 0, 1, angles)
     rig.program.rotate(y, angles, head_dim, rotated)
 
     def actual(tensor):
@@ -127,7 +127,8 @@ def test_a_malformed_sight_is_refused(rig, sight, message):
         lambda r: r.program.attend(r.x, r.cache, 1.0, 0, [0.0], r.output(32)),
         lambda r: r.program.activate(r.output(2), activation("silu"), r.x, r.output(32)),
         lambda r: r.program.inlay(r.x, 2, 2, r.output(32)),
-        lambda r: r.program.rotary_angles([1.0], [3], 1, r.output(2)),
+        lambda r: r.program.rotary_angles([1.0], [3], 1, 0, 1, r.output(2)),
+        lambda r: r.program.rotary_angles([1.0], [], 1, 0.1, 0, r.output(2)),
         lambda r: r.program.columns(r.x, 30, r.output(3)),
         lambda r: r.program.join_heads(r.x, r.x, 3, r.output(64)),
         lambda r: r.program.linear_by_head(r.x, [pack(r.device, np.ones((4, 16)))] * 2, r.output(8), r.output(8)),
@@ -136,7 +137,7 @@ def test_a_malformed_sight_is_refused(rig, sight, message):
     ],
 )
 def test_shapes_that_do_not_fit_are_refused(rig, record):
-    with pytest.raises(ValueError, match=r"match|length|fit|multiple"):
+    with pytest.raises(ValueError, match=r"match|length|fit|multiple|positive"):
         record(rig)
 
 

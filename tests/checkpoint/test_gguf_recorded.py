@@ -115,7 +115,7 @@ def test_the_largest_gemmas_scale_scores_by_their_width(tmp_path, name, depth):
 @pytest.mark.parametrize(
     ("name", "keys", "tensors", "message"),
     [
-        ("ministral3", {"attention.temperature_scale": 0.1}, {}, "mistral3.attention.temperature_scale is not supp"),
+        ("llama", {"attention.temperature_scale": 0.1}, {}, "llama.attention.temperature_scale is not supported"),
         ("qwen3", {"attention.causal": False}, {}, "qwen3.attention.causal is not supported"),
         ("qwen3", {"attention.sliding_window": 9}, {}, "qwen3.attention.sliding_window is not supported"),
         ("qwen3", {"attention.value_length": 6}, {}, "qwen3.attention.value_length is not supported"),

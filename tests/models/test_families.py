@@ -31,6 +31,8 @@ def mistakes(config):
         yield {"rope_parameters": rope | {"rope_theta": rope["rope_theta"] * 2}}
     elif rope:
         yield from ({"rope_parameters": rope | {kind: own | {"rope_theta": 900}}} for kind, own in rope.items())
+    if rope and "llama_4_scaling_beta" in rope:
+        yield {"rope_parameters": rope | {"llama_4_scaling_beta": 0}}
     if config.get("sliding_window"):
         yield {"sliding_window": config["sliding_window"] + 1}
     yield from (

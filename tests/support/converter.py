@@ -67,7 +67,6 @@ _MROPE = {"head_dim": 12, "rope_parameters": {"rope_type": "default", "rope_thet
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}
 _NO_MTP = "--no-mtp"
-_MINISTRAL3 = _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.0}
 _GRANITE4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 100, "mamba_n_heads": 6}
 _GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 
@@ -75,6 +74,7 @@ _GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope
 CASES = {
     "llama": _case("llama", hidden_act="silu", rope_parameters=_LLAMA3),
     "mistral": _case("mistral", sliding_window=None),
+    "ministral3": _case("ministral3"),
     "mixtral": _case("mixtral"),
     "qwen2": _case("qwen2", use_sliding_window=False, rope_parameters=_YARN),
     "qwen3": _case("qwen3"),
@@ -105,9 +105,6 @@ CASES |= {
     "qwen3_5_moe_fused": _case("qwen3_5_moe", _NO_MTP, "--fuse-qkv", "--fuse-gate-up-exps"),
     "gemma2_27b": _case("gemma2", query_pre_attn_scalar=12, num_hidden_layers=46),
     "gemma3_27b": _case("gemma3", query_pre_attn_scalar=12, num_hidden_layers=62, without=["layer_types"]),
-    "ministral3": CASES["mistral"]._replace(
-        model_type="ministral3", config=CASES["mistral"].config | {"rope_parameters": _MINISTRAL3}
-    ),
     "granite4": Case("granitemoehybrid", CASES["granite"].config | _GRANITE4, edit=_use_published_layer_types),
     "glm4_mrope": _case("glm4", rope_parameters=_MROPE["rope_parameters"] | {"partial_rotary_factor": 0.6}),
     "gemma3_vision": _wrapped("gemma3", CASES["gemma3"], _VISION),

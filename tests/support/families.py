@@ -8,6 +8,7 @@ _UNTIED = _BASE | {"tie_word_embeddings": False}
 _WINDOW = {"sliding_window": 37}
 _MIXED = _WINDOW | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 5000.0}
+_GROWING = {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}
 _ROPE_BY_KIND = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 300.0}}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 5.0]}
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 42}
@@ -28,6 +29,7 @@ FAMILIES = {
     "llama": ("llama", _BASE | {"hidden_act": "gelu"}),
     "mistral": ("mistral", _UNTIED | _WINDOW),
     "ministral": ("ministral", _BASE | _MIXED),
+    "ministral3": ("ministral3", _BASE | {"rope_parameters": _YARN | _GROWING}),
     "qwen2": ("qwen2", _BASE | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", _BASE),
     "smollm3": ("smollm3", _BASE | _WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),

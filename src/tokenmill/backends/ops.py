@@ -114,6 +114,10 @@ class Rotary(Protocol):
     def axes(self) -> Sequence[int]:
         """Which of a token's three coordinates turns each pair. Without any, its position turns them all."""
 
+    @property
+    def growth(self) -> tuple[float, int]:
+        """A weight and a period. The factor is multiplied by 1 + weight * log(1 + position // period)."""
+
     def resolve(self, max_model_len: int) -> tuple[NDArray[np.float32], float]:
         """Each pair of dimensions' angle per position, and the factor on the cosines and sines."""
 

@@ -26,6 +26,7 @@ class Attention:
     gate: Linear | None = None
     cap: float = 0
     sinks: StoredTensor | None = None
+    query_rope: Rotary | None = None  # where it is not the keys'
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         ops, head_dim = step.ops, self.cache.head_dim
@@ -34,7 +35,8 @@ class Attention:
         if self.key:
             keys = _rotate(step, step.run(self.key_norm, projected[self.key]), self.rope, head_dim)
             ops.store_kv(self.cache, keys, step.run(self.value_norm, projected[self.value or self.key]))
-        queries = _rotate(step, step.run(self.query_norm, projected[self.query]), self.rope, head_dim)
+        queries = step.run(self.query_norm, projected[self.query])
+        queries = _rotate(step, queries, self.query_rope or self.rope, head_dim)
         attended = ops.attend(self.cache, queries, self.scale, self.cap, self.sinks)
         if self.gate:
             attended = ops.activate(projected[self.gate], Activation("sigmoid"), attended)

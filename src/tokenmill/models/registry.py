@@ -44,6 +44,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "GptOssForCausalLM": ("gpt_oss", gpt_oss.GptOss),
     "GraniteForCausalLM": ("granite", dense.Granite),
     "LlamaForCausalLM": ("llama", llama.Llama),
+    "Ministral3ForCausalLM": ("ministral3", dense.Ministral3),
     "MinistralForCausalLM": ("ministral", dense.Mistral),
     "MistralForCausalLM": ("mistral", dense.Mistral),
     "MixtralForCausalLM": ("mixtral", mixtral.Mixtral),

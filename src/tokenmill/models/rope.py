@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenmill.checkpoint.config import Config
 
 Frequencies = NDArray[np.float32]
+_GROWTH_KEY = "llama_4_scaling_beta"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +22,10 @@ class Rope:
     head_dim: int
     max_positions: int
     axes: tuple[int, ...] = ()
+    growth: tuple[float, int] = (0, 1)
 
     @staticmethod
-    def from_config(config: Config, head_dim: int, max_positions: int) -> "Rope":
+    def from_config(config: Config, head_dim: int, max_positions: int, *, queries_grow: bool = False) -> "Rope":
         section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         # Older files keep some settings at the top level. There, only the original length wins.
         theta = config.section("rope_parameters").get("rope_theta", config.get("rope_theta"))
@@ -32,8 +34,9 @@ class Rope:
         if "original_max_position_embeddings" in config:
             values["original_max_position_embeddings"] = config.get("original_max_position_embeddings")
         settings = Config(section.source if section.values else config.source, values)
+        refused = ("short_mscale", "long_mscale", *(() if queries_grow else (_GROWTH_KEY,)))
         for key, value in values.items():
-            if isinstance(value, dict) or key in ("short_mscale", "long_mscale", "llama_4_scaling_beta"):
+            if isinstance(value, dict) or key in refused:
                 settings.fail(f"{key} is not supported for this architecture")
 
         kind = settings.choice("rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default")
@@ -55,6 +58,14 @@ class Rope:
             return self
         sections = self.settings.with_defaults({"mrope_section": list(default_sections)}).numbers("mrope_section", 3)
         return replace(self, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(self.pairs)))
+
+    def for_queries(self) -> "Rope":
+        """They may grow with each multiple of the original context, which sharpens attention."""
+        if not self.settings.get(_GROWTH_KEY):
+            return self
+        if 2 * self.pairs != self.head_dim:
+            self.settings.fail(f"{_GROWTH_KEY} is not supported together with partial_rotary_factor")
+        return replace(self, growth=(self.settings.positive(_GROWTH_KEY), self.original_positions))
 
     @property
     def pairs(self) -> int:

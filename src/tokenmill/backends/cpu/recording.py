@@ -177,7 +177,7 @@ class Recording:
     def rotary_angles(self, rotary: Rotary) -> Value:
         def emit(target: Target, out: int) -> None:
             frequencies, magnitude = rotary.resolve(target.max_model_len)
-            target.program.rotary_angles(frequencies.tolist(), rotary.axes, magnitude, out)
+            target.program.rotary_angles(frequencies.tolist(), rotary.axes, magnitude, *rotary.growth, out)
 
         return self._record([], Value(2 * rotary.pairs), emit)
 

@@ -192,6 +192,9 @@ class EagerOps:
         self._weights.has_axes |= bool(len(axes))
         angles = (self._step.coordinates[:, axes] if len(axes) else self._step.positions[:, None]) * frequencies
         both = torch.cat([angles.cos(), angles.sin()], dim=1)
+        weight, period = rotary.growth
+        if weight:
+            both *= 1 + weight * torch.log1p((self._step.positions[:, None] // period).float())
         return Value(both if magnitude == 1 else both * magnitude, per_output=False)
 
     def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:

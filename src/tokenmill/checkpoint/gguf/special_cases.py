@@ -19,6 +19,9 @@ def llama(draft: Draft) -> None:
 def mistral3(draft: Draft) -> None:
     if draft.keys.get(key := "rope.scaling.yarn_log_multiplier"):
         draft.config["rope_parameters"] |= {"mscale": 1, "mscale_all_dim": draft.keys.positive(key)}
+    if draft.keys.get(key := "attention.temperature_scale"):
+        draft.config["architectures"] = ["Ministral3ForCausalLM"]
+        draft.config["rope_parameters"]["llama_4_scaling_beta"] = draft.keys.positive(key)
 
 
 def smollm3(draft: Draft) -> None:

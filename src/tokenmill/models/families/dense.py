@@ -1,6 +1,7 @@
 """Families that differ from Llama in switches, or in a few numbers."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.models.blocks import Block, scaled
@@ -14,6 +15,22 @@ class Mistral(Llama):
     defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
     layer_kinds = (FULL, SLIDING)
     full_period = None
+
+
+class Ministral3(Llama):
+    defaults = {"max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "head_dim": 128}
+    layer_kinds = (FULL, SLIDING)
+    full_period = None
+    queries_grow = True
+
+    def attention(self, scope: Scope, index: int) -> Attention:
+        return replace(super().attention(scope, index), query_rope=self._query_rope)
+
+    @cached_property
+    def _query_rope(self) -> Rope | None:
+        if not (self.config.get("rope_parameters") or self.config.get("rope_scaling")):
+            self.config.fail("rope_parameters is missing; add it, or download the file again")
+        return (rope := self.rope(0)) and rope.for_queries()
 
 
 class Phi3(Llama):

@@ -27,6 +27,7 @@ class Llama(Family):
     norms_add_one: ClassVar[bool] = False
     query_key_norms: ClassVar[Literal["by head", "whole"] | None] = None
     rope_pairs_adjoin: ClassVar[bool] = False
+    queries_grow: ClassVar[bool] = False
     layer_kinds: ClassVar[tuple[str, ...]] = (FULL,)
     full_period: ClassVar[int | None] = 1  # every nth layer is FULL, and the others are the last of `layer_kinds`
     sliding_theta_key: ClassVar[str | None] = None  # if sliding layers have a RoPE of their own, which is not scaled
@@ -131,7 +132,9 @@ class Llama(Family):
         kind = self.kind(index) if self.sliding_theta_key else FULL
         if kind not in self._ropes:
             positions = self.config.size("max_position_embeddings")
-            rope = Rope.from_config(self._rope_config(kind), self.head_shape(index)[1], positions)
+            rope = Rope.from_config(
+                self._rope_config(kind), self.head_shape(index)[1], positions, queries_grow=self.queries_grow
+            )
             self._ropes[kind] = rope.with_axes(self.images.rope_sections) if self.images else rope
         return self._ropes[kind]
 

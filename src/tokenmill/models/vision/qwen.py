@@ -20,6 +20,7 @@ class _AxialRope:
 
     pairs: int
     theta: float
+    growth: tuple[float, int] = (0, 1)
 
     @property
     def axes(self) -> list[int]:

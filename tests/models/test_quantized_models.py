@@ -19,6 +19,7 @@ PROMPT = random.Random(0).choices(range(3, 1000), k=100)
 TOLERANCE = 0.1
 _SIZES = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2, "head_dim": 16}
 _BY_FAMILY = {
+    "gpt2": {"n_embd": 96},
     "qwen3_moe": {"moe_intermediate_size": 64},
     "deepseek_v3": {"moe_intermediate_size": 64, "head_dim": 10},
     "qwen3_next": {"moe_intermediate_size": 64, "num_hidden_layers": 4, "linear_value_head_dim": 16},
@@ -42,6 +43,9 @@ def quantize(source, folder, config, pack):
         if name.endswith("_proj"):  # gpt-oss's experts, whose floats have their inputs first
             parts, values = pack(meant[name].swapaxes(1, 2))
             meant[name] = values.swapaxes(1, 2)
+        elif re.search(r"\.c_(attn|proj|fc)\.weight$", name):  # so have GPT-2's
+            parts, values = pack(meant[name].T)
+            meant[name] = values.T
         elif config != GPT_OSS.config and re.search(r"(_proj\w*|lm_head)\.weight$", name):
             parts, meant[name] = pack(meant[name])
         stem = name.removesuffix(".weight")
@@ -70,6 +74,8 @@ _ON_LLAMA += ["nvfp4", "nvfp4 modelopt", "mxfp4", "fp8", "fp8 fbgemm"]
         *(("llama", name) for name in _ON_LLAMA),
         ("phi3", "awq"),  # fused
         ("glm4", "gptq asymmetric"),  # rows in another order
+        ("gpt2", "gptq"),
+        ("gpt2", "gptq act-order"),  # read as floats
         ("qwen3_moe", "gptq"),
         ("qwen3_next", "w4a16 asymmetric"),
         ("deepseek_v3", "fp8 blocks"),

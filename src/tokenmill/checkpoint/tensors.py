@@ -172,6 +172,10 @@ class Tensors:
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self else None
 
+    def is_quantized(self, name: str) -> bool:
+        tensor = self._tensors.get(name)
+        return tensor is not None and (tensor.was_quantized or tensor.dtype not in dtypes.FLOAT_TYPES)
+
     def take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._tensors.get(name)
         if tensor is None:

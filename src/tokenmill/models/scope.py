@@ -33,6 +33,9 @@ class Scope:
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return self.tensors.shape_of(self.prefix + name)
 
+    def is_quantized(self, name: str) -> bool:
+        return self.tensors.is_quantized(self.prefix + name)
+
     def optional(self, name: str, *shape: int) -> StoredTensor | None:
         return self.tensor(name, *shape) if name in self else None
 

@@ -27,7 +27,8 @@ class Gpt2(Family):
             config.fail(f"n_embd ({width}) must be a multiple of n_head ({heads})")
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:
-            if config.flag("matrices_outputs_first", False):  # as GGUF has them
+            # Converters and quantizers turn them the usual way.
+            if config.flag("matrices_outputs_first", False) or scope.is_quantized(f"{name}.weight"):
                 return scope.linear(name, outputs, inputs)
             weight = scope.tensor(f"{name}.weight", inputs, outputs).transposed()
             return Linear(weight, scope.tensor(f"{name}.bias", outputs), origin=Origin(scope.prefix + name, outputs))

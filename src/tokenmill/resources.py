@@ -33,6 +33,11 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(cores, 1)
 
 
+def share_of_cores(count: int, most: int) -> int:
+    """The threads for each of `count` processes on this machine."""
+    return max(min(usable_cores() // count, most), 1)
+
+
 def count_sockets(root: Path = _ROOT) -> int:
     return len({core.socket for core in _cores(root)})
 

@@ -1,10 +1,11 @@
 """Checks on the values that users give. Each returns the value as a plain Python type."""
 
+import json
 import math
 import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tokenmill.errors import InvalidInputError
 
@@ -39,6 +40,17 @@ def boolean(field: str, value: object) -> bool:
 def one_of(field: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         refuse(field, f"one of {', '.join(choices)}", value)
+    return value
+
+
+def json_object(field: str, text: str) -> dict[str, Any] | None:
+    """None for blank text or null."""
+    try:
+        value = json.loads(text.strip() or "null")
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(field, f"is not valid JSON ({error}); mend it") from None
+    if not isinstance(value, dict | None):
+        refuse(field, "a JSON object", value)
     return value
 
 

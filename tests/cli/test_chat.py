@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.checkpoints import SMOL, edit_json
 from tests.support.commands import tokenmill
 from tokenmill import SamplingParams
@@ -22,6 +24,12 @@ def test_a_turn_past_the_context_is_refused_and_the_chat_goes_on(tiny):
     assert done.returncode == 0
     assert "/clear starts over" in done.stderr
     assert done.stdout.strip()
+
+
+@pytest.mark.parametrize(("most", "cause"), [(2, "after 2 tokens; raise --max-tokens"), (99, "the context is full")])
+def test_a_cut_answer_says_which_limit_it_met(tiny, most, cause):
+    done = tokenmill("chat", tiny, "--max-model-len", 64, "--max-tokens", most, "--ignore-eos", stdin="Hi\n")
+    assert cause in done.stderr
 
 
 def test_a_model_without_a_template_says_so_at_once(folder):

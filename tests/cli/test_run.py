@@ -54,6 +54,8 @@ def test_zero_means_the_default_or_the_whole_context(tiny):
         (FRANCE, "--model <dir> is required"),
         (["m"], '--prompt "<text>" is required'),
         (["m", *FRANCE, "--max-tokens", "abc"], "argument --max-tokens: invalid int value: 'abc'"),
+        (["m", *FRANCE, "--speculative-config", "[" * 9999], "mend it"),
+        (["m", *FRANCE, "--plugin-config", "[]"], "--plugin-config: its value must be a JSON object, not []"),
         (["m", *FRANCE, "--kv-cache-memory", "lots"], "invalid size value: 'lots'"),
     ],
 )

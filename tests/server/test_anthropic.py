@@ -256,7 +256,7 @@ def test_refusals_name_the_field(scripted_server):
         ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0].source is required"),
         (
             {"messages": [user([shot])]},
-            "messages[0].content[0].content[0].source.data is an image, and this model reads",
+            "messages[0].content[0].content[0].source.data cannot be used, since this model reads",
         ),
         ({"messages": [user([pdf])]}, "messages[0].content[0].source.type"),
         ({"messages": [user("Hi"), unanswered]}, "messages"),

@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 from tests.support.serving import ThreadedServer, refusal
 from tokenmill import SamplingParams, StructuredOutputsParams
 from tokenmill.errors import GenerationError, InvalidInputError
-from tokenmill.text.grammars.answers import answer_expression, json_expression
+from tokenmill.text.grammars.answers import answer_expression
 from tokenmill.text.grammars.compiler import GrammarCompiler
+from tokenmill.text.grammars.guide import Guide
 from tokenmill.text.grammars.lark import regex
-from tokenmill.text.guide import Guide
+from tokenmill.text.grammars.schemas import json_expression
 
 VOCABULARY, EOS = 49152, 2
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenmill import InvalidInputError
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.folder import read_tokenizer_config
-from tokenmill.text.chat_template import ChatTemplate
 from tokenmill.text.messages import normalize
+from tokenmill.text.templates.chat_template import ChatTemplate
 from tokenmill.text.tokenizer import _named_tokens
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -10,11 +10,11 @@ import pytest
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.scanning import TOOL_PARSERS, expect, parsed
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.grammars.answers import json_expression
 from tokenmill.text.grammars.compiler import GrammarCompiler
+from tokenmill.text.grammars.guide import Guide
 from tokenmill.text.grammars.lark import Source
+from tokenmill.text.grammars.schemas import json_expression
 from tokenmill.text.grammars.turns import turn_grammar
-from tokenmill.text.guide import Guide
 from tokenmill.text.output.writing import write_calls
 from tokenmill.text.tools import check_tool_use
 

@@ -8,14 +8,14 @@ from tokenmill import validation
 from tokenmill.api.calls import Chat
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
-from tokenmill.text.chat_template import ChatTemplate
-from tokenmill.text.guide import ThinkingBudget
+from tokenmill.text.grammars.guide import ThinkingBudget
 from tokenmill.text.messages import REASONING_KEYS, Message, normalize, spell_images
 from tokenmill.text.output.detection import choose_formats
 from tokenmill.text.output.formats import TOOL_FORMATS, ReasoningFormat, words
 from tokenmill.text.output.scanner import Expectation, Scanner
+from tokenmill.text.templates.chat_template import ChatTemplate
+from tokenmill.text.templates.tool_prompt import with_calls_as_text, with_tools
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_prompt import with_calls_as_text, with_tools
 from tokenmill.text.tools import ToolUse, check_tool_use
 
 if TYPE_CHECKING:

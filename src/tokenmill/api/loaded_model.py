@@ -72,7 +72,7 @@ class LoadedModel:
     def chat_format(self) -> "ChatFormat":
         """Compiled on first use: a model without a sound template still completes prompts."""
         from tokenmill.api.chat import ChatFormat
-        from tokenmill.text.chat_template import ChatTemplate
+        from tokenmill.text.templates.chat_template import ChatTemplate
 
         return ChatFormat(
             ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens), self.tokenizer, self.options
@@ -112,7 +112,7 @@ class LoadedModel:
         if sources:
             if not self.processor:
                 raise InvalidInputError(
-                    next(iter(sources)), "is an image, and this model reads only text; leave it out"
+                    next(iter(sources)), "cannot be used, since this model reads only text; leave it out"
                 )
             from tokenmill.vision.prompts import PictureSet
 

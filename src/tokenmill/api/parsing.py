@@ -31,17 +31,18 @@ class ChoiceParser:
         first = replace(raw, finish_reason=None, stop_reason=None)
         later = replace(first, token_ids=[], logprobs=None if raw.logprobs is None else [], prompt_logprobs=None)
         deltas = [self._fill(later if place else first, run) for place, run in enumerate(runs)]
-        has_called = reason == "stop" and self._scanner.num_calls and not self._has_stopped_within_call(raw)
+        is_cut = raw.stop_reason is not None and not self._is_call_whole()  # by one of the request's own stops
+        has_called = reason == "stop" and self._scanner.num_calls and not is_cut
         deltas[-1].finish_reason = "tool_calls" if has_called else reason
         deltas[-1].stop_reason = raw.stop_reason
         return deltas
 
-    def _has_stopped_within_call(self, raw: Delta) -> bool:
-        """By one of the request's own stops."""
+    def _is_call_whole(self) -> bool:
         try:
-            return raw.stop_reason is not None and json.loads("".join(self._arguments), strict=False) is None
+            json.loads("".join(self._arguments), strict=False)
         except (ValueError, RecursionError):
-            return True
+            return False
+        return True
 
     def _fill(self, delta: Delta, pieces: list[Piece]) -> Delta:
         calls = []

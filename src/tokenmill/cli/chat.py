@@ -79,11 +79,12 @@ def _answer(
             raise
         report(f"{error}; /clear starts over")
         return history
-    pieces, finish_reason, is_thinking = [], None, False
+    pieces, num_tokens, finish_reason, is_thinking = [], 0, None, False
     try:
         with closing(deltas):
             for delta in deltas:
                 pieces.append(delta.text)
+                num_tokens += len(delta.token_ids)
                 finish_reason = delta.finish_reason
                 is_thinking = _show(delta, is_thinking)
     except KeyboardInterrupt:
@@ -92,7 +93,9 @@ def _answer(
     finally:
         print("\n", flush=True)
     if finish_reason == "length":
-        report("the answer was cut at --max-tokens or at the end of the context")
+        limit = params.max_tokens or llm._model.sampling_defaults.get("max_tokens")
+        cause = "raise --max-tokens" if num_tokens == limit else "the context is full, and /clear starts over"
+        report(f"the answer was cut after {num_tokens} tokens; {cause}")
     return [*messages, {"role": "assistant", "content": "".join(pieces)}]
 
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from tokenmill import validation
 from tokenmill.api.llm import LLM
 from tokenmill.cli.adapter_flags import AddAdapter
 from tokenmill.cli.reporting import doing, report
+from tokenmill.errors import InvalidInputError
 from tokenmill.options import DEVICES, KV_CACHE_DTYPES, PIPELINE_TYPES, WEIGHT_FORMATS, Options
 from tokenmill.resources import parse_bytes
 from tokenmill.sampling_params import SamplingParams
@@ -202,10 +204,10 @@ def kv_type(text: str) -> str:
 
 
 def json_object(text: str) -> dict[str, Any] | None:
-    value = json.loads(text) if text else None
-    if not isinstance(value, dict | None):
-        raise ValueError(text)
-    return value
+    try:
+        return validation.json_object("its value", text)
+    except InvalidInputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def names(text: str) -> list[str]:

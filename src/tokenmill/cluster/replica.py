@@ -22,7 +22,7 @@ from tokenmill.engine.protocol import Adapter, Limits, Request, Stats
 from tokenmill.engine.ray_cluster import Allotment
 from tokenmill.errors import GenerationError, ModelLoadError, TokenmillError
 from tokenmill.options import Options
-from tokenmill.resources import pin_to_share, usable_cores
+from tokenmill.resources import pin_to_share, share_of_cores
 from tokenmill.server.served_model import ServedModel
 from tokenmill.text.grammars.lark import Source
 
@@ -54,8 +54,8 @@ class Replica:
         with home.settling(f"replica {rank.rank}"):
             logger.info("process %d on %s", os.getpid(), ray.util.get_node_ip_address())
             if options.device == "cpu" and not options.threads:
-                physical = allotment.cpus if options.ray_address else usable_cores() // allotment.neighbours
-                options = replace(options, threads=max(min(allotment.cpus, physical), 1))
+                own = allotment.cpus if options.ray_address else share_of_cores(allotment.neighbours, allotment.cpus)
+                options = replace(options, threads=own)
             if not options.ray_address:
                 require_device(options)
                 pin_to_share(rank.local_rank % tenants, tenants)  # any ranks divide its share again

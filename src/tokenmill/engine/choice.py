@@ -9,7 +9,7 @@ from tokenmill.engine.protocol import Request
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import GenerationError
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.guide import Guide
+from tokenmill.text.grammars.guide import Guide
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 

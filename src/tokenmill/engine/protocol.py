@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
     from tokenmill.checkpoint.tensors import Floats
     from tokenmill.text.grammars.compiler import Grammar
-    from tokenmill.text.guide import ThinkingBudget
+    from tokenmill.text.grammars.guide import ThinkingBudget
     from tokenmill.text.output.scanner import Expectation
     from tokenmill.text.tools import ToolUse
     from tokenmill.vision.processors import Tile

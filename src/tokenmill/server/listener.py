@@ -33,7 +33,8 @@ class _Connection(H11Protocol):
         self._await_headers()
 
     def data_received(self, data: bytes) -> None:
-        self.server_state.default_headers = [(b"date", formatdate(usegmt=True).encode())]  # its main loop's job
+        if self._is_idle():  # the date is its main loop's job
+            self.server_state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
         super().data_received(data)
 
     def on_response_complete(self) -> None:
@@ -50,8 +51,11 @@ class _Connection(H11Protocol):
             self._deadline.cancel()
         self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
 
+    def _is_idle(self) -> bool:
+        return not self.cycle or self.cycle.response_complete
+
     def _close_if_idle(self) -> None:
-        if not self.cycle or self.cycle.response_complete:
+        if self._is_idle():
             self.transport.close()
 
 

@@ -136,24 +136,21 @@ def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | 
     """For the model at that path, with paths relative to the folder."""
 
     def relative(path: Path) -> str:
-        return (
-            "./"
-            if path == folder
-            else f"./{path.relative_to(folder)}"
-            if path.is_relative_to(folder)
-            else str(path.resolve())
-        )
+        if not path.is_relative_to(folder):
+            return str(path.resolve())
+        return "./" if path == folder else f"./{path.relative_to(folder)}"
 
     options: dict[str, Any] = {"models_path": relative(model), **_GRAPH_DEFAULTS}
     options |= {name: getattr(args, name) for name in _GRAPH_FLAGS if getattr(args, name) is not None}
     plugin = plugin_config_of(args)
-    own = {"device": args.target_device, "plugin_config": plugin and json.dumps(plugin)}
-    options |= {
-        name: value for name, value in (own | {"draft_models_path": draft and relative(draft)}).items() if value
+    optional = {
+        "device": args.target_device,
+        "plugin_config": plugin and json.dumps(plugin),
+        "draft_models_path": draft and relative(draft),
     }
-    notes = {QUEUE_MAX_SIZE: "AUTO"} | {
-        note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))
-    }
+    options |= {name: value for name, value in optional.items() if value}
+    notes = {QUEUE_MAX_SIZE: "AUTO"}
+    notes |= {note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))}
     notes |= {WEIGHT_FORMAT: _WEIGHT_FORMATS[args.weight_format]} if args.weight_format else {}
     return Graph("the flags", folder, options, notes)
 

@@ -1,6 +1,5 @@
 """A graph's `plugin_config`: OpenVINO's properties, some of which mean something to our own engine too."""
 
-import json
 import logging
 from typing import Any
 
@@ -23,13 +22,7 @@ _TUNING_KEYS = (
 
 
 def parse_plugin_config(text: str) -> dict[str, Any]:
-    try:
-        values = json.loads(text.strip() or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidInputError("plugin_config", f"is not valid JSON ({error}); mend it") from None
-    if not isinstance(values, dict):
-        validation.refuse("plugin_config", "a JSON object", values)
-    return values
+    return validation.json_object("plugin_config", text) or {}
 
 
 def take_prompt_limit(config: dict[str, Any]) -> int | None:

@@ -1,6 +1,5 @@
 """From the fields of vllm.h's structs to options and sampling parameters."""
 
-import json
 import logging
 import os
 import re
@@ -82,7 +81,7 @@ def model_params(given: Struct) -> ModelParams:
     options = Options(
         device=given.pick("device", DEVICES),
         tokenizer_config=given.path("tokenizer_config_path") or None,
-        speculative_config=_json_object("speculative_config", given.text("speculative_config")),
+        speculative_config=validation.json_object("speculative_config", given.text("speculative_config")),
         enable_prefix_caching=given.pick("enable_prefix_caching", (True, True, False)),
         enable_tool_guided_generation=True,
         gpu_memory_utilization=None if share in (0, DEFAULT_GPU_MEMORY_UTILIZATION) else share,
@@ -125,10 +124,3 @@ def _cache_size(given: Struct) -> dict[str, Any]:
     if blocks := given.count("num_blocks"):
         return {"kv_cache_tokens": blocks * (given.count("block_size") or _BLOCK_SIZE)}
     return {"kv_cache_memory_bytes": given.count("kv_cache_memory_bytes")}
-
-
-def _json_object(field: str, text: str) -> Any:
-    try:
-        return json.loads(text) if text else None
-    except (ValueError, RecursionError) as error:
-        raise InvalidInputError(field, f"is not valid JSON ({error}); mend it") from None

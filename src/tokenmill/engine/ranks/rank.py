@@ -24,7 +24,7 @@ from tokenmill.errors import GenerationError, TokenmillError
 from tokenmill.models.pipeline_split import cut_stage, plan_stages
 from tokenmill.models.tensor_split import TensorSplit
 from tokenmill.options import Options
-from tokenmill.resources import peak_memory, pin_to_share, usable_cores
+from tokenmill.resources import peak_memory, pin_to_share, share_of_cores
 
 
 class Rank:
@@ -63,7 +63,7 @@ class Rank:
         whole = self._networks.model
         split = TensorSplit(whole, team)
         own = cut_stage(split.model, plan_stages(whole, pipeline.size)[stage])
-        self.model = Part(open_backend(own, options, split.model), own, pipeline)
+        self.model = Part(open_backend(own, options, split.model if pipeline.size > 1 else None), own, pipeline)
         self.model.relate_layers(whole, split.cuts)
         footprint = self.model.backend.footprint
         sharers = assignment.neighbours if options.device == "cpu" else 1
@@ -100,8 +100,7 @@ class Rank:
         require_device(options)
         torch.set_num_threads(1)
         if options.device == "cpu":
-            threads = min(max(usable_cores() // count, 1), assignment.most_threads)
-            options = replace(options, threads=options.threads or threads)
+            options = replace(options, threads=options.threads or share_of_cores(count, assignment.most_threads))
             pin_to_share(place, count)
             # Or gloo's thread would preempt the one whose lock it needs, and spin away its time slice.
             with suppress(AttributeError, OSError):

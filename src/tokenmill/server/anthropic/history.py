@@ -43,9 +43,8 @@ def _add_user(transcript: Transcript, content: Given) -> None:
         if block["type"].one_of((*_READABLE, "tool_result")) == "tool_result":
             result = _parts(block["content"], (*_READABLE, "tool_reference"))
             if block["is_error"].flag():  # templates have no place for the flag
-                result[:1] = (
-                    [f"Error: {result[0]}"] if result and isinstance(result[0], str) else ["Error: ", *result[:1]]
-                )
+                first = result.pop(0) if result and isinstance(result[0], str) else ""
+                result.insert(0, f"Error: {first}")
             transcript.add_result(block["tool_use_id"].text(), *result)
         else:
             parts += _read(block)

@@ -14,8 +14,6 @@ from tokenmill.text.grammars.patterns import escaped, whole_regex
 from tokenmill.text.grammars.schemas import json_expression
 from tokenmill.text.grammars.user_lark import check_depth, checked_lark
 
-__all__ = ["answer_expression", "json_expression"]
-
 MAX_CHARACTERS = 2**18  # of a grammar, or of all choices
 CHOICE_FIELD = "structured_outputs.choice"
 

@@ -4,7 +4,7 @@ import re
 
 import llguidance
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 def problem_with(lark: str) -> str | None:
@@ -12,7 +12,7 @@ def problem_with(lark: str) -> str | None:
     # Without a rule in front, text that starts with a brace would be read as llguidance's own JSON.
     if lark.lstrip().startswith("{"):
         return "at 1(1): expected a rule"
-    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark, limits=LIMITS)
     if not is_error:
         return None
     first, *rest = messages[0].splitlines() or [""]

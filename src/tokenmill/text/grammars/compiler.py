@@ -8,15 +8,15 @@ from itertools import takewhile
 import llguidance
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.digit_limit import DigitLimit
 from tokenmill.text.grammars.answers import CHOICE_FIELD
+from tokenmill.text.grammars.checking import LIMITS
+from tokenmill.text.grammars.digit_limit import DigitLimit
+from tokenmill.text.grammars.guide import problem_of
 from tokenmill.text.grammars.lark import Source
-from tokenmill.text.guide import problem_of
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**22
 _KEPT_GRAMMARS = 64
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class GrammarCompiler:
             vocabulary = self._vocabulary(kept_tokens)
         for place, choice in enumerate(source.choices):
             vocabulary.check_spelling(f"{CHOICE_FIELD}[{place}]", choice)
-        matcher = llguidance.LLMatcher(vocabulary.for_matchers, source.lark, log_level=0, limits=_LIMITS)
+        matcher = llguidance.LLMatcher(vocabulary.for_matchers, source.lark, log_level=0, limits=LIMITS)
         vocabulary.check_spelling(field, matcher.deep_copy().compute_ff_bytes().decode(errors="ignore"))
         mask = matcher.compute_bitmask()
         if matcher.is_error():

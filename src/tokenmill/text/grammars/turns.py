@@ -32,7 +32,7 @@ class _Turn:
         rules, reasoning, thought = self._rules, self._expected.reasoning, self._expected.thought
         if reasoning is None or thought == "closed":
             return rules.grammar(self._after_thought(answer, ()))
-        gap = "" if reasoning.channels else f"{_GAP}"
+        gap = "" if reasoning.channels else _GAP
         rest = f"{rules.through(literal(reasoning.close))} {gap} {self._after_thought(answer, ())}"
         if thought == "open" or reasoning.unopened == "reasoning":
             return rules.grammar(rest)

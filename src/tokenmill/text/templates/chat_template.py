@@ -10,12 +10,12 @@ import jinja2
 from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.continuation import render_open_ended
-from tokenmill.text.message_fitting import fit_messages
 from tokenmill.text.messages import Message
 from tokenmill.text.plain_data import plain_data
-from tokenmill.text.template_habits import PROBE_TOOL, Habits, find_habits
-from tokenmill.text.template_sandbox import compile_template
+from tokenmill.text.templates.continuation import render_open_ended
+from tokenmill.text.templates.habits import PROBE_TOOL, Habits, find_habits
+from tokenmill.text.templates.message_fitting import fit_messages
+from tokenmill.text.templates.sandbox import compile_template
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenmill.text.messages import Message, text_of, text_part
-from tokenmill.text.template_habits import SHORT_ID_LENGTH, Habits, Place
+from tokenmill.text.templates.habits import SHORT_ID_LENGTH, Habits, Place
 
 _INSTRUCTION_ROLES = ("system", "developer")
 # The probed role whose form of content a role gets. Any other gets the user's.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import GenerationError
-from tokenmill.text.digit_limit import number_ending
+from tokenmill.text.grammars.digit_limit import number_ending
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""From messages to a prompt, through whatever the model's chat template can take."""

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -85,6 +86,19 @@ def test_part_of_a_model_never_counts_as_one(hub):
     offline = hub.run()
     assert offline.returncode == 1
     assert "could not be downloaded" in offline.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["BertModel"]}, "'BertModel' is not supported"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, change, message):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
+    assert message in hub.run().stderr
+    assert hub.downloads.keys().isdisjoint((FIRST, LAST))
 
 
 def test_an_unknown_name(hub):

@@ -17,6 +17,7 @@ from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.loading import start_engine
 from tokenmill.engine.protocol import Adapter, Engine, LogitsProcessor, PartialEngine, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
+from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import take_images
@@ -45,7 +46,7 @@ class LoadedModel:
         self, model: str | os.PathLike[str], options: Options, start: Callable[..., Engine] = start_engine
     ) -> None:
         check_names(options.tool_parser, options.reasoning_parser)
-        checkpoint = open_checkpoint(model, options)
+        checkpoint = open_checkpoint(model, options, check_architecture)
         self.options = options
         self.tokenizer = Tokenizer(checkpoint)
         self.tokenizer_config = checkpoint.tokenizer_config

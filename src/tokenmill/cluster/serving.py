@@ -8,6 +8,7 @@ from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.cluster.plan import Plan
 from tokenmill.engine.ray_cluster import connect
 from tokenmill.errors import InvalidInputError
+from tokenmill.models.registry import check_architecture
 from tokenmill.resources import usable_cores
 
 MAX_REPLICAS = 1024
@@ -21,7 +22,7 @@ def serve_replicas(plan: Plan) -> None:
     if not options.ray_address:
         require_device(options)
         options = replace(options, device="cuda" if usable_gpus(options.device) else "cpu")
-    if open_checkpoint(model, options).ir_folder:
+    if open_checkpoint(model, options, check_architecture).ir_folder:
         raise InvalidInputError("replicas", "is not for OpenVINO IR; give safetensors or GGUF")
     connect(options.ray_address, max(usable_cores(), count * options.num_ranks * (options.threads or 1)))
     from tokenmill.cluster import deployment

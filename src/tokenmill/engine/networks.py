@@ -6,7 +6,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower
+from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower, check_architecture
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
 
@@ -29,7 +29,7 @@ def open_draft(options: Options) -> Checkpoint | None:
     config = options.speculation
     if not config or config.method != "draft_model":
         return None
-    return open_checkpoint(config.model, Options(download_dir=options.download_dir))
+    return open_checkpoint(config.model, Options(download_dir=options.download_dir), check_architecture)
 
 
 def _build_tower(checkpoint: Checkpoint) -> Tower:

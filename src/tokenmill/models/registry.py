@@ -116,6 +116,10 @@ def build_model_with_mtp(checkpoint: Checkpoint, images: ImageInput | None = Non
         return family.build_with_mtp()
 
 
+def check_architecture(config: Config) -> None:
+    _find_family(_text_config(config))
+
+
 def name_of_processor(config: Config) -> str | None:
     """None where its pictures are not supported."""
     return next((_TOWERS[name][0] for name in _names(config) if name in _TOWERS), None)

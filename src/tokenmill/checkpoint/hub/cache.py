@@ -8,25 +8,25 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tokenmill.checkpoint.files import read_json, user_path
-from tokenmill.checkpoint.hub.download import TransferError, cache_entry, download, verify
+from tokenmill.checkpoint.hub.download import TransferError, Vet, cache_entry, download, verify
 from tokenmill.checkpoint.hub.selection import Choice, adapter_files, model_files, model_path, needed_files
 from tokenmill.errors import ModelLoadError
 
 CacheFolder = str | os.PathLike[str] | None
 
 
-def fetch(model: str, revision: str | None = None, cache: CacheFolder = None) -> Path:
+def fetch(model: str, revision: str | None = None, cache: CacheFolder = None, vet: Vet = None) -> Path:
     """The folder of `org/repo`, or the GGUF file of `org/repo:QUANT`."""
     repo_id, _, quantization = model.partition(":")
-    return _cached(repo_id, partial(model_files, repo_id, quantization), quantization.lower(), revision, cache)
+    return _cached(repo_id, partial(model_files, repo_id, quantization), quantization.lower(), revision, cache, vet)
 
 
 def fetch_adapter(repo_id: str, cache: CacheFolder = None) -> Path:
     """The file of a PEFT adapter's weights, with its config beside it."""
-    return _cached(repo_id, partial(adapter_files, repo_id), "+adapter", None, cache)
+    return _cached(repo_id, partial(adapter_files, repo_id), "+adapter", None, cache, None)
 
 
-def _cached(repo_id: str, choose: Choice, label: str, revision: str | None, cache: CacheFolder) -> Path:
+def _cached(repo_id: str, choose: Choice, label: str, revision: str | None, cache: CacheFolder, vet: Vet) -> Path:
     from huggingface_hub import constants
 
     place = user_path(cache or constants.HF_HUB_CACHE)
@@ -41,7 +41,7 @@ def _cached(repo_id: str, choose: Choice, label: str, revision: str | None, cach
                     return model_path(repo / "snapshots" / commit, names)
 
     try:
-        done = download(repo_id, choose, revision, place, is_cache=True)
+        done = download(repo_id, choose, revision, place, is_cache=True, vet=vet)
     except TransferError:
         if path := _left_by_others(repo, choose, revision or "main"):
             return path

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,9 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w[\w.-]*)?", re.ASCII)
 _METADATA_SECONDS = 30
 _ANNOUNCED_BYTES = 2**22
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# Sees a folder that lacks only its safetensors, and may refuse the model before they are downloaded.
+Vet = Callable[[Path], None] | None
 
 
 class Download(NamedTuple):
@@ -41,7 +44,9 @@ def cache_entry(cache: Path, repo_id: str) -> Path:
     return cache / f"models--{repo_id.replace('/', '--')}"
 
 
-def download(repo_id: str, choose: Choice, revision: str | None, place: Path, *, is_cache: bool) -> Download:
+def download(
+    repo_id: str, choose: Choice, revision: str | None, place: Path, *, is_cache: bool, vet: Vet = None
+) -> Download:
     """`place` is a cache in the Hub's layout, or a folder for the files themselves. Finished files there are kept."""
     from huggingface_hub import HfApi
 
@@ -55,6 +60,8 @@ def download(repo_id: str, choose: Choice, revision: str | None, place: Path, *,
         for name in names[1:]:
             _download_file(repo_id, name, commit, place, is_cache)
         shards = _all_listed(repo_id, shards_beside(names, folder, listed), listed)
+        if shards and vet:
+            vet(folder)
         for name in shards:
             _download_file(repo_id, name, commit, place, is_cache)
     return Download(folder, names + shards, commit, listed)

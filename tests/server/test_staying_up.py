@@ -17,6 +17,7 @@ from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
 from tokenmill.server import listener, served_model
 from tokenmill.server.openai.logprobs import LogprobWriter
+from tokenmill.server.reply import Dialect
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
@@ -128,6 +129,24 @@ def test_a_reader_that_stalls_loses_its_stream_and_holds_no_work(scripted_server
         assert answer(server.complete("Hi", max_tokens=1))["choices"]
         with connection.makefile("rb") as lines:
             assert b"tokens behind" in next(line for line in lines if line.startswith(b'data: {"error"'))
+
+
+def test_a_backlog_is_not_written_to_a_client_that_has_left(scripted_server, monkeypatch, caplog):
+    server, frame, framed = scripted_server([5]), Dialect.frame, []
+
+    def frame_slowly(dialect, event):
+        framed.append(event)
+        if len(framed) == 1:
+            assert_settles(server.llm)  # the rest pile up
+        elif len(framed) == 3:
+            connection.close()
+        return frame(dialect, event)
+
+    monkeypatch.setattr(Dialect, "frame", frame_slowly)
+    connection = server.send_only("/v1/completions", {"prompt": "Hi", "stream": True, "max_tokens": 400})
+    wait_until(lambda: framed and not server.service.pending_seqs)
+    assert 3 <= len(framed) < 20
+    assert all(record.name != "asyncio" for record in caplog.records)  # it warns of every lost write
 
 
 def test_a_reader_that_stalls_gives_up_its_places_in_the_queue(scripted_server):

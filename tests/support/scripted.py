@@ -68,9 +68,7 @@ def assert_settles(llm):
     """The engine comes to rest with every block and slot free or cached."""
     scheduler, engine = scheduler_of(llm), llm._model.engine
     pools = [part.pool for part in (scheduler.cache.blocks, scheduler.cache.states) if part]
-    wait_until(
-        lambda: engine._commands.empty() and not engine._runner.requests and not any(pool.num_held for pool in pools)
-    )
-    assert not scheduler.running
-    assert not scheduler.waiting
+    wait_until(lambda: engine._commands.empty() and not engine._runner.requests)
+    # A request that ends leaves the runner before its choices leave the scheduler.
+    wait_until(lambda: not (scheduler.running or scheduler.waiting or any(pool.num_held for pool in pools)))
     assert all(pool.num_free + pool.num_cached == pool.capacity for pool in pools)

@@ -92,6 +92,7 @@ class Reply:
             async for event in events:
                 self.num_events += 1
                 await self._write(self._dialect.frame(event))
+                await asyncio.sleep(0)  # or a backlog would go out in one turn, even to a client that has left
 
     async def _keep_alive(self) -> NoReturn:
         while True:

@@ -17,7 +17,8 @@ from tokenmill.engine.protocol import Adapter, Request
 
 def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_environment, tmp_path):
     model, flags = save_seeing(tmp_path / "model", "gemma3"), ["--replicas", 1, "--max-num-seqs", 2]
-    with serve_command(tmp_path / "log", model, *flags, env=ray_environment) as (process, url):
+    as_if_busy = ray_environment | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "0.01"}
+    with serve_command(tmp_path / "log", model, *flags, env=as_if_busy) as (process, url):
         family = psutil.Process(process.pid).children(recursive=True)
         assert listening_hosts([process.pid, *(own.pid for own in family)]) == {"127.0.0.1"}
         assert {own.environ()["RAY_USAGE_STATS_ENABLED"] for own in family if own.name() == "gcs_server"} == {"0"}

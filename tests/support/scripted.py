@@ -54,7 +54,7 @@ class ScriptedBackend:
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 180  # against hangs only: Ray takes over a minute to start on busy cores
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)

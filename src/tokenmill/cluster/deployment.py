@@ -33,6 +33,8 @@ _HEAD = "node:__internal_head__"
 _ON_HEAD = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
 # Pictures and prompts' logprobs outgrow its 4 MiB.
 _LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}}}
+# On busy cores its proxy outlasts three checks of 5 s, and the start fails. Serve still gives up after a minute.
+_PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _COMMON = {
     "max_ongoing_requests": 2**20,  # by default Serve holds back all but 5; the application has its own queue and limit
@@ -67,7 +69,8 @@ def _running_serve(plan: Plan, mailbox: Any) -> Iterator[None]:
     try:
         heir.wait.remote(mailbox)
         ray.get(mailbox.await_heir.remote())
-        serve.start("HeadOnly", _http_options(plan.settings, plan.url), logging_config=_QUIET)
+        http = _http_options(plan.settings, plan.url)
+        serve.start("HeadOnly", http, logging_config=_QUIET, controller_options=_PATIENT)
         yield
     finally:
         with suppress(Exception):

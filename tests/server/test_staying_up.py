@@ -145,7 +145,7 @@ def test_a_backlog_is_not_written_to_a_client_that_has_left(scripted_server, mon
     monkeypatch.setattr(Dialect, "frame", frame_slowly)
     connection = server.send_only("/v1/completions", {"prompt": "Hi", "stream": True, "max_tokens": 400})
     wait_until(lambda: framed and not server.service.pending_seqs)
-    assert 3 <= len(framed) < 20
+    assert 3 <= len(framed) < 40  # a few turns of the event loop, and not all 400
     assert all(record.name != "asyncio" for record in caplog.records)  # it warns of every lost write
 
 

@@ -18,6 +18,8 @@ Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
 FailureEvents = Callable[[HttpError], Iterable[Json]]
 
+# A backlog would otherwise hold the event loop, even once its client has left. asyncio warns from five lost writes on.
+_EVENTS_PER_TURN = 4
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -92,7 +94,8 @@ class Reply:
             async for event in events:
                 self.num_events += 1
                 await self._write(self._dialect.frame(event))
-                await asyncio.sleep(0)  # or a backlog would go out in one turn, even to a client that has left
+                if self.num_events % _EVENTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
 
     async def _keep_alive(self) -> NoReturn:
         while True:

@@ -194,7 +194,7 @@ void test_rows() {
   rig.program.normalize(x, weight, bias, 1e-5f, true, a);
   rig.program.activate(a, {Function::gelu_tanh, 0, 0}, y, b);
   rig.program.add(b, x, 0.5f, a);
-  rig.program.rotary_angles(random_floats(9), {}, 1, angles);
+  rig.program.rotary_angles(random_floats(9), {}, 1, 0.1f, 4, angles);
   rig.program.rotate(a, angles, 22, b);
   rig.report("rows", b);
 

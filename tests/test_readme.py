@@ -36,7 +36,7 @@ def test_a_command_of_the_readme(arguments, tmp_path, monkeypatch):
         with serve_command(tmp_path / "log", *arguments[1:]) as (_, url):
             assert "Paris" in text_of(Client(url).chat("What is the capital of France?", max_tokens=16))
         return
-    done = tokenmill(*arguments, stdin="In one word, what is the capital of France?\n")
+    done = tokenmill(*arguments, "--temperature", 0, stdin="In one word, what is the capital of France?\n")
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip() if "--image" in arguments else "Paris" in done.stdout
 

@@ -18,7 +18,12 @@ class InvalidInputError(TokenmillError, ValueError):
 
 
 class ContextLengthError(InvalidInputError):
-    """A prompt does not fit in the context."""
+    """A prompt does not fit in the context. It has at least `num_tokens` tokens, and may have `limit`."""
+
+    def __init__(self, field: str, problem: str, num_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(field, problem)
+        self.num_tokens = num_tokens
+        self.limit = limit
 
 
 class ModelLoadError(TokenmillError):

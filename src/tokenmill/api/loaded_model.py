@@ -101,7 +101,8 @@ class LoadedModel:
         length = max(limit * _CHARACTERS_PER_TOKEN, 2**16)
         while length < len(text):
             if (count := len(self.tokenizer.encode(text[:length]))) > limit + _TOKENS_AT_A_CUT:
-                raise ContextLengthError(field, f"came to over {count} tokens, and the limit is {limit}; shorten it")
+                problem = f"came to over {count} tokens, and the limit is {limit}; shorten it"
+                raise ContextLengthError(field, problem, count, limit)
             length *= 2
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
@@ -208,14 +209,19 @@ class LoadedModel:
                 field,
                 f"came to {len(prompt)} tokens, and the context of {limits.max_model_len} must hold the "
                 "answer too; shorten the input, or raise --max-model-len if the model and the KV cache allow",
+                len(prompt),
+                limits.max_model_len - (params.max_tokens != 0),
             )
         if len(prompt) > (most := self.options.max_prompt_len or len(prompt)):
-            raise ContextLengthError(field, f"came to {len(prompt)} tokens, and max_prompt_len is {most}; shorten it")
+            problem = f"came to {len(prompt)} tokens, and max_prompt_len is {most}; shorten it"
+            raise ContextLengthError(field, problem, len(prompt), most)
         if len(prompt) > limits.max_prompt_tokens:
             raise ContextLengthError(
                 field,
                 f"came to {len(prompt)} tokens, and a step holds {limits.max_prompt_tokens}; "
                 "enable chunked prefill, or raise --max-num-batched-tokens",
+                len(prompt),
+                limits.max_prompt_tokens,
             )
         return Request(uuid.uuid4().hex, prompt, params, self._eos_ids, streamed)
 

@@ -66,7 +66,7 @@ class PrefixRouter(RequestRouter):
 
 def _block_keys(request: Request) -> list[bytes]:
     """Those by which a replica's prefix cache knows the prompt."""
-    sequence = Sequence(request.prompt_token_ids, salt=request.adapter.salt if request.adapter else b"")
+    sequence = Sequence(request.prompt_token_ids, salt=request.salt)
     sequence.digests = {start: tile.key for start, tile in request.tiles.items()}
     ends = range(_BLOCK_TOKENS, len(sequence.tokens) + 1, _BLOCK_TOKENS)
     return [sequence.key(end, _BLOCK_TOKENS) for end in ends]

@@ -24,7 +24,7 @@ class Choice(Sequence):
     def __init__(
         self, request: Request, index: int, seed: int, sampler: object, tokenizer: Tokenizer, max_model_len: int
     ) -> None:
-        super().__init__(request.prompt_token_ids, request.priority, request.adapter.salt if request.adapter else b"")
+        super().__init__(request.prompt_token_ids, request.priority, request.salt)
         params = self._params = request.params
         self.request = request
         self.finish_reason: str | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.engine.outputs import Delta
@@ -57,6 +58,13 @@ class Request:
     logits_processor: LogitsProcessor | None = None
     runtime_grammar: str | None = None  # in place of `grammar`, for a runtime that enforces its own
     prompt_text: str | None = None  # if it came as text, for a runtime that takes no ids
+    cache_salt: bytes = b""  # requests share cached prefixes only if theirs are equal
+
+    @property
+    def salt(self) -> bytes:
+        """Returns what seeds the hashes of this request's blocks: its adapter's salt and its own."""
+        adapter_salt = self.adapter.salt if self.adapter else b""
+        return adapter_salt + blake2b(self.cache_salt, digest_size=32).digest() if self.cache_salt else adapter_salt
 
 
 @dataclass(frozen=True)

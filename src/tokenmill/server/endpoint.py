@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
@@ -64,7 +65,7 @@ class Endpoint:
     async def _serve(self, call: Call, reply: Reply) -> None:
         route, settings = self._route, self._service.settings
         if route.needs_key and settings.api_keys:
-            self._check_key(call.request)
+            call.api_key = self._check_key(call.request)
         if route.method == "POST":
             self._check_origin(call.request)
         content = b""
@@ -79,13 +80,14 @@ class Endpoint:
         arguments: list[Any] = [await asyncio.to_thread(fields.parse, content)] if fields else []
         await reply.answer(await self._route.handler(call, *arguments))
 
-    def _check_key(self, request: Request) -> None:
+    def _check_key(self, request: Request) -> str:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        keys = [key.encode() for key in self._service.settings.api_keys]
-        if not any(hmac.compare_digest(text.strip().encode("latin-1"), key) for text in offered for key in keys):
-            problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            raise HttpError(401, problem, "invalid_api_key", headers={"www-authenticate": "Bearer"})
+        for text, key in product(offered, self._service.settings.api_keys):
+            if hmac.compare_digest(text.strip().encode("latin-1"), key.encode()):
+                return key
+        problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        raise HttpError(401, problem, "invalid_api_key", headers={"www-authenticate": "Bearer"})
 
     def _check_origin(self, request: Request) -> None:
         """A browser asks first before it posts JSON to another origin, but not before a form or plain text."""

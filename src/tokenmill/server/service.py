@@ -75,6 +75,7 @@ class Call(ExitStack):
         self.describe_work: Callable[[], str] = str  # for the log
         self.failure_events: FailureEvents | None = None  # for a stream that ends with more than the error
         self.model: ServedModel | None = None
+        self.api_key = ""  # the one that admitted it, if the server has any
         self._seqs = self._bytes = 0
         self.callback(self._release_bytes)
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()

@@ -20,26 +20,26 @@ _MOST_EXTRA_TOKENS = 512
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         try:
-            self._backend = tokenizers.Tokenizer.from_str(checkpoint.tokenizer_json)
+            self.backend = tokenizers.Tokenizer.from_str(checkpoint.tokenizer_json)
         except Exception as error:  # the library raises nothing narrower
             raise ModelLoadError(
                 f"{checkpoint.name}: tokenizer.json cannot be read ({error}); download it again"
             ) from None
         # Files saved after training often carry these, and they would change a prompt without a word.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._decoder = self._backend.decoder
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self._decoder = self.backend.decoder
         decoder_json = self._decoder.__getstate__() if self._decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder_json
         self._has_byte_tokens = b'"ByteFallback"' in decoder_json
-        self._added = self._backend.get_added_tokens_decoder()
+        self._added = self.backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.named_tokens = _named_tokens(checkpoint.tokenizer_config)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # The batch call is the one that releases the GIL.
-        [encoding] = self._backend.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
+        [encoding] = self.backend.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         # A prompt that spells out its own BOS does not get a second.
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
@@ -47,11 +47,11 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """The text that the ids make from its start, special tokens included."""
-        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+        return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
 
     def difference_from(self, other: "Tokenizer") -> str | None:
         """Models of one family may differ in a few added tokens at the end, and in nothing else."""
-        own, theirs = ({i: piece for piece, i in each._backend.get_vocab().items()} for each in (self, other))
+        own, theirs = ({i: piece for piece, i in each.backend.get_vocab().items()} for each in (self, other))
         if abs(len(own) - len(theirs)) > _MOST_EXTRA_TOKENS:
             return f"it has {len(theirs)} tokens and not {len(own)}"
         token = min((i for i, piece in own.items() if theirs.get(i, piece) != piece), default=None)
@@ -61,11 +61,11 @@ class Tokenizer:
         return frozenset(token for token in self.special_ids if self._added[token].content in text)
 
     def has_token(self, text: str) -> bool:
-        return self._backend.token_to_id(text) is not None
+        return self.backend.token_to_id(text) is not None
 
     def id_of(self, name: str) -> int | None:
         """The id of a token that the tokenizer's config names, such as "eos_token"."""
-        return self._backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
+        return self.backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text. That may be part of a character."""
@@ -74,7 +74,7 @@ class Tokenizer:
         return self._bytes[token]
 
     def _spell(self, token: int) -> bytes:
-        piece: str = self._backend.id_to_token(token) or ""  # a model's vocabulary may be padded
+        piece: str = self.backend.id_to_token(token) or ""  # a model's vocabulary may be padded
         if token in self._added or not self._decoder:
             return piece.encode()
         if self._is_byte_level:

@@ -62,6 +62,8 @@ class PictureSet:
                     field,
                     f"brings the pictures to {count} tokens, and the limit is {max_tokens}; "
                     f"send fewer, or make them smaller{fix}",
+                    count,
+                    max_tokens,
                 )
 
     def defused(self, value: Any) -> Any:

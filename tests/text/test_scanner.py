@@ -302,7 +302,7 @@ def test_a_megabyte_streams_through_without_being_held_or_read_again(parser):
     ],
 )
 def test_formats_are_detected_from_the_template(template, tools, reasoning):
-    formats = choose_formats(template, "auto", "auto")
+    formats = choose_formats(template, None, "auto", "auto")
     assert (formats.tools, formats.reasoning) == (TOOL_FORMATS[tools], REASONING_FORMATS.get(reasoning))
-    assert astuple(choose_formats(template, "none", "none"))[:2] == (None, None)
-    assert choose_formats(template, "pythonic", "auto").tools == TOOL_FORMATS["pythonic"]
+    assert astuple(choose_formats(template, None, "none", "none"))[:2] == (None, None)
+    assert choose_formats(template, None, "pythonic", "auto").tools == TOOL_FORMATS["pythonic"]

@@ -20,7 +20,7 @@ def test_the_first_match_to_end_wins_however_the_text_is_cut(pieces, stops, incl
 
     scanner, shown, fed, found = StopStrings(stops, include_match=include_match), "", "", None
     for piece in pieces:
-        safe, found = scanner.push(piece)
+        safe, found = scanner.push(piece), scanner.match
         shown, fed = shown + safe, fed + piece
         if found:
             break

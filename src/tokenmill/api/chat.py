@@ -41,7 +41,9 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, options: Options) -> None:
         self._template = template
         self._tokenizer = tokenizer
-        self._formats = choose_formats(template.all_sources, options.tool_parser, options.reasoning_parser)
+        self._formats = choose_formats(
+            template.all_sources, template.render, options.tool_parser, options.reasoning_parser
+        )
 
     def turn(self, chat: Chat, pictures: "PictureSet | None" = None) -> Turn:
         use = check_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)

@@ -157,9 +157,9 @@ class Choice(Sequence):
             self._finish("length")
 
     def _write(self, piece: str) -> None:
-        text, stop = self._stop_strings.push(piece, armed=self._num_written > self._min_length)
-        self._unsent_text.append(text)
-        if stop is not None:
+        self._stop_strings.is_armed = self._num_written > self._min_length
+        self._unsent_text.append(self._stop_strings.push(piece))
+        if (stop := self._stop_strings.match) is not None:
             self.finish_reason, self._stop_reason = "stop", stop
 
     def _finish(self, reason: str, stop_reason: int | None = None) -> None:

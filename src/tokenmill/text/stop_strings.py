@@ -7,26 +7,25 @@ class StopStrings:
     """Holds back text that may be the start of a stop string. The cuts between pieces never matter."""
 
     def __init__(self, stops: Sequence[str], *, include_match: bool = False) -> None:
+        self.match: str | None = None  # the stop string that ended the text
+        self.is_armed = True  # a match that is completed while this is false is ordinary text
         self._stops = stops
         self._include_match = include_match
         self._held = ""
 
-    def push(self, piece: str, *, armed: bool = True) -> tuple[str, str | None]:
-        """Return the text that is safe to show, and the stop string that ended it, if any.
-
-        A match that is completed while not `armed` is ordinary text.
-        """
+    def push(self, piece: str, *, is_last: bool = False) -> str:
+        """Returns the text that is safe to show."""
         if not self._stops:
-            return piece, None
+            return piece
         text, seen = self._held + piece, len(self._held)
-        starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops if armed)
+        starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops if self.is_armed)
         if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
-            end, start, stop = min(matches)
+            end, start, self.match = min(matches)
             self._held = ""
-            return text[: end if self._include_match else start], stop
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+            return text[: end if self._include_match else start]
+        safe = len(text) if is_last else min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
-        return text[:safe], None
+        return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -1,9 +1,14 @@
 """Which formats a model uses, from the options or else from its chat template's text."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill import validation
+from tokenmill.text.messages import Message
 from tokenmill.text.output.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
+
+Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
 # The first row whose markers are all in the template wins.
 _TOOL_SIGNS = (
@@ -46,7 +51,7 @@ def check_names(tool_parser: str, reasoning_parser: str) -> None:
     validation.one_of("reasoning_parser", reasoning_parser, ("auto", "none", *REASONING_FORMATS))
 
 
-def choose_formats(template: str, tool_parser: str, reasoning_parser: str) -> Formats:
+def choose_formats(template: str, render: Render, tool_parser: str, reasoning_parser: str) -> Formats:
     detected = next(name for signs, name in _TOOL_SIGNS if all(sign in template for sign in signs))
     # To vLLM, "mistral" is whichever of the two the model's tokenizer implies.
     is_detected = tool_parser == "auto" or (tool_parser, detected) == ("mistral", "devstral")

@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
+from tokenmill.text.stop_strings import StopStrings
+
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -22,15 +24,43 @@ def discard(_: str) -> None:
 
 
 class Reader:
-    def __init__(self) -> None:
+    """Holds the unread output. Within the answer, a stop string ends it."""
+
+    def __init__(self, stops: StopStrings | None = None) -> None:
         self.is_cut = False  # the end is the token limit's, and not the model's
+        self.answer_start: int | None = None  # as an offset into all the text; None outside the answer
+        self._stops = stops or StopStrings(())
+        self._num_fed = 0
         self._text = ""
         self._at = 0
         self._has_ended = False
         self._recording: list[str] | None = None
 
     def feed(self, text: str, *, is_last: bool) -> None:
-        self._text, self._at, self._has_ended = self._text[self._at :] + text, 0, is_last
+        self._num_fed += len(text)
+        self._append(text, is_last)
+
+    def unread(self, text: str) -> None:
+        """Puts back the text that was read last."""
+        self._text, self._at = text + self._text[self._at :], 0
+
+    def enter_answer(self) -> None:
+        """Marks the unread text as the answer's or its calls', to which stop strings and logprobs belong."""
+        if self.answer_start is None:
+            unread, self._text, self._at = self._text[self._at :], "", 0
+            self.answer_start = self._num_fed - len(unread)
+            self._append(unread, self._has_ended)
+
+    def leave_answer(self) -> None:
+        """Marks the unread text as reasoning or framing."""
+        self.answer_start = None
+        self._text += self._stops.flush()
+
+    def _append(self, text: str, is_last: bool) -> None:
+        if self.answer_start is not None:
+            text = self._stops.push(text, is_last=is_last)
+        self._text, self._at = self._text[self._at :] + text, 0
+        self._has_ended = is_last or self._stops.match is not None
 
     def record(self) -> None:
         """From here on, keep what is read, in case it turns out to be plain text."""

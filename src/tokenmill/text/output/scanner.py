@@ -10,10 +10,12 @@ from tokenmill.text.grammars.schema_cases import ArgumentTypes
 from tokenmill.text.output.arguments import LiteralReader, TagReader, read_json, read_json_arguments, read_json_string
 from tokenmill.text.output.formats import Channels, Literals, ReasoningFormat, Tags, ToolFormat, words
 from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
+from tokenmill.text.stop_strings import StopStrings
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
 _NAME = re.compile(r"""[^\s<>(){}\[\]"'`,;]+""")
+_LINE_ENDS = re.compile(r"\n+")
 _SEPARATORS = ("]", ",", ";")  # models slip between a list of calls and a series, so every format allows both
 
 
@@ -39,16 +41,21 @@ class Expectation:
 
 
 class Scanner:
-    def __init__(self, expectation: Expectation) -> None:
+    def __init__(self, expectation: Expectation, stops: StopStrings | None = None) -> None:
         self.num_calls = 0
         self._expected = expectation
-        self._reader = Reader()
+        self._reader = Reader(stops)
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # white space is held back, since that around markers is only framing
         self._trimmed = ""  # the characters that are dropped from the start of the next text
         self._has_text = self._follows_call = self._drops_call = False
         self._types = lru_cache(lambda name: ArgumentTypes(expectation.schemas.get(name, {})))
         self._scan = self._output()
+
+    @property
+    def answer_start(self) -> int | None:
+        """Returns the offset at which the answer began, or None while the output is reasoning or framing."""
+        return self._reader.answer_start
 
     def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
         """`is_cut` says that the last text ends at the token limit, so what it lacks might still have come."""
@@ -71,21 +78,23 @@ class Scanner:
 
     def _thought(self, reasoning: ReasoningFormat) -> Reading[None]:
         reader, opening = self._reader, reasoning.open.strip()
-        yield from reader.skip(SPACE, self._space.append)
+        space = yield from reader.collect(SPACE)
         is_open = (yield from reader.accept(opening)) or self._expected.thought == "open"
         if is_open or reasoning.unopened == "reasoning":
-            self._trimmed = "\n"
+            self._space, self._trimmed = [space], "\n"
             yield from reader.until((reasoning.close,), self._reasoning)
         elif reasoning.unopened == "reasoning if closed":
-            held: list[str] = []
+            held = [space]
             if not (yield from reader.until((reasoning.close,), held.append)):
-                reader.feed("".join(held), is_last=True)
+                reader.unread("".join(held))
                 return
             self._reasoning("".join(held))
         else:
+            reader.unread(space)
             return
         yield from reader.accept(reasoning.close)
-        self._space, self._trimmed = [], "\n"
+        yield from reader.skip(_LINE_ENDS)
+        self._space, self._trimmed = [], ""
 
     def _messages(self, channels: Channels) -> Reading[None]:
         reader, header, ends = self._reader, self._expected.header, (*channels.ends, channels.start)
@@ -96,11 +105,13 @@ class Scanner:
                 header += (written := "".join(pieces))
                 if not (yield from reader.accept(channels.body)):
                     if "<|" not in written and not written.lstrip().startswith("to="):  # the model uses no channels
-                        self._text(written)
+                        reader.unread(written)
+                        yield from self._answer(())
                     return
             header = header.partition(channels.body)[0]
             if self._expected.calls and channels.recipient and (recipient := re.search(channels.recipient, header)):
                 self._start_call(recipient[1])
+                reader.enter_answer()
                 yield from reader.skip(SPACE)
                 yield from read_json_arguments(reader, self._arguments, ends)
                 yield from reader.until(ends, discard)
@@ -108,14 +119,17 @@ class Scanner:
                 yield from reader.until(ends, self._reasoning)
                 self._space = []
             elif channels.recipient:
+                reader.enter_answer()
                 yield from reader.until(ends, self._text)
             else:
                 yield from self._answer(ends)
+            reader.leave_answer()
             yield from reader.accept(*channels.ends)
             header = ""
 
     def _answer(self, ends: tuple[str, ...]) -> Reading[None]:
         reader, form = self._reader, self._expected.calls
+        reader.enter_answer()
         if form and form.leading:
             yield from reader.skip(SPACE, self._text)
             if (yield from reader.peek(*form.leading, *form.triggers)) in form.leading:

@@ -11,8 +11,11 @@ from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.tensors import Tensors
 
 # What is read beside the weights. A download leaves out any file that is not named here.
-REQUIRED_FILES = ("config.json", "tokenizer.json")
+REQUIRED_FILES = ("config.json",)
+# A folder needs one of these, and the first that it has is read.
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 OPTIONAL_FILES = (
+    *(*TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "processor_config.json", "preprocessor_config.json"),
 )

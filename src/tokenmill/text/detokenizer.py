@@ -1,6 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
+from copy import copy
 
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -8,22 +9,86 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Never splits a character. Bytes that cannot become one turn into U+FFFD."""
+    """Turns a stream of ids into text, and never splits a character. Bytes that cannot become one turn into U+FFFD.
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool, kept: frozenset[int] = frozenset()) -> None:
+    With `starts_text`, the pieces add up to what transformers decodes from these ids alone. Without it they
+    continue a prompt, so a leading space stays.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        skip_special_tokens: bool,
+        kept: frozenset[int] = frozenset(),
+        starts_text: bool = False,
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._kept = kept
-        self._decoder = _Utf8Decoder(errors="replace")
+        # A byte-level token has the same bytes wherever it stands.
+        needs_context = starts_text and not tokenizer.is_byte_level
+        self._stream = _ContextStream(tokenizer) if needs_context else _ByteStream(tokenizer)
 
     def __copy__(self) -> "Detokenizer":
-        twin = Detokenizer(self._tokenizer, skip_special_tokens=bool(self._skipped), kept=self._kept)
-        twin._decoder.setstate(self._decoder.getstate())
+        twin = object.__new__(Detokenizer)
+        vars(twin).update(vars(self), _stream=copy(self._stream))
         return twin
 
     def push(self, token: int) -> str:
         is_skipped = token in self._skipped and token not in self._kept
-        return "" if is_skipped else self._decoder.decode(self._tokenizer.token_bytes(token))
+        return "" if is_skipped else self._stream.push(token)
+
+    def flush(self) -> str:
+        return self._stream.flush()
+
+
+class _ByteStream:
+    """Joins the tokens' bytes, and decodes them as UTF-8."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = _Utf8Decoder(errors="replace")
+
+    def __copy__(self) -> "_ByteStream":
+        twin = _ByteStream(self._tokenizer)
+        twin._decoder.setstate(self._decoder.getstate())
+        return twin
+
+    def push(self, token: int) -> str:
+        return self._decoder.decode(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
+
+
+class _ContextStream:
+    """Runs the tokenizer's decoder on each token after the one before it, since it treats a text's start apart."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._previous: list[int] = []  # the last token whose text is out
+        self._waiting: list[int] = []
+
+    def __copy__(self) -> "_ContextStream":
+        twin = _ContextStream(self._tokenizer)
+        twin._previous, twin._waiting = list(self._previous), list(self._waiting)
+        return twin
+
+    def push(self, token: int) -> str:
+        if self._tokenizer.backend.id_to_token(token) is None:  # a model's vocabulary may be padded
+            return ""
+        self._waiting.append(token)
+        # One bad byte turns a whole run of byte tokens into U+FFFD, so its text is known only once it ends.
+        return "" if self._tokenizer.is_byte_token(token) else self.flush()
+
+    def flush(self) -> str:
+        if not self._waiting:
+            return ""
+        start = len(self._decode(self._previous)) if self._previous else 0
+        text = self._decode(self._previous + self._waiting)[start:]
+        self._previous, self._waiting = self._waiting[-1:], []
+        return text
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.backend.decode(ids, skip_special_tokens=False))

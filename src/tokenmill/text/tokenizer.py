@@ -30,7 +30,7 @@ class Tokenizer:
         self.backend.no_padding()
         self._decoder = self.backend.decoder
         decoder_json = self._decoder.__getstate__() if self._decoder else b""
-        self._is_byte_level = b'"ByteLevel"' in decoder_json
+        self.is_byte_level = b'"ByteLevel"' in decoder_json
         self._has_byte_tokens = b'"ByteFallback"' in decoder_json
         self._added = self.backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
@@ -73,11 +73,15 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
+    def is_byte_token(self, token: int) -> bool:
+        """Says whether this is one of SentencePiece's fallback tokens, such as <0x0A>."""
+        return self._has_byte_tokens and bool(_BYTE_TOKEN.fullmatch(self.backend.id_to_token(token) or ""))
+
     def _spell(self, token: int) -> bytes:
         piece: str = self.backend.id_to_token(token) or ""  # a model's vocabulary may be padded
-        if token in self._added or not self._decoder:
+        if not self._decoder:
             return piece.encode()
-        if self._is_byte_level:
+        if self.is_byte_level:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])

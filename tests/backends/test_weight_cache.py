@@ -120,3 +120,41 @@ def test_users_can_see_its_size_and_clear_it(cache, tiny):
     assert "removed 1 entry" in tokenmill("cache", "clear").stdout
     assert "0 entries" in tokenmill("cache").stdout
     assert neighbour.exists()
+
+
+def modes(*paths):
+    return {path.stat().st_mode & 0o777 for path in paths}
+
+
+def test_only_the_owner_can_read_the_cache(cache, tiny):
+    umask = os.umask(0)
+    try:
+        answer(tiny)
+    finally:
+        os.umask(umask)
+    assert modes(cache.folder, cache.folder.parent) == {0o700}
+    assert modes(*cache.folder.iterdir()) == {0o600}
+
+
+@pytest.mark.parametrize("limit", ["1GiB", "0"])
+def test_entries_that_all_could_read_become_private_and_are_kept(cache, tiny, monkeypatch, limit):
+    expected = answer(tiny)
+    inodes = {path: path.stat().st_ino for path in cache.folder.iterdir()}
+    for path in (cache.folder.parent, cache.folder, *inodes):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    monkeypatch.setenv("TOKENMILL_CACHE_LIMIT", limit)
+    assert answer(tiny) == expected
+    assert {path: path.stat().st_ino for path in cache.folder.iterdir()} == inodes
+    assert (modes(cache.folder.parent), modes(cache.folder), modes(*inodes)) == ({0o755}, {0o700}, {0o600})
+
+
+def test_nothing_is_written_to_a_folder_that_cannot_be_made_private(cache, tiny, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    cache.folder.mkdir(parents=True)
+    cache.folder.chmod(0o777)
+    monkeypatch.setattr(Path, "chmod", refuse)
+    answer(tiny)
+    assert "not cached" in caplog.text
+    assert not list(cache.folder.iterdir())

@@ -20,6 +20,8 @@ def main(arguments: Sequence[str]) -> None:
             cache.clear()
     except ModelLoadError as error:
         raise CommandError(str(error)) from None
+    except OSError as error:
+        raise CommandError(f"{error.filename} cannot be used ({error.strerror}); check TOKENMILL_CACHE") from None
     summary = f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {format_bytes(sum(sizes.values()))}"
     if action == "clear":
         print(f"{cache.folder}: removed {summary}")

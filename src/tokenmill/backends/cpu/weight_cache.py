@@ -18,7 +18,8 @@ from pathlib import Path
 import xxhash
 
 from tokenmill.backends.cpu.memory import prefer_huge_pages
-from tokenmill.checkpoint.files import MappedFile, user_path
+from tokenmill.checkpoint.files import MappedFile
+from tokenmill.checkpoint.private_cache import cache_folder, create_private_folder, make_private, private_opener
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import parse_bytes
 
@@ -34,9 +35,7 @@ _SETTLING_SECONDS = 2
 
 class WeightCache:
     def __init__(self) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenmill"
-        # Only ever this folder of the user's is written or cleared.
-        self.folder = user_path(os.environ.get("TOKENMILL_CACHE") or default) / "packed-weights"
+        self.folder = cache_folder("packed-weights")
         limit = os.environ.get("TOKENMILL_CACHE_LIMIT") or _DEFAULT_LIMIT
         try:
             self.limit = parse_bytes(limit)
@@ -46,9 +45,11 @@ class WeightCache:
     def entry_for(self, sources: Iterable[MappedFile], recipe: str) -> Path | None:
         """Where the weights that `recipe` makes of these files' contents belong, if the cache can be used."""
         if not self.limit:
+            with contextlib.suppress(OSError):  # entries may be left from when the cache was on
+                make_private(self.folder)
             return None
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            create_private_folder(self.folder)
             contents = [self._digest_of(source) for source in sources]
         except OSError as error:
             self._give_up(error.strerror)
@@ -127,7 +128,7 @@ class WeightCache:
     def _write_atomically(self, path: Path, *pieces: bytes | mmap.mmap) -> None:
         partial = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=private_opener) as file:
                 file.writelines(pieces)
             partial.replace(path)
         finally:
@@ -142,6 +143,6 @@ class WeightCache:
 
 
 def _require_unchanged(*sources: MappedFile) -> None:
-    """Or one file's weights would be kept under another's digest."""
+    """Raises if a source file changed while it was read, since the cache key would be wrong."""
     if not all(source.is_unchanged() for source in sources):
         raise OSError(errno.ESTALE, "the model's files changed while it was loading")

@@ -56,3 +56,22 @@ def test_a_mistake_names_its_flag_before_the_model_loads(capsys, flags, message)
     with pytest.raises(SystemExit, match="2"):
         run.main(["no-model", "--prompt", "Hi", *flags])
     assert capsys.readouterr().err.startswith(f"tokenmill: {message}")
+
+
+SEVEN = {"const": 7}
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"name": "x", "strict": True, "schema": SEVEN},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SEVEN}}},
+        {"format": {"type": "json_schema", "name": "x", "schema": SEVEN}},
+        {"type": "function", "function": {"name": "x", "description": "y", "parameters": SEVEN}},
+        {"name": "x", "input_schema": SEVEN},
+        SEVEN | {"schema": {"const": 8}},
+    ],
+)
+def test_a_schema_is_taken_out_of_an_apis_wrapper(tiny, capsys, wrapped):
+    run.main([str(tiny), "--threads", "1", "--prompt", "Hi", "--json-schema", json.dumps(wrapped)])
+    assert json.loads(capsys.readouterr().out) == 7

@@ -12,8 +12,10 @@ from tests.support.scripted import wait_until
 from tests.support.serving import Client, answer, refusal, serve_command, text_of
 from tokenmill import LLM, ModelLoadError
 from tokenmill.cli.main import main
+from tokenmill.compat.ovms import server_config
 from tokenmill.compat.ovms.files import write_atomically
-from tokenmill.compat.ovms.server_config import read_config
+from tokenmill.compat.ovms.servable import Serving, translate
+from tokenmill.compat.ovms.server_config import add_model, read_config, read_plans, remove_model
 
 
 def write_config(path, **folders):
@@ -142,11 +144,12 @@ def test_both_lists_and_their_paths(tmp_path):
         ({}, "model_config_list is missing"),
         ({"model_config_list": [], "models": []}, "'models' is not a key"),
         (
-            {"model_config_list": [{"config": {"name": "a", "nireq": 1}}]},
-            r"model_config_list\[0\].*'nireq' is not a key",
+            {"model_config_list": [{"config": {"name": "a", "device": "CPU"}}]},
+            r"model_config_list\[0\].*'device' is not a key",
         ),
         ({"model_config_list": [{"name": "a"}]}, "'name' is not a key here; use config"),
         ({"model_config_list": [{"config": {"name": 1}}]}, "name must be text"),
+        ({"model_config_list": [{"config": {"name": "a", "target_device": 0}}]}, "target_device must be text"),
         ({"model_config_list": {"config": {}}}, "must be a list"),
         ({"mediapipe_config_list": [{"name": "a"}, {"name": "a"}]}, "two models are named a"),
         ({"model_config_list": [], "pipeline_config_list": [{}]}, "pipeline_config_list is not supported"),
@@ -157,3 +160,34 @@ def test_a_wrong_config_names_the_key(tmp_path, values, message):
     (tmp_path / "config.json").write_text(json.dumps(values))
     with pytest.raises(ModelLoadError, match=rf"config\.json: .*{message}"):
         read_config(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ('{"model_config_list": [{"config": {"name": "a"}, "config": {"name": "b"}}]}', "config"),
+        ('{"model_config_list": [{"config": {"name": "a", "name": "b"}}]}', "name"),
+        ('{"model_config_list": [], "model_config_list": [{"config": {"name": "b"}}]}', "model_config_list"),
+    ],
+)
+def test_a_repeated_key_is_refused_and_no_edit_erases_it(tmp_path, text, key):
+    (path := tmp_path / "config.json").write_text(text)
+    for use in (lambda: read_config(path), lambda: add_model(path, "c", tmp_path), lambda: remove_model(path, "b")):
+        with pytest.raises(ModelLoadError, match=f"repeats the key '{key}'"):
+            use()
+    assert path.read_text() == text
+
+
+def test_an_entrys_device_counts_unless_the_model_has_a_graph(folder, tmp_path, monkeypatch, caplog):
+    settings = {"target_device": "CPU", "plugin_config": {"KV_CACHE_PRECISION": "u8"}, "nireq": 4}
+    entry = {"config": {"name": "a", "base_path": str(folder), **settings}}
+    (path := tmp_path / "served.json").write_text(json.dumps({"model_config_list": [entry]}))
+    monkeypatch.setattr(server_config, "load_servable", lambda _, graph, serving: translate(graph, serving)[1])
+    options = read_plans(path, Serving())[0].load()
+    assert (options.device, options.kv_cache_dtype) == ("cpu", "u8")
+    assert caplog.messages[-1].endswith("no effect: nireq")
+
+    configure(folder)
+    options = read_plans(path, Serving())[0].load()
+    assert (options.device, options.kv_cache_dtype) == ("auto", "auto")
+    assert caplog.messages[-1].endswith("no effect: target_device, plugin_config, nireq")

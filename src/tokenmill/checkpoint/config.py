@@ -107,5 +107,5 @@ class Config:
     def _require(self, key: str, default: object) -> Any:
         value = self.get(key, default)
         if value is None:
-            self.fail(f"{key} is missing; add it, or download the file again")
+            self.fail(f"{key} is missing; add it")
         return value

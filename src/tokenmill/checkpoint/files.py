@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,13 +43,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), str(path))
 
 
-def parse_json(text: str | bytes, source: str) -> dict[str, Any]:
+def parse_json(text: str | bytes, source: str, *, unique_keys: bool = False) -> dict[str, Any]:
+    """Parses a JSON object. Of a repeated key the last value counts, as in transformers, unless `unique_keys`."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise ModelLoadError(f"{source} repeats the key {key[:80]!r} in one object; keep one, or split them up")
+        return dict(pairs)
+
     try:
-        values = json.loads(text)
+        values = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
     except (ValueError, RecursionError) as error:
-        raise ModelLoadError(f"{source} is not valid JSON ({error}); mend it or download it again") from None
+        raise ModelLoadError(f"{source} is not valid JSON ({error}); mend or replace it") from None
     if not isinstance(values, dict):
-        raise ModelLoadError(f"{source} must hold a JSON object; mend it or download it again")
+        raise ModelLoadError(f"{source} must hold a JSON object; check that it is the right file")
     return values
 
 
@@ -69,12 +78,12 @@ def _explained(path: Path) -> Iterator[None]:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
         if not start:
-            raise ModelLoadError(f"{path} is empty; mend it or download it again")
+            raise ModelLoadError(f"{path} is empty; replace it")
         if start == _LFS_POINTER:
             raise ModelLoadError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
         yield
     except FileNotFoundError:
-        raise ModelLoadError(f"{path} is missing; check the path, or download it again") from None
+        raise ModelLoadError(f"{path} is missing; check the path, or put the file there") from None
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read ({error.strerror}); check it and its permissions") from None
     except UnicodeDecodeError:

@@ -1,6 +1,7 @@
 """The flags that hold an answer to a schema, a regex, a list of choices or a grammar."""
 
 import argparse
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,10 @@ _FLAGS = {
     "grammar": "--grammar",
 }
 _MAX_FILE_BYTES = 2**23
+# OpenAI's and Anthropic's APIs keep a format's or a tool's schema under these keys, outermost first.
+_WRAPPER_KEYS = ("response_format", "format", "json_schema", "function", "schema", "parameters", "input_schema")
+_WRAPPER_FIELDS = {*_WRAPPER_KEYS, "type", "name", "description", "strict"}
+_WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
 
 
 def add_structured_flags(parser: Parser) -> None:
@@ -39,6 +44,8 @@ def structured_outputs(parser: Parser, args: argparse.Namespace) -> StructuredOu
     value = getattr(args, name)
     if name in ("json", "grammar"):
         value = _file_or_text(parser, _FLAGS[name], value)
+    if name == "json":
+        value = _unwrap_schema(value)
     structured = StructuredOutputsParams(**{name: value})
     with naming_the_flag(parser, args):
         answer_expression(structured)
@@ -58,6 +65,20 @@ def naming_the_flag(parser: Parser, args: argparse.Namespace) -> Iterator[None]:
 
 def _given(args: argparse.Namespace) -> str | None:
     return next((name for name in _FLAGS if getattr(args, name) not in (None, False)), None)
+
+
+def _unwrap_schema(text: str) -> str:
+    """Takes a schema out of an API's wrapper, which as a schema itself would allow any JSON."""
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return text  # the schema's own check names the mistake
+    schema = value
+    for key in _WRAPPER_KEYS:
+        is_wrapper = isinstance(schema, dict) and isinstance(schema.get(key), dict)
+        if is_wrapper and schema.keys() <= _WRAPPER_FIELDS and schema.get("type") in _WRAPPER_TYPES:
+            schema = schema[key]
+    return text if schema is value else json.dumps(schema)
 
 
 def _file_or_text(parser: Parser, flag: str, value: str) -> str:

@@ -2,10 +2,11 @@
 
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,14 @@ from tokenmill.errors import ModelLoadError
 from tokenmill.server.fleet import ModelPlan
 from tokenmill.server.served_model import ServedModel
 
+logger = logging.getLogger(__name__)
+
 _MODELS, _GRAPHS = "model_config_list", "mediapipe_config_list"
 _OTHER_LISTS = ("pipeline_config_list", "custom_node_library_config_list", "custom_loader_config_list")
+_ENTRY_KEYS = ("name", "base_path", "graph_path")
+# OVMS takes these in any entry of model_config_list, and passes over them where the folder has a graph.
+_DEVICE_KEYS = ("target_device", "plugin_config")
+_CLASSIC_MODEL_KEYS = ("nireq", "batch_size", "shape", "layout", "model_version_policy", "allow_cache")
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Entry:
     name: str
     folder: Path
     graph_path: Path | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # its keys beside the name and the paths
 
     def plan(self, serving: Serving) -> ModelPlan:
         """A fault in its graph is raised by the load, and so is this model's alone."""
@@ -42,8 +50,18 @@ class Entry:
         )
 
     def _load(self, path: Path | None, text: str | None, serving: Serving) -> ServedModel:
-        plain = Graph(self.name, Path(), {"models_path": str(self.folder), "enable_prefix_caching": True})
-        return load_servable(self.name, parse_graph(path, text) if path and text else plain, serving)
+        graph = parse_graph(path, text) if path and text else self._default_graph()
+        if unused := [key for key in self.settings if path or key not in _DEVICE_KEYS]:
+            logger.warning("%s: its graph decides, so these have no effect: %s", self.name, ", ".join(unused))
+        return load_servable(self.name, graph, serving)
+
+    def _default_graph(self) -> Graph:
+        options = {"models_path": str(self.folder), "enable_prefix_caching": True}
+        if device := self.settings.get("target_device"):
+            options["device"] = device
+        if plugin_config := self.settings.get("plugin_config"):
+            options["plugin_config"] = json.dumps(plugin_config)
+        return Graph(self.name, Path(), options)
 
 
 def _fail(problem: str) -> ServedModel:
@@ -58,7 +76,7 @@ class ServerConfig:
 
 
 def read_config(path: Path) -> ServerConfig:
-    return _check(path, parse_json(read_small(path), str(path)))
+    return _check(path, _read_values(path))
 
 
 def read_plans(path: Path, serving: Serving) -> list[ModelPlan]:
@@ -72,7 +90,7 @@ def add_model(path: Path, name: str, folder: Path) -> None:
     with _editing(path, may_create=True) as values:
         if name in (entry.name for entry in _check(path, values).entries):
             raise ModelLoadError(f"{path} already has a model named {name}; remove it first, or choose another name")
-        values.setdefault(_MODELS, []).append({"config": {"name": name, "base_path": str(folder)}})
+        values[_MODELS] = [*(values.get(_MODELS) or ()), {"config": {"name": name, "base_path": str(folder)}}]
 
 
 def remove_model(path: Path, name: str) -> None:
@@ -83,6 +101,11 @@ def remove_model(path: Path, name: str) -> None:
             values[key] = [own for own in values[key] or () if own.get("config", own)["name"] != name]
 
 
+def _read_values(path: Path) -> dict[str, Any]:
+    """Reads the file. A repeated key is refused, since it would hide a model, and an edit would then erase that."""
+    return parse_json(read_small(path), str(path), unique_keys=True)
+
+
 @contextmanager
 def _editing(path: Path, *, may_create: bool) -> Iterator[dict[str, Any]]:
     """The folder is what is locked, since the file is replaced."""
@@ -91,7 +114,7 @@ def _editing(path: Path, *, may_create: bool) -> Iterator[dict[str, Any]]:
     lock = os.open(path.resolve().parent, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        values = parse_json(read_small(path), str(path)) if path.exists() or not may_create else {_MODELS: []}
+        values = _read_values(path) if path.exists() or not may_create else {_MODELS: []}
         yield values
         write_atomically(path, json.dumps(values, indent=4) + "\n")
     finally:
@@ -125,11 +148,20 @@ def _entries(path: Path, config: Config, key: str, unwrap: Callable[[Config], Co
         config.fail(f"{key} must be a list of objects")
     entries = []
     for index, values in enumerate(listed):
-        own = _only(unwrap(Config(f"{path}: {key}[{index}]", values)), ("name", "base_path", "graph_path"))
-        name = _text(own, "name", None)
-        folder = path.parent / _text(own, "base_path", "." if "graph_path" in own else name)
-        entries.append(Entry(name, folder, folder / _text(own, "graph_path", None) if "graph_path" in own else None))
+        entry = unwrap(Config(f"{path}: {key}[{index}]", values))
+        _only(entry, (*_ENTRY_KEYS, *_DEVICE_KEYS, *_CLASSIC_MODEL_KEYS) if key == _MODELS else _ENTRY_KEYS)
+        entries.append(_entry(path.parent, entry))
     return entries
+
+
+def _entry(config_folder: Path, entry: Config) -> Entry:
+    name = _text(entry, "name", None)
+    folder = config_folder / _text(entry, "base_path", "." if "graph_path" in entry else name)
+    graph_path = folder / _text(entry, "graph_path", None) if "graph_path" in entry else None
+    _text(entry, "target_device", "AUTO")
+    entry.section("plugin_config")
+    settings = {key: value for key, value in entry.values.items() if key not in _ENTRY_KEYS}
+    return Entry(name, folder, graph_path, settings)
 
 
 def _only(config: Config, keys: Collection[str]) -> Config:

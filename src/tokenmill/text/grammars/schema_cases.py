@@ -9,6 +9,7 @@ from tokenmill.text.grammars.schema_document import Document, Part, Path
 from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity
 
 _MAX_WORK = 200_000  # schemas, keys and values looked at for one document
+JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")  # of an object
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """A JSON schema as its author wrote it: checks each part's keywords, updates old spellings and follows references."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from urllib.parse import unquote, urljoin
 
 from tokenmill.errors import InvalidInputError
@@ -60,6 +60,21 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
+class Location(NamedTuple):
+    """A keyword of the subschema at `path`, or with None all of that subschema."""
+
+    path: Path
+    keyword: str | None
+
+
+class SchemaError(InvalidInputError):
+    """A schema is malformed or cannot be enforced. The message is about the first of `locations`."""
+
+    def __init__(self, field: str, problem: str, locations: Sequence[Location] = ()) -> None:
+        super().__init__(field, problem)
+        self.locations = locations
+
+
 @dataclass(frozen=True)
 class Part:
     """A schema within the document."""
@@ -84,6 +99,7 @@ class Document:
         self._is_lenient = is_lenient
         self._field = field
         self._keywords: dict[Path, dict[str, Any]] = {}
+        self._subschemas: set[Path] = set()
 
     def field_at(self, path: Path) -> str:
         steps = (
@@ -93,11 +109,17 @@ class Document:
         return self._field + "".join(step[:100] for step in steps)
 
     def refuse(self, path: Path, problem: str) -> NoReturn:
-        raise InvalidInputError(self.field_at(path), problem)
+        raise SchemaError(self.field_at(path), problem, [self.locate(path)])
+
+    def locate(self, path: Path) -> Location:
+        """Finds the innermost subschema on a path, among those that have been read, and its keyword on that path."""
+        length = next((length for length in range(len(path), 0, -1) if path[:length] in self._subschemas), 0)
+        return Location(path[:length], str(path[length]) if length < len(path) else None)
 
     def keywords(self, part: Part) -> dict[str, Any]:
         """Those that bear on validity, each of the right shape. `type` is a list."""
         if part.path not in self._keywords:
+            self._subschemas.add(part.path)
             self._keywords[part.path] = self._read(part)
         return self._keywords[part.path]
 

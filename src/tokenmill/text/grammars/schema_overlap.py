@@ -1,7 +1,8 @@
 """Proves that no value fits two schemas, which lets `oneOf` be treated as `anyOf`."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenmill.text.grammars.schema_document import TYPES, Document, Part
@@ -35,6 +36,15 @@ class Facts:
     choices: list[list[Part]] = field(default_factory=list)
     keywords: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def is_object(self) -> bool:
+        """Says whether the schemas are meant for objects: that is their type, or they have none and list properties."""
+        return self.types == {"object"} or (len(self.types) == len(TYPES) and bool(self.members))
+
+    def within(self, outer: "Facts") -> "Facts":
+        """Adds the types and required keys of the schema that holds this one as a branch."""
+        return replace(self, types=self.types & outer.types, required=self.required + outer.required)
+
     def forbids(self, name: str) -> bool:
         closed = (own for own in self.keywords if own.get("additionalProperties") is False)
         return any(name not in own.get("properties", ()) and not own.get("patternProperties") for own in closed)
@@ -50,6 +60,19 @@ class Facts:
                 lows.append((own.get("exclusiveMinimum", -math.inf), 1))
                 highs.append((own.get("exclusiveMaximum", math.inf), -1))
         return max(lows), min(highs)
+
+
+def pairs_that_may_meet(labels: list[set[Any] | None]) -> Iterator[tuple[int, int]]:
+    """Yields each pair of places that share a label, or of which one has none, without visiting the other pairs."""
+    places: dict[object, list[int]] = {}
+    unlabelled: list[int] = []
+    for place, values in enumerate(labels):
+        sharing = {other for value in values or () for other in places.get(value, ())}
+        yield from ((other, place) for other in (sorted(sharing.union(unlabelled)) if values else range(place)))
+        for value in values or ():
+            places.setdefault(value, []).append(place)
+        if not values:
+            unlabelled.append(place)
 
 
 class Overlap:
@@ -87,10 +110,35 @@ class Overlap:
             facts.items.append(part.at("items"))
         facts.choices += [part.each(keyword) for keyword in ("anyOf", "oneOf") if keyword in own]
 
+    def labels(self, branches: list[Facts]) -> tuple[str | None, list[set[Any] | None]]:
+        """Returns the key that tags a union's objects, if there is one, and what each branch's value or tag may be."""
+        objects = [branch for branch in branches if branch.is_object]
+        for tag in objects[0].members if len(objects) > 1 else ():
+            if self._is_tag(tag, objects):
+                return tag, [self._values(branch, tag) if branch.is_object else None for branch in branches]
+        return None, [branch.values for branch in branches]
+
+    def _is_tag(self, name: str, objects: list[Facts]) -> bool:
+        """Says whether each object has values of its own for this key, and either requires it or has only one."""
+        seen: set[Any] = set()
+        for branch in objects:
+            values = self._values(branch, name)
+            if not values or not seen.isdisjoint(values) or (len(values) > 1 and name not in branch.required):
+                return False
+            seen |= values
+        return True
+
+    def _values(self, branch: Facts, name: str) -> set[Any] | None:
+        return self.facts(branch.members.get(name, [])).values
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._comparisons > _MAX_COMPARISONS
+
     def are_disjoint(self, first: Facts, second: Facts, types: set[str], depth: int = 0) -> bool:
         """Among values of these types. False where it cannot be shown."""
         self._comparisons += 1
-        if depth > _MAX_DEPTH or self._comparisons > _MAX_COMPARISONS:
+        if depth > _MAX_DEPTH or self.is_exhausted:
             return False
         if first.values is not None and second.values is not None and first.values.isdisjoint(second.values):
             return True

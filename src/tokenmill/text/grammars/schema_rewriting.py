@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from itertools import combinations, permutations
 from typing import Any
 
+from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.patterns import MAX_REPEATS, whole_regex
-from tokenmill.text.grammars.schema_document import Document, Part, Path
-from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity
+from tokenmill.text.grammars.schema_document import Document, Part, Path, SchemaError
+from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity, pairs_that_may_meet
 
 MAX_SCHEMAS = 10_000
 MAX_NESTING = 32
@@ -54,7 +55,11 @@ class Rewriter:
         self._names: dict[tuple[Path, bool], str] = {}
         self._stack = [Rewritten(())]
         self._nesting = self._count = 0
+        self._errors: list[SchemaError] = []
         self._rewrite(document.root, False)
+        if self._errors:
+            first = self._errors[0]
+            raise SchemaError(first.field, first.problem, [error.locations[0] for error in self._errors])
         [self.root] = self._stack[0].inner
 
     def _rewrite(self, part: Part, is_shared: bool) -> Schema | bool:
@@ -62,13 +67,17 @@ class Rewriter:
         self._count += 1
         if self._count > MAX_SCHEMAS:
             self._document.refuse((), f"has over {MAX_SCHEMAS} schemas within it")
-        if self._nesting > MAX_NESTING or len(self._stack) > MAX_DEPTH:
-            self._document.refuse(part.path, f"is over {MAX_NESTING} schemas deep, or {MAX_DEPTH} through $ref")
+        is_too_deep = self._nesting > MAX_NESTING or len(self._stack) > MAX_DEPTH
         result = Rewritten(part.path)
         self._stack[-1].inner.append(result)
         self._stack.append(result)
         self._nesting += 1
-        result.schema = self._combined(part, is_shared, result)
+        try:
+            if is_too_deep and part.value is not True:
+                self._document.refuse(part.path, f"is over {MAX_NESTING} schemas deep, or {MAX_DEPTH} through $ref")
+            result.schema = self._combined(part, is_shared, result)
+        except SchemaError as error:
+            self._errors.append(error)  # and go on, so that one pass finds the faults of all subschemas
         self._nesting -= 1
         self._stack.pop()
         return result.schema
@@ -131,23 +140,30 @@ class Rewriter:
         return {"$ref": f"#/$defs/{name}"}
 
     def _exclusive_branches(self, part: Part, is_shared: bool) -> Iterator[Schema | bool]:
-        """Objects that differ only in what they require are kept apart by leaving out the other's key."""
+        """Objects that might fit two branches are kept apart by requiring their tag, or leaving out the other's key."""
         branches, outer = part.each("oneOf"), self._overlap.facts([part])
         written = [self._rewrite(branch, is_shared) for branch in branches]
-        facts = [self._overlap.facts([branch]) for branch in branches]
-        absent: list[dict[str, bool]] = [{} for _ in branches]
-        for pair in combinations(range(len(branches)), 2):
+        facts = [self._overlap.facts([branch]).within(outer) for branch in branches]
+        tag, labels = self._overlap.labels(facts)
+        narrowing: list[Schema] = [{} for _ in branches]
+        for place, branch in enumerate(facts):
+            if tag is not None and branch.is_object and (tag not in branch.required or branch.types != {"object"}):
+                narrowing[place]["required"] = [tag]
+        for pair in pairs_that_may_meet(labels):
             if self._overlap.are_disjoint(facts[pair[0]], facts[pair[1]], outer.types):
                 continue
+            if self._overlap.is_exhausted:
+                problem = "has too many branches to compare; use anyOf, or require a const in each"
+                self._document.refuse((*part.path, "oneOf"), problem)
             for ours, theirs in (pair, pair[::-1]):
-                used = {*outer.required, *facts[ours].required, *facts[ours].members}
+                used = {*facts[ours].required, *facts[ours].members}
                 key = next((name for name in facts[theirs].required if name not in used), None)
-                if key is None or "object" not in outer.types & facts[ours].types:
+                if key is None or "object" not in facts[ours].types:
                     problem = f"cannot be enforced, as a value might fit both branch {pair[0]} and {pair[1]}"
                     self._document.refuse((*part.path, "oneOf"), f"{problem}; use anyOf, or require a const in each")
-                absent[ours][key] = False
-        for schema, keys in zip(written, absent, strict=True):
-            yield {"allOf": [schema, {"type": "object", "properties": keys}]} if keys else schema
+                narrowing[ours].setdefault("properties", {})[key] = False
+        for schema, keywords in zip(written, narrowing, strict=True):
+            yield {"allOf": [schema, {"type": "object", **keywords}]} if keywords else schema
 
     def _dependencies(self, part: Part, own: Schema, keyword: str) -> Iterator[Schema]:
         for name, needed in own.get(keyword, {}).items():
@@ -176,7 +192,10 @@ class Rewriter:
         return result | self._counts(part, own, "Length", MAX_REPEATS)
 
     def _pattern(self, path: Path, pattern: str) -> str:
-        return f"^{whole_regex(self._document.field_at(path), pattern, is_searched=True)}$"
+        try:
+            return f"^{whole_regex('pattern', pattern, is_searched=True)}$"
+        except InvalidInputError as error:
+            self._document.refuse(path, error.problem)
 
     def _counts(self, part: Part, own: Schema, measure: str, limit: int) -> Schema:
         if own.get(f"min{measure}", 0) > limit:
@@ -279,6 +298,7 @@ class Rewriter:
                     return []
                 has_properties |= bool(own.get("properties"))
                 waiting += [branch for key in ("anyOf", "oneOf") if key in own for branch in part.each(key)]
+                waiting += [part.at(key) for key in ("then", "else") if key in own]
         return list(names) if has_properties else []
 
     @staticmethod

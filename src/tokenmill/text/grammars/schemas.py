@@ -14,8 +14,8 @@ from tokenmill.text.grammars.schema_document import Document
 from tokenmill.text.grammars.schema_rewriting import Rewriter, Rewritten, Schema
 
 MAX_SCHEMA_CHARACTERS = 2**20
-_MAX_KEPT_CHARACTERS = 2**15
-_SEARCH_SECONDS = 0.5  # for the place of an error
+MAX_KEPT_CHARACTERS = 2**15
+_SEARCH_SECONDS = 0.5  # of this thread's processor time, for the place of an error
 
 # One space or one indented line in each gap: all that json.dumps and JSON.stringify write, and no way to loop.
 _WHITE_SPACE = r"\x20|\n(?:\x20{0,40}|\t{1,40})"
@@ -32,7 +32,7 @@ class CheckedSchema:
         """For the values that fit all of these parts of the whole. None if there are none."""
         schema = {"allOf": list(parts)} if len(parts) > 1 else parts[0] if parts else True
         expression = _written(schema, self.whole["$defs"])
-        problem = (_kept_problem if len(expression) <= _MAX_KEPT_CHARACTERS else problem_with_expression)(expression)
+        problem = (_kept_problem if len(expression) <= MAX_KEPT_CHARACTERS else problem_with_expression)(expression)
         if problem and "nsatisfiable" not in problem:
             raise InvalidInputError(self.field, f"cannot be enforced: {problem}")
         return None if problem else expression
@@ -51,7 +51,7 @@ def checked_schema(field: str, schema: object) -> CheckedSchema:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InvalidInputError(field, f"is longer than {MAX_SCHEMA_CHARACTERS} characters")
     try:
-        return _kept_schema(field, text) if len(text) <= _MAX_KEPT_CHARACTERS else _checked(field, text)
+        return _kept_schema(field, text) if len(text) <= MAX_KEPT_CHARACTERS else _checked(field, text)
     except RecursionError:
         raise InvalidInputError(field, "is nested too deeply") from None
 
@@ -119,7 +119,7 @@ def _refuse_endless(document: Document, definitions: dict[str, Rewritten]) -> No
 
 def _blame(document: Document, place: Rewritten, definitions: Mapping[str, Schema | bool], problem: str) -> NoReturn:
     """llguidance names no place, so look for the innermost schema that fails, and the keyword that makes it."""
-    deadline = time.monotonic() + _SEARCH_SECONDS
+    deadline = time.thread_time() + _SEARCH_SECONDS
     is_empty = "nsatisfiable" in problem
 
     def fails(schema: Schema | bool) -> bool:
@@ -127,7 +127,7 @@ def _blame(document: Document, place: Rewritten, definitions: Mapping[str, Schem
         return found is not None and ("nsatisfiable" in found) == is_empty
 
     def has_time() -> bool:
-        return time.monotonic() < deadline
+        return time.thread_time() < deadline
 
     def matters(inner: Rewritten) -> bool:
         """An optional property that nothing fits is just left out."""

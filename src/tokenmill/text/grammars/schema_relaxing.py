@@ -1,0 +1,143 @@
+"""Drops what cannot be enforced from the schema of a tool that is not strict, so that the rest still is.
+
+Each refusal says where it is, so the keyword there is dropped and the schema is checked again. That only loosens it:
+`not` and `if`, within which a looser schema would allow less, are dropped whole, and a `oneOf` whose branches may
+overlap becomes an `anyOf`.
+"""
+
+import json
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tokenmill.errors import InvalidInputError
+from tokenmill.text.grammars.schema_cases import JSON_ONLY_KEYWORDS, Cases
+from tokenmill.text.grammars.schema_document import Document, Location, Part, SchemaError
+from tokenmill.text.grammars.schema_rewriting import MAX_PROPERTIES, Schema
+from tokenmill.text.grammars.schemas import MAX_KEPT_CHARACTERS, checked_schema
+
+logger = logging.getLogger(__name__)
+
+_MAX_SECONDS = 3  # of this thread's processor time
+_MAX_NAMED = 20
+_WHOLE_SCHEMA = Location((), None)
+_APPLICATORS = ("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "dependencies", "dependentSchemas")
+_UNEVALUATED = ("unevaluatedItems", "unevaluatedProperties")
+# These apply to what a keyword leaves over, so without that keyword they would apply to more.
+_DEPENDENTS = {
+    "contains": ("minContains", "maxContains", "unevaluatedItems"),
+    "prefixItems": ("items", "unevaluatedItems"),
+    "items": ("additionalItems", "unevaluatedItems"),
+    "properties": ("additionalProperties", "unevaluatedProperties"),
+    "patternProperties": ("additionalProperties", "unevaluatedProperties"),
+    **dict.fromkeys((*_APPLICATORS, "if", "additionalItems", "additionalProperties"), _UNEVALUATED),
+}
+# An object gets only the keys that its schema lists, unless it asks for others, as these may have done.
+_ADMITTING_KEYS = (*_APPLICATORS, "properties", "patternProperties", "additionalProperties", "propertyNames")
+
+
+def enforceable_schema(field: str, schema: Mapping[str, Any], *, is_json: bool = True) -> Schema:
+    """Returns a tool's schema without the keywords that cannot be enforced, and names those in the log once.
+
+    `is_json` is false for a tool format that writes the arguments in tags or as literals.
+    """
+    text = json.dumps({**schema, "type": "object"}, ensure_ascii=False)
+    relaxed_text, notice = (_kept_relaxed if len(text) <= MAX_KEPT_CHARACTERS else _relaxed)(field, text, is_json)
+    if notice:
+        _warn_once(notice)
+    relaxed: Schema = json.loads(relaxed_text)
+    return relaxed
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(notice: str) -> None:
+    """An agent sends the same tools with every turn."""
+    logger.warning("%s", notice)
+
+
+def _relaxed(field: str, text: str, is_json: bool) -> tuple[str, str | None]:
+    """Returns the text of the relaxed schema, and a notice if anything was dropped."""
+    document = Document(field, json.loads(text), is_lenient=True)
+    schema, deadline = document.root.value, time.thread_time() + _MAX_SECONDS
+    first_places: dict[str | int, str] = {}
+    while locations := _unenforceable(field, schema, is_json):
+        is_hopeless = _WHOLE_SCHEMA in locations or time.thread_time() > deadline
+        dropped = [] if is_hopeless else [location for location in locations if _drop(schema, location)]
+        if not dropped:
+            notice = f"{field} cannot be enforced as a whole; calls of this tool follow only its argument names"
+            return json.dumps(_names_only(json.loads(text))), notice
+        for path, keyword in dropped:
+            place = (*path, keyword) if keyword else path
+            first_places.setdefault(place[-1], document.field_at(place))
+    if not first_places:
+        return text, None
+    places = ", ".join(list(first_places.values())[:_MAX_NAMED])
+    return json.dumps(schema), f"a tool that is not strict follows its schema, but this is not enforced: {places}"
+
+
+_kept_relaxed = lru_cache(maxsize=512)(_relaxed)
+
+
+def _unenforceable(field: str, schema: Schema, is_json: bool) -> Sequence[Location]:
+    try:
+        checked = checked_schema(field, schema)
+    except SchemaError as error:
+        return error.locations
+    except InvalidInputError:
+        return [_WHOLE_SCHEMA]
+    try:
+        if is_json or not _uses_of(JSON_ONLY_KEYWORDS, Document(field, checked.whole)):
+            return []
+        given = Document(field, schema)
+        # The rewriting makes patternProperties of propertyNames.
+        return _uses_of(JSON_ONLY_KEYWORDS, given) or _uses_of(["propertyNames"], given) or [_WHOLE_SCHEMA]
+    except InvalidInputError:
+        return [_WHOLE_SCHEMA]
+
+
+def _uses_of(keywords: Iterable[str], document: Document) -> list[Location]:
+    """Finds these keywords in the subschemas that describe the object of arguments itself."""
+    parts = [part for case in Cases(document).of([document.root]) for part in case.conjuncts]
+    return [Location(part.path, name) for part in parts for name in keywords if name in document.keywords(part)]
+
+
+def _drop(root: Schema, location: Location) -> bool:
+    """Changes the schema in place, and returns false if there was nothing left to drop at that location."""
+    path, keyword = location
+    try:
+        schema = Part((), root).at(*path).value
+    except (LookupError, TypeError):
+        return False
+    if keyword is None:
+        Part((), root).at(*path[:-1]).value[path[-1]] = True
+        return schema is not True
+    if not isinstance(schema, dict) or keyword not in schema:
+        return False
+    value = schema.pop(keyword)
+    for dependent in _DEPENDENTS.get(keyword, ()):
+        schema.pop(dependent, None)
+    if keyword == "oneOf" and "anyOf" not in schema:
+        schema["anyOf"] = value
+    elif _admits_other_keys(schema, keyword, value):
+        schema.setdefault("additionalProperties", True)
+    return True
+
+
+def _admits_other_keys(schema: Schema, keyword: str, value: object) -> bool:
+    match keyword, value, schema.get("properties"):
+        case "minProperties", int(least), dict(listed):
+            return least > len(listed)
+        case "unevaluatedProperties", _, _:
+            return value is not False
+    return keyword in _ADMITTING_KEYS
+
+
+def _names_only(schema: Schema) -> Schema:
+    document = Document("", schema, is_lenient=True)
+    keywords = document.keywords(document.root)
+    required = keywords.get("required", [])
+    names = dict.fromkeys([*keywords.get("properties", ()), *required], True)
+    result = {"type": "object", "properties": names, "required": required, "additionalProperties": True}
+    return result if len(names) <= MAX_PROPERTIES else {"type": "object"}

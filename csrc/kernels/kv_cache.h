@@ -65,7 +65,9 @@ void store_head(const float* from, int head_dim, uint8_t* half, int slot, int fi
     quantize_head(values, head_dim, elements, half, slot);
   } else if constexpr (T == KvType::f16) {
     for (int d = 0; d < padded_dim; d += kLanes) {
-      store_f16(elements + d, clamp(load<F32>(values + d), -kLargestF16, kLargestF16));
+      // A value out of range fails its request as NaN. An infinite key could pass for a masked one.
+      const F32 x = load<F32>(values + d);
+      store_f16(elements + d, abs(x) <= kLargestF16 ? x : splat(kNaN));
     }
   } else {
     std::memcpy(elements, values, padded_dim * sizeof(float));

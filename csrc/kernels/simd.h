@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLargestF16 = 65504;
 
 // These two also take vectors. Where `a` is NaN, so is the result.

@@ -102,12 +102,12 @@ def test_a_latent_is_held_once():
 
 
 @pytest.mark.parametrize("tier", TIERS)
-def test_the_f16_cache_rounds_to_nearest_and_never_overflows(tier):
+def test_the_f16_cache_rounds_to_nearest_and_holds_no_wrong_number(tier):
     rng = np.random.default_rng(0)
     values = (rng.standard_normal((1, 4, 512)) * 10.0 ** rng.integers(-9, 7, (1, 4, 512))).astype(np.float32)
     zeros = np.zeros_like(values)
     stored = attend(tier, "f16", zeros, zeros, values, 1.0, [], 1)
-    assert (stored == values.clip(-65504, 65504).astype(np.float16)).all()
+    np.testing.assert_array_equal(stored, np.where(abs(values) > 65504, np.nan, values).astype(np.float16))
 
 
 def test_u8_takes_little_more_than_half_of_f16():

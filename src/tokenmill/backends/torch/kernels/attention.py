@@ -19,7 +19,7 @@ from tokenmill.backends.torch.kernels.common import (
     Tile,
     ceil_div,
     launch,
-    narrow,
+    narrow_or_nan,
     padded,
     soft_cap,
 )
@@ -124,7 +124,7 @@ def _merge(peak: Tile, total: Tile, sums: Tile, own_peak: Tile, own_total: Tile,
 def _store_result(out: Pointer, sinks: Pointer, head: Tile, peak: Tile, total: Tile, sums: Tile, inside: Tile) -> None:
     if sinks is not None:
         total += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - peak, 100.0))
-    tl.store(out, narrow(sums * (1 / tl.maximum(total, 1e-30))[:, None], out.dtype.element_ty), inside)
+    tl.store(out, narrow_or_nan(sums * (1 / tl.maximum(total, 1e-30))[:, None], out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -132,7 +132,7 @@ def _read(elements: Pointer, factors: Pointer, column: Tile, is_read: Tile, WIDT
     vectors = tl.load(elements[:, None] + column, is_read[:, None] & (column < WIDTH), 0)
     if factors is not None:
         scale, low = tl.load(factors, is_read, 0.0)[:, None], tl.load(factors + 1, is_read, 0.0)[:, None]
-        vectors = narrow(tl.fma(vectors.to(tl.float32), scale, low), tl.float16)
+        vectors = narrow_or_nan(tl.fma(vectors.to(tl.float32), scale, low), tl.float16)
     return vectors
 
 
@@ -178,10 +178,10 @@ def _attend(
     column, rest_column = tl.arange(0, COLUMNS)[None, :], tl.arange(0, REST_COLUMNS)[None, :]
     inside = exists[:, None] & (column < DIM)
     queries += (row * query_stride + head * (DIM + REST))[:, None]
-    query = narrow(tl.load(queries + column, inside, 0.0).to(tl.float32), DTYPE)
+    query = narrow_or_nan(tl.load(queries + column, inside, 0.0).to(tl.float32), DTYPE)
     if REST:
         rest = tl.load(queries + DIM + rest_column, exists[:, None] & (rest_column < REST), 0.0)
-        rest = narrow(rest.to(tl.float32), DTYPE)
+        rest = narrow_or_nan(rest.to(tl.float32), DTYPE)
     tables += tl.load(span + 3) + table
     last = tl.maximum(position, tl.load(span + 4) - 1)
     reach = (last - position + window).to(tl.uint32)

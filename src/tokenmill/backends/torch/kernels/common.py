@@ -43,6 +43,14 @@ def narrow(values: Tile, dtype: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def narrow_or_nan(values: Tile, dtype: tl.constexpr) -> Tile:
+    """In f16 a value that is too large becomes NaN, which fails its request."""
+    if dtype == tl.float16:
+        values = tl.where(tl.abs(values) > 65504.0, float("nan"), values)
+    return values.to(dtype)
+
+
+@triton.jit
 def sigmoid(x: Tile) -> Tile:
     return 1 / (1 + tl.exp(tl.minimum(-x, 80.0, tl.PropagateNan.ALL)))
 

@@ -9,7 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.ops import PagedKv
-from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS, Pointer, Tile, ceil_div, launch, narrow, row_tile
+from tokenmill.backends.torch.kernels.common import (
+    BLOCK_TOKENS,
+    Pointer,
+    Tile,
+    ceil_div,
+    launch,
+    narrow_or_nan,
+    row_tile,
+)
 from tokenmill.backends.torch.kernels.rowwise import NormWeights
 from tokenmill.backends.torch.step import Step
 
@@ -67,7 +75,7 @@ def _launch(heads: Heads, *destination: object) -> None:
 @triton.jit
 def _write(values: Tile, elements: Pointer, factors: Pointer, column: Tile, is_kept: Tile, DIM: tl.constexpr) -> None:
     if factors is None:
-        stored = narrow(values, elements.dtype.element_ty)
+        stored = narrow_or_nan(values, elements.dtype.element_ty)
     else:
         low = tl.min(tl.where(column < DIM, values, float("inf")), 1)[:, None]
         extent = tl.max(tl.where(column < DIM, values, -float("inf")), 1)[:, None] - low

@@ -27,6 +27,7 @@ class Tile(NamedTuple):
     number: int
     rows: int
     columns: int
+    cache_salt: bytes = b""  # requests share a tile's features only if theirs are equal
 
     @property
     def length(self) -> int:
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        return self.picture.digest + self.number.to_bytes(4)
+        return self.picture.digest + self.number.to_bytes(4) + self.cache_salt
 
 
 class Processor(ABC):

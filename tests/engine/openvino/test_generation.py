@@ -221,3 +221,16 @@ def test_adapters_are_chosen_by_request(open_ir, source, tiny, tmp_path):
             llm._model.load_adapter(AdapterSource(tmp_path / "c"))
         with pytest.raises(ModelLoadError, match="fits no single layer"):
             llm._model.load_adapter(AdapterSource(tmp_path / "foreign"))
+
+
+def test_the_prefix_cache_goes_once_a_second_salt_would_share_it(open_ir):
+    llm = open_ir()
+
+    def worker_after(salt):
+        prepared = llm._model.prepare_prompt(PROMPT, GREEDY)
+        list(llm._run([replace(prepared, request=replace(prepared.request, cache_salt=salt))]))
+        return worker_of(llm), llm._model.engine._plan.caches_prefixes
+
+    first, second = worker_after(b"one"), worker_after(b"two")
+    assert (first[1], second[1]) == (True, False)
+    assert first[0] != second[0] == worker_after(b"three")[0]

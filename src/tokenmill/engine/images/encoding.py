@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Container, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import numpy as np
 
@@ -42,7 +43,8 @@ class ImageEncoding:
 
     def add(self, request: Request) -> Layout | None:
         """Its layout, if all its pictures are known already."""
-        self._waiting[request.id] = request
+        tiles = {start: tile._replace(cache_salt=request.cache_salt) for start, tile in request.tiles.items()}
+        request = self._waiting[request.id] = replace(request, tiles=tiles)
         return self._release(request) if all(tile.key in self._features for tile in request.tiles.values()) else None
 
     def advance(self, live: Container[str]) -> tuple[Request, Layout] | None:

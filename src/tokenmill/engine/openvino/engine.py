@@ -18,7 +18,7 @@ from tokenmill.engine.openvino.adapters import AdaptableLayers
 from tokenmill.engine.openvino.dispatcher import Dispatcher
 from tokenmill.engine.openvino.layout import RuntimeLayout
 from tokenmill.engine.openvino.messages import Ended, Ready, Report, Scene, Setup
-from tokenmill.engine.openvino.plan import Plan
+from tokenmill.engine.openvino.plan import Plan, without_prefix_cache
 from tokenmill.engine.openvino.process import WorkerProcess
 from tokenmill.engine.openvino.sampling import check_request
 from tokenmill.engine.openvino.tags import turn_tags
@@ -40,6 +40,7 @@ class OpenVinoEngine:
         self.limits = plan.limits
         self.layout = RuntimeLayout(config, tokenizer, self._count_tokens) if plan.model.has_vision else None
         self._plan, self._layers = plan, layers
+        self._salts: set[bytes] = set()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         first: SimpleQueue[Report] = SimpleQueue()
         self._first_report: SimpleQueue[Report] | None = first
@@ -71,7 +72,7 @@ class OpenVinoEngine:
         return Adapter(self._layers.fit(stored), secrets.token_bytes(16))
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
-        self._ask(partial(self._dispatcher.start, requests, deliver))
+        self._ask(partial(self._start, requests, deliver))
 
     def abort(self, request_ids: Iterable[str]) -> None:
         self._commands.put(partial(self._dispatcher.end, list(request_ids)))
@@ -96,8 +97,7 @@ class OpenVinoEngine:
         )
 
     def reset_prefix_cache(self) -> None:
-        model = self._plan.model
-        if (model.scheduler or {}).get("enable_prefix_caching") or "NPUW_LLM_ENABLE_PREFIX_CACHING" in model.properties:
+        if self._plan.caches_prefixes:
             self._commands.put(self._dispatcher.retire_worker)
 
     def close(self) -> None:
@@ -118,6 +118,18 @@ class OpenVinoEngine:
             if self._closed:
                 raise GenerationError(_CLOSED)
             self._commands.put(command)
+
+    def _start(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        """OpenVINO has one prefix cache and takes no salt, so the cache goes once a second client would share it."""
+        if self._plan.caches_prefixes:
+            self._salts |= {request.cache_salt for request in requests}
+            if len(self._salts) > 1:
+                logger.warning("prefix caching is off from here on, since OpenVINO cannot keep keys or salts apart")
+                model, draft = self._plan.model, self._plan.draft
+                draft = draft and without_prefix_cache(draft)
+                self._plan = replace(self._plan, model=without_prefix_cache(model), draft=draft)
+                self._dispatcher.retire_worker()
+        self._dispatcher.start(requests, deliver)
 
     def _count_tokens(self, scene: Scene) -> int:
         answer: Future[int] = Future()

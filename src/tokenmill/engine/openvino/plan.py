@@ -21,6 +21,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_lengt
 _SCHEDULER_OPTIONS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "kv_cache_tokens")
 _STATEFUL = ("LM", "VLM")
 _STEP_TOKENS = 256
+_NPU_PREFIX_CACHING = "NPUW_LLM_ENABLE_PREFIX_CACHING"
 _GIB = 2**30
 _NPU_PROMPT_TOKENS, _NPU_ANSWER_TOKENS = 1024, 128  # its plugin's defaults
 _PLAIN_LOOKUP = SpeculativeConfig("ngram", 5, 1, 3)  # for prompt_lookup in plugin_config
@@ -34,6 +35,11 @@ class Plan:
     limits: Limits
     max_num_seqs: int
     npu_prompt_tokens: int | None  # its shapes are fixed when it compiles
+
+    @property
+    def caches_prefixes(self) -> bool:
+        scheduler, properties = self.model.scheduler or {}, self.model.properties
+        return bool(scheduler.get("enable_prefix_caching") or properties.get(_NPU_PREFIX_CACHING))
 
 
 def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: Options) -> Plan:
@@ -198,8 +204,14 @@ def _fix_npu_shapes(properties: dict[str, Any], options: Options, context: int) 
     if options.max_model_len and context > room:
         raise InvalidInputError("max_model_len", f"is {context}, and MIN_RESPONSE_LEN leaves {room}; give one")
     if options.enable_prefix_caching and not options.adapters:  # its cache does not tell adapters apart
-        properties.setdefault("NPUW_LLM_ENABLE_PREFIX_CACHING", True)
+        properties.setdefault(_NPU_PREFIX_CACHING, True)
     return prompt, min(context, room)
+
+
+def without_prefix_cache(placement: Placement) -> Placement:
+    scheduler = placement.scheduler and {**placement.scheduler, "enable_prefix_caching": False}
+    properties = {key: value for key, value in placement.properties.items() if key != _NPU_PREFIX_CACHING}
+    return replace(placement, scheduler=scheduler, properties=properties)
 
 
 def _block_tokens(options: Options) -> int:

@@ -73,11 +73,11 @@ class DraftModelProposer(Proposer):
 
     def _prepare(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> list[Shadow]:
         """The shadows for the first pass, with the least to compute first."""
-        shadows = [self._shadows.get(choice) or self._add(choice) for choice in lengths]
+        shadows = [self._shadows.get(choice) or self._add(choice, 0, choice.request.cache_salt) for choice in lengths]
         ready = [shadow for shadow in shadows if self._follow(shadow, len(shadow.choice.tokens))]
         return sorted(ready, key=lambda shadow: len(shadow.tokens) - shadow.num_computed)
 
-    def _add(self, choice: Choice, offset: int = 0, salt: bytes = b"") -> Shadow:
+    def _add(self, choice: Choice, offset: int, salt: bytes) -> Shadow:
         params = choice.request.params
         bias = {token: own for token, own in (params.logit_bias or {}).items() if token < self._limits.vocab_size}
         sampler = self._backend.make_sampler(Sampling.of(replace(params, logit_bias=bias), choice.seed, choice.index))

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from tokenmill.api.parsing import join
-from tokenmill.engine.outputs import CompletionOutput, Delta, RequestOutput
+from tokenmill.engine.outputs import CompletionOutput, Delta, RequestOutput, join
 from tokenmill.engine.protocol import Adapter, Request
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Self
 
 from tokenmill.api.calls import Prepared
-from tokenmill.api.parsing import ChoiceParser
 from tokenmill.engine.outputs import Delta
 from tokenmill.engine.protocol import Deliver, Engine
 from tokenmill.errors import GenerationError
@@ -25,9 +25,7 @@ class _Submission:
 
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], deliver: Deliver) -> None:
         self._engine = engine
-        self._requests = [own.request for own in prepared]
-        self._expected = {own.request.id: own.expected for own in prepared}
-        self._parsers: dict[tuple[str, int], ChoiceParser] = {}
+        self._requests = [replace(each.request, expected=each.expected or each.request.expected) for each in prepared]
         self._deliver = deliver
         self._unfinished = sum(request.params.n for request in self._requests)
 
@@ -39,15 +37,11 @@ class _Submission:
         if self._unfinished:
             self._engine.abort(request.id for request in self._requests)
 
-    def _receive(self, delta: Delta | GenerationError) -> list[Delta]:
+    def _receive(self, delta: Delta | GenerationError) -> Delta:
         if isinstance(delta, GenerationError):
             raise delta
         self._unfinished -= delta.finish_reason is not None
-        if (expected := self._expected[delta.request_id]) is None:
-            return [delta]
-        if (choice := (delta.request_id, delta.index)) not in self._parsers:
-            self._parsers[choice] = ChoiceParser(expected)
-        return self._parsers[choice].parse(delta)
+        return delta
 
 
 class BlockingSubmission(_Submission):
@@ -57,7 +51,7 @@ class BlockingSubmission(_Submission):
 
     def __iter__(self) -> Iterator[Delta]:
         while self._unfinished:
-            yield from self._receive(self._inbox.get())
+            yield self._receive(self._inbox.get())
 
 
 class AsyncSubmission(_Submission):
@@ -78,15 +72,12 @@ class AsyncSubmission(_Submission):
             loop.call_soon_threadsafe(inbox.put_nowait, delta)
 
         self._inbox = inbox
-        self._ready: list[Delta] = []
         super().__init__(engine, prepared, deliver)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        if not self._ready and self._unfinished:
-            self._ready = self._receive(await self._inbox.get())
-        if not self._ready:
+        if not self._unfinished:
             raise StopAsyncIteration
-        return self._ready.pop(0)
+        return self._receive(await self._inbox.get())

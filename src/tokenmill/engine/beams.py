@@ -25,7 +25,7 @@ class Beam(Choice):
     def draw(self, row: int, position: int) -> Draw:
         if position < self.prompt_length:
             return super().draw(row, position)
-        lowered = len(self._ending_ids) + len(set(self.tokens) if self._penalized else ())
+        lowered = len(self._ending_ids) + len(self._banned_tokens()) + len(set(self.tokens) if self._penalized else ())
         return Draw(row, None, 0, position, max(2 * self._params.best_of + lowered, self._params.logprobs or 0))
 
     def accept(self, position: int, drawn: Drawn) -> None:
@@ -36,7 +36,7 @@ class Beam(Choice):
 
     def options(self) -> list[tuple[float, int]]:
         """The score that each of the likeliest tokens would lead to, with its place among them."""
-        params, is_short = self._params, len(self.tokens) < self._min_length
+        params, banned = self._params, self._banned_tokens()
         seen = set(self.tokens) if self._penalized else ()
         generated = Counter(self.tokens[self.prompt_length :] if self._penalized else ())
 
@@ -49,7 +49,7 @@ class Beam(Choice):
         return [
             (self.score + penalized(token, logprob), place)
             for place, (token, logprob) in enumerate(self.likeliest or ())
-            if not (is_short and token in self._ending_ids)
+            if token not in banned
         ]
 
     def extended(self, score: float, place: int) -> Self:
@@ -58,11 +58,11 @@ class Beam(Choice):
         Choice.accept(child, len(self.tokens), (*likeliest[place], place + 1, likeliest[: self._params.logprobs or 0]))
         return child
 
-    def as_choice(self, index: int) -> Delta:
+    def as_choice(self, index: int) -> list[Delta]:
         self.index = index
         if index:
             self._prompt_logprobs = None
-        return self._delta()
+        return self.take_deltas()
 
 
 class BeamSearch:
@@ -83,7 +83,7 @@ class BeamSearch:
         self.beams = [child for own in children.values() for child in own]
         scheduler.branch(children)
         best = [] if self.beams else self._finished[: self._params.n]
-        return [beam.as_choice(index) for index, beam in enumerate(best)]
+        return [delta for index, beam in enumerate(best) for delta in beam.as_choice(index)]
 
     def _select(self) -> dict[Choice, list[Beam]]:
         width = self._params.best_of

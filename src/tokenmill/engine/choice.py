@@ -4,17 +4,21 @@ from copy import copy
 from typing import TYPE_CHECKING, Self
 
 from tokenmill.backends.backend import Draw, Drawn
+from tokenmill.engine.output import OutputProcessor
 from tokenmill.engine.outputs import Delta, Logprob, PositionLogprobs
 from tokenmill.engine.protocol import Request
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import GenerationError
-from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.grammars.guide import Guide
-from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.engine.images.layout import Layout
+
+_NOT_FINITE = (
+    "the model's logits are not finite: a value is beyond the range of the KV cache's type, or the weights are "
+    "damaged; try kv_cache_dtype f32"
+)
 
 
 class Choice(Sequence):
@@ -32,10 +36,7 @@ class Choice(Sequence):
         self.siblings = request.id.encode() if params.n > 1 or params.best_of > 1 else None
         self._sampler = sampler
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(
-            tokenizer, skip_special_tokens=params.skip_special_tokens, kept=request.kept_tokens
-        )
-        self._stop_strings = StopStrings(params.stop or (), include_match=params.include_stop_str_in_output)
+        self._output = OutputProcessor(request, tokenizer)
         self._stop_ids = frozenset(params.stop_token_ids or ())
         is_guided = request.grammar or request.thinking_budget
         self._guide = Guide(tokenizer, request.grammar, request.thinking_budget) if is_guided else None
@@ -52,16 +53,13 @@ class Choice(Sequence):
         scores_prompt = params.prompt_logprobs is not None and index == 0
         self._prompt_logprobs: list[PositionLogprobs | None] | None = [None] if scores_prompt else None
 
-        self._num_written = self._num_sent = self.prompt_length  # later tokens are forced, and await their scores
+        self._num_written = self.prompt_length  # later tokens are forced, and await their scores
         self._full_length = self.prompt_length  # with the forced tokens that did not fit
-        self._unsent_text: list[str] = []
-        self._unsent_logprobs: list[PositionLogprobs] = []
 
     def __copy__(self) -> Self:
-        """Of one without a guide."""
+        """Copies a choice for beam search. One with a grammar cannot be copied."""
         twin = super().__copy__()
-        for name in ("_detokenizer", "_stop_strings", "_unsent_text", "_unsent_logprobs"):
-            setattr(twin, name, copy(getattr(self, name)))
+        twin._output = copy(self._output)
         return twin
 
     @property
@@ -95,14 +93,14 @@ class Choice(Sequence):
         if position < len(self.tokens):
             return Draw(row, None, self.tokens[position], position, top_logprobs)
         mask = self._guide.mask if self._guide else None
-        banned = tuple(self._ending_ids) if position < self._min_length and mask is None else ()
+        banned = self._banned_tokens() if mask is None else ()
         history = self.tokens if self._penalized else ()
         return Draw(row, self._sampler, 0, position, top_logprobs, banned, history, self.prompt_length, mask)
 
     def accept(self, position: int, drawn: Drawn) -> None:
         token = drawn[0]
         if token < 0:
-            raise GenerationError("the model's logits are not finite; its weights may be damaged")
+            raise GenerationError(_NOT_FINITE)
         if self._prompt_logprobs and position < self.prompt_length:
             self._prompt_logprobs.append(self._describe(drawn))
             return
@@ -113,59 +111,56 @@ class Choice(Sequence):
             forced = self._guide.advance(token) if self._guide and token not in self._ending_ids else []
             self.tokens += [token, *forced][: self._max_length - position]
             self._full_length = position + 1 + len(forced)
-        if self._params.logprobs is not None:
-            self._unsent_logprobs.append(self._describe(drawn))
-        self._write_next()
+        self._write_next(None if self._params.logprobs is None else self._describe(drawn))
         while self._params.logprobs is None and self.finish_reason is None and self._num_written < len(self.tokens):
-            self._write_next()
+            self._write_next(None)
 
-    def take_delta(self) -> Delta | None:
-        """What has not been sent, if it is time to send it."""
-        is_due = self.finish_reason is not None or (self.request.streamed and self._num_written > self._num_sent)
-        return self._delta() if is_due else None
-
-    def _delta(self) -> Delta:
-        delta = Delta(
+    def take_deltas(self) -> list[Delta]:
+        """Returns what has not been sent, if it is time to send it."""
+        if self.finish_reason is None and not (self.request.streamed and self._output.has_unsent_tokens):
+            return []
+        header = Delta(
             request_id=self.request.id,
             index=self.index,
-            text="".join(self._unsent_text),
-            token_ids=self.tokens[self._num_sent : self._num_written],
-            logprobs=None if self._params.logprobs is None else self._unsent_logprobs,
+            text="",
+            token_ids=[],
+            logprobs=None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             num_prompt_tokens=self.prompt_length,
             num_cached_tokens=self.num_cached or 0,
             prompt_logprobs=self._prompt_logprobs,
         )
-        self._num_sent = self._num_written
-        self._unsent_text, self._unsent_logprobs, self._prompt_logprobs = [], [], None
-        return delta
+        self._prompt_logprobs = None
+        return self._output.take_deltas(header)
 
-    def _write_next(self) -> None:
+    def _banned_tokens(self) -> list[int]:
+        banned = list(self._ending_ids) if len(self.tokens) < self._min_length else []
+        if bad_words := self.request.bad_words:
+            banned += bad_words.banned_after(self.tokens[self.prompt_length :], self._tokenizer)
+        return banned
+
+    def _write_next(self, logprobs: PositionLogprobs | None) -> None:
         token = self.tokens[self._num_written]
         self._num_written += 1
         is_stop_id = token in self._stop_ids
-        if token not in self._ending_ids or (is_stop_id and self._params.include_stop_str_in_output):
-            self._write(self._detokenizer.push(token))
-        if self.finish_reason is not None:
-            return
-        if token in self._ending_ids:
+        is_shown = token not in self._ending_ids or (is_stop_id and self._params.include_stop_str_in_output)
+        self._output.add(token, logprobs, is_shown=is_shown, may_stop=self._num_written > self._min_length)
+        if self._output.stop_string is not None:
+            self.finish_reason, self._stop_reason = "stop", self._output.stop_string
+        elif token in self._ending_ids:
             self._finish("stop", token if is_stop_id else None)
         elif self._guide and self._guide.is_complete and self._num_written == self._full_length:
             self._finish("stop")
         elif self._num_written >= self._max_length:
             self._finish("length")
 
-    def _write(self, piece: str) -> None:
-        self._stop_strings.is_armed = self._num_written > self._min_length
-        self._unsent_text.append(self._stop_strings.push(piece))
-        if (stop := self._stop_strings.match) is not None:
-            self.finish_reason, self._stop_reason = "stop", stop
-
     def _finish(self, reason: str, stop_reason: int | None = None) -> None:
-        self.finish_reason, self._stop_reason = reason, stop_reason
-        self._write(self._detokenizer.flush())
-        self._unsent_text.append(self._stop_strings.flush())
+        self._output.finish(is_cut=reason == "length")
+        if self._output.stop_string is None:
+            self.finish_reason, self._stop_reason = reason, stop_reason
+        else:  # it was in the text that was held back
+            self.finish_reason, self._stop_reason = "stop", self._output.stop_string
 
     def _describe(self, drawn: Drawn) -> PositionLogprobs:
         token, logprob, rank, top = drawn

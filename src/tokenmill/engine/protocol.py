@@ -12,6 +12,7 @@ from tokenmill.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
     from tokenmill.checkpoint.tensors import Floats
+    from tokenmill.text.bad_words import BadWords
     from tokenmill.text.grammars.compiler import Grammar
     from tokenmill.text.grammars.guide import ThinkingBudget
     from tokenmill.text.output.scanner import Expectation
@@ -51,6 +52,9 @@ class Request:
     streamed: bool  # if not, each choice gets a single delta
     priority: int = 0  # among waiting requests, the lowest starts first
     kept_tokens: frozenset[int] = frozenset()  # special ones that stay in the text
+    expected: "Expectation | None" = None  # where the output may hold reasoning or calls
+    starts_text: bool = False  # the output is a text of its own, as a chat's answer is, and continues none
+    bad_words: "BadWords | None" = None
     grammar: "Grammar | None" = None
     thinking_budget: "ThinkingBudget | None" = None
     adapter: Adapter | None = None

@@ -235,6 +235,8 @@ class Runner:
             # One that was preempted with a token on its way may have drawn it again.
             if self._is_live(choice) and draw.position > choice.first_output:
                 self._unreported[choice] = None
+                if drawn[0] < 0:  # its NaNs may have spread to blocks that others would reuse
+                    self.scheduler.cache.forget_contents()
                 try:
                     choice.accept(draw.position, drawn)
                 except Exception as error:
@@ -263,7 +265,7 @@ class Runner:
             if choice.finish_reason is not None:
                 self.scheduler.remove(choice)
                 live.choices.remove(choice)
-            deltas = [delta] if (delta := choice.take_delta()) else []
+            deltas = choice.take_deltas()
         for delta in deltas:
             live.deliver(delta)
         if not live.choices:

@@ -1,15 +1,18 @@
 """Finds stop strings in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 class StopStrings:
     """Holds back text that may be the start of a stop string. The cuts between pieces never matter."""
 
-    def __init__(self, stops: Sequence[str], *, include_match: bool = False) -> None:
+    def __init__(
+        self, stops: Sequence[str], *, include_match: bool = False, aliases: Mapping[str, str] | None = None
+    ) -> None:
+        """`aliases` maps other spellings to the stop strings that they count as."""
         self.match: str | None = None  # the stop string that ended the text
         self.is_armed = True  # a match that is completed while this is false is ordinary text
-        self._stops = stops
+        self._stops = {stop: stop for stop in stops} | dict(aliases or {})
         self._include_match = include_match
         self._held = ""
 
@@ -20,9 +23,9 @@ class StopStrings:
         text, seen = self._held + piece, len(self._held)
         starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops if self.is_armed)
         if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
-            end, start, self.match = min(matches)
-            self._held = ""
-            return text[: end if self._include_match else start]
+            _, start, spelling = min(matches)
+            self.match, self._held = self._stops[spelling], ""
+            return text[:start] + self.match if self._include_match else text[:start]
         safe = len(text) if is_last else min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -166,7 +166,7 @@ class Dispatcher:
             for token, logprob in zip(tokens, output.logprobs or repeat(0), strict=False):
                 if choice.finish_reason is None:
                     choice.accept(len(choice.tokens), (token, logprob, 0, []))  # OpenVINO tells no rank
-            if delta := choice.take_delta():
+            for delta in choice.take_deltas():
                 job.deliver(delta)
         if all(choice.finish_reason for choice in job.choices):
             self._drop(job)

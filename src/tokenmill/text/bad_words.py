@@ -1,0 +1,27 @@
+"""Keeps a model from writing certain strings, however it would tokenize them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class BadWords:
+    """Knows which tokens would complete one of the strings, after each text that begins one."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, words: Iterable[str]) -> None:
+        vocabulary = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        encoded = [word.encode() for word in words]
+        self._longest = max(map(len, encoded), default=0)
+        self._completions: dict[bytes, list[int]] = defaultdict(list)
+        for word in encoded:
+            self._completions[b""] += [token for token, text in enumerate(vocabulary) if word in text]
+            endings = tuple(word[cut:] for cut in range(1, len(word)))
+            for token, text in enumerate(vocabulary):
+                if text.startswith(endings):
+                    for ending in filter(text.startswith, endings):
+                        self._completions[word.removesuffix(ending)].append(token)
+
+    def banned_after(self, generated: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+        tail = b"".join(map(tokenizer.token_bytes, generated[-self._longest :]))[-self._longest :]
+        return [token for start in range(len(tail) + 1) for token in self._completions.get(tail[start:], ())]

@@ -207,9 +207,10 @@ def test_a_call_remains_possible_beside_a_schema(thinker):
 
 
 def test_effort_goes_to_a_template_that_knows_it(scripted_server):
-    server = scripted_server("x", options={"chat_template": "{{ reasoning_effort }} {{ enable_thinking }} <think>"})
-    assert prompt_of(server, reasoning_effort="xhigh") == "high True <think>"
-    assert prompt_of(server, reasoning_effort="none") == "low False <think></think>"
+    source = "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} <think>"
+    server = scripted_server("x", options={"chat_template": source})
+    assert prompt_of(server, reasoning_effort="xhigh") == "Good morning high True <think>"
+    assert prompt_of(server, reasoning_effort="none") == "Good morning low False <think></think>"
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,8 @@ def test_prompts_equal_those_of_transformers(smol, folder):
 
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     theirs = AutoTokenizer.from_pretrained(folder)
-    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False, limit=3)
-    assert render(folder, variables={"limit": 3}) == expected
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False, limit=4)
+    assert render(folder, variables={"limit": 4}) == expected
 
 
 def test_a_tokenizer_config_option_replaces_the_template(folder, tmp_path):

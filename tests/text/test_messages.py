@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tokenmill import InvalidInputError
-from tokenmill.text.messages import normalize
+from tokenmill.text.messages import normalize, take_images
 
 FUNCTION = {"name": "f", "arguments": '{"k": 1}'}
 PARSED = {"name": "f", "arguments": {"k": 1}}
@@ -28,6 +28,10 @@ def assistant(**fields):
         ({"content": [{"type": "refusal", "refusal": "No"}]}, {"content": [{"type": "text", "text": "No"}]}),
         ({"reasoning": "Hm", "reasoning_content": None}, {"content": "", **REASONING}),
         ({"reasoning_content": "Hm", "name": "Al"}, {"content": "", "name": "Al", **REASONING}),
+        ({"content": [{"type": "output_text", "text": "a"}]}, {"content": [{"type": "text", "text": "a"}]}),
+        ({"content": [{"type": "thinking", "thinking": "Hm"}]}, {"content": "", **REASONING}),
+        ({"content": [{"type": "thinking", "thinking": [{"text": "Hm"}]}]}, {"content": "", **REASONING}),
+        ({"audio": {"id": "1", "transcript": "Hello"}}, {"content": "Hello"}),
         ({"tool_calls": [{"function": FUNCTION}]}, {"tool_calls": [{"type": "function", "function": PARSED}]}),
         (
             {"tool_calls": [{"id": "1", "type": "custom", "custom": {"name": "f", "input": "ls"}}]},
@@ -67,11 +71,10 @@ def test_message_objects_are_accepted():
         ({"name": b"x"}, "", "bytes"),
         ({"reasoning": {}}, ".reasoning", "a string"),
         ({"tool_call_id": 1}, ".tool_call_id", "a string"),
-        ({"audio": {"id": "1"}}, ".audio", "not supported"),
         ({"content": 0}, ".content", "text"),
         ({"content": ["a"]}, ".content[0]", "a dict"),
         ({"content": [{"type": "text"}]}, ".content[0].text", "a string"),
-        *(({"content": [{"type": t}]}, ".content[0].type", t) for t in ("image_url", "input_audio", "file", "odd")),
+        *(({"role": "user", "content": [{"type": t}]}, ".content[0].type", t) for t in ("input_audio", "file", "odd")),
         ({"tool_calls": {}}, ".tool_calls", "a list"),
         ({"tool_calls": [None]}, ".tool_calls[0]", "a dict"),
         ({"tool_calls": [{"id": 1}]}, ".tool_calls[0].id", "a string"),
@@ -85,3 +88,12 @@ def test_errors_name_the_field(fields, field, words):
     with pytest.raises(InvalidInputError, match=words) as caught:
         normalize([assistant(), assistant(**fields)])
     assert caught.value.field == f"messages[1]{field}"
+
+
+@pytest.mark.parametrize("kind", ["image_url", "input_audio", "file", "hologram"])
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_an_earlier_part_that_cannot_be_read_becomes_a_note(kind, role):
+    messages = [{"role": role, "content": [{"type": kind, kind: {"url": "x"}}]}, {"role": "user", "content": "And?"}]
+    without_images, sources = take_images(messages, reads_images=False)
+    [note] = normalize(without_images)[0]["content"]
+    assert (sources, note["text"]) == ({}, f"[{kind.removesuffix('_url')} omitted: this model cannot read it]")

@@ -1,77 +1,127 @@
-"""From a conversation with its tools to a prompt, and to what its output may hold."""
+"""Builds a chat's prompt, one way through: normalize, sanitize, fit and render, tokenize, and place the images."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokenmill import validation
 from tokenmill.api.calls import Chat
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
+from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, pattern_of
 from tokenmill.text.grammars.guide import ThinkingBudget
-from tokenmill.text.messages import REASONING_KEYS, Message, normalize, spell_images
+from tokenmill.text.messages import REASONING_KEYS, Message, normalize, spell_images, take_images
 from tokenmill.text.output.detection import choose_formats
-from tokenmill.text.output.formats import TOOL_FORMATS, ReasoningFormat, words
+from tokenmill.text.output.formats import TOOL_FORMATS, ReasoningFormat, ToolFormat, words
 from tokenmill.text.output.scanner import Expectation, Scanner
+from tokenmill.text.plain_data import plain_data
+from tokenmill.text.prompt_length import check_prompt_length
 from tokenmill.text.templates.chat_template import ChatTemplate
-from tokenmill.text.templates.tool_prompt import with_calls_as_text, with_tools
+from tokenmill.text.templates.conversation import Conversation, ConversationRenderer
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse, check_tool_use
 
 if TYPE_CHECKING:
-    from tokenmill.vision.prompts import PictureSet
+    from tokenmill.vision.processors import Tile
+    from tokenmill.vision.prompts import PictureLayout, PictureSet
 
 # The most tokens of reasoning, for a template that does not know of effort.
 _BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_SANITIZE = "sanitize_control_tokens"
+_LAST_QUESTION = "zqlastqz"
+
+Thought = Literal["before", "open", "closed"]
 
 
 @dataclass(frozen=True)
 class Turn:
+    """Holds a chat's prompt, and what the model's answer to it may be."""
+
     prompt: str
+    prompt_token_ids: list[int]
+    tiles: dict[int, "Tile"]  # of images, by their first positions
     use: ToolUse
     expected: Expectation
     kept_tokens: frozenset[int]  # special ones that the scanner must see
     budget: ThinkingBudget | None
+    bad_words: tuple[str, ...]
+    is_continuation: bool
 
 
 class ChatFormat:
-    """How one model holds a conversation."""
+    """Knows how one model holds a conversation."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, options: Options, layout: "PictureLayout | None" = None
+    ) -> None:
         self._template = template
         self._tokenizer = tokenizer
-        self._formats = choose_formats(
-            template.all_sources, template.render, options.tool_parser, options.reasoning_parser
+        self._options = options
+        self._layout = layout
+        formats = choose_formats(template.all_sources, template.render, options.tool_parser, options.reasoning_parser)
+        self._formats = formats
+        self._renderer = ConversationRenderer(
+            template,
+            formats.tools or TOOL_FORMATS["hermes"],
+            formats.is_templates_own,
+            layout.marker if layout else None,
+        )
+        image_tokens = layout.reserved if layout else frozenset()
+        self._image_tokens = pattern_of(image_tokens)
+        self._control_tokens = cache(
+            lambda text: pattern_of(find_control_tokens(tokenizer, text, template.listed_control_tokens) | image_tokens)
         )
 
-    def turn(self, chat: Chat, pictures: "PictureSet | None" = None) -> Turn:
+    def turn(self, chat: Chat, *, add_special_tokens: bool, max_tokens: int) -> Turn:
+        """A prompt far beyond `max_tokens` is refused before it is tokenized."""
         use = check_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-        calls, reasoning = self._formats.tools if use.allowed else None, self._formats.reasoning
-        if use.is_required and not calls:
+        if use.is_required and not self._formats.tools:
             raise InvalidInputError("tool_choice", "asks for a call, and the tool parser is none; use auto")
         variables, budget = self._reasoning_settings(chat)
-        messages = normalize(chat.messages)
-        if pictures:
-            messages, definitions = pictures.defused([messages, use.definitions])
-            spell_images(messages, pictures.in_text)
-            prompt = pictures.expand(self._render(messages, definitions, variables))
-        else:
-            prompt = self._render(messages, use.definitions, variables)
-        thought, header = _find_thought(prompt, reasoning, variables) if reasoning else ("closed", "")
+        messages, images = self._read_messages(chat, max_tokens)
+
+        sanitizer = Sanitizer()
+        conversation, variables = self._sanitized(sanitizer, Conversation(messages, use.definitions), variables)
+        if self._layout:
+            spell_images(conversation.messages, self._layout.in_text, as_text=not self._layout.is_written_by_template)
+        prompt = self._renderer.render(conversation, variables)
+
+        reasoning = self._formats.reasoning
+        thought, header = self._find_thought(prompt, conversation, variables)
         if reasoning and budget == 0 and thought != "closed":
             prompt += ("" if thought == "open" else reasoning.open) + reasoning.close
             thought, header = "closed", ""
+
+        text, ids = self._tokenize(
+            sanitizer, images.expand(prompt) if images else prompt, add_special_tokens, max_tokens
+        )
+        ids, tiles = images.place(ids) if images else (ids, {})
+
+        # After earlier calls, a model goes on calling even without tools in its prompt.
+        must_not_call = not use.allowed and any("tool_calls" in message for message in messages)
+        calls = self._formats.tools if use.allowed or must_not_call else None
+        max_calls = 0 if must_not_call else None if use.is_parallel else 1
         schemas = {tool.name: tool.schema for tool in use.allowed}
-        expected = Expectation(reasoning, calls, schemas, None if use.is_parallel else 1, thought, header)
         markers = repr([astuple(form) for form in (reasoning, calls) if form])
-        limit = self._budget(reasoning, thought, budget) if reasoning and budget and thought != "closed" else None
-        return Turn(prompt, use, expected, self._tokenizer.special_ids_in(markers), limit)
+        return Turn(
+            text,
+            ids,
+            tiles,
+            use,
+            Expectation(reasoning, calls, schemas, max_calls, thought, header),
+            self._tokenizer.special_ids_in(markers),
+            self._budget(reasoning, thought, budget) if reasoning and budget and thought != "closed" else None,
+            _starts_of_calls(calls, messages) if calls and must_not_call else (),
+            bool(variables.get("continue_final_message")),
+        )
 
     def _reasoning_settings(self, chat: Chat) -> tuple[dict[str, Any], int | None]:
         if not isinstance(chat.chat_template_kwargs, Mapping | None):
             validation.refuse("chat_template_kwargs", "a dict", chat.chat_template_kwargs)
-        variables, budget = dict(chat.chat_template_kwargs or {}), chat.reasoning_budget
+        variables, budget = plain_data("chat_template_kwargs", chat.chat_template_kwargs or {}), chat.reasoning_budget
         if chat.reasoning_effort is not None:
             effort = validation.one_of("reasoning_effort", chat.reasoning_effort, _BUDGETS)
             # Templates know only three levels.
@@ -84,19 +134,65 @@ class ChatFormat:
             variables |= dict.fromkeys(_THINKING_SWITCHES, budget != 0)
         return variables, budget
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Message], variables: dict[str, Any]) -> str:
-        form, reasoning = self._formats.tools or TOOL_FORMATS["hermes"], self._formats.reasoning
-        if reasoning and reasoning.channels:
-            messages = [_without_channels(message, reasoning) for message in messages]
-        habits, is_own = self._template.tool_habits(), self._formats.is_templates_own
-        shows_tools, shows_calls = is_own and habits.shows_tools, is_own and habits.shows_calls
-        if not shows_calls and any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            messages = with_calls_as_text(messages, form, keeps_results=shows_tools and habits.shows_results)
-        if tools and shows_tools:
-            variables = variables | {"tools": tools}
-        elif tools:
-            messages = with_tools(messages, tools, form)
-        return self._template.render(messages, variables)
+    def _read_messages(self, chat: Chat, max_tokens: int) -> tuple[list[Message], "PictureSet | None"]:
+        given, sources = take_images(chat.messages, reads_images=self._layout is not None)
+        messages = [_without_channels(message, self._formats.reasoning) for message in normalize(given)]
+        if not (sources and self._layout):
+            return messages, None
+        from tokenmill.vision.prompts import PictureSet
+
+        return messages, PictureSet(self._layout, self._options, sources, max_tokens)
+
+    def _sanitized(
+        self, sanitizer: Sanitizer, conversation: Conversation, variables: dict[str, Any]
+    ) -> tuple[Conversation, dict[str, Any]]:
+        """Hides typed control tokens, except in the model's own turns. Only an image may bring an image's tokens."""
+        variables = dict(variables)
+        switch = variables.pop(_SANITIZE, None)
+        tokens: re.Pattern[str] = self._image_tokens
+        if switch is None or validation.boolean(f"chat_template_kwargs.{_SANITIZE}", switch):
+            tokens = self._control_tokens(self._template.literal_text({"tools": conversation.tools} | variables))
+        messages = [
+            sanitizer.hide(message, self._image_tokens if message["role"] == "assistant" else tokens)
+            for message in conversation.messages
+        ]
+        return Conversation(messages, sanitizer.hide(conversation.tools, tokens)), sanitizer.hide(variables, tokens)
+
+    def _tokenize(
+        self, sanitizer: Sanitizer, prompt: str, add_special_tokens: bool, max_tokens: int
+    ) -> tuple[str, list[int]]:
+        is_tokenized_again = self._layout is not None and not self._layout.is_written_by_template
+        text = sanitizer.restore_disarmed(prompt) if is_tokenized_again else sanitizer.restore(prompt)
+        check_prompt_length("messages", text, self._tokenizer, max_tokens)
+        return text, sanitizer.encode(
+            text if is_tokenized_again else prompt, self._tokenizer, add_special_tokens=add_special_tokens
+        )
+
+    def _find_thought(
+        self, prompt: str, conversation: Conversation, variables: Mapping[str, Any]
+    ) -> tuple[Thought, str]:
+        """Returns where the prompt leaves the model, and with channels its last message so far."""
+        if not (reasoning := self._formats.reasoning):
+            return "closed", ""
+        if channels := reasoning.channels:
+            header = prompt.rpartition(channels.start)[2] if channels.start in prompt else ""
+            if channels.body not in header or any(end in header for end in channels.ends):
+                return "before", ""
+            return "open" if reasoning.open in header else "closed", header
+        opening, last = reasoning.open.strip(), conversation.messages[-1]
+        if variables.get("continue_final_message"):
+            # The turn is rendered by itself, since an earlier one may mention a marker or leave its thought open.
+            alone = Conversation([{"role": "user", "content": _LAST_QUESTION}, last], conversation.tools)
+            prompt = self._renderer.render(alone, variables).rpartition(_LAST_QUESTION)[2]
+            if prompt.rfind(opening) > prompt.rfind(reasoning.close):
+                return "open", ""
+            if last.get("content"):
+                return "closed", ""
+        ending = prompt.rstrip()
+        if ending.endswith(opening):
+            return "open", ""
+        is_off = any(variables.get(switch) is False for switch in _THINKING_SWITCHES)
+        return "closed" if is_off or ending.endswith(reasoning.close.strip()) else "before", ""
 
     def _budget(self, reasoning: ReasoningFormat, thought: str, tokens: int) -> ThinkingBudget:
         opening = reasoning.open.strip() if thought == "before" and reasoning.unopened == "answer" else ""
@@ -104,27 +200,22 @@ class ChatFormat:
         return ThinkingBudget(tokens, opening.encode(), words(reasoning.close)[0].encode(), closing_ids)
 
 
-def _find_thought(
-    prompt: str, reasoning: ReasoningFormat, variables: Mapping[str, Any]
-) -> tuple[Literal["before", "open", "closed"], str]:
-    """Where the prompt leaves the model, and with channels its last message so far."""
-    if channels := reasoning.channels:
-        header = prompt.rpartition(channels.start)[2] if channels.start in prompt else ""
-        if channels.body not in header or any(end in header for end in channels.ends):
-            return "before", ""
-        return "open" if reasoning.open in header else "closed", header
-    opening, ending = reasoning.open.strip(), prompt.rstrip()
-    if variables.get("continue_final_message"):
-        return "open" if prompt.rfind(opening) > prompt.rfind(reasoning.close) else "closed", ""
-    if ending.endswith(opening):
-        return "open", ""
-    is_off = any(variables.get(switch) is False for switch in _THINKING_SWITCHES)
-    return "closed" if is_off or ending.endswith(reasoning.close) else "before", ""
+def _starts_of_calls(form: ToolFormat, messages: Sequence[Message]) -> tuple[str, ...]:
+    """Returns the strings that a model cannot start a call without, and has no other use for."""
+    if form.reasoning and form.reasoning.channels and form.reasoning.channels.recipient:
+        return (form.head.split()[-1],)  # every message starts with the trigger, but only a call has a recipient
+    # Without its bracket, so that the model turns away sooner than at a marker's last character.
+    starts = [trigger.removesuffix(">") for trigger in form.triggers]
+    if form.leading:
+        lead = form.opening + form.head
+        names = {call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
+        starts += [lead[lead.find(mark) :] + name for mark in form.leading for name in sorted(names)[:64]]
+    return tuple(starts)
 
 
-def _without_channels(message: Message, reasoning: ReasoningFormat) -> Message:
-    """Some clients send raw output back as content, which these templates refuse."""
-    content, channels = message.get("content"), reasoning.channels
+def _without_channels(message: Message, reasoning: ReasoningFormat | None) -> Message:
+    """Splits raw output that a client sent back as content, which templates with channels refuse."""
+    content, channels = message.get("content"), reasoning and reasoning.channels
     if message["role"] != "assistant" or not isinstance(content, str) or not channels or channels.body not in content:
         return message
     pieces = Scanner(Expectation(reasoning=reasoning)).feed(content, is_last=True)

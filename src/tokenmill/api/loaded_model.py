@@ -5,7 +5,7 @@ import reprlib
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from tokenmill import validation
@@ -20,9 +20,10 @@ from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
-from tokenmill.text.messages import take_images
+from tokenmill.text.bad_words import BadWords
 from tokenmill.text.output.detection import check_names
 from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.prompt_length import check_prompt_length
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
     from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import PictureLayout
 
-_CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
-_TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
 _DRAFTING_FIELDS = {
     "num_assistant_tokens": ("ngram", "draft_model", "mtp"),
     "assistant_confidence_threshold": ("draft_model", "mtp"),
@@ -68,6 +67,7 @@ class LoadedModel:
             self.engine.close()
             raise
         self._eos_ids = frozenset(token for token in eos_ids if token < self.engine.limits.vocab_size)
+        self._bad_words = lru_cache(maxsize=64)(partial(BadWords, self.tokenizer, self.engine.limits.vocab_size))
 
     @cached_property
     def chat_format(self) -> "ChatFormat":
@@ -75,9 +75,8 @@ class LoadedModel:
         from tokenmill.api.chat import ChatFormat
         from tokenmill.text.templates.chat_template import ChatTemplate
 
-        return ChatFormat(
-            ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens), self.tokenizer, self.options
-        )
+        template = ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens)
+        return ChatFormat(template, self.tokenizer, self.options, self.processor)
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
@@ -98,31 +97,14 @@ class LoadedModel:
 
     def encode(self, field: str, text: str, add_special_tokens: bool, limit: int) -> list[int]:
         """Text far beyond `limit` tokens is refused from its start, since tokenizing all of it takes gigabytes."""
-        length = max(limit * _CHARACTERS_PER_TOKEN, 2**16)
-        while length < len(text):
-            if (count := len(self.tokenizer.encode(text[:length]))) > limit + _TOKENS_AT_A_CUT:
-                problem = f"came to over {count} tokens, and the limit is {limit}; shorten it"
-                raise ContextLengthError(field, problem, count, limit)
-            length *= 2
+        check_prompt_length(field, text, self.tokenizer, limit)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_chat(
         self, chat: Chat, add_special_tokens: bool, limit: int
     ) -> tuple["Turn", list[int], dict[int, "Tile"]]:
-        messages, sources = take_images(chat.messages)
-        pictures = None
-        if sources:
-            if not self.processor:
-                raise InvalidInputError(
-                    next(iter(sources)), "cannot be used, since this model reads only text; leave it out"
-                )
-            from tokenmill.vision.prompts import PictureSet
-
-            pictures = PictureSet(self.processor, self.options, sources, limit)
-            messages = pictures.marked(messages)
-        turn = self.chat_format.turn(replace(chat, messages=messages), pictures)
-        ids = self.encode("messages", turn.prompt, add_special_tokens, limit)
-        return (turn, *pictures.place(ids)) if pictures else (turn, ids, {})
+        turn = self.chat_format.turn(chat, add_special_tokens=add_special_tokens, max_tokens=limit)
+        return turn, turn.prompt_token_ids, turn.tiles
 
     def prepare_prompt(
         self,
@@ -157,11 +139,23 @@ class LoadedModel:
         request = self._request("messages", ids, params, streamed)
         if turn.budget and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
-        request = replace(request, kept_tokens=turn.kept_tokens, thinking_budget=turn.budget, tiles=tiles)
-        request = self._constrain(replace(request, prompt_text=turn.prompt), turn.expected, turn.use)
+        request = replace(
+            request,
+            prompt_text=turn.prompt,
+            starts_text=not turn.is_continuation,
+            kept_tokens=turn.kept_tokens,
+            thinking_budget=turn.budget,
+            bad_words=self._bad_words(turn.bad_words) if turn.bad_words else None,
+            tiles=tiles,
+        )
+        request = self._constrain(request, turn.expected, turn.use)
         return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
 
     def _constrain(self, request: Request, expected: Expectation, use: ToolUse) -> Request:
+        if not use.allowed:  # a format that is only watched for must not be offered by a grammar
+            expected = replace(expected, calls=None)
+        if expected.calls and (use.is_required or self.options.enable_tool_guided_generation):
+            use = _with_enforceable_schemas(use, is_json=expected.calls.arguments is None)
         request = replace(request, grammar=self._grammar(request, expected, use))
         return self.engine.fit(request, expected, use) if isinstance(self.engine, PartialEngine) else request
 
@@ -190,10 +184,15 @@ class LoadedModel:
                 raise InvalidInputError(field, f"needs --speculative-config with {' or '.join(methods)}; leave it out")
 
     def _check_given_template(self) -> None:
+        from tokenmill.text.templates.chat_template import ChatTemplate
+
         try:
-            _ = self.chat_format
+            template = ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens)
         except InvalidInputError as error:
             raise InvalidInputError("chat_template", f"cannot be used: {error}") from None
+        if not template.reads_messages:
+            problem = "never reads `messages`, so no chat would reach the model; give a Jinja chat template"
+            raise InvalidInputError("chat_template", problem)
 
     def _request(self, field: str, ids: object, given: object, streamed: bool) -> Request:
         limits = self.engine.limits
@@ -234,3 +233,14 @@ class LoadedModel:
         if "max_tokens" in unset:
             unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
         return replace(params, **unset)
+
+
+def _with_enforceable_schemas(use: ToolUse, *, is_json: bool) -> ToolUse:
+    """Drops what no grammar can enforce from the schemas of the tools that are not strict."""
+    from tokenmill.text.grammars.schema_relaxing import enforceable_schema
+
+    tools = [
+        tool if tool.is_strict else replace(tool, schema=enforceable_schema(tool.field, tool.schema, is_json=is_json))
+        for tool in use.allowed
+    ]
+    return replace(use, allowed=tools)

@@ -13,9 +13,11 @@ Message = Mapping[str, Any]
 
 # Templates read reasoning under any of these names. The first that a message has counts.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+INSTRUCTION_ROLES = ("system", "developer")
 _TEXT_KEYS = ("name", "refusal", "tool_call_id", *REASONING_KEYS)
 _IMAGE_KEYS = {"image_url": ("image_url",), "image": ("image", "url", "path"), "image_pil": ("image_pil",)}
-_MEDIA_PARTS = ("input_audio", "audio", "audio_url", "video", "video_url", "file")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # with their keys
+_REASONING_PARTS = ("thinking", "reasoning")
 
 
 class ImagePart(NamedTuple):
@@ -29,45 +31,53 @@ def normalize(messages: object) -> list[dict[str, Any]]:
     """Copies of the messages, without nulls.
 
     Content is text or a list of parts, and only a turn with tool calls may lack it. Every call is a function's,
-    and its arguments are a dict, or else the text that does not parse as one.
+    and its arguments are a dict, or else the text that does not parse as one. A part that no model here reads
+    is refused in the user's last message. Elsewhere it becomes a note, or it would fail every later turn.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         validation.refuse("messages", "a list of at least one message", messages)
-    checked = [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    question = _last_user_index(messages)
+    checked = [_message(f"messages[{i}]", message, is_question=i == question) for i, message in enumerate(messages)]
     _modernize_functions(checked)
     return checked
 
 
-def take_images(messages: object) -> tuple[object, dict[str, object]]:
-    """The messages with each picture's part left bare, and the sources by their fields. `normalize` checks the rest."""
-    sources: dict[str, object] = {}
+def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[str, object]]:
+    """Returns the messages with each image's part left bare, and the images' sources by their fields.
 
-    def bare(field: str, part: object) -> object:
-        if isinstance(part, ImagePart):
-            sources[part.field] = part.url
-            return {"type": "image"}
-        if not (isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in _IMAGE_KEYS):
+    For a model that reads only text, an image in the user's last message is refused, and any other becomes a note.
+    `normalize` checks the rest.
+    """
+    if not isinstance(messages, list | tuple):
+        return messages, {}
+    sources: dict[str, object] = {}
+    question = _last_user_index(messages)
+
+    def bare(index: int, place: int, part: object) -> object:
+        if not (image := _image_source(f"messages[{index}].content[{place}]", part)):
             return part
-        key = next((key for key in _IMAGE_KEYS[kind] if part.get(key) is not None), kind)
-        source = part.get(key)
-        sources[f"{field}.{key}"] = source.get("url") if isinstance(source, Mapping) else source
-        return {"type": "image"}
+        field, source = image
+        if reads_images:
+            sources[field] = source
+            return {"type": "image"}
+        if index == question:
+            raise InvalidInputError(field, "cannot be used, since this model reads only text; leave it out")
+        return _note("image")
 
     def without_images(index: int, message: object) -> object:
         if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple)):
             return message
-        return {**message, "content": [bare(f"messages[{index}].content[{i}]", part) for i, part in enumerate(parts)]}
+        return {**message, "content": [bare(index, place, part) for place, part in enumerate(parts)]}
 
-    if isinstance(messages, list | tuple):
-        messages = [without_images(index, message) for index, message in enumerate(messages)]
-    return messages, sources
+    return [without_images(index, message) for index, message in enumerate(messages)], sources
 
 
-def spell_images(messages: list[dict[str, Any]], text: str) -> None:
-    """Gives each picture's part the text that stands for it, wherever parts are joined."""
+def spell_images(messages: Sequence[Message], text: str, *, as_text: bool) -> None:
+    """Gives each image's part the text that stands for it where parts are joined. `as_text` makes it a text part."""
     for message in messages:
         for part in message["content"] if isinstance(message.get("content"), list) else ():
-            part.setdefault("text", text)
+            if part["type"] == "image":
+                part |= text_part(text) if as_text else {"text": text}
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -78,13 +88,35 @@ def text_of(content: str | list[dict[str, str]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def _message(field: str, given: object) -> dict[str, Any]:
+def _last_user_index(messages: Sequence[Any]) -> int:
+    roles = [m.get("role") if isinstance(m, Mapping) else getattr(m, "role", None) for m in messages]
+    return max((index for index, role in enumerate(roles) if role == "user"), default=-1)
+
+
+def _image_source(field: str, part: object) -> tuple[str, object] | None:
+    if isinstance(part, ImagePart):
+        return part.field, part.url
+    if not (isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in _IMAGE_KEYS):
+        return None
+    key = next((key for key in _IMAGE_KEYS[kind] if part.get(key) is not None), kind)
+    source = part.get(key)
+    return f"{field}.{key}", source.get("url") if isinstance(source, Mapping) else source
+
+
+def _note(kind: str) -> dict[str, str]:
+    return text_part(f"[{kind[:64]} omitted: this model cannot read it]")
+
+
+def _message(field: str, given: object, *, is_question: bool) -> dict[str, Any]:
     message = _object(field, plain_data(field, given), "a dict with a role and content")
     _string(f"{field}.role", message.get("role"))
     for key in _TEXT_KEYS:
         _string(f"{field}.{key}", message.get(key, ""))
-    if "audio" in message:
-        raise InvalidInputError(f"{field}.audio", "is not supported; send the transcript as content")
+    if (audio := message.pop("audio", None)) and not message.get("content"):  # an earlier spoken answer
+        transcript = audio.get("transcript") if isinstance(audio, dict) else None
+        message["content"] = transcript or [_note("audio")]
+    if isinstance(message.get("content"), list) and message["role"] == "assistant":
+        _take_reasoning_parts(message)
     if calls := _tool_calls(f"{field}.tool_calls", message.get("tool_calls", [])):
         message["tool_calls"] = calls
     else:
@@ -92,31 +124,47 @@ def _message(field: str, given: object) -> dict[str, Any]:
     if "function_call" in message:
         message["function_call"] = _function(f"{field}.function_call", message["function_call"])
     if "content" in message or "refusal" in message or not (calls or "function_call" in message):
-        message["content"] = _content(f"{field}.content", message.get("content", "")) or message.get("refusal", "")
+        content = _content(f"{field}.content", message.get("content", ""), is_question)
+        message["content"] = content or message.get("refusal", "")
     if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message |= dict.fromkeys(REASONING_KEYS, reasoning[0])
     return message
 
 
-def _content(field: str, content: object) -> str | list[dict[str, Any]]:
+def _take_reasoning_parts(message: dict[str, Any]) -> None:
+    """Moves reasoning that a client sent as parts of the content to its own key."""
+    thoughts, others = [], []
+    for part in message["content"]:
+        if isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+            thought = part.get(part["type"], part.get("text"))
+            chunks = thought if isinstance(thought, list) else [{"text": thought}]  # Mistral nests text parts
+            thoughts += [chunk.get("text") for chunk in chunks if isinstance(chunk, dict)]
+        else:
+            others.append(part)
+    message["content"] = others
+    if reasoning := "\n".join(thought for thought in thoughts if isinstance(thought, str)):
+        message.setdefault(REASONING_KEYS[0], reasoning)
+
+
+def _content(field: str, content: object, is_question: bool) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         validation.refuse(field, "text, or a list of parts", content)
-    return [_part(f"{field}[{index}]", part) for index, part in enumerate(content)]
+    return [_part(f"{field}[{index}]", part, is_question) for index, part in enumerate(content)]
 
 
-def _part(field: str, given: object) -> dict[str, Any]:
+def _part(field: str, given: object, is_question: bool) -> dict[str, Any]:
     part = _object(field, given, "a dict with a type and text")
     if part == {"type": "image"}:
         return part
-    if part.get("type") in _MEDIA_PARTS:
-        raise InvalidInputError(
-            f"{field}.type", f"is {part['type']}, which is not supported; send only text and images"
-        )
-    kind = validation.one_of(f"{field}.type", part.get("type"), ("text", "refusal"))
-    text = _string(f"{field}.{kind}", part.get(kind))
-    return part if kind == "text" else text_part(text)
+    kind = _string(f"{field}.type", part.get("type"))
+    if key := _TEXT_PARTS.get(kind):
+        text = _string(f"{field}.{key}", part.get(key))
+        return part if kind == "text" else text_part(text)
+    if is_question:
+        raise InvalidInputError(f"{field}.type", f"is {kind[:64]!r}, which is not supported; send only text and images")
+    return _note(kind)
 
 
 def _tool_calls(field: str, calls: object) -> list[dict[str, Any]]:

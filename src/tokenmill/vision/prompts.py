@@ -1,21 +1,17 @@
-"""Takes the pictures out of a conversation, and puts their tokens into its prompt."""
+"""Reads a conversation's images, and puts their tokens into its prompt."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from PIL import Image
 
 from tokenmill import validation
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import Options
-from tokenmill.text.messages import text_part
 from tokenmill.vision.pictures import Picture, read_picture
 from tokenmill.vision.processors import Processor, Tile
 from tokenmill.vision.sources import Sources, read_file, within_limit
-
-_WORD_JOINER = "\u2060"
 
 
 class PictureLayout(Protocol):
@@ -45,7 +41,6 @@ class PictureSet:
                 "messages", f"have {len(given)} pictures, and --limit-mm-per-prompt allows {options.max_images}"
             )
         self._processor, self._sources = processor, Sources(options)
-        self.in_text = processor.in_text
         self._texts: list[str] = []
         self._tiles: list[Tile] = []
         for field, source in given.items():
@@ -65,26 +60,6 @@ class PictureSet:
                     count,
                     max_tokens,
                 )
-
-    def defused(self, value: Any) -> Any:
-        """Plain data in which no text spells a picture's tokens, as a question about HTML may."""
-        text = json.dumps(value, ensure_ascii=False)
-        for token in self._processor.reserved:
-            text = text.replace(token, token[0] + _WORD_JOINER + token[1:])
-        return json.loads(text)
-
-    def marked(self, messages: Any) -> Any:
-        """`messages` come from `take_images`."""
-        if self._processor.is_written_by_template:
-            return messages
-
-        def marked(message: Any) -> Any:
-            if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list)):
-                return message
-            marker = text_part(self._processor.marker)
-            return {**message, "content": [marker if part == {"type": "image"} else part for part in parts]}
-
-        return [marked(message) for message in messages]
 
     def expand(self, prompt: str) -> str:
         first, *rest = prompt.split(self._processor.marker)

@@ -1,6 +1,5 @@
 """Turns messages into a prompt with the model's chat template, as transformers' apply_chat_template does."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -15,13 +14,11 @@ from tokenmill.text.plain_data import plain_data
 from tokenmill.text.templates.continuation import render_open_ended
 from tokenmill.text.templates.habits import PROBE_TOOL, Habits, find_habits
 from tokenmill.text.templates.message_fitting import fit_messages
-from tokenmill.text.templates.sandbox import compile_template
-
-logger = logging.getLogger(__name__)
+from tokenmill.text.templates.sandbox import SandboxedTemplate
 
 _FIX = "give one with --chat-template, or complete a plain prompt"
 # In transformers these replace the conversation or change its tokens. As mere variables they would do neither.
-_RESERVED = ("messages", "conversation", "padding", "truncation", "sanitize_control_tokens", "tokenizer_kwargs")
+_RESERVED = ("messages", "conversation", "padding", "truncation", "tokenizer_kwargs")
 
 
 class ChatTemplate:
@@ -31,8 +28,8 @@ class ChatTemplate:
         self._sources = _sources(tokenizer_config.get("chat_template"))
         if "default" not in self._sources:
             raise InvalidInputError("messages", f"need a chat template, and this model has none; {_FIX}")
-        if tokenizer_config.get("sanitize_control_tokens"):
-            logger.warning("sanitize_control_tokens is not applied: a control token in a message stays one")
+        listed = tokenizer_config.get("chat_control_tokens")
+        self.listed_control_tokens: list[str] | None = listed if isinstance(listed, list) else None
         self.all_sources = "\n".join(self._sources.values())
         # On first use, so that a fault in one template does not cost the others.
         self._template = cache(lambda name: _Template(self._sources[name], named_tokens))
@@ -44,22 +41,34 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """`messages` come from `normalize`; `variables` are the keywords of apply_chat_template."""
         variables = _checked(variables)
-        name = variables.pop("chat_template", None)
-        if name is None:
-            name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
-        # Only a name: a request must not bring a program of its own.
-        template = self._template(validation.one_of("chat_template_kwargs.chat_template", name, self._sources))
+        template = self._select(variables)
+        variables.pop("chat_template", None)
         if continued := variables.pop("continue_final_message", None):
             key = "content" if continued is True else continued
             return render_open_ended(lambda marked: template.render(marked, variables), messages, key)
         return template.render(messages, variables)
+
+    def literal_text(self, variables: Mapping[str, Any]) -> str:
+        """Returns the text and the string constants of the template that these variables select."""
+        return self._select(variables).compiled.literal_text
+
+    @property
+    def reads_messages(self) -> bool:
+        return self._template("default").compiled.reads_messages
+
+    def _select(self, variables: Mapping[str, Any]) -> "_Template":
+        name = variables.get("chat_template")
+        if name is None:
+            name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
+        # Only a name: a request must not bring a program of its own.
+        return self._template(validation.one_of("chat_template_kwargs.chat_template", name, self._sources))
 
 
 class _Template:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._named_tokens = named_tokens
         try:
-            self._compiled = compile_template(source)
+            self.compiled = SandboxedTemplate(source)
         except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as error:
             raise InvalidInputError(
                 "messages", f"need a chat template, and this model's does not compile ({error}); {_FIX}"
@@ -78,7 +87,13 @@ class _Template:
             raise InvalidInputError("messages", f"were refused by the chat template: {reason}") from None
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        return self._compiled.render({**self._named_tokens, **variables, "messages": messages})
+        values = {**self._named_tokens, **variables, "messages": messages}
+        try:
+            return self.compiled.render(values)
+        except TypeError:
+            if values["tools"] is not None:
+                raise
+            return self.compiled.render(values | {"tools": []})  # some loop over them without looking
 
 
 def _sources(given: object) -> dict[str, str]:

@@ -93,7 +93,11 @@ class _Prober:
         for spelling in ("empty", "missing", "null"):
             self._habits.content_beside_calls = spelling
             prompts[spelling] = self._exchange(self._working_arguments())
-        if _WORD in prompts["missing"] and prompts["missing"] != prompts["empty"]:
+        # Without content, some templates leave out the end of the turn.
+        is_cut_short = _WORD in prompts["empty"] and len(_after_call(prompts["missing"])) < len(
+            _after_call(prompts["empty"])
+        )
+        if _WORD in prompts["missing"] and prompts["missing"] != prompts["empty"] and not is_cut_short:
             self._habits.content_beside_calls = "missing"
         elif _WORD in prompts["empty"] or _WORD not in prompts["null"]:
             self._habits.content_beside_calls = "empty"
@@ -158,3 +162,7 @@ class _Prober:
             return self._render(messages)
         except Exception:  # a template is a program, and may fail in any way
             return ""
+
+
+def _after_call(prompt: str) -> str:
+    return prompt.partition(_WORD)[2]

@@ -5,10 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.text.messages import Message, text_of, text_part
+from tokenmill.text.messages import INSTRUCTION_ROLES, Message, text_of, text_part
 from tokenmill.text.templates.habits import SHORT_ID_LENGTH, Habits, Place
 
-_INSTRUCTION_ROLES = ("system", "developer")
 # The probed role whose form of content a role gets. Any other gets the user's.
 _CONTENT_LIKE = {"system": "system", "developer": "system", "assistant": "assistant", "tool": "tool"}
 
@@ -32,13 +31,13 @@ def _place_instructions(messages: Sequence[Message], habits: Habits) -> list[dic
     for message in messages:
         previous_role = turns[-1][-1]["role"] if turns else None
         role = message["role"]
-        if role in _INSTRUCTION_ROLES:
+        if role in INSTRUCTION_ROLES:
             role = habits.instruction_roles[role, place]
             place = "later" if place == "later" else "opening"
         else:
             place = "later"
         if is_guest := role is None:
-            joins_instruction = place == "opening" and previous_role in _INSTRUCTION_ROLES
+            joins_instruction = place == "opening" and previous_role in INSTRUCTION_ROLES
             joins_result = previous_role == "tool" and not habits.takes_user_after_tool
             role = previous_role if joins_instruction or joins_result else "user"
         if role != previous_role or not (is_guest or (follows_guest and role == "user")):

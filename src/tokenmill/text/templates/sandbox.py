@@ -2,26 +2,54 @@
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+# llama.cpp lets a template change a list, and some keep a queue that way.
+_LIST_METHODS = ("append", "extend", "insert", "pop")
 
-def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise, strftime_now=_format_now, dict=_DictMaker(), namespace=_PublicNamespace
-    )
-    return environment.from_string(source)
+
+class SandboxedTemplate:
+    """Holds a compiled template, which cannot reach Python's internals or change the values that it is given."""
+
+    def __init__(self, source: str) -> None:
+        environment = _Environment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag],
+        )
+        environment.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
+        environment.globals.update(
+            raise_exception=_raise, strftime_now=_format_now, dict=_DictMaker(), namespace=_PublicNamespace
+        )
+        tree = environment.parse(source)
+        texts = [node.data for node in tree.find_all(nodes.TemplateData)]
+        texts += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        self.literal_text = "\0".join(texts)
+        self.reads_messages = any(node.name == "messages" for node in tree.find_all(nodes.Name))
+        self._changes_lists = any(node.attr in _LIST_METHODS for node in tree.find_all(nodes.Getattr))
+        environment.allows_list_changes = self._changes_lists
+        self._template = environment.from_string(tree)
+
+    def render(self, values: dict[str, Any]) -> str:
+        return self._template.render(deepcopy(values) if self._changes_lists else values)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    allows_list_changes = False
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_list_change = self.allows_list_changes and type(obj) is list and attr in _LIST_METHODS
+        return is_list_change or super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):
@@ -29,10 +57,10 @@ class _GenerationTag(Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("_write"), [], [], body, lineno=line)
+        return nodes.CallBlock(self.call_method("_write"), [], [], body, lineno=line)
 
     def _write(self, caller: Callable[[], str]) -> str:
         return caller()

@@ -1,0 +1,137 @@
+"""Keeps control tokens that users type as plain text, as transformers' `sanitize_control_tokens` does.
+
+Before the template runs, each typed control token gives way to a placeholder of digits, which survives whatever a
+template does to text. The prompt is tokenized around the placeholders, and their spellings as ordinary text.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from tokenmill.text.tokenizer import Tokenizer
+
+_INDEX_DIGITS = 7
+_WORD_JOINER = "\u2060"
+
+
+def find_control_tokens(tokenizer: Tokenizer, template_text: str, listed: Collection[str] | None) -> set[str]:
+    """Returns the special tokens, and the other added tokens that are `listed`, or else that the template writes."""
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    if listed is not None:
+        return {token.content for token in added if token.special or token.content in listed}
+    return {
+        token.content for token in added if token.special or (token.content.strip() and token.content in template_text)
+    }
+
+
+def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches any of the tokens, the longest first.
+
+    They are grouped by their first two characters, since a vocabulary may have thousands that start with a bracket.
+    """
+    groups: dict[str, list[str]] = {}
+    for token in sorted(filter(None, tokens), key=len, reverse=True):
+        groups.setdefault(token[:2], []).append(re.escape(token[2:]))
+    starts = sorted(groups, key=len, reverse=True)
+    return re.compile("|".join(f"{re.escape(start)}(?:{'|'.join(groups[start])})" for start in starts) or "(?!)")
+
+
+class Sanitizer:
+    """Hides the control tokens typed into one conversation, and restores them in its prompt."""
+
+    def __init__(self) -> None:
+        self._prefix = str(10**24 + secrets.randbelow(10**24))
+        self._placeholder = re.compile(rf"{self._prefix}(\d{{{_INDEX_DIGITS}}})")
+        self._index_of: dict[str, int] = {}
+
+    def hide(self, value: Any, tokens: re.Pattern[str]) -> Any:
+        """Returns a copy of JSON data with a placeholder for each of the tokens, in keys too."""
+        if isinstance(value, str):
+            return tokens.sub(lambda match: self._placeholder_for(match[0]), value)
+        if isinstance(value, dict):
+            return {self.hide(key, tokens): self.hide(item, tokens) for key, item in value.items()}
+        if isinstance(value, list):
+            items = [self.hide(item, tokens) for item in value]
+            self._keep_apart([item for item in items if _is_text_part(item)], tokens)
+            return items
+        return value
+
+    def restore(self, prompt: str) -> str:
+        """Returns the prompt as it reads."""
+        return "".join(self._split(prompt))
+
+    def restore_disarmed(self, prompt: str) -> str:
+        """Returns the prompt with an invisible character in each typed token, for a runtime that tokenizes text."""
+        pieces = self._split(prompt)
+        pieces[1::2] = [token[:1] + _WORD_JOINER + token[1:] for token in pieces[1::2]]
+        return "".join(pieces)
+
+    def encode(self, prompt: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
+        first, *rest = self._split(prompt)
+        if not rest:
+            return tokenizer.encode(first, add_special_tokens=add_special_tokens)
+        pieces = _PieceEncoder(tokenizer)
+        as_text = {token: pieces.encode_as_text(token) for token in self._index_of}
+        ids = tokenizer.encode(first, add_special_tokens=False)
+        for token, text in zip(rest[::2], rest[1::2], strict=True):
+            ids += as_text[token] + pieces.encode(text)
+        return _framed(ids, tokenizer) if add_special_tokens else ids
+
+    def _placeholder_for(self, token: str) -> str:
+        return f"{self._prefix}{self._index_of.setdefault(token, len(self._index_of)):0{_INDEX_DIGITS}}"
+
+    def _keep_apart(self, parts: list[dict[str, str]], tokens: re.Pattern[str]) -> None:
+        """Many templates join a message's parts with nothing between them, so halves of a token could meet."""
+        if len(parts) > 1 and tokens.search("".join(part["text"].strip() for part in parts)):
+            for part in parts:
+                part["text"] += self._placeholder_for("")
+
+    def _split(self, prompt: str) -> list[str]:
+        """Returns text and typed tokens in turns."""
+        pieces, tokens = self._placeholder.split(prompt), list(self._index_of)
+        pieces[1::2] = [tokens[int(index)] for index in pieces[1::2]]
+        return pieces
+
+
+class _PieceEncoder:
+    """Encodes text from the middle of a prompt. After a line end, SentencePiece adds no leading space to it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._line_end = tokenizer.encode("\n", add_special_tokens=False)
+
+    def encode(self, text: str, *, with_added_tokens: bool = True) -> list[int]:
+        if not text:
+            return []
+        ids = self._encode("\n" + text, with_added_tokens)
+        if ids[: len(self._line_end)] == self._line_end:
+            return ids[len(self._line_end) :]
+        return self._encode(text, with_added_tokens)
+
+    def encode_as_text(self, token: str) -> list[int]:
+        ids = self.encode(token, with_added_tokens=False)
+        if len(token) > 1 and self._tokenizer.backend.token_to_id(token) in ids:  # the merges lead to it too
+            return self.encode_as_text(token[:1]) + self.encode_as_text(token[1:])
+        return ids
+
+    def _encode(self, text: str, with_added_tokens: bool) -> list[int]:
+        if with_added_tokens:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        backend = self._tokenizer.backend
+        if backend.normalizer:
+            text = backend.normalizer.normalize_str(text)
+        words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
+        return [token.id for word in words for token in backend.model.tokenize(word)]
+
+
+def _is_text_part(item: object) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("text"), str)
+
+
+def _framed(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Adds the special tokens that the tokenizer puts around a text, but no second BOS."""
+    example = tokenizer.backend.encode("a")
+    places = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None] or [0]
+    before, after = example.ids[: places[0]], example.ids[places[-1] + 1 :]
+    return [*(() if ids[: len(before)] == before else before), *ids, *after]

@@ -1,0 +1,166 @@
+"""Renders a conversation so that the template refuses none of it and loses none of it.
+
+A traced copy is rendered first. If the template takes it whole, the prompt is that of transformers. If not, the
+conversation gets the fewest repairs with which it does.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tokenmill.errors import InvalidInputError
+from tokenmill.text.messages import Message
+from tokenmill.text.output.formats import ToolFormat
+from tokenmill.text.templates.chat_template import ChatTemplate
+from tokenmill.text.templates.repairs import REPAIRS, Repair, instructions_as_user, merge_neighbours
+from tokenmill.text.templates.tool_fitting import Definition, fit_tools
+from tokenmill.text.templates.tool_prompt import with_calls_as_text, with_tools
+from tokenmill.text.templates.tracers import Tracers
+
+_QUESTION = {"role": "user", "content": "Hello"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Definition]  # those that the template is to show
+
+
+Step = Callable[[Conversation], Conversation]
+
+
+@dataclass(frozen=True)
+class ConversationRenderer:
+    template: ChatTemplate
+    call_format: ToolFormat  # in which calls are written where the template does not write them
+    uses_templates_tools: bool  # false if the template would ask for calls in a format that is not read
+    image_marker: str | None = None
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        conversation = self._with_tools_fitted(conversation, variables)
+        steps = [partial(_repaired, repair) for repair in REPAIRS] + self._last_resorts()
+        chosen = _fewest_steps(steps, self._fault_counter(conversation, variables))
+        try:
+            return self._render(_after(chosen, conversation), variables)
+        except InvalidInputError as refusal:  # of something that the tracers covered up, such as empty arguments
+            try:
+                return self._render(_after(steps, conversation), variables)
+            except InvalidInputError:
+                raise refusal from None
+
+    def _with_tools_fitted(self, conversation: Conversation, variables: Mapping[str, Any]) -> Conversation:
+        habits = self.template.tool_habits()
+        shows_tools = self.uses_templates_tools and habits.shows_tools
+        if not (self.uses_templates_tools and habits.shows_calls):
+            conversation = self._calls_as_text(conversation, keeps_results=shows_tools and habits.shows_results)
+        if not conversation.tools:
+            return conversation
+        asking = {**variables, "continue_final_message": None, "add_generation_prompt": True}
+
+        def render_tools(tools: list[Definition]) -> str:
+            return self._render(Conversation([_QUESTION], tools), asking)
+
+        tools = fit_tools(conversation.tools, render_tools) if shows_tools else None
+        return replace(conversation, tools=tools) if tools else self._tools_as_text(conversation)
+
+    def _last_resorts(self) -> list[Step]:
+        """Returns the steps that write calls, results and tools into the messages, in place of the template."""
+        merge = partial(_repaired, merge_neighbours)
+        return [
+            partial(self._calls_as_text, keeps_results=True),
+            partial(self._calls_as_text, keeps_results=False),
+            merge,
+            self._tools_as_text,
+            partial(_repaired, instructions_as_user),
+        ]
+
+    def _calls_as_text(self, conversation: Conversation, *, keeps_results: bool) -> Conversation:
+        messages = with_calls_as_text(conversation.messages, self.call_format, keeps_results=keeps_results)
+        return replace(conversation, messages=messages)
+
+    def _tools_as_text(self, conversation: Conversation) -> Conversation:
+        if not conversation.tools:
+            return conversation
+        return Conversation(with_tools(conversation.messages, conversation.tools, self.call_format), [])
+
+    def _fault_counter(self, conversation: Conversation, variables: Mapping[str, Any]) -> Callable[[list[Step]], float]:
+        """Returns a function that counts the texts and images which the template loses after some steps."""
+        tracers = Tracers()
+        traced = _traced(conversation, tracers)
+        marker = self.image_marker
+        num_images = repr(conversation.messages).count(marker) if marker else 0
+        last: tuple[Conversation, float] | None = None
+
+        def count_faults(steps: list[Step]) -> float:
+            nonlocal last
+            changed = _after(steps, traced)
+            if last is None or changed != last[0]:  # most steps find nothing to change
+                try:
+                    prompt = self._render(changed, variables)
+                    misplaced_images = abs(prompt.count(marker) - num_images) if marker else 0
+                    last = changed, len(tracers.missing_from(prompt)) + misplaced_images
+                except InvalidInputError:
+                    last = changed, math.inf
+            return last[1]
+
+        return count_faults
+
+    def _render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        tools = {"tools": conversation.tools} if conversation.tools else {}
+        return self.template.render(conversation.messages, {**variables, **tools})
+
+
+def _fewest_steps(steps: list[Step], count_faults: Callable[[list[Step]], float]) -> list[Step]:
+    """Adds steps in order until no fault is left, and then drops each that turns out not to be needed."""
+    chosen: list[Step] = []
+    least = count_faults(chosen)
+    for end in range(1, len(steps) + 1):
+        if not least:
+            break
+        if (faults := count_faults(steps[:end])) < least:
+            chosen, least = steps[:end], faults
+    for step in reversed(chosen[:-1]):
+        others = [other for other in chosen if other is not step]
+        if count_faults(others) <= least:
+            chosen = others
+    return chosen
+
+
+def _after(steps: list[Step], conversation: Conversation) -> Conversation:
+    for step in steps:
+        conversation = step(conversation)
+    return conversation
+
+
+def _repaired(repair: Repair, conversation: Conversation) -> Conversation:
+    return replace(conversation, messages=repair(conversation.messages))
+
+
+def _traced(conversation: Conversation, tracers: Tracers) -> Conversation:
+    """Returns a copy with a tracer in each text, in each call, and in the first tool."""
+
+    def traced_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        arguments = call["function"]["arguments"]
+        arguments = arguments + tracers.new() if isinstance(arguments, str) else arguments | {"tracer": tracers.new()}
+        return {**call, "function": call["function"] | {"arguments": arguments}}
+
+    def traced_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**part, "text": tracers.added_to(part["text"])} if part["type"] == "text" else part
+
+    def traced_message(given: Message) -> Message:
+        message = dict(given)
+        if isinstance(content := message.get("content"), str):
+            message["content"] = tracers.added_to(content)
+        elif content:
+            message["content"] = [traced_part(part) for part in content]
+        if "tool_calls" in message:
+            message["tool_calls"] = [traced_call(call) for call in message["tool_calls"]]
+        return message
+
+    tools = list(conversation.tools)
+    if tools:
+        function = tools[0]["function"]
+        tools[0] = tools[0] | {"function": function | {"name": function["name"] + tracers.new()}}
+    return Conversation([traced_message(message) for message in conversation.messages], tools)

@@ -48,7 +48,6 @@ def index(shard):
         (lambda f: (f / WEIGHTS).write_text("<html>Not found</html>"), "not a safetensors file"),
         (lambda f: (f / "config.json").write_text("{}", encoding="utf-16"), "not UTF-8"),
         (lambda f: (f / "config.json").write_text("[" * 100_000), "not valid JSON"),
-        (lambda f: edit_json(f / "generation_config.json", top_p=7), "generation_config.json: top_p"),
         (index("part-2.safetensors"), "part-2.safetensors is missing"),
         (index("../elsewhere.safetensors"), "same folder"),
         (config(num_hidden_layers=10**7), "lacks the tensor model.layers.2"),

@@ -64,7 +64,7 @@ def test_an_end_on_the_last_allowed_token_is_a_stop(scripted):
     [
         ("generation_config.json", {"eos_token_id": [2, 0]}, 0),
         ("generation_config.json", {"eos_token_id": 7}, 2),
-        ("config.json", {"eos_token_id": [300, 60000]}, 300),
+        ("config.json", {"eos_token_id": [8, 60000]}, 8),
         ("config.json", {"text_config": {"eos_token_id": 9}}, 9),
         ("tokenizer_config.json", {"eos_token": {"content": "<repo_name>"}}, 3),
     ],

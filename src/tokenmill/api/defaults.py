@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
+from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -18,6 +19,7 @@ _FIELD_OF_KEY = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
 }
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
 # Settings that give no default here, each with the value at which it changes nothing.
 _NOT_APPLIED = {
     **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),
@@ -28,20 +30,51 @@ _NOT_APPLIED = {
 
 
 def sampling_defaults(generation_config: Config) -> dict[str, Any]:
-    defaults = {field: generation_config.get(key) for key, field in _FIELD_OF_KEY.items()}
-    if not generation_config.flag("do_sample", True):
+    """Returns the defaults by field. A value that cannot be one is named in the log, and never stops a load."""
+    is_greedy = str(generation_config.get("do_sample")).lower() in ("false", "0")
+    ignored = [key for key, neutral in _NOT_APPLIED.items() if (generation_config.get(key) or neutral) != neutral]
+    defaults = {}
+    for key, field in _FIELD_OF_KEY.items():
+        if key not in generation_config:
+            continue
+        if (value := _usable_value(field, generation_config.get(key))) is not None:
+            defaults[field] = value
+        elif not (is_greedy and key in _SAMPLING_ONLY):
+            ignored.append(key)
+    if is_greedy:
         defaults["temperature"] = 0
-    if ignored := [key for key, neutral in _NOT_APPLIED.items() if (generation_config.get(key) or neutral) != neutral]:
+    if ignored:
         logger.warning("%s: these settings are not applied: %s", generation_config.source, ", ".join(ignored))
-    with generation_config.blamed():
-        SamplingParams(**defaults)
-    return {field: value for field, value in defaults.items() if value is not None}
+    return defaults
+
+
+def _usable_value(field: str, value: Any) -> Any:
+    """Returns the value as a request would have it, or None if it cannot serve as a default."""
+    try:
+        checked = getattr(SamplingParams(**{field: value}), field)
+    except InvalidInputError:
+        return None
+    return None if field == "max_tokens" and not checked else checked
 
 
 def eos_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
-    """The files often disagree, and a model may use any id that one of them names."""
-    configs = (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation_config)
-    ids = {token for config in configs for token in config.token_ids("eos_token_id")}
-    if (own := tokenizer.id_of("eos_token")) is not None:
-        ids.add(own)
-    return frozenset(ids)
+    """Returns the generation config's ids, the tokenizer's, and those of config.json that are special tokens.
+
+    config.json often keeps the id of another vocabulary, which is ordinary text in this one.
+    """
+    ids = _eos_ids_in(checkpoint.generation_config)
+    in_config = _eos_ids_in(checkpoint.config) | _eos_ids_in(checkpoint.config.section("text_config"))
+    # Some fine-tunes add their end of turn without marking it special, and name it in config.json alone.
+    trusted = tokenizer.special_ids if ids else tokenizer.backend.get_added_tokens_decoder().keys()
+    ids |= in_config.intersection(trusted)
+    if (named := tokenizer.id_of("eos_token")) is not None:
+        ids.add(named)
+    return frozenset(ids or in_config)
+
+
+def _eos_ids_in(config: Config) -> set[int]:
+    try:
+        return set(config.token_ids("eos_token_id"))
+    except ModelLoadError as error:
+        logger.warning("%s; it is not applied", error)
+        return set()

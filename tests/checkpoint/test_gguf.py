@@ -4,10 +4,11 @@ import gguf
 import numpy as np
 import pytest
 import safetensors.torch
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.checkpoints import VOCAB_SIZE, copy, edit_json, reference_model, save_random_llama, worst_error
+from tests.support.checkpoints import SMOL, VOCAB_SIZE, copy, edit_json, reference_model, save_random_llama, worst_error
 from tests.support.gguf_files import Type, finish, random_blocks, write_gguf
 from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.gguf.reader import read_gguf
@@ -175,9 +176,15 @@ def rebuilt(plain):
     return Tokenizer(open_checkpoint(plain))
 
 
+@pytest.fixture(scope="module")
+def original():
+    """llama.cpp follows tokenizer.json, where transformers' class for this model has its own way with digits."""
+    return tokenizers.Tokenizer.from_str(open_checkpoint(SMOL).tokenizer_json)
+
+
 @given(st.lists(st.text(max_size=8) | st.sampled_from(["<|im_end|>", "  ", "\n", "'s", "1234", " the"])).map("".join))
-def test_the_rebuilt_tokenizer_equals_the_original(rebuilt, tokenizer, text):
-    assert rebuilt.encode(text) == tokenizer.encode(text)
+def test_the_rebuilt_tokenizer_equals_the_original(rebuilt, original, text):
+    assert rebuilt.encode(text) == original.encode(text).ids
 
 
 def test_a_quantization_names_one_model():

@@ -1,6 +1,7 @@
 import inspect
 import io
 import json
+import re
 import textwrap
 
 import pytest
@@ -8,7 +9,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.converter import LLAMA_CPP, needs_llama_cpp
+from tests.support.converter import LLAMA_CPP
 from tests.support.gguf_files import rewrite
 from tests.support.record_gguf import RECORDED
 from tokenmill import LLM, SamplingParams
@@ -17,10 +18,15 @@ from tokenmill.checkpoint.gguf.merges import merges_of
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
 from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
+from tokenmill.checkpoint.opening import open_checkpoint
+from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.tokenizer import Tokenizer
+
+needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP.is_dir(), reason="benchmarks/setup.sh unpacks llama.cpp's source")
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
 PUBLISHED = ["command-r", "deepseek-coder", "deepseek-llm", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"]
-PUBLISHED += ["phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+PUBLISHED += ["falcon", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
 
 
 def vocabulary_of(kinds, model="gpt2", architecture="llama", **keys):
@@ -95,6 +101,15 @@ def test_gemma_s_runs_of_spaces_are_spelled_with_spaces():
         ("gpt-4o", "I'M| camel|Case| |123|45|!\n/|กิน|.a"),
         ("deepseek-llm", "I|'|M| camelCase| |1|2|3|!|\n|/|漢字|.|a"),
         ("deepseek-v3", "I|'M| camelCase| |123|45|!\n|漢字|กิน|.a"),
+        ("default", "I|'|M| camelCase| |123|45|!/|\n|a"),
+        ("tekken-num3", "camel|Case| | |1|234|567|!\n/|123"),
+        ("tiny_aya", "I'M|  |12|345| a"),
+        ("superbpe", "many words |1|234| more"),
+        ("kimi-k2", "I'M| camelCase| |123|45|漢字|a"),
+        ("seed-coder", "a|!|\n|1|2"),
+        ("exaone-moe", "many words|!\n|\n|1|2"),
+        ("jais-2", "a|    |  | b"),
+        ("viking", "a'b| c|,| d|1|2"),
     ],
 )
 def test_text_is_cut_into_words(pre, words):
@@ -116,13 +131,44 @@ def test_only_some_vocabularies_compose_accents(pre):
         ("gpt-4o", ["<|end|>", "<|endoftext|>"], ["<|user|>"]),
         ("glm4", ["<|user|>", "<|observation|>", "<|endoftext|>"], ["<|assistant|>"]),
         ("gpt-2", ["<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"], ["</s>", "<|turn>"]),
+        ("gpt-2", ["</s>", "<|eot|>", "[EOS]", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], ["<|fim_middle|>"]),
+        ("solar-open", ["<|flush|>", "<|calls|>"], ["<|end|>"]),
     ],
 )
 def test_the_tokens_that_end_a_turn(pre, endings, others):
-    for kind in (CONTROL, USER_DEFINED):
+    for kind in (NORMAL, CONTROL, USER_DEFINED):
         vocabulary = vocabulary_of(dict.fromkeys(endings + others, kind), pre=pre)
         assert sorted(vocabulary.ending_ids()) == list(range(len(endings)))
-    assert not vocabulary_of(dict.fromkeys(endings, NORMAL), pre=pre).ending_ids()
+        assert built(vocabulary).encode("".join(endings)).ids == list(range(len(endings)))
+        assert built(vocabulary).decode(list(range(len(endings))), skip_special_tokens=True) == ""
+
+
+def test_gemma_4_starts_with_bos_whatever_its_file_says():
+    kinds, keys = {"<bos>": CONTROL, "a": NORMAL}, {"bos_token_id": 0, "add_bos_token": False}
+    assert built(vocabulary_of(kinds, "gemma4", **keys)).encode("a").ids == [0, 1]
+    assert built(vocabulary_of(kinds, "llama", add_space_prefix=False, **keys)).encode("a").ids == [1]
+
+
+@pytest.mark.parametrize("scores", [None, [0, 0, 0, -1, -2, -3]])
+def test_a_sentencepiece_vocabulary_has_defaults(scores):
+    kinds = {"<unk>": 2, "<a>": CONTROL, "<z>": CONTROL} | dict.fromkeys(("▁", "a", "▁a"), NORMAL)
+    vocabulary = vocabulary_of(kinds, "llama", scores=scores)
+    assert (built(vocabulary).encode("a").ids, vocabulary.ending_ids()) == ([1, 5], [2])
+
+
+def test_a_missing_pre_tokenizer_is_the_default_one(caplog):
+    missing, default = (vocabulary_of({"a": NORMAL}, pre=pre) for pre in (None, "default"))
+    assert missing.tokenizer_json() == default.tokenizer_json()
+    assert caplog.text.count("tokenizer.ggml.pre is missing") == 1
+
+
+def test_an_added_token_is_written_as_it_is_spelled(tmp_path):
+    def edit(keys, _):
+        keys["tokenizer.ggml.tokens"][20], keys["tokenizer.ggml.token_type"][20] = "<café>", USER_DEFINED
+
+    tokenizer = Tokenizer(open_checkpoint(rewrite(RECORDED / "qwen3.gguf", tmp_path / "m.gguf", edit)))
+    assert Detokenizer(tokenizer, skip_special_tokens=True, starts_text=True).push(20) == "<café>"
+    assert tokenizer.decode([20]) == "<café>"
 
 
 def test_chat_templates_have_names(tmp_path):
@@ -157,3 +203,33 @@ def test_gemma_s_vocabulary_as_sentencepiece():
     """Gemma 3's files have scores and no merges. A piece's score falls with its id."""
     scores = [-float(index) for index in range(2**18)]
     assert_encodes_as_expected("gemma-4", {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": scores})
+
+
+def patterns_in_llama_cpp():
+    """Reads from its source the regexes that each name of a pre-tokenizer stands for."""
+    source = re.sub(r"(?m)^\s*//.*", "", (LLAMA_CPP / "src/llama-vocab.cpp").read_text())
+    by_type, string = {}, r'"(?:[^"\\]|\\.)*"'
+    for labels, body in re.findall(r"((?:case \w+:\s*|default:\s*)+)regex_exprs = \{(.*?)\};", source, re.DOTALL):
+        for kind in re.findall(r"PRE_TYPE_(\w+)", labels) or ["DEFAULT"]:
+            by_type[kind] = [json.loads(text) for text in re.findall(string, body)]
+    branches = re.findall(r'((?:tokenizer_pre == "[^"]+"[\s|]*)+)\) \{\s*pre_type = \w+?PRE_TYPE_(\w+)', source)
+    return {name: by_type[kind] for names, kind in branches for name in re.findall('"([^"]+)"', names)}
+
+
+@needs_llama_cpp
+def test_words_are_cut_as_the_patterns_of_llama_cpp_cut_them():
+    theirs = patterns_in_llama_cpp()
+    assert theirs.keys() - SPLITTINGS.keys() == {"mmbert", "nemotron-3.5-embed", "soprano", "whitespace"}
+    assert SPLITTINGS.keys() <= theirs.keys()
+    text = (LLAMA_CPP / "models/ggml-vocab-gpt-2.gguf.inp").read_text()
+    text += "camelCase I'M 한글 a/b!\n/ ก\u0e34น。 (x|y) `z`"
+    text = re.sub("[\u0410-\u042f]", "", text)  # its patterns know letter case in ASCII alone
+
+    def words(patterns):
+        splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+        return tokenizers.pre_tokenizers.Sequence(splits).pre_tokenize_str(text)
+
+    # It has code in place of a pattern for these, and DeepSeek's published vocabulary is checked above.
+    others = {"kimi-k2", "afmoe", "tiny_aya", "cohere2moe", "deepseek-llm"}
+    differing = [name for name in SPLITTINGS.keys() - others if words(SPLITTINGS[name].patterns) != words(theirs[name])]
+    assert not differing

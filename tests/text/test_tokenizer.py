@@ -8,7 +8,9 @@ from tokenizers import decoders
 
 from tests.support.checkpoints import SMOL, VOCAB_SIZE
 from tokenmill.checkpoint.opening import open_checkpoint
+from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
 from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.infill import infill_ending_ids
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -48,5 +50,15 @@ def test_sentencepiece_vocabularies_keep_their_spaces(decoder):
     pieces = ["▁Hello", "▁caf", "<0xC3>", "<0xA9>", "▁", "▁▁", "x"]
     built = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
     built.decoder = decoder
-    tokenizer = Tokenizer(dataclasses.replace(open_checkpoint(SMOL), tokenizer_json=built.to_str()))
+    built.add_tokens(["▁▁"])  # as Gemma has its runs of spaces
+    files = {"tokenizer_json": built.to_str(), "tokenizer_settings": TokenizerSettings()}
+    tokenizer = Tokenizer(dataclasses.replace(open_checkpoint(SMOL), **files))
+    assert tokenizer.token_bytes(5) == b"  "
     assert decode(tokenizer, range(7)) == " Hello café   x"
+
+
+def test_padding_and_the_next_file_end_an_infill_answer():
+    pieces = ["<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "x"]
+    built = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    files = {"tokenizer_json": built.to_str(), "tokenizer_settings": TokenizerSettings()}
+    assert infill_ending_ids(Tokenizer(dataclasses.replace(open_checkpoint(SMOL), **files))) == [1, 2, 3]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Tensors
+from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
 
 
 @dataclass(frozen=True)
@@ -15,5 +16,6 @@ class Checkpoint:
     tokenizer_json: str
     tokenizer_config: Config  # special tokens and the chat template
     tensors: Tensors
+    tokenizer_settings: TokenizerSettings = field(default_factory=TokenizerSettings)
     ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors
-    processor_config: Config = field(default_factory=lambda: Config("", {}))  # how pictures are sized, if it has any
+    processor_config: Config = field(default_factory=lambda: Config("", {}))  # how images are sized, if it has any

@@ -9,11 +9,11 @@ from tokenmill.checkpoint.openvino import check_ir, is_ir
 from tokenmill.checkpoint.quantized.settings import read_settings
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.tensors import Tensors
+from tokenmill.checkpoint.tokenizer import reading
 
 # What is read beside the weights. A download leaves out any file that is not named here.
 REQUIRED_FILES = ("config.json",)
-# A folder needs one of these, and the first that it has is read.
-TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+TOKENIZER_FILES = reading.VOCABULARY_FILES  # any one of them will do
 OPTIONAL_FILES = (
     *(*TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -26,12 +26,14 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
     config = Config.read(folder / "config.json")
     if holds_ir := is_ir(folder):
         check_ir(folder)
+    tokenizer = reading.read_tokenizer(folder, config)
     return Checkpoint(
         name=name,
         config=config,
         generation_config=Config.read(folder / "generation_config.json", required=False),
-        tokenizer_json=read_text(folder / "tokenizer.json"),
-        tokenizer_config=read_tokenizer_config(folder),
+        tokenizer_json=tokenizer.tokenizer_json,
+        tokenizer_config=read_tokenizer_config(folder).with_defaults(tokenizer.default_tokens),
+        tokenizer_settings=tokenizer.settings,
         tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_settings(folder, config)),
         ir_folder=folder if holds_ir else None,
         processor_config=read_processor_config(folder),
@@ -40,15 +42,13 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
 
 def read_tokenizer_config(folder: Path) -> Config:
     """Several files may give named tokens and templates. They have the precedence that transformers gives them."""
-    own = Config.read(folder / "tokenizer_config.json", required=False)
-    values = dict(own.values)
-    if "added_tokens_decoder" not in own:  # saved before the config held the tokens itself
-        values |= Config.read(folder / "special_tokens_map.json", required=False).values
+    saved, token_map = reading.read_configs(folder)
+    values = {**saved.values, **token_map.values}
     if templates := _template_files(folder):
         values["chat_template"] = templates
-    elif "chat_template" not in own:  # older vision models keep theirs with the processor
+    elif "chat_template" not in saved:  # older vision models keep theirs with the processor
         values["chat_template"] = Config.read(folder / "chat_template.json", required=False).get("chat_template")
-    return Config(own.source, values)
+    return Config(saved.source, values)
 
 
 def read_processor_config(folder: Path) -> Config:

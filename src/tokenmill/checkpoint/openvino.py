@@ -4,6 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tokenmill.checkpoint.files import map_file, read_text
+from tokenmill.checkpoint.tokenizer.reading import VOCABULARY_FILES
 from tokenmill.errors import ModelLoadError
 
 IR_FILES = ("openvino_model.xml", "openvino_language_model.xml")  # of a text model, and of one that also sees
@@ -32,7 +33,7 @@ def check_ir(folder: Path) -> None:
     for name in (*_VISION_PARTS, *_TOKENIZER_PARTS) if has_vision(folder) else IR_FILES[:1]:
         for path in (folder / name, (folder / name).with_suffix(".bin")):
             map_file(path).close()  # OpenVINO's own errors would not name a missing file or a Git LFS pointer
-    if not (folder / "tokenizer.json").exists():
+    if not any((folder / name).exists() for name in VOCABULARY_FILES):
         raise ModelLoadError(
             f"{folder} has no tokenizer.json, and openvino_tokenizer.xml cannot stand in for it; "
             "copy it from the model that was exported"

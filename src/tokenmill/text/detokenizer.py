@@ -1,8 +1,10 @@
 """Token ids to text, one token at a time."""
 
 import codecs
+from collections.abc import Iterable
 from copy import copy
 
+from tokenmill.text.space_cleanup import clean_up_spaces, settled_length
 from tokenmill.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -12,7 +14,7 @@ class Detokenizer:
     """Turns a stream of ids into text, and never splits a character. Bytes that cannot become one turn into U+FFFD.
 
     With `starts_text`, the pieces add up to what transformers decodes from these ids alone. Without it they
-    continue a prompt, so a leading space stays.
+    continue a prompt, so a leading space stays. A byte token that may end one of the `stop_strings` is not held back.
     """
 
     def __init__(
@@ -22,13 +24,15 @@ class Detokenizer:
         skip_special_tokens: bool,
         kept: frozenset[int] = frozenset(),
         starts_text: bool = False,
+        stop_strings: Iterable[str] = (),
     ) -> None:
-        self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = tokenizer.skipped_ids if skip_special_tokens else frozenset()
         self._kept = kept
-        # A byte-level token has the same bytes wherever it stands.
-        needs_context = starts_text and not tokenizer.is_byte_level
-        self._stream = _ContextStream(tokenizer) if needs_context else _ByteStream(tokenizer)
+        stop_endings = frozenset(stop[-1].encode() for stop in stop_strings if stop[-1].isascii())
+        needs_context = starts_text and not tokenizer.joins_bytes
+        self._stream = _ContextStream(tokenizer, stop_endings) if needs_context else _ByteStream(tokenizer)
+        self._cleans_up = starts_text and tokenizer.cleans_up_spaces
+        self._unsettled = ""  # text in which the clean-up may yet remove a space
 
     def __copy__(self) -> "Detokenizer":
         twin = object.__new__(Detokenizer)
@@ -36,11 +40,19 @@ class Detokenizer:
         return twin
 
     def push(self, token: int) -> str:
-        is_skipped = token in self._skipped and token not in self._kept
-        return "" if is_skipped else self._stream.push(token)
+        if token in self._skipped and token not in self._kept:
+            return ""
+        text = self._stream.push(token)
+        if not self._cleans_up:
+            return text
+        text = self._unsettled + text
+        length = settled_length(text)
+        self._unsettled = text[length:]
+        return clean_up_spaces(text[:length])
 
     def flush(self) -> str:
-        return self._stream.flush()
+        text, self._unsettled = self._unsettled + self._stream.flush(), ""
+        return clean_up_spaces(text) if self._cleans_up else text
 
 
 class _ByteStream:
@@ -65,13 +77,14 @@ class _ByteStream:
 class _ContextStream:
     """Runs the tokenizer's decoder on each token after the one before it, since it treats a text's start apart."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop_endings: frozenset[bytes]) -> None:
         self._tokenizer = tokenizer
+        self._stop_endings = stop_endings
         self._previous: list[int] = []  # the last token whose text is out
         self._waiting: list[int] = []
 
     def __copy__(self) -> "_ContextStream":
-        twin = _ContextStream(self._tokenizer)
+        twin = _ContextStream(self._tokenizer, self._stop_endings)
         twin._previous, twin._waiting = list(self._previous), list(self._waiting)
         return twin
 
@@ -80,7 +93,9 @@ class _ContextStream:
             return ""
         self._waiting.append(token)
         # One bad byte turns a whole run of byte tokens into U+FFFD, so its text is known only once it ends.
-        return "" if self._tokenizer.is_byte_token(token) else self.flush()
+        if self._tokenizer.is_byte_token(token) and self._tokenizer.token_bytes(token) not in self._stop_endings:
+            return ""
+        return self.flush()
 
     def flush(self) -> str:
         if not self._waiting:

@@ -1,5 +1,6 @@
 """Prompts that ask a code model for the text between a prefix and a suffix."""
 
+from tokenmill.checkpoint.gguf.control_tokens import FIM_ENDINGS
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -11,6 +12,16 @@ _LAYOUTS = {
     "<｜fim▁hole｜>": "<｜fim▁begin｜>{prefix}<｜fim▁hole｜>{suffix}<｜fim▁end｜>",
     "[SUFFIX]": "[SUFFIX]{suffix}[PREFIX]{prefix}",
 }
+# A code model was trained to go on to padding, or to the next file or repository, once it has filled the gap.
+_ENDINGS = (
+    *(token for spellings in FIM_ENDINGS.values() for token in spellings),
+    *("<|file_separator|>", "<file_sep>", "<repo_name>", "<|endoftext|>"),
+)
+
+
+def infill_ending_ids(tokenizer: Tokenizer) -> list[int]:
+    """Returns the ids that end the answer to an infill prompt, besides the model's own end of sequence."""
+    return [token for token in map(tokenizer.backend.token_to_id, _ENDINGS) if token is not None]
 
 
 def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> str:

@@ -1,41 +1,52 @@
 """Text to token ids, and each token id to its bytes."""
 
 import re
+from functools import cached_property
 
 import tokenizers
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
+from tokenmill.checkpoint.tokenizer.byte_level import CHARACTER_OF
+from tokenmill.checkpoint.tokenizer.settings import build_tokenizer
 from tokenmill.errors import ModelLoadError
 from tokenmill.text.plain_data import well_formed
+from tokenmill.text.space_cleanup import clean_up_spaces
 
-# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
+_BYTE_OF = {character: byte for byte, character in CHARACTER_OF.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _MOST_EXTRA_TOKENS = 512
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        settings = checkpoint.tokenizer_settings
         try:
-            self.backend = tokenizers.Tokenizer.from_str(checkpoint.tokenizer_json)
+            self.backend = build_tokenizer(checkpoint.tokenizer_json, settings)
         except Exception as error:  # the library raises nothing narrower
             raise ModelLoadError(
-                f"{checkpoint.name}: tokenizer.json cannot be read ({error}); download it again"
+                f"{checkpoint.name}: {settings.source} cannot be read ({error}); mend or replace it"
             ) from None
-        # Files saved after training often carry these, and they would change a prompt without a word.
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self._decoder = self.backend.decoder
         decoder_json = self._decoder.__getstate__() if self._decoder else b""
-        self.is_byte_level = b'"ByteLevel"' in decoder_json
+        self._is_byte_level = b'"ByteLevel"' in decoder_json
+        self._has_literal_added_tokens = self._is_byte_level and settings.decodes_as_llama_cpp
         self._has_byte_tokens = b'"ByteFallback"' in decoder_json
         self._added = self.backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.named_tokens = _named_tokens(checkpoint.tokenizer_config)
+        # Whether a text is simply its tokens' bytes, joined, wherever each of them stands.
+        self.joins_bytes = self._is_byte_level or settings.decodes_as_llama_cpp
+        is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
+        self.cleans_up_spaces = settings.clean_up_spaces and (settings.clean_up_spaces_for_bpe or not is_bpe)
+
+    @cached_property
+    def skipped_ids(self) -> frozenset[int]:
+        """Returns the ids that the library's `skip_special_tokens` drops, which are not always the special ones."""
+        # Each is doubled, since a decoder may strip a lone space.
+        return frozenset(token for token in self._added if not self.backend.decode([token, token]))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # The batch call is the one that releases the GIL.
@@ -47,15 +58,18 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """The text that the ids make from its start, special tokens included."""
-        return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
+        if self._has_literal_added_tokens:
+            return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        text = str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
+        return clean_up_spaces(text) if self.cleans_up_spaces else text
 
     def difference_from(self, other: "Tokenizer") -> str | None:
         """Models of one family may differ in a few added tokens at the end, and in nothing else."""
-        own, theirs = ({i: piece for piece, i in each.backend.get_vocab().items()} for each in (self, other))
-        if abs(len(own) - len(theirs)) > _MOST_EXTRA_TOKENS:
-            return f"it has {len(theirs)} tokens and not {len(own)}"
-        token = min((i for i, piece in own.items() if theirs.get(i, piece) != piece), default=None)
-        return None if token is None else f"token {token} is {theirs[token]!r} and not {own[token]!r}"
+        ours, theirs = ({i: piece for piece, i in each.backend.get_vocab().items()} for each in (self, other))
+        if abs(len(ours) - len(theirs)) > _MOST_EXTRA_TOKENS:
+            return f"it has {len(theirs)} tokens and not {len(ours)}"
+        token = min((i for i, piece in ours.items() if theirs.get(i, piece) != piece), default=None)
+        return None if token is None else f"token {token} is {theirs[token]!r} and not {ours[token]!r}"
 
     def special_ids_in(self, text: str) -> frozenset[int]:
         return frozenset(token for token in self.special_ids if self._added[token].content in text)
@@ -79,9 +93,11 @@ class Tokenizer:
 
     def _spell(self, token: int) -> bytes:
         piece: str = self.backend.id_to_token(token) or ""  # a model's vocabulary may be padded
-        if not self._decoder:
+        if not piece or (self._has_literal_added_tokens and token in self._added):
             return piece.encode()
-        if self.is_byte_level:
+        if not self._decoder:  # the library then puts spaces between the tokens
+            return f" {piece}".encode()
+        if self._is_byte_level:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
@@ -90,10 +106,4 @@ class Tokenizer:
 
 
 def _named_tokens(config: Config) -> dict[str, str]:
-    """Every key that ends in _token, and the model's own tokens where they come with names."""
-    tokens = {key: value for key, value in config.values.items() if key.endswith("_token")}
-    for group in ("model_specific_special_tokens", "extra_special_tokens"):
-        if isinstance(named := config.get(group), dict):
-            tokens |= named
-    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in tokens.items()}
-    return {key: text for key, text in spelled.items() if isinstance(text, str)}
+    return {name: token.content for name, token in named_tokens(config).items()}

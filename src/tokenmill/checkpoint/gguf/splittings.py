@@ -1,4 +1,4 @@
-"""How each byte-level vocabulary cuts text into words. GGUF stores only a name for it, `tokenizer.ggml.pre`."""
+"""How each BPE vocabulary cuts text into words. GGUF stores only a name for it, `tokenizer.ggml.pre`."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ class Splitting(NamedTuple):
     adds_bos: bool = False
     composes: bool = False  # text is put in Unicode's NFC first
     endings: tuple[str, ...] = ()  # tokens that end a turn in this vocabulary alone
+    is_byte_level: bool = True  # or else it is spelled as SentencePiece's are, with a mark for a space
 
 
 _SPACES = r"\s+(?!\S)|\s+"
@@ -18,16 +19,22 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 
 
-def _pattern(words: str, digits: int, after_marks: str = r"\r\n", letters: str = r"\p{L}") -> str:
-    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|{_SPACES}"
+def _pattern(words: str, digits: int | None, after_marks: str = r"[\r\n]*", letters: str = r"\p{L}") -> str:
+    """`digits` is the most that one word may have, and None sets no limit."""
+    number = rf"\p{{N}}{{1,{digits or ''}}}"
+    return rf"{words}|{number}| ?[^\s{letters}\p{{N}}]+{after_marks}|\s*[\r\n]+|{_SPACES}"
 
 
-def _plain(digits: int, letters: str = r"\p{L}") -> str:
+def _plain(digits: int | None, letters: str = r"\p{L}") -> str:
     return _pattern(rf"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+", digits, letters=letters)
 
 
-def _cased(digits: int, ending: str = "") -> str:
-    return _pattern(f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}", digits, r"\r\n/")
+def _cased_words(ending: str = "") -> str:
+    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+
+
+def _cased(digits: int | None, ending: str = "") -> str:
+    return _pattern(_cased_words(ending), digits, r"[\r\n/]*")
 
 
 # DeepSeek's first tokenizers leave these out of the letters that have a case: small Armenian, most of Georgian,
@@ -44,27 +51,79 @@ _DEEPSEEK_LLM = (
     r"\p{N}",
 )
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")
-_DEEPSEEK_V3 = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u30ff]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|" + _SPACES,
-)
-_GLM = Splitting((_plain(3),), whole_words=True, endings=("<|user|>", "<|observation|>"))
+_CHINESE_JAPANESE = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_SYMBOLS = rf" ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+_DEEPSEEK_V3 = (r"\p{N}{1,3}", _CHINESE_JAPANESE, f"{_DEEPSEEK_WORDS}|{_SYMBOLS}")
+_SPARK = (r"\p{N}{1,3}", _CHINESE_JAPANESE, rf"{_DEEPSEEK_WORDS}| ?[\p{{P}}\p{{S}}]+|[\r\n]|{_SPACES}", r"\p{N}")
 
-SPLITTINGS = {
-    **dict.fromkeys(("gpt-2", "phi-2", "granite-docling"), Splitting((_GPT2,))),
-    **dict.fromkeys(("mpt", "olmo"), Splitting((_GPT2,), composes=True)),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), Splitting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3", "falcon3"), Splitting((_plain(3),), whole_words=True, adds_bos=True)
+_ANY_CONTRACTION = f"(?i:{_CONTRACTION})"
+_GPT4O = _cased(3, f"{_ANY_CONTRACTION}?")
+_LINES = r"[^\n]+|\n+"
+# Cuts a word that is a whole number into groups of three from its end. Only its start looks ahead, to save time.
+_THOUSANDS = r"\A\p{N}{1,2}(?=(?:\p{N}{3})*+\z)|\p{N}{3}"
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_DEFAULT = (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")
+_FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")
+_CHAMELEON = ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", r"\p{N}", r"[\p{P}!-/:-@\[-`{-~]", _GPT2)
+_FLINT = (r"\p{N}{1,3}", _CHINESE_JAPANESE, f"{_cased_words(_ANY_CONTRACTION + '?')}|{_SYMBOLS}")
+_YOUTU_SCRIPTS = (
+    "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+    f"|[\u3105-\u312f]+|{_CHINESE_JAPANESE}"
+)
+_AFMOE_SCRIPTS = (
+    "[\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\u3040-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0eff\u1780-\u17ff"
+    "\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
+)
+_JAIS_SPACES = "".join(rf"\s{{{2**power}}}(?!\S)|" for power in range(9, 1, -1)) + r"\s{1,2}(?!\S)|\s"
+_KIMI = _pattern(rf"\p{{Han}}+|{_LEAD}[\p{{L}}&&[^\p{{Han}}]]+{_ANY_CONTRACTION}?", 3)
+_SEED = _pattern(rf"{_ANY_CONTRACTION}|{_LEAD}\p{{L}}+", 1, after_marks="")
+_EXAONE_WORDS = rf"{_ANY_CONTRACTION}|{_LEAD}\p{{L}}[\p{{L}}\p{{M}}]*(?: \p{{L}}[\p{{L}}\p{{M}}]*)*"
+_K2_HORIZON = _pattern(f"{_ANY_CONTRACTION}|{_LEAD}[\\p{{L}}\\p{{M}}\u200c\u200d]+", 3)
+_GLM_ENDINGS = ("<|user|>", "<|observation|>")
+
+_NAMES = {
+    "default": Splitting(_DEFAULT),
+    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion": Splitting((_GPT2,)),
+    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code modern-bert roberta-bpe": Splitting((_GPT2,)),
+    "mpt olmo": Splitting((_GPT2,), composes=True),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((r"\p{N}", _GPT2)),
+    "falcon": Splitting(_FALCON),
+    "chameleon": Splitting(_CHAMELEON, adds_bos=True),
+    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+    "viking": Splitting((_BLOOM, r"\p{N}")),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Splitting(
+        (_plain(3),), whole_words=True, adds_bos=True
     ),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting((_plain(3),))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_plain(1),), composes=True)),
+    "smaug-bpe dbrx": Splitting((_plain(3),)),
+    "glm4 glm5 chatglm-bpe": Splitting((_plain(3),), whole_words=True, endings=_GLM_ENDINGS),
+    "jais-2": Splitting((_plain(3).removesuffix(_SPACES) + _JAIS_SPACES,)),
+    "k2-horizon": Splitting((_K2_HORIZON,)),
+    "kimi-k2": Splitting((_KIMI,)),
+    "minicpm5": Splitting((r"\p{N}{1,3}", _plain(None)), whole_words=True),
+    "qwen2 deepseek-r1-qwen": Splitting((_plain(1),), composes=True),
     "qwen35": Splitting((_plain(1, r"\p{L}\p{M}"),), composes=True),
-    **dict.fromkeys(("tekken", "pixtral"), Splitting((_cased(1),), whole_words=True, adds_bos=True)),
-    "gpt-4o": Splitting((_cased(3, f"(?i:{_CONTRACTION})?"),), whole_words=True),
-    **dict.fromkeys(("glm4", "chatglm-bpe"), _GLM),
+    "kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": Splitting((_plain(1),)),
+    "bailingmoe bailingmoe2 llada-moe": Splitting((_plain(1),)),
+    "laguna": Splitting((_LINES, _plain(1))),
+    "seed-coder": Splitting((_SEED,)),
+    "ufakzeka": Splitting((_pattern(rf"{_LEAD}\p{{L}}+", 1),)),
+    "exaone-moe": Splitting((_pattern(_EXAONE_WORDS, 1, after_marks=r"[\r\n/]?"),)),
+    "tekken pixtral": Splitting((_cased(1),), whole_words=True, adds_bos=True),
+    "tekken-num3": Splitting((_cased(None), _THOUSANDS), whole_words=True, adds_bos=True),
+    "gpt-4o inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), whole_words=True),
+    "llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
+    "tiny_aya cohere2moe": Splitting((r"\p{N}+", _THOUSANDS, _GPT4O)),
+    "youtu": Splitting((_YOUTU_SCRIPTS, _cased(1, f"{_ANY_CONTRACTION}?")), whole_words=True),
+    "flint": Splitting(_FLINT, endings=_GLM_ENDINGS),
     "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "deepseek-coder": Splitting(_DEEPSEEK_CODER),
-    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splitting(_DEEPSEEK_V3),
+    "spark2_5": Splitting(_SPARK),
+    "afmoe": Splitting((r"\p{N}+", _THOUSANDS, _AFMOE_SCRIPTS, f"{_DEEPSEEK_WORDS}|{_SYMBOLS}")),
+    "superbpe": Splitting((r"\p{N}+", _THOUSANDS)),
+    "zonos3": Splitting((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
+    "gemma4 granite-embed-multi-311m": Splitting((_LINES,), adds_bos=True, is_byte_level=False),
+    "sarvam-moe domyn-small": Splitting((_LINES,), is_byte_level=False),
 }
+SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}

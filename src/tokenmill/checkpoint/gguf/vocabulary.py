@@ -1,24 +1,25 @@
 """Builds a tokenizer from GGUF's metadata."""
 
 import json
+import logging
+import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenmill import validation
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.gguf import control_tokens
 from tokenmill.checkpoint.gguf.merges import merges_of
 from tokenmill.checkpoint.gguf.splittings import SPLITTINGS, Splitting
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-# GGUF has one key for the end of a sequence, and chat models often use another token as well.
-_ENDINGS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>"),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"),
-    *("<|return|>", "<|call|>", "<\uff5cend▁of▁sentence\uff5c>"),
-)
+logger = logging.getLogger(__name__)
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
+_UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents")
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
@@ -27,23 +28,22 @@ class Vocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
         self._model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4"))
-        self._splitting: Splitting | None = None
-        if self._model == "gpt2":  # as GGUF calls any byte-level vocabulary
-            self._splitting = SPLITTINGS[metadata.choice("tokenizer.ggml.pre", tuple(SPLITTINGS))]
+        self._splitting = None if self._model == "llama" else self._find_splitting()
         for key in _UNSUPPORTED_FLAGS:
             if metadata.get(f"tokenizer.ggml.{key}"):
                 metadata.fail(f"tokenizer.ggml.{key} is not supported")
         self._tokens: list[str] = self._list("tokens", str)
-        self._kinds: list[int] = self._list("token_type", int, len(self._tokens))
+        self._kinds: list[int] = list(self._list("token_type", int, len(self._tokens), default=_NORMAL))
         self._ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
+        self._correct_types()
 
     def ending_ids(self) -> list[int]:
-        named = [i for key in ("eos", "eot", "eom") for i in self._metadata.token_ids(f"tokenizer.ggml.{key}_token_id")]
-        known = _ENDINGS + (self._splitting.endings if self._splitting else ())
-        spelled = [t for t in known if t in self._ids and self._kinds[self._ids[t]] in (_CONTROL, _USER_DEFINED)]
-        if "<|return|>" in spelled:  # gpt-oss ends each message with <|end|>, and a turn has several
-            spelled = [token for token in spelled if token != "<|end|>"]
-        return list(dict.fromkeys(named + [self._ids[token] for token in spelled]))
+        """GGUF has one key for the end of a sequence, and chat and code models use other tokens as well."""
+        named = [self._named(key) for key in ("eos", "eot", "eom", *control_tokens.FIM_ENDINGS)]
+        tokens = [token for token in (*named, *self._spelled_endings()) if token is not None]
+        if control_tokens.has_messages_within_turns(self._ids):
+            tokens = [token for token in tokens if token != "<|end|>"]
+        return [self._ids[token] for token in dict.fromkeys(tokens)]
 
     def tokenizer_config(self) -> Config:
         values = {name: self._named(key) for name, key in _NAMED_TOKENS.items()}
@@ -55,14 +55,45 @@ class Vocabulary:
         return Config(self._metadata.source, values | {"chat_template": templates})
 
     def tokenizer_json(self) -> str:
-        parts = self._byte_level(self._splitting) if self._splitting else self._sentencepiece()
-        adds_bos = self._splitting.adds_bos if self._splitting else True
-        parts |= {"added_tokens": self._added_tokens(), "post_processor": self._framing(adds_bos)}
+        splitting = self._splitting
+        parts = self._byte_level(splitting) if splitting and splitting.is_byte_level else self._sentencepiece()
+        parts |= {"added_tokens": self._added_tokens(), "post_processor": self._framing()}
         return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
+
+    def _find_splitting(self) -> Splitting:
+        name = "gemma4" if self._model == "gemma4" else str(self._metadata.get("tokenizer.ggml.pre", ""))
+        if not name:
+            problem = "tokenizer.ggml.pre is missing, so text may be split unlike in training; convert the model again"
+            logger.warning("%s: %s", self._metadata.source, problem)
+            name = "default"
+        if name not in SPLITTINGS:
+            self._metadata.fail(
+                f"tokenizer.ggml.pre is {reprlib.repr(name)}, which is not supported; use the model's safetensors"
+            )
+        return SPLITTINGS[name]
+
+    def _spelled_endings(self) -> list[str]:
+        particular = [token for token in self._splitting.endings if token in self._ids] if self._splitting else []
+        return [*control_tokens.end_of_turn_tokens(self._ids), *particular, *self._spelled(control_tokens.FIM_ENDINGS)]
+
+    def _spelled(self, spellings: Mapping[str, Sequence[str]]) -> list[str]:
+        """Returns the vocabulary's tokens among the spellings of each key that the file leaves out."""
+        unnamed = [key for key in spellings if self._named(key) is None]
+        return [token for key in unnamed for token in spellings[key] if token in self._ids]
+
+    def _correct_types(self) -> None:
+        for token in (*self._spelled_endings(), *self._spelled(control_tokens.FIM_MARKERS)):
+            self._kinds[self._ids[token]] = _CONTROL
+        for token in control_tokens.HARMONY_MARKERS:
+            if token in self._ids and self._kinds[self._ids[token]] != _USER_DEFINED:
+                self._kinds[self._ids[token]] = _CONTROL
+        if "</s>" in self._ids and control_tokens.has_html_end_tag(self._ids):
+            self._kinds[self._ids["</s>"]] = _NORMAL
 
     def _added_tokens(self) -> list[dict[str, Any]]:
         # The file does not record that Phi-3's markers swallow the white space after them.
-        is_phi3 = self._metadata.get("general.architecture") == "phi3" and self._model == "llama"
+        names = f"{self._metadata.get('general.architecture')} {self._metadata.get('general.name')}".lower()
+        is_phi3 = self._model == "llama" and ("phi3" in names or "phi-3" in names)
         flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
         return [
             {"id": index, "content": token, "special": kind != _USER_DEFINED, **flags}
@@ -73,21 +104,17 @@ class Vocabulary:
 
     def _byte_level(self, splitting: Splitting) -> dict[str, Any]:
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        splits = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in splitting.patterns
-        ]
         composes = self._metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.composes)
         model = {"merges": self._list("merges", str), "ignore_merges": splitting.whole_words}
         return {
             "model": {"type": "BPE", "vocab": self._ids, **model},
             "normalizer": {"type": "NFC"} if composes else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*_splits(splitting), to_bytes]},
             "decoder": to_bytes,
         }
 
     def _sentencepiece(self) -> dict[str, Any]:
-        """Gemma 4's is of this kind too, but lists its merges."""
+        """Some BPE vocabularies, such as Gemma 4's, are spelled in this way too, but list their merges."""
         is_scored = self._model == "llama"
         merges = merges_of(self._best_first()) if is_scored else self._list("merges", str)
         model = {"merges": merges, "byte_fallback": True, "unk_token": self._named("unknown")}
@@ -97,19 +124,22 @@ class Vocabulary:
             "normalizer": _SPACE_TO_MARK,
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+        steps = _splits(self._splitting) if self._splitting else []
         if (key := "tokenizer.ggml.metaspace.prepend_scheme") in self._metadata:
             scheme = self._metadata.choice(key, ("always", "first", "never"))
-            parts["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-        elif self._metadata.flag("tokenizer.ggml.add_space_prefix", is_scored):
+            steps.insert(0, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False})
+        elif is_scored and self._metadata.flag("tokenizer.ggml.add_space_prefix", True):
             prepend = {"type": "Prepend", "prepend": "▁"}
             parts["normalizer"] = {"type": "Sequence", "normalizers": [_SPACE_TO_MARK, prepend]}
-        return parts
+        return parts | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None}
 
     def _best_first(self) -> list[str]:
-        order = np.argsort(np.negative(self._list("scores", float, len(self._tokens))), kind="stable")
+        scores = self._metadata.get("tokenizer.ggml.scores")
+        kind = int if isinstance(scores, list) and scores and type(scores[0]) is int else float
+        order = np.argsort(np.negative(self._list("scores", kind, len(self._tokens), default=0.0)), kind="stable")
         return list(dict.fromkeys(map(self._tokens.__getitem__, order.tolist())))
 
-    def _framing(self, adds_bos: bool) -> dict[str, Any]:
+    def _framing(self) -> dict[str, Any]:
         def piece(kind: str, name: str) -> dict[str, Any]:
             return {kind: {"id": name, "type_id": 0}}
 
@@ -117,7 +147,9 @@ class Vocabulary:
             token = self._named(key)
             return [token] if token and self._metadata.flag(f"tokenizer.ggml.add_{key}_token", default) else []
 
-        before, after = wanted("bos", adds_bos), wanted("eos", False)
+        before, after = wanted("bos", not self._splitting or self._splitting.adds_bos), wanted("eos", False)
+        if self._splitting == SPLITTINGS["gemma4"] and (bos := self._named("bos")):
+            before = [bos]  # the model needs it, though its first files say otherwise
         single = [piece("SpecialToken", token) for token in before + after]
         single.insert(len(before), piece("Sequence", "A"))
         return {
@@ -129,10 +161,16 @@ class Vocabulary:
 
     def _named(self, key: str) -> str | None:
         index = self._metadata.get(f"tokenizer.ggml.{key}_token_id")
+        if index is None and self._model == "llama" and key in _SENTENCEPIECE_IDS:
+            usual = _SENTENCEPIECE_IDS[key]
+            index = usual if self._kinds[usual : usual + 1] in ([_UNKNOWN], [_CONTROL]) else None
         return self._tokens[index] if type(index) is int and 0 <= index < len(self._tokens) else None
 
-    def _list(self, key: str, kind: type, length: int | None = None) -> list[Any]:
+    def _list(self, key: str, kind: type, length: int | None = None, default: object = None) -> list[Any]:
+        """With a `default`, the list may be left out, and every token then has that value."""
         values = self._metadata.get(f"tokenizer.ggml.{key}")
+        if values is None and default is not None:
+            return [default] * len(self._tokens)
         # An array's items all have one type.
         if (
             not isinstance(values, list)
@@ -142,3 +180,10 @@ class Vocabulary:
             with self._metadata.blamed():
                 validation.refuse(f"tokenizer.ggml.{key}", f"a list of {length or 'some'} {kind.__name__}", values)
         return values
+
+
+def _splits(splitting: Splitting) -> list[dict[str, Any]]:
+    return [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]

@@ -1,0 +1,1 @@
+"""From a folder's tokenizer files to the tokenizer that transformers' AutoTokenizer would build."""

@@ -1,0 +1,139 @@
+"""transformers' tokenizer classes. Each takes only the vocabulary from the files, and brings its own pipeline."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
+from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
+from tokenmill.checkpoint.tokenizer.settings import Pipeline
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    pipeline: Callable[[Config], Pipeline] | None = None  # None keeps the pipeline that the files have
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that tokenizer_config.json leaves out
+    is_byte_level: bool = False
+    sets_framing: bool = False  # whether it replaces the post-processor of tokenizer.json
+    resets_special: bool = False
+
+
+def byte_level_pipeline(pattern: str, *, add_prefix_space: bool = False, normalizer: Any = None) -> Pipeline:
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
+    return Pipeline(normalizer, pre_tokenizers.Sequence([split, to_bytes]), decoders.ByteLevel())
+
+
+def sentencepiece_decoder(*, strips_space: bool, byte_fallback: bool = True) -> Any:
+    steps = [decoders.Replace("▁", " "), *([decoders.ByteFallback()] if byte_fallback else []), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips_space else steps)
+
+
+def _gpt2(config: Config, *, composes: bool = False) -> Pipeline:
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    return Pipeline(normalizers.NFC() if composes else None, to_bytes, decoders.ByteLevel(), {})
+
+
+def _qwen(splitting: str, config: Config) -> Pipeline:
+    [pattern] = SPLITTINGS[splitting].patterns
+    steps = byte_level_pipeline(pattern, add_prefix_space=bool(config.get("add_prefix_space")))
+    return Pipeline(normalizers.NFC(), steps.pre_tokenizer, steps.decoder, {})
+
+
+def _llama(config: Config) -> Pipeline:
+    adds_space = bool(config.get("add_prefix_space", True))
+    scheme = "always" if config.get("legacy") else "first"
+    marks = pre_tokenizers.Metaspace(prepend_scheme=scheme if adds_space else "never", split=False)
+    decoder = sentencepiece_decoder(strips_space=adds_space)
+    return Pipeline(None, marks, decoder, {"fuse_unk": True, "byte_fallback": True})
+
+
+def _code_llama(config: Config) -> Pipeline:
+    scheme = "first" if config.get("add_prefix_space", True) else "never"
+    marks = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return Pipeline(None, marks, sentencepiece_decoder(strips_space=True), _fallback_options(config))
+
+
+def _gemma(config: Config) -> Pipeline:
+    decoder = sentencepiece_decoder(strips_space=False)
+    return Pipeline(normalizers.Replace(" ", "▁"), None, decoder, _fallback_options(config))
+
+
+def _fallback_options(config: Config) -> dict[str, Any]:
+    unknown = named_tokens(config).get("unk_token")
+    return {"fuse_unk": True, "byte_fallback": True, "unk_token": unknown.content if unknown else None}
+
+
+_END = "<|endoftext|>"
+_GPT2_TOKENS = {"unk_token": _END, "bos_token": _END, "eos_token": _END}
+_QWEN_TOKENS = {"unk_token": _END, "eos_token": _END, "pad_token": _END}
+_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_CODE_LLAMA_TOKENS = {
+    "prefix_token": "▁<PRE>",
+    "middle_token": "▁<MID>",
+    "suffix_token": "▁<SUF>",
+    "eot_token": "▁<EOT>",
+    "fill_token": "<FILL_ME>",
+}
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
+
+GENERIC = TokenizerClass()
+_CLASSES = {
+    "CodeLlamaTokenizer": TokenizerClass(
+        _code_llama, {**_LLAMA_TOKENS, **_CODE_LLAMA_TOKENS, "add_bos_token": True}, sets_framing=True
+    ),
+    "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA_TOKENS),
+    "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS, is_byte_level=True),
+    "GPTNeoXTokenizer": TokenizerClass(
+        partial(_gpt2, composes=True),
+        {**_GPT2_TOKENS, "pad_token": "<|padding|>"},
+        is_byte_level=True,
+        sets_framing=True,
+    ),
+    "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS),
+    "Qwen2Tokenizer": TokenizerClass(partial(_qwen, "qwen2"), _QWEN_TOKENS, is_byte_level=True, resets_special=True),
+    "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, "qwen35"), _QWEN_TOKENS, is_byte_level=True),
+}
+# The class of a model type whose files name none.
+_DEFAULT_CLASSES = {
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+}
+# The class of a model type whatever its files name, since published ones often name a wrong one.
+_FORCED_CLASSES = {
+    **dict.fromkeys(("glm", "glm4", "granite", "llava", "olmo2", "olmo3", "phi3", "smolvlm"), "TokenizersBackend"),
+    **dict.fromkeys(("ministral", "ministral3", "mistral", "mistral3", "mixtral"), "TokenizersBackend"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    "qwen2": "Qwen2Tokenizer",
+}
+
+
+def choose_class(model_config: Config, tokenizer_config: Config, tokenizer_json: str = "") -> TokenizerClass:
+    """Returns the class that AutoTokenizer would use."""
+    model_type, name = str(model_config.get("model_type")), _declared_name(model_config, tokenizer_config)
+    auto_map = tokenizer_config.get("auto_map")
+    names_remote_code = "AutoTokenizer" in auto_map if isinstance(auto_map, dict) else bool(auto_map)
+    if model_type in _FORCED_CLASSES and not (name and names_remote_code):
+        name = _FORCED_CLASSES[model_type]
+    elif name == "LlamaTokenizer" and '"ByteLevel"' in tokenizer_json:  # as DeepSeek's files have it
+        return GENERIC
+    return _CLASSES.get(name or _DEFAULT_CLASSES.get(model_type, ""), GENERIC)
+
+
+def choose_class_for_merges(model_config: Config, tokenizer_config: Config) -> TokenizerClass:
+    """Returns the class for vocab.json and merges.txt, which are byte-level and hold no pipeline."""
+    declared = _CLASSES.get(_declared_name(model_config, tokenizer_config), GENERIC)
+    candidates = (choose_class(model_config, tokenizer_config), declared, _CLASSES["GPT2Tokenizer"])
+    return next(candidate for candidate in candidates if candidate.is_byte_level)
+
+
+def _declared_name(model_config: Config, tokenizer_config: Config) -> str:
+    name = tokenizer_config.get("tokenizer_class") or model_config.get("tokenizer_class") or ""
+    return str(name).removesuffix("Fast")

@@ -1,0 +1,159 @@
+"""Finds which of the tokenizer layouts a folder has, and reads it."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken
+
+from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.files import map_file, read_text
+from tokenmill.checkpoint.tokenizer import byte_level
+from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, extra_tokens, named_tokens, tokens_by_id, with_flags
+from tokenmill.checkpoint.tokenizer.classes import GENERIC, TokenizerClass, choose_class, choose_class_for_merges
+from tokenmill.checkpoint.tokenizer.settings import Pipeline, TokenizerSettings
+from tokenmill.errors import ModelLoadError
+
+# A folder needs one of these, and the first that it has is read.
+VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+_TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\r?\n")
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", None)
+
+
+class TokenizerFiles(NamedTuple):
+    tokenizer_json: str
+    default_tokens: dict[str, str]  # bos_token and the like, for where tokenizer_config.json leaves them out
+    settings: TokenizerSettings
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """What one layout's files give."""
+
+    tokenizer_json: str
+    tokenizer_class: TokenizerClass
+    added: dict[int, AddedToken]
+    pipeline: Pipeline | None = None  # None leaves it to the class
+    named: dict[str, str] = field(default_factory=dict)
+    extra: list[AddedToken] | None = None
+
+
+def read_configs(folder: Path) -> tuple[Config, Config]:
+    """Returns tokenizer_config.json and special_tokens_map.json, whose keys win if it is read at all."""
+    saved = Config.read(folder / "tokenizer_config.json", required=False)
+    if "added_tokens_decoder" in saved:  # a config that holds the tokens itself
+        return saved, Config("", {})
+    return saved, Config.read(folder / "special_tokens_map.json", required=False)
+
+
+def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
+    path = _find_vocabulary(folder)
+    saved, token_map = read_configs(folder)
+    config = Config(saved.source, {**saved.values, **token_map.values})
+    extra = extra_tokens(saved)
+    if isinstance(token_map.get("extra_special_tokens"), list):
+        extra = [*(extra or []), *(extra_tokens(token_map) or [])]
+    special = {token.content for token in (*named_tokens(config).values(), *(extra or ()))}
+    added = tokens_by_id(folder, saved, special)
+
+    vocabulary = _read_vocabulary(path, model_config, config, added, extra or [])
+    tokenizer_class = vocabulary.tokenizer_class
+    if has_json := path.name == "tokenizer.json":  # whose post-processor then decides
+        values = {key: value for key, value in config.values.items() if key not in ("add_bos_token", "add_eos_token")}
+        config = replace(config, values=values)
+    defaults = {**vocabulary.named, **tokenizer_class.defaults}
+    config = config.with_defaults(defaults)
+    if extra is None:
+        extra = vocabulary.extra if vocabulary.extra is not None else extra_tokens(token_map)
+    pipeline = vocabulary.pipeline
+    if pipeline is None and tokenizer_class.pipeline:
+        pipeline = tokenizer_class.pipeline(config)
+    tokens = TokenLists(
+        by_id=vocabulary.added,
+        is_complete="added_tokens_decoder" in saved or not has_json,
+        named=list(named_tokens(config).values()),
+        extra=extra or (),
+        resets_special=tokenizer_class.resets_special,
+    )
+    settings = TokenizerSettings(
+        source=path.name,
+        pipeline=pipeline,
+        tokens=tokens,
+        framing=_framing(config) if tokenizer_class.sets_framing or not has_json else None,
+        split_special_tokens=bool(config.get("split_special_tokens")),
+        fix_mistral_regex=bool(config.get("fix_mistral_regex")) and _may_have_wrong_regex(model_config),
+        clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")),
+        clean_up_spaces_for_bpe=bool(
+            config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
+        ),
+    )
+    default_tokens = {key: value for key, value in defaults.items() if isinstance(value, str)}
+    return TokenizerFiles(vocabulary.tokenizer_json, default_tokens, settings)
+
+
+def _find_vocabulary(folder: Path) -> Path:
+    for name in VOCABULARY_FILES:
+        if (folder / name).exists():
+            return folder / name
+    raise ModelLoadError(
+        f"{folder / 'tokenizer.json'} is missing, and so are {', '.join(VOCABULARY_FILES[1:])}; "
+        "copy the tokenizer's files from the model that this one was made from"
+    )
+
+
+def _read_vocabulary(
+    path: Path, model_config: Config, config: Config, added: dict[int, AddedToken], extra: list[AddedToken]
+) -> _Vocabulary:
+    if path.name == "tokenizer.json":
+        text = read_text(path)
+        return _Vocabulary(text, choose_class(model_config, config, text), added)
+    if path.name == "vocab.json":
+        parts = byte_level.read_vocab_and_merges(path.parent)
+        return _Vocabulary(_to_json(parts), choose_class_for_merges(model_config, config), added)
+    tokenizer_class = choose_class(model_config, config)
+    if path.name == "tekken.json":
+        parts, pipeline = byte_level.read_tekken(path)
+        return _Vocabulary(_to_json(parts), tokenizer_class, added, pipeline)
+    with map_file(path) as mapped:
+        data = bytes(mapped)
+    if path.name == "tiktoken.model" or _TIKTOKEN_LINE.match(data):  # Llama 3 calls its tiktoken file tokenizer.model
+        parts, pipeline = byte_level.read_tiktoken(path, added, [token.content for token in extra])
+        return _Vocabulary(_to_json(parts), tokenizer_class, added, pipeline)
+    return _read_sentencepiece(path, data, tokenizer_class, config, added)
+
+
+def _read_sentencepiece(
+    path: Path, data: bytes, tokenizer_class: TokenizerClass, config: Config, added: dict[int, AddedToken]
+) -> _Vocabulary:
+    from tokenmill.checkpoint.tokenizer.sentencepiece import SentencePieceModel  # protobuf is slow to import
+
+    saved = SentencePieceModel(path, data)
+    if tokenizer_class is not GENERIC:
+        extra = saved.added_tokens(with_user_defined=True)
+        return _Vocabulary(_to_json({"model": saved.model_by_id()}), tokenizer_class, added, extra=extra)
+    model, pipeline = saved.convert(added, legacy=bool(config.values.get("legacy", True)))
+    if saved.adds_dummy_prefix:  # so that the text after each added token gets a prefix of its own
+        added = {index: with_flags(token, normalized=False) for index, token in added.items()}
+    extra = saved.added_tokens(with_user_defined=False)
+    return _Vocabulary(_to_json({"model": model}), GENERIC, added, pipeline, saved.named_tokens(), extra)
+
+
+def _to_json(parts: dict[str, Any]) -> str:
+    return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
+
+
+def _framing(config: Config) -> tuple[list[str], list[str]]:
+    named = named_tokens(config)
+    before, after = (
+        [named[name].content] if name in named and config.get(f"add_{name}") else []
+        for name in ("bos_token", "eos_token")
+    )
+    return before, after
+
+
+def _may_have_wrong_regex(model_config: Config) -> bool:
+    """transformers 5 saves Mistral's tokenizers with the right pattern."""
+    major = str(model_config.get("transformers_version", "")).partition(".")[0]
+    return model_config.get("model_type") in _MISTRAL_TYPES and not (major.isdecimal() and int(major) >= 5)

@@ -1,0 +1,106 @@
+"""What a folder's other files change in its tokenizer.json, and how those changes are made."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, models, pre_tokenizers, processors
+
+from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
+from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, add_tokens
+
+_MISTRAL_MIN_VOCAB_SIZE = 100_001  # Mistral's smaller vocabularies are SentencePiece's, and have no regex
+_PLAIN_BPE: Mapping[str, Any] = {
+    **dict.fromkeys(("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix")),
+    **dict.fromkeys(("fuse_unk", "byte_fallback", "ignore_merges"), False),
+}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The steps around a tokenizer's model, as objects of the tokenizers library."""
+
+    normalizer: Any
+    pre_tokenizer: Any
+    decoder: Any
+    bpe_options: Mapping[str, Any] | None = None  # None keeps the saved model and its added tokens
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    """Changes to a tokenizer.json. The defaults change nothing."""
+
+    source: str = "tokenizer.json"  # the file that the vocabulary came from
+    pipeline: Pipeline | None = None
+    tokens: TokenLists = field(default_factory=TokenLists)
+    framing: tuple[Sequence[str], Sequence[str]] | None = None  # the tokens before and after every text
+    split_special_tokens: bool = False
+    fix_mistral_regex: bool = False
+    clean_up_spaces: bool = False
+    clean_up_spaces_for_bpe: bool = False
+    decodes_as_llama_cpp: bool = False  # which joins the tokens' bytes, and strips no space
+
+
+def build_tokenizer(tokenizer_json: str, settings: TokenizerSettings) -> tokenizers.Tokenizer:
+    """Parses the JSON once, in the library, and applies the settings to the result."""
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+    saved: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
+    if settings.pipeline:
+        tokenizer = _with_pipeline(tokenizer, settings.pipeline)
+    add_tokens(tokenizer, saved, settings.tokens)
+    if settings.framing is not None:
+        before, after = settings.framing
+        tokenizer.post_processor = _framing(tokenizer, before, after)
+    if settings.fix_mistral_regex and tokenizer.pre_tokenizer and tokenizer.get_vocab_size() >= _MISTRAL_MIN_VOCAB_SIZE:
+        _fix_mistral_regex(tokenizer)
+    tokenizer.encode_special_tokens = settings.split_special_tokens
+    # Files saved after training often carry these, and they would change a prompt without a word.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _with_pipeline(saved: tokenizers.Tokenizer, pipeline: Pipeline) -> tokenizers.Tokenizer:
+    tokenizer = saved if pipeline.bpe_options is None else _rebuilt(saved, pipeline.bpe_options)
+    tokenizer.normalizer = pipeline.normalizer
+    tokenizer.pre_tokenizer = pipeline.pre_tokenizer
+    tokenizer.decoder = pipeline.decoder
+    return tokenizer
+
+
+def _rebuilt(saved: tokenizers.Tokenizer, bpe_options: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """Returns a tokenizer without added tokens. It shares the saved one's BPE model, so no vocabulary is copied."""
+    model = saved.model
+    if not isinstance(model, models.BPE):
+        model = models.BPE(saved.get_vocab(with_added_tokens=False), [])
+    for name, value in {**_PLAIN_BPE, **bpe_options}.items():
+        setattr(model, name, value)
+    if model.unk_token is not None and model.token_to_id(model.unk_token) is None:
+        model.unk_token = None  # or the first unknown character would raise
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.post_processor = saved.post_processor
+    return tokenizer
+
+
+def _framing(tokenizer: tokenizers.Tokenizer, before: Sequence[str], after: Sequence[str]) -> Any:
+    # The template names each token by its place, since a spelling with a colon or a dollar would be misread.
+    names = [f"token{place}" for place in range(len(before) + len(after))]
+    special_tokens = [
+        {"id": name, "ids": [tokenizer.token_to_id(token)], "tokens": [token]}
+        for name, token in zip(names, [*before, *after], strict=True)
+    ]
+    single = [*names[: len(before)], "$A", *names[len(before) :]]
+    return processors.TemplateProcessing(single=single, special_tokens=special_tokens)
+
+
+def _fix_mistral_regex(tokenizer: tokenizers.Tokenizer) -> None:
+    """Puts Tekken's pattern in place of the one that early conversions of Mistral's models carry."""
+    [pattern] = SPLITTINGS["tekken"].patterns
+    split, current = pre_tokenizers.Split(Regex(pattern), "isolated"), tokenizer.pre_tokenizer
+    if isinstance(current, pre_tokenizers.Sequence):
+        current[0] = split
+        return
+    if isinstance(current, pre_tokenizers.Metaspace):
+        current = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, current])

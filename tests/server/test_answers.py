@@ -170,3 +170,16 @@ def test_a_suffix_needs_a_model_that_fills_in_the_middle(scripted_server, folder
     [choice] = answer(server.complete("f({", suffix="})", return_token_ids=True))["choices"]
     prompt = answer(server.http.post("/detokenize", json={"tokens": choice["prompt_token_ids"]}))["prompt"]
     assert (prompt, choice["text"]) == ("<fim_prefix>f({<fim_suffix>})<fim_middle>", "x")
+
+
+@pytest.mark.parametrize("ending", ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"])
+def test_padding_or_the_next_file_ends_an_answer_with_a_suffix(scripted_server, folder, tokenizer, ending):
+    saved = (folder / "tokenizer.json").read_text()
+    for old, new in [("<gh_stars>", ending), ("<filename>", "<|fim_middle|>")]:
+        saved = saved.replace(json.dumps(old), json.dumps(new))
+    (folder / "tokenizer.json").write_text(saved)
+    server = scripted_server(tokenizer.encode("x<gh_stars>y<|im_end|>"), options={"model": folder})
+    [choice] = answer(server.complete("a", suffix="b"))["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("x", "stop")
+    assert "".join(pieces(server.complete("a", suffix="b", stream=True))) == "x"
+    assert answer(server.complete("a"))["choices"][0]["text"] == "xy"

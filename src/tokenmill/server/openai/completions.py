@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -15,7 +16,7 @@ from tokenmill.server.openai.logprobs import LogprobWriter
 from tokenmill.server.reply import Events, Json
 from tokenmill.server.service import Call
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.infill import infill_prompt
+from tokenmill.text.infill import infill_ending_ids, infill_prompt
 from tokenmill.text.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
@@ -48,6 +49,8 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
             if (entries := entries + len(request.prompt_token_ids) * per_token) > _MAX_PROMPT_ENTRIES:
                 problem = f"would come back as over {_MAX_PROMPT_ENTRIES} tokens and logprobs"
                 raise InvalidInputError("prompt", f"{problem}; split the request, or lower n or logprobs")
+            if fields.suffix:
+                request = replace(request, eos_token_ids=request.eos_token_ids.union(infill_ending_ids(tokenizer)))
             if text is None and fields.echo:
                 text = tokenizer.decode(request.prompt_token_ids)
             yield Prepared(text, request)

@@ -69,6 +69,8 @@ def test_a_vllm_server_command_line_with_a_key_and_a_template(tiny, log, tmp_pat
         missing = client.http.get("/metrics", headers={"origin": "http://localhost:3000"})
         assert (missing.status_code, missing.headers["access-control-allow-origin"]) == (404, "http://localhost:3000")
         wait_until(lambda: "prompt='False\\nmy pri' output=" in log.read_text())
+        refusal(client.http.get("/a%0D%0Atokenmill:%1B[2J"), 404)
+        wait_until(lambda: "tokenmill: GET /a  tokenmill: [2J 404 error: " in log.read_text())
     assert "--trust-remote-code has no effect" in log.read_text()
     assert "sesame" not in log.read_text()
 

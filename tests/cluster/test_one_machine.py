@@ -17,6 +17,7 @@ from tokenmill.engine.protocol import Adapter, Request
 
 def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_environment, tmp_path):
     model, flags = save_seeing(tmp_path / "model", "gemma3"), ["--replicas", 1, "--max-num-seqs", 2]
+    flags += ["--allowed-hosts", "llm.example"]
     as_if_busy = ray_environment | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "0.01"}
     with serve_command(tmp_path / "log", model, *flags, env=as_if_busy) as (process, url):
         family = psutil.Process(process.pid).children(recursive=True)
@@ -24,6 +25,10 @@ def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_envir
         assert {own.environ()["RAY_USAGE_STATS_ENABLED"] for own in family if own.name() == "gcs_server"} == {"0"}
         client, picture = Client(url), asking("What is it?", data_url(saved(noise(1300, 1300))))
         assert answer(client.chat(picture, max_tokens=1))["usage"]["completion_tokens"] == 1
+        for headers in ({"host": "a.example"}, {"origin": "http://a.example"}):
+            assert refusal(client.http.get("/v1/models", headers=headers), 403)["code"].endswith("_not_allowed")
+        assert answer(client.http.get("/v1/models", headers={"host": "llm.example", "origin": "http://llm.example"}))
+        wait_until(lambda: "the Host 'a.example' is not" in (tmp_path / "log").read_text())
 
         body = {"prompt": "Hello", "max_tokens": 400, "ignore_eos": True, "stream": True}
         stream = partial(client.http.stream, "POST", "/v1/completions")

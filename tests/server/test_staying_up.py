@@ -280,6 +280,19 @@ def test_an_operator_can_abort_a_request_that_fills_the_queue(scripted_server):
     assert_settles(server.llm)
 
 
+def test_one_key_cannot_abort_or_count_the_requests_of_another(scripted_server):
+    server = scripted_server([5], api_keys=["first", "second"], enable_server_dev_mode=True)
+    gate = Gate(server.backend, 2)
+    stream = server.sdk.completions.create(model=NAME, prompt="Hi", stream=True)
+    other = {"authorization": "Bearer second"}
+    for body in ({}, {"request_ids": [next(stream).id]}):
+        assert answer(server.http.post("/abort_requests", json=body, headers=other)) == {"aborted": 0}
+    assert answer(server.http.post("/abort_requests", json={})) == {"aborted": 1}
+    with pytest.raises(openai.APIError, match="aborted"):
+        list(stream)
+    gate.opened.set()
+
+
 def test_metrics_follow_the_work(scripted_server):
     server = scripted_server([5], options={"max_num_seqs": 1, "kv_cache_tokens": 640})
     answer(server.complete(list(range(40)), max_tokens=4))

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -76,20 +77,7 @@ def _edit_config(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     config = server_config.read_config(args.config_path) if args.config_path else None
-    key = read_key(args.api_key_file) if args.api_key_file else os.environ.get("API_KEY", "").strip()
-    settings = Settings(
-        host=args.rest_bind_address,
-        port=args.rest_port,
-        api_keys=[key] if key else [],
-        allowed_origins=names(args.allowed_origins),
-        allowed_methods=names(args.allowed_methods),
-        allowed_headers=names(args.allowed_headers),
-        allow_credentials=bool(args.allow_credentials),
-        enable_metrics=bool(args.metrics_enable or (config and config.enable_metrics)),
-        metrics_list=names(args.metrics_list) or (config.metrics_list if config else []),
-        speaks_ovms=True,
-        verbose_response=bool(args.verbose_response),
-    )
+    settings = _settings(args, config)
     listener = open_listener(settings, "--api_key_file")
     media = {
         "allowed_media_domains": names(args.allowed_media_domains),
@@ -102,6 +90,30 @@ def _serve(args: argparse.Namespace) -> None:
     else:
         plan = _only_model(args, serving)
         serve_fleet(listener, settings, lambda: [plan], None)
+
+
+def _settings(args: argparse.Namespace, config: server_config.ServerConfig | None) -> Settings:
+    key = read_key(args.api_key_file) if args.api_key_file else os.environ.get("API_KEY", "").strip()
+    if not key and not args.rest_bind_address:
+        logger.info("only this machine is served; set an API key or --rest_bind_address to serve others")
+    settings = Settings(
+        host=args.rest_bind_address or ("0.0.0.0" if key else Settings.host),
+        port=args.rest_port,
+        api_keys=[key] if key else [],
+        allowed_hosts=names(args.allowed_hosts),
+        allowed_origins=names(args.allowed_origins),
+        enable_metrics=bool(args.metrics_enable or (config and config.enable_metrics)),
+        metrics_list=names(args.metrics_list) or (config.metrics_list if config else []),
+        speaks_ovms=True,
+        verbose_response=bool(args.verbose_response),
+    )
+    methods, headers = names(args.allowed_methods), names(args.allowed_headers)
+    credentials = bool(args.allow_credentials)
+    if settings.allowed_origins:
+        return replace(settings, allowed_methods=methods, allowed_headers=headers, allow_credentials=credentials)
+    if credentials or methods != ["*"] or headers != ["*"]:
+        logger.warning("no web page is admitted, so the CORS flags have no effect; name pages with --allowed_origins")
+    return settings
 
 
 def _only_model(args: argparse.Namespace, serving: Serving) -> ModelPlan:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tokenmill.cli.reporting import flag_of, report
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.settings import Settings
 
+_COMMENT = re.compile(r"(^|\s)#.*")
 _NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj")
 _WITHOUT_EFFECT = {
     "enable_auto_tool_choice": "has no effect: tools are always on",
@@ -52,7 +54,14 @@ def _add_network_flags(group: argparse._ArgumentGroup) -> None:
     add("--host", help=f"0.0.0.0 admits other machines (default: {Settings.host})")
     add("--port", type=int, help=f"0 takes a free one (default: {Settings.port})")
     add("--api-key", action="append", metavar="KEY", help="may be repeated (default: $TOKENMILL_API_KEY, or none)")
-    add("--api-key-file", metavar="FILE", help="holds the key on its first line")
+    add("--api-key-file", metavar="FILE", help="holds the key, and # starts a comment")
+    add(
+        "--allowed-hosts",
+        type=flags.names,
+        action="extend",
+        metavar="LIST",
+        help="further names that the server answers to without a key",
+    )
     add(
         "--allowed-origins", type=flags.names, metavar="LIST", help="web pages that may call the server (default: none)"
     )
@@ -146,10 +155,14 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
 
 
 def read_key(path: str) -> str:
+    """Returns the first line of a key file that is neither blank nor a comment."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError, RuntimeError) as error:
         raise InvalidInputError("api_key_file", f"must name a UTF-8 text file ({error})") from None
-    if not text.strip():
-        raise InvalidInputError("api_key_file", "names an empty file; put the key on its first line")
-    return text.strip().splitlines()[0].strip()
+    keys = [key for line in text.splitlines() if (key := _COMMENT.sub("", line).strip())]
+    if not keys:
+        raise InvalidInputError("api_key_file", "names a file with no key; put one on a line that has no # before it")
+    if len(keys) > 1:
+        report(f"the key file has {len(keys)} lines that are not comments, and only the first is admitted as a key")
+    return keys[0]

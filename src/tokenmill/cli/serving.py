@@ -19,6 +19,8 @@ def open_listener(settings: Settings, key_flag: str) -> Listener:
     listener = Listener(settings)
     if not settings.api_keys and not ipaddress.ip_address(urlsplit(listener.url).hostname or "").is_loopback:
         report(f"other machines can reach this server, and it has no {key_flag}")
+    if settings.api_keys and settings.allowed_hosts:
+        report("--allowed-hosts has no effect: a server with a key answers to any name")
     # Each connection is a file, and the usual soft limit of 1,024 is below what the queue admits.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -6,12 +6,13 @@ from functools import partial
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from tokenmill.server import adapters, operations, tokens
+from tokenmill.server.access import AccessMiddleware
 from tokenmill.server.anthropic import routes as anthropic
 from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.endpoint import Endpoint, Route
@@ -25,6 +26,7 @@ from tokenmill.server.ovms import status
 from tokenmill.server.ovms import tokenize as ovms_tokenize
 from tokenmill.server.pages import page_routes
 from tokenmill.server.reply import Dialect, Json, json_response
+from tokenmill.server.request_log import log_refusal
 from tokenmill.server.responses import routes as responses
 from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.service import Call, Service
@@ -40,14 +42,25 @@ def create_app(service: Service) -> ASGIApp:
         return description
 
     routes += [Route("GET", "/openapi.json", get_description, needs_key=False), *page_routes()]
-    app = Starlette(
+    dialects = {route.path.partition("/{")[0]: route.dialect for route in routes if route.dialect != Dialect()}
+
+    def refuse(request: Request, error: HttpError) -> Response:
+        """Answers for a request that comes to no route, in the dialect that its path suggests."""
+        path = request.scope["path"]
+        log_refusal(request.method, path, error, settings)
+        dialect = next((dialect for prefix, dialect in dialects.items() if path.startswith(prefix)), Dialect())
+        return json_response(dialect.error_body(error), error.status, error.headers)
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        problem = f"{request.method} {request.scope['path'][:200]} is not a route; /docs lists them"
+        return refuse(request, HttpError(error.status_code, problem, "unknown_route", headers=error.headers or {}))
+
+    return Starlette(
         routes=[routing.Route(route.path, Endpoint(service, route), methods=[route.method]) for route in routes],
-        exception_handlers={HTTPException: _no_route},
+        middleware=[Middleware(AccessMiddleware, settings, refuse)],
+        exception_handlers={HTTPException: no_route},
     )
-    if not settings.allowed_origins:
-        return app
-    methods = [method.upper() for method in settings.allowed_methods]
-    return CORSMiddleware(app, settings.allowed_origins, methods, settings.allowed_headers, settings.allow_credentials)
 
 
 def _routes(settings: Settings) -> Iterator[Route]:
@@ -70,12 +83,18 @@ def _routes(settings: Settings) -> Iterator[Route]:
     yield Route("GET", "/v2", status.get_metadata, is_listed=False)
     yield Route("GET", "/v2/health/live", status.is_live, needs_key=False)
     yield Route("GET", "/v2/health/ready", operations.health, needs_key=False, is_listed=False)
-    yield Route("GET", "/v2/models/{model:path}/ready", status.is_model_ready, needs_key=False)
+    # A name may hold slashes, so the longer paths come first. As in OVMS, a text model answers to any version.
+    model, version = "/v2/models/{model:path}", "/versions/{version:int}"
+    yield Route("GET", f"{model}{version}/ready", status.is_model_ready, needs_key=False, is_listed=False)
+    yield Route("GET", f"{model}/ready", status.is_model_ready, needs_key=False)
+    yield Route("GET", f"{model}{version}", status.get_model_metadata, is_listed=False)
+    yield Route("GET", model, status.get_model_metadata)
     yield Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeFields)
     yield Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeFields)
     yield Route("GET", "/health", operations.health, needs_key=False)
     yield Route("GET", "/ping", operations.health, needs_key=False, is_listed=False)
     yield Route("POST", "/ping", operations.health, needs_key=False, is_listed=False)
+    yield Route("GET", "/api/hello", status.is_live, needs_key=False, is_listed=False)  # Claude Code's probe
     yield Route("GET", "/version", operations.get_version)
     yield Route("GET", "/server_info", operations.server_info)
     yield Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache)
@@ -88,12 +107,3 @@ def _routes(settings: Settings) -> Iterator[Route]:
         yield Route("POST", "/v1/unload_lora_adapter", adapters.unload_adapter, adapters.UnloadFields)
     if settings.enable_server_dev_mode:
         yield Route("POST", "/abort_requests", operations.abort_requests, operations.AbortFields, is_queued=False)
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    path = request.scope["path"]
-    problem = f"{request.method} {path[:200]} is not a route; /docs lists them"
-    dialect = anthropic.DIALECT if path.startswith(("/v1/messages", "/v3/messages", "/v3/v1/messages")) else Dialect()
-    body = dialect.error_body(HttpError(error.status_code, problem, "unknown_route"))
-    return json_response(body, error.status_code, error.headers)

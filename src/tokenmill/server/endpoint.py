@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.server.body import Fields, read_body
 from tokenmill.server.errors import HttpError, as_http_error
 from tokenmill.server.reply import Dialect, Events, Json, Reply, race
+from tokenmill.server.request_log import describe_failure
 from tokenmill.server.service import Call, Service
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._service, Request(scope, receive))
         reply = Reply(send, self._service.settings, self._route.dialect)
+        failure = None
         try:
             with call:
                 await race(self._serve(call, reply), call.await_interruption())
@@ -59,15 +61,13 @@ class Endpoint:
                 await reply.fail(failure, call.failure_events)
             else:
                 reply.status = _CLIENT_LEFT
-        self._record(call, reply)
+        self._record(call, reply, describe_failure(failure, self._service.settings) if failure else "")
         call.describe_work, call.failure_events = str, None  # the same goes for the prompts
 
     async def _serve(self, call: Call, reply: Reply) -> None:
         route, settings = self._route, self._service.settings
         if route.needs_key and settings.api_keys:
             call.api_key = self._check_key(call.request)
-        if route.method == "POST":
-            self._check_origin(call.request)
         content = b""
         if route.fields:
             if route.is_queued:
@@ -89,23 +89,16 @@ class Endpoint:
         problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         raise HttpError(401, problem, "invalid_api_key", headers={"www-authenticate": "Bearer"})
 
-    def _check_origin(self, request: Request) -> None:
-        """A browser asks first before it posts JSON to another origin, but not before a form or plain text."""
-        headers = request.headers
-        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        has_asked = headers.get("content-type", "").lower().startswith("application/json")
-        is_admitted = {"*", headers.get("origin")}.intersection(self._service.settings.allowed_origins)
-        if is_foreign and not has_asked and not is_admitted:
-            raise HttpError(403, "the page's origin is not admitted; add it to --allowed-origins", "origin_not_allowed")
-
-    def _record(self, call: Call, reply: Reply) -> None:
+    def _record(self, call: Call, reply: Reply, reason: str) -> None:
         route, service, status = self._route, self._service, reply.status
         service.metrics.responses.labels(route.path, str(status)).inc()
-        level = logging.INFO if service.settings.log_requests and route.fields else logging.DEBUG
+        is_notable = route.fields or (reason and status in range(400, 500))
+        level = logging.INFO if service.settings.log_requests and is_notable else logging.DEBUG
         seconds = time.monotonic() - call.started
         if call.model and service.metrics.graphs:
             service.metrics.graphs.record(call.model.names[0], status or _CLIENT_LEFT, reply.num_events, seconds)
-        logger.log(level, "%s %s %s secs=%.3f%s", route.method, route.path, status, seconds, call.describe_work())
+        details = call.describe_work() + reason
+        logger.log(level, "%s %s %s secs=%.3f%s", route.method, route.path, status, seconds, details)
 
 
 async def _await_disconnect(request: Request) -> NoReturn:

@@ -73,9 +73,10 @@ async def reset_prefix_cache(call: Call) -> Json:
 
 
 async def abort_requests(call: Call, fields: AbortFields) -> Json:
-    """End requests in progress with an error."""
+    """End requests in progress with an error. Only those that were sent with the same API key are ended."""
     ids = {re.split("[-_]", name)[-1] for name in fields.request_ids}
-    chosen = [other for other in call.service.calls if other is not call and (not ids or other.id in ids)]
+    with_same_key = (other for other in call.service.calls if other is not call and other.api_key == call.api_key)
+    chosen = [other for other in with_same_key if not ids or other.id in ids]
     for other in chosen:
         other.interrupt(HttpError(503, "the request was aborted through /abort_requests", "aborted"))
     return {"aborted": len(chosen)}

@@ -14,7 +14,7 @@ _HEADERS = {
     # Even if model output did become markup, it could neither run nor fetch anything.
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
-    "referrer-policy": "no-referrer",
+    "referrer-policy": "same-origin",  # under no-referrer, some browsers post with the Origin "null"
     "cache-control": "no-cache",
 }
 

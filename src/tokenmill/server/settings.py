@@ -1,7 +1,10 @@
 """How the server listens, whom it admits, and what it limits."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
@@ -13,6 +16,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_hosts: Sequence[str] = ()  # further names that it answers to without a key
     allowed_origins: Sequence[str] = ()
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
@@ -57,6 +61,8 @@ class Settings:
         validation.number("shutdown_timeout", self.shutdown_timeout, 0, 10**6)
         if not all(key and key == key.strip() and key.isprintable() for key in self.api_keys):
             raise InvalidInputError("api_key", "must not be empty, nor start or end with a space")
+        for entry in self.allowed_hosts:
+            host_pattern(entry)
         for name in self.metrics_list:
             if not name.startswith("ovms_"):
                 validation.refuse("metrics_list", "names that start with ovms_", name)
@@ -65,3 +71,13 @@ class Settings:
         for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
             if not self.allowed_origins and getattr(self, name) != getattr(Settings, name):
                 raise InvalidInputError(name, "applies to other origins; name them with --allowed-origins")
+
+
+def host_pattern(entry: str) -> str:
+    """Returns the name in an entry of `allowed_hosts`, as browsers spell it. A scheme and a port are passed over."""
+    with suppress(ValueError):
+        name = urlsplit(entry if "://" in entry else f"//{entry}").hostname or ""
+        name = re.sub(r"^\.", "*.", name).removesuffix(".").encode("idna").decode()
+        if re.fullmatch(r"\*|(\*\.)?[\w.:-]+", name):
+            return name
+    validation.refuse("allowed_hosts", "names such as llm.example.com or *.example.com, separated by commas", entry)

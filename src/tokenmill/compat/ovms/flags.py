@@ -88,8 +88,8 @@ def _add_mode_flags(group: argparse._ArgumentGroup) -> None:
 def _add_server_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--rest_port", type=count, metavar="N", help="needed to serve")
-    add("--rest_bind_address", default="0.0.0.0", metavar="HOST", help="(default: 0.0.0.0, every interface)")
-    add("--api_key_file", metavar="FILE", help="holds the key on its first line (default: $API_KEY, or none)")
+    add("--rest_bind_address", metavar="HOST", help="(default: 127.0.0.1, or 0.0.0.0 with an API key)")
+    add("--api_key_file", metavar="FILE", help="holds the key, and # starts a comment (default: $API_KEY, or none)")
     add("--log_level", type=str.upper, default="INFO", choices=("TRACE", "DEBUG", "INFO", "WARNING", "ERROR"))
     add("--log_path", metavar="FILE", help="also append the log to this")
     add("--file_system_poll_wait_seconds", type=count, default=1, metavar="N", help="0 is never (default: 1)")
@@ -97,8 +97,16 @@ def _add_server_flags(group: argparse._ArgumentGroup) -> None:
     add("--metrics_list", default="", metavar="LIST", help="which of the ovms_ metrics (default: all)")
     add("--cache_dir", metavar="DIR", help="for OpenVINO's compiled models")
     _add_switch(group, "verbose_response", "add the prompt and the raw output to each answer")
-    for name in ("origins", "methods", "headers"):
-        add(f"--allowed_{name}", default="*", metavar="LIST", help="for web pages (default: *)")
+    add("--allowed_hosts", "--allowed-hosts", default="", metavar="LIST", help="further names to answer to with no key")
+    add(
+        "--allowed_origins",
+        "--allowed-origins",
+        default="",
+        metavar="LIST",
+        help="web pages that may call the server (default: none)",
+    )
+    for name in ("methods", "headers"):
+        add(f"--allowed_{name}", default="*", metavar="LIST", help="for those pages (default: *)")
     _add_switch(group, "allow_credentials", "let those pages send cookies")
     add("--allowed_media_domains", default="", metavar="LIST", help="hosts to fetch pictures from, or all")
     add("--allowed_local_media_path", metavar="DIR", help="a folder whose pictures requests may name")

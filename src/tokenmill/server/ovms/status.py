@@ -34,14 +34,30 @@ async def is_live(call: Call) -> Json:
 
 async def is_model_ready(call: Call) -> Json:
     """200 if this model can answer."""
-    name = call.request.path_params["model"]
+    name = _model_name(call)
     if fault := await call.service.find_model(name).find_fault(call.service.settings.stall_timeout):
         raise HttpError(503, fault, "unhealthy")
     return {"name": name, "ready": True}
 
 
+async def get_model_metadata(call: Call) -> Json:
+    """Gives a model's KServe metadata as OVMS does for text generation, whose streams have no tensor type."""
+    name = _model_name(call)
+    call.service.find_model(name)
+    untyped: Json = {"datatype": "INVALID", "shape": []}
+    inputs, outputs = [{"name": "input", **untyped}], [{"name": "output", **untyped}]
+    return {"name": name, "versions": ["1"], "platform": "OpenVINO", "inputs": inputs, "outputs": outputs}
+
+
 async def get_metadata(call: Call) -> Json:
     return {"name": "tokenmill", "version": version("tokenmill")}
+
+
+def _model_name(call: Call) -> str:
+    name: str = call.request.path_params["model"].removesuffix("/")
+    if not name:
+        raise HttpError(404, "the path names no model; /v1/models lists them", "model_not_found", "model")
+    return name
 
 
 def _describe(status: Status) -> Json:

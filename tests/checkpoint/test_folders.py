@@ -1,14 +1,19 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import edit_json
+from tests.support.gguf_files import write_gguf
 from tokenmill import LLM, ModelLoadError, SamplingParams
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.safetensors import read_safetensors
+from tokenmill.options import Options
 
 WEIGHTS = "model.safetensors"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -86,6 +91,98 @@ def test_tensors_that_the_config_leaves_out_are_reported(folder, caplog):
     edit_json(folder / "config.json", num_hidden_layers=1)
     LLM(folder).close()
     assert "no use to 9 of the tensors" in caplog.text
+
+
+def resaved(rename):
+    def change(folder):
+        tensors = safetensors.torch.load_file(folder / WEIGHTS)
+        safetensors.torch.save_file({rename(name): tensor.clone() for name, tensor in tensors.items()}, folder / "new")
+        (folder / "new").replace(folder / WEIGHTS)
+
+    return change
+
+
+def moved(name, weight_map=None, copies=()):
+    def change(folder):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / WEIGHTS).rename(folder / name)
+        for copy in copies:
+            shutil.copy(folder / name, folder / copy)
+        if weight_map:
+            edit_json(folder / f"{WEIGHTS}.index.json", weight_map=weight_map)
+
+    return change
+
+
+def repeated_in_another_shard(folder):
+    tensors = safetensors.torch.load_file(folder / WEIGHTS)
+    stale = {"model.norm.weight": tensors["model.norm.weight"] * 0, "rotary.inv_freq": tensors["model.norm.weight"] * 1}
+    safetensors.torch.save_file(stale, folder / "b.safetensors")
+    moved("a.safetensors", dict.fromkeys(tensors, "a.safetensors") | {"rotary.inv_freq": "b.safetensors"})(folder)
+
+
+ONLY_SHARD = "model-00001-of-00001.safetensors"
+PUBLISHED = {
+    "compiled": resaved(lambda name: f"_orig_mod.{name}"),
+    "DDP": resaved(lambda name: "module." + name.replace(".mlp.", "._checkpoint_wrapped_module.mlp.")),
+    "only the head of a tied pair": resaved(lambda name: name.replace("model.embed_tokens", "lm_head")),
+    "FSDP's class": config(architectures=["FSDPLlamaForCausalLM"]),
+    "the body's class": config(architectures=["LlamaModel"]),
+    "a stale index": moved(ONLY_SHARD, {"a": "model-00001-of-00009.safetensors"}),
+    "shards in a subfolder": moved("weights/a.safetensors", {"a": "./weights/a.safetensors"}),
+    "a second copy": moved(ONLY_SHARD, copies=["consolidated.safetensors"]),
+    "other files": moved("mine.safetensors", copies=["._mine.safetensors", "adapter_model.safetensors", "a.gguf"]),
+    "a repeated tensor": repeated_in_another_shard,
+}
+
+
+@pytest.mark.parametrize("change", PUBLISHED.values(), ids=PUBLISHED)
+def test_a_folder_as_publishers_save_it_gives_the_same_answer(tiny, folder, caplog, change):
+    change(folder)
+    with LLM(tiny) as clean, LLM(folder) as published:
+        assert published.generate("Hi", PARAMS)[0].outputs == clean.generate("Hi", PARAMS)[0].outputs
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("subfolder", ["", "Q8_0"])
+@pytest.mark.parametrize("kept", [["config.json"], ["config.json", "tokenizer.json"]])
+def test_a_folder_of_gguf_files_beside_a_config(tiny, tmp_path, kept, subfolder):
+    (tmp_path / subfolder).mkdir(exist_ok=True)
+    write_gguf(tiny, tmp_path / subfolder / "m-Q8_0.gguf", "F16")
+    for name in kept:
+        shutil.copy(tiny / name, tmp_path)
+    for name in ("m-F16.gguf", "mtp-m-Q4_K_M.gguf", "._m-Q4_K_M.gguf"):
+        (tmp_path / subfolder / name).write_text("never read")
+    assert open_checkpoint(tmp_path).config.source == str(tmp_path / subfolder / "m-Q8_0.gguf")
+
+
+TEMPLATE = '{% for m in messages %}"{{ m.content }}"\n{% endfor %}'
+NAMED = [{"name": "default", "template": TEMPLATE}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("chat_template.jinja", TEMPLATE, TEMPLATE),
+        ("chat_template.json", json.dumps({"chat_template": TEMPLATE}), TEMPLATE),
+        ("TOKENIZER_CONFIG.JSON", json.dumps({"eos_token": "x", "chat_template": NAMED}, indent=2), NAMED),
+        ("template.txt", json.dumps(TEMPLATE), TEMPLATE),
+    ],
+)
+def test_a_chat_template_may_be_given_in_json(tiny, tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    for source in (tmp_path / name, text):
+        assert open_checkpoint(tiny, Options(chat_template=source)).tokenizer_config.get("chat_template") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("{}", "is JSON without a chat_template"), (json.dumps({"chat_template": TEMPLATE})[:-1], "is not valid JSON")],
+)
+def test_json_that_holds_no_template_is_refused(tiny, tmp_path, text, message):
+    (tmp_path / "given.json").write_text(text)
+    with pytest.raises(ModelLoadError, match=f"given.json {message}"):
+        open_checkpoint(tiny, Options(chat_template=tmp_path / "given.json"))
 
 
 JSON = st.recursive(

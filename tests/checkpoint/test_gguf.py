@@ -13,7 +13,6 @@ from tests.support.gguf_files import Type, finish, random_blocks, write_gguf
 from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.checkpoint.shards import choose_gguf
 from tokenmill.text.tokenizer import Tokenizer
 
 PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=2, prompt_logprobs=2)
@@ -185,13 +184,3 @@ def original():
 @given(st.lists(st.text(max_size=8) | st.sampled_from(["<|im_end|>", "  ", "\n", "'s", "1234", " the"])).map("".join))
 def test_the_rebuilt_tokenizer_equals_the_original(rebuilt, original, text):
     assert rebuilt.encode(text) == original.encode(text).ids
-
-
-def test_a_quantization_names_one_model():
-    names = ["m-Q4_K.gguf", "m.q4_k_m.gguf", "m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "README.md"]
-    names += [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (2, 1)]
-    chosen = [choose_gguf("repo", names, wanted) for wanted in ("Q4_K", "Q4_K_M", "f16", "m-BF16.gguf", "Q8_0")]
-    assert chosen == [names[0], names[1], names[3], names[2], names[-1]]
-    for wanted, message in (("Q2_K", "no GGUF file named Q2_K; name one of"), ("", "several")):
-        with pytest.raises(ModelLoadError, match=message):
-            choose_gguf("repo", names, wanted)

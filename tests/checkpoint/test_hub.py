@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import socket
 
 import pytest
 
@@ -27,7 +29,11 @@ def hub(sharded, tmp_path):
         "HF_HOME": str(tmp_path),
         "HF_TOKEN": "",
     }
-    hub.run = lambda model=REPO, *flags: tokenmill("run", model, "--prompt", "Hi", *flags, env=environment)
+
+    def run(model=REPO, *flags, env=None):
+        return tokenmill("run", model, "--prompt", "Hi", *flags, env=environment | (env or {}))
+
+    hub.run = run
     yield hub
     hub.stop()
 
@@ -111,8 +117,28 @@ def test_a_quantization_fetches_only_its_own_files(hub, tiny, tmp_path):
     write_gguf(tiny, tmp_path / "tiny-F16.gguf", "F16", split_max_tensors=12)
     parts = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
     hub.files = parts | {"tiny-BF16.gguf": b"never fetched"}
-    assert "several GGUF models; name one of tiny-BF16.gguf, tiny-F16" in hub.run().stderr
+    assert "no GGUF file named Q4_0; name one of tiny-BF16.gguf, tiny-F16" in hub.run(f"{REPO}:Q4_0").stderr
     first = hub.run(f"{REPO}:f16")
     assert (first.returncode, set(hub.downloads), len(parts)) == (0, set(parts), 2)
     hub.stop()
     assert hub.run(f"{REPO}:F16").stdout == first.stdout
+
+
+def test_a_failure_of_xet_is_one_line_that_names_the_way_around_it(hub):
+    hub.xet_files = {LAST}
+    failed = hub.run(env={"HF_HUB_DISABLE_XET": "0"})
+    assert any(path.startswith("/cas/") for path in hub.paths)
+    assert (failed.returncode, "Traceback" in failed.stderr) == (1, False)
+    assert "set HF_HUB_DISABLE_XET=1" in failed.stderr.splitlines()[-1]
+    assert hub.run(env={"HF_HUB_DISABLE_XET": "1"}).returncode == 0
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks"])
+def test_a_proxy_that_cannot_be_used_is_named(hub, scheme):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"{scheme}://user:secret@127.0.0.1:{closed.getsockname()[1]}"
+        unset = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
+        failed = hub.run(env=unset | {"ALL_PROXY": proxy})
+    assert (failed.returncode, "Traceback" in failed.stderr, "secret" in failed.stderr) == (1, False, False)
+    assert "the proxy in ALL_PROXY" in failed.stderr.splitlines()[-1]

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
 from tests.support.mock_hub import COMMIT, REPO, MockHub
 from tokenmill import InvalidInputError, ModelLoadError
@@ -45,12 +44,7 @@ GGUFS = SPLIT | {"m-Q4_0.gguf": gguf(b"4"), "other-m-Q4_0.gguf": gguf(b"other")}
 def hub(tmp_path_factory, monkeypatch):
     hub = MockHub(tmp_path_factory.mktemp("empty"))
     hub.files = MODEL | {"pytorch_model.bin": b"never fetched"}
-    hub.cache = tmp_path_factory.mktemp("hub")
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
-    monkeypatch.setenv("HF_TOKEN", "test")
+    hub.use_in_process(monkeypatch, tmp_path_factory.mktemp("hub"))
     yield hub
     hub.stop()
 
@@ -160,8 +154,6 @@ def test_other_things_are_only_replaced_on_request(hub, place, files):
 
 def test_a_second_gguf_goes_beside_the_first(hub, place):
     hub.files = GGUFS
-    with pytest.raises(ModelLoadError, match="several GGUF models"):
-        pull(REPO, place)
     assert pull(REPO, place, gguf_filename="m-Q4_0.gguf") == place / "m-Q4_0.gguf"
     fill(place, {"notes.txt": b"mine", "graph.pbtxt": b"old"})
     second = pull(f"{REPO}:q8_0", place, finish=lambda path: fill(path.parents[1], {"graph.pbtxt": b"new"}))
@@ -170,8 +162,7 @@ def test_a_second_gguf_goes_beside_the_first(hub, place):
     hub.paths.clear()
     assert pull(REPO, place, gguf_filename=max(SPLIT), revision="main") == second
     assert pull(f"{REPO}:Q4_0", place, revision="main") == place / "m-Q4_0.gguf"
-    with pytest.raises(ModelLoadError, match="several GGUF models"):
-        pull(REPO, place)
+    assert pull(REPO, place) == second
     assert (hub.paths, list(place.parent.iterdir())) == ([], [place])
 
 

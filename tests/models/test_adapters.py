@@ -8,7 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import SMOL, copy, edit_json, median_difference, reference_model, worst_error
+from tests.support.checkpoints import (
+    SMOL,
+    copy,
+    edit_json,
+    median_difference,
+    reference_model,
+    save_random_llama,
+    worst_error,
+)
 from tests.support.drafts import always_draft
 from tests.support.families import save_family
 from tests.support.gguf_files import write_gguf
@@ -138,7 +146,7 @@ def test_updates_to_a_vision_tower_leave_text_alone(model, adapter):
         {"target_parameters": ["experts.down_proj"]},
         {"trainable_token_indices": [5]},
         {"peft_type": "IA3"},
-        {"a_later_option": 1},
+        {"use_qalora": True},
         {"lora_alpha": "many"},
         {"alpha_pattern": {"(": 1}},
         {"rank_pattern": {"(.*)*x": 1}},
@@ -190,3 +198,50 @@ def test_files_that_cannot_be_read(model, adapter):
 def test_an_unknown_name(model, saved):
     with LLM(model, lora_modules={"own": saved}) as llm, pytest.raises(InvalidInputError, match=r"'other'.*one of own"):
         llm.generate(PROMPT, lora="other")
+
+
+def test_keys_that_peft_ignores_or_only_trains_by(model, adapter, caplog):
+    expected = scored(model, adapter).outputs
+    training = {"loftq_config": {"loftq_bits": 4}, "corda_config": {"corda_method": "ipm"}, "merge_weights": True}
+    edit_json(adapter / "adapter_config.json", init_lora_weights="nora", a_trainers_note=1, **training)
+    assert scored(model, adapter).outputs == expected
+    assert caplog.messages[-1].endswith("ignored as in PEFT: a_trainers_note")
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2", "gpt2"])
+def test_an_embedding_that_peft_saved_too_must_be_the_models(tmp_path, family):
+    model, adapter = save_family(tmp_path / "model", family), tmp_path / "adapter"
+    reference = save_adapter(model, adapter)
+    reference.save_pretrained(adapter, save_embedding_layers=True)
+    [name] = [name for name in load_file(adapter / WEIGHTS) if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    assert worst_error(scored(model, adapter), reference) < 2e-3
+    trained = load_file(adapter / WEIGHTS)[name]
+    trained[7] *= 1.02
+    for changed, message in ((trained, "differs from the model's"), (trained.repeat(2, 1), "tokens were added")):
+        edit_tensors(adapter, lambda tensors, changed=changed: tensors | {name: changed})
+        with pytest.raises(ModelLoadError, match=f"{name} .*{message}"):
+            scored(model, adapter)
+
+
+def test_an_update_to_the_head_of_a_quantized_file(tmp_path):
+    model = save_random_llama(tmp_path / "model", hidden_size=96, intermediate_size=128, head_dim=16)
+    reference = save_adapter(model, tmp_path / "adapter", target_modules=["lm_head"])
+    write_gguf(model, tmp_path / "model.gguf", "Q8_0")
+    error = worst_error(scored(tmp_path / "model.gguf", tmp_path / "adapter"), reference)
+    assert error < worst_error(scored(model, tmp_path / "adapter"), reference_model(model)) / 3
+
+
+def test_an_adapter_with_a_name_of_its_own_from_a_compiled_model(model, adapter, tmp_path):
+    expected = scored(model, adapter).outputs
+    edit_tensors(adapter, lambda tensors: {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()})
+    assert scored(model, tmp_path).outputs == scored(model, adapter / "adapter_config.json").outputs == expected
+
+
+def test_what_is_no_peft_adapter_or_no_model_is_called_what_it_is(model, adapter):
+    for name, message in (("lora.gguf", "adapters in GGUF are not supported"), ("lora.bin", "pickled")):
+        (adapter / name).write_bytes(b"0" * 100)
+        with pytest.raises(ModelLoadError, match=message):
+            scored(model, adapter / name)
+        (adapter / name).unlink()
+    with pytest.raises(ModelLoadError, match=r"is a PEFT adapter; give its base model.*--lora-modules"):
+        LLM(adapter)

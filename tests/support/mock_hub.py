@@ -1,4 +1,4 @@
-"""A Hub on loopback that serves one folder, ignores Range, and can damage a file on its way."""
+"""A Hub on loopback that serves one folder, ignores Range, and can fail or damage a file on its way."""
 
 import hashlib
 import json
@@ -6,8 +6,11 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 REPO = "test/tiny"
 COMMIT = "c0ffee" + "0" * 34
+LISTING = ""
 
 
 class MockHub(ThreadingHTTPServer):
@@ -18,8 +21,21 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = Counter()
         self.paths = []
         self.token = None  # if set, the model is gated
+        self.commit = COMMIT
+        self.etag_of = lambda data: hashlib.sha256(data).hexdigest()
+        self.errors = {}  # by file name, or LISTING: the statuses and headers that its next GETs are answered with
+        self.xet_files = set()  # these are offered through Xet, whose storage has lost them
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def use_in_process(self, monkeypatch, cache):
+        """Points this process's Hub client here, with a made-up token."""
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setenv("HF_TOKEN", "test")
+        self.cache = cache
 
     def handle_error(self, *_):
         pass  # tests kill clients in the middle of a reply
@@ -34,17 +50,25 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         name = path.partition("/resolve/")[2].partition("/")[2]
         hub.paths.append(path)
-        if path == f"/api/models/{REPO}/revision/absent":
+        if self.command == "GET" and REPO in path and hub.errors.get(name):
+            status, headers = hub.errors[name].pop(0)
+            self.reply(status, b"", headers)
+        elif path == "/xet-token":
+            access = {"X-Xet-Access-Token": "test", "X-Xet-Token-Expiration": 2**32}
+            self.reply(200, b"{}", access | {"X-Xet-Cas-Url": f"{hub.url}/cas"})
+        elif path == f"/api/models/{REPO}/revision/absent":
             self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif path.partition("/revision/")[0] == f"/api/models/{REPO}":
-            info = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
+            info = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": file} for file in hub.files]}
             self.reply(200, json.dumps(info).encode())
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         elif path.startswith(f"/{REPO}/resolve/") and name in hub.files:
             data = hub.files[name]
             hub.downloads[name] += self.command == "GET"
-            headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+            headers = {"ETag": f'"{hub.etag_of(data)}"', "X-Repo-Commit": hub.commit}
+            if name in hub.xet_files:
+                headers |= {"X-Xet-Hash": "ab" * 32, "X-Xet-Refresh-Route": f"{hub.url}/xet-token"}
             self.reply(200, data, headers, hub.faults.get(name, bytes))
         else:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})

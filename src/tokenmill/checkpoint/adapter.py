@@ -1,5 +1,6 @@
 """Reads a LoRA adapter: a PEFT folder, a Hub id or a bare safetensors file."""
 
+import logging
 import math
 import re
 from collections import defaultdict
@@ -15,17 +16,22 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.hub.cache import CacheFolder, fetch_adapter
-from tokenmill.checkpoint.hub.download import is_hub_id
-from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from tokenmill.checkpoint.safetensors import read_file
+from tokenmill.checkpoint.hub.names import is_hub_name
+from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
+from tokenmill.checkpoint.safetensors import read_file, without_torch_wrappers
+from tokenmill.checkpoint.shards import PICKLE_SUFFIXES
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import AdapterSource
+
+logger = logging.getLogger(__name__)
 
 MAX_RANK = 1024
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(.{1,256}?)\.(lora_(?:A|B|down|up)|alpha|base_layer)(?:\.default)?(\.weight)?"
 )
+# With save_embedding_layers, PEFT saves the embedding and the head whole, though it does not train them.
+_SAVED_EMBEDDING = re.compile(r"(?:base_model\.model\.)?((?:.{1,256}\.)?(?:embed_tokens|wte|lm_head))\.weight")
 _OTHER_SPELLINGS = {"lora_down": "lora_A", "lora_up": "lora_B"}
 _READ_KEYS = {
     "peft_type",
@@ -37,13 +43,20 @@ _READ_KEYS = {
     "bias",
     "init_lora_weights",
 }
-# These bear only on training, or say which tensors there are. Any other key that is set could change the result.
+# These bear only on training, or say which tensors there are.
 _HARMLESS_KEYS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("lora_dropout", "fan_in_fan_out", "eva_config", "qalora_group_size", "megatron_core", "runtime_config"),
+    *("loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "merge_weights"),
 }
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+# These make an adapter more than a low-rank update of linear layers.
+_UNSUPPORTED_KEYS = (
+    *("use_dora", "modules_to_save", "lora_bias", "target_parameters", "layer_replication", "trainable_token_indices"),
+    *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+    *("megatron_config", "enable_lora"),
+)
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _MOST_REPEATS = 4  # in a pattern, or matching it could take for ever
 
 
@@ -59,7 +72,7 @@ class LowRank(NamedTuple):
 class StoredAdapter:
     path: Path
     updates: dict[str, LowRank]  # by module
-    base_weights: dict[str, StoredTensor]  # PEFT saves the head's own beside an update to it
+    base_weights: dict[str, StoredTensor]  # those that PEFT saves whole, which must be the model's
 
     def in_memory(self) -> "StoredAdapter":
         """One that needs its file no longer."""
@@ -98,13 +111,17 @@ def open_adapter(source: AdapterSource, download_dir: CacheFolder = None) -> Sto
 def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
     path = user_path(source.path)
     if path.is_dir():
-        if (path / "adapter_model.bin").exists() and not (path / ADAPTER_WEIGHTS).exists():
-            raise ModelLoadError(f"{path} has only pickled weights, which are never read; save them as safetensors")
-        Config.read(path / ADAPTER_CONFIG)  # without it, the scale would be a guess
-        return path / ADAPTER_WEIGHTS
+        names = [file.relative_to(path).as_posix() for file in (*path.glob("adapter_*"), *path.glob("*/adapter_*"))]
+        if not any(name.endswith(ADAPTER_CONFIG) for name in names):
+            Config.read(path / ADAPTER_CONFIG)  # without it, the scale would be a guess
+        return path / adapter_files(str(path), "", names)[0]
     if path.exists():
-        return path
-    if is_hub_id(source.path) and path.suffix != ".safetensors":
+        if path.suffix.lower() == ".gguf":
+            raise ModelLoadError(f"{path}: adapters in GGUF are not supported; give the PEFT adapter that it came from")
+        if path.suffix.lower() in PICKLE_SUFFIXES:
+            raise ModelLoadError(f"{path} holds pickled weights, which are never read; save them as safetensors")
+        return path.with_name(ADAPTER_WEIGHTS) if path.name == ADAPTER_CONFIG else path
+    if is_hub_name(source.path) and path.suffix != ".safetensors":
         return fetch_adapter(str(source.path), download_dir)
     raise ModelLoadError(f"the adapter {path} does not exist; give a PEFT folder, a safetensors file or a Hub id")
 
@@ -112,12 +129,16 @@ def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
 def _by_module(path: Path) -> dict[str, dict[str, StoredTensor]]:
     modules: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for tensor in read_file(path):
-        if not (match := _NAME.fullmatch(tensor.name)):
+        name = without_torch_wrappers(tensor.name)
+        if match := _NAME.fullmatch(name):
+            part = _OTHER_SPELLINGS.get(match[2], match[2])
+        elif match := _SAVED_EMBEDDING.fullmatch(name):
+            part = "base_layer"
+        else:
             raise ModelLoadError(
                 f"{path}: the tensor {tensor.name} is not supported, since it is no low-rank update of a linear "
                 "layer; merge this adapter into the model"
             )
-        part = _OTHER_SPELLINGS.get(match[2], match[2])
         is_sound = math.prod(tensor.shape) == 1 if part == "alpha" else len(tensor.shape) == 2 and all(tensor.shape)
         if not (is_sound and tensor.dtype in FLOAT_TYPES and np.isfinite(tensor.to_float32()).all()):
             raise ModelLoadError(f"{path}: {tensor.name} is misshapen, or not all finite floats; save it again")
@@ -141,11 +162,16 @@ def _pair(path: Path, module: str, parts: Mapping[str, StoredTensor]) -> tuple[S
 def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
     config.choice("peft_type", ("LORA",), "LORA")
     config.choice("bias", ("none",), "none")
-    refused = [key for key, value in config.values.items() if value and key not in _READ_KEYS | _HARMLESS_KEYS]
-    if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
+    refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
+    start = config.get("init_lora_weights", True)
+    if (start.lower() if isinstance(start, str) else start) not in _STARTS_THAT_KEEP_THE_BASE:
         refused.append("init_lora_weights")
     if refused:
         config.fail(f"{refused[0]} is not supported as it is set; merge this adapter into the model")
+    if unknown := [key for key, value in config.values.items() if value and key not in _READ_KEYS | _HARMLESS_KEYS]:
+        logger.warning(
+            "%s: these keys are not known, and are ignored as in PEFT: %s", config.source, ", ".join(unknown)
+        )
     rank_of, alpha_of = _by_pattern(config, "r", "rank_pattern"), _by_pattern(config, "lora_alpha", "alpha_pattern")
     power = 0.5 if config.flag("use_rslora", False) else 1
 

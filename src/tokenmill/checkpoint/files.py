@@ -21,7 +21,7 @@ class MappedFile(mmap.mmap):
     identity: tuple[int, ...]
 
     def is_unchanged(self) -> bool:
-        return _identity(self.path.stat()) == self.identity
+        return file_identity(self.path.stat()) == self.identity
 
     def require_length(self, length: int) -> None:
         if length > len(self):
@@ -64,11 +64,12 @@ def parse_json(text: str | bytes, source: str, *, unique_keys: bool = False) -> 
 def map_file(path: Path) -> MappedFile:
     with _explained(path), path.open("rb") as file:
         mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.path, mapped.identity = path, _identity(os.fstat(file.fileno()))
+        mapped.path, mapped.identity = path, file_identity(os.fstat(file.fileno()))
         return mapped
 
 
-def _identity(stat: os.stat_result) -> tuple[int, ...]:
+def file_identity(stat: os.stat_result) -> tuple[int, ...]:
+    """Returns numbers that change whenever the file is written or replaced."""
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 

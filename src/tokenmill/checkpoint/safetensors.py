@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +12,42 @@ from tokenmill.checkpoint.dtypes import SAFETENSORS_TYPES
 from tokenmill.checkpoint.files import map_file, parse_json
 from tokenmill.checkpoint.quantized.formats import assemble_weights
 from tokenmill.checkpoint.quantized.settings import Settings
-from tokenmill.checkpoint.shards import weight_files
+from tokenmill.checkpoint.shards import INDEX_FILE, read_index, weight_files
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors, index_by_name
 from tokenmill.errors import ModelLoadError
 
 _MAX_HEADER_BYTES = 100_000_000
 _MAX_DIMENSIONS = 8
+_TORCH_WRAPPERS = re.compile(r"^module\.|(?<!\w)(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\.")
 
 
 def read_safetensors(folder: Path, quantization: Settings | None = None) -> Tensors:
-    tensors = index_by_name(tensor for name in weight_files(folder) for tensor in read_file(folder / name))
+    shards = weight_files(folder)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise ModelLoadError(f"{folder / missing[0]} is missing; download the rest of the model")
+    stored = [(shard, tensor) for shard in shards for tensor in read_file(folder / shard)]
+    copies = Counter(tensor.name for _, tensor in stored)
+    if len(copies) < len(stored) and (folder / INDEX_FILE).exists():  # the index says which copy counts
+        index = read_index(folder)
+        stored = [
+            (shard, tensor)
+            for shard, tensor in stored
+            if copies[tensor.name] == 1 or index.get(tensor.name, shard) == shard
+        ]
+    tensors = index_by_name(replace(tensor, name=without_torch_wrappers(tensor.name)) for _, tensor in stored)
     return Tensors(str(folder), assemble_weights(tensors, quantization) if quantization else tensors)
+
+
+def without_torch_wrappers(name: str) -> str:
+    """Removes what torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a tensor's name."""
+    return _TORCH_WRAPPERS.sub("", name)
 
 
 def read_file(path: Path) -> Iterator[StoredTensor]:
     mapping = map_file(path)
     data_start = 8 + int.from_bytes(mapping[:8], "little")
     if data_start > _MAX_HEADER_BYTES:
-        raise ModelLoadError(f"{path} is not a safetensors file; download it again")
+        raise ModelLoadError(f"{path} is not a safetensors file; check where it came from")
     mapping.require_length(data_start)
     for name, entry in parse_json(mapping[8:data_start], f"the header of {path}").items():
         if name == "__metadata__":

@@ -2,58 +2,122 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import ModelLoadError
 
 INDEX_FILE = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.\w+)$")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_SINGLE_FILE = "model.safetensors"
+# These lie beside a model's weights: macOS's notes on files, an adapter, and a trainer's state.
+_NOT_WEIGHTS = (".", "adapter_model", "optimizer")
+
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+# Vision encoders, draft heads and importance matrices are published beside models.
+_SIDE_WORD = r"mtp-|eagle3-|dflash-|dspark-|imatrix"
+_SIDE_FILE = re.compile(rf"mmproj|^(?:{_SIDE_WORD})|^\.", re.IGNORECASE)
+_VARIANT_PREFIX = re.compile(r"(?<![a-z0-9])(?:ud|i1)[-._]$", re.IGNORECASE)  # as in UD-Q4_K_M
+
+
+def has_safetensors(names: Collection[str]) -> bool:
+    return INDEX_FILE in names or bool(_loose_files(names))
+
+
+def require_safetensors(place: str, names: Collection[str]) -> None:
+    """Raises an error that says what `place` holds instead, unless it has a model's safetensors."""
+    if has_safetensors(names):
+        return
+    if any(name.endswith(PICKLE_SUFFIXES) and name != "training_args.bin" for name in names):
+        raise ModelLoadError(
+            f"{place} has only pickled weights, which can run code when read; convert them to safetensors"
+        )
+    raise ModelLoadError(f"{place} has no {_SINGLE_FILE} or {INDEX_FILE}; choose a copy that has the model's weights")
 
 
 def weight_files(folder: Path, names: Collection[str] | None = None) -> list[str]:
-    """Choose among `names`, by default the folder's own. Only the index needs to be in the folder."""
+    """Chooses among `names`, by default the folder's own. Only the index needs to be in the folder."""
     if names is None:
         names = [path.name for path in folder.iterdir()]
+    require_safetensors(str(folder), names)
     if _SINGLE_FILE in names:
         return [_SINGLE_FILE]
+    loose = _loose_files(names)
     if INDEX_FILE in names:
-        index = Config.read(folder / INDEX_FILE).section("weight_map")
-        for shard in index.values.values():
-            if not isinstance(shard, str) or Path(shard).name != shard or "\0" in shard:
-                index.fail(f"{shard!r} is not the name of a file in the same folder")
-        return sorted(set(index.values.values()))
-    if found := [name for name in names if name.endswith(".safetensors") and "/" not in name]:
-        return sorted({part for name in found for part in parts_of(name)})
-    if any(name.endswith(_PICKLE_SUFFIXES) for name in names):
-        raise ModelLoadError(
-            f"{folder} has only pickled weights, which can run code when read; convert them to safetensors"
-        )
-    raise ModelLoadError(f"{folder} has no {_SINGLE_FILE} or {INDEX_FILE}; download the model's weights")
+        shards = sorted(set(read_index(folder).values()))
+        # Whoever saves a model again in other shards may leave its old index behind.
+        is_stale = not any(shard in names or "/" in shard for shard in shards) and any(map(_is_usual, loose))
+        if not is_stale:
+            return shards
+    usual = [name for name in loose if _is_usual(name)]
+    return sorted({part for name in usual or loose for part in parts_of(name)})
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Returns the name of each tensor's shard."""
+    index = Config.read(folder / INDEX_FILE).section("weight_map")
+    if not index.values:
+        index.fail("it names no tensor; mend or remove the file")
+    for shard in index.values.values():
+        if not isinstance(shard, str) or not shard.isprintable() or shard.startswith("/") or ".." in shard.split("/"):
+            index.fail(f"{shard!r} is not the name of a file in the same folder or below it")
+    return {tensor: PurePosixPath(shard).as_posix() for tensor, shard in index.values.items()}
 
 
 def parts_of(name: str) -> list[str]:
-    """All the files of a numbered set, from the name of any one."""
+    """Returns all the files of a numbered set, from the name of any one."""
     match = _PART.search(name)
     if not match or not 0 < int(match[1]) <= int(match[2]):
         return [name]
     return [f"{name[: match.start()]}-{i + 1:05}-of-{match[2]}{match[3]}" for i in range(int(match[2]))]
 
 
-def choose_gguf(place: str, names: Collection[str], quantization: str = "") -> str:
-    """The first file of the one model with that quantization in its name, or with that whole name."""
-    ggufs = [name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower()]
-    models = sorted({parts_of(name)[0] for name in ggufs})
-    # Q4_K must not match Q4_K_M, nor F16 BF16.
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(quantization)}(?!\w)", re.IGNORECASE)
-    matches = [name for name in models if not quantization or word.search(name)]
-    if len(matches) > 1 and quantization in matches:
-        return quantization
-    if len(matches) == 1:
-        return matches[0]
+def gguf_models(names: Collection[str]) -> list[str]:
+    """Returns the first file of each model, in the order of their names."""
+    files = sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")})
+    files = [name for name in files if not _SIDE_FILE.search(PurePosixPath(name).name)]
+    # Some publishers put such a word in the middle of every model's name.
+    return [name for name in files if not re.search(_SIDE_WORD, PurePosixPath(name).name)] or files
+
+
+def choose_gguf(place: str, names: Collection[str], tag: str = "") -> str:
+    """Returns the first file of the model that `tag` names: by default Q4_K_M, Q8_0 or the first, as in llama.cpp."""
+    for name in sorted(names, key=lambda name: name != tag):
+        if name.lower().endswith(".gguf") and tag.lower() in (name.lower(), PurePosixPath(name).name.lower()):
+            return parts_of(name)[0]
+    models = gguf_models(names)
     if not models:
-        raise ModelLoadError(f"{place} has no GGUF file; leave out :{quantization}, or choose a GGUF repository")
-    problem = "has several GGUF models" if matches else f"has no GGUF file named {quantization}"
-    raise ModelLoadError(f"{place} {problem}; name one of {', '.join(matches or models)}")
+        fix = f"leave out :{tag}, or choose" if tag else "choose"
+        raise ModelLoadError(f"{place} has no GGUF model; {fix} a GGUF repository")
+    for wanted in (tag,) if tag else _DEFAULT_TAGS:
+        if chosen := _best_match(models, wanted):
+            return chosen
+    if tag:
+        raise ModelLoadError(f"{place} has no GGUF file named {tag}; name one of {', '.join(models)}")
+    return models[0]
+
+
+def _best_match(models: list[str], tag: str) -> str | None:
+    # Q4_K must not match Q4_K_M, nor F16 BF16.
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
+
+    def rank(name: str) -> tuple[bool, ...]:
+        stem = _PART.sub(r"\3", name).lower().removesuffix(".gguf")
+        is_exact = stem.endswith(tag.lower()) and not _VARIANT_PREFIX.search(stem[: -len(tag)])
+        return not is_exact, bool(re.search(_SIDE_WORD, stem)), len(parts_of(name)) > 1
+
+    return min(filter(word.search, models), key=rank, default=None)
+
+
+def _loose_files(names: Collection[str]) -> list[str]:
+    return [
+        name
+        for name in names
+        if name.endswith(".safetensors") and "/" not in name and not name.startswith(_NOT_WEIGHTS)
+    ]
+
+
+def _is_usual(name: str) -> bool:
+    """Tells whether transformers gives a shard this name. Mistral's consolidated.safetensors is a second copy."""
+    return _PART.sub(r"\3", name) == _SINGLE_FILE

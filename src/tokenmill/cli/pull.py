@@ -8,9 +8,11 @@ from typing import NoReturn
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.hub import repository
 from tokenmill.checkpoint.hub.cache import fetch
-from tokenmill.checkpoint.hub.download import is_hub_id
+from tokenmill.checkpoint.hub.names import is_hub_name
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.cli.reporting import CommandError, explain, report
 from tokenmill.errors import TokenmillError
+from tokenmill.models.registry import check_architecture, check_runnable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,9 +29,14 @@ def main(arguments: Sequence[str]) -> None:
     try:
         if args.repository:
             folder = repository.model_folder(user_path(args.repository), args.model)
-            path = repository.pull(args.model, folder, overwrite=args.overwrite, revision=args.revision)
+            path = repository.pull(
+                args.model, folder, overwrite=args.overwrite, revision=args.revision, vet=check_runnable
+            )
         else:
-            path = fetch(args.model, args.revision, args.download_dir)
+            path = fetch(args.model, args.revision, args.download_dir, check_runnable)
+        checkpoint = open_checkpoint(path)  # it may have been there already, or have a fault that only its end shows
+        if not checkpoint.ir_folder:
+            check_architecture(checkpoint.config)
     except TokenmillError as error:
         raise CommandError(explain(error)) from None
     print(path)
@@ -38,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("tokenmill pull", "%(prog)s MODEL [flags]", __doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--model", help="a Hub id or org/repo:QUANT; may be given as the first argument")
+    add("--model", help="a Hub id, org/repo:QUANT or a link to the Hub; may be given as the first argument")
     add("--revision", metavar="NAME", help="a branch, a tag or a commit (default: main)")
     place = parser.add_mutually_exclusive_group().add_argument
     place("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
@@ -51,7 +58,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error(f"unknown argument '{others[0]}'")
     if not args.model:
         parser.error("a model is required, such as org/name")
-    if not is_hub_id(args.model):
+    if not is_hub_name(args.model):
         parser.error(f"'{args.model}' is not a Hub id; give org/name or org/name:QUANT")
     if args.repository == "":
         parser.error("--repository is empty; name a folder")

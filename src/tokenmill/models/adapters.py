@@ -2,17 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from tokenmill.backends.ops import Linear, Origin
 from tokenmill.checkpoint.adapter import LowRank, StoredAdapter
+from tokenmill.checkpoint.dtypes import FLOAT_TYPES
+from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.registry import NOT_FOR_TEXT
+from tokenmill.models.scope import HeadOrigin
 
 # An adapter may have been trained on the model in another wrapping than its checkpoint has.
 _WRAPPING = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
+# The relative error of a row that was rounded to BF16, and of one that was quantized to 4 bits.
+_FLOAT_ERROR, _QUANTIZED_ERROR = 2**-8, 2**-2
+_COMPARED_ROWS = 4096
 
 
 def fit_adapter(
@@ -38,10 +44,36 @@ def fit_adapter(
         raise ModelLoadError(f"{adapter.path} changes no layer of the text model; leave it out")
 
     for module, saved in adapter.base_weights.items():
-        parts = by_module[_WRAPPING.sub("", module)]
-        if not (parts and np.array_equal(parts[0][0].weight.to_float32(), saved.to_float32())):
+        weight = _base_weight(by_module, _WRAPPING.sub("", module))
+        if weight and weight.shape != saved.shape:
+            raise ModelLoadError(
+                f"{adapter.path}: {saved.name} has the shape {list(saved.shape)}, and the model's has "
+                f"{list(weight.shape)}, as when tokens were added for training; merge the two"
+            )
+        if not (weight and _is_same_but_for_rounding(weight, saved)):
             raise ModelLoadError(f"{adapter.path}: {saved.name} differs from the model's own weight; merge the two")
     return fitted
+
+
+def _base_weight(by_module: Mapping[str, list[tuple[Linear, Origin]]], module: str) -> StoredTensor | None:
+    if module.endswith(("embed_tokens", "wte")):
+        origins = (origin for _, origin in by_module.get("lm_head", ()))
+        return next((origin.embedding for origin in origins if isinstance(origin, HeadOrigin)), None)
+    return next((layer.weight for layer, _ in by_module.get(module, ())), None)
+
+
+def _is_same_but_for_rounding(weight: StoredTensor, saved: StoredTensor) -> bool:
+    """The adapter may have been trained in another float type, and the model may have been quantized since."""
+    is_quantized = weight.was_quantized or weight.dtype not in FLOAT_TYPES
+    is_frozen = ".base_layer." in saved.name  # any other may have been trained, by less than a quantizer's error
+    tolerance = _QUANTIZED_ERROR if is_quantized and is_frozen else _FLOAT_ERROR
+    for start in range(0, weight.shape[0], _COMPARED_ROWS):
+        rows = slice(start, start + _COMPARED_ROWS)
+        expected, actual = saved.select(rows).to_float32(), weight.select(rows).to_float32()
+        errors, sizes = np.linalg.norm(actual - expected, axis=1), np.linalg.norm(expected, axis=1)
+        if (errors > tolerance * np.maximum(sizes, sizes.mean())).any():
+            return False
+    return True
 
 
 def _check_shapes(adapter: StoredAdapter, update: LowRank, outputs: int, inputs: int) -> None:

@@ -16,6 +16,17 @@ ACTIVATIONS = {
 }
 
 
+def sizes(vocab: int, hidden: int, intermediate: int | None, layers: int, heads: int) -> dict[str, Any]:
+    """Spells a family's default sizes as a config's keys."""
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+
+
 class ImageInput(NamedTuple):
     """How a text model reads pictures."""
 
@@ -37,6 +48,9 @@ class Family(ABC):
 
     @abstractmethod
     def build(self) -> Decoder: ...
+
+    def check_config(self) -> None:  # noqa: B027 (a family may have nothing to add to its constructor's checks)
+        """Raises for a setting that cannot run, as far as that shows without the tensors."""
 
     def build_with_mtp(self) -> tuple[Decoder, Decoder]:
         """The model, sending its hidden states, and the head that predicts one token further from them."""

@@ -2,12 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.opening import vet_model
+from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import (
     deepseek,
@@ -60,21 +64,45 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", qwen_hybrid.Qwen35Moe),
     "SmolLM3ForCausalLM": ("smollm3", dense.SmolLm3),
 }
-# Multimodal models that treat plain text as their text model does, with that one's type. None leaves it to them.
+
+
+class _Wrapper(NamedTuple):
+    """A multimodal model that treats plain text as its text model does."""
+
+    model_type: str
+    text_type: str
+    takes_any_text_model: bool = False  # its text_config may name another type than `text_type`
+    text_defaults: Mapping[str, Any] = {}  # where transformers' differ from those of `text_type`
+
+
+_QWEN2_VL = {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80, "num_hidden_layers": 80}
+_QWEN2_VL |= {"vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568}
+_QWEN2_VL |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+_QWEN3_VL = {"max_position_embeddings": 128000, "rope_theta": 500000}
+_QWEN3_VL_MOE = {"intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16}
+_QWEN3_VL_MOE |= {"moe_intermediate_size": 1408, "num_experts": 60, "num_experts_per_tok": 4, **_QWEN3_VL}
+_QWEN3_VL_MOE |= {"norm_topk_prob": True}  # transformers always does so, and saves no such key
 _WRAPPERS = {
-    "Gemma3ForConditionalGeneration": "gemma3_text",
-    "Gemma4ForConditionalGeneration": "gemma4_text",
-    "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
-    "Idefics3ForConditionalGeneration": None,
-    "LlavaForConditionalGeneration": None,
-    "Mistral3ForConditionalGeneration": None,
-    "Qwen2VLForConditionalGeneration": "qwen2",
-    "Qwen2_5_VLForConditionalGeneration": "qwen2",
-    "Qwen3VLForConditionalGeneration": "qwen3",
-    "Qwen3VLMoeForConditionalGeneration": "qwen3_moe",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5_text",
-    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe_text",
-    "SmolVLMForConditionalGeneration": None,
+    "Gemma3ForConditionalGeneration": _Wrapper("gemma3", "gemma3_text"),
+    "Gemma4ForConditionalGeneration": _Wrapper("gemma4", "gemma4_text"),
+    "Gemma4UnifiedForConditionalGeneration": _Wrapper("gemma4_unified", "gemma4_unified_text"),
+    "Idefics3ForConditionalGeneration": _Wrapper("idefics3", "llama", True),
+    "LlavaForConditionalGeneration": _Wrapper("llava", "llama", True),
+    "Mistral3ForConditionalGeneration": _Wrapper("mistral3", "mistral", True, {"tie_word_embeddings": True}),
+    "Qwen2VLForConditionalGeneration": _Wrapper("qwen2_vl", "qwen2", text_defaults=_QWEN2_VL),
+    "Qwen2_5_VLForConditionalGeneration": _Wrapper("qwen2_5_vl", "qwen2", text_defaults=_QWEN2_VL),
+    "Qwen3VLForConditionalGeneration": _Wrapper("qwen3_vl", "qwen3", text_defaults=_QWEN3_VL),
+    "Qwen3VLMoeForConditionalGeneration": _Wrapper("qwen3_vl_moe", "qwen3_moe", text_defaults=_QWEN3_VL_MOE),
+    "Qwen3_5ForConditionalGeneration": _Wrapper("qwen3_5", "qwen3_5_text"),
+    "Qwen3_5MoeForConditionalGeneration": _Wrapper("qwen3_5_moe", "qwen3_5_moe_text"),
+    "SmolVLMForConditionalGeneration": _Wrapper("smolvlm", "llama", True),
+}
+_MODEL_TYPES = {name: row[0] for name, row in _FAMILIES.items()} | {name: row[0] for name, row in _WRAPPERS.items()}
+# Each architecture by its own name in lower case, by its model_type, and by the class of its body without a head.
+_SPELLINGS = {
+    spelling.lower(): name
+    for name, model_type in _MODEL_TYPES.items()
+    for spelling in (name, model_type, re.sub("(ForCausalLM|LMHeadModel)$", "Model", name))
 }
 # Those that see here, with the name of their image processor.
 _TOWERS: dict[str, tuple[str, type[Tower]]] = {
@@ -117,7 +145,14 @@ def build_model_with_mtp(checkpoint: Checkpoint, images: ImageInput | None = Non
 
 
 def check_architecture(config: Config) -> None:
-    _find_family(_text_config(config))
+    """Raises if the config alone shows that the model cannot run."""
+    text = _text_config(config)
+    _find_family(text)(text, Scope(Tensors(config.source, {}))).check_config()
+
+
+def check_runnable(path: Path) -> None:
+    """Refuses a model that cannot run, before its weights are downloaded."""
+    vet_model(path, check_architecture)
 
 
 def name_of_processor(config: Config) -> str | None:
@@ -151,25 +186,43 @@ def _family_of(checkpoint: Checkpoint, images: ImageInput | None) -> Iterator[Fa
 
 
 def _names(config: Config) -> list[str]:
+    """Returns the architectures that a config names, spelt as in the tables above where they are known."""
     named = config.get("architectures") or config.get("model_type")
     if named is None:
         config.fail("architectures and model_type are both missing; check that this is a model's config")
-    return [str(name) for name in (named if isinstance(named, list) else [named])]
+    # FSDP puts its own name before the class's when it saves a model.
+    names = [str(name).removeprefix("FSDP") for name in (named if isinstance(named, list) else [named])]
+    return [_SPELLINGS.get(name.lower(), name) for name in names]
+
+
+def _wrapper_of(config: Config) -> _Wrapper | None:
+    names = _names(config)
+    if "text_config" in config and any(name in _FAMILIES for name in names):  # a multimodal model, tuned as text only
+        names = [_SPELLINGS.get(str(config.get("model_type")), "")]
+    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
 
 
 def _text_config(config: Config) -> Config:
-    wrapper = next((name for name in _names(config) if name in _WRAPPERS), None)
+    wrapper = _wrapper_of(config)
     if wrapper is None:
         return config
     text = config.section("text_config") if "text_config" in config else config
-    own = {"architectures": None, "model_type": _WRAPPERS[wrapper] or text.get("model_type", "llama")}
-    tied = [part.get("tie_word_embeddings") for part in (config, text) if "tie_word_embeddings" in part]
-    return replace(text, values={**text.values, **own, **({"tie_word_embeddings": any(tied)} if tied else {})})
+    named_type = text.get("model_type") if wrapper.takes_any_text_model and text is not config else None
+    values = {
+        **wrapper.text_defaults,
+        **text.values,
+        "architectures": None,
+        "model_type": named_type or wrapper.text_type,
+    }
+    parts = (config.with_defaults(wrapper.text_defaults), text)
+    if tied := [part.get("tie_word_embeddings") for part in parts if "tie_word_embeddings" in part]:
+        values["tie_word_embeddings"] = any(tied)
+    return replace(text, values=values)
 
 
 def _find_family(config: Config) -> type[Family]:
     names = _names(config)
-    for architecture, (model_type, family) in _FAMILIES.items():
-        if {architecture.lower(), model_type} & {name.lower() for name in names}:
-            return family
+    for name in names:
+        if name in _FAMILIES:
+            return _FAMILIES[name][1]
     config.fail(f"the architecture {names[0]!r} is not supported; use one of: {', '.join(_FAMILIES)}")

@@ -9,6 +9,13 @@ from tokenmill.backends.ops import Linear, Norm, Origin, Precision
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
 
 
+@dataclass(frozen=True, kw_only=True)
+class HeadOrigin(Origin):
+    """The head's origin also holds the embedding, since PEFT may save a copy of both that must be checked."""
+
+    embedding: StoredTensor
+
+
 @dataclass(frozen=True)
 class Scope:
     """The tensors whose names start with a prefix."""
@@ -59,17 +66,28 @@ class Scope:
             return [self.linear(part, outputs, inputs) for part, outputs in parts.items()]
         return split(self.linear(name, sum(parts.values()), inputs), *parts.values())
 
+    def embedding(self, name: str, vocab_size: int, width: int, *, tied: bool) -> Linear:
+        """Of an embedding and a head that are tied, safetensors' own save_model keeps only the head."""
+        head_scope = self._head_scope()
+        if tied and f"{name}.weight" not in self and "lm_head.weight" in head_scope:
+            return Linear(head_scope.tensor("lm_head.weight", vocab_size, width), precision="sensitive")
+        return self.linear(name, vocab_size, width, "sensitive")
+
     def head(self, embedding: Linear, *, tied: bool) -> Linear:
         """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
-        scope = self.holding("lm_head.weight", "language_model.", "")
+        scope = self._head_scope()
         outputs, inputs = embedding.weight.shape
-        shared = replace(embedding, origin=Origin("lm_head", outputs))
+        origin = HeadOrigin("lm_head", outputs, embedding=embedding.weight)
+        shared = replace(embedding, origin=origin)
         if tied and "lm_head.weight" not in scope:
             return shared
         head = scope.linear("lm_head", outputs, inputs, "sensitive")
         pairs = zip(head.weight.slices(), embedding.weight.slices(), strict=True)
         is_same = tied and head.bias is None and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
-        return shared if is_same else head
+        return shared if is_same else replace(head, origin=origin)
+
+    def _head_scope(self) -> "Scope":
+        return Scope(self.tensors).holding("lm_head.weight", "language_model.", "")
 
 
 def rearranged(layer: Linear, arrange: Callable[[StoredTensor], StoredTensor]) -> Linear:

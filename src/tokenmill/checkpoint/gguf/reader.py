@@ -5,6 +5,7 @@ The gguf package has a reader too, but it makes arrays for each word of a vocabu
 
 import math
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,14 +31,9 @@ class GgufFile:
 
 def read_gguf(path: Path) -> GgufFile:
     cursor = _Cursor(path)
-    if cursor.data[:4] != b"GGUF":
-        raise ModelLoadError(f"{path} is not a GGUF file; give a GGUF file, or the folder that holds config.json")
     try:
-        _, version = cursor.numbers("I", 2)
-        if version not in (2, 3):
-            raise ModelLoadError(f"{path} is not little-endian GGUF of version 2 or 3; convert the model again")
-        num_tensors, num_keys = cursor.count(), cursor.count()
-        metadata = {cursor.strings(1)[0]: cursor.values(cursor.number("I"), 1)[0] for _ in range(num_keys)}
+        num_tensors, num_keys = cursor.preamble()
+        metadata = dict(cursor.key_and_value() for _ in range(num_keys))
         entries = [cursor.tensor_entry() for _ in range(num_tensors)]
     except (struct.error, OverflowError):
         raise ModelLoadError(f"{path} is truncated within its header; download it again") from None
@@ -58,14 +54,39 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(metadata, tensors)
 
 
+def read_leading_metadata(path: Path, source: str) -> dict[str, Any]:
+    """Returns the keys that are whole in a file that holds only the start of a model. Errors call it `source`."""
+    cursor, metadata = _Cursor(path, source), {}
+    with suppress(struct.error, OverflowError):
+        _, num_keys = cursor.preamble()
+        for _ in range(num_keys):
+            key, value = cursor.key_and_value()
+            metadata[key] = value
+    return metadata
+
+
 class _Cursor:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, source: str = "") -> None:
         self.data = map_file(path)
         self.offset = 0
-        self._path = path
+        self._source = source or str(path)
 
     def fail(self, part: str) -> NoReturn:
-        raise ModelLoadError(f"{self._path} is damaged at {part}; download it again")
+        raise ModelLoadError(f"{self._source} is damaged at {part}; download it again")
+
+    def preamble(self) -> tuple[int, int]:
+        """Checks the format and its version, and returns the numbers of tensors and of keys."""
+        if self.data[:4] != b"GGUF":
+            raise ModelLoadError(
+                f"{self._source} is not a GGUF file; give a GGUF file, or the folder that holds config.json"
+            )
+        _, version = self.numbers("I", 2)
+        if version not in (2, 3):
+            raise ModelLoadError(f"{self._source} is not little-endian GGUF of version 2 or 3; convert the model again")
+        return self.count(), self.count()
+
+    def key_and_value(self) -> tuple[str, Any]:
+        return self.strings(1)[0], self.values(self.number("I"), 1)[0]
 
     def numbers(self, code: str, count: int) -> list[Any]:
         layout = struct.Struct(f"<{count}{code}")

@@ -16,12 +16,17 @@ _IN_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 _STACKED = re.compile(r"ffn_(gate|up|down|gate_up)_exps")
 
 
-def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, Tensors]:
+def architecture_name(metadata: Config) -> str:
+    """Returns the file's architecture, or raises if it is not a model of one that runs here."""
     if metadata.get("general.type") in ("adapter", "mmproj", "imatrix"):
         metadata.fail(f"its general.type is {metadata.get('general.type')}; give the model's own file")
     if any(key.startswith("prism.hadamard.") for key in metadata.values):
         metadata.fail("prism.hadamard is not supported; use a file whose weights are not rotated")
-    name = metadata.choice("general.architecture", tuple(ARCHITECTURES))
+    return metadata.choice("general.architecture", tuple(ARCHITECTURES))
+
+
+def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, Tensors]:
+    name = architecture_name(metadata)
     architecture, draft = ARCHITECTURES[name], Draft(metadata, name, stored)
     for tensor_name, tensor in draft.tensors.items():
         if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.dtype not in FLOAT_TYPES):

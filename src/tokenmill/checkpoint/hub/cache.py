@@ -8,7 +8,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tokenmill.checkpoint.files import read_json, user_path
-from tokenmill.checkpoint.hub.download import TransferError, Vet, cache_entry, download, verify
+from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
+from tokenmill.checkpoint.hub.download import Vet, cache_entry, download
+from tokenmill.checkpoint.hub.failures import TransferError
+from tokenmill.checkpoint.hub.names import parse_hub_name
 from tokenmill.checkpoint.hub.selection import Choice, adapter_files, model_files, model_path, needed_files
 from tokenmill.errors import ModelLoadError
 
@@ -16,14 +19,15 @@ CacheFolder = str | os.PathLike[str] | None
 
 
 def fetch(model: str, revision: str | None = None, cache: CacheFolder = None, vet: Vet = None) -> Path:
-    """The folder of `org/repo`, or the GGUF file of `org/repo:QUANT`."""
-    repo_id, _, quantization = model.partition(":")
-    return _cached(repo_id, partial(model_files, repo_id, quantization), quantization.lower(), revision, cache, vet)
+    """Returns the model's folder, or its first GGUF file."""
+    repo_id, tag, revision = parse_hub_name("model", model, revision)
+    return _cached(repo_id, partial(model_files, repo_id, tag), tag.lower(), revision, cache, vet)
 
 
-def fetch_adapter(repo_id: str, cache: CacheFolder = None) -> Path:
-    """The file of a PEFT adapter's weights, with its config beside it."""
-    return _cached(repo_id, partial(adapter_files, repo_id), "+adapter", None, cache, None)
+def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
+    """Returns the file of an adapter's weights. A PEFT adapter has its config beside it."""
+    repo_id, tag, revision = parse_hub_name("lora_modules", name)
+    return _cached(repo_id, partial(adapter_files, repo_id, tag), f"+adapter{tag.lower()}", revision, cache, None)
 
 
 def _cached(repo_id: str, choose: Choice, label: str, revision: str | None, cache: CacheFolder, vet: Vet) -> Path:
@@ -31,43 +35,56 @@ def _cached(repo_id: str, choose: Choice, label: str, revision: str | None, cach
 
     place = user_path(cache or constants.HF_HUB_CACHE)
     repo = cache_entry(place, repo_id)
-    variant = ("-" + label if label else "") + ("@" + quote(revision, "") if revision else "")
+    variant = ("-" + quote(label, "+") if label else "") + ("@" + quote(revision, "") if revision else "")
     # It lists all the repository's files, so that a release that needs more of them finds out.
     receipt = repo / "tokenmill" / f"verified{variant}.json"
     with suppress(ModelLoadError):
-        match read_json(receipt):
-            case {"commit": str(commit), "listed": list(listed)}:
-                if names := _whole_model(repo / "snapshots" / commit, list(map(str, listed)), choose):
-                    return model_path(repo / "snapshots" / commit, names)
+        match values := read_json(receipt):
+            case {"commit": str(commit), "listed": list(listed)} if (repo / "snapshots" / commit).is_dir():
+                snapshot = repo / "snapshots" / commit
+                names = _whole_model(snapshot, list(map(str, listed)), choose)
+                if names and not _has_resized_file(snapshot, names, values.get("sizes")):
+                    return model_path(snapshot, names)
+                revision = commit  # what it lacks must come from the commit that the rest came from
 
+    snapshot, names = _left_by_others(repo, choose, revision or "main")
     try:
-        done = download(repo_id, choose, revision, place, is_cache=True, vet=vet)
-    except TransferError:
-        if path := _left_by_others(repo, choose, revision or "main"):
-            return path
-        raise
+        done = download(repo_id, choose, revision, place, is_cache=True, vet=vet, waits_for_hub=not names)
+    except TransferError as error:
+        if not names:
+            raise
+        if damaged := [name for name in names if not is_intact_in_cache(snapshot / name)]:
+            raise ModelLoadError(f"{snapshot / damaged[0]} has the wrong SHA-256, and {error}") from None
+        return model_path(snapshot, names)
     with suppress(OSError):  # without a receipt, the next start only checks again
+        sizes = {name: (done.folder / name).stat().st_size for name in done.names}
         receipt.parent.mkdir(exist_ok=True)
-        receipt.write_text(json.dumps({"commit": done.commit, "listed": done.listed}))
+        receipt.write_text(json.dumps({"commit": done.commit, "listed": done.listed, "sizes": sizes}))
     return model_path(done.folder, done.names)
 
 
-def _left_by_others(repo: Path, choose: Choice, revision: str) -> Path | None:
-    """Another program may have put the whole model in the cache."""
+def _has_resized_file(snapshot: Path, names: list[str], sizes: object) -> bool:
+    """Tells whether a file of weights was cut since it was verified. Users edit the others on purpose."""
+    if not isinstance(sizes, dict):
+        return False
+    weights = [name for name in names if name in sizes and name.lower().endswith((".safetensors", ".gguf", ".bin"))]
+    return any((snapshot / name).stat().st_size != sizes[name] for name in weights)
+
+
+def _left_by_others(repo: Path, choose: Choice, revision: str) -> tuple[Path, list[str]]:
+    """Returns the snapshot and the model's files in it, if another program has put them all in the cache."""
+    with suppress(OSError, ValueError):
+        revision = (repo / "refs" / revision).read_text().strip()
+    snapshot = repo / "snapshots" / revision
     try:
-        branch = repo / "refs" / revision
-        snapshot = repo / "snapshots" / (branch.read_text().strip() if branch.exists() else revision)
-    except OSError:
-        return None
-    names = _whole_model(snapshot, [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")], choose)
-    for path in (snapshot / name for name in names):
-        if path.is_symlink():  # the cache names each file after its ETag
-            verify(path, path.readlink().name)
-    return model_path(snapshot, names) if names else None
+        listed = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+    except (OSError, ValueError):
+        listed = []
+    return snapshot, _whole_model(snapshot, listed, choose)
 
 
 def _whole_model(snapshot: Path, listed: list[str], choose: Choice) -> list[str]:
-    """The names of its files, or none unless all are there."""
+    """Returns the names of the model's files, or none unless all are there."""
     try:
         names = needed_files(snapshot, listed, choose)
         return names if all((snapshot / name).exists() for name in names) else []

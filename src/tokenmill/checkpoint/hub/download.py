@@ -1,27 +1,28 @@
-"""Downloads a model's files and checks them, or says in one line why it could not."""
+"""Downloads a model's files from the Hub, and checks them."""
 
-import contextlib
 import errno
-import hashlib
 import logging
-import re
 import shutil
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenmill.checkpoint.hub.checksums import is_intact, is_intact_in_cache
+from tokenmill.checkpoint.hub.failures import explained, retried
 from tokenmill.checkpoint.hub.selection import Choice, shards_beside
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import format_bytes
 
 logger = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w[\w.-]*)?", re.ASCII)
 _METADATA_SECONDS = 30
 _ANNOUNCED_BYTES = 2**22
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PREVIEW_BYTES = 2**16
+_PREVIEWED_ABOVE_BYTES = 2**24
 
-# Sees a folder that lacks only its safetensors, and may refuse the model before they are downloaded.
+# May refuse a model before its weights come. It gets a folder that lacks only its safetensors, or a GGUF file's start.
 Vet = Callable[[Path], None] | None
 
 
@@ -32,69 +33,104 @@ class Download(NamedTuple):
     listed: list[str]  # with the files that were not needed
 
 
-class TransferError(ModelLoadError):
-    """Says nothing against the model itself, so a copy that is already here will do."""
-
-
-def is_hub_id(name: object) -> bool:
-    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and ".." not in name
-
-
 def cache_entry(cache: Path, repo_id: str) -> Path:
     return cache / f"models--{repo_id.replace('/', '--')}"
 
 
 def download(
-    repo_id: str, choose: Choice, revision: str | None, place: Path, *, is_cache: bool, vet: Vet = None
+    repo_id: str,
+    choose: Choice,
+    revision: str | None,
+    place: Path,
+    *,
+    is_cache: bool,
+    vet: Vet = None,
+    waits_for_hub: bool = True,
 ) -> Download:
     """`place` is a cache in the Hub's layout, or a folder for the files themselves. Finished files there are kept."""
     from huggingface_hub import HfApi
 
-    with _explained(repo_id, revision, place):
+    with explained(repo_id, revision, place):
         # Unlike the client's other listings, this one does not retry, so being offline shows at once.
-        info = HfApi().model_info(repo_id, revision=revision, timeout=_METADATA_SECONDS)
+        ask = partial(HfApi().model_info, repo_id, revision=revision, timeout=_METADATA_SECONDS)
+        info = retried(ask) if waits_for_hub else ask()
         listed = [file.rfilename for file in info.siblings or () if _stays_inside(file.rfilename)]
-        names = _all_listed(repo_id, choose(listed), listed)
-        logger.info("downloading %s", repo_id)
-        folder, commit = _download_file(repo_id, names[0], revision, place, is_cache)  # this pins the commit
-        for name in names[1:]:
-            _download_file(repo_id, name, commit, place, is_cache)
-        shards = _all_listed(repo_id, shards_beside(names, folder, listed), listed)
-        if shards and vet:
-            vet(folder)
-        for name in shards:
-            _download_file(repo_id, name, commit, place, is_cache)
+    names = _all_listed(repo_id, choose(listed), listed)
+    logger.info("downloading %s", repo_id)
+    download_file = partial(_download_file, repo_id, place, is_cache)
+    folder, commit = download_file(names[0], revision, vet)  # this pins the commit
+    for name in names[1:]:
+        download_file(name, commit)
+    shards = _all_listed(repo_id, shards_beside(names, folder, listed), listed)
+    if shards and vet:
+        vet(folder)
+    for name in shards:
+        download_file(name, commit)
     return Download(folder, names + shards, commit, listed)
 
 
-def _download_file(repo_id: str, name: str, revision: str | None, place: Path, is_cache: bool) -> tuple[Path, str]:
+def _download_file(
+    repo_id: str, place: Path, is_cache: bool, name: str, revision: str | None, vet: Vet = None
+) -> tuple[Path, str]:
     """Returns the model's folder and the commit. On a terminal, the Hub's client draws the bar."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    url = hf_hub_url(repo_id, name, revision=revision)
-    remote = get_hf_file_metadata(url, timeout=_METADATA_SECONDS, retry_on_errors=True)
-    size, etag, commit = remote.size or 0, remote.etag or "", remote.commit_hash or ""
-    if not (cache_entry(place, repo_id) / "blobs" / etag if is_cache else place / name).exists():
-        _require_room(place, name, size)
-        if size >= _ANNOUNCED_BYTES:
-            logger.info("downloading %s (%s)", name, format_bytes(size))
-    if is_cache:
-        path = Path(hf_hub_download(repo_id, name, revision=revision, cache_dir=place))
-    else:  # the client would copy from the usual cache, and a damaged file there would fail every retry
-        path = Path(hf_hub_download(repo_id, name, revision=commit or revision, local_dir=place, cache_dir=place))
-    verify(path, etag)
+    with explained(repo_id, revision, place):
+        url = hf_hub_url(repo_id, name, revision=revision)
+        remote = get_hf_file_metadata(url, timeout=_METADATA_SECONDS, retry_on_errors=True)
+        size, etag, commit = remote.size or 0, remote.etag or "", remote.commit_hash or ""
+        was_there = (cache_entry(place, repo_id) / "blobs" / etag if is_cache else place / name).exists()
+        if not was_there:
+            if vet and name.lower().endswith(".gguf") and size > _PREVIEWED_ABOVE_BYTES:
+                _vet_start(vet, name, url)
+            _require_room(place, name, size)
+            if size >= _ANNOUNCED_BYTES:
+                logger.info("downloading %s (%s)", name, format_bytes(size))
+
+    get = partial(hf_hub_download, repo_id, name, cache_dir=place, revision=revision)
+    if not is_cache:  # with the usual cache_dir, a damaged file there would be copied at every retry
+        get = partial(get, local_dir=place, revision=commit or revision)
+    is_sound = is_intact_in_cache if is_cache else is_intact
+    uses_xet = remote.xet_file_data is not None and not constants.HF_HUB_DISABLE_XET
+    with explained(repo_id, revision, place, uses_xet=uses_xet):
+        path = Path(str(retried(get)))
+        is_whole = is_sound(path, etag)
+        if was_there and not is_whole:
+            logger.info("%s is damaged, and is downloaded again", path)
+            retried(partial(get, force_download=True))
+            is_whole = is_sound(path, etag)
+        if not is_whole:
+            path.resolve().unlink()
+            path.unlink(missing_ok=True)
+            raise ModelLoadError(f"{path.name} has the wrong SHA-256 and was discarded; retry the download")
     folder = path.parents[name.count("/")]
     return folder, folder.name if is_cache else commit
 
 
-def _stays_inside(name: str) -> bool:
-    return name.isprintable() and "\\" not in name and all(part[:1] not in ("", ".") for part in name.split("/"))
+def _vet_start(vet: Callable[[Path], None], name: str, url: str) -> None:
+    """Shows `vet` the start of a GGUF file, which names its architecture."""
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    headers = build_hf_headers() | {"Range": f"bytes=0-{_PREVIEW_BYTES - 1}"}
+    with get_session().stream("GET", url, headers=headers, timeout=_METADATA_SECONDS, follow_redirects=True) as reply:
+        if not reply.is_success:  # the download itself retries, or names the cause
+            return
+        start = next(reply.iter_bytes(_PREVIEW_BYTES))
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, Path(name).name)
+        path.write_bytes(start)
+        vet(path)
 
 
 def _all_listed(repo_id: str, names: list[str], listed: list[str]) -> list[str]:
-    if missing := [name for name in names if name not in listed]:
-        raise ModelLoadError(f"{repo_id} lacks its file {missing[0]}; choose another revision or model")
+    if missing := set(names).difference(listed):
+        raise ModelLoadError(f"{repo_id} lacks its file {min(missing)}; choose another revision or model")
     return names
+
+
+def _stays_inside(name: str) -> bool:
+    return name.isprintable() and "\\" not in name and all(part[:1] not in ("", ".") for part in name.split("/"))
 
 
 def _require_room(place: Path, name: str, size: int) -> None:
@@ -102,45 +138,3 @@ def _require_room(place: Path, name: str, size: int) -> None:
     disk = shutil.disk_usage(place)
     if disk.total and disk.free < size:  # some network file systems report no size at all
         raise OSError(errno.ENOSPC, f"{name} needs {format_bytes(size)}, and {format_bytes(disk.free)} are free")
-
-
-def verify(path: Path, etag: str) -> None:
-    """The Hub's client checks only sizes. The ETag of a large file is its SHA-256."""
-    if not re.fullmatch("[0-9a-f]{64}", etag):
-        return
-    with path.open("rb") as file:
-        actual = hashlib.file_digest(file, "sha256").hexdigest()
-    if actual != etag:
-        path.resolve().unlink()
-        path.unlink(missing_ok=True)
-        raise ModelLoadError(f"{path.name} has the wrong SHA-256 and was discarded; retry the download")
-
-
-@contextlib.contextmanager
-def _explained(repo_id: str, revision: str | None, place: Path) -> Iterator[None]:
-    import httpx2  # slow to import, like the rest of the Hub's client
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        problem = f"{repo_id} is gated; accept its terms on the Hub, then set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"{repo_id} has no revision {revision}; name a branch, a tag or a commit"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = f"{repo_id} is not a folder or a model on the Hub; check the name, or set HF_TOKEN if private"
-    except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
-        if isinstance(error, OSError) and (error.filename or error.errno in _NO_ROOM):
-            problem = write_problem(place, error)
-        else:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            problem = f"{repo_id} could not be downloaded ({reason}); check the name and the connection, and retry"
-    else:
-        return
-    raise TransferError(problem) from None
-
-
-def write_problem(place: Path, error: OSError) -> str:
-    if error.errno in _NO_ROOM:
-        return f"there is no room in {place} ({error.strerror}); free some space and retry"
-    return f"{place} cannot be written ({error.strerror or error}); check the path and its permissions"

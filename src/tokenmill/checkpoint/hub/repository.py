@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tokenmill import validation
 from tokenmill.checkpoint.files import map_file, read_json
-from tokenmill.checkpoint.folder import REQUIRED_FILES
+from tokenmill.checkpoint.folder import REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.gguf.reader import read_gguf
-from tokenmill.checkpoint.hub.download import download, is_hub_id, write_problem
+from tokenmill.checkpoint.hub.download import Vet, download
+from tokenmill.checkpoint.hub.failures import write_problem
+from tokenmill.checkpoint.hub.names import parse_hub_name
 from tokenmill.checkpoint.hub.selection import Choice, model_files, model_path, named_gguf_files, needed_files
 from tokenmill.checkpoint.hub.staging import RECEIPT, Staging, has_entries, own_files
 from tokenmill.checkpoint.safetensors import read_file
@@ -21,7 +22,7 @@ _OVERWRITE = "pass --overwrite (to `tokenmill ovms`, --overwrite_models)"
 
 
 def model_folder(repository: Path, source: str) -> Path:
-    return repository / _split(source)[0]
+    return repository / parse_hub_name("source_model", source).repo_id
 
 
 def pull(
@@ -32,22 +33,23 @@ def pull(
     overwrite: bool = False,
     revision: str | None = None,
     finish: Callable[[Path], None] | None = None,
+    vet: Vet = None,
 ) -> Path:
     """Put the model's files in `folder`, and return that or the model's first GGUF file.
 
     `finish` gets the path of a new download while it is staged. What it writes beside the files is published with them.
     """
-    repo_id, quantization = _split(source)
-    if gguf_filename and quantization:
-        raise InvalidInputError("gguf_filename", f"and :{quantization} both choose a file; leave out one of them")
+    repo_id, tag, revision = parse_hub_name("source_model", source, revision)
+    if gguf_filename and tag:
+        raise InvalidInputError("gguf_filename", f"and :{tag} both choose a file; leave out one of them")
 
     def choice(place: str) -> Choice:
         if gguf_filename:
             return partial(named_gguf_files, place, gguf_filename)
-        return partial(model_files, place, quantization)
+        return partial(model_files, place, tag)
 
     def present() -> Path | None:
-        names_gguf = bool(gguf_filename or quantization)
+        names_gguf = bool(gguf_filename or tag)
         return None if overwrite else _present(folder, choice(str(folder)), revision, may_add=names_gguf)
 
     def choose(listed: list[str]) -> list[str]:
@@ -67,7 +69,7 @@ def pull(
             if path := present():
                 return path
             staged = staging.begin([source, gguf_filename, revision])
-            _, names, commit, _ = download(repo_id, choose, revision, staged, is_cache=False)
+            _, names, commit, _ = download(repo_id, choose, revision, staged, is_cache=False, vet=vet)
             staging.keep_only(names)
             if finish:
                 finish(model_path(staged, names))
@@ -77,13 +79,6 @@ def pull(
             return model_path(folder, names)
     except OSError as error:
         raise ModelLoadError(write_problem(folder, error)) from None
-
-
-def _split(source: str) -> tuple[str, str]:
-    if not is_hub_id(source):
-        validation.refuse("source_model", "a Hub id such as org/name", source)
-    repo_id, _, quantization = source.partition(":")
-    return repo_id, quantization
 
 
 def _present(folder: Path, choose: Choice, revision: str | None, may_add: bool) -> Path | None:
@@ -97,9 +92,7 @@ def _present(folder: Path, choose: Choice, revision: str | None, may_add: bool) 
     except ModelLoadError as error:
         if may_add:
             return None
-        cause, _, fix = str(error).partition("; ")
-        if fix.startswith("name one of"):
-            raise
+        cause = str(error).partition("; ")[0]
         raise ModelLoadError(f"{folder} holds no whole model ({cause}); move it away, or {_OVERWRITE}") from None
     if revision and revision not in _receipt(folder).get(names[0], ()):
         raise ModelLoadError(f"{folder} was not pulled at revision {revision}; to replace it, {_OVERWRITE}")
@@ -113,7 +106,7 @@ def _require_whole(path: Path) -> None:
         list(read_file(path))
     elif path.suffix.lower() == ".gguf":
         read_gguf(path)
-    elif path.suffix in (".xml", ".bin") or path.name in REQUIRED_FILES:
+    elif path.suffix in (".xml", ".bin") or path.name in (*REQUIRED_FILES, *TOKENIZER_FILES):
         map_file(path).close()
 
 

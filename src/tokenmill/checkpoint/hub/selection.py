@@ -1,14 +1,22 @@
 """Which of a Hub repository's files a model needs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES
+from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.openvino import IR_FILES
 from tokenmill.checkpoint.quantized.settings import SIDE_FILES
-from tokenmill.checkpoint.shards import INDEX_FILE, choose_gguf, parts_of, weight_files
+from tokenmill.checkpoint.shards import (
+    INDEX_FILE,
+    choose_gguf,
+    gguf_models,
+    has_safetensors,
+    parts_of,
+    require_safetensors,
+    weight_files,
+)
 from tokenmill.errors import ModelLoadError
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -20,23 +28,46 @@ _IR_SIDE_FILES = ("openvino_config.json", "video_preprocessor_config.json")
 Choice = Callable[[list[str]], list[str]]
 
 
-def model_files(place: str, quantization: str, listed: list[str]) -> list[str]:
-    """`place` is what an error calls the repository."""
+def model_files(place: str, tag: str, listed: list[str]) -> list[str]:
+    """Chooses safetensors, or else OpenVINO IR, or else GGUF. `place` is what an error calls the repository."""
 
     def present(*names: str) -> list[str]:
         return [name for name in names if name in listed]
 
-    common = present(*REQUIRED_FILES, *OPTIONAL_FILES) + [name for name in listed if fnmatchcase(name, NAMED_TEMPLATES)]
-    if not quantization and _CONFIG in listed and present(*IR_FILES) and not present("model.safetensors", INDEX_FILE):
+    if tag or means_gguf(listed):
+        return parts_of(choose_gguf(place, listed, tag))
+    refuse_adapter(place, listed)
+    if missing := [name for name in REQUIRED_FILES if name not in listed]:
+        raise ModelLoadError(f"{place} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
+    tokenizers = present(*TOKENIZER_FILES)
+    if not tokenizers:
+        raise ModelLoadError(
+            f"{place} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}; choose a repository that has one"
+        )
+    # tokenizer.json makes the other layouts needless, and each of them may take tens of megabytes.
+    unread = [*tokenizers[1:], "merges.txt"] if tokenizers[0] == "tokenizer.json" else []
+    common = [name for name in present(*REQUIRED_FILES, *OPTIONAL_FILES) if name not in unread]
+    common += [name for name in listed if fnmatchcase(name, NAMED_TEMPLATES)]
+    if present(*IR_FILES) and not present("model.safetensors", INDEX_FILE):
         stems = [match[1] for name in listed if (match := _IR_PART.fullmatch(name))]
         return common + present(*_IR_SIDE_FILES) + [stem + suffix for stem in stems for suffix in (".xml", ".bin")]
-    missing = [name for name in REQUIRED_FILES if name not in listed]
-    has_safetensors = not missing and any(name.endswith(".safetensors") for name in listed)
-    if quantization or (not has_safetensors and any(name.lower().endswith(".gguf") for name in listed)):
-        return parts_of(choose_gguf(place, listed, quantization))
-    if missing:
-        raise ModelLoadError(f"{place} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
+    require_safetensors(place, listed)
     return common + present(INDEX_FILE, *SIDE_FILES)
+
+
+def means_gguf(names: Collection[str]) -> bool:
+    """Tells whether these files hold GGUF, and no model in the Hugging Face format. A config alone is no model."""
+    has_settings = all(name in names for name in REQUIRED_FILES) and any(name in names for name in TOKENIZER_FILES)
+    has_weights = has_safetensors(names) or any(name in names for name in IR_FILES)
+    return bool(gguf_models(names)) and not (has_settings and has_weights)
+
+
+def refuse_adapter(place: str, names: Collection[str]) -> None:
+    """Raises if these files are an adapter that was given in place of a model."""
+    if ADAPTER_CONFIG in names and not (has_safetensors(names) or any(name in names for name in IR_FILES)):
+        raise ModelLoadError(
+            f"{place} is a PEFT adapter; give its base model as the model, and this with --lora-modules"
+        )
 
 
 def named_gguf_files(place: str, name: str, listed: list[str]) -> list[str]:
@@ -47,11 +78,18 @@ def named_gguf_files(place: str, name: str, listed: list[str]) -> list[str]:
     return parts_of(name)
 
 
-def adapter_files(place: str, listed: list[str]) -> list[str]:
-    names = [ADAPTER_WEIGHTS, ADAPTER_CONFIG]
-    if missing := [name for name in names if name not in listed]:
-        raise ModelLoadError(f"{place} has no {missing[0]}; choose a PEFT adapter that is in safetensors")
-    return names
+def adapter_files(place: str, subfolder: str, listed: list[str]) -> list[str]:
+    """Chooses an adapter's weights and config. PEFT saves one that has a name of its own in a subfolder."""
+    folders = sorted(name.removesuffix(ADAPTER_CONFIG) for name in listed if Path(name).name == ADAPTER_CONFIG)
+    prefix = f"{subfolder}/" if subfolder else folders[0] if len(folders) == 1 else ""
+    if prefix not in folders:
+        fix = f"name one of its subfolders {', '.join(folders)}" if any(folders) else "choose a PEFT adapter"
+        raise ModelLoadError(f"{place} has no {prefix}{ADAPTER_CONFIG}; {fix}")
+    if prefix + ADAPTER_WEIGHTS in listed:
+        return [prefix + ADAPTER_WEIGHTS, prefix + ADAPTER_CONFIG]
+    if f"{prefix}adapter_model.bin" in listed:
+        raise ModelLoadError(f"{place} has only pickled weights, which are never read; save them as safetensors")
+    raise ModelLoadError(f"{place} has no {prefix}{ADAPTER_WEIGHTS}; choose a PEFT adapter that has its weights")
 
 
 def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[str]:

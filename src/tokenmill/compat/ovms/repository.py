@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
 from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.openvino import is_ir
 from tokenmill.compat.ovms.flags import graph_of
 from tokenmill.compat.ovms.graph import GRAPH_FILE, WEIGHT_FORMAT, Graph, find_graph, write_graph
 from tokenmill.compat.ovms.servable import Serving, translate
 from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.models.registry import check_runnable
 
 
 def pull_model(args: argparse.Namespace) -> Path:
@@ -24,7 +26,9 @@ def pull_model(args: argparse.Namespace) -> Path:
         draft = None
         if source := args.draft_source_model:
             model_folder(folder, source)  # checks the name
-            draft = pull(source, _draft_folder(folder, source), overwrite=bool(args.overwrite_models))
+            draft = pull(
+                source, _draft_folder(folder, source), overwrite=bool(args.overwrite_models), vet=check_runnable
+            )
         graph = graph_of(args, folder, model, draft)
         if not is_converted:
             graph.notes.setdefault(WEIGHT_FORMAT, "int8")
@@ -32,7 +36,14 @@ def pull_model(args: argparse.Namespace) -> Path:
         finished.append(model)
 
     folder, overwrite = model_folder(args.model_repository_path, args.source_model), bool(args.overwrite_models)
-    model = pull(args.source_model, folder, gguf_filename=args.gguf_filename, overwrite=overwrite, finish=finish)
+    model = pull(
+        args.source_model,
+        folder,
+        gguf_filename=args.gguf_filename,
+        overwrite=overwrite,
+        finish=finish,
+        vet=check_runnable,
+    )
     if not finished:
         finish(model)
     return folder
@@ -70,4 +81,5 @@ def list_models(repository: Path) -> Iterator[str]:
 
 
 def _draft_folder(folder: Path, source: str) -> Path:
-    return folder / source.partition(":")[0].replace("/", "-")
+    name = parse_hub_name("draft_source_model", source).repo_id if is_hub_name(source) else source
+    return folder / name.replace("/", "-")

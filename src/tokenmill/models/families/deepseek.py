@@ -7,6 +7,7 @@ from tokenmill.checkpoint.tensors import unpair
 from tokenmill.models.blocks import Block, Mixture, Sum
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.llama import Llama
+from tokenmill.models.family import sizes
 from tokenmill.models.mixers import LatentAttention
 from tokenmill.models.scope import Scope, rearranged, split
 
@@ -17,6 +18,7 @@ _JUDGED_BY = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 class DeepseekV2(Llama):
     defaults = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
     defaults |= {"v_head_dim": 128, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
+    defaults |= {"vocab_size": 102400, "num_experts": 64, "moe_intermediate_size": 1407}
 
     def head_shape(self, index: int) -> tuple[int, int]:
         return 1, self.config.size("qk_rope_head_dim")
@@ -106,3 +108,5 @@ class DeepseekV3(DeepseekV2):
     defaults = {"max_position_embeddings": 4096, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 8}
     defaults |= {"topk_group": 4, "norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_shared_experts": 1}
     defaults |= {"first_k_dense_replace": 3, "num_experts_per_tok": 8}
+    defaults |= sizes(vocab=129280, hidden=7168, intermediate=18432, layers=61, heads=128)
+    defaults |= {"num_experts": 256, "moe_intermediate_size": 2048}

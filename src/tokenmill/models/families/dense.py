@@ -6,19 +6,26 @@ from functools import cached_property
 from tokenmill.checkpoint.config import Config
 from tokenmill.models.blocks import Block, scaled
 from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.family import sizes
 from tokenmill.models.mixers import Attention
 from tokenmill.models.rope import Rope
 from tokenmill.models.scope import Scope
 
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
+_MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+
 
 class Mistral(Llama):
     defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+    defaults |= {"intermediate_size": 14336}
     layer_kinds = (FULL, SLIDING)
     full_period = None
 
 
 class Ministral3(Llama):
     defaults = {"max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "head_dim": 128}
+    defaults |= sizes(vocab=131072, hidden=4096, intermediate=14336, layers=34, heads=32)
+    defaults |= {"rope_theta": 1e6, "rope_parameters": _MINISTRAL3_ROPE}
     layer_kinds = (FULL, SLIDING)
     full_period = None
     queries_grow = True
@@ -29,18 +36,25 @@ class Ministral3(Llama):
     @cached_property
     def _query_rope(self) -> Rope | None:
         if not (self.config.get("rope_parameters") or self.config.get("rope_scaling")):
-            self.config.fail("rope_parameters is missing; add it, or download the file again")
+            self.config.fail("rope_parameters is empty; fill it in, or remove it")
         return (rope := self.rope(0)) and rope.for_queries()
 
 
 class Phi3(Llama):
     defaults = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+    defaults |= sizes(vocab=32064, hidden=3072, intermediate=8192, layers=32, heads=32)
     layer_kinds = (FULL, SLIDING)
     full_period = None
+
+    def _rope_config(self, kind: str) -> Config:
+        config, key = super()._rope_config(kind), "original_max_position_embeddings"
+        is_given = any(key in config.section(name) for name in ("rope_scaling", "rope_parameters"))
+        return config if is_given else config.with_defaults({key: 4096})
 
 
 class Olmo2(Llama):
     defaults = {"rms_norm_eps": 1e-5}
+    defaults |= {"vocab_size": 50304}
     norms = (None, "post_attention_layernorm", None, "post_feedforward_layernorm")
     query_key_norms = "whole"
 
@@ -55,6 +69,7 @@ class Olmo3(Olmo2):
 class Glm(Llama):
     defaults = {"max_position_embeddings": 131072, "rms_norm_eps": 1.5625e-07, "partial_rotary_factor": 0.5}
     defaults |= {"num_key_value_heads": 2, "head_dim": 128}
+    defaults |= sizes(vocab=151552, hidden=4096, intermediate=13696, layers=40, heads=32)
     rope_pairs_adjoin = True
 
 
@@ -67,6 +82,7 @@ class SmolLm3(Llama):
 
     defaults = {"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
     defaults |= {"num_key_value_heads": 4}
+    defaults |= sizes(vocab=128256, hidden=2048, intermediate=11008, layers=36, heads=16)
     layer_kinds = (FULL, SLIDING)
 
     def is_full_by_default(self, index: int) -> bool:

@@ -12,11 +12,12 @@ class Gpt2(Family):
     defaults = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
 
     def build(self) -> Decoder:
-        config, body = self.config, self.weights.holding("wte.weight", "", "transformer.")
+        config, body = self.config, self.weights.holding("ln_f.weight", "", "transformer.")
         width, context = config.size("n_embd"), config.size("n_positions")
-        embedding = body.linear("wte", config.size("vocab_size"), width, "sensitive")
+        tied = config.flag("tie_word_embeddings", True)
+        embedding = body.embedding("wte", config.size("vocab_size"), width, tied=tied)
         layers = [block for index in range(config.size("n_layer")) for block in self._layer(body / "h" / index, index)]
-        head = self.weights.head(embedding, tied=config.flag("tie_word_embeddings", True))
+        head = self.weights.head(embedding, tied=tied)
         blocks = (Positions(body.linear("wpe", context, width, "exact")), *layers, self._norm(body, "ln_f"), head)
         return Decoder(embedding, blocks, context, context)
 

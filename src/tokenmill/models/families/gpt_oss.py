@@ -6,6 +6,7 @@ from tokenmill.backends.ops import Activation, Expert, Linear, Routing
 from tokenmill.models.blocks import Block, Mixture
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.family import sizes
 from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope, split
 
@@ -20,6 +21,8 @@ class GptOss(Llama):
         "rope_parameters": _YARN,
     }
     defaults |= {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "num_experts_per_tok": 4}
+    defaults |= sizes(vocab=201088, hidden=2880, intermediate=2880, layers=36, heads=64)
+    defaults |= {"num_experts": 128}
     layer_kinds = (FULL, SLIDING)
     full_period = 2
 

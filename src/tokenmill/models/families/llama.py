@@ -8,7 +8,7 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import unpair
 from tokenmill.models.blocks import Block, GatedMlp, Inlay, Residual
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.family import ACTIVATIONS, Family, sizes
 from tokenmill.models.mixers import Attention
 from tokenmill.models.rope import Rope
 from tokenmill.models.scope import Scope, rearranged
@@ -16,12 +16,14 @@ from tokenmill.models.scope import Scope, rearranged
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 # Where a text model's tensors are, alone or inside a multimodal checkpoint.
 _BODIES = ("model.language_model.", "model.text_model.", "language_model.model.", "language_model.", "", "model.")
+_CHECKED_LAYERS = 8  # enough to meet each kind of layer
 
 
 class Llama(Family):
     """Builds a decoder. A family sets the switches, and overrides the methods for what they cannot say."""
 
     defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
+    defaults |= sizes(vocab=32000, hidden=4096, intermediate=11008, layers=32, heads=32)
     # The norms before and after the mixer, and before and after the MLP.
     norms: ClassVar[tuple[str | None, ...]] = ("input_layernorm", None, "post_attention_layernorm", None)
     norms_add_one: ClassVar[bool] = False
@@ -36,7 +38,7 @@ class Llama(Family):
     def __init__(self, config: Config, weights: Scope) -> None:
         super().__init__(config, weights)
         config = self.config
-        self.body = weights.holding("embed_tokens.weight", *_BODIES)
+        self.body = weights.holding("norm.weight", *_BODIES)
         self.width = config.size("hidden_size")
         self.depth = config.size("num_hidden_layers")
         self.heads = config.size("num_attention_heads")
@@ -45,12 +47,17 @@ class Llama(Family):
         self.residual_scale = 1.0
         self._ropes: dict[str, Rope] = {}
 
+    def check_config(self) -> None:
+        for index in range(min(self.depth, _CHECKED_LAYERS)):
+            self.rope(index)
+
     def build(self) -> Decoder:
-        embedding = self.body.linear("embed_tokens", self.config.size("vocab_size"), self.width, "sensitive")
+        tied = self.config.flag("tie_word_embeddings", False)
+        embedding = self.body.embedding("embed_tokens", self.config.size("vocab_size"), self.width, tied=tied)
         layers = [self.inlay(0)]
         for index in range(self.depth):
             layers += [*self.layer(self.body / "layers" / index, index), self.inlay(index + 1)]
-        head = self.weights.head(embedding, tied=self.config.flag("tie_word_embeddings", False))
+        head = self.weights.head(embedding, tied=tied)
         blocks = (self.after_embedding(), *layers, self.norm(self.body, "norm"), head, self.after_head())
         context = self.config.size("max_position_embeddings")
         longest = min((rope.longest_context for rope in self._ropes.values()), default=context)

@@ -9,6 +9,7 @@ from tokenmill.models.scope import Scope
 
 class Mixtral(Mistral):
     defaults = {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None, "num_experts_per_tok": 2}
+    defaults |= {"num_experts": 8}
 
     def mlp(self, scope: Scope, index: int) -> Block:
         scope = scope.holding("gate.weight", "mlp.", "block_sparse_moe.")

@@ -14,12 +14,15 @@ _UNUSED_POSITIONS = 2
 
 class Opt(Family):
     defaults = {"max_position_embeddings": 2048}
+    defaults |= {"vocab_size": 50272, "hidden_size": 768, "ffn_dim": 3072}
+    defaults |= {"num_hidden_layers": 12, "num_attention_heads": 12}
 
     def build(self) -> Decoder:
-        config, body = self.config, self.weights.holding("embed_tokens.weight", "decoder.", "model.decoder.")
+        config, body = self.config, self.weights.holding("embed_positions.weight", "decoder.", "model.decoder.")
         width, context = config.size("hidden_size"), config.size("max_position_embeddings")
         narrow = config.size("word_embed_proj_dim", width)
-        embedding = body.linear("embed_tokens", config.size("vocab_size"), narrow, "sensitive")
+        tied = config.flag("tie_word_embeddings", True)
+        embedding = body.embedding("embed_tokens", config.size("vocab_size"), narrow, tied=tied)
         positions = body.linear("embed_positions", context + _UNUSED_POSITIONS, width, "exact")
         has_final_norm = config.flag("do_layer_norm_before", True) and not config.flag(
             "_remove_final_layer_norm", False
@@ -34,7 +37,7 @@ class Opt(Family):
             ),
             self._norm(body, "final_layer_norm") if has_final_norm else None,
             body.linear("project_out", narrow, width) if narrow != width else None,
-            self.weights.head(embedding, tied=config.flag("tie_word_embeddings", True)),
+            self.weights.head(embedding, tied=tied),
         )
         return Decoder(embedding, blocks, context, context)
 

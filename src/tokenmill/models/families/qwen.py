@@ -4,12 +4,15 @@ from tokenmill.backends.ops import Routing
 from tokenmill.models.blocks import Block, Mixture
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.family import sizes
 from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope
 
 
 class Qwen2(Llama):
     defaults = {"max_position_embeddings": 32768, "sliding_window": 4096}
+    defaults |= sizes(vocab=151936, hidden=4096, intermediate=22016, layers=32, heads=32)
+    defaults |= {"num_key_value_heads": 32}
     layer_kinds = (FULL, SLIDING)
 
     def is_full_by_default(self, index: int) -> bool:
@@ -27,6 +30,8 @@ class Qwen3(Qwen2):
 
 class Qwen3Moe(Qwen3):
     defaults = {"head_dim": None, "num_key_value_heads": 4, "num_experts_per_tok": 8}
+    defaults |= sizes(vocab=151936, hidden=2048, intermediate=6144, layers=24, heads=32)
+    defaults |= {"num_experts": 128, "moe_intermediate_size": 768}
 
     def is_full_by_default(self, index: int) -> bool:
         return False

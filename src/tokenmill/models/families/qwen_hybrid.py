@@ -9,6 +9,7 @@ from tokenmill.models.blocks import BesideReceived, Block, Send, Sum
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families.llama import FULL, LINEAR, Llama
 from tokenmill.models.families.qwen import Qwen3Moe
+from tokenmill.models.family import sizes
 from tokenmill.models.mixers import Attention, DeltaNet
 from tokenmill.models.scope import Scope, rearranged, split
 
@@ -18,6 +19,9 @@ _MAX_SIZE = 4096
 class Qwen35(Llama):
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
     defaults |= {"num_key_value_heads": 4}
+    defaults |= sizes(vocab=248320, hidden=4096, intermediate=12288, layers=32, heads=16)
+    defaults |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+    defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
     norms_add_one = True
     query_key_norms = "by head"
     layer_kinds = (FULL, LINEAR)
@@ -99,6 +103,8 @@ class Qwen35(Llama):
 
 class Qwen35Moe(Qwen35, Qwen3Moe):
     defaults = {"norm_topk_prob": True, "num_key_value_heads": 2, "sliding_window": None}
+    defaults |= sizes(vocab=248320, hidden=2048, intermediate=None, layers=40, heads=16)
+    defaults |= {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 
     def mixture(self, scope: Scope) -> Block:
         shared = self.gated_mlp(scope / "shared_expert", self.config.size("shared_expert_intermediate_size"))
@@ -108,3 +114,5 @@ class Qwen35Moe(Qwen35, Qwen3Moe):
 
 class Qwen3Next(Qwen35Moe):
     defaults = {"num_experts_per_tok": 10}
+    defaults |= sizes(vocab=151936, hidden=2048, intermediate=5632, layers=48, heads=16)
+    defaults |= {"num_experts": 512}

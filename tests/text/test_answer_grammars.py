@@ -35,6 +35,10 @@ def array(items, **keywords):
     return {"type": "array", "items": items, **keywords}
 
 
+def tagged_pair(tag, value):
+    return array(False, prefixItems=[{"const": tag}, value], minItems=2)
+
+
 class Language:
     def __init__(self, compiler, tokenizer, **structured):
         self._tokenizer = tokenizer
@@ -83,6 +87,8 @@ ORDINARY = [
 CAT, DOG = record(kind={"const": "cat"}, lives=INTEGER), record(kind={"enum": ["dog", "pup"]})
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
 TREE = {"type": "object", "properties": {"children": array({"$ref": "#"})}}
+TAGGED = [{"properties": {"kind": {"const": name}, name: INTEGER}} for name in "ab"]
+NODE = {"type": "object", "properties": {"kind": {"const": "node"}, "next": {"$ref": "#"}}}
 OLD = {"$schema": "http://json-schema.org/draft-04/schema#"}
 
 # A schema, values that it must allow, and values that it must not.
@@ -115,6 +121,12 @@ FEATURES = [
     ({"oneOf": [INTEGER | {"maximum": 3}, {"type": "number", "exclusiveMinimum": 3}]}, [3, 3.5], [2.5]),
     (PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"a": 1}, {"b": 1}], [{}, {"a": 1, "b": 1}]),
     ({"oneOf": [record(a=TEXT), record(b=TEXT)]}, [{"a": ""}, {"b": ""}], [{"a": "", "b": ""}]),
+    ({**record(kind=TEXT), "oneOf": TAGGED}, [{"kind": "a", "a": 1}, {"kind": "b"}], [{}, {"kind": "a", "a": ""}]),
+    ({"allOf": [{"required": ["kind"]}, {"oneOf": TAGGED}]}, [{"kind": "b", "b": 1}], [{"kind": "c"}, 1]),
+    ({"oneOf": [{"const": -1}, INTEGER | {"minimum": 0}]}, [-1, 0], [-2]),
+    ({"oneOf": [{"enum": ["", "no"]}, TEXT | {"minLength": 3}]}, ["no", "yes"], ["a"]),
+    ({"oneOf": [tagged_pair("a", INTEGER), tagged_pair("b", TEXT)]}, [["a", 1], ["b", ""]], [["a", ""], []]),
+    ({"oneOf": [*TAGGED, NODE]}, [{"kind": "node", "next": {"kind": "a"}}], [{}, {"kind": "node", "next": {}}]),
     ({"allOf": [record(z=INTEGER)], **record(a=TEXT)}, [{"z": 1, "a": ""}], [{"z": 1}, {"z": 1, "a": "", "b": 1}]),
     (PAIR | {"dependentRequired": {"a": ["b"]}}, [{}, {"b": 1}, {"a": 1, "b": 1}], [{"a": 1}]),
     (PAIR | {"minProperties": 1, "maxProperties": 2}, [{"b": 1}], [{}]),
@@ -254,6 +266,11 @@ BAD = [
         ({"if": TEXT, "then": {"minLength": 1}}, ".if"),
         ({"contains": TEXT}, ".contains"),
         ({"minProperties": 2}, ".minProperties"),
+        ({"minProperties": 1, "properties": dict.fromkeys(map(str, range(1000)), TEXT)}, ".minProperties"),
+        ({"oneOf": [{"const": place % 999} for place in range(1000)]}, ".oneOf"),
+        ({"oneOf": [record(kind={"const": "a"}), *TAGGED]}, ".oneOf"),
+        ({"oneOf": [{"const": "c"}, *TAGGED]}, ".oneOf"),
+        ({"oneOf": [{"enum": [-1, 0]}, INTEGER | {"minimum": 0}]}, ".oneOf"),
         (PAIR | {"additionalProperties": True, "maxProperties": 1}, ".maxProperties"),
         ({"propertyNames": {"maxLength": 3}}, ".propertyNames"),
         (nested(33), ".properties.a" * 33),
@@ -281,6 +298,72 @@ def test_the_largest_inputs_fit_a_worker_threads_stack(language):
     ]
     with ThreadPoolExecutor(1) as pool:
         list(pool.map(lambda structured: language(**structured), largest))
+
+
+def words(count):
+    rng = random.Random(0)
+    return ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=10)) for _ in range(count)]
+
+
+def tags_and_consts(names):
+    return {"oneOf": [*(record(k={"const": name}) for name in names), *({"const": name} for name in names)]}
+
+
+def any_key_of(names):
+    return {"properties": dict.fromkeys(names, INTEGER), "anyOf": [{"required": [name]} for name in names]}
+
+
+# For each, the number of words, a structured output made of them, and an answer with the last.
+WIDE = {
+    "optional properties": (1000, lambda names: {"json": {"properties": dict.fromkeys(names, INTEGER)}}, '{"%s":1}'),
+    "enum": (50_000, lambda names: {"json": array(TEXT | {"enum": names})}, '["%s"]'),
+    "enum of arrays": (2500, lambda names: {"json": {"enum": [[name] for name in names]}}, '["%s"]'),
+    "consts": (2000, lambda names: {"json": {"oneOf": [{"const": name} for name in names]}}, '"%s"'),
+    "tags": (2100, lambda names: {"json": {"oneOf": [record(k={"const": name}) for name in names]}}, '{"k":"%s"}'),
+    "tags and consts": (800, lambda names: {"json": tags_and_consts(names)}, '"%s"'),
+    "one key needed": (100, lambda names: {"json": any_key_of(names)}, '{"%s":1}'),
+    "gbnf": (2100, lambda names: {"grammar": 'root ::= "." | "-" ("' + '" root | "'.join(names) + '" root)'}, "-%s."),
+}
+
+
+@pytest.mark.parametrize(("count", "structure", "text"), WIDE.values(), ids=WIDE)
+def test_a_wide_grammar_is_followed_to_its_end(language, tokenizer, count, structure, text):
+    matcher = language(**structure(names := words(count))).matcher.deep_copy()
+    for character in text % names[-1]:
+        matcher.compute_bitmask()
+        assert matcher.consume_tokens(tokenizer.encode(character)), matcher.get_error()
+    assert matcher.is_accepting()
+
+
+def test_what_a_one_of_allows_fits_exactly_one_of_its_branches(language):
+    values = [-1, 0, 0.5, 3, "", "a", "abc", None, [], [0], ["a"], {}, {"kind": "a"}, {"kind": "b"}]
+    branches = [{"const": value} for value in values] + [
+        {"enum": pair} for pair in zip(values, values[3:], strict=False)
+    ]
+    branches += [
+        INTEGER | {"minimum": 0},
+        {"type": "number", "exclusiveMaximum": 0.5},
+        TEXT | {"minLength": 1},
+        *TAGGED,
+    ]
+    branches += [array(True, prefixItems=[first], minItems=least) for first in (TEXT, INTEGER) for least in (0, 1)]
+    branches += [record(kind={"const": name}) for name in "ab"]
+    rng, num_served = random.Random(0), 0
+    for _ in range(200):
+        schema = json.loads(json.dumps({"oneOf": rng.sample(branches, 3)}))
+        try:
+            texts = language(json=schema)
+        except InvalidInputError:
+            continue
+        num_served += 1
+        for value in values:
+            assert json.dumps(value) not in texts or jsonschema.Draft202012Validator(schema).is_valid(value), schema
+    assert num_served > 50
+
+
+def test_branches_that_are_too_many_to_compare_are_not_said_to_overlap():
+    with pytest.raises(InvalidInputError, match="too many branches"):
+        json_expression("schema", {"oneOf": [INTEGER | {"minimum": low, "maximum": low} for low in range(400)]})
 
 
 def test_a_bad_schema_is_a_400_before_any_stream(smol):

@@ -5,6 +5,21 @@ import re
 import llguidance
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_WORK_PER_CHARACTER = 8
+
+
+def step_limits(size: int) -> llguidance.LLParserLimits:
+    """Returns the limits on the work for one token, which grow with a grammar's size in characters.
+
+    With llguidance's fixed ones, a grammar that is merely wide would compile, and then fail in the middle of an answer.
+    """
+    work = _WORK_PER_CHARACTER * size
+    return llguidance.LLParserLimits(
+        max_items_in_row=LIMITS.max_items_in_row + size,
+        step_max_items=LIMITS.step_max_items + work,
+        step_lexer_fuel=LIMITS.step_lexer_fuel + work,
+        verbose_errors=False,
+    )
 
 
 def problem_with(lark: str) -> str | None:

@@ -9,7 +9,7 @@ import llguidance
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.answers import CHOICE_FIELD
-from tokenmill.text.grammars.checking import LIMITS
+from tokenmill.text.grammars.checking import step_limits
 from tokenmill.text.grammars.digit_limit import DigitLimit
 from tokenmill.text.grammars.guide import problem_of
 from tokenmill.text.grammars.lark import Source
@@ -17,6 +17,7 @@ from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**22
 _KEPT_GRAMMARS = 64
+_MIN_SCHEMA_SIZE = 2**18
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class GrammarCompiler:
             vocabulary = self._vocabulary(kept_tokens)
         for place, choice in enumerate(source.choices):
             vocabulary.check_spelling(f"{CHOICE_FIELD}[{place}]", choice)
-        matcher = llguidance.LLMatcher(vocabulary.for_matchers, source.lark, log_level=0, limits=LIMITS)
+        # A short schema can make a wide grammar, since unions multiply where they meet.
+        size = max(len(source.lark), _MIN_SCHEMA_SIZE if source.limits_digits else 0)
+        matcher = llguidance.LLMatcher(vocabulary.for_matchers, source.lark, log_level=0, limits=step_limits(size))
         vocabulary.check_spelling(field, matcher.deep_copy().compute_ff_bytes().decode(errors="ignore"))
         mask = matcher.compute_bitmask()
         if matcher.is_error():

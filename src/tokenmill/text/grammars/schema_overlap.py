@@ -13,7 +13,7 @@ _NUMBERS = {"integer", "number"}
 _MEASURES = {"string": "Length", "array": "Items"}
 
 
-def identity(value: Any) -> object:
+def identity(value: Any) -> tuple[str, Any]:
     """Equal for values that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, list):
         return "array", tuple(map(identity, value))
@@ -33,6 +33,7 @@ class Facts:
     required: list[str] = field(default_factory=list)
     members: dict[str, list[Part]] = field(default_factory=dict)
     items: list[Part] = field(default_factory=list)
+    first_item: list[Part] = field(default_factory=list)
     choices: list[list[Part]] = field(default_factory=list)
     keywords: list[dict[str, Any]] = field(default_factory=list)
 
@@ -60,6 +61,12 @@ class Facts:
                 lows.append((own.get("exclusiveMinimum", -math.inf), 1))
                 highs.append((own.get("exclusiveMaximum", math.inf), -1))
         return max(lows), min(highs)
+
+    def excludes_values(self, other: "Facts", kind: str) -> bool:
+        """Says whether the other lists its strings or numbers, and all are outside this one's bounds."""
+        low, high = self.span(kind)
+        sizes = (len(value) if kind == "string" else value for own, value in other.values or () if own == kind)
+        return other.values is not None and not any(low <= (size, 0) <= high for size in sizes)
 
 
 def pairs_that_may_meet(labels: list[set[Any] | None]) -> Iterator[tuple[int, int]]:
@@ -108,6 +115,8 @@ class Overlap:
             facts.members.setdefault(name, []).append(part.at("properties", name))
         if isinstance(own.get("items"), dict | bool) and "prefixItems" not in own:
             facts.items.append(part.at("items"))
+        if own.get("prefixItems"):
+            facts.first_item.append(part.at("prefixItems", 0))
         facts.choices += [part.each(keyword) for keyword in ("anyOf", "oneOf") if keyword in own]
 
     def labels(self, branches: list[Facts]) -> tuple[str | None, list[set[Any] | None]]:
@@ -115,7 +124,11 @@ class Overlap:
         objects = [branch for branch in branches if branch.is_object]
         for tag in objects[0].members if len(objects) > 1 else ():
             if self._is_tag(tag, objects):
-                return tag, [self._values(branch, tag) if branch.is_object else None for branch in branches]
+                # An object's schema that gives no type also fits every other kind of value.
+                are_typed = all(branch.types == {"object"} for branch in objects)
+                others = [branch.values if are_typed and "object" not in branch.types else None for branch in branches]
+                pairs = zip(branches, others, strict=True)
+                return tag, [self._values(branch, tag) if branch.is_object else values for branch, values in pairs]
         return None, [branch.values for branch in branches]
 
     def _is_tag(self, name: str, objects: list[Facts]) -> bool:
@@ -165,4 +178,8 @@ class Overlap:
         if kind in ("null", "boolean"):
             return False
         lows, highs = zip(first.span(kind), second.span(kind), strict=True)
-        return max(lows) > min(highs) or (kind == "array" and max(lows)[0] > 0 and apart(first.items, second.items))
+        if max(lows) > min(highs):
+            return True
+        if kind == "array":
+            return max(lows)[0] > 0 and apart(first.items + first.first_item, second.items + second.first_item)
+        return first.excludes_values(second, kind) or second.excludes_values(first, kind)

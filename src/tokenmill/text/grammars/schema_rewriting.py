@@ -15,6 +15,7 @@ MAX_SCHEMAS = 10_000
 MAX_NESTING = 32
 MAX_DEPTH = 100  # through references too; llguidance recurses as deeply on a native stack
 MAX_PROPERTIES = 1000
+MAX_COUNTED_PROPERTIES = 160  # under minProperties, the grammar grows with their square
 MAX_ITEMS = 4096
 MAX_UNIQUE_ARRAYS = 512
 MAX_NUMBER = 2**53 - 1  # llguidance keeps numbers as doubles
@@ -159,7 +160,9 @@ class Rewriter:
                 used = {*facts[ours].required, *facts[ours].members}
                 key = next((name for name in facts[theirs].required if name not in used), None)
                 if key is None or "object" not in facts[ours].types:
-                    problem = f"cannot be enforced, as a value might fit both branch {pair[0]} and {pair[1]}"
+                    problem = (
+                        f"cannot be enforced, as no type, value, range or key tells branch {pair[0]} from {pair[1]}"
+                    )
                     self._document.refuse((*part.path, "oneOf"), f"{problem}; use anyOf, or require a const in each")
                 narrowing[ours].setdefault("properties", {})[key] = False
         for schema, keywords in zip(written, narrowing, strict=True):
@@ -175,6 +178,8 @@ class Rewriter:
 
     def _scalars(self, part: Part, own: Schema) -> Schema:
         result: Schema = {key: own[key] for key in ("type", "multipleOf", "const", "enum") if key in own}
+        if "enum" in own and {identity(value)[0] for value in own["enum"]} <= set(own.get("type", ())):
+            result.pop("type", None)  # the list says it all, and llguidance cannot intersect a long one
         for keyword in ("const", "enum"):
             if _has_huge_number(own.get(keyword)):
                 self._document.refuse((*part.path, keyword), f"has a number beyond {MAX_NUMBER}")
@@ -255,6 +260,9 @@ class Rewriter:
             result["additionalProperties"] = self._rewrite(part.at(other), is_shared)
         if own.get("minProperties", 0) > len(own.get("required", ())) + 1:  # a model could reach it by repeating a key
             self._document.refuse((*part.path, "minProperties"), "can be at most 1 more than the keys in required")
+        if own.get("minProperties", 0) > len(own.get("required", ())) and len(names or ()) > MAX_COUNTED_PROPERTIES:
+            problem = f"can be enforced only with up to {MAX_COUNTED_PROPERTIES} properties; require one of them"
+            self._document.refuse((*part.path, "minProperties"), problem)
         if "propertyNames" in own:
             self._restrict_names(part.at("propertyNames"), result)
         return result

@@ -244,3 +244,16 @@ def test_what_only_json_can_be_held_to_is_refused_elsewhere(make):
     make(expect("hermes"), "required", schemas=schemas)
     with pytest.raises(InvalidInputError, match=r"tools\[0\].function.parameters has minProperties"):
         make(expect("qwen3coder"), "required", schemas=schemas)
+
+
+@pytest.mark.parametrize("parser", ["hermes3", "qwen3coder", "gemma4"])
+def test_a_tool_with_very_many_arguments_or_values_is_followed_to_its_end(make, tokenizer, parser):
+    names = [f"name{place}" for place in range(20_000)]
+    properties = {"kind": {"type": "string", "enum": names}, **{name: {"type": "integer"} for name in names[:999]}}
+    schemas = {"wide": {"type": "object", "properties": properties}}
+    expected = expect(parser, schemas=schemas, thought="closed")
+    matcher = make(expected, "required", schemas=schemas).matcher.deep_copy()
+    for token in tokenizer.encode(write_calls(expected.calls, [("wide", {"kind": names[-1], names[998]: 1})])):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    assert matcher.is_accepting()

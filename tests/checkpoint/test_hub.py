@@ -124,8 +124,17 @@ def test_a_quantization_fetches_only_its_own_files(hub, tiny, tmp_path):
     assert hub.run(f"{REPO}:F16").stdout == first.stdout
 
 
+def test_weights_that_come_through_xet_are_checked_too(hub, sharded):
+    hub.xet_files, hub.faults[LAST] = {FIRST, LAST}, lambda data: data[:-1] + bytes([data[-1] ^ 1])
+    through_xet = {"HF_HUB_DISABLE_XET": "0"}
+    assert f"{LAST} has the wrong SHA-256" in hub.run(env=through_xet).stderr
+    hub.faults.clear()
+    assert hub.run(env=through_xet).stdout == hub.run(sharded).stdout != ""
+    assert hub.downloads[FIRST] == hub.downloads[LAST] == 0
+
+
 def test_a_failure_of_xet_is_one_line_that_names_the_way_around_it(hub):
-    hub.xet_files = {LAST}
+    hub.xet_files, hub.xet_is_down = {LAST}, True
     failed = hub.run(env={"HF_HUB_DISABLE_XET": "0"})
     assert any(path.startswith("/cas/") for path in hub.paths)
     assert (failed.returncode, "Traceback" in failed.stderr) == (1, False)

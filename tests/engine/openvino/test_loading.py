@@ -172,3 +172,10 @@ def test_the_commands(ir):
     done = tokenmill("bench", ir)
     assert done.returncode == 1
     assert "bench cannot time" in done.stderr
+
+
+def test_the_cache_of_compiled_models_is_its_owners_alone(open_ir, tmp_path):
+    cache = tmp_path / "compiled"
+    with open_ir(plugin_config={"CACHE_DIR": str(cache)}, pipeline_type="LM"):
+        assert any(cache.iterdir())
+    assert cache.stat().st_mode & 0o777 == 0o700

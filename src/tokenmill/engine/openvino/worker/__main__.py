@@ -1,5 +1,6 @@
 """Loads a model and runs its jobs, until the engine's end of the socket closes."""
 
+import os
 import sys
 from multiprocessing.connection import Connection
 
@@ -10,6 +11,7 @@ from tokenmill.engine.openvino.worker.faults import explain
 
 def main(connection: Connection) -> None:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports to Intel
+    os.umask(0o077)  # the compiled models that OpenVINO caches hold the weights
     setup: Setup = connection.recv()
     try:
         from tokenmill.engine.openvino.worker.opening import VERSION, open_pipeline

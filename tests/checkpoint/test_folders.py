@@ -58,6 +58,7 @@ def index(shard):
         (config(num_hidden_layers=10**7), "lacks the tensor model.layers.2"),
         (config(tie_word_embeddings=False), "lacks the tensor lm_head.weight"),
         (config(intermediate_size=101), r"gate_proj.weight has the shape \[100, 72\].*\[101, 72\]"),
+        (config(architectures=["OwnLlamaForCausalLM"], auto_map={"AutoModel": "own.Model"}), "'OwnLlama.*not supp"),
         (config(architectures=["MambaForCausalLM"]), "'MambaForCausalLM' is not supported.*LlamaForCausalLM"),
         (config(hidden_size=None), "hidden_size is missing"),
         (config(hidden_size="72"), "hidden_size must be an integer"),
@@ -127,11 +128,12 @@ PUBLISHED = {
     "DDP": resaved(lambda name: "module." + name.replace(".mlp.", "._checkpoint_wrapped_module.mlp.")),
     "only the head of a tied pair": resaved(lambda name: name.replace("model.embed_tokens", "lm_head")),
     "FSDP's class": config(architectures=["FSDPLlamaForCausalLM"]),
+    "a trainer's subclass": config(architectures=["PatchedLlamaForCausalLM"]),
     "the body's class": config(architectures=["LlamaModel"]),
     "a stale index": moved(ONLY_SHARD, {"a": "model-00001-of-00009.safetensors"}),
     "shards in a subfolder": moved("weights/a.safetensors", {"a": "./weights/a.safetensors"}),
     "a second copy": moved(ONLY_SHARD, copies=["consolidated.safetensors"]),
-    "other files": moved("mine.safetensors", copies=["._mine.safetensors", "adapter_model.safetensors", "a.gguf"]),
+    "other files": moved("mine.safetensors", copies=["._mine.safetensors", "optimizer.safetensors", "a.gguf"]),
     "a repeated tensor": repeated_in_another_shard,
 }
 

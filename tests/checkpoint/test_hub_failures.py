@@ -137,6 +137,14 @@ def test_pull_refuses_a_model_that_cannot_run_before_its_weights(hub, tmp_path, 
     assert hub.downloads.keys().isdisjoint((FIRST, LAST))
 
 
+def test_pull_refuses_a_tokenizer_that_cannot_be_read_before_the_weights(hub, capsys):
+    hub.files |= {"config.json": b'{"model_type": "llama"}', "tokenizer.model": b"something else"}
+    del hub.files["tokenizer.json"]
+    assert main(["pull", REPO]) == 1
+    assert "tokenizer.model is not" in capsys.readouterr().err
+    assert hub.downloads.keys().isdisjoint((FIRST, LAST))
+
+
 @pytest.mark.parametrize("is_large", [True, False])
 def test_pull_refuses_a_gguf_model_that_cannot_run(hub, capsys, monkeypatch, is_large):
     def string(text):

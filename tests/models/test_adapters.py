@@ -3,6 +3,7 @@
 import random
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -23,6 +24,7 @@ from tests.support.gguf_files import write_gguf
 from tests.support.native import TIERS
 from tests.support.schedules import check_schedules
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams
+from tokenmill.checkpoint import adapter as reader
 
 PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=60)}
 SCORED = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=3, prompt_logprobs=3)
@@ -138,7 +140,6 @@ def test_updates_to_a_vision_tower_leave_text_alone(model, adapter):
     [
         {"use_dora": True},
         {"modules_to_save": ["lm_head"]},
-        {"bias": "all"},
         {"lora_bias": True},
         {"init_lora_weights": "pissa"},
         {"layer_replication": [[0, 2]]},
@@ -221,6 +222,26 @@ def test_an_embedding_that_peft_saved_too_must_be_the_models(tmp_path, family):
         edit_tensors(adapter, lambda tensors, changed=changed: tensors | {name: changed})
         with pytest.raises(ModelLoadError, match=f"{name} .*{message}"):
             scored(model, adapter)
+
+
+def test_biases_are_refused_only_where_the_model_has_some_to_train(tmp_path):
+    plain, biased = (save_family(tmp_path / family, family) for family in ("mistral", "qwen2"))
+    reference = save_adapter(plain, tmp_path / "adapter", bias="all")
+    assert worst_error(scored(plain, tmp_path / "adapter"), reference) < 2e-3
+    save_adapter(biased, tmp_path / "adapter", bias="all")
+    with pytest.raises(ModelLoadError, match=r"_proj.base_layer.bias is not supported"):
+        scored(biased, tmp_path / "adapter")
+
+
+def test_every_key_of_peft_is_read_harmless_or_refused():
+    known = {*reader._READ_KEYS, *reader._HARMLESS_KEYS, *reader._UNSUPPORTED_KEYS}
+    assert peft.LoraConfig().to_dict().keys() - known == set()
+
+
+def test_an_adapter_that_lies_beside_a_models_weights_is_named(model, adapter, caplog):
+    shutil.copytree(model, adapter, dirs_exist_ok=True)
+    with LLM(adapter):
+        assert "adapter_model.safetensors is not applied" in caplog.text
 
 
 def test_an_update_to_the_head_of_a_quantized_file(tmp_path):

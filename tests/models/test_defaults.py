@@ -45,6 +45,7 @@ def described(value):
 
 
 def built(values):
+    registry.check_architecture(Config("config.json", values))
     config = registry._text_config(Config("config.json", values))
     family = registry._find_family(config)(config, Scope(AnyTensors("", {})))
     return described(family.build())

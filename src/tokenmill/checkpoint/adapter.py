@@ -33,20 +33,11 @@ _NAME = re.compile(
 # With save_embedding_layers, PEFT saves the embedding and the head whole, though it does not train them.
 _SAVED_EMBEDDING = re.compile(r"(?:base_model\.model\.)?((?:.{1,256}\.)?(?:embed_tokens|wte|lm_head))\.weight")
 _OTHER_SPELLINGS = {"lora_down": "lora_A", "lora_up": "lora_B"}
-_READ_KEYS = {
-    "peft_type",
-    "r",
-    "lora_alpha",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "bias",
-    "init_lora_weights",
-}
+_READ_KEYS = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"}
 # These bear only on training, or say which tensors there are.
 _HARMLESS_KEYS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying", "bias"),
     *("lora_dropout", "fan_in_fan_out", "eva_config", "qalora_group_size", "megatron_core", "runtime_config"),
     *("loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "merge_weights"),
 }
@@ -161,7 +152,6 @@ def _pair(path: Path, module: str, parts: Mapping[str, StoredTensor]) -> tuple[S
 
 def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
     config.choice("peft_type", ("LORA",), "LORA")
-    config.choice("bias", ("none",), "none")
     refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
     start = config.get("init_lora_weights", True)
     if (start.lower() if isinstance(start, str) else start) not in _STARTS_THAT_KEEP_THE_BASE:

@@ -19,9 +19,10 @@ from tokenmill.checkpoint.gguf.translation import architecture_name
 from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.checkpoint.hub.download import Vet
 from tokenmill.checkpoint.hub.names import is_hub_name
-from tokenmill.checkpoint.hub.selection import means_gguf, refuse_adapter
+from tokenmill.checkpoint.hub.selection import ADAPTER_WEIGHTS, means_gguf, refuse_adapter
 from tokenmill.checkpoint.quantized.settings import read_settings
 from tokenmill.checkpoint.shards import choose_gguf, gguf_models
+from tokenmill.checkpoint.tokenizer.reading import read_tokenizer
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import Options
 
@@ -54,6 +55,7 @@ def vet_model(path: Path, check_config: Callable[[Config], None] | None = None) 
         read_settings(path, config)
         if check_config:
             check_config(config)
+        read_tokenizer(path, config)
     elif "general.architecture" in (metadata := read_leading_metadata(path, path.name)):
         architecture_name(Config(path.name, metadata))
 
@@ -105,6 +107,10 @@ def _model_in(folder: Path) -> Path:
         names += [path.relative_to(folder).as_posix() for path in folder.glob("[!.]*/*.[gG][gG][uU][fF]")]
     if not means_gguf(names):
         refuse_adapter(str(folder), names)
+        if ADAPTER_WEIGHTS in names:
+            logger.warning(
+                "%s is not applied; unless it is merged, give it with --lora-modules", folder / ADAPTER_WEIGHTS
+            )
         return folder
     chosen = choose_gguf(str(folder), names)
     if len(gguf_models(names)) > 1:

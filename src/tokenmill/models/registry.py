@@ -192,6 +192,9 @@ def _names(config: Config) -> list[str]:
         config.fail("architectures and model_type are both missing; check that this is a model's config")
     # FSDP puts its own name before the class's when it saves a model.
     names = [str(name).removeprefix("FSDP") for name in (named if isinstance(named, list) else [named])]
+    by_type = _SPELLINGS.get(str(config.get("model_type")))
+    if by_type and not config.get("auto_map"):  # a trainer's subclass, with no code of its own, runs as its parent
+        names = [by_type if name.endswith(by_type) else name for name in names]
     return [_SPELLINGS.get(name.lower(), name) for name in names]
 
 

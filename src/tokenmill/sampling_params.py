@@ -13,6 +13,8 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 1000
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
+_LEAST_TOP_P = 1e-9  # the likeliest token always has more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +81,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
+            value = validation.plain_number(getattr(self, field.name))
             checked = field.default if value is None else _CHECKS[field.name](field.name, value)
             object.__setattr__(self, field.name, checked)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -114,12 +116,29 @@ def _stop_strings(field: str, value: object) -> list[str]:
 
 
 def _logit_bias(field: str, value: object) -> dict[int, float]:
+    if isinstance(value, list) and all(_is_bias_pair(pair) for pair in value):
+        value = {token: -100 if bias is False else bias for token, bias in value}
     if not isinstance(value, Mapping):
         validation.refuse(field, "a mapping from token id to bias", value)
     # JSON can only spell a key as a string.
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
     biases = [validation.number(field, bias, -100, 100) for bias in value.values()]
     return dict(zip(validation.token_ids(field, keys), biases, strict=True))
+
+
+def _is_bias_pair(pair: object) -> bool:
+    """llama.cpp takes biases as a list of [token id, bias], in which a bias of false bans the token."""
+    return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], int)
+
+
+def _top_p(field: str, value: object) -> float:
+    """A top_p of 0 keeps only the likeliest token."""
+    return max(validation.number(field, value, 0, 1), _LEAST_TOP_P)
+
+
+def _seed(field: str, value: object) -> int | None:
+    seed = validation.integer(field, value, -(2**63), 2**64 - 1)
+    return None if seed == _RANDOM_SEED else seed
 
 
 def _structured_outputs(field: str, value: object) -> StructuredOutputsParams:
@@ -140,13 +159,13 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "min_tokens": partial(validation.integer, low=0),
     "temperature": partial(validation.number, low=0, high=100),
     "top_k": partial(validation.integer, low=-1),
-    "top_p": partial(validation.number, low=0, high=1, above=True),
+    "top_p": _top_p,
     "min_p": partial(validation.number, low=0, high=1),
     "repetition_penalty": partial(validation.number, low=0.01, high=100),
     "presence_penalty": partial(validation.number, low=-2, high=2),
     "frequency_penalty": partial(validation.number, low=-2, high=2),
     "logit_bias": _logit_bias,
-    "seed": partial(validation.integer, low=-(2**63), high=2**64 - 1),
+    "seed": _seed,
     "stop": _stop_strings,
     "stop_token_ids": validation.token_ids,
     "ignore_eos": validation.boolean,

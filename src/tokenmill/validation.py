@@ -16,6 +16,13 @@ def refuse(field: str, expected: str, value: object) -> NoReturn:
     raise InvalidInputError(field, f"must be {expected}, not {reprlib.repr(value)}")
 
 
+def plain_number(value: object) -> object:
+    """Returns a whole float, such as 6.0, as the integer that it is in JSON, and any other value unchanged."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value
+
+
 def integer(field: str, value: object, low: int, high: int = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         refuse(field, f"an integer from {low} to {high}", value)

@@ -56,8 +56,8 @@ def test_failures(example, run, tiny):
     for arguments, start, printed in (
         (["--model", "/no/model"], "model load failed (status 2): ", ""),
         (["--model", tiny, "--device", "cuda"], "model load failed (status 2): ", ""),
-        (["--model", tiny, "--top-p", "0"], "completion failed (status 3): top_p ", ""),
-        (["--model", tiny, "--top-p", "0", "--stream"], "streaming completion failed (status 3): top_p ", "\n"),
+        (["--model", tiny, "--top-p", "7"], "completion failed (status 3): top_p ", ""),
+        (["--model", tiny, "--top-p", "7", "--stream"], "streaming completion failed (status 3): top_p ", "\n"),
     ):
         done = run(example, "--prompt", "Hi", *arguments, CUDA_VISIBLE_DEVICES="")
         assert (done.returncode, done.stdout) == (1, printed)

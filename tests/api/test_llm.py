@@ -122,7 +122,7 @@ def test_the_context_is_never_cut_silently(tiny):
         ("Hi", {"seed": 10**30}, "seed"),
         ("Hi", {"temperature": -1}, "temperature"),
         ("Hi", {"temperature": 10**400}, "temperature"),
-        ("Hi", {"top_p": 0}, "top_p"),
+        ("Hi", {"top_p": -0.1}, "top_p"),
         ("Hi", {"n": 0}, "n"),
         ("Hi", {"logprobs": True}, "logprobs"),
         ("Hi", {"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
@@ -138,7 +138,7 @@ def test_bad_input_names_its_field_and_leaves_other_streams_alone(smol, prompt, 
     assert tokens == ids_of(smol, temperature=0, max_tokens=8)
 
 
-@pytest.mark.parametrize("fields", [{"temperature": 1e-9}, {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}])
+@pytest.mark.parametrize("fields", [{"temperature": 1e-9}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 0}, {"min_p": 1}])
 def test_extreme_settings_are_greedy(smol, fields):
     assert ids_of(smol, max_tokens=8, **fields) == ids_of(smol, max_tokens=8, temperature=0)
 

@@ -65,7 +65,9 @@ def test_a_vllm_server_command_line_with_a_key_and_a_template(tiny, log, tmp_pat
         refusal(Client(url).chat("Hi"), 401)
         info = answer(client.http.get("/server_info"))["chat"]
         assert (info["max_model_len"], info["kv_cache_dtype"], info["enable_prefix_caching"]) == (128, "u8", False)
-        assert answer(client.chat(SECRET, model="other", ignore_eos=True))["usage"]["completion_tokens"] == 3
+        for asked in (None, 32000):
+            capped = answer(client.chat(SECRET, model="other", ignore_eos=True, max_tokens=asked))
+            assert capped["usage"]["completion_tokens"] == 3
         missing = client.http.get("/metrics", headers={"origin": "http://localhost:3000"})
         assert (missing.status_code, missing.headers["access-control-allow-origin"]) == (404, "http://localhost:3000")
         wait_until(lambda: "prompt='False\\nmy pri' output=" in log.read_text())

@@ -154,7 +154,10 @@ def test_thinking_settings(scripted_server, monkeypatch):
     requests = record_requests(server, monkeypatch)
     for fields, thinks, budget in [
         ({"thinking": {"type": "enabled", "budget_tokens": 77}}, True, 77),
-        ({"thinking": {"type": "adaptive"}}, True, server.llm._model.engine.limits.max_model_len),
+        ({"thinking": {"type": "adaptive"}}, True, None),
+        ({"thinking": {"type": "enabled"}}, True, None),
+        ({"thinking": {"type": "adaptive", "display": "updates"}}, True, None),
+        ({"thinking": {"type": "between_tools"}}, False, None),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, True, 1024),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, False, None),
     ]:
@@ -225,8 +228,8 @@ def test_a_coding_agent_keeps_its_cache(smol_server):
     assert second.usage.cache_read_input_tokens > prompt_tokens(first.usage) - 16 > 300
 
 
-def test_keys_faults_and_pings(scripted_server):
-    server = scripted_server("One two three four", options=OPTIONS, api_keys=["secret"], ping_interval=0.2)
+def test_keys_and_faults(scripted_server):
+    server = scripted_server("One two three four", options=OPTIONS, api_keys=["secret"])
     with client(server, "wrong") as sdk, pytest.raises(anthropic.AuthenticationError) as caught:
         sdk.messages.create(**REQUEST)
     assert caught.value.body["error"]["type"] == "authentication_error"
@@ -236,28 +239,21 @@ def test_keys_faults_and_pings(scripted_server):
         fail_at(server, 3)
         with pytest.raises(anthropic.APIStatusError, match="api_error"):
             list(sdk.messages.create(**REQUEST, stream=True))
-        slow = len(server.backend.steps) + 1
-        server.backend.before_step = lambda number: time.sleep(0.5 * (number == slow))
-        assert named_events(post(server, stream=True))[0] == {"type": "ping"}
 
 
 def test_refusals_name_the_field(scripted_server):
     server = scripted_server("Yes", options=OPTIONS | {"max_model_len": 256})
     pdf = {"type": "document", "source": {"type": "base64", "data": ""}}
     image = {"type": "image", "source": {"type": "base64", "data": ""}}
-    shot = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
     unanswered = assistant([{"type": "tool_use", "id": "a", "name": "add", "input": {}}])
     broken = {"format": {"type": "json_schema", "schema": {"$ref": "#/absent"}}}
     for fields, name in [
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": [], "system": "Hi"}, "messages"),
-        ({"messages": [user("word " * 300)]}, "prompt is too long: messages"),
+        ({"messages": [user("word " * 300)]}, "prompt is too long: "),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0].source is required"),
-        (
-            {"messages": [user([shot])]},
-            "messages[0].content[0].content[0].source.data cannot be used, since this model reads",
-        ),
+        ({"messages": [user([image])]}, "messages[0].content[0].source.data cannot be used, since this model reads"),
         ({"messages": [user([pdf])]}, "messages[0].content[0].source.type"),
         ({"messages": [user("Hi"), unanswered]}, "messages"),
         ({"messages": [user("Hi"), assistant("{")], "output_config": FORMAT}, "output_config.format"),
@@ -265,7 +261,7 @@ def test_refusals_name_the_field(scripted_server):
         ({"system": [7]}, "system[0]"),
         ({"stop_sequences": [""]}, "stop_sequences "),
         ({"stop": ["x"]}, "stop "),
-        ({"thinking": {"type": "enabled"}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "sometimes"}}, "thinking.type"),
         ({"tools": [{"name": "add"}]}, "tools[0].input_schema"),
         ({"tools": [{"type": "bash_20250124"}, ADD, ADD]}, "tools[2].name"),
         ({"tools": [ADD], "tool_choice": {"type": "tool", "name": "door"}}, "tool_choice"),

@@ -24,7 +24,7 @@ BAD_FIELDS = [
     {"temperature": "hot"},
     {"temperature": -1},
     {"temperature": 10**400},
-    {"max_tokens": -1},
+    {"max_tokens": -2},
     {"max_completion_tokens": 1.5},
     {"n": 129},
     {"n": True},

@@ -270,7 +270,7 @@ def test_refusals_name_the_field(scripted_server):
         ({"input": "word " * 300}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
-        ({"input": [{"type": "compaction"}]}, "input[0].type"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input[0].type"),
         ({"input": [{"type": "function_call", "name": "add"}]}, "input[0].call_id"),
         ({"tools": [hosted, ADD, ADD]}, "tools[2].name"),
         ({"tools": [FILES | {"tools": [NOW, NOW | {"name": "a b"}]}]}, "tools[0].tools[1].name"),

@@ -7,6 +7,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import openai
 import pytest
@@ -227,13 +228,14 @@ def test_a_long_prefill_is_pinged_and_freezes_nothing(scripted_server):
     body = {"prompt": list(range(400)), "max_tokens": 1, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as long, ThreadPoolExecutor() as pool:
         lines = long.iter_lines()
-        assert [next(lines) for _ in range(4)] == [": ping", "", ": ping", ""]
+        for line in islice(filter(None, lines), 2):
+            assert json.loads(line.removeprefix("data: "))["choices"][0]["text"] == ""
         assert server.http.get("/health").status_code == 200
         assert gate.reached.wait(60)
-        short = pool.submit(server.complete, [9, 9], max_tokens=10, stream=True)
+        short = pool.submit(server.complete, [9, 9], max_tokens=10, stream=True, return_token_ids=True)
         wait_until(lambda: not server.llm._model.engine._commands.empty())
         gate.opened.set()
-        assert len(pieces(short.result())) == 10
+        assert sum(len(chunk["choices"][0].get("token_ids", ())) for chunk in events(short.result())) == 10
         assert "data: [DONE]" in list(lines)
     assert server.backend.steps[2:12] == [[6, 2]] + [[7, 1]] * 9
 

@@ -149,7 +149,7 @@ def test_tool_choice_is_enforced_and_the_loop_goes_on(smol_server):
         ({"tools": TOOLS, "tool_choice": "sometimes"}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools[2].function.name"),
         ({"tools": [tool("two words")]}, "tools[0].function.name"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         (
             {"tools": [tool("f", {"properties": {"a": {"$ref": "#/absent"}}}, strict=True)]},
             "tools[0].function.parameters",

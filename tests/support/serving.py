@@ -62,7 +62,8 @@ class ThreadedServer(Client):
 
     def __init__(self, llm, model=None, **settings):
         self.llm = llm
-        settings = Settings(port=0, **settings)
+        # On busy cores any first token may be late, and a test should get keep-alive events only if it asks for them.
+        settings = Settings(port=0, **{"opening_delay": 60, "ping_interval": 60} | settings)
         self.service = Service([ServedModel(llm._model, **{"names": [NAME]} | (model or {}))], settings)
         self._listener = Listener(settings)
         self._loop = asyncio.new_event_loop()

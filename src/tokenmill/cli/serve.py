@@ -46,6 +46,7 @@ def _serve_model(args: argparse.Namespace) -> None:
         ServedModel,
         names=_names(args),
         max_tokens_limit=args.max_tokens_limit,
+        caps_max_tokens=True,
         template_variables=_template_variables(args),
     )
     report(f"loading model from {args.model}")

@@ -78,7 +78,7 @@ def _add_limit_flags(group: argparse._ArgumentGroup) -> None:
         default = getattr(Settings, flag[2:].replace("-", "_"), "none")
         group.add_argument(flag, type=kind, metavar=metavar, help=f"{meaning} (default: {default})")
 
-    add("--max-tokens-limit", int, "N", "the most that a request may ask for, and its default")
+    add("--max-tokens-limit", int, "N", "the longest answer: a larger max_tokens is cut to it")
     add("--max-request-bytes", flags.size, "BYTES", "the largest body")
     add("--max-pending-seqs", int, "N", "sequences that may run or wait before requests get 429")
     add("--max-logprobs", int, "N", "the most alternatives for a token")

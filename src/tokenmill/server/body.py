@@ -14,8 +14,9 @@ import pydantic
 from starlette.requests import Request
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.errors import HttpError
+from tokenmill.server.errors import HttpError, renaming
 from tokenmill.server.settings import Settings
+from tokenmill.validation import plain_number
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,15 @@ class Fields(pydantic.BaseModel):
     harmless: ClassVar[frozenset[str]] = frozenset()
     # Fields that would change the answer and are not built, each with the values at which it changes nothing.
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Other servers' names for fields. A dot leads into an object.
+    spellings: ClassVar[Mapping[str, str]] = {}
+
+    _sent_names: dict[str, str] = pydantic.PrivateAttr(default_factory=dict)
+
+    @property
+    def sent_names(self) -> Mapping[str, str]:
+        """Maps each field that the request spelt in another way to that spelling, for use in errors."""
+        return self._sent_names
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -43,7 +53,7 @@ class Fields(pydantic.BaseModel):
             return values
         if len(values) > _MAX_FIELDS:
             raise HttpError(400, f"an object of the request has over {_MAX_FIELDS} fields", "invalid_value")
-        present = {name: value for name, value in values.items() if value is not None}
+        present = {name: plain_number(value) for name, value in values.items() if value is not None}
         for name, value in present.items():
             if name not in cls.model_fields and name not in cls.harmless:
                 cls._screen_other(name[:64], value)
@@ -54,15 +64,41 @@ class Fields(pydantic.BaseModel):
         if name in cls.not_built:
             if value not in cls.not_built[name]:
                 raise HttpError(400, f"{name} is not supported here; leave it out", "unsupported_parameter", name)
-        elif likely := difflib.get_close_matches(name.lower(), cls.model_fields, n=1, cutoff=0.88):
+        elif likely := difflib.get_close_matches(name.lower(), [*cls.model_fields, *cls.spellings], n=1, cutoff=0.88):
             raise HttpError(400, f"{name} is not a field; did you mean {likely[0]}?", "unknown_parameter", name)
         else:
             _report_once(name)
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        values = _parse_json(content)
+        sent_names = cls._respell(values)
+        with renaming(sent_names):
+            fields = cls._validated(values)
+        fields._sent_names = sent_names
+        return fields
+
+    @classmethod
+    def _respell(cls, values: dict[str, Any]) -> dict[str, str]:
+        """Moves values from other servers' names to ours, and returns the name that each of ours was sent under."""
+        sent_names = {}
+        for spelling, name in cls.spellings.items():
+            if (value := values.pop(spelling, None)) in (None, ""):
+                continue
+            outer, _, key = name.rpartition(".")
+            if outer and values.get(outer) is None:
+                values[outer] = {}
+            holder = values[outer] if outer else values
+            if not isinstance(holder, dict) or holder.get(key) not in (None, value):
+                raise InvalidInputError(spelling, f"is another name for {name}, and the two differ; give only one")
+            holder[key] = value
+            sent_names[name] = spelling
+        return sent_names
+
+    @classmethod
+    def _validated(cls, values: dict[str, Any]) -> Self:
         try:
-            return cls.model_validate(_parse_json(content))
+            return cls.model_validate(values)
         except pydantic.ValidationError as error:
             first = error.errors(include_url=False)[0]
             field = ".".join(map(str, first["loc"]))

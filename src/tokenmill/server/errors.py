@@ -1,5 +1,6 @@
 """Every failure, as a status and OpenAI's error object."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ class HttpError(Exception):
     code: str | None = None
     param: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    token_counts: tuple[int, int] | None = None  # for a prompt that is too long: its length, and the limit
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -41,9 +43,11 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except InvalidInputError as error:
         known = next((name for name in names if error.field.startswith(name)), None)
-        raise (
-            error if known is None else type(error)(error.field.replace(known, names[known], 1), error.problem)
-        ) from None
+        if known is None:
+            raise
+        renamed = copy.copy(error)
+        renamed.field = error.field.replace(known, names[known], 1)
+        raise renamed from None
 
 
 def as_http_error(error: Exception) -> HttpError:
@@ -52,8 +56,11 @@ def as_http_error(error: Exception) -> HttpError:
             return error
         case InvalidInputError():
             name = "prompt" if error.field == "prompt_token_ids" else error.field
-            code = "context_length_exceeded" if isinstance(error, ContextLengthError) else "invalid_value"
-            return HttpError(400, f"{name} {error.problem}", code, name)
+            message = f"{name} {error.problem}"
+            if not isinstance(error, ContextLengthError):
+                return HttpError(400, message, "invalid_value", name)
+            counts = (error.num_tokens, error.limit) if error.num_tokens else None
+            return HttpError(400, message, "context_length_exceeded", name, token_counts=counts)
         case BacklogError():
             return HttpError(408, str(error), "timeout")
         case UnavailableError():

@@ -4,14 +4,16 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from tokenmill.api.calls import Prepared
-from tokenmill.api.parsing import join
 from tokenmill.api.submission import AsyncSubmission
-from tokenmill.engine.outputs import Delta
+from tokenmill.engine.outputs import Delta, join
 from tokenmill.errors import InvalidInputError
+from tokenmill.server.errors import renaming
 from tokenmill.server.openai.fields import CommonFields
+from tokenmill.server.reasoning import ReasoningFields
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
@@ -28,12 +30,13 @@ class Usage:
 class Generation:
     """Yields deltas whose indexes count through all the prompts' choices. The work ends with the call."""
 
-    def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], *, streamed: bool) -> None:
+    def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], fields: CommonFields) -> None:
         settings = call.service.settings
         self.prepared = prepared
         self.n = prepared[0].request.params.n
         self.usage = Usage(sum(len(own.request.prompt_token_ids) for own in prepared))
         self._call = call
+        self._hides_reasoning = isinstance(fields, ReasoningFields) and fields.hides_reasoning
         self._name = model.names[0]
         self._place_of = {own.request.id: place for place, own in enumerate(prepared)}
         self._last_token_time: dict[int, float] = {}
@@ -41,7 +44,7 @@ class Generation:
         self._tokenizer = model.loaded.tokenizer
         self._first_choice: list[int] = []
         # Even a whole answer is built from a stream, so that the times between its tokens are known.
-        backlog = settings.max_backlog if streamed else None
+        backlog = settings.max_backlog if fields.stream else None
         self._deltas = call.enter_context(AsyncSubmission(model.loaded.engine, prepared, backlog))
         call.describe_work = self._describe
 
@@ -53,10 +56,14 @@ class Generation:
         if fields.priority and not call.service.settings.enable_priority:
             raise InvalidInputError("priority", "needs a server with --scheduling-policy priority; leave it out")
         adapter = model.find_adapter(fields.model, fields.lora_adapter)
-        made = await asyncio.to_thread(lambda: list(prepare()))
-        requests = (replace(own.request, streamed=True, priority=fields.priority, adapter=adapter) for own in made)
-        prepared = [replace(own, request=request) for own, request in zip(made, requests, strict=True)]
-        return cls(call, model, prepared, streamed=fields.stream)
+
+        def prepare_all() -> list[Prepared]:
+            salt = call.owner(fields.cache_salt)
+            finish = partial(replace, streamed=True, priority=fields.priority, adapter=adapter, cache_salt=salt)
+            with renaming(fields.sent_names):
+                return [replace(made, request=finish(made.request)) for made in prepare()]
+
+        return cls(call, model, await asyncio.to_thread(prepare_all), fields)
 
     def __aiter__(self) -> Self:
         return self
@@ -65,6 +72,8 @@ class Generation:
         delta = await anext(self._deltas)
         delta.index += self._place_of[delta.request_id] * self.n
         self._count(delta)
+        if self._hides_reasoning:
+            delta.reasoning = ""
         return delta
 
     async def whole_choices(self) -> Iterator[Delta]:

@@ -15,7 +15,7 @@ from tokenmill.server.errors import ERROR_SCHEMA, HttpError
 from tokenmill.server.settings import Settings
 
 Json = dict[str, Any]
-Events = AsyncGenerator[Json, None]
+EventSource = AsyncGenerator[Json, None]
 FailureEvents = Callable[[HttpError], Iterable[Json]]
 
 # A backlog would otherwise hold the event loop, even once its client has left. asyncio warns from five lost writes on.
@@ -28,13 +28,22 @@ _STREAM_HEADERS = [
 
 
 @dataclass(frozen=True)
+class Events:
+    """An answer that is streamed."""
+
+    source: EventSource
+    # Gives events that add nothing, for when the source is silent. Clients drop comments, and then time out.
+    keep_alive: Callable[[], Iterable[Json]]
+    has_opening: bool = True  # its first events need no token, so they are sent without waiting for one
+
+
+@dataclass(frozen=True)
 class Dialect:
     """How an API frames its streams and its errors. The defaults are those of OpenAI's chat."""
 
     error_body: Callable[[HttpError], Json] = HttpError.body
     error_schema: Json = field(default_factory=ERROR_SCHEMA.copy)  # of that body, with a title
     names_events: bool = False  # by their `type`
-    ping: bytes = b": ping\n\n"
     ending: bytes = b"data: [DONE]\n\n"
 
     def frame(self, event: Json) -> bytes:
@@ -59,13 +68,14 @@ async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 class Reply:
-    """A stream's status waits for its first event or ping, so that an early failure gets its own."""
+    """A stream's status waits for its first event, so that an early failure gets its own."""
 
     def __init__(self, send: Send, settings: Settings, dialect: Dialect) -> None:
         self._dialect = dialect
         self.status: int | None = None
         self.num_events = 0
         self._send = send
+        self._opening_delay = settings.opening_delay
         self._ping_interval = settings.ping_interval
         self._reader_timeout = settings.reader_timeout
         self._is_streaming = False
@@ -73,8 +83,8 @@ class Reply:
         self._writing = asyncio.Lock()
 
     async def answer(self, answer: Response | Json | Events) -> None:
-        if isinstance(answer, AsyncGenerator):
-            await race(self._forward(answer), self._keep_alive())
+        if isinstance(answer, Events):
+            await race(self._forward(answer.source), self._keep_alive(answer))
             await self._write_in_time(self._dialect.ending, last=True)
             return
         response = answer if isinstance(answer, Response) else json_response(answer)
@@ -89,7 +99,7 @@ class Reply:
         elif self.status is None:
             await self.answer(json_response(self._dialect.error_body(error), error.status, error.headers))
 
-    async def _forward(self, events: Events) -> None:
+    async def _forward(self, events: EventSource) -> None:
         async with aclosing(events):
             async for event in events:
                 self.num_events += 1
@@ -97,11 +107,19 @@ class Reply:
                 if self.num_events % _EVENTS_PER_TURN == 0:
                     await asyncio.sleep(0)
 
-    async def _keep_alive(self) -> NoReturn:
+    async def _keep_alive(self, events: Events) -> NoReturn:
+        if events.has_opening:
+            await asyncio.sleep(min(self._opening_delay, self._ping_interval))
+            if not self._is_streaming:
+                await self._ping(events)
         while True:
             await asyncio.sleep(self._last_write + self._ping_interval - time.monotonic())
             if time.monotonic() - self._last_write >= self._ping_interval:
-                await self._write_in_time(self._dialect.ping)
+                await self._ping(events)
+
+    async def _ping(self, events: Events) -> None:
+        frames = b"".join(map(self._dialect.frame, events.keep_alive()))
+        await self._write_in_time(frames or b": ping\n\n")
 
     async def _write_in_time(self, data: bytes, *, last: bool = False) -> None:
         """Or a client that has stopped reading would keep its places in the queue. Pings stand in for events."""

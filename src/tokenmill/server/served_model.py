@@ -1,6 +1,7 @@
 """A loaded model, with the names and the limits that the server gives it."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class ServedModel:
     max_tokens_limit: int | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
+    caps_max_tokens: bool = False  # a request above the limit is cut to it, where OVMS would refuse it
 
     def __post_init__(self) -> None:
         if taken := self.loaded.adapters.keys() & set(self.names):
@@ -34,6 +36,10 @@ class ServedModel:
     def all_names(self) -> list[str]:
         """With its adapters'."""
         return [*self.names, *self.loaded.adapters]
+
+    @property
+    def reads_images(self) -> bool:
+        return self.loaded.processor is not None
 
     def find_adapter(self, model: str | None, lora_adapter: str | None) -> Adapter | None:
         named = model if model and model not in self.names else None
@@ -47,14 +53,15 @@ class ServedModel:
         return max(self.loaded.engine.limits.max_model_len, _MAX_TOKENIZED)
 
     def max_tokens(self, asked: Mapping[str, int | None], default: int | None, min_tokens: int) -> int | None:
-        """`asked` has the request's fields that bound the answer. Each one that is given holds."""
+        """Returns the longest answer. Each of the `asked` fields holds, and a negative one sets no bound."""
         limit = self.max_tokens_limit
         given = {name: count for name, count in asked.items() if count is not None}
-        for name, count in {**given, "min_tokens": min_tokens}.items():
+        refusable = {"min_tokens": min_tokens} if self.caps_max_tokens else {**given, "min_tokens": min_tokens}
+        for name, count in refusable.items():
             if limit is not None and count > limit:
                 raise InvalidInputError(name, f"is {count}, and this server's limit is {limit}; lower it")
         if given:
-            return min(given.values())
+            return min(count for count in (*given.values(), limit or sys.maxsize) if count >= 0)
         bounds = [count for count in (default, self.loaded.sampling_defaults.get("max_tokens"), limit) if count]
         return max(min(bounds), min_tokens) if bounds else None
 

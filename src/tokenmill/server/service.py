@@ -1,6 +1,8 @@
 """What all requests share, and what each one holds while it lasts."""
 
 import asyncio
+import hashlib
+import json
 import reprlib
 import time
 import uuid
@@ -79,6 +81,15 @@ class Call(ExitStack):
         self._seqs = self._bytes = 0
         self.callback(self._release_bytes)
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
+
+    def owner(self, cache_salt: str) -> bytes:
+        """Returns who owns this request's cached prefixes and stored response: its API key and its `cache_salt`.
+
+        It is a digest, since requests travel to replicas.
+        """
+        if not (self.api_key or cache_salt):
+            return b""
+        return hashlib.sha256(json.dumps([self.api_key, cache_salt]).encode()).digest()
 
     def use_model(self, name: str | None) -> ServedModel:
         """It stays loaded until the call ends."""

@@ -33,6 +33,7 @@ class Settings:
     upload_timeout: float = 60  # of silence in the middle of a body
     reader_timeout: float = 60  # for which a stream's client reads nothing
     ping_interval: float = 5
+    opening_delay: float = 0.5  # for which a stream's status waits, in case the engine fails the request at once
     stall_timeout: float = 300
     shutdown_timeout: float = 30
 

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from tokenmill import validation
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.server.body import Fields
+from tokenmill.server.errors import renaming
 from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
@@ -42,11 +43,15 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
         field, most = "prompt" if is_prompt else "messages", model.max_tokenized
         if fields.prompt is None:
-            _, ids, _ = loaded.encode_chat(fields.chat(fields.messages, model.template_variables), special, most)
+            tools = fields.read_tools()
+            chat = fields.chat(fields.messages, tools, model.template_variables)
+            with renaming(tools.field_names | fields.reasoning_names):
+                _, ids, _ = loaded.encode_chat(chat, special, most)
         else:
             ids = loaded.encode(field, fields.prompt, special, most)
         if len(ids) > most:
-            raise ContextLengthError(field, f"came to {len(ids)} tokens, and the limit is {most}; split it")
+            problem = f"came to {len(ids)} tokens, and the limit is {most}; split it"
+            raise ContextLengthError(field, problem, len(ids), most)
         spell = loaded.tokenizer.token_bytes
         texts = [spell(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})

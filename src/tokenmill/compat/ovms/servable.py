@@ -64,7 +64,9 @@ def load_servable(name: str, graph: Graph, serving: Serving) -> ServedModel:
         loaded.sampling_defaults = {key: value for key, value in own.items() if value is not None}
     limit = serving.max_tokens_limit or graph.options.get("max_tokens_limit")
     try:
-        return ServedModel(loaded, [name], limit, serving.template_variables)
+        # The flag caps a request, as it does for one model. A graph's own limit refuses it, as in OVMS.
+        caps = serving.max_tokens_limit is not None
+        return ServedModel(loaded, [name], limit, serving.template_variables, caps_max_tokens=caps)
     except InvalidInputError as error:
         loaded.engine.close()
         graph.fail(_in_their_names(error))

@@ -38,8 +38,8 @@ class Chats:
                 if isinstance(answer, Response):
                     yield "done", bytes(answer.body)
                     return
-                async with aclosing(answer):
-                    async for chunk in answer:
+                async with aclosing(answer.source) as chunks:
+                    async for chunk in chunks:
                         yield "delta", encode_json(chunk)
             yield "done", b""
         except HttpError as error:

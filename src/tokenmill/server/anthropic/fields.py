@@ -6,29 +6,17 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, SkipValidation
 
 from tokenmill.server.body import Fields
-from tokenmill.server.openai.fields import Count
+from tokenmill.server.openai.fields import TokenLimit
 from tokenmill.server.turns.fields import TurnFields
 
 # Claude Code sends this with every request, and it clears nothing.
 _KEEP_ALL = [{"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for keep in ("all", {"type": "all"})]
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = Field(description="Whether the model reasons first.")
-    budget_tokens: Count | None = Field(
-        default=None, description="With enabled: the reasoning is closed after this many."
-    )
-    display: Literal["summarized", "omitted"] = Field(
-        default="summarized", description="Omitted leaves only the signature."
-    )
-
-
 class OutputConfig(Fields):
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"task_budget": ()}
 
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = Field(
-        default=None, description="Of the reasoning."
-    )
+    effort: str | None = Field(default=None, description="Of the reasoning: low, medium, high, xhigh or max.")
     format: dict[str, Any] | None = Field(default=None, description="Of type json_schema, with a schema.")
 
 
@@ -44,9 +32,11 @@ class CountFields(TurnFields):
         | {"anthropic_version", "anthropic_beta", "user_profile_id", "workspace_id", "billing_policy"}
         | {"fallbacks", "fallback_credit_token", "server_timeout_minutes", "max_tokens", "stop_sequences"}
     )
+    spellings: ClassVar[Mapping[str, str]] = {**TurnFields.spellings, "output_format": "output_config.format"}
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **TurnFields.not_built,
-        **dict.fromkeys(("container", "compaction", "thread", "resumption", "output_format"), ()),
+        **dict.fromkeys(("container", "compaction", "thread"), ()),
+        "resumption": ({"type": "disabled"},),
         "mcp_servers": ([],),
         "context_management": ({}, {"edits": []}, *_KEEP_ALL),
     }
@@ -60,10 +50,9 @@ class CountFields(TurnFields):
     )
     tools: list[dict[str, Any]] = Field([], description="With a name and an input_schema. Built-in ones are skipped.")
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking | None = Field(default=None, description="Without it, the model does as it does by default.")
     output_config: OutputConfig = OutputConfig()
 
 
 class MessageFields(CountFields):
-    max_tokens: Count = Field(examples=[256], description="The longest answer, thinking included.")
+    max_tokens: TokenLimit = Field(examples=[256], description="The longest answer, thinking included.")
     stop_sequences: list[str] = Field([], description="End before any of these texts.")

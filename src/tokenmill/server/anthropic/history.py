@@ -4,95 +4,143 @@ import json
 import re
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.reply import Json
-from tokenmill.server.turns.given import Given
+from tokenmill.server.anthropic.tools import MessageTools
+from tokenmill.server.given import Given
+from tokenmill.server.turns.notes import Unreadable, left_out, readable_json, summary, unreadable
 from tokenmill.server.turns.packing import unpack
 from tokenmill.server.turns.transcript import Part, Transcript
 from tokenmill.text.messages import ImagePart
 
 # Claude Code starts its prompt with this line and changes it with each request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_READABLE = ("text", "image", "document", "search_result")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+_NOT_SHOWN = ("redacted_thinking", "fallback", "mcp_tool_listing")  # only Anthropic's service has a use for them
 
 
-def read_history(system: Given, messages: Given) -> list[Json]:
-    transcript = Transcript()
-    _add_system(transcript, system)
-    for message in messages.entries():
-        role, content = message["role"].one_of(("user", "assistant", "system")), message["content"]
-        if message["output_config"].value or message["clear_at"].value not in (None, "never"):
-            key = "output_config" if message["output_config"].value else "clear_at"
-            raise InvalidInputError(message[key].field, "is not supported here; leave it out")
-        if content.value is None:
-            content.refuse("text or a list")
-        {"system": _add_system, "user": _add_user, "assistant": _add_assistant}[role](transcript, content)
-    if not messages.value or not (history := transcript.messages()):
-        raise InvalidInputError("messages", "must have at least one message")
-    return history
+class History:
+    """A conversation as chat messages. Reading it applies its changes to `tools`."""
 
+    def __init__(self, system: Given, messages: Given, tools: MessageTools, *, reads_images: bool) -> None:
+        self.effort: str | None = None  # from the last system message that sets it
+        self._tools = tools
+        self._transcript = Transcript(reads_images=reads_images)
+        self._add_system(system)
+        entries = list(messages.entries())
+        roles = [message["role"].one_of(("user", "assistant", "system")) for message in entries]
+        last_user = max((place for place, role in enumerate(roles) if role == "user"), default=-1)
+        for place, (role, message) in enumerate(zip(roles, entries, strict=True)):
+            content = message["content"]
+            if content.value is None and role != "system":
+                content.refuse("text or a list")
+            if role == "user":
+                self._add_user(content)
+            elif role == "assistant":
+                self._add_assistant(content)
+            else:
+                clears = message["clear_at"].one_of(("never", "next_user_message"), "never") != "never"
+                self._add_system(content, is_shown=not clears or place > last_user)
+            if message["output_config"].value is not None:
+                self.effort = message["output_config"]["effort"].text("") or self.effort
+        self.messages = self._transcript.messages()
+        if not entries or not self.messages:
+            raise InvalidInputError("messages", "must have at least one message")
 
-def _add_system(transcript: Transcript, content: Given) -> None:
-    for block in content.parts("text"):
-        block["type"].one_of(("text",))
-        transcript.add_content("system", _BILLING_LINE.sub("", block["text"].text()))
+    def _add_system(self, content: Given, *, is_shown: bool = True) -> None:
+        for block in content.parts("text"):
+            if (kind := block["type"].text()) in _TOOL_CHANGES:
+                self._tools.change(block)
+            elif is_shown:
+                text = _BILLING_LINE.sub("", block["text"].text()) if kind == "text" else summary(block)
+                self._transcript.add_content("system", text)
 
+    def _add_user(self, content: Given) -> None:
+        parts: list[Part] = []
+        for block in content.parts("text"):
+            if not self._add_in_any_role(block):
+                parts += _read(block)
+        if parts or not content.value:  # after the results, which must follow their calls
+            self._transcript.add_content("user", *parts)
 
-def _add_user(transcript: Transcript, content: Given) -> None:
-    parts: list[Part] = []
-    for block in content.parts("text"):
-        if block["type"].one_of((*_READABLE, "tool_result")) == "tool_result":
-            result = _parts(block["content"], (*_READABLE, "tool_reference"))
-            if block["is_error"].flag():  # templates have no place for the flag
-                first = result.pop(0) if result and isinstance(result[0], str) else ""
-                result.insert(0, f"Error: {first}")
-            transcript.add_result(block["tool_use_id"].text(), *result)
-        else:
-            parts += _read(block)
-    if parts or not content.value:  # after the results, which must follow their calls
-        transcript.add_content("user", *parts)
-
-
-def _add_assistant(transcript: Transcript, content: Given) -> None:
-    for block in content.parts("text"):
-        match block["type"].one_of(("text", "thinking", "redacted_thinking", "tool_use")):
-            case "text":
+    def _add_assistant(self, content: Given) -> None:
+        transcript = self._transcript
+        for block in content.parts("text"):
+            if (kind := block["type"].text()) == "text":
                 transcript.add_content("assistant", block["text"].text())
-            case "thinking":
+            elif kind == "thinking":
                 transcript.add_reasoning(block["thinking"].text("") or unpack(block["signature"].text("")))
-            case "tool_use":
+            elif kind.endswith("tool_use"):  # also server_tool_use and mcp_tool_use
                 arguments = json.dumps(block["input"].value, ensure_ascii=False)
                 transcript.add_call(block["id"].text(), block["name"].text(), arguments)
-            case "redacted_thinking":
-                pass  # only Anthropic can read it
+            elif not self._add_in_any_role(block):
+                transcript.add_content("assistant", left_out(block))
+
+    def _add_in_any_role(self, block: Given) -> bool:
+        """Adds a block whose meaning does not depend on its message's role. Returns false for any other."""
+        if (kind := block["type"].text()).endswith("tool_result"):  # also web_search_tool_result and its like
+            self._transcript.add_result(block["tool_use_id"].text(""), *_result(block))
+        elif kind in _TOOL_CHANGES:
+            self._tools.change(block)
+        elif kind == "compaction":
+            if text := block["content"].text(""):
+                self._transcript.add_note(f"[A summary of the conversation so far:]\n{text}")
+            for change in block["tool_changes"].parts("text"):
+                self._tools.change(change)
+        else:
+            return kind in _NOT_SHOWN
+        return True
 
 
-def _parts(content: Given, allowed: tuple[str, ...]) -> list[Part]:
-    return [part for block in content.parts("text") if block["type"].one_of(allowed) for part in _read(block)]
+def _result(block: Given) -> list[Part]:
+    content = block["content"]
+    result: list[Part] = [readable_json(content.value)] if isinstance(content.value, dict) else _parts(content)
+    if block["is_error"].flag() or block["status"].value == "failed":  # templates have no place for the flag
+        first = result.pop(0) if result and isinstance(result[0], str) else ""
+        result.insert(0, f"Error: {first}")
+    return result
 
 
-def _image(source: Given) -> ImagePart:
-    if source["type"].one_of(("base64", "url")) == "url":
-        return ImagePart(source["url"].field, source["url"].text())
-    return ImagePart(source["data"].field, f"data:;base64,{source['data'].text()}")
+def _parts(content: Given) -> list[Part]:
+    return [part for block in content.parts("text") for part in _read(block)]
 
 
 def _read(block: Given) -> list[Part]:
-    kind = block["type"].value
-    if kind == "text":
-        return [block["text"].text()]
-    if kind == "image":
-        return [_image(block["source"])]
-    if kind == "tool_reference":  # every tool is in the prompt from the start
-        return [block["tool_name"].text()]
+    match block["type"].text():
+        case "text":
+            return [block["text"].text()]
+        case "image":
+            return [_image(block["source"])]
+        case "tool_reference":  # every tool is in the prompt from the start
+            return [block["tool_name"].text()]
+        case "search_result":
+            return [*_heading(block), block["source"].text(), *_parts(block["content"])]
+        case "document":
+            return [*_heading(block), block["context"].text(""), *_document(block["source"])]
+        case "container_upload":
+            return [unreadable("A file", block["type"], "is container_upload, which is not supported; send its text")]
+    return [summary(block)]
+
+
+def _image(source: Given) -> Part:
+    match source["type"].text():
+        case "url":
+            return ImagePart(source["url"].field, source["url"].text())
+        case "base64":
+            return ImagePart(source["data"].field, f"data:;base64,{source['data'].text()}")
+    return unreadable("An image", source["type"], "must be base64 or url: this server stores no files")
+
+
+def _heading(block: Given) -> list[Part]:
+    heading: list[Part] = [block["title"].text("")]
     if block["citations"].value is not None and block["citations"]["enabled"].flag():
-        raise InvalidInputError(block["citations"].field, "is not supported here; leave it out")
-    source = block["source"]
-    if kind == "search_result":
-        lines = [source.text(), *_parts(block["content"], ("text",))]
-    elif source["type"].value == "text":
-        lines = [block["context"].text(""), source["data"].text()]
-    elif source["type"].value == "content":
-        lines = [block["context"].text(""), *_parts(source["content"], ("text", "image"))]
-    else:
-        raise InvalidInputError(source["type"].field, "must be text or content: a document is read only as text")
-    return [block["title"].text(""), *lines]
+        error = InvalidInputError(block["citations"].field, "is not supported here; leave it out")
+        heading.append(Unreadable("", error))
+    return heading
+
+
+def _document(source: Given) -> list[Part]:
+    match source["type"].text():
+        case "text":
+            return [source["data"].text()]
+        case "content":
+            return _parts(source["content"])
+    return [unreadable("A document", source["type"], "must be text or content: a document is read only as text")]

@@ -9,10 +9,9 @@ from tokenmill.server.anthropic.request import read_chat
 from tokenmill.server.anthropic.writer import MessageWriter
 from tokenmill.server.errors import HttpError, renaming
 from tokenmill.server.generation import Generation
-from tokenmill.server.openai.fields import structured_outputs
 from tokenmill.server.reply import Dialect, Events, Json
+from tokenmill.server.response_format import read_response_format
 from tokenmill.server.service import Call
-from tokenmill.server.turns.blocks import BlockedAnswer
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -36,14 +35,17 @@ _ERROR_SCHEMA = {
 
 def _error_body(error: HttpError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    # There is no code, so agents know by these words that they should shorten their history.
-    preface = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": preface + error.message}}
+    message = error.message
+    # There is no code, so agents know by these words that they should shorten their history, and by how much.
+    if error.token_counts:
+        num_tokens, limit = error.token_counts
+        message = f"prompt is too long: {num_tokens} tokens > {limit} maximum ({message})"
+    elif error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-DIALECT = Dialect(
-    _error_body, _ERROR_SCHEMA, names_events=True, ping=b'event: ping\ndata: {"type":"ping"}\n\n', ending=b""
-)
+DIALECT = Dialect(_error_body, _ERROR_SCHEMA, names_events=True, ending=b"")
 
 
 async def create_message(call: Call, fields: MessageFields) -> Json | Events:
@@ -53,15 +55,15 @@ async def create_message(call: Call, fields: MessageFields) -> Json | Events:
     def prepare() -> Iterator[Prepared]:
         chat, field_names = read_chat(fields, model)
         max_tokens = model.max_tokens({"max_tokens": fields.max_tokens}, None, 0)
-        structured = structured_outputs("output_config.format", fields.output_config.format)
+        structured = read_response_format("output_config.format", fields.output_config.format)
         with renaming(field_names):
             stop = fields.stop_sequences
             params = fields.sampling_params(max_tokens=max_tokens, stop=stop, structured_outputs=structured)
             yield model.loaded.prepare_chat(chat, params)
 
     generation = await Generation.start(call, model, prepare, fields)
-    writer = MessageWriter(BlockedAnswer(generation), fields, f"msg_{call.id}", fields.model or model.names[0])
-    return writer.events() if fields.stream else await writer.message()
+    writer = MessageWriter(generation, fields, f"msg_{call.id}", fields.model or model.names[0])
+    return Events(writer.events(), writer.keep_alive) if fields.stream else await writer.message()
 
 
 async def count_tokens(call: Call, fields: CountFields) -> Json:

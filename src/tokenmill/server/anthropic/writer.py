@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterator
 
 from tokenmill.server.anthropic.fields import MessageFields
-from tokenmill.server.reply import Events, Json
+from tokenmill.server.generation import Generation
+from tokenmill.server.reply import EventSource, Json
 from tokenmill.server.turns.blocks import Block, BlockedAnswer, Change
 from tokenmill.server.turns.packing import pack
 
@@ -17,10 +18,11 @@ _DELTAS = {
 
 
 class MessageWriter:
-    def __init__(self, answer: BlockedAnswer, fields: MessageFields, message_id: str, model_name: str) -> None:
-        self._answer = answer
+    def __init__(self, generation: Generation, fields: MessageFields, message_id: str, model_name: str) -> None:
+        self._answer = BlockedAnswer(generation)
         self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model_name}
-        self._max_tokens = fields.max_tokens
+        self._max_tokens = generation.prepared[0].request.params.max_tokens or 0
+        self._has_begun = False
         self._omits_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
 
     async def message(self) -> Json:
@@ -28,15 +30,24 @@ class MessageWriter:
         content = [self._content(block) for block in self._answer.blocks]
         return self._head | {"content": content, **self._ending(), "usage": self._usage()}
 
-    async def events(self) -> Events:
+    async def events(self) -> EventSource:
         await self._answer.begin()
-        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
-        yield {"type": "message_start", "message": message}
+        if not self._has_begun:
+            yield self._opening()
         async for change in self._answer.changes():
             for event in self._block_events(change):
                 yield event
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
+
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"} if self._has_begun else self._opening()]
+
+    def _opening(self) -> Json:
+        """Before the first token the cache hits are not known, so the usage in message_delta corrects this one."""
+        self._has_begun = True
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        return {"type": "message_start", "message": message}
 
     def _block_events(self, change: Change) -> Iterator[Json]:
         step, block, text = change

@@ -1,17 +1,21 @@
 """POST /v1/chat/completions"""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from starlette.responses import Response
 
 from tokenmill.api.calls import Prepared
-from tokenmill.engine.outputs import Delta, ToolCall
+from tokenmill.engine.outputs import Delta
 from tokenmill.errors import InvalidInputError
+from tokenmill.server.errors import renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import ChatFields, check_logprobs
 from tokenmill.server.openai.logprobs import LogprobWriter
+from tokenmill.server.openai.tools import CallWriter, ChatTools
 from tokenmill.server.reply import Events, Json
 from tokenmill.server.service import Call
 
@@ -24,13 +28,14 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         raise InvalidInputError("top_logprobs", "needs logprobs to be true")
     call.reserve(fields.seqs_per_prompt)
     fields.check_copies(fields.seqs_per_prompt)
+    tools = await asyncio.to_thread(fields.read_tools)
 
     def prepare() -> Iterator[Prepared]:
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)
         logprobs = fields.top_logprobs if fields.logprobs else None
         params = fields.sampling_params(settings, max_tokens=max_tokens, logprobs=logprobs)
-        chat = fields.chat(fields.messages, model.template_variables)
-        with fields.naming_its_format():
+        chat = fields.chat(fields.messages, tools, model.template_variables)
+        with renaming({**fields.format_names, **tools.field_names, **fields.reasoning_names}):
             prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
         yield replace(prepared, expected=None) if settings.speaks_ovms and not fields.skip_special_tokens else prepared
 
@@ -38,50 +43,54 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
     envelope = Envelope(call, model, fields, generation)
     logprobs = LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids)
     empty: Json = {"content": "", "tool_calls": []} if settings.speaks_ovms else {"content": None}
-    writer = _ChoiceWriter(fields, envelope, logprobs, empty)
+    writer = _ChoiceWriter(fields, tools, envelope, logprobs, empty)
     if fields.stream:
-        return await envelope.answer("chatcmpl-", "chat.completion.chunk", writer.chunks)
-    return await envelope.answer("chatcmpl-", "chat.completion", writer.message)
+        return envelope.stream("chatcmpl-", "chat.completion.chunk", writer.chunks, writer.no_gains, has_opening=True)
+    return await envelope.whole("chatcmpl-", "chat.completion", writer.message)
 
 
 class _ChoiceWriter:
-    def __init__(self, fields: ChatFields, envelope: Envelope, logprobs: LogprobWriter, empty: Json) -> None:
+    def __init__(
+        self, fields: ChatFields, tools: ChatTools, envelope: Envelope, logprobs: LogprobWriter, empty: Json
+    ) -> None:
         self._empty = empty
         self._alternatives = fields.top_logprobs
+        self._has_legacy_functions = tools.is_legacy
         self._envelope = envelope
         self._logprobs = logprobs
-        self._started: set[int] = set()
+        self._opened: set[int] = set()  # the choices whose role has been sent
+        self._started: set[int] = set()  # those that have had a delta
+        self._calls: dict[int, CallWriter] = defaultdict(lambda: CallWriter(tools))
 
     def message(self, delta: Delta) -> Iterator[Json]:
-        message: Json = {"role": "assistant"} | self._empty | _gains(delta)
+        message: Json = {"role": "assistant"} | self._empty | self._gains(delta)
         for call in message.get("tool_calls", ()):
             del call["index"]
         yield {"message": message} | self._rest(delta, is_first=True)
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        if is_first := delta.index not in self._started:
-            self._started.add(delta.index)
-            opening = {"role": "assistant", "content": ""}
-            yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
-        yield {"delta": _gains(delta)} | self._rest(delta, is_first=is_first)
+        is_first = delta.index not in self._started
+        self._started.add(delta.index)
+        if delta.index not in self._opened:
+            yield self.no_gains(delta.index)
+        yield {"delta": self._gains(delta)} | self._rest(delta, is_first=is_first)
+
+    def no_gains(self, index: int) -> Json:
+        """Returns an entry with no text. A choice's first one gives its role."""
+        role = {} if index in self._opened else {"role": "assistant"}
+        self._opened.add(index)
+        return {"index": index, "delta": role | {"content": ""}, "logprobs": None, "finish_reason": None}
+
+    def _gains(self, delta: Delta) -> Json:
+        gains: Json = {"content": delta.text} if delta.text or not delta.tool_calls else {}
+        if delta.reasoning:  # clients read one name or the other
+            gains |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        return gains | self._calls[delta.index].fields(delta)
 
     def _rest(self, delta: Delta, *, is_first: bool) -> Json:
-        rows = delta.logprobs
-        logprobs = None if rows is None else self._logprobs.for_chat(delta.token_ids, rows, self._alternatives)
-        return {"logprobs": logprobs} | self._envelope.ending(delta, is_first=is_first)
-
-
-def _gains(delta: Delta) -> Json:
-    gains: Json = {"content": delta.text} if delta.text or not delta.tool_calls else {}
-    if delta.reasoning:  # clients read one name or the other
-        gains |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
-    if delta.tool_calls:
-        gains["tool_calls"] = [_call(call) for call in delta.tool_calls]
-    return gains
-
-
-def _call(call: ToolCall) -> Json:
-    if call.name is None:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+        rows = delta.answer_logprobs
+        logprobs = None if delta.logprobs is None else self._logprobs.for_chat(rows, self._alternatives)
+        ending = self._envelope.ending(delta, is_first=is_first)
+        if self._has_legacy_functions and delta.finish_reason == "tool_calls":
+            ending["finish_reason"] = "function_call"
+        return {"logprobs": logprobs} | ending

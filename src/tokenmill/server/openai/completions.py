@@ -9,6 +9,7 @@ from starlette.responses import Response
 from tokenmill.api.calls import Prepared
 from tokenmill.engine.outputs import Delta, PositionLogprobs
 from tokenmill.errors import InvalidInputError
+from tokenmill.server.errors import renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import CompletionFields, check_logprobs
@@ -43,7 +44,7 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
             given = _engine_prompt(prompt, fields.suffix, tokenizer)
-            with fields.naming_its_format():
+            with renaming(fields.format_names):
                 prepared = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
             text, request = prepared.text, prepared.request
             if (entries := entries + len(request.prompt_token_ids) * per_token) > _MAX_PROMPT_ENTRIES:
@@ -58,7 +59,14 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
     kind = "text_completion.chunk" if fields.stream and settings.speaks_ovms else "text_completion"
-    return await envelope.answer("cmpl-", kind, _ChoiceWriter(fields, generation, envelope, tokenizer))
+    writer = _ChoiceWriter(fields, generation, envelope, tokenizer)
+    if fields.stream:
+        return envelope.stream("cmpl-", kind, writer, _empty_choice, has_opening=False)
+    return await envelope.whole("cmpl-", kind, writer)
+
+
+def _empty_choice(index: int) -> Json:
+    return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
 
 
 def _entries_per_prompt_token(fields: CompletionFields, alternatives: int | None) -> int:

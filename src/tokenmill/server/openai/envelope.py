@@ -10,7 +10,7 @@ from tokenmill.engine.outputs import Delta
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
 from tokenmill.server.openai.logprobs import by_token_id
-from tokenmill.server.reply import Events, Json, encode_json
+from tokenmill.server.reply import Events, EventSource, Json, encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
@@ -24,11 +24,22 @@ class Envelope:
         self._fields = fields
         self._generation = generation
         self._model_name = fields.model or model.names[0]
+        self._with_usage = fields.stream_options.include_usage or call.service.settings.enable_force_include_usage
+        self._unfinished = set(range(len(generation.prepared) * generation.n))
 
-    async def answer(self, id_prefix: str, kind: str, write: WriteChoices) -> Response | Events:
-        head = {"id": id_prefix + self._call.id, "object": kind, "created": int(time.time()), "model": self._model_name}
-        if self._fields.stream:
-            return self._stream(head, write)
+    def stream(
+        self, id_prefix: str, kind: str, write: WriteChoices, write_empty: Callable[[int], Json], *, has_opening: bool
+    ) -> Events:
+        """`write_empty` gives an entry that adds nothing to a choice. Many clients fail on a chunk without one."""
+        head = self._head(id_prefix, kind)
+
+        def keep_alive() -> list[Json]:
+            return [self._chunk(head, write_empty(min(self._unfinished)))] if self._unfinished else []
+
+        return Events(self._stream(head, write), keep_alive, has_opening)
+
+    async def whole(self, id_prefix: str, kind: str, write: WriteChoices) -> Response:
+        head = self._head(id_prefix, kind)
         deltas = await self._generation.whole_choices()
 
         def encode() -> Response:
@@ -53,9 +64,18 @@ class Envelope:
             entry["prompt_logprobs"] = by_token_id(delta.prompt_logprobs)
         return entry
 
-    async def _stream(self, head: Json, write: WriteChoices) -> Events:
-        options, usage = self._fields.stream_options, self._generation.usage
-        with_usage = options.include_usage or self._call.service.settings.enable_force_include_usage
+    def _head(self, id_prefix: str, kind: str) -> Json:
+        return {"id": id_prefix + self._call.id, "object": kind, "created": int(time.time()), "model": self._model_name}
+
+    def _chunk(self, head: Json, choice: Json) -> Json:
+        chunk = head | {"choices": [choice]}
+        if self._fields.stream_options.continuous_usage_stats:
+            chunk["usage"] = _usage(self._generation.usage)
+        elif self._with_usage:
+            chunk["usage"] = None
+        return chunk
+
+    async def _stream(self, head: Json, write: WriteChoices) -> EventSource:
         scores_prompts = self._generation.prepared[0].request.params.prompt_logprobs is not None
         started: set[int] = set()
         async for delta in self._generation:
@@ -64,14 +84,14 @@ class Envelope:
                 started.add(delta.index)
                 choices = await asyncio.to_thread(list, choices)
             for choice in choices:
-                chunk = head | {"choices": [choice]}
-                if with_usage or options.continuous_usage_stats:
-                    chunk["usage"] = _usage(usage) if options.continuous_usage_stats else None
-                yield (
-                    chunk | self._generation.verbose_fields() if choice["finish_reason"] and not delta.index else chunk
-                )
-        if with_usage:
-            yield head | {"choices": [], "usage": _usage(usage)}
+                chunk = self._chunk(head, choice)
+                if choice["finish_reason"]:
+                    self._unfinished.discard(choice["index"])
+                    if choice["index"] == 0:
+                        chunk |= self._generation.verbose_fields()
+                yield chunk
+        if self._with_usage:
+            yield head | {"choices": [], "usage": _usage(self._generation.usage)}
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,27 +1,26 @@
 """The fields of OpenAI's requests, with vLLM's additions."""
 
 from collections.abc import Mapping, Sized
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, Field, SkipValidation
+from pydantic import BaseModel, Field, SkipValidation, field_validator
 
 from tokenmill import validation
 from tokenmill.api.calls import Chat
 from tokenmill.errors import InvalidInputError
-from tokenmill.sampling_params import MAX_CHOICES, SamplingParams, StructuredOutputsParams
+from tokenmill.sampling_params import MAX_CHOICES, SamplingParams
 from tokenmill.server.body import Fields
-from tokenmill.server.errors import renaming
+from tokenmill.server.openai.tools import ChatTools
+from tokenmill.server.reasoning import BUDGET_SPELLINGS, ReasoningFields
+from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.settings import Settings
+from tokenmill.server.verbosity import Verbosity, with_verbosity
 
 _MAX_COPIED_IDS = 2**20
-_FORMAT_FIELDS = {
-    "structured_outputs.json": "response_format.json_schema.schema",
-    "structured_outputs": "response_format",
-}
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+TokenLimit = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 sets none
 ModelName = Annotated[str | None, Field(description="A name from /v1/models. With one model it may be left out.")]
 
 # Where a type is wrapped in SkipValidation it only documents: the engine's own checks give better messages.
@@ -39,27 +38,40 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = Field(default=False, description="Put the usage so far on every chunk too.")
 
 
-class TemplateFields(Fields):
+class TemplateFields(ReasoningFields):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
     add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn. On unless continuing.")
     continue_final_message: bool | None = Field(None, description="Leave the last message open, and go on with it.")
     documents: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="For templates that cite them.")
 
-    tools: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="Functions that the model may call.")
+    tools: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="Of type function or custom.")
     tool_choice: SkipValidation[str | dict[str, Any] | None] = Field(
         None, description="auto, none, required, or one function."
     )
     parallel_tool_calls: bool = Field(True, description="Allow several calls in a turn.")
-    reasoning_effort: str | None = Field(None, description="none, minimal, low, medium, high or xhigh.")
+    functions: SkipValidation[list[dict[str, Any]] | None] = Field(
+        None, description="The older name of tools. The answer then has a function_call."
+    )
+    function_call: SkipValidation[str | dict[str, Any] | None] = Field(
+        None, description="The older name of tool_choice."
+    )
+    verbosity: Verbosity = Field("medium", description="Low and high add a sentence to the first message.")
 
-    def chat(self, messages: object, defaults: Mapping[str, Any]) -> Chat:
+    def read_tools(self) -> ChatTools:
+        return ChatTools(self.tools, self.tool_choice, self.functions, self.function_call)
+
+    def chat(self, messages: object, tools: ChatTools, defaults: Mapping[str, Any]) -> Chat:
         named = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}
         variables = {**defaults, **self.chat_template_kwargs, **{k: v for k, v in named.items() if v is not None}}
-        return Chat(messages, variables, self.tools, self.tool_choice, self.parallel_tool_calls, self.reasoning_effort)
+        is_parallel = self.parallel_tool_calls and not tools.is_legacy
+        messages = with_verbosity(messages, self.verbosity)
+        return self.with_reasoning(Chat(messages, variables, tools.definitions, tools.choice, is_parallel))
 
 
 class CommonFields(Fields):
     """Those that every dialect takes."""
+
+    spellings: ClassVar[Mapping[str, str]] = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
 
     model: ModelName = None
     stream: bool = Field(False, description="Send server-sent events.")
@@ -70,7 +82,8 @@ class CommonFields(Fields):
     repetition_penalty: float | None = Field(None, description="Above 1 discourages tokens seen before.")
     presence_penalty: float = Field(0, description="Taken from the logit of a token that was generated before.")
     frequency_penalty: float = Field(0, description="The same, for each time that it was.")
-    seed: int | None = Field(None, description="The same seed gives the same answer.")
+    seed: int | None = Field(None, description="The same seed gives the same answer. -1 is random.")
+    cache_salt: str = Field("", description="Requests share cached prefixes and responses only if theirs are equal.")
     ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
     priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
     lora_adapter: str | None = Field(None, description="An adapter's name, which may also be given as the model.")
@@ -82,26 +95,42 @@ class CommonFields(Fields):
 class GenerationFields(CommonFields):
     harmless: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "cache_prompt", "keep_alive"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction", "parallel_tool_calls"}
+        | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "return_progress", "return_tokens"}
+        | {"reasoning_format", "guided_decoding_backend", "usage"}
     )
+    spellings: ClassVar[Mapping[str, str]] = {
+        **CommonFields.spellings,
+        **dict.fromkeys(("max_new_tokens", "max_output_tokens", "num_predict"), "max_tokens"),
+        **dict.fromkeys(("json_schema", "guided_json"), "structured_outputs.json"),
+        **dict.fromkeys(("grammar", "guided_grammar"), "structured_outputs.grammar"),
+        "guided_regex": "structured_outputs.regex",
+        "guided_choice": "structured_outputs.choice",
+        "min_new_tokens": "min_tokens",
+        "stop_sequences": "stop",
+        "n_cmpl": "n",
+    }
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "lora"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty"), (1,)),
+        **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "do_sample"), (1,)),
         **dict.fromkeys(("use_beam_search", "mirostat", "top_a", "dry_multiplier", "xtc_probability"), (0,)),
-        **dict.fromkeys(("dynatemp_range", "n_probs", "no_repeat_ngram_size"), (0,)),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"), ()),
-        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "cache_salt"), ()),
-        **dict.fromkeys(("audio", "web_search_options", "prompt_embeds"), ()),
-        **dict.fromkeys(("chat_template", "n_predict", "max_new_tokens", "max_output_tokens"), ()),
-        "grammar": ("",),
+        **dict.fromkeys(("dynatemp_range", "n_probs", "no_repeat_ngram_size", "mirostat_mode", "n_indent"), (0,)),
+        **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1, 0)),
+        **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs"), ({},)),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "guided_whitespace_pattern"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "moderation", "chat_template"), ()),
+        "structural_tag": (),
+        "grammar_lazy": (False,),
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
 
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: Count | None = Field(None, description="The longest answer. 0 only scores the prompt.")
-    max_completion_tokens: Count | None = Field(None, description="The newer name of max_tokens.")
+    max_tokens: TokenLimit | None = Field(None, description="The longest answer. 0 only scores, and -1 sets no limit.")
+    max_completion_tokens: TokenLimit | None = Field(None, description="The newer name of max_tokens.")
+    n_predict: int | None = Field(None, ge=-2, lt=2**63, description="llama.cpp's name for max_tokens.")
+    repeat_last_n: int = Field(-1, description="With a penalty it must be -1, since penalties here have no window.")
     n: int = Field(1, ge=1, le=MAX_CHOICES, description="Choices for each prompt.")
     best_of: int = Field(1, ge=1, le=MAX_CHOICES, description="Above 1, search with this many beams for the best n.")
     length_penalty: float = Field(1, description="A beam's logprob is divided by its length to this power.")
@@ -113,7 +142,7 @@ class GenerationFields(CommonFields):
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     prompt_logprobs: int | None = Field(None, description="Score the prompt, with this many alternatives.")
     response_format: SkipValidation[dict[str, Any] | None] = Field(
-        None, description="Of type text, json_object or json_schema."
+        None, description="Of type text, json_object or json_schema, or a structural tag."
     )
     structured_outputs: SkipValidation[dict[str, Any] | None] = Field(
         None, description="With json, regex, choice or grammar."
@@ -123,7 +152,7 @@ class GenerationFields(CommonFields):
 
     @property
     def token_limits(self) -> dict[str, int | None]:
-        return {"max_tokens": self.max_tokens, "max_completion_tokens": self.max_completion_tokens}
+        return {name: getattr(self, name) for name in ("max_tokens", "max_completion_tokens", "n_predict")}
 
     @property
     def seqs_per_prompt(self) -> int:
@@ -136,18 +165,32 @@ class GenerationFields(CommonFields):
                 problem = f"has {len(ids)} ids for each of {seqs} choices, and the limit is {_MAX_COPIED_IDS} in all"
                 raise InvalidInputError(name, f"{problem}; split the request")
 
-    def naming_its_format(self) -> AbstractContextManager[None]:
-        return renaming(_FORMAT_FIELDS) if self.structured_outputs is None else nullcontext()
+    @property
+    def format_names(self) -> Mapping[str, str]:
+        """Maps `structured_outputs`, which errors from below the server name, to the field that the request used."""
+        if self.structured_outputs is not None:
+            return {}
+        is_wrapped = isinstance(self.response_format, dict) and self.response_format.get("type") == "json_schema"
+        schema = "response_format.json_schema.schema" if is_wrapped else "response_format.schema"
+        return format_names("response_format", schema)
 
     def sampling_params(self, settings: Settings, **decided: int | None) -> SamplingParams:
         """`decided` has the fields whose meaning differs between routes."""
         check_logprobs("prompt_logprobs", self.prompt_logprobs, settings)
+        has_penalty = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
+        if has_penalty and self.repeat_last_n != -1:
+            raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window; leave it out")
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
-        given.update(decided)
-        if structured := structured_outputs("response_format", self.response_format):
-            if self.structured_outputs is not None:
-                raise InvalidInputError("response_format", "cannot be used with structured_outputs; leave one out")
-            given["structured_outputs"] = structured
+        given.update(decided, stop=self.stop if self.stop != "" else None)
+        # To OpenAI and vLLM this is plain sampling. OVMS needs best_of for any n above 1, and searches with beams.
+        if self.best_of == self.n and self.temperature and not settings.speaks_ovms:
+            given["best_of"] = 1
+        if structured := read_response_format("response_format", self.response_format):
+            if self.structured_outputs is None:
+                given["structured_outputs"] = structured
+            elif not (structured.json_object and "structured_outputs.json" in self.sent_names):
+                other = next((sent for name, sent in self.sent_names.items() if "." in name), "structured_outputs")
+                raise InvalidInputError("response_format", f"cannot be used with {other}; leave one out")
         return SamplingParams(**given)
 
 
@@ -160,6 +203,13 @@ class CompletionFields(GenerationFields):
     logprobs: int | None = Field(None, description="Report each token's logprob, and this many alternatives.")
     add_special_tokens: bool = Field(True, description="Let the tokenizer add its BOS to a text prompt.")
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _logprobs_from_flag(cls, given: object) -> object:
+        if isinstance(given, bool):
+            return 0 if given else None
+        return given
+
     def prompts(self) -> list[object]:
         given: object = self.prompt
         if not isinstance(given, str | list):
@@ -169,25 +219,12 @@ class CompletionFields(GenerationFields):
 
 class ChatFields(GenerationFields, TemplateFields):
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationFields.not_built, "echo": (False,)}
+    spellings: ClassVar[Mapping[str, str]] = {**GenerationFields.spellings, **BUDGET_SPELLINGS}
 
     messages: SkipValidation[list[Message]] = Field(description="The conversation so far.")
     logprobs: bool = Field(False, description="Report each token's logprob.")
     top_logprobs: int = Field(0, description="With logprobs, report this many alternatives too.")
     add_special_tokens: bool = Field(False, description="Let the tokenizer add its BOS, if the template does not.")
-
-
-def structured_outputs(field: str, given: object) -> StructuredOutputsParams | None:
-    """From a response format. The schema may be one level down, as in chat, or beside the type, as in Responses."""
-    match given:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return StructuredOutputsParams(json_object=True)
-        case {"type": "json_schema", "json_schema": {"schema": schema}} | {"type": "json_schema", "schema": schema} if (
-            schema is not None
-        ):
-            return StructuredOutputsParams(json=schema)
-    validation.refuse(field, "of type text or json_object, or of type json_schema with a schema", given)
 
 
 def check_logprobs(field: str, count: int | None, settings: Settings) -> None:

@@ -13,7 +13,9 @@ class LogprobWriter:
     tokenizer: Tokenizer
     as_ids: bool
 
-    def for_chat(self, tokens: Iterable[int], rows: Iterable[PositionLogprobs], alternatives: int) -> Json:
+    def for_chat(self, rows: Iterable[PositionLogprobs], alternatives: int) -> Json:
+        """Each row's first key is the token that was generated."""
+
         def entry(token: int, row: PositionLogprobs) -> Json:
             spelled = self.tokenizer.token_bytes(token)
             return {"token": self._name(token), "logprob": row[token].logprob, "bytes": list(spelled)}
@@ -21,8 +23,8 @@ class LogprobWriter:
         def best(row: PositionLogprobs) -> list[Json]:
             return [entry(token, row) for token in sorted(row, key=lambda token: -row[token].logprob)[:alternatives]]
 
-        pairs = zip(tokens, rows, strict=True)
-        return {"content": [entry(token, row) | {"top_logprobs": best(row)} for token, row in pairs], "refusal": None}
+        content = [entry(next(iter(row)), row) | {"top_logprobs": best(row)} for row in rows]
+        return {"content": content, "refusal": None}
 
     def for_completion(
         self, tokens: Sequence[int], rows: Sequence[PositionLogprobs | None], offsets: list[int]

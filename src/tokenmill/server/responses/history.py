@@ -1,22 +1,30 @@
 """From input items to chat messages."""
 
 import json
+import re
 from collections.abc import Iterator
+from itertools import chain
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.server.given import Given
 from tokenmill.server.reply import Json
 from tokenmill.server.responses.fields import ResponseFields
-from tokenmill.server.responses.store import ResponseStore
-from tokenmill.server.responses.tools import flat_name
-from tokenmill.server.turns.given import Given
+from tokenmill.server.responses.tools import Toolbox, flat_name
+from tokenmill.server.service import Call
+from tokenmill.server.turns.notes import left_out, readable_json, summary, unreadable
 from tokenmill.server.turns.packing import unpack
 from tokenmill.server.turns.transcript import Part, Transcript
 from tokenmill.text.messages import ImagePart
 
-_CALLS = ("function_call", "custom_tool_call")
-_ITEMS = ("message", "reasoning", *_CALLS, *(f"{call}_output" for call in _CALLS), "item_reference")
-_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
-_MEDIA_PARTS = ("input_file", "input_audio", "input_video")
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+_MEDIA_PARTS = {
+    "input_file": "A file",
+    "input_audio": "An audio clip",
+    "input_video": "A video",
+    "input_video_reference": "A video",
+}
+_RESULT_KEYS = ("result", "results", "output", "outputs", "error")  # of a built-in tool's item
+_NOT_SHOWN = ("mcp_list_tools", "reasoning_deadline")  # only OpenAI's service has a use for them
 
 
 def input_items(fields: ResponseFields) -> list[Json]:
@@ -27,70 +35,137 @@ def input_items(fields: ResponseFields) -> list[Json]:
     return [item.object() for item in Given("input", fields.input).entries("text or a list of items")]
 
 
-def read_history(fields: ResponseFields, store: ResponseStore, max_bytes: int) -> list[Json]:
-    """`max_bytes` bounds what references bring in, since a short request can repeat one many times."""
-    transcript = Transcript()
-    transcript.add_content("system", fields.instructions or "")
-    for item in _items(fields, store):
+class History:
+    """A conversation as chat messages. Reading it applies its changes to `toolbox`."""
+
+    def __init__(self, call: Call, fields: ResponseFields, toolbox: Toolbox, *, reads_images: bool) -> None:
+        # A configuration_update item changes these two.
+        self.effort: str | None = None
+        self.text_format = fields.text.format
+        self._toolbox = toolbox
+        self._transcript = Transcript(reads_images=reads_images)
+        self._transcript.add_content("system", fields.instructions or "")
+        for item in _items(call, fields):
+            self._add(item)
+        if fields.reasoning.context == "current_turn":
+            self._transcript.forget_earlier_reasoning()
+        self.messages = self._transcript.messages()
+        if not self.messages:
+            raise InvalidInputError("input", "must have at least one message")
+
+    def _add(self, item: Given) -> None:
+        transcript = self._transcript
+        match kind := _type_of(item):
+            case "message":
+                role = item["role"].one_of(("user", "assistant", "system", "developer"))
+                transcript.add_content(role, *_parts(item["content"], is_models=role == "assistant"))
+            case "reasoning":
+                packed = item["encrypted_content"].text("")
+                transcript.add_reasoning(_text(item["content"]) or unpack(packed) or _text(item["summary"]))
+            case "function_call" | "custom_tool_call":
+                arguments = {"input": item["input"].text()} if kind == "custom_tool_call" else item["arguments"].value
+                text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+                name = flat_name(item["name"].text(), item["namespace"].text(""))
+                transcript.add_call(item["call_id"].text(), name, text)
+            case "function_call_output" | "custom_tool_call_output":
+                name = flat_name(item["name"].text(""), item["namespace"].text("")) if item["name"].value else ""
+                transcript.add_result(item["call_id"].text(""), *_output(item["output"]), name=name)
+            case "additional_tools":
+                self._toolbox.add_from_history(item["tools"])
+            case "tool_search_output":
+                self._toolbox.add_from_history(item["tools"])
+                names = [tool["name"].text("") for tool in item["tools"].entries()]
+                transcript.add_result(item["call_id"].text(""), f"Found: {', '.join(names)}", name="tool_search")
+            case "configuration_update":
+                self._update_configuration(item)
+            case "compaction_trigger":
+                raise InvalidInputError(item["type"].field, "is compaction_trigger, and this server does not compact")
+            case _ if kind not in _NOT_SHOWN:
+                self._add_other(kind, item)
+
+    def _update_configuration(self, item: Given) -> None:
+        if item["reasoning"].value is not None:
+            self.effort = item["reasoning"]["effort"].text("") or self.effort
+        if item["text"].value is not None:
+            self.text_format = item["text"]["format"].object()
+        if item["tools"].value is not None:
+            self._toolbox.update(item["tools"])
+
+    def _add_other(self, kind: str, item: Given) -> None:
+        """The items of a built-in tool, such as web search, become a call and its result. Any other is a note."""
+        contents = {key: value for key, value in item.object().items() if key not in ("type", "status", "execution")}
+        results = {key: contents.pop(key) for key in _RESULT_KEYS if contents.get(key) is not None}
+        if kind.endswith("_output"):
+            self._transcript.add_result(item["call_id"].text(""), readable_json(results or contents))
+        elif kind.endswith("_call") or kind == "program":
+            name = re.sub(r"\W", "", kind.removesuffix("_call")[:64])
+            if item["call_id"].value is not None or kind == "tool_search_call":  # its output is another item
+                self._transcript.add_call(item["call_id"].text(""), name, readable_json(contents))
+            else:
+                result = readable_json(results) if results else "[The result was not kept.]"
+                self._transcript.add_finished_call(name, readable_json(contents), result)
+        else:
+            self._transcript.add_note(summary(item))
+
+
+def _items(call: Call, fields: ResponseFields) -> Iterator[Given]:
+    """Yields the items with their references looked up, within a bound, since a short request can repeat one."""
+    bytes_left, owner = call.service.settings.max_request_bytes, call.owner(fields.cache_salt)
+    for item in chain(_earlier_items(call, fields), Given("input", input_items(fields)).entries()):
         if _type_of(item) == "item_reference":
-            stored = store.item(item["id"].field, item["id"].text())
-            if (max_bytes := max_bytes - len(stored)) < 0:
+            stored = call.service.responses.item(owner, item["id"].field, item["id"].text())
+            if (bytes_left := bytes_left - len(stored)) < 0:
                 raise InvalidInputError("input", "refers to more than --max-request-bytes allows; shorten it")
             item = Given(item.field, json.loads(stored))
-        _add(transcript, item)
-    if not (messages := transcript.messages()):
-        raise InvalidInputError("input", "must have at least one message")
-    return messages
+        yield item
 
 
-def _items(fields: ResponseFields, store: ResponseStore) -> Iterator[Given]:
+def _earlier_items(call: Call, fields: ResponseFields) -> Iterator[Given]:
     if fields.previous_response_id is not None:
-        for stored in store.chain(fields.previous_response_id):
+        for stored in call.service.responses.chain(call.owner(fields.cache_salt), fields.previous_response_id):
             for item in (*json.loads(stored.input)["items"], *map(json.loads, stored.output.values())):
                 yield Given("previous_response_id", item)
-    yield from Given("input", input_items(fields)).entries()
 
 
 def _type_of(item: Given) -> str:
     is_bare_id = item["id"].value is not None and item["role"].value is None
-    return item["type"].one_of(_ITEMS, "item_reference" if is_bare_id else "message")
+    return item["type"].text("item_reference" if is_bare_id else "message")
 
 
-def _add(transcript: Transcript, item: Given) -> None:
-    kind = _type_of(item)
-    if kind == "message":
-        transcript.add_content(
-            item["role"].one_of(("user", "assistant", "system", "developer")), *_parts(item["content"])
-        )
-    elif kind == "reasoning":
-        packed = item["encrypted_content"].text("")
-        transcript.add_reasoning(_text(item["content"]) or unpack(packed) or _text(item["summary"]))
-    elif kind in _CALLS:
-        name = flat_name(item["name"].text(), item["namespace"].text(""))
-        arguments = {"input": item["input"].text()} if kind == "custom_tool_call" else item["arguments"].value
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        transcript.add_call(item["call_id"].text(), name, text)
-    else:
-        transcript.add_result(item["call_id"].text(), *_parts(item["output"]))
+def _output(output: Given) -> list[Part]:
+    """Some clients send a function's JSON as it is, where the API asks for its text."""
+    is_parts = isinstance(output.value, list) and all(
+        isinstance(part, dict) and "type" in part for part in output.value
+    )
+    if is_parts or isinstance(output.value, str | None):
+        return _parts(output)
+    return [json.dumps(output.value, ensure_ascii=False)]
 
 
-def _parts(content: Given) -> list[Part]:
-    return [
-        _image(part) if part["type"].value == "input_image" else _text_of(part) for part in content.parts("input_text")
-    ]
+def _parts(content: Given, *, is_models: bool = False) -> list[Part]:
+    return [_part(part, is_models=is_models) for part in content.parts("input_text")]
 
 
-def _image(part: Given) -> ImagePart:
-    if part["file_id"].value is not None:
-        raise InvalidInputError(part["file_id"].field, "is not supported here; send image_url")
-    return ImagePart(part["image_url"].field, part["image_url"].text())
+def _part(part: Given, *, is_models: bool) -> Part:
+    if (kind := part["type"].text()) in _TEXT_PARTS:
+        return part["text"].text()
+    if kind == "refusal":
+        return part["refusal"].text()
+    if kind in ("input_image", "image_url"):
+        return _image(part)
+    if kind in _MEDIA_PARTS:
+        problem = f"is {kind}, which is not supported; send only text and images"
+        return unreadable(_MEDIA_PARTS[kind], part["type"], problem)
+    return left_out(part) if is_models else summary(part)
+
+
+def _image(part: Given) -> Part:
+    url = part["image_url"]
+    if url.value is None and part["file_id"].value is not None:
+        return unreadable("An image", part["file_id"], "is not supported here; send image_url")
+    url = url["url"] if isinstance(url.value, dict) else url  # as in chat
+    return ImagePart(url.field, url.text())
 
 
 def _text(content: Given) -> str:
-    return "\n".join(map(_text_of, content.parts("input_text")))
-
-
-def _text_of(part: Given) -> str:
-    if part["type"].value in _MEDIA_PARTS:
-        part["type"].refuse_as_media()
-    return part["refusal" if part["type"].one_of(_TEXT_PARTS) == "refusal" else "text"].text()
+    return "\n".join(part["text"].text("") for part in content.parts("input_text"))

@@ -10,27 +10,34 @@ from tokenmill.api.calls import Chat, Prepared
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.errors import renaming
 from tokenmill.server.generation import Generation
-from tokenmill.server.openai.fields import structured_outputs
-from tokenmill.server.reply import Dialect, Events, Json, encode_json
+from tokenmill.server.given import Given
+from tokenmill.server.reply import Dialect, Events, EventSource, Json, encode_json
+from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.responses.fields import ResponseFields
-from tokenmill.server.responses.history import input_items, read_history
+from tokenmill.server.responses.history import History, input_items
 from tokenmill.server.responses.store import Stored
 from tokenmill.server.responses.tools import Toolbox
 from tokenmill.server.responses.writer import ResponseWriter
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 from tokenmill.server.turns.blocks import BlockedAnswer
-from tokenmill.server.turns.given import Given
+from tokenmill.server.verbosity import with_verbosity
 
 DIALECT = Dialect(names_events=True, ending=b"")
 
 _FIELD_NAMES = {
-    "structured_outputs.json": "text.format.schema",
-    "structured_outputs": "text.format",
+    **format_names("text.format", "text.format.schema"),
     "reasoning_effort": "reasoning.effort",
     "messages": "input",
 }
-_ECHOED = ("instructions", "previous_response_id", "store", "max_output_tokens", "tool_choice", "parallel_tool_calls")
+_LOGPROBS = "message.output_text.logprobs"
+_ECHOED = (
+    *("instructions", "previous_response_id", "store", "max_output_tokens", "tool_choice", "parallel_tool_calls"),
+    *("presence_penalty", "frequency_penalty", "max_tool_calls", "metadata"),
+    *("user", "safety_identifier", "prompt_cache_key"),
+)
+# The Open Responses specification requires these of a schema's format in a response.
+_FORMAT_DEFAULTS = {"name": "response", "description": None, "schema": {"type": "object"}, "strict": False}
 
 
 async def create_response(call: Call, fields: ResponseFields) -> Response | Events:
@@ -47,17 +54,18 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
         **{name: getattr(fields, name) for name in _ECHOED},
         "tools": toolbox.offered,
         "reasoning": {"effort": fields.reasoning.effort, "summary": None},
-        "text": {"format": fields.text.format},
+        "text": {"format": _echoed_format(fields.text.format), "verbosity": fields.text.verbosity},
         "temperature": 1.0 if params.temperature is None else params.temperature,
-        "top_p": params.top_p or 1.0,
-        "metadata": fields.metadata,
+        "top_p": (params.top_p or 1.0) if fields.top_p is None else fields.top_p,
+        "top_logprobs": 0,
+        "service_tier": "default",
         "background": False,
         "truncation": "disabled",
     }
     answer = BlockedAnswer(generation)
     writer = ResponseWriter(answer, head, toolbox, packs_reasoning="reasoning.encrypted_content" in fields.include)
 
-    async def stream() -> Events:
+    async def stream() -> EventSource:
         async for event in writer.events():
             yield event
         response = writer.response()
@@ -67,41 +75,56 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
 
     if fields.stream:
         call.failure_events = writer.failure_events
-        return stream()
+        return Events(stream(), writer.keep_alive)
     await answer.finish()
     body = await asyncio.to_thread(_encode_and_store, call, fields, writer.response())
     return Response(body, media_type="application/json")
 
 
 async def get_response(call: Call) -> Response:
-    """A stored response."""
+    """A stored response. One that was made with a cache_salt needs the same one in the query."""
     if call.request.query_params.get("stream", "false") != "false":
         raise InvalidInputError("stream", "is not supported for a stored response; leave it out")
-    return Response(call.service.responses.body(call.request.path_params["id"]), media_type="application/json")
+    body = call.service.responses.body(_owner_in_query(call), call.request.path_params["id"])
+    return Response(body, media_type="application/json")
 
 
 async def delete_response(call: Call) -> Json:
     """Forget a stored response."""
-    call.service.responses.delete(response_id := call.request.path_params["id"])
+    call.service.responses.delete(_owner_in_query(call), response_id := call.request.path_params["id"])
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
+def _owner_in_query(call: Call) -> bytes:
+    return call.owner(call.request.query_params.get("cache_salt", ""))
+
+
 def _prepare(call: Call, model: ServedModel, fields: ResponseFields, toolbox: Toolbox) -> Iterator[Prepared]:
-    _check_numbers(input=fields.input, tools=toolbox.offered, tool_choice=fields.tool_choice, text=fields.text.format)
+    _check_numbers(input=fields.input, tools=toolbox.offered, tool_choice=fields.tool_choice)
+    _check_numbers(text=fields.text.format, metadata=fields.metadata)
+    if _LOGPROBS in fields.include:
+        problem = f"is {_LOGPROBS}, which is not supported here; use chat completions for logprobs"
+        raise InvalidInputError(f"include.{fields.include.index(_LOGPROBS)}", problem)
+    history = History(call, fields, toolbox, reads_images=model.reads_images)
     chat = Chat(
-        read_history(fields, call.service.responses, call.service.settings.max_request_bytes),
+        with_verbosity(history.messages, fields.text.verbosity),
         {**model.template_variables, **fields.chat_template_kwargs},
         toolbox.definitions,
         toolbox.choice(Given("tool_choice", fields.tool_choice)),
         fields.parallel_tool_calls,
-        fields.reasoning.effort,
+        history.effort,
     )
     max_tokens = model.max_tokens({"max_output_tokens": fields.max_output_tokens}, None, 0)
-    structured = structured_outputs("text.format", fields.text.format)
-    with renaming(toolbox.field_names | _FIELD_NAMES):
-        yield model.loaded.prepare_chat(
-            chat, fields.sampling_params(max_tokens=max_tokens, structured_outputs=structured)
-        )
+    structured = read_response_format("text.format", history.text_format)
+    with renaming(toolbox.field_names | _FIELD_NAMES | fields.reasoning_names):
+        params = fields.sampling_params(max_tokens=max_tokens, structured_outputs=structured)
+        yield model.loaded.prepare_chat(fields.with_reasoning(chat), params)
+
+
+def _echoed_format(text_format: Json) -> Json:
+    if text_format.get("type") == "json_schema":
+        return _FORMAT_DEFAULTS | {key: value for key, value in text_format.items() if value is not None}
+    return text_format or {"type": "text"}
 
 
 def _check_numbers(**kept: object) -> None:
@@ -118,5 +141,6 @@ def _encode_and_store(call: Call, fields: ResponseFields, response: Json) -> byt
     if fields.store:
         given = encode_json({"items": input_items(fields)})
         output = {item["id"]: encode_json(item) for item in response["output"]}
-        call.service.responses.add(Stored(response["id"], fields.previous_response_id, body, given, output))
+        stored = Stored(response["id"], call.owner(fields.cache_salt), fields.previous_response_id, body, given, output)
+        call.service.responses.add(stored)
     return body

@@ -9,7 +9,7 @@ from functools import cached_property
 from tokenmill.server.errors import HttpError
 
 _ENTRY_BYTES = 512  # what the objects around each piece of JSON take, at most
-_WHY = "it was deleted, made with store off or before a restart, or dropped to make room"
+_WHY = "it was deleted or dropped for room, or made with another API key or cache_salt, store off or before a restart"
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Stored:
     """Only its own turn, so that a chain grows linearly. As JSON, whose size is known."""
 
     id: str
+    owner: bytes
     previous_id: str | None
     body: bytes
     input: bytes
@@ -28,14 +29,17 @@ class Stored:
 
 
 class ResponseStore:
-    """Drops what has gone unused for longest. Safe to share between threads."""
+    """Drops what has gone unused for longest. Safe to share between threads.
+
+    A response exists only for its owner (see `Call.owner`). Anyone else gets the error for an unknown id.
+    """
 
     def __init__(self, max_count: int = 10_000, max_bytes: int = 256 * 2**20) -> None:
         self.size = 0
         self._max_count = max_count
         self._max_bytes = max_bytes
         self._responses: OrderedDict[str, Stored] = OrderedDict()
-        self._owners: dict[str, Stored] = {}  # of each output item
+        self._by_item: dict[str, Stored] = {}
         self._lock = threading.Lock()
 
     def add(self, stored: Stored) -> None:
@@ -43,43 +47,43 @@ class ResponseStore:
             return
         with self._lock:
             self._responses[stored.id] = stored
-            self._owners |= dict.fromkeys(stored.output, stored)
+            self._by_item |= dict.fromkeys(stored.output, stored)
             self.size += stored.size
             while len(self._responses) > self._max_count or self.size > self._max_bytes:
                 self._remove(next(iter(self._responses.values())))
 
-    def body(self, response_id: str) -> bytes:
+    def body(self, owner: bytes, response_id: str) -> bytes:
         with self._lock:
-            return self._find(response_id).body
+            return self._find(owner, response_id).body
 
-    def delete(self, response_id: str) -> None:
+    def delete(self, owner: bytes, response_id: str) -> None:
         with self._lock:
-            self._remove(self._find(response_id))
+            self._remove(self._find(owner, response_id))
 
-    def chain(self, last_id: str) -> list[Stored]:
+    def chain(self, owner: bytes, last_id: str) -> list[Stored]:
         """From the first response to this one. All of them count as used, so a live conversation keeps its start."""
         chain: list[Stored] = []
         wanted: str | None = last_id
         with self._lock:
             while wanted is not None:
-                if wanted not in self._responses:
+                if not _belongs_to(owner, self._responses.get(wanted)):
                     link = f"goes back to {wanted}, which " if chain else ""
                     problem = f"previous_response_id {_show(last_id)} {link}is not stored: {_WHY}"
                     fix = "send the whole conversation as input"
                     raise HttpError(400, f"{problem}; {fix}", "previous_response_not_found", "previous_response_id")
-                chain.append(self._find(wanted))
+                chain.append(self._find(owner, wanted))
                 wanted = chain[-1].previous_id
         return chain[::-1]
 
-    def item(self, field: str, item_id: str) -> bytes:
+    def item(self, owner: bytes, param: str, item_id: str) -> bytes:
         with self._lock:
-            if item_id not in self._owners:
-                problem = f"{field} {_show(item_id)} is not an item of a stored response: {_WHY}; send the item itself"
-                raise HttpError(400, problem, "item_not_found", field)
-            return self._find(self._owners[item_id].id).output[item_id]
+            if not _belongs_to(owner, self._by_item.get(item_id)):
+                problem = f"{param} {_show(item_id)} is not an item of a stored response: {_WHY}; send the item itself"
+                raise HttpError(400, problem, "item_not_found", param)
+            return self._find(owner, self._by_item[item_id].id).output[item_id]
 
-    def _find(self, response_id: str) -> Stored:
-        if response_id not in self._responses:
+    def _find(self, owner: bytes, response_id: str) -> Stored:
+        if not _belongs_to(owner, self._responses.get(response_id)):
             raise HttpError(404, f"response {_show(response_id)} is not stored: {_WHY}", "response_not_found", "id")
         self._responses.move_to_end(response_id)
         return self._responses[response_id]
@@ -87,8 +91,12 @@ class ResponseStore:
     def _remove(self, stored: Stored) -> None:
         del self._responses[stored.id]
         for item_id in stored.output:
-            del self._owners[item_id]
+            del self._by_item[item_id]
         self.size -= stored.size
+
+
+def _belongs_to(owner: bytes, stored: Stored | None) -> bool:
+    return stored is not None and stored.owner == owner
 
 
 def _show(given_id: str) -> str:

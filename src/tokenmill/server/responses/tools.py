@@ -1,13 +1,16 @@
 """Tools of several types and in namespaces, as the flat list of functions that a model sees."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.server.functions import Functions, custom_schema, named_choice, report_skipped
+from tokenmill.server.given import Given
 from tokenmill.server.reply import Json
-from tokenmill.server.turns.functions import Functions, named_choice, report_skipped, warn_once
-from tokenmill.server.turns.given import Given
 
 _CALLABLE = ("function", "custom")
+# The Open Responses specification requires these of each function in a response.
+_FUNCTION_DEFAULTS = {"description": None, "parameters": None, "strict": False}
 
 
 class Origin(NamedTuple):
@@ -27,17 +30,28 @@ class Toolbox(Functions):
         super().__init__()
         self.offered: list[Json] = []  # as they were sent
         self._origins: dict[str, Origin] = {}
+        self._members: dict[str, set[str]] = {}  # the flat names in each namespace
         for tool in tools.entries():
-            if (kind := tool["type"].text()) in _CALLABLE:
-                self._add_tool(tool, "", "")
-            elif kind == "namespace":
-                namespace, preface = tool["name"].text(), tool["description"].text("")
-                for place, member in enumerate(tool["tools"].entries()):
-                    self._add_tool(member, namespace, "" if place else preface)
+            if tool["type"].value == "function" and tool["function"].value is not None:  # nested, as in chat
+                tool = Given(tool["function"].field, tool["function"].object() | {"type": "function"})
+            if self._add_entry(tool, replaces=False):
+                self.offered.append(_FUNCTION_DEFAULTS | tool.value if tool["type"].value == "function" else tool.value)
+
+    def add_from_history(self, tools: Given) -> None:
+        for tool in tools.entries():
+            self._add_entry(tool, replaces=True)
+
+    def update(self, change: Given) -> None:
+        """Follows the `tools` of a configuration_update item."""
+        if change["replace"].value is not None:
+            self.withdrawn.update(self._origins)
+        for reference in change["remove"].parts("text"):
+            self.withdrawn.update(self._referred_to(reference))
+        for entry in (*change["replace"].parts("text"), *change["add"].parts("text")):
+            if entry["definition"].value is not None:
+                self._add_entry(entry["definition"], replaces=True)
             else:
-                report_skipped(kind)
-                continue
-            self.offered.append(tool.value)
+                self.withdrawn.difference_update(self._referred_to(entry["reference"]))
 
     def origin(self, name: str) -> Origin:
         """Left to itself, a model may call a function that does not exist."""
@@ -55,8 +69,11 @@ class Toolbox(Functions):
                 names[self._find(tool)] = None
             elif kind == "namespace":
                 namespaces.add(tool["name"].text())
-        names |= {name: None for name, origin in self._origins.items() if origin.namespace in namespaces}
-        mode = choice["mode"].one_of(("auto", "required"), "auto")
+        members = (name for name, origin in self._origins.items() if origin.namespace in namespaces)
+        names |= dict.fromkeys(name for name in members if name not in self.withdrawn)
+        mode = choice["mode"].one_of(("auto", "required", "none"), "auto")
+        if mode == "none":
+            return mode
         return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named_choice, names))}}
 
     def _find(self, tool: Given) -> str:
@@ -69,18 +86,31 @@ class Toolbox(Functions):
             raise InvalidInputError(tool["namespace"].field, "is required, since several have a tool of that name")
         return found[0] if found else tool["name"].refuse("one of the tools")
 
-    def _add_tool(self, tool: Given, namespace: str, preface: str) -> None:
-        origin = Origin(tool["name"].text(), namespace, tool["type"].one_of(_CALLABLE) == "custom")
+    def _referred_to(self, reference: Given) -> Iterable[str]:
+        if (kind := reference["type"].text()) == "namespace":
+            return self._members.get(reference["name"].text(), ())
+        return [flat_name(reference["name"].text(), reference["namespace"].text(""))] if kind in _CALLABLE else []
+
+    def _add_entry(self, tool: Given, *, replaces: bool) -> bool:
+        """Adds a tool, or a namespace of them. Returns false for a type that is skipped."""
+        if (kind := tool["type"].text()) in _CALLABLE:
+            self._add_tool(tool, "", "", replaces=replaces)
+        elif kind == "namespace":
+            namespace, preface = tool["name"].text(), tool["description"].text("")
+            for place, member in enumerate(tool["tools"].entries()):
+                self._add_tool(member, namespace, "" if place else preface, replaces=replaces)
+        else:
+            report_skipped(kind)
+            return False
+        return True
+
+    def _add_tool(self, tool: Given, namespace: str, preface: str, *, replaces: bool) -> None:
+        if (kind := tool["type"].text()) not in _CALLABLE:
+            report_skipped(kind)
+            return
+        origin = Origin(tool["name"].text(), namespace, kind == "custom")
         name, description = flat_name(origin.name, namespace), f"{preface}\n\n{tool['description'].text('')}".strip()
-        schema = Given(tool.field, _input_schema(tool["format"])) if origin.is_custom else tool["parameters"]
-        self.add(tool, name, description, schema)
+        schema = custom_schema(tool) if origin.is_custom else tool["parameters"]
+        self.add(tool, name, description, schema, replaces=replaces)
         self._origins[name] = origin
-
-
-def _input_schema(form: Given) -> Json:
-    text = {"type": "string"}
-    if form.value is not None and form["type"].one_of(("text", "grammar")) == "grammar":
-        warn_once("the grammar of a custom tool is shown to the model, and is not enforced")
-        syntax = form["syntax"].one_of(("lark", "regex"))
-        text["description"] = f"Must match this {syntax} grammar:\n{form['definition'].text()}"
-    return {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
+        self._members.setdefault(namespace, set()).add(name)

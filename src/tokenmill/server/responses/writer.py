@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from tokenmill.server.errors import HttpError
+from tokenmill.server.functions import custom_input
 from tokenmill.server.reply import Json
 from tokenmill.server.responses.tools import Toolbox
 from tokenmill.server.turns.blocks import Block, BlockedAnswer, Change
@@ -21,7 +22,8 @@ class ResponseWriter:
         self._toolbox = toolbox
         self._packs_reasoning = packs_reasoning
         self._numbers = itertools.count()
-        self._has_begun = False
+        self._has_begun = self._has_items = False
+        self._open_block: Block | None = None  # the one that may get a delta, as far as the client has been told
 
     def response(self) -> Json:
         response = self._with_output()
@@ -35,15 +37,24 @@ class ResponseWriter:
         for event in self._opening():
             yield event
         async for change in self._answer.changes():
+            self._has_items, self._open_block = True, None
             for event in self._item_events(change):
                 yield event
+            self._open_block = None if change.step == "close" else change.block
+
+    def keep_alive(self) -> list[Json]:
+        """Clients replace their snapshot at each response.in_progress, so once there are items it is an empty delta."""
+        if not self._has_begun:
+            return list(self._opening())
+        if not self._has_items:
+            return [self._progress("response.in_progress")]
+        return [self._delta(self._open_block, "")] if self._open_block else []
 
     def last_event(self, response: Json) -> Json:
         return self._event(f"response.{response['status']}", response=response)
 
     def failure_events(self, error: HttpError) -> Iterator[Json]:
-        if not self._has_begun:  # only pings have been sent
-            yield from self._opening()
+        yield from self._opening()
         # The specification has the fields at the top, and the SDK raises only on a nested error.
         yield self._event("error", code=error.code, message=error.message, param=error.param, **error.body())
         cause = {"code": "server_error", "message": error.message}
@@ -53,9 +64,12 @@ class ResponseWriter:
         return {"type": kind, "sequence_number": next(self._numbers), **fields}
 
     def _opening(self) -> Iterator[Json]:
-        self._has_begun = True
-        for kind in ("response.created", "response.in_progress"):
-            yield self._event(kind, response=self._head | {"status": "in_progress", "output": []})
+        if not self._has_begun:
+            self._has_begun = True
+            yield from map(self._progress, ("response.created", "response.in_progress"))
+
+    def _progress(self, kind: str) -> Json:
+        return self._event(kind, response=self._head | {"status": "in_progress", "output": []})
 
     def _with_output(self) -> Json:
         counts = self._answer.usage
@@ -70,15 +84,8 @@ class ResponseWriter:
 
     def _item_events(self, change: Change) -> Iterator[Json]:
         step, block, text = change
-        is_custom = block.kind == "call" and self._toolbox.origin(block.name).is_custom
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
-        if block.kind == "call":
-            stem, key = ("custom_tool_call_input", "input") if is_custom else ("function_call_arguments", "arguments")
-        else:
-            stem, key = "output_text" if block.kind == "text" else "reasoning_text", "text"
-            place["content_index"] = 0
-        text_place: Json = place | ({"logprobs": []} if block.kind == "text" else {})
-
+        stem, key = self._streamed_field(block)
+        is_custom = stem == "custom_tool_call_input"
         if step == "open":
             item: Json = (
                 self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
@@ -86,20 +93,39 @@ class ResponseWriter:
             item.pop("encrypted_content", None)
             yield self._event("response.output_item.added", output_index=block.index, item=item)
             if block.kind != "call":
-                yield self._event("response.content_part.added", **place, part=_part(block))
+                yield self._event("response.content_part.added", **self._place(block), part=_part(block))
         elif step == "grow":
             if not is_custom:
-                yield self._event(f"response.{stem}.delta", **text_place, delta=text)
+                yield self._delta(block, text)
         else:
             item = self._item(block)
             whole = item[key] if block.kind == "call" else block.text
             if is_custom:  # its text is known only once the arguments around it parse
-                yield self._event(f"response.{stem}.delta", **place, delta=whole)
+                yield self._delta(block, whole)
             named = {"name": item["name"]} if block.kind == "call" else {}
-            yield self._event(f"response.{stem}.done", **text_place, **named, **{key: whole})
+            yield self._event(f"response.{stem}.done", **self._text_place(block), **named, **{key: whole})
             if block.kind != "call":
-                yield self._event("response.content_part.done", **place, part=_part(block))
+                yield self._event("response.content_part.done", **self._place(block), part=_part(block))
             yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _delta(self, block: Block, text: str) -> Json:
+        stem, _ = self._streamed_field(block)
+        return self._event(f"response.{stem}.delta", **self._text_place(block), delta=text)
+
+    def _streamed_field(self, block: Block) -> tuple[str, str]:
+        """Returns the name that the block's text has in the types of events, and its key in the last of them."""
+        if block.kind != "call":
+            return "output_text" if block.kind == "text" else "reasoning_text", "text"
+        if self._toolbox.origin(block.name).is_custom:
+            return "custom_tool_call_input", "input"
+        return "function_call_arguments", "arguments"
+
+    def _place(self, block: Block) -> Json:
+        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _text_place(self, block: Block) -> Json:
+        return self._place(block) | ({"logprobs": []} if block.kind == "text" else {})
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._head['id'].removeprefix('resp_')}_{block.index}"
@@ -115,8 +141,7 @@ class ResponseWriter:
         item |= {"call_id": block.call_id, "name": name} | ({"namespace": namespace} if namespace else {})
         if not is_custom:
             return item | {"type": "function_call", "arguments": block.text}
-        text = (block.parsed_arguments() or {}).get("input")
-        return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else block.text}
+        return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
 
 
 def _part(block: Block) -> Json:

@@ -1,13 +1,13 @@
 """Groups a choice's deltas into blocks of reasoning, of text and of one call each."""
 
-import json
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tokenmill.engine.outputs import Delta
+from tokenmill.server.functions import parse_arguments
 from tokenmill.server.generation import Generation
-from tokenmill.server.reply import Json, encode_json
+from tokenmill.server.reply import Json
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -27,12 +27,7 @@ class Block:
         return "".join(self.pieces)
 
     def parsed_arguments(self) -> Json | None:
-        try:
-            arguments = json.loads(self.text, strict=False)
-            encode_json(arguments)  # Python reads numbers that JSON lacks
-        except (ValueError, RecursionError):
-            return None
-        return arguments if isinstance(arguments, dict) else None
+        return parse_arguments(self.text)
 
 
 class Change(NamedTuple):

@@ -7,16 +7,19 @@ from pydantic import Field
 
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.server.openai.fields import ChatFields, CommonFields
+from tokenmill.server.reasoning import BUDGET_SPELLINGS, ReasoningFields
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _DRAFTING = ("num_assistant_tokens", "assistant_confidence_threshold", "max_ngram_size")
 
 
-class TurnFields(CommonFields):
+class TurnFields(CommonFields, ReasoningFields):
+    spellings: ClassVar[Mapping[str, str]] = {**CommonFields.spellings, **BUDGET_SPELLINGS}
     # A field of chat completions that a dialect lacks is refused, or its sender would think it honoured.
     not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **{name: (field.default,) for name, field in ChatFields.model_fields.items()},
+        **dict.fromkeys(ChatFields.spellings, ("",)),
         **ChatFields.not_built,
     }
 
@@ -24,5 +27,5 @@ class TurnFields(CommonFields):
 
     def sampling_params(self, **decided: Any) -> SamplingParams:
         """`decided` has those that each dialect spells in its own way."""
-        own = {name: getattr(self, name) for name in (*_SAMPLING, *_PENALTIES, *_DRAFTING)}
-        return SamplingParams(**own, **decided)
+        shared = {name: getattr(self, name) for name in (*_SAMPLING, *_PENALTIES, *_DRAFTING)}
+        return SamplingParams(**shared, **decided)

@@ -1,18 +1,23 @@
 """Gathers a history that comes as blocks or items into chat messages."""
 
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import dropwhile, groupby, islice
 
 from tokenmill.server.reply import Json
+from tokenmill.server.turns.notes import Unreadable
 from tokenmill.text.messages import ImagePart, text_part
+from tokenmill.text.tools import MAX_TOOLS
 
-Part = str | ImagePart
+Part = str | ImagePart | Unreadable
 
 
 @dataclass
 class _Turn:
     head: Json
     parts: list[Part] = field(default_factory=list)
+    newest_parts: Sequence[Part] = ()  # those of the last message that was joined to it
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 
@@ -20,31 +25,68 @@ class _Turn:
 class Transcript:
     """Neighbours of one role make one message, since many templates demand that roles alternate."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, reads_images: bool) -> None:
+        self._reads_images = reads_images
         self._turns: list[_Turn] = []
-        self._called: dict[str, str] = {}
+        self._called: dict[str, str] = {}  # each call's function, by the call's id
+        self._unanswered: OrderedDict[str, None] = OrderedDict()  # the ids of the last turn's calls, until answered
+        self._held_notes: list[Part] = []
 
     def add_content(self, role: str, *parts: Part) -> None:
         # An empty turn of the user's still asks for an answer. Any other says nothing.
         if any(parts) or role == "user":
-            self._turn(role).parts += parts
+            turn = self._turn(role)
+            # Agents keep a message that was refused for its image. Joined to it, their next would be refused too.
+            if not self._reads_images and any(isinstance(part, ImagePart) for part in turn.newest_parts):
+                self._turns.append(turn := _Turn({"role": role}))
+            turn.parts += parts
+            turn.newest_parts = parts
+
+    def add_note(self, text: str) -> None:
+        """Adds text that nobody in the conversation wrote. It never comes between a call and its result."""
+        self._held_notes.append(text)
 
     def add_reasoning(self, text: str) -> None:
         if text:
             self._turn("assistant").thoughts.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
+        turn = self._turn("assistant")
+        if not turn.calls:
+            self._unanswered.clear()
+        call_id = call_id or f"call{len(self._called):05}"
         self._called[call_id] = name
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._turn("assistant").calls.append(call)
+        self._unanswered[call_id] = None
+        turn.calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
 
-    def add_result(self, call_id: str, *parts: Part) -> None:
+    def add_result(self, call_id: str, *parts: Part, name: str = "") -> None:
+        """Without an id it answers the first open call, of that `name` if one is given. With none, it is a note."""
+        if not call_id:
+            waiting = islice(self._unanswered, MAX_TOOLS)  # so that the search stays short
+            call_id = next((open_id for open_id in waiting if name in ("", self._called[open_id])), "")
+        if not call_id:
+            self._held_notes += [f"[The output of {name or 'a tool'}:]", *parts]
+            return
+        self._unanswered.pop(call_id, None)
         head = {"role": "tool", "tool_call_id": call_id}
-        if call_id in self._called:  # some templates label a result by its function
-            head["name"] = self._called[call_id]
+        if name := self._called.get(call_id, name):  # some templates label a result by its function
+            head["name"] = name
         self._turns.append(_Turn(head, list(parts)))
 
+    def add_finished_call(self, name: str, arguments: str, result: str) -> None:
+        """Adds a call that a vendor's service ran itself, with its result."""
+        call_id = f"call{len(self._called):05}"
+        self.add_call(call_id, name, arguments)
+        self.add_result(call_id, result)
+
+    def forget_earlier_reasoning(self) -> None:
+        """Drops the reasoning before the user's last message."""
+        for turn in dropwhile(lambda turn: turn.head["role"] != "user", reversed(self._turns)):
+            turn.thoughts.clear()
+
     def messages(self) -> list[Json]:
+        self._refuse_newest_unreadable()
+        self._release_notes()
         return [
             turn.head
             | {"content": _content(turn.parts)}
@@ -53,14 +95,35 @@ class Transcript:
             for turn in self._turns
         ]
 
+    def _refuse_newest_unreadable(self) -> None:
+        """Agents send a file that a tool has read beside its result, and could never get past a refusal there."""
+        turns = [turn for turn in self._turns if turn.head["role"] not in ("system", "developer")]
+        roles = [turn.head["role"] for turn in turns[-2:]]
+        if roles[-1:] == ["user"] and "tool" not in roles:
+            for part in turns[-1].newest_parts:
+                if isinstance(part, Unreadable):
+                    raise part.error
+
+    def _release_notes(self) -> None:
+        """They go in the user's turn, since their text may come from anywhere, and has no authority there."""
+        if self._held_notes:
+            self._last_turn("user").parts += self._held_notes
+            self._held_notes = []
+
     def _turn(self, role: str) -> _Turn:
+        if role != "assistant" or not (self._turns and self._turns[-1].calls):
+            self._release_notes()
+        return self._last_turn(role)
+
+    def _last_turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].head["role"] != role:
             self._turns.append(_Turn({"role": role}))
         return self._turns[-1]
 
 
 def _content(parts: list[Part]) -> str | list[object]:
-    """Plain text, unless there are pictures."""
+    """Plain text, unless there are images."""
+    parts = [part.note if isinstance(part, Unreadable) else part for part in parts]
     parts = [part for part in parts if part]
     if all(isinstance(part, str) for part in parts):
         return _joined(parts)

@@ -50,6 +50,3 @@ class Given:
         if self.value is None:
             raise InvalidInputError(self.field, "is required")
         validation.refuse(self.field, expected, self.value)
-
-    def refuse_as_media(self) -> NoReturn:
-        raise InvalidInputError(self.field, f"is {self.value}, which is not supported; send only text and images")

@@ -1,0 +1,103 @@
+"""Gathers a request's tools as chat's functions."""
+
+import json
+import logging
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from tokenmill.errors import InvalidInputError
+from tokenmill.server.given import Given
+from tokenmill.server.reply import Json, encode_json
+from tokenmill.text.tools import MAX_TOOLS
+
+logger = logging.getLogger(__name__)
+
+
+class _Entry(NamedTuple):
+    definition: Json
+    tool_field: str
+    schema_field: str
+
+
+class Functions:
+    """The functions that a model is offered. A history may add to those of `tools`, and withdraw some."""
+
+    def __init__(self) -> None:
+        self.withdrawn: set[str] = set()
+        self._entries: dict[str, _Entry] = {}
+
+    @property
+    def definitions(self) -> list[Json]:
+        return [entry.definition for entry in self._offered()]
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        """Maps each function's place to its place in the request, since skipping and nesting move it."""
+        names = {}
+        for index, entry in enumerate(self._offered()):
+            names[f"tools[{index}].function.parameters"] = entry.schema_field
+            names[f"tools[{index}].function"] = names[f"tools[{index}]"] = entry.tool_field
+        return names
+
+    def add(self, tool: Given, name: str, description: str, schema: Given, *, replaces: bool = False) -> None:
+        if name in self._entries and not replaces:
+            raise InvalidInputError(tool["name"].field, f"repeats {name[:128]!r}; give each tool its own")
+        definition = function_tool(name, description, schema)
+        if tool["strict"].flag():
+            definition["function"]["strict"] = True
+        self._entries[name] = _Entry(definition, tool.field, schema.field)
+        self.withdrawn.discard(name)
+        if len(self._entries) > MAX_TOOLS:
+            raise InvalidInputError("tools", f"has over {MAX_TOOLS} functions; send fewer")
+
+    def _offered(self) -> Iterable[_Entry]:
+        return (entry for name, entry in self._entries.items() if name not in self.withdrawn)
+
+
+def function_tool(name: str, description: str, schema: Given) -> Json:
+    function: Json = {"name": name} | ({"description": description} if description else {})
+    function["parameters"] = {"type": "object", "properties": {}} if schema.value is None else schema.object()
+    return {"type": "function", "function": function}
+
+
+def custom_schema(tool: Given) -> Given:
+    """Returns the parameters of the function that stands for a custom tool, which takes one free text."""
+    text, form = {"type": "string"}, tool["format"]
+    if form.value is not None and form["type"].one_of(("text", "grammar")) == "grammar":
+        warn_once("the grammar of a custom tool is shown to the model, and is not enforced")
+        grammar = form if form["grammar"].value is None else form["grammar"]  # chat completions nest it
+        syntax = grammar["syntax"].one_of(("lark", "regex"))
+        text["description"] = f"Must match this {syntax} grammar:\n{grammar['definition'].text()}"
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
+    return Given(tool.field, schema)
+
+
+def custom_input(arguments: str) -> str:
+    """Returns a custom tool's text from its function's arguments, or those themselves if they hold none."""
+    text = (parse_arguments(arguments) or {}).get("input")
+    return text if isinstance(text, str) else arguments
+
+
+def parse_arguments(text: str) -> Json | None:
+    """Returns None if the text is not a JSON object."""
+    try:
+        arguments = json.loads(text, strict=False)
+        encode_json(arguments)  # Python reads numbers that JSON lacks
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def report_skipped(kind: str) -> None:
+    """Agents offer their vendor's tools with every request, so a refusal would shut them out."""
+    warn_once(f"tools of type {kind[:64]!r} are built into their vendor's service, and are not offered to the model")
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)

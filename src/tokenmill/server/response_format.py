@@ -1,0 +1,41 @@
+"""Reads a response format, as OpenAI, Anthropic, llama.cpp, vLLM and OVMS spell it."""
+
+from tokenmill.sampling_params import StructuredOutputsParams
+from tokenmill.server.given import Given
+from tokenmill.server.structural_tags import TAG_TYPES, grammar_of_tag, pattern_of, schema_of
+
+_TYPES = ("text", "json_object", *TAG_TYPES)
+
+
+def format_names(field: str, schema_field: str) -> dict[str, str]:
+    """Maps the parts of `structured_outputs`, which errors from below the server name, to a response format's."""
+    others = ("structured_outputs.regex", "structured_outputs.grammar", "structured_outputs")
+    names = {"structured_outputs.json": schema_field, "structured_outputs.choice": f"{field}.elements"}
+    return names | dict.fromkeys(others, field)
+
+
+def read_response_format(field: str, value: object) -> StructuredOutputsParams | None:
+    """Returns the simplest constraint that says the same, since an OpenVINO IR model cannot follow Lark."""
+    given = Given(field, value)
+    if value is None or not given.object():
+        return None
+    if given["type"].value not in _TYPES:
+        given.refuse(f"of one of the types {', '.join(_TYPES)}")
+    match given["type"].value:
+        case "text":
+            return None
+        case "json_object" | "json_schema":
+            schema = schema_of(given)
+            if schema is None or (schema == {} and given["type"].value == "json_object"):
+                return StructuredOutputsParams(json_object=True)
+            return StructuredOutputsParams(json=schema)
+        case "regex":
+            return StructuredOutputsParams(regex=pattern_of(given).text())
+        case "grammar":
+            return StructuredOutputsParams(grammar=given["grammar"].text())
+        case "structural_tag" if given["format"].value is not None:
+            return read_response_format(given["format"].field, given["format"].value)
+    options = list(given["elements"].entries()) if given["type"].value == "or" else [given]
+    if options and all(option["type"].value == "const_string" for option in options):
+        return StructuredOutputsParams(choice=[option["value"].text() for option in options])
+    return StructuredOutputsParams(grammar=grammar_of_tag(given))

@@ -57,7 +57,7 @@ def test_the_answers_logprobs_are_those_of_its_own_tokens(answer_to, parser, tho
 
 
 def test_each_beam_has_its_own_parser(smol, monkeypatch):
-    from tokenmill.text.output.formats import THINK
+    from tokenmill.text.output.parsers import THINK
 
     params = SamplingParams(best_of=3, n=3, max_tokens=12, stop=".")
     plain = smol.chat([USER], params)[0].outputs

@@ -1,8 +1,10 @@
 import itertools
 import json
 
-from tokenmill.text.output.formats import REASONING_FORMATS, TOOL_FORMATS
+from tokenmill.text.output.parsers import REASONING_FORMATS, TOOL_FORMATS
+from tokenmill.text.output.pieces import calls_in
 from tokenmill.text.output.scanner import Expectation, Scanner
+from tokenmill.text.stop_strings import StopStrings
 
 # One name for each format, since the others are only other names.
 TOOL_PARSERS = list({form: name for name, form in reversed(TOOL_FORMATS.items())}.values())
@@ -15,19 +17,13 @@ def expect(tool_parser=None, reasoning_parser=None, schemas=None, **rest):
     )
 
 
-def scan(expected, text, cuts=()):
-    """The reasoning, the text, and each call's name and raw arguments."""
-    scanner, edges = Scanner(expected), [0, *sorted(cuts), len(text)]
+def scan(expected, text, cuts=(), *, is_cut=False, stops=()):
+    """Returns the reasoning, the text, and each call's name and raw arguments."""
+    scanner, edges = Scanner(expected, StopStrings(stops)), [0, *sorted(cuts), len(text)]
     pieces = [piece for start, end in itertools.pairwise(edges) for piece in scanner.feed(text[start:end])]
-    pieces += scanner.feed("", is_last=True)
-    calls = []
-    for piece in pieces:
-        if piece.kind == "call":
-            calls.append([piece.text, ""])
-        elif piece.kind == "arguments":
-            calls[-1][1] += piece.text
+    pieces += scanner.feed("", is_last=True, is_cut=is_cut)
     reasoning, said = ("".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "text"))
-    return reasoning, said, calls
+    return reasoning, said, [list(call) for call in calls_in(pieces)]
 
 
 def parsed(expected, text):

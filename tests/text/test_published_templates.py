@@ -2,26 +2,11 @@
 
 import pytest
 
-from tests.support.converter import LLAMA_CPP
-from tests.support.histories import CASES, CHATS, FIND, NAMED_TOKENS, USER, chat_format, lost_words, turn_of
+from tests.support.histories import CASES, CHATS, FIND, USER, chat_format, lost_words, turn_of
+from tests.support.published import PATHS, needs_templates, transformers_prompt
 from tokenmill import InvalidInputError
 
-FOLDER = LLAMA_CPP / "models/templates"
-NOT_FOR_CHAT = ("-tts", "-ASR", "translate")
-PATHS = [path for path in sorted(FOLDER.glob("*.jinja")) if not any(word in path.name for word in NOT_FOR_CHAT)]
-
-pytestmark = pytest.mark.skipif(not PATHS, reason=f"{FOLDER} is missing; benchmarks/setup.sh puts it there")
-
-
-def transformers_prompt(source, messages, **variables):
-    """Returns None where transformers cannot render the chat."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    variables |= NAMED_TOKENS
-    try:
-        return render_jinja_template([messages], chat_template=source, add_generation_prompt=True, **variables)[0][0]
-    except Exception:
-        return None
+pytestmark = needs_templates
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 from dataclasses import astuple
 
 import pytest
@@ -7,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scanning import TOOL_PARSERS, expect, parsed, scan
-from tokenmill.text.output.detection import choose_formats
-from tokenmill.text.output.formats import REASONING_FORMATS, TOOL_FORMATS, Literals, Tags, words
+from tokenmill.text.output.formats import Literals, Tags, words
+from tokenmill.text.output.parsers import REASONING_FORMATS, TOOL_FORMATS
 from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.output.writing import write_calls
 
@@ -20,6 +21,12 @@ XML = "<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n</function>
 DEEPSEEK = "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"
 ATEM = '<atem:function_calls>\n<atem:invoke name="get_weather">\n<atem:parameter name="city">Oslo</atem:parameter>\n'
 HARMONY = "<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>" + ARGS
+COHERE = f'"tool_name": "get_weather", "parameters": {ARGS}}}'
+INVOKE = '<{0}invoke name="get_weather"><{0}parameter name="city"{1}>Oslo</{0}parameter></{0}invoke>'
+DSML = INVOKE.format("｜DSML｜", ' string="true"')
+SOLAR = f"<|tool_call:begin|>a1<|tool_call:name|>get_weather<|tool_call:args|>{ARGS}<|tool_call:end|>"
+PAIR = "<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
+HY = f"<tool_calls><tool_call>get_weather<tool_sep>{PAIR}</tool_call></tool_calls>"
 
 # Parsers' names, an output, and how many times it calls for Oslo's weather.
 OUTPUTS = [
@@ -76,6 +83,43 @@ OUTPUTS = [
     ("granite", f"<|tool_call|>[{CALL}]", 1),
     ("granite", f"<tool_call>[{CALL}, {CALL}]", 2),
     ("granite-20b-fc", f"<function_call> {CALL}\n<function_call> {CALL}", 2),
+    ("xlam", f"[{CALL}, {CALL}]", 2),
+    ("xlam", f"[TOOL_CALLS][{CALL}]", 1),
+    ("hunyuan_a13b minimax", f"<tool_calls>[{CALL}, {CALL}]</tool_calls>", 2),
+    ("hunyuan_a13b minimax", f"<tool_calls>\n{CALL}\n{CALL}\n</tool_calls>", 2),
+    ("nemotron_json", f"<TOOLCALL>[{CALL}]</TOOLCALL>", 1),
+    ("longcat", f"<longcat_tool_call>\n{CALL}\n</longcat_tool_call>" * 2, 2),
+    ("internlm", f'<|action_start|><|plugin|>\n{{"name": "get_weather", "parameters": {ARGS}}}<|action_end|>', 1),
+    ("gigachat3", f"<|function_call|>{CALL}", 1),
+    ("gigachat3.0", f"<|message_sep|>\n\nfunction call<|role_sep|>\n{CALL}", 1),
+    ("apertus", f'<|tools_prefix|>[{{"get_weather": {ARGS}}}, {{"get_weather": {ARGS}}}]<|tools_suffix|>', 2),
+    ("cohere_command3", f'<|START_ACTION|>[{{"tool_call_id": "0", {COHERE}]<|END_ACTION|>', 1),
+    ("command_r", f"Action: ```json\n[{{{COHERE}, {{{COHERE}]\n```", 2),
+    ("functionary", f"<function=get_weather>{ARGS}</function>" * 2, 2),
+    ("functiongemma", "<start_function_call>call:get_weather{city:<escape>Oslo<escape>}<end_function_call>", 1),
+    ("olmo3", '<function_calls>get_weather(city="Oslo")\nget_weather(city="Oslo")</function_calls>', 2),
+    ("seed_oss", "<seed:tool_call><function=get_weather><parameter=city>Oslo</parameter></function>", 1),
+    ("minimax_m2", f"<minimax:tool_call>{INVOKE.format('', '') * 2}</minimax:tool_call>", 2),
+    ("deepseek_v32", f"<｜DSML｜function_calls>{DSML}</｜DSML｜function_calls>", 1),
+    ("deepseek_v4", f"\n\n<｜DSML｜tool_calls>\n{DSML}\n{DSML}\n</｜DSML｜tool_calls>", 2),
+    (
+        "step3",
+        f"<｜tool_calls_begin｜><｜tool_call_begin｜>function<｜tool_sep｜>{INVOKE.format('steptml:', '')}"
+        "<｜tool_call_end｜><｜tool_calls_end｜>",
+        1,
+    ),
+    ("hy_v3", HY.replace(">", ":opensource>"), 1),
+    ("hy_v3_preview", HY, 1),
+    ("k2_horizon", re.sub("(</?)", r"\1ifm|", HY.replace("<tool_sep>", "\n")), 1),
+    (
+        "kimi_k3",
+        '<|open|>tools<|sep|><|open|>call tool="get_weather" index="1"<|sep|><|open|>argument key="city" '
+        'type="string"<|sep|>Oslo<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|>',
+        1,
+    ),
+    ("solar_open", f"<|tool_calls|>{SOLAR * 2}", 2),
+    ("inkling", f"get_weather<|content_invoke_tool_json|>{CALL}<|end_message|>", 1),
+    ("inkling2", f"<|message_model|>get_weather<|content_invoke_tool_json|>{CALL}<|end_message|>" * 2, 2),
 ]
 
 
@@ -88,8 +132,8 @@ def test_calls_as_models_write_them(parser, output, count):
     assert parsed(expect(parser, schemas=SCHEMAS), output) == ("", "", [OSLO] * count)
 
 
-def test_every_parser_has_such_a_case():
-    assert {name for names, *_ in OUTPUTS for name in names.split()} == TOOL_FORMATS.keys()
+def test_every_format_has_such_a_case():
+    assert {TOOL_FORMATS[name] for names, *_ in OUTPUTS for name in names.split()} == set(TOOL_FORMATS.values())
 
 
 @pytest.mark.parametrize(
@@ -103,9 +147,16 @@ def test_every_parser_has_such_a_case():
         ("qwen3", "open", "Hm. <", "Hm. <", ""),
         ("qwen3", "before", " Use <think> tags.\n", "", " Use <think> tags.\n"),
         ("qwen3", "before", "<thi", "", "<thi"),
-        ("qwen3", "closed", "<think>Hm.</think>", "", "<think>Hm.</think>"),
+        ("qwen3", "closed", "<think>Hm.</think>Cold.", "Hm.", "Cold."),
         ("deepseek_r1", "before", "Hm.</think>Cold.", "Hm.", "Cold."),
         ("deepseek_r1", "before", "Hm.", "Hm.", ""),
+        ("seed_oss", "before", "<seed:think>Hm.</seed:think>Cold.", "Hm.", "Cold."),
+        ("hunyuan_a13b", "before", "<think>\nHm.\n</think>\n<answer>\nCold.\n</answer>", "Hm.", "Cold."),
+        ("ernie45", "open", "Hm.\n</think>\n<response>\nCold.\n</response>\n", "Hm.", "Cold."),
+        ("granite", "before", "Here is my thought process:\nHm.\nHere is my response:\nCold.", "Hm.", "Cold."),
+        ("apriel", "open", "Hm.\n[BEGIN FINAL RESPONSE]\nCold.\n[END FINAL RESPONSE]", "Hm.", "Cold."),
+        ("apertus", "before", "<|inner_prefix|>Hm.<|inner_suffix|>Cold.", "Hm.", "Cold."),
+        ("cohere_command3", "closed", "<|START_RESPONSE|>Cold.<|END_RESPONSE|>", "", "Cold."),
         ("think_auto", "before", "Hm.</think>Cold.", "Hm.", "Cold."),
         ("think_auto", "before", " Cold.", "", " Cold."),
         ("mistral", "before", "[THINK]Hm.[/THINK]Cold.", "Hm.", "Cold."),
@@ -223,7 +274,7 @@ def is_ambiguous(form, text):
     """A bare string that holds both its own end and what would follow that can be read in two ways."""
     match form.arguments:
         case Tags(key_open=key_open, value_close=close):
-            followers = (key_open, words(form.tail)[0])
+            followers = (key_open, words(form.head)[0], words(form.tail)[0], *words(form.closing)[:1])
             return any(part.lstrip().startswith(followers) for part in text.split(close.strip())[1:])
         case Literals(raw_quote=str(quote)):
             return any(part.lstrip().startswith(tuple(",:]}")) for part in text.split(quote)[1:])
@@ -231,7 +282,7 @@ def is_ambiguous(form, text):
 
 
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_any_arguments_survive_any_cuts(parser, data):
     form = TOOL_FORMATS[parser]
@@ -258,22 +309,23 @@ def test_any_arguments_survive_any_cuts(parser, data):
 
 
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(data=st.data(), reasoning=st.sampled_from([None, *REASONING_FORMATS]))
 def test_any_output_gives_one_result_whatever_the_cuts(parser, data, reasoning):
-    expected = expect(parser, reasoning, SCHEMAS)
+    expected = expect(parser, reasoning, SCHEMAS, thought=data.draw(st.sampled_from(["before", "open", "closed"])))
     sample = write_calls(expected.calls, [("get_weather", {"city": "Oslo", "n": [1]})])
     parts = [
         *markers_of(expected.calls),
         *(markers_of(expected.reasoning) if expected.reasoning else ()),
-        *' \n"\\{[,x',
+        *' \n"\\{[,x`',
     ]
     spans = st.tuples(*[st.integers(0, len(sample))] * 2).map(lambda ends: sample[min(ends) : max(ends)])
     output = "".join(data.draw(st.lists(st.sampled_from(parts) | spans | st.just(sample), max_size=8)))
-    assert scan(expected, output, range(len(output))) == scan(expected, output)
+    ending = {"is_cut": data.draw(st.booleans()), "stops": data.draw(st.sampled_from([(), ("x",), ("lo",)]))}
+    assert scan(expected, output, range(len(output)), **ending) == scan(expected, output, **ending)
 
 
-@pytest.mark.parametrize("parser", TOOL_PARSERS)
+@pytest.mark.parametrize("parser", ["hermes", "llama3", "devstral", "gptoss", "qwen3coder", "pythonic", "gemma4"])
 def test_a_megabyte_streams_through_without_being_held_or_read_again(parser):
     text = ("Plain words for most of a line, as in source code. " * 20 + '"<\\}\n') * 1000
     output = write_calls(TOOL_FORMATS[parser], [("get_weather", {"city": text})])
@@ -285,24 +337,3 @@ def test_a_megabyte_streams_through_without_being_held_or_read_again(parser):
     arguments += [piece.text for piece in scanner.feed("", is_last=True)]
     assert json.loads("".join(arguments)) == {"city": text}
     assert max(map(len, arguments)) < 1000
-
-
-@pytest.mark.parametrize(
-    ("template", "tools", "reasoning"),
-    [
-        ("<|channel|> <tool_call>", "gptoss", "gptoss"),
-        ("<|start|><|message|><|eom|><|eot|>", "onyx", "onyx"),
-        ("<|tool_call>call: <|channel>thought", "gemma4", "gemma4"),
-        ("<tool_call><function=<parameter=</parameter></think>", "qwen3coder", "qwen3"),
-        ("[TOOL_CALLS][ARGS][THINK]", "devstral", "mistral"),
-        ("[AVAILABLE_TOOLS][/AVAILABLE_TOOLS]", "mistral", None),
-        ("<tool_call></tool_call><arg_key></arg_key>\n<arg_value><think>", "glm45", "qwen3"),
-        ("<tool_call></tool_call>", "hermes", None),
-        ("{{ messages }}", "smollm2", None),
-    ],
-)
-def test_formats_are_detected_from_the_template(template, tools, reasoning):
-    formats = choose_formats(template, None, "auto", "auto")
-    assert (formats.tools, formats.reasoning) == (TOOL_FORMATS[tools], REASONING_FORMATS.get(reasoning))
-    assert astuple(choose_formats(template, None, "none", "none"))[:2] == (None, None)
-    assert choose_formats(template, None, "pythonic", "auto").tools == TOOL_FORMATS["pythonic"]

@@ -14,7 +14,8 @@ from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, patter
 from tokenmill.text.grammars.guide import ThinkingBudget
 from tokenmill.text.messages import REASONING_KEYS, Message, normalize, spell_images, take_images
 from tokenmill.text.output.detection import choose_formats
-from tokenmill.text.output.formats import TOOL_FORMATS, ReasoningFormat, ToolFormat, words
+from tokenmill.text.output.formats import ReasoningFormat, ToolFormat, words
+from tokenmill.text.output.parsers import TOOL_FORMATS
 from tokenmill.text.output.scanner import Expectation, Scanner
 from tokenmill.text.plain_data import plain_data
 from tokenmill.text.prompt_length import check_prompt_length
@@ -89,8 +90,8 @@ class ChatFormat:
             spell_images(conversation.messages, self._layout.in_text, as_text=not self._layout.is_written_by_template)
         prompt = self._renderer.render(conversation, variables)
 
-        reasoning = self._formats.reasoning
-        thought, header = self._find_thought(prompt, conversation, variables)
+        reasoning = self._formats.reasoning.after(prompt) if self._formats.reasoning else None
+        thought, header = self._find_thought(reasoning, prompt, conversation, variables)
         if reasoning and budget == 0 and thought != "closed":
             prompt += ("" if thought == "open" else reasoning.open) + reasoning.close
             thought, header = "closed", ""
@@ -169,10 +170,10 @@ class ChatFormat:
         )
 
     def _find_thought(
-        self, prompt: str, conversation: Conversation, variables: Mapping[str, Any]
+        self, reasoning: ReasoningFormat | None, prompt: str, conversation: Conversation, variables: Mapping[str, Any]
     ) -> tuple[Thought, str]:
         """Returns where the prompt leaves the model, and with channels its last message so far."""
-        if not (reasoning := self._formats.reasoning):
+        if not reasoning:
             return "closed", ""
         if channels := reasoning.channels:
             header = prompt.rpartition(channels.start)[2] if channels.start in prompt else ""
@@ -202,8 +203,6 @@ class ChatFormat:
 
 def _starts_of_calls(form: ToolFormat, messages: Sequence[Message]) -> tuple[str, ...]:
     """Returns the strings that a model cannot start a call without, and has no other use for."""
-    if form.reasoning and form.reasoning.channels and form.reasoning.channels.recipient:
-        return (form.head.split()[-1],)  # every message starts with the trigger, but only a call has a recipient
     # Without its bracket, so that the model turns away sooner than at a marker's last character.
     starts = [trigger.removesuffix(">") for trigger in form.triggers]
     if form.leading:

@@ -11,7 +11,8 @@ from typing import Self
 from tokenmill.engine.outputs import Delta, PositionLogprobs, ToolCall, join_calls
 from tokenmill.engine.protocol import Request
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.output.scanner import Piece, Scanner
+from tokenmill.text.output.pieces import Piece
+from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 

@@ -8,12 +8,14 @@ import pytest
 
 from tokenmill import InvalidInputError, SamplingParams
 from tokenmill.engine.openvino.tags import turn_tags
-from tokenmill.text.output.formats import THINK, TOOL_FORMATS
+from tokenmill.text.output.parsers import THINK, TOOL_FORMATS
 from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.output.writing import write_calls
 from tokenmill.text.tools import check_tool_use
 
 TOOL = {"type": "function", "function": {"name": "grind", "parameters": {"const": {"fine": True}}}}
 JSON_FORMATS = ["hermes3", "smollm2", "llama3", "phi4", "mistral", "devstral", "deepseek_v3", "granite-20b-fc"]
+JSON_FORMATS += ["apertus", "cohere_command3", "gigachat3.0"]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +35,7 @@ def write(open_ir):
 def test_a_call_has_its_formats_framing(write, name):
     form = TOOL_FORMATS[name]
     delta = write(Expectation(calls=form), "required")
-    before, after = form.opening + form.head + "grind" + form.neck, form.tail + form.closing
+    before, _, after = write_calls(form, [("grind", {})]).partition("{}")
     assert delta.finish_reason == "stop"
     assert json.loads(delta.text[len(before) : len(delta.text) - len(after)]) == {"fine": True}
     assert delta.text.startswith(before)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import StructuredOutputsParams
 from tokenmill.text.grammars.gbnf import is_gbnf
-from tokenmill.text.output.formats import ToolFormat
+from tokenmill.text.output.formats import ID, ToolFormat
 from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.tools import ToolUse
 
@@ -22,7 +22,7 @@ def turn_tags(structured: StructuredOutputsParams | None, expected: Expectation,
         _refuse("tools", "cannot be enforced in this model's format")
     if form and not (structured or use.is_required):
         return _written(_text_or_calls(form, use))
-    options = [_framed_calls(form, use)] if form else []
+    options = [_sequence(form.address, _framed_calls(form, use))] if form else []
     turn = _either(*options, *([_answer(structured)] if structured and not use.is_required else []))
     if reasoning and expected.thought != "closed":
         is_open = expected.thought == "open" or reasoning.unopened == "reasoning"
@@ -46,9 +46,10 @@ def _answer(structured: StructuredOutputsParams) -> Tag:
 
 def _calls(form: ToolFormat, use: ToolUse) -> Tag:
     schemas = {tool.name: _json({**tool.schema, "type": "object"}) for tool in use.allowed}
+    head = form.head.replace(ID, "0")  # a call gets an id of ours, so the model's may repeat
     return {
         "type": "tags_with_separator",
-        "tags": [_tag(form.head + name + form.neck, schema, form.tail) for name, schema in schemas.items()],
+        "tags": [_tag(head + name + form.neck, schema, form.tail) for name, schema in schemas.items()],
         "separator": form.between or "",
         "at_least_one": True,
         "stop_after_first": not use.is_parallel or form.between is None,

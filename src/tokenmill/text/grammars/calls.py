@@ -7,15 +7,17 @@ from typing import Any, NoReturn
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.lark import ANY_TEXT, Rules, literal, regex
 from tokenmill.text.grammars.patterns import escaped
-from tokenmill.text.grammars.schema_cases import ArgumentTypes, Case, Cases, is_text
+from tokenmill.text.grammars.schema_cases import Case, Cases, is_text
 from tokenmill.text.grammars.schema_document import Document, Part
 from tokenmill.text.grammars.schemas import checked_schema
-from tokenmill.text.output.formats import Literals, Tags, ToolFormat
+from tokenmill.text.output.formats import TYPE, Literals, Tags, ToolFormat
+from tokenmill.text.output.value_types import ValueTypes
 from tokenmill.text.tools import Tool
 
 _ANY_KEY = r"""/[^\x00-\x20\s:=,(){}\[\]<>"']+/"""  # that no syntax would end early
 _QUOTED_KEY = r'/"[^\x00-\x1f"\\]*"/'
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
+_OTHER_KINDS = {"null", "boolean", "number", "array", "object"}
 _MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
 # Only JSON can be held to these.
 _OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")
@@ -45,7 +47,7 @@ class Arguments:
             problem = f"has {keyword} or the like for its keys, which this model's tool format cannot be held to"
             raise InvalidInputError(self._tool.field, f"{problem}; list the properties")
         if isinstance(syntax, Tags):
-            types = ArgumentTypes(self._given)
+            types = ValueTypes.of_arguments(self._given)
             return _either([self._tagged(syntax, case, types) for case in cases]) or self._refuse()
         members = _either([self._members(syntax, case, syntax.assign, 0) for case in cases]) or self._refuse()
         return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
@@ -61,24 +63,33 @@ class Arguments:
         expression = self._schema.expression_of([*(part.value for part in parts), *more])
         return expression and self._rules.rule(expression)
 
-    def _tagged(self, tags: Tags, case: Case, types: ArgumentTypes) -> str | None:
-        def value(name: str | None) -> str | None:
-            parts, kinds = case.member(name), types.of(name)
+    def _tagged(self, tags: Tags, case: Case, types: ValueTypes) -> str | None:
+        def value(name: str | None, before: str) -> str | None:
+            """Returns a value with its framing, which in some formats tells its type, after the text `before`."""
+
+            def opened(kinds: set[str], rest: str | None) -> str | None:
+                openings = _either([literal(before + tags.opening_for(kind)) for kind in sorted(kinds)])
+                return rest and f"{openings} {rest}"
+
+            parts, kinds = case.member(name), types.member(name).kinds
             if not self._is_possible(parts):
                 return None
             if kinds and not is_text(kinds):
-                return f"{self._json(parts)} {literal(tags.value_close)}"
+                return opened(kinds - {"string"}, f"{self._json(parts)} {literal(tags.value_close)}")
             cases = self._cases.of(parts)
             null = literal("null" + tags.value_close) if kinds and _with_type(cases, "null") else None
-            return _either([self._text(_with_type(cases, "string"), tags.value_close), null])
+            text = self._text(_with_type(cases, "string"), tags.value_close)
+            options = [opened({"string"}, text), opened({"null"}, null)]
+            if not kinds and TYPE in tags.value_open:
+                options.append(opened(_OTHER_KINDS, f"{self._json(parts)} {literal(tags.value_close)}"))
+            return _either(options)
 
         if not case.names:
-            other = value(None)
-            return f"({literal(tags.key_open)} {_ANY_KEY} {literal(tags.value_open)} {other})*" if other else '""'
+            other = value(None, "")
+            return f"({literal(tags.key_open)} {_ANY_KEY} {other})*" if other else '""'
         members = []
         for name in case.names:
-            if own := value(name):
-                member = f"{literal(tags.key_open + name + tags.value_open)} {own}"
+            if member := value(name, tags.key_open + name):
                 members.append(member if name in case.facts.required else f"({member})?")
             elif name in case.facts.required:
                 return None

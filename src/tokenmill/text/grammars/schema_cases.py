@@ -1,10 +1,7 @@
 """Splits a schema into its cases, for the tool formats that write an object's members and strings in their own way."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.schema_document import Document, Part, Path
 from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity
 
@@ -71,28 +68,3 @@ class Cases:
 def is_text(types: set[str]) -> bool:
     """Whether an argument is a bare string. One that may be of another type too can be JSON."""
     return types - {"null"} == {"string"}
-
-
-class ArgumentTypes:
-    """The JSON types that a tool's arguments may have. The schema need not be sound."""
-
-    def __init__(self, schema: Mapping[str, Any]) -> None:
-        document = Document("parameters", schema, is_lenient=True)
-        self._cases = Cases(document)
-        self._known: dict[str | None, set[str]] = {}
-        try:
-            self._objects = self._cases.of([document.root])
-        except (InvalidInputError, RecursionError):
-            self._objects = []
-
-    def of(self, name: str | None) -> set[str]:
-        """Empty for a key that the schema says nothing of."""
-        if name not in self._known:
-            objects = [case for case in self._objects if name in case.facts.members] or self._objects
-            members = [parts for case in objects if (parts := case.member(name))]
-            try:
-                cases = [own for parts in members for own in self._cases.of(parts)]
-            except (InvalidInputError, RecursionError):
-                cases = []
-            self._known[name] = {kind for case in cases for kind in case.facts.types}
-        return self._known[name]

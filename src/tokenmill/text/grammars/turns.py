@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.text.grammars.calls import Arguments
 from tokenmill.text.grammars.lark import ANY_TEXT, Rules, Source, literal
-from tokenmill.text.output.formats import ToolFormat
+from tokenmill.text.output.formats import ID, ID_PATTERN, NAME, ToolFormat, split_placeholders, words
 from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.tools import Tool, ToolUse
 
@@ -41,15 +41,21 @@ class _Turn:
     def _after_thought(self, answer: str | None, other_starts: tuple[str, ...]) -> str:
         rules, form, reasoning = self._rules, self._expected.calls, self._expected.reasoning
         channels = reasoning.channels if reasoning else None
+        answer_open, answer_close = (reasoning.answer_open, reasoning.answer_close) if reasoning else ("", "")
+        options = []
+        if form:
+            # A bare JSON call could not be told from a JSON answer, so beside one it gets its optional marker.
+            is_bare = not form.opening and "{" in form.leading and not self._use.is_required
+            opening = form.triggers[0] if is_bare else form.address + form.opening
+            empty_answer = _optional(answer_open) + _optional("".join(words(answer_close)[:1]))
+            options.append(empty_answer + self._calls(form, opening))
         if form and self._use.is_required:
-            return rules.rule(self._calls(form, form.opening))
-        # A bare JSON call could not be told from a JSON answer, so here it gets its optional marker.
-        options = [self._calls(form, form.triggers[0] if "{" in form.leading else form.opening)] if form else []
+            return rules.rule(options[0])
         if channels:
             header = "" if channels.body in self._expected.header else literal(channels.answer)
             options.append(f"{header} {rules.rule(answer or ANY_TEXT)}")
         elif answer is not None:
-            options.append(rules.rule(answer))
+            options.append(f"{_optional(answer_open)}{rules.rule(answer)} {_optional(answer_close)}")
         elif form:
             options = self._text_or_calls(form, other_starts)
         return rules.rule(" | ".join(options))
@@ -59,10 +65,10 @@ class _Turn:
         rules, lead = self._rules, form.opening + form.head
         openings = [lead[lead.find(mark) :].removesuffix(form.head) if form.head else mark for mark in form.leading]
         starts = [
-            *other_starts,
-            *(self._start(form, opening, tool) for opening in openings for tool in self._use.allowed),
+            *map(literal, other_starts),
+            *(self._start(form, opening + form.head, tool) for opening in openings for tool in self._use.allowed),
         ]
-        free = f"& ~(({' | '.join(map(literal, starts))}) {ANY_TEXT})" if starts else ""
+        free = f"& ~(({' | '.join(starts)}) {ANY_TEXT})" if starts else ""
         options = [rules.terminal(f"{ANY_TEXT} {free}"), *(self._calls(form, opening) for opening in openings)]
         for trigger in form.triggers:
             # A trigger that the usual form lacks stands in for its first marker.
@@ -71,23 +77,29 @@ class _Turn:
             options.append(f"{reached} {self._calls(form, rest, with_head=False)}")
         return options
 
-    def _start(self, form: ToolFormat, opening: str, tool: Tool, *, with_head: bool = True) -> str:
-        """A call up to its arguments, as one lexeme."""
-        return opening + (form.head if with_head else "") + tool.name + ("" if form.numbers_calls else form.neck)
+    def _start(self, form: ToolFormat, before: str, tool: Tool) -> str:
+        """Returns one lexeme for a call up to its arguments. `before` is the framing before the tool's name."""
+        framing = before + NAME + ("" if form.numbers_calls else form.neck)
+        spellings = {ID: f"/{ID_PATTERN}/", NAME: literal(tool.name)}
+        parts = [spellings.get(part, literal(part)) for part in split_placeholders(framing)]
+        return self._rules.terminal(" ".join(parts))
 
     def _calls(self, form: ToolFormat, opening: str, *, with_head: bool = True) -> str:
-        def call(before: str, with_head: bool, address: str = "") -> str:
-            starts = (
-                literal(address.format(name=tool.name) + self._start(form, before, tool, with_head=with_head))
-                for tool in self._use.allowed
-            )
+        ends = [self._rest_of_call(form, tool) for tool in self._use.allowed]
+
+        def call(before: str) -> str:
+            starts = (self._start(form, before, tool) for tool in self._use.allowed)
             return self._rules.rule(" | ".join(f"{start} {end}" for start, end in zip(starts, ends, strict=True)))
 
-        ends = [self._rest_of_call(form, tool) for tool in self._use.allowed]
-        more = f"{call(form.between, True)}*" if self._use.is_parallel and form.between is not None else ""
-        return f"{call(opening, with_head, form.address)} {more} {literal(form.closing) if form.closing else ''}"
+        first = call(opening + form.head if with_head else opening)
+        more = f"{call(form.between + form.head)}*" if self._use.is_parallel and form.between is not None else ""
+        return f"{first} {more} {literal(form.closing) if form.closing else ''}"
 
     def _rest_of_call(self, form: ToolFormat, tool: Tool) -> str:
         arguments = Arguments(self._rules, form, tool, follows_schema=self._follows_schemas or tool.is_strict)
         number = f"/:[0-9]{{1,4}}/ {literal(form.neck)}" if form.numbers_calls else ""
         return self._rules.rule(f"{number} {arguments.expression()} {literal(form.tail) if form.tail else ''}")
+
+
+def _optional(text: str) -> str:
+    return f"{literal(text)}? " if text else ""

@@ -1,12 +1,30 @@
-"""How each model family writes tool calls and reasoning. The scanner, the grammars and the prompts all follow these."""
+"""Describes how a model writes tool calls and reasoning. The scanner, the grammars and the prompts follow these."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
+
+# Placeholders in framing, for what differs from call to call.
+NAME = "{name}"  # the tool's name, said again
+ID = "{id}"  # a count or an id, which the model chooses and the scanner passes over
+TYPE = "{type}"  # an argument's type
+ID_PATTERN = "[0-9A-Za-z_-]{1,40}"
+KEYED_BY_NAME = '{"'  # the head of a call whose only key is the tool's name
+
+_PLACEHOLDER = re.compile(f"({'|'.join(map(re.escape, (NAME, ID, TYPE)))})")
+# Kimi K3 spells one tag with two markers.
+_WORD = re.compile(r"(?:<\|(?:open|close)\|>|[^>\]\n])*[>\]\n]?")
 
 
+def split_placeholders(text: str) -> list[str]:
+    """Splits framing into its fixed text and its placeholders."""
+    return [part for part in _PLACEHOLDER.split(text) if part]
+
+
+@lru_cache(maxsize=1024)
 def words(text: str) -> tuple[str, ...]:
-    """The markers of a piece of framing. In a model's output, white space between them does not count."""
-    return tuple(word for part in re.split(r"(?<=[>\]\n])", text) if (word := part.strip()))
+    """Splits framing into markers and placeholders. In a model's output, white space between them does not count."""
+    return tuple(word for part in split_placeholders(text) for found in _WORD.findall(part) if (word := found.strip()))
 
 
 @dataclass(frozen=True)
@@ -17,6 +35,13 @@ class Tags:
     value_open: str
     value_close: str
     guesses_types: bool = True  # of arguments that the schema does not know
+    type_names: tuple[str, str] | None = None  # TYPE for a string and for any other value; else JSON's type names
+
+    def opening_for(self, kind: str) -> str:
+        """Returns `value_open` for a value of a JSON type."""
+        if self.type_names:
+            return self.value_open.replace(TYPE, self.type_names[0 if kind == "string" else 1])
+        return self.value_open.replace(TYPE, "number" if kind == "integer" else kind)
 
 
 @dataclass(frozen=True)
@@ -40,15 +65,26 @@ class Channels:
     reasoning: str  # patterns for a header
     recipient: str | None
     answer: str  # the header of an answer
+    other_bodies: tuple[str, ...] = ()  # these end a header too, and are part of it
+    other_starts: tuple[str, ...] = ()  # these occur only in a header, so they end a message that lacks its end
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """Reasoning is `open` TEXT `close`. Some models then wrap the answer in `answer_open` and `answer_close`."""
+
     open: str
     close: str
     # Without an opening marker in the prompt or the output, text is an answer, is reasoning, or is so if it is closed.
     unopened: str = "answer"
     channels: Channels | None = None
+    variants: tuple["ReasoningFormat", ...] = ()  # other markers, which only a prompt opens
+    answer_open: str = ""
+    answer_close: str = ""
+
+    def after(self, prompt: str) -> "ReasoningFormat":
+        """Returns the variant whose reasoning the prompt ends by opening, or else this format."""
+        return next((variant for variant in self.variants if prompt.rstrip().endswith(variant.open)), self)
 
 
 @dataclass(frozen=True)
@@ -62,11 +98,12 @@ class ToolFormat:
     between: str | None = ""  # None where there is only one call
     closing: str = ""
     arguments: Tags | Literals | None = None  # None for JSON
+    trigger: str = ""  # the text that announces calls, where that is not their first marker
     other_triggers: tuple[str, ...] = ()
     leading: tuple[str, ...] = ()  # these start a call only at the start of an answer, and only to a known tool
     numbers_calls: bool = False  # the name is followed by a colon and a count, and is the call's id
     id_marker: str | None = None  # it may follow the name, and is followed by the call's id
-    address: str = ""  # the header of a message with calls
+    address: str = ""  # framing before `opening` that does not by itself announce calls
     reasoning: ReasoningFormat | None = None  # that it cannot do without
 
     @property
@@ -76,127 +113,8 @@ class ToolFormat:
 
     @property
     def triggers(self) -> tuple[str, ...]:
+        """Lists the texts that announce a call wherever they stand. No answer needs one of them as its framing."""
         first = words(self.opening or ("" if self.is_envelope else self.head))[:1]
+        if self.trigger:
+            first = (self.trigger,)
         return tuple(word for word in (*first, *self.other_triggers) if word not in self.leading)
-
-
-def _envelope(opening: str, between: str, closing: str, key: str = "arguments") -> ToolFormat:
-    return ToolFormat(opening, '{"name": "', f'", "{key}": ', "}", between, closing)
-
-
-def _repeated(opening: str, closing: str, inner: ToolFormat, gap: str = "\n") -> ToolFormat:
-    return replace(inner, opening=opening, between=closing + gap + opening, closing=closing)
-
-
-THINK = ReasoningFormat("<think>", "</think>")
-_HARMONY = ReasoningFormat(
-    "<|channel|>analysis<|message|>",
-    "<|end|><|start|>assistant",
-    channels=Channels(
-        "<|start|>",
-        "<|message|>",
-        ("<|end|>", "<|call|>", "<|return|>"),
-        reasoning=r"<\|channel\|>\s*analysis",
-        recipient=r"to=(?:functions\.)?([^\s<]+)",
-        answer="<|channel|>final<|message|>",
-    ),
-)
-_ONYX = ReasoningFormat(
-    " to=self<|message|>",
-    "<|eom|><|start|>assistant",
-    channels=Channels("<|start|>", "<|message|>", ("<|eom|>", "<|eot|>"), r"to=self\b", None, " to=user<|message|>"),
-)
-REASONING_FORMATS = {
-    **dict.fromkeys(("qwen3", "lfm2", "minicpm5", "glm45"), THINK),
-    "deepseek_r1": replace(THINK, unopened="reasoning"),
-    "think_auto": replace(THINK, unopened="reasoning if closed"),
-    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
-    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
-    **dict.fromkeys(("gptoss", "openai_gptoss"), _HARMONY),
-    "onyx": _ONYX,
-}
-
-_OBJECT = _envelope("", "", "")
-_PYTHON = ToolFormat("[", between=", ", closing="]", arguments=Literals("(", "=", ", ", ")"))
-_QWEN_XML = ToolFormat(
-    head="<function=",
-    neck=">\n",
-    tail="</function>",
-    arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
-    other_triggers=("<function=",),
-)
-_GLM = ToolFormat(head="<tool_call>", tail="</tool_call>")
-_DEEPSEEK = ToolFormat(
-    "<｜tool▁calls▁begin｜>",
-    "<｜tool▁call▁begin｜>",
-    "<｜tool▁sep｜>",
-    "<｜tool▁call▁end｜>",
-    "",
-    "<｜tool▁calls▁end｜>",
-)
-TOOL_FORMATS = {
-    **dict.fromkeys(("hermes3", "hermes", "qwen3", "granite4"), _repeated("<tool_call>\n", "\n</tool_call>", _OBJECT)),
-    "smollm2": _envelope("<tool_call>[", ", ", "]</tool_call>"),
-    **dict.fromkeys(
-        ("llama3", "llama3_json", "llama4_json"),
-        replace(_envelope("", "; ", "", "parameters"), other_triggers=("<|python_tag|>",), leading=("{",)),
-    ),
-    **dict.fromkeys(("phi4", "phi4_mini_json"), _envelope("functools[", ", ", "]")),
-    "mistral": replace(_envelope("[TOOL_CALLS][", ", ", "]"), leading=("[",)),
-    "devstral": ToolFormat(head="[TOOL_CALLS]", neck="[ARGS]", id_marker="[CALL_ID]"),
-    **dict.fromkeys(
-        ("qwen3coder", "qwen3_coder", "qwen3_xml", "mimo", "step3p5"),
-        _repeated("<tool_call>\n", "\n</tool_call>", _QWEN_XML),
-    ),
-    **dict.fromkeys(
-        ("gptoss", "openai"),
-        ToolFormat(
-            head="<|channel|>commentary to=functions.",
-            neck=" <|constrain|>json<|message|>",
-            between=None,
-            reasoning=_HARMONY,
-        ),
-    ),
-    "lfm2": replace(_PYTHON, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"),
-    "gemma4": _repeated(
-        "<|tool_call>", "<tool_call|>", ToolFormat(head="call:", arguments=Literals("{", ":", ",", "}", '<|"|>')), ""
-    ),
-    "minicpm5": ToolFormat(
-        "", '<function name="', '">', "</function>", "\n", "", Tags('<param name="', '">', "</param>")
-    ),
-    "onyx": ToolFormat(
-        "<atem:function_calls>\n",
-        '<atem:invoke name="',
-        '">\n',
-        "</atem:invoke>",
-        "\n",
-        "\n</atem:function_calls>",
-        Tags('<atem:parameter name="', '">', "</atem:parameter>\n"),
-        address=" to={name}<|message|>",
-        reasoning=_ONYX,
-    ),
-    "pythonic": replace(_PYTHON, leading=("[",)),
-    "llama4_pythonic": replace(_PYTHON, opening="<|python_start|>[", closing="]<|python_end|>", leading=("[",)),
-    "deepseek_v3": replace(
-        _DEEPSEEK,
-        head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-        neck="\n```json\n",
-        tail="\n```<｜tool▁call▁end｜>",
-        between="\n",
-    ),
-    "deepseek_v31": _DEEPSEEK,
-    "glm45": replace(
-        _GLM, neck="\n", between="\n", arguments=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", False)
-    ),
-    "glm47": replace(_GLM, arguments=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", False)),
-    "kimi_k2": ToolFormat(
-        "<|tool_calls_section_begin|>",
-        "<|tool_call_begin|>functions.",
-        "<|tool_call_argument_begin|>",
-        "<|tool_call_end|>",
-        closing="<|tool_calls_section_end|>",
-        numbers_calls=True,
-    ),
-    "granite": replace(_envelope("<|tool_call|>[", ", ", "]"), other_triggers=("<tool_call>",), leading=("[",)),
-    "granite-20b-fc": _repeated("<function_call> ", "", _OBJECT),
-}

@@ -15,8 +15,9 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-SPACE = re.compile(r"\s+")
-SPACE_OR_COMMA = re.compile(r"[\s,]+")
+# A lone surrogate stands for a hidden special token, which framing passes over as it does white space.
+SPACE = re.compile(r"[\s\ud800-\udfff]+")
+SPACE_OR_COMMA = re.compile(r"[\s,\ud800-\udfff]+")
 
 
 def discard(_: str) -> None:
@@ -29,6 +30,7 @@ class Reader:
     def __init__(self, stops: StopStrings | None = None) -> None:
         self.is_cut = False  # the end is the token limit's, and not the model's
         self.answer_start: int | None = None  # as an offset into all the text; None outside the answer
+        self.previous = ""  # the character that was read last, if that is known
         self._stops = stops or StopStrings(())
         self._num_fed = 0
         self._text = ""
@@ -42,7 +44,18 @@ class Reader:
 
     def unread(self, text: str) -> None:
         """Puts back the text that was read last."""
-        self._text, self._at = text + self._text[self._at :], 0
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+        if text:
+            self.previous = ""
+        count = len(text)
+        while count > 0 and self._recording:
+            last = self._recording.pop()
+            if len(last) > count:
+                self._recording.append(last[:-count])
+            count -= len(last)
 
     def enter_answer(self) -> None:
         """Marks the unread text as the answer's or its calls', to which stop strings and logprobs belong."""
@@ -62,9 +75,9 @@ class Reader:
         self._text, self._at = self._text[self._at :] + text, 0
         self._has_ended = is_last or self._stops.match is not None
 
-    def record(self) -> None:
+    def record(self, earlier: str = "") -> None:
         """From here on, keep what is read, in case it turns out to be plain text."""
-        self._recording = []
+        self._recording = [earlier]
 
     def stop_recording(self) -> str:
         recorded, self._recording = self._recording or [], None
@@ -76,6 +89,7 @@ class Reader:
             yield
         piece = self._text[self._at : self._at + count]
         self._at += len(piece)
+        self.previous = piece[-1:] or self.previous
         if self._recording is not None:
             self._recording.append(piece)
         return piece
@@ -99,13 +113,21 @@ class Reader:
         return marker
 
     def accept_cut(self, *markers: str) -> Reading[bool]:
-        """Whether the limit came here, or within one of the markers."""
-        if (yield from self.peek(*markers)) or not (self.is_cut and self._has_ended):
-            return False
-        rest = self._text[self._at :]
-        if is_within := any(marker.startswith(rest) for marker in markers):
-            yield from self.take(len(rest))
-        return is_within
+        """Says whether the limit or a stop string came here or within one of the markers, and takes that part."""
+        if (yield from self.is_at_end()):
+            return self._is_cut_short()
+        yield from self.peek(*markers)  # which waits while a marker may be arriving
+        return bool((yield from self.take(len(self._cut_marker(markers)))))
+
+    def _is_cut_short(self) -> bool:
+        return self._has_ended and (self.is_cut or self._stops.match is not None)
+
+    def _cut_marker(self, markers: tuple[str, ...]) -> str:
+        """Returns the unread text if it is the start of a marker that was cut short."""
+        if not self._is_cut_short():
+            return ""
+        rest = self._text[self._at : self._at + max(map(len, markers), default=0)]
+        return rest if any(marker != rest and marker.startswith(rest) for marker in markers) else ""
 
     def accept_words(self, *markers: str) -> Reading[bool]:
         """All of them in order, with any white space before each."""
@@ -126,11 +148,19 @@ class Reader:
         return "".join(pieces)
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """Pass on the text before the first marker, and return that marker without taking it."""
+        """Pass on the text before the first marker, and return that marker without taking it.
+
+        The start of a marker that was cut short is dropped, unless it reads as ordinary text.
+        """
         while True:
             yield from self.skip(_unlike(markers), sink)
             if (marker := (yield from self.peek(*markers))) or (yield from self.is_at_end()):
                 return marker
+            rest = self._cut_marker(markers)
+            is_lone_bracket = len(rest) == 1 and (self.previous == " " or self.previous.isalnum())
+            if ("<" in rest or rest.lstrip().startswith(("[", "]"))) and not is_lone_bracket:
+                yield from self.take(len(rest))
+                return None
             sink((yield from self.take(1)))
 
 

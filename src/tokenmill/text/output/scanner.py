@@ -4,27 +4,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from tokenmill.text.grammars.schema_cases import ArgumentTypes
-from tokenmill.text.output.arguments import LiteralReader, TagReader, read_json, read_json_arguments, read_json_string
-from tokenmill.text.output.formats import Channels, Literals, ReasoningFormat, Tags, ToolFormat, words
-from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
+from tokenmill.text.output.calls import CallReader
+from tokenmill.text.output.formats import NAME, Channels, ReasoningFormat, ToolFormat, words
+from tokenmill.text.output.pieces import Piece, PieceBuffer, calls_in
+from tokenmill.text.output.reader import SPACE, Reader, Reading, discard
+from tokenmill.text.output.value_types import ValueTypes
+from tokenmill.text.output.values import ValueReader, is_json
 from tokenmill.text.stop_strings import StopStrings
 
-Kind = Literal["reasoning", "text", "call", "arguments"]
-
-_NAME = re.compile(r"""[^\s<>(){}\[\]"'`,;]+""")
 _LINE_ENDS = re.compile(r"\n+")
-_SEPARATORS = ("]", ",", ";")  # models slip between a list of calls and a series, so every format allows both
-
-
-class Piece(NamedTuple):
-    """A call's text is its name, and the arguments that follow are its own."""
-
-    kind: Kind
-    text: str
-    call_id: str | None = None
+_ROLES = ("assistant", "user", "system", "developer", "all")
 
 
 @dataclass(frozen=True)
@@ -42,15 +33,22 @@ class Expectation:
 
 class Scanner:
     def __init__(self, expectation: Expectation, stops: StopStrings | None = None) -> None:
-        self.num_calls = 0
         self._expected = expectation
         self._reader = Reader(stops)
-        self._pieces: list[Piece] = []
-        self._space: list[str] = []  # white space is held back, since that around markers is only framing
-        self._trimmed = ""  # the characters that are dropped from the start of the next text
-        self._has_text = self._follows_call = self._drops_call = False
-        self._types = lru_cache(lambda name: ArgumentTypes(expectation.schemas.get(name, {})))
+        self._pieces = PieceBuffer(expectation.max_calls)
+        self._types_of = lru_cache(lambda name: ValueTypes.of_arguments(expectation.schemas.get(name, {})))
+        form, reasoning = expectation.calls, expectation.reasoning
+        channels = reasoning.channels if reasoning else None
+        # Where a message's header names the tool, no call stands within a message.
+        self._form = None if form and form.reasoning and channels and channels.recipient else form
+        self._triggers = self._form.triggers if self._form else ()
+        self._tagged = None if channels else reasoning
+        self._has_quoted_marker = False
         self._scan = self._output()
+
+    @property
+    def num_calls(self) -> int:
+        return self._pieces.num_calls
 
     @property
     def answer_start(self) -> int | None:
@@ -58,206 +56,223 @@ class Scanner:
         return self._reader.answer_start
 
     def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
-        """`is_cut` says that the last text ends at the token limit, so what it lacks might still have come."""
+        """`is_cut` says that the model did not itself end the last text, so what it lacks might still have come."""
         self._reader.is_cut = is_cut
         self._reader.feed(text, is_last=is_last)
         next(self._scan, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        return self._pieces.take()
 
     def _output(self) -> Reading[None]:
         reasoning = self._expected.reasoning
         if reasoning and reasoning.channels:
             yield from self._messages(reasoning.channels)
         else:
-            if reasoning and self._expected.thought != "closed":
-                yield from self._thought(reasoning)
+            if reasoning:
+                yield from self._unopened_thought(reasoning)
+                yield from self._framing(reasoning)
             yield from self._answer(())
-        if self._space and not self._follows_call and (space := "".join(self._space).lstrip(self._trimmed)):
-            self._pieces.append(Piece("text", space))
+        self._pieces.finish()
 
-    def _thought(self, reasoning: ReasoningFormat) -> Reading[None]:
-        reader, opening = self._reader, reasoning.open.strip()
-        space = yield from reader.collect(SPACE)
-        is_open = (yield from reader.accept(opening)) or self._expected.thought == "open"
-        if is_open or reasoning.unopened == "reasoning":
-            self._space, self._trimmed = [space], "\n"
-            yield from reader.until((reasoning.close,), self._reasoning)
-        elif reasoning.unopened == "reasoning if closed":
-            held = [space]
-            if not (yield from reader.until((reasoning.close,), held.append)):
-                reader.unread("".join(held))
-                return
-            self._reasoning("".join(held))
-        else:
-            reader.unread(space)
+    def _unopened_thought(self, reasoning: ReasoningFormat) -> Reading[None]:
+        """Reads reasoning that the output starts in without having to open it."""
+        reader, thought = self._reader, self._expected.thought
+        if thought == "closed" or (thought == "before" and reasoning.unopened == "answer"):
             return
-        yield from reader.accept(reasoning.close)
-        yield from reader.skip(_LINE_ENDS)
-        self._space, self._trimmed = [], ""
+        held = [(yield from reader.collect(SPACE))]
+        is_open = (yield from reader.accept(reasoning.open.strip())) or thought == "open"
+        if is_open or reasoning.unopened == "reasoning":
+            if not (yield from reader.accept_cut(reasoning.open.strip())):
+                yield from self._thought((reasoning.close,), held[0])
+        elif (yield from reader.until((reasoning.close,), held.append)):
+            self._pieces.reasoning("".join(held))
+            self._pieces.drop_space()
+        else:
+            reader.unread("".join(held))
+
+    def _framing(self, reasoning: ReasoningFormat) -> Reading[None]:
+        """Reads the thoughts and markers before an answer. They come even when the prompt has turned thinking off."""
+        reader, opening = self._reader, reasoning.open.strip()
+        markers = (opening, reasoning.close, *words(reasoning.answer_open), *words(reasoning.answer_close))
+        while True:
+            space = yield from reader.collect(SPACE)
+            if not (marker := (yield from reader.accept(*markers))):
+                break
+            if marker == opening:
+                yield from self._thought((reasoning.close,), "")
+            elif marker == reasoning.close or "\n" in reasoning.answer_open:
+                yield from reader.skip(_LINE_ENDS)
+        reader.unread(space)
+
+    def _thought(self, ends: tuple[str, ...], space: str) -> Reading[None]:
+        """Reads reasoning up to one of `ends`. Whole calls that nothing but the end follows are left for the answer."""
+        reader, pieces = self._reader, self._pieces
+        pieces.drop_space("\n")
+        pieces.reasoning(space)
+        while (yield from reader.until((*ends, *self._triggers), pieces.reasoning)) in self._triggers:
+            draft = _Draft(self._expected, pieces)
+            while draft.may_be_calls and (trigger := (yield from reader.accept(*self._triggers))):
+                draft.feed(trigger)
+                yield from reader.until((*ends, *self._triggers), draft.feed)
+            if not draft.may_be_calls:
+                continue
+            ending = ((yield from reader.accept(*ends)) or "") + (yield from reader.collect(SPACE))
+            is_last = (yield from reader.is_at_end()) and (bool(ending) or not (yield from reader.accept_cut()))
+            if is_last and not reader.is_cut and draft.is_whole():
+                reader.unread(draft.text + ending)
+            else:
+                pieces.reasoning(draft.text)
+                reader.unread(ending)
+            break
+        pieces.drop_space()
 
     def _messages(self, channels: Channels) -> Reading[None]:
-        reader, header, ends = self._reader, self._expected.header, (*channels.ends, channels.start)
+        reader, header = self._reader, self._expected.header
+        bodies, ends = (channels.body, *channels.other_bodies), (*channels.ends, channels.start, *channels.other_starts)
         while not (yield from reader.is_at_end()):
-            if channels.body not in header:
-                pieces: list[str] = []
-                yield from reader.until((channels.body,), pieces.append)
-                header += (written := "".join(pieces))
-                if not (yield from reader.accept(channels.body)):
-                    if "<|" not in written and not written.lstrip().startswith("to="):  # the model uses no channels
-                        reader.unread(written)
-                        yield from self._answer(())
+            if not any(body in header for body in bodies):
+                written: list[str] = []
+                marker = yield from reader.until((*bodies, *self._triggers), written.append)
+                if marker not in bodies and not _is_header(text := "".join(written), marker, reader.is_cut):
+                    reader.unread(text)  # the model uses no channels
+                    yield from self._answer(ends)
+                    yield from reader.accept(*channels.ends)
+                    continue
+                header += "".join(written) + ((yield from reader.accept(*bodies)) or "")
+                if marker is None:
                     return
             header = header.partition(channels.body)[0]
-            if self._expected.calls and channels.recipient and (recipient := re.search(channels.recipient, header)):
-                self._start_call(recipient[1])
+            if name := (yield from self._recipient(channels, header)):
+                self._pieces.start_call(name)
                 reader.enter_answer()
-                yield from reader.skip(SPACE)
-                yield from read_json_arguments(reader, self._arguments, ends)
+                yield from ValueReader(reader, None, ends).arguments(self._types_of(name), self._pieces.arguments)
                 yield from reader.until(ends, discard)
             elif re.search(channels.reasoning, header):
-                yield from reader.until(ends, self._reasoning)
-                self._space = []
-            elif channels.recipient:
-                reader.enter_answer()
-                yield from reader.until(ends, self._text)
+                yield from self._thought(ends, "")
+                if (yield from reader.peek(*self._triggers)):
+                    yield from self._answer(ends)
             else:
                 yield from self._answer(ends)
             reader.leave_answer()
             yield from reader.accept(*channels.ends)
             header = ""
 
+    def _recipient(self, channels: Channels, header: str) -> Reading[str | None]:
+        """Returns the tool that a message is addressed to, if it is a call."""
+        if not (self._expected.calls and channels.recipient and (match := re.search(channels.recipient, header))):
+            return None
+        name: str = match["name"]
+        space = yield from self._reader.collect(SPACE)
+        is_tool = match["namespace"] or name in self._expected.schemas
+        if is_tool or (name not in _ROLES and (yield from self._reader.peek("{"))):
+            return name
+        self._reader.unread(space)
+        return None
+
     def _answer(self, ends: tuple[str, ...]) -> Reading[None]:
-        reader, form = self._reader, self._expected.calls
+        reader, pieces, form = self._reader, self._pieces, self._form
+        openers, closers = self._answer_markers()
+        calls = form and CallReader(reader, form, self._expected.schemas, self._types_of, pieces, (*ends, *closers))
         reader.enter_answer()
-        if form and form.leading:
-            yield from reader.skip(SPACE, self._text)
-            if (yield from reader.peek(*form.leading, *form.triggers)) in form.leading:
-                yield from self._calls(form, is_announced=False)
-        while (marker := (yield from reader.until((*ends, *(form.triggers if form else ())), self._text))) and form:
+        if form and calls and form.leading:
+            yield from reader.skip(SPACE, pieces.text)
+            if (yield from reader.peek(*form.leading, *form.triggers, *openers, *closers)) in form.leading:
+                pieces.text((yield from calls.read(is_announced=False)))
+        while marker := (yield from reader.until((*ends, *self._triggers, *openers, *closers), pieces.text)):
             if marker in ends:
                 return
-            yield from self._calls(form, is_announced=True)
-
-    def _calls(self, form: ToolFormat, *, is_announced: bool) -> Reading[None]:
-        """Reads framing and calls for as long as they come. What turns out to be neither is text after all."""
-        reader = self._reader
-        head, closers = (
-            (() if form.is_envelope else words(form.head)[:1]),
-            words(("" if form.is_envelope else form.tail) + form.closing),
-        )
-        openers = ("[", *words(form.opening), *form.other_triggers)
-        reader.record()
-        while True:
-            yield from reader.skip(SPACE)
-            word = yield from reader.peek(*head, *closers, *openers, *_SEPARATORS)
-            if word is None or word in head:
-                if not (yield from self._call(form, is_announced)):
-                    break
-                is_announced = True
-                reader.record()
-                continue
-            yield from reader.take(len(word))
-            if is_announced and word not in openers:
-                reader.record()
-                if word in closers[-1:]:
-                    break
-        self._text(reader.stop_recording())
-
-    def _call(self, form: ToolFormat, is_announced: bool) -> Reading[bool]:
-        reader = self._reader
-        stops = tuple(word for word in words(form.opening + form.tail + form.closing) if word.startswith(("<", "`")))
-        if form.is_envelope:
-            return (yield from self._envelope(stops, is_announced))
-        if not (yield from reader.accept_words(*words(form.head))):
-            return False
-        yield from reader.skip(SPACE)
-        name, call_id = (yield from reader.collect(_NAME)), None
-        if form.numbers_calls:
-            name, call_id = name.rpartition(":")[0], words(form.head)[-1] + name
-        if form.id_marker and (yield from reader.accept(form.id_marker)):
-            yield from reader.skip(_NAME)  # ours takes its place, since models repeat theirs
-        if not name or not (is_announced or name in self._expected.schemas):
-            return False
-        has_neck = bool(words(form.neck)) and (yield from reader.accept_words(*words(form.neck)))
-        yield from reader.skip(SPACE)
-        if not has_neck and not (yield from reader.peek(_first_of_arguments(form), *words(form.tail)[:1])):
-            return False
-        self._start_call(name, call_id)
-        match form.arguments:
-            case Tags() as tags:
-                yield from TagReader(reader, tags, self._types(name), words(form.tail), self._arguments).read()
-            case Literals() as syntax:
-                yield from LiteralReader(reader, syntax, self._arguments).read()
-            case None:
-                yield from read_json_arguments(reader, self._arguments, stops)
-        return True
-
-    def _envelope(self, stops: tuple[str, ...], is_announced: bool) -> Reading[bool]:
-        """An object with a name and arguments, in either order."""
-        reader, is_named = self._reader, False
-        early: list[str] | None = None
-        if not (yield from reader.accept("{")):
-            return False
-        while (key := (yield from self._key())) is not None:
-            if key == "name" and not is_named:
-                name = yield from read_json_string(reader)
-                if not name or not (is_announced or name in self._expected.schemas):
-                    return False
-                self._start_call(name)
-                self._arguments("".join(early or ()))
-                is_named = True
-            elif not (is_named or is_announced or key in ("type", "arguments", "parameters")):
-                return False  # an answer in JSON, which should not wait
-            elif key in ("arguments", "parameters") and early is None:
-                early = []
-                sink: Sink = self._arguments if is_named else early.append
-                yield from reader.accept("null")
-                yield from read_json_arguments(reader, sink, stops)
+            if reader.previous == "`" and pieces.num_backticks % 2 and not _is_control_token(marker):
+                yield from reader.until(("`", *ends), pieces.text)  # inline code only shows a marker
+            elif calls and marker in self._triggers:
+                pieces.text(text := (yield from calls.read(is_announced=True)))
+                self._has_quoted_marker = self._has_quoted_marker or marker in text
+            elif marker in openers:
+                yield from self._opener(marker)
             else:
-                yield from read_json(reader, discard, stops)
-        is_whole = (yield from reader.accept("}")) or not (yield from reader.accept_cut("}"))
-        if is_named and early is None and is_whole:
-            self._arguments("{}")
-        return is_named
+                yield from self._closer(marker)
 
-    def _key(self) -> Reading[str | None]:
-        yield from self._reader.skip(SPACE_OR_COMMA)
-        key = yield from read_json_string(self._reader)
-        if key is None or not (yield from self._reader.accept_words(":")):
-            return None
-        yield from self._reader.skip(SPACE)
-        return key
+    def _answer_markers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Lists the opening and the closing markers that may stray into an answer."""
+        openers, closers = list[str](), list[str]()
+        if reasoning := self._tagged:
+            openers += (reasoning.open.strip(), *words(reasoning.answer_open))
+            closers += (reasoning.close, *words(reasoning.answer_close))
+        if form := self._form:
+            closers += (word for word in words(form.tail + form.closing)[-1:] if word.startswith("<"))
+            closers += (word for word in words(form.address) if word != NAME and not form.reasoning)
+        return tuple(openers), tuple(closers)
 
-    def _start_call(self, name: str, call_id: str | None = None) -> None:
-        self._reader.stop_recording()
-        self._space, self._follows_call = [], True
-        self._trimmed = "" if self._has_text else " \t\r\n"
-        self._drops_call = self.num_calls == self._expected.max_calls
-        if not self._drops_call:
-            self.num_calls += 1
-            self._pieces.append(Piece("call", name, call_id))
+    def _opener(self, marker: str) -> Reading[None]:
+        """Reads an opening marker in an answer. After text, only a control token is more than text."""
+        reader, pieces, reasoning = self._reader, self._pieces, self._tagged
+        if reasoning and (_is_control_token(marker) or not pieces.has_text):
+            reader.leave_answer()
+            yield from self._framing(reasoning)
+            reader.enter_answer()
+        else:
+            self._has_quoted_marker = True
+            pieces.text((yield from reader.take(len(marker))))
 
-    def _arguments(self, text: str) -> None:
-        if text and not self._drops_call:
-            self._pieces.append(Piece("arguments", text))
-
-    def _reasoning(self, text: str) -> None:
-        self._write("reasoning", text)
-
-    def _text(self, text: str) -> None:
-        if self._write("text", text):
-            self._has_text, self._follows_call = True, False
-
-    def _write(self, kind: Kind, text: str) -> bool:
-        if solid := text.rstrip():
-            self._pieces.append(Piece(kind, ("".join(self._space) + solid).lstrip(self._trimmed)))
-            self._space, self._trimmed = [], ""
-        if len(solid) < len(text):
-            self._space.append(text[len(solid) :])
-        return bool(solid)
+    def _closer(self, marker: str) -> Reading[None]:
+        """Drops a closing marker in an answer, unless the answer quotes it or speaks of it within a sentence."""
+        reader, pieces = self._reader, self._pieces
+        follows_space = reader.previous in (" ", "'", "(") and not pieces.follows_call
+        yield from reader.take(len(marker))
+        is_in_sentence = follows_space and not ((yield from reader.peek("\n")) or (yield from reader.is_at_end()))
+        is_quoted = pieces.num_backticks % 2 or pieces.num_quotes % 2 or self._has_quoted_marker
+        is_wrapper = self._tagged is not None and marker in words(self._tagged.answer_close)
+        if is_wrapper:
+            space = yield from reader.collect(SPACE)
+            if (yield from reader.is_at_end()) and not self._has_quoted_marker:
+                pieces.drop_space()
+                return
+            reader.unread(space)
+        if (is_in_sentence or is_quoted) and not (_is_control_token(marker) or pieces.follows_call):
+            pieces.text(marker)
 
 
-def _first_of_arguments(form: ToolFormat) -> str:
-    syntax = form.arguments
-    return "{" if syntax is None else syntax.key_open if isinstance(syntax, Tags) else syntax.open
+class _Draft:
+    """Holds back reasoning that starts as calls do, until prose follows and shows that it only discusses them."""
+
+    def __init__(self, expected: Expectation, pieces: PieceBuffer) -> None:
+        self.may_be_calls = True
+        self._tools = expected.schemas
+        self._pieces = pieces
+        self._scanner = Scanner(Expectation(calls=expected.calls, schemas=expected.schemas))
+        self._held: list[str] = []
+        self._found: list[Piece] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._held)
+
+    def feed(self, text: str) -> None:
+        self._held.append(text)
+        if self.may_be_calls:
+            self._note(self._scanner.feed(text))
+        if not self.may_be_calls:
+            self._pieces.reasoning(self.text)
+            self._held = []
+
+    def is_whole(self) -> bool:
+        """Says whether the text is nothing but finished calls to tools that were offered."""
+        self._note(self._scanner.feed("", is_last=True))
+        calls = calls_in(self._found)
+        is_sound = all(name in self._tools and is_json(arguments) for name, arguments in calls)
+        return self.may_be_calls and bool(calls) and is_sound
+
+    def _note(self, found: list[Piece]) -> None:
+        self._found += found
+        if any(piece.kind == "text" and not SPACE.fullmatch(piece.text) for piece in found):
+            self.may_be_calls = False
+
+
+def _is_control_token(marker: str) -> bool:
+    """Says whether a marker is spelt as only special tokens are, so that it is never prose."""
+    return any(sign in marker for sign in ("<|", "|>", "｜"))
+
+
+def _is_header(text: str, trigger: str | None, is_cut: bool) -> bool:
+    """Says whether text that no body follows is a message's header, or a part of one, rather than an answer."""
+    text = text.strip()
+    is_tool_name = trigger is not None and len(text.split()) <= 1
+    return is_tool_name or "<|" in text or text.startswith("to=") or (is_cut and text in ("<", "to"))

@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenmill.text.output.arguments import to_json
-from tokenmill.text.output.formats import Literals, Tags, ToolFormat
+from tokenmill.text.output.formats import ID, NAME, Literals, Tags, ToolFormat
+from tokenmill.text.output.values import kind_of, to_json
 
 
 def write_calls(form: ToolFormat, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-    def write(index: int, name: str, arguments: Mapping[str, Any]) -> str:
+    written = []
+    for index, (name, arguments) in enumerate(calls):
+        before = (form.between or "") if index else form.address + form.opening
         label = f"{name}:{index}" if form.numbers_calls else name
-        return form.head + label + form.neck + _arguments(form, arguments) + form.tail
-
-    written = (form.between or "").join(write(index, *call) for index, call in enumerate(calls))
-    return form.address.format(name=calls[0][0]) + form.opening + written + form.closing
+        framing = (before + form.head).replace(NAME, name).replace(ID, str(index))
+        written.append(framing + label + form.neck.replace(ID, str(index)) + _arguments(form, arguments) + form.tail)
+    return "".join(written) + form.closing
 
 
 def write_literal(syntax: Literals, value: object) -> str:
@@ -29,11 +30,13 @@ def write_literal(syntax: Literals, value: object) -> str:
 def _arguments(form: ToolFormat, arguments: Mapping[str, Any]) -> str:
     match form.arguments:
         case Tags() as tags:
-            texts = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
-            return "".join(
-                tags.key_open + key + tags.value_open + text + tags.value_close for key, text in texts.items()
-            )
+            return "".join(_tagged(tags, key, value) for key, value in arguments.items())
         case Literals() as syntax:
             members = (key + syntax.assign + write_literal(syntax, value) for key, value in arguments.items())
             return syntax.open + syntax.comma.join(members) + syntax.close
     return to_json(arguments)
+
+
+def _tagged(tags: Tags, key: str, value: object) -> str:
+    text = value if isinstance(value, str) else to_json(value)
+    return tags.key_open + key + tags.opening_for(kind_of(to_json(value))) + text + tags.value_close

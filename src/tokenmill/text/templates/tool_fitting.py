@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.output.arguments import to_json
+from tokenmill.text.output.values import to_json
 from tokenmill.text.templates.tracers import Tracers
 
 Definition = dict[str, Any]

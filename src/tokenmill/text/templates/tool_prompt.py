@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenmill.text.messages import Message, text_of
-from tokenmill.text.output.arguments import to_json
 from tokenmill.text.output.formats import ToolFormat
+from tokenmill.text.output.values import to_json
 from tokenmill.text.output.writing import write_calls
 
 # Small models copy whichever tag they saw last, so the form of a call comes at the end, and results have no tag.

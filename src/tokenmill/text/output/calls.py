@@ -1,0 +1,192 @@
+"""Reads the framing and the names of tool calls, by their format's description."""
+
+import re
+from collections.abc import Callable, Container
+
+from tokenmill.text.output.arguments import TagReader
+from tokenmill.text.output.formats import ID, KEYED_BY_NAME, Literals, Tags, ToolFormat, words
+from tokenmill.text.output.pieces import PieceBuffer
+from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
+from tokenmill.text.output.value_types import ValueTypes
+from tokenmill.text.output.values import ValueReader, repaired
+from tokenmill.text.plain_data import well_formed
+
+_NAME = re.compile(r"""[^\s<>(){}\[\]"'`,;]+""")
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+# Models slip between a list of calls and a series, and some add a code fence, so every format allows these.
+_OPENERS = ("[", "```json")
+_SEPARATORS = ("]", ",", ";", "}")
+_FENCE = "```"
+
+
+class CallReader:
+    """A call is announced if a trigger came before it. One that is not must name one of `tools`."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        form: ToolFormat,
+        tools: Container[str],
+        types_of: Callable[[str], ValueTypes],
+        pieces: PieceBuffer,
+        ends: tuple[str, ...],
+    ) -> None:
+        self._reader = reader
+        self._form = form
+        self._tools = tools
+        self._types_of = types_of
+        self._pieces = pieces
+        self._head = () if form.is_envelope else words(form.head)[:1]
+        self._openers = (*words(form.opening), *form.other_triggers, *(_OPENERS if form.is_envelope else ("[",)))
+        self._closers = words(("" if form.is_envelope else form.tail) + form.closing)
+        syntax = form.arguments
+        self._arguments_open = syntax.key_open if isinstance(syntax, Tags) else syntax.open if syntax else "{"
+        after_name = (*words(form.id_marker or ""), *words(form.neck), self._arguments_open)
+        self._markers = (*words(form.head), *after_name, *self._openers, *self._closers)
+        framing = (*self._head, *words(form.opening), *self._closers, *ends)
+        stops = tuple(word for word in framing if word.startswith(("<", "`", "[")) and word != "[")
+        self._values = ValueReader(reader, syntax if isinstance(syntax, Literals) else None, stops)
+
+    def read(self, *, is_announced: bool) -> Reading[str]:
+        """Reads framing and calls for as long as they come, and returns what turned out to be text after all."""
+        reader, has_call, is_fenced = self._reader, False, False
+        is_in_sentence = reader.previous == " "
+        reader.record()
+        while True:
+            yield from reader.skip(SPACE)
+            closers = (*self._closers, *((_FENCE,) if is_fenced else ()))
+            word = yield from reader.peek(*self._head, *closers, *self._openers, *_SEPARATORS)
+            if word is None and not has_call and is_announced and (yield from reader.is_at_end()):
+                # The model announced a call and wrote none, unless its last sentence merely ends in a marker.
+                text = reader.stop_recording()
+                is_framing = not is_in_sentence and text.startswith(("<", "["))
+                return "" if is_framing or (yield from reader.accept_cut()) else text
+            if word is None or word in self._head:
+                if not (yield from self._call(is_announced or has_call)):
+                    break
+                has_call = True
+                reader.record()
+                continue
+            yield from reader.take(len(word))
+            is_fenced = is_fenced or word.startswith(_FENCE)
+            is_last = word in self._closers[-1:]
+            if word in self._openers:
+                continue
+            # Without a call, only an empty list is framing.
+            if has_call or (is_last and is_announced and not is_in_sentence and word != _FENCE):
+                reader.record()
+            if is_last:
+                return reader.stop_recording()
+        is_cut = (is_announced or has_call) and (yield from reader.accept_cut(*self._markers))
+        text = reader.stop_recording()
+        return "" if is_cut else text
+
+    def _call(self, is_announced: bool) -> Reading[bool]:
+        reader, form = self._reader, self._form
+        if form.is_envelope:
+            return (yield from self._envelope(is_announced))
+        if not (yield from self._framing(form.head)):
+            return False
+        yield from reader.skip(SPACE)
+        name, call_id = (yield from reader.collect(_NAME)), None
+        if form.numbers_calls:
+            name, call_id = name.rpartition(":")[0], words(form.head)[-1] + name
+        if form.id_marker and (yield from reader.accept(form.id_marker)):
+            yield from reader.skip(_NAME)  # ours takes its place, since models repeat theirs
+        if not name or not (is_announced or name in self._tools) or not (yield from self._has_arguments(is_announced)):
+            return False
+        self._start(name, call_id)
+        if isinstance(form.arguments, Tags):
+            yield from TagReader(reader, form, form.arguments, self._types_of(name), self._pieces.arguments).read()
+        else:
+            yield from self._values.arguments(self._types_of(name), self._pieces.arguments)
+        return True
+
+    def _framing(self, text: str) -> Reading[bool]:
+        for word in words(text):
+            yield from self._reader.skip(SPACE)
+            if word == ID:
+                yield from self._reader.skip(_NAME)
+            elif not (yield from self._reader.accept(word)):
+                return False
+        return True
+
+    def _has_arguments(self, is_announced: bool) -> Reading[bool]:
+        """Reads what follows a name, and says whether arguments or the call's end come next, rather than prose."""
+        reader, syntax, neck = self._reader, self._form.arguments, self._form.neck
+        has_neck = bool(words(neck)) and (yield from self._framing(neck))
+        yield from reader.skip(SPACE)
+        starts = [self._arguments_open, *words(self._form.tail)[:1]]
+        if has_neck:
+            starts += (*self._head, *self._closers, *(() if syntax else ('"', "null")))
+        if isinstance(syntax, Literals) and not is_announced:
+            return (yield from self._has_keyword(syntax))
+        if (yield from reader.peek(*starts)):
+            return True
+        return has_neck and ((yield from reader.accept_cut(*starts)) or (yield from reader.is_at_end()))
+
+    def _has_keyword(self, syntax: Literals) -> Reading[bool]:
+        """Says whether a keyword argument or an empty list of them comes next, without taking it."""
+        reader = self._reader
+        before = reader.stop_recording()
+        reader.record()
+        is_call = bool((yield from reader.accept(syntax.open))) and (
+            (yield from reader.accept_words(syntax.close)) or (yield from self._values.key(discard)) is not None
+        )
+        reader.unread(reader.stop_recording())
+        reader.record(before)
+        return is_call
+
+    def _envelope(self, is_announced: bool) -> Reading[bool]:
+        """Reads an object with a name and arguments, in either order."""
+        reader, values, unknown = self._reader, self._values, self._types_of("")
+        name: str | None = None
+        early: list[str] | None = None  # the arguments, once they have come; they wait here for a later name
+        is_started = False
+        if not (yield from reader.accept("{")):
+            return False
+        if is_announced:
+            yield from reader.accept("{")  # some prompts show their example with doubled braces
+        while (key := (yield from self._key())) is not None:
+            if name is None and self._form.head == KEYED_BY_NAME:
+                name, key = key, _ARGUMENT_KEYS[0]
+            if key in _NAME_KEYS and name is None:
+                name = yield from values.text()
+                if not name or not (is_announced or name in self._tools):
+                    return False
+                if is_started := is_announced or early is not None:
+                    self._start(name)
+                    arguments = "".join(early or ())
+                    self._pieces.arguments(repaired(arguments, self._types_of(name)) or arguments)
+            elif key in _ARGUMENT_KEYS and early is None:
+                if name and not is_started:
+                    self._start(name)
+                    is_started = True
+                early = []
+                sink: Sink = self._pieces.arguments if name else early.append
+                yield from values.arguments(self._types_of(name or ""), sink)
+            elif key == "function" and name is None and (yield from reader.accept("{")):
+                continue  # OpenAI's shape, with the call one level down
+            elif is_started or is_announced or key in ("type", "id"):
+                yield from values.value(unknown, discard)
+            else:
+                return False  # an answer in JSON, which should not wait
+        is_closed = yield from reader.accept("}")
+        if name and not is_started and is_closed:
+            self._start(name)
+            is_started = True
+        if is_started and early is None and (is_closed or not (yield from reader.accept_cut("}"))):
+            self._pieces.arguments("{}")
+        return is_started
+
+    def _key(self) -> Reading[str | None]:
+        reader = self._reader
+        yield from reader.skip(SPACE_OR_COMMA)
+        if not (yield from reader.peek('"', "'", *_NAME_KEYS, *_ARGUMENT_KEYS)):
+            return None
+        return (yield from self._values.key(discard))
+
+    def _start(self, name: str, call_id: str | None = None) -> None:
+        self._reader.stop_recording()
+        self._pieces.start_call(well_formed(name), call_id)

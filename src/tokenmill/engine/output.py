@@ -34,6 +34,7 @@ class OutputProcessor:
             skip_special_tokens=params.skip_special_tokens,
             kept=request.kept_tokens,
             starts_text=request.starts_text,
+            stop_strings=params.stop or (),
         )
         self._stand_ins, self._stop_aliases = _spell_stops(request, tokenizer)
         self._start_scanning()
@@ -72,7 +73,10 @@ class OutputProcessor:
         start, self._stops.is_armed = self._num_characters, may_stop
         self._token_ids.append(token)
         if is_shown:
-            self._write(self._detokenizer.push(token) + self._stand_ins.get(token, ""))
+            text = self._detokenizer.push(token)
+            if token in self._stand_ins:  # which must come after any text that the detokenizer holds back
+                text += self._detokenizer.flush() + self._stand_ins[token]
+            self._write(text)
         if logprobs is not None:
             self._logprobs.append(logprobs)
             self._unplaced.append((start, self._num_characters, logprobs))
@@ -171,7 +175,7 @@ def _spell_stops(request: Request, tokenizer: Tokenizer) -> tuple[dict[int, str]
     stops = request.params.stop or ()
     if not (stops and request.params.skip_special_tokens):
         return {}, {}
-    skipped = tokenizer.special_ids_in("\0".join(stops)) - request.kept_tokens
+    skipped = (tokenizer.special_ids_in("\0".join(stops)) & tokenizer.skipped_ids) - request.kept_tokens
     stand_ins = dict(zip(sorted(skipped), map(chr, _STAND_INS), strict=False))
     longest_first = sorted(((tokenizer.decode([token]), token) for token in stand_ins), key=lambda pair: -len(pair[0]))
     aliases = {}

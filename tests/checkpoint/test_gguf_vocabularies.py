@@ -118,10 +118,9 @@ def test_text_is_cut_into_words(pre, words):
     assert "|".join(text[start:end] for _, (start, end) in pieces) == words
 
 
-@pytest.mark.parametrize("pre", SPLITTINGS)
-def test_only_some_vocabularies_compose_accents(pre):
-    ids = built(vocabulary_of({"e": NORMAL}, pre=pre)).encode("e\u0301").ids
-    assert (not ids) == pre.startswith(("qwen", "deepseek-r1", "mpt", "olmo"))
+@pytest.mark.parametrize(("keys", "ids"), [({}, [0]), ({"normalizer.nfc": True}, [])])
+def test_accents_are_composed_only_where_the_file_asks(keys, ids):
+    assert built(vocabulary_of({"e": NORMAL}, pre="qwen2", **keys)).encode("e\u0301").ids == ids
 
 
 @pytest.mark.parametrize(
@@ -194,8 +193,7 @@ def assert_encodes_as_expected(name, changes):
 @needs_llama_cpp
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_vocabularies(name):
-    # The ids for Qwen3.5 are of text that was not composed first, though its own tokenizer does that.
-    assert_encodes_as_expected(name, {"tokenizer.ggml.normalizer.nfc": False} if name == "qwen35" else {})
+    assert_encodes_as_expected(name, {})
 
 
 @needs_llama_cpp
@@ -233,3 +231,13 @@ def test_words_are_cut_as_the_patterns_of_llama_cpp_cut_them():
     others = {"kimi-k2", "afmoe", "tiny_aya", "cohere2moe", "deepseek-llm"}
     differing = [name for name in SPLITTINGS.keys() - others if words(SPLITTINGS[name].patterns) != words(theirs[name])]
     assert not differing
+
+
+@needs_llama_cpp
+def test_each_pre_tokenizer_skips_merges_and_adds_bos_as_in_llama_cpp():
+    source = re.sub("//.*", "", (LLAMA_CPP / "src/llama-vocab.cpp").read_text())
+    branches = re.findall(r'((?:tokenizer_pre == "[^"]+"[\s|]*)+)\) \{(\s*pre_type[^}]*)', source)
+    bodies = {name: body for names, body in branches for name in re.findall('"([^"]+)"', names)}
+    for name, splitting in SPLITTINGS.items():
+        assert splitting.whole_words == ("ignore_merges = true" in bodies[name]), name
+        assert splitting.adds_bos == ("add_bos = true" in bodies[name] or "GEMMA4" in bodies[name]), name

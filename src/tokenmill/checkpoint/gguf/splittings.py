@@ -7,7 +7,6 @@ class Splitting(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that those before it have left
     whole_words: bool = False  # a word that is in the vocabulary skips the merges
     adds_bos: bool = False
-    composes: bool = False  # text is put in Unicode's NFC first
     endings: tuple[str, ...] = ()  # tokens that end a turn in this vocabulary alone
     is_byte_level: bool = True  # or else it is spelled as SentencePiece's are, with a mark for a space
 
@@ -84,9 +83,8 @@ _GLM_ENDINGS = ("<|user|>", "<|observation|>")
 
 _NAMES = {
     "default": Splitting(_DEFAULT),
-    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion": Splitting((_GPT2,)),
+    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion mpt olmo": Splitting((_GPT2,)),
     "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code modern-bert roberta-bpe": Splitting((_GPT2,)),
-    "mpt olmo": Splitting((_GPT2,), composes=True),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((r"\p{N}", _GPT2)),
     "falcon": Splitting(_FALCON),
     "chameleon": Splitting(_CHAMELEON, adds_bos=True),
@@ -96,23 +94,23 @@ _NAMES = {
         (_plain(3),), whole_words=True, adds_bos=True
     ),
     "smaug-bpe dbrx": Splitting((_plain(3),)),
-    "glm4 glm5 chatglm-bpe": Splitting((_plain(3),), whole_words=True, endings=_GLM_ENDINGS),
+    "glm4 glm5": Splitting((_plain(3),), whole_words=True, endings=_GLM_ENDINGS),
+    "chatglm-bpe": Splitting((_plain(3),), endings=_GLM_ENDINGS),
     "jais-2": Splitting((_plain(3).removesuffix(_SPACES) + _JAIS_SPACES,)),
     "k2-horizon": Splitting((_K2_HORIZON,)),
     "kimi-k2": Splitting((_KIMI,)),
     "minicpm5": Splitting((r"\p{N}{1,3}", _plain(None)), whole_words=True),
-    "qwen2 deepseek-r1-qwen": Splitting((_plain(1),), composes=True),
-    "qwen35": Splitting((_plain(1, r"\p{L}\p{M}"),), composes=True),
-    "kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": Splitting((_plain(1),)),
-    "bailingmoe bailingmoe2 llada-moe": Splitting((_plain(1),)),
+    "qwen35": Splitting((_plain(1, r"\p{L}\p{M}"),)),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan": Splitting((_plain(1),)),
+    "solar-open grok-2 bailingmoe bailingmoe2 llada-moe": Splitting((_plain(1),)),
     "laguna": Splitting((_LINES, _plain(1))),
     "seed-coder": Splitting((_SEED,)),
     "ufakzeka": Splitting((_pattern(rf"{_LEAD}\p{{L}}+", 1),)),
     "exaone-moe": Splitting((_pattern(_EXAONE_WORDS, 1, after_marks=r"[\r\n/]?"),)),
     "tekken pixtral": Splitting((_cased(1),), whole_words=True, adds_bos=True),
     "tekken-num3": Splitting((_cased(None), _THOUSANDS), whole_words=True, adds_bos=True),
-    "gpt-4o inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), whole_words=True),
-    "llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
+    "inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), whole_words=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
     "tiny_aya cohere2moe": Splitting((r"\p{N}+", _THOUSANDS, _GPT4O)),
     "youtu": Splitting((_YOUTU_SCRIPTS, _cased(1, f"{_ANY_CONTRACTION}?")), whole_words=True),
     "flint": Splitting(_FLINT, endings=_GLM_ENDINGS),

@@ -104,7 +104,7 @@ class Vocabulary:
 
     def _byte_level(self, splitting: Splitting) -> dict[str, Any]:
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        composes = self._metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.composes)
+        composes = self._metadata.flag("tokenizer.ggml.normalizer.nfc", False)
         model = {"merges": self._list("merges", str), "ignore_merges": splitting.whole_words}
         return {
             "model": {"type": "BPE", "vocab": self._ids, **model},

@@ -6,6 +6,7 @@ import io
 import json
 import random
 import shutil
+import string
 import textwrap
 from copy import copy
 from functools import cache
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.support.checkpoints import SMOL, edit_json
+from tokenmill import SamplingParams
 from tokenmill.checkpoint.folder import read_folder
 from tokenmill.checkpoint.tokenizer.byte_level import CHARACTER_OF
 from tokenmill.errors import ModelLoadError
@@ -79,6 +81,10 @@ def byte_level_json(folder):
     (folder / "tokenizer.json").write_text(trained_byte_level())
 
 
+def json_without_post_processor(folder):
+    write_json(folder / "tokenizer.json", json.loads(trained_byte_level()) | {"post_processor": None})
+
+
 def vocab_and_merges(folder):
     tokenizers.Tokenizer.from_str(trained_byte_level()).model.save(str(folder))
 
@@ -100,8 +106,20 @@ def tekken_json(folder):
     write_json(folder / "tekken.json", {"config": config, "vocab": vocab, "special_tokens": special})
 
 
-def sentencepiece_model(**options):
-    return lambda folder: (folder / "tokenizer.model").write_bytes(trained_sentencepiece(**options))
+def wordpiece_vocab(folder):
+    words = sorted({word for line in CORPUS for word in line.split() if word.isalpha()})[:300]
+    letters = [prefix + letter for letter in string.ascii_letters + "é漢.'<>" for prefix in ("", "##")]
+    tokens = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *words])
+    (folder / "vocab.txt").write_text("".join(f"{text}\n" for text in tokens))
+
+
+def wordpiece_json(folder):
+    wordpiece_vocab(folder)
+    tokenizers.BertWordPieceTokenizer(str(folder / "vocab.txt"), lowercase=False).save(str(folder / "tokenizer.json"))
+
+
+def sentencepiece_model(name="tokenizer.model", **options):
+    return lambda folder: (folder / name).write_bytes(trained_sentencepiece(**options))
 
 
 def sentencepiece_json(style):
@@ -178,11 +196,13 @@ def with_keys(**keys):
     return lambda folder: configure(folder, **keys)
 
 
-BYTE_LEVEL_CLASSES = ["GPT2Tokenizer", "GPTNeoXTokenizerFast", "Qwen2Tokenizer"]
+BYTE_LEVEL_CLASSES = ["GPT2Tokenizer", "GPTNeoXTokenizerFast", "Qwen2Tokenizer", "RobertaTokenizer"]
+AS_T5 = {"model_type": "unigram", "normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True}
 SENTENCEPIECE_CLASSES = ["PreTrainedTokenizerFast", "LlamaTokenizer", "GemmaTokenizerFast", "CodeLlamaTokenizer"]
 # Each layout, with the classes that it is tried under.
 LAYOUTS = {
     "byte-level json": (byte_level_json, [None, *BYTE_LEVEL_CLASSES, "Qwen3_5Tokenizer", "LlamaTokenizerFast"]),
+    "json without post-processor": (json_without_post_processor, [None, "GPT2Tokenizer"]),
     "vocab and merges": (vocab_and_merges, BYTE_LEVEL_CLASSES),
     "tiktoken": (tiktoken_model, [None]),
     "tekken": (tekken_json, [None]),
@@ -191,10 +211,11 @@ LAYOUTS = {
     "unigram json": (sentencepiece_json("t5"), [None, "LlamaTokenizer"]),
     "bpe model": (sentencepiece_model(), SENTENCEPIECE_CLASSES),
     "bpe model without prefix": (sentencepiece_model(add_dummy_prefix=False, byte_fallback=False), [None]),
-    "unigram model": (
-        sentencepiece_model(model_type="unigram", normalization_rule_name="nmt_nfkc", remove_extra_whitespaces=True),
-        [None, "LlamaTokenizer"],
-    ),
+    "unigram model": (sentencepiece_model(**AS_T5), [None, "LlamaTokenizer"]),
+    "spiece.model": (sentencepiece_model("spiece.model", **AS_T5), ["T5Tokenizer"]),
+    "sentencepiece.bpe.model": (sentencepiece_model("sentencepiece.bpe.model", **AS_T5), ["XLMRobertaTokenizer"]),
+    "vocab.txt": (wordpiece_vocab, ["BertTokenizer"]),
+    "wordpiece json": (wordpiece_json, [None, "BertTokenizerFast"]),
 }
 SETTINGS = [
     with_keys(),
@@ -205,6 +226,7 @@ SETTINGS = [
     with_keys(add_bos_token=False, add_prefix_space=False, legacy=False, additional_special_tokens=["<mark>", "the"]),
     with_keys(add_prefix_space=True, image_token="<x>", extra_special_tokens={"audio_token": "<mark>"}),
     with_keys(pad_token=token("<mark>", __type="AddedToken", rstrip=True), extra_special_tokens=["<a>"]),
+    with_keys(do_lower_case=False, strip_accents=True, tokenize_chinese_chars=False, extra_ids=2),
     with_keys(split_special_tokens=True, clean_up_tokenization_spaces=True),
     with_keys(
         clean_up_tokenization_spaces=True, clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output=True
@@ -247,6 +269,8 @@ def cases():
     )
     yield pytest.param([[published(SMOL, "tokenizer.json", "special_tokens_map.json")]], id="SmolLM2")
     yield pytest.param([[published("openai-community/gpt2", "vocab.json", "merges.txt")]], id="GPT-2")
+    t5 = [[published("google-t5/t5-small", name)] for name in ("tokenizer.json", "spiece.model")]
+    yield pytest.param(t5, id="T5")
 
 
 def write_folder(folder, *steps):
@@ -312,7 +336,10 @@ def test_a_token_that_the_config_forgets_keeps_its_id(tmp_path):
     assert tokenizer.encode("<|endoftext|><s>", add_special_tokens=False) == [SIZE - 2, SIZE - 1]
 
 
-@pytest.mark.parametrize(("write", "name"), [(vocab_and_merges, "merges.txt"), (tiktoken_model, "tokenizer.model")])
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [(vocab_and_merges, "merges.txt"), (tiktoken_model, "tokenizer.model"), (wordpiece_vocab, "vocab.txt")],
+)
 def test_files_saved_on_windows_give_the_same_ids(tmp_path, write, name):
     folder = write_folder(tmp_path, write)
     ids = load(folder).encode(" ".join(CORPUS[:50]))
@@ -335,6 +362,7 @@ def with_file(name, text):
         ([with_file("tokenizer.model", "<html>")], "tokenizer.model is not a whole SentencePiece"),
         ([with_file("tokenizer.model", "YQ== 0\nYg=")], "tokenizer.model has a line that is not a token"),
         ([with_file("tekken.json", '{"special_tokens": []}')], "tekken.json is not a Tekken vocabulary"),
+        ([with_file("vocab.txt", "a\nb")], "vocab.txt lacks the unk_token"),
         ([with_file("tekken.json", "{}")], "tekken.json .*lists no special tokens"),
         ([tiktoken_model, with_keys(added_tokens_decoder={10**12: token("a")})], "is not of this model"),
         ([byte_level_json, with_keys(added_tokens_decoder={"a": 1})], "tokenizer_config.json: added_tokens_decoder"),
@@ -375,8 +403,17 @@ def test_only_an_answer_loses_its_leading_space(tmp_path):
         assert "".join(map(detokenizer.push, tokenizer.encode("the"))) == text
 
 
-def test_a_byte_token_that_may_end_a_stop_string_is_not_held_back(tmp_path):
-    tokenizer = load(write_folder(tmp_path, sentencepiece_model()))
-    ids = [tokenizer.backend.token_to_id(f"<0x{byte:02X}>") for byte in "é\né".encode()]
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens=True, starts_text=True, stop_strings=["\n"])
-    assert [*map(detokenizer.push, ids), detokenizer.flush()] == ["", "", "é\n", "", "", "é"]
+@pytest.mark.parametrize(
+    ("stop", "text", "num_tokens"), [(None, "the    é\né the", 10), ("\n", "the    é", 5), ("<c>", "the    é\né", 8)]
+)
+def test_a_chat_s_bytes_arrive_in_order_and_stop_on_time(scripted, folder, stop, text, num_tokens):
+    (folder / "tokenizer.json").unlink()
+    sentencepiece_model()(folder)
+    write_json(folder / "tokenizer_config.json", {"chat_template": "{{ messages[0].content }}"})
+    write_json(folder / "special_tokens_map.json", {})
+    pieces = ["▁the", "▁▁▁▁", *(f"<0x{byte:02X}>" for byte in "é\né".encode()), "<c>", "▁the", "</s>"]
+    llm, _ = scripted(list(map(load(folder).backend.token_to_id, pieces)), model=folder)
+    messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(stop=stop)
+    [whole] = llm.chat(messages, params)[0].outputs
+    assert (whole.text, len(whole.token_ids)) == (text, num_tokens)
+    assert "".join(delta.text for delta in llm.stream(messages, params)) == text

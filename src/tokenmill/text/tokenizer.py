@@ -57,14 +57,14 @@ class Tokenizer:
         return ids[1:] if doubled else ids
 
     def decode(self, ids: list[int]) -> str:
-        """The text that the ids make from its start, special tokens included."""
+        """Returns the text of the ids as a text of its own, with its special tokens."""
         if self._has_literal_added_tokens:
             return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
         text = str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
         return clean_up_spaces(text) if self.cleans_up_spaces else text
 
     def difference_from(self, other: "Tokenizer") -> str | None:
-        """Models of one family may differ in a few added tokens at the end, and in nothing else."""
+        """Says how the vocabularies differ, or returns None if only in a few added tokens at the end."""
         ours, theirs = ({i: piece for piece, i in each.backend.get_vocab().items()} for each in (self, other))
         if abs(len(ours) - len(theirs)) > _MOST_EXTRA_TOKENS:
             return f"it has {len(theirs)} tokens and not {len(ours)}"
@@ -78,11 +78,11 @@ class Tokenizer:
         return self.backend.token_to_id(text) is not None
 
     def id_of(self, name: str) -> int | None:
-        """The id of a token that the tokenizer's config names, such as "eos_token"."""
+        """Returns the id of a token that the tokenizer's config names, such as "eos_token"."""
         return self.backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds in the middle of a text. That may be part of a character."""
+        """Returns the bytes that the token adds in the middle of a text, which may be part of a character."""
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]

@@ -35,6 +35,12 @@ def named_tokens(config: Config) -> dict[str, AddedToken]:
     return {key: token for key, token in tokens.items() if token is not None}
 
 
+def spelling_of(config: Config, name: str) -> str | None:
+    """Returns the text of a named token, such as "unk_token", or None if the config has none."""
+    token = _token(config.get(name))
+    return None if token is None else token.content
+
+
 def extra_tokens(config: Config) -> list[AddedToken] | None:
     """Returns the special tokens without names, or None if the config has no such list, not even an empty one."""
     listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")

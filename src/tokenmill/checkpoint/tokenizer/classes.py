@@ -1,6 +1,6 @@
 """transformers' tokenizer classes. Each takes only the vocabulary from the files, and brings its own pipeline."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,8 +9,10 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
-from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
+from tokenmill.checkpoint.tokenizer.added_tokens import spelling_of
 from tokenmill.checkpoint.tokenizer.settings import Pipeline
+
+ScoredPieces = list[tuple[str, float]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class TokenizerClass:
     is_byte_level: bool = False
     sets_framing: bool = False  # whether it replaces the post-processor of tokenizer.json
     resets_special: bool = False
+    # The named tokens before and after every text. None leaves them to add_bos_token and add_eos_token.
+    framing: tuple[Sequence[str], Sequence[str]] | None = None
+    extra_tokens: Callable[[Config], list[str]] | None = None  # special tokens that it has without being told
+    unigram: Callable[[ScoredPieces, Config], dict[str, Any]] | None = None  # its model, if that is not BPE
 
 
 def byte_level_pipeline(pattern: str, *, add_prefix_space: bool = False, normalizer: Any = None) -> Pipeline:
@@ -64,10 +70,45 @@ def _gemma(config: Config) -> Pipeline:
 
 
 def _fallback_options(config: Config) -> dict[str, Any]:
-    unknown = named_tokens(config).get("unk_token")
-    return {"fuse_unk": True, "byte_fallback": True, "unk_token": unknown.content if unknown else None}
+    return {"fuse_unk": True, "byte_fallback": True, "unk_token": spelling_of(config, "unk_token")}
 
 
+def _bert(config: Config) -> Pipeline:
+    normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=bool(config.get("tokenize_chinese_chars", True)),
+        strip_accents=bool(config.get("strip_accents")) if "strip_accents" in config else None,
+        lowercase=bool(config.get("do_lower_case", True)),
+    )
+    return Pipeline(normalizer, pre_tokenizers.BertPreTokenizer(), decoders.WordPiece())
+
+
+def _t5(config: Config, *, adds_space: bool = True) -> Pipeline:
+    scheme = "always" if adds_space else "never"
+    words = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)])
+    return Pipeline(None, words, decoders.Metaspace(prepend_scheme=scheme), keeps_charsmap=True)
+
+
+def _t5_sentinels(config: Config) -> list[str]:
+    return [f"<extra_id_{index}>" for index in range(config.size("extra_ids", 100, least=0, most=_MAX_SENTINELS))]
+
+
+def _t5_unigram(pieces: ScoredPieces, config: Config) -> dict[str, Any]:
+    sentinels = [(token, 0.0) for token in reversed(_t5_sentinels(config))]
+    return {"type": "Unigram", "vocab": pieces + sentinels, "unk_id": 2}
+
+
+def _xlm_roberta(config: Config) -> Pipeline:
+    return _t5(config, adds_space=bool(config.get("add_prefix_space", True)))
+
+
+def _xlm_roberta_unigram(pieces: ScoredPieces, config: Config) -> dict[str, Any]:
+    """Puts fairseq's four tokens in place of SentencePiece's first three, and the mask at the end."""
+    names = ("bos_token", "pad_token", "eos_token", "unk_token", "mask_token")
+    *first, mask = ((spelling_of(config, name) or _ROBERTA_TOKENS[name], 0.0) for name in names)
+    return {"type": "Unigram", "vocab": [*first, *pieces[3:], mask], "unk_id": 3}
+
+
+_MAX_SENTINELS = 100_000
 _END = "<|endoftext|>"
 _GPT2_TOKENS = {"unk_token": _END, "bos_token": _END, "eos_token": _END}
 _QWEN_TOKENS = {"unk_token": _END, "eos_token": _END, "pad_token": _END}
@@ -80,9 +121,15 @@ _CODE_LLAMA_TOKENS = {
     "fill_token": "<FILL_ME>",
 }
 _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
+_BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+_T5_TOKENS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+_ROBERTA_TOKENS = {**_T5_TOKENS, "bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"}
+_CLS_AND_SEP = (["cls_token"], ["sep_token"])
 
 GENERIC = TokenizerClass()
+BERT = TokenizerClass(_bert, _BERT_TOKENS, sets_framing=True, framing=_CLS_AND_SEP)
 _CLASSES = {
+    "BertTokenizer": BERT,
     "CodeLlamaTokenizer": TokenizerClass(
         _code_llama, {**_LLAMA_TOKENS, **_CODE_LLAMA_TOKENS, "add_bos_token": True}, sets_framing=True
     ),
@@ -97,6 +144,19 @@ _CLASSES = {
     "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS),
     "Qwen2Tokenizer": TokenizerClass(partial(_qwen, "qwen2"), _QWEN_TOKENS, is_byte_level=True, resets_special=True),
     "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, "qwen35"), _QWEN_TOKENS, is_byte_level=True),
+    "RobertaTokenizer": TokenizerClass(
+        _gpt2, _ROBERTA_TOKENS, is_byte_level=True, sets_framing=True, framing=_CLS_AND_SEP
+    ),
+    "T5Tokenizer": TokenizerClass(
+        _t5, _T5_TOKENS, sets_framing=True, framing=([], ["eos_token"]), extra_tokens=_t5_sentinels, unigram=_t5_unigram
+    ),
+    "XLMRobertaTokenizer": TokenizerClass(
+        _xlm_roberta,
+        _ROBERTA_TOKENS,
+        sets_framing=True,
+        framing=(["bos_token"], ["eos_token"]),
+        unigram=_xlm_roberta_unigram,
+    ),
 }
 # The class of a model type whose files name none.
 _DEFAULT_CLASSES = {
@@ -105,6 +165,10 @@ _DEFAULT_CLASSES = {
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
     "qwen3_5_text": "Qwen3_5Tokenizer",
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "t5": "T5Tokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
 # The class of a model type whatever its files name, since published ones often name a wrong one.
 _FORCED_CLASSES = {

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +12,23 @@ from tokenizers import AddedToken
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import map_file, read_text
 from tokenmill.checkpoint.tokenizer import byte_level
-from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, extra_tokens, named_tokens, tokens_by_id, with_flags
-from tokenmill.checkpoint.tokenizer.classes import GENERIC, TokenizerClass, choose_class, choose_class_for_merges
+from tokenmill.checkpoint.tokenizer.added_tokens import (
+    TokenLists,
+    extra_tokens,
+    named_tokens,
+    spelling_of,
+    tokens_by_id,
+    with_flags,
+)
+from tokenmill.checkpoint.tokenizer.classes import BERT, GENERIC, TokenizerClass, choose_class, choose_class_for_merges
 from tokenmill.checkpoint.tokenizer.settings import Pipeline, TokenizerSettings
 from tokenmill.errors import ModelLoadError
 
 # A folder needs one of these, and the first that it has is read.
-VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "vocab.txt"),
+)
 _TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\r?\n")
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", None)
 
@@ -67,6 +78,8 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
     config = config.with_defaults(defaults)
     if extra is None:
         extra = vocabulary.extra if vocabulary.extra is not None else extra_tokens(token_map)
+        if tokenizer_class.extra_tokens:
+            extra = [*(extra or []), *(AddedToken(text, special=True) for text in tokenizer_class.extra_tokens(config))]
     pipeline = vocabulary.pipeline
     if pipeline is None and tokenizer_class.pipeline:
         pipeline = tokenizer_class.pipeline(config)
@@ -81,7 +94,7 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
         source=path.name,
         pipeline=pipeline,
         tokens=tokens,
-        framing=_framing(config) if tokenizer_class.sets_framing or not has_json else None,
+        framing=_framing(tokenizer_class, config) if tokenizer_class.sets_framing or not has_json else None,
         split_special_tokens=bool(config.get("split_special_tokens")),
         fix_mistral_regex=bool(config.get("fix_mistral_regex")) and _may_have_wrong_regex(model_config),
         clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")),
@@ -112,6 +125,8 @@ def _read_vocabulary(
     if path.name == "vocab.json":
         parts = byte_level.read_vocab_and_merges(path.parent)
         return _Vocabulary(_to_json(parts), choose_class_for_merges(model_config, config), added)
+    if path.name == "vocab.txt":
+        return _Vocabulary(_to_json({"model": _read_wordpiece(path, config)}), BERT, added)
     tokenizer_class = choose_class(model_config, config)
     if path.name == "tekken.json":
         parts, pipeline = byte_level.read_tekken(path)
@@ -124,6 +139,16 @@ def _read_vocabulary(
     return _read_sentencepiece(path, data, tokenizer_class, config, added)
 
 
+def _read_wordpiece(path: Path, config: Config) -> dict[str, Any]:
+    """Reads BERT's vocabulary, in which a token's id is the number of its line."""
+    vocab = {token: index for index, token in enumerate(read_text(path).removesuffix("\n").split("\n"))}
+    unknown = spelling_of(config, "unk_token") or BERT.defaults["unk_token"]
+    if unknown not in vocab:
+        raise ModelLoadError(f"{path} lacks the unk_token {unknown!r}; name one that it has in tokenizer_config.json")
+    options = {"unk_token": unknown, "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {"type": "WordPiece", "vocab": vocab, **options}
+
+
 def _read_sentencepiece(
     path: Path, data: bytes, tokenizer_class: TokenizerClass, config: Config, added: dict[int, AddedToken]
 ) -> _Vocabulary:
@@ -131,8 +156,8 @@ def _read_sentencepiece(
 
     saved = SentencePieceModel(path, data)
     if tokenizer_class is not GENERIC:
-        extra = saved.added_tokens(with_user_defined=True)
-        return _Vocabulary(_to_json({"model": saved.model_by_id()}), tokenizer_class, added, extra=extra)
+        extra = saved.added_tokens(with_user_defined=tokenizer_class.unigram is None)
+        return _Vocabulary(_to_json(saved.convert_for(tokenizer_class, config)), tokenizer_class, added, extra=extra)
     model, pipeline = saved.convert(added, legacy=bool(config.values.get("legacy", True)))
     if saved.adds_dummy_prefix:  # so that the text after each added token gets a prefix of its own
         added = {index: with_flags(token, normalized=False) for index, token in added.items()}
@@ -144,13 +169,17 @@ def _to_json(parts: dict[str, Any]) -> str:
     return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
 
 
-def _framing(config: Config) -> tuple[list[str], list[str]]:
-    named = named_tokens(config)
-    before, after = (
-        [named[name].content] if name in named and config.get(f"add_{name}") else []
-        for name in ("bos_token", "eos_token")
+def _framing(tokenizer_class: TokenizerClass, config: Config) -> tuple[list[str], list[str]]:
+    """Returns the tokens that go before every text, and those that go after it."""
+
+    def spelled(names: Sequence[str]) -> list[str]:
+        return [text for name in names if (text := spelling_of(config, name))]
+
+    before, after = tokenizer_class.framing or (
+        ["bos_token"] if config.get("add_bos_token") else [],
+        ["eos_token"] if config.get("add_eos_token") else [],
     )
-    return before, after
+    return spelled(before), spelled(after)
 
 
 def _may_have_wrong_regex(model_config: Config) -> bool:

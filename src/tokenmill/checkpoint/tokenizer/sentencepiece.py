@@ -1,5 +1,6 @@
 """Reads a tokenizer.model of SentencePiece, which is a protobuf message."""
 
+import json
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -9,8 +10,9 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
+from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf.merges import merges_of
-from tokenmill.checkpoint.tokenizer.classes import sentencepiece_decoder
+from tokenmill.checkpoint.tokenizer.classes import TokenizerClass, sentencepiece_decoder
 from tokenmill.checkpoint.tokenizer.settings import Pipeline
 from tokenmill.errors import ModelLoadError
 
@@ -74,10 +76,13 @@ class SentencePieceModel:
         typed = zip(self._pieces, self._types, strict=True)
         return [AddedToken(text, normalized=False, special=kind == _CONTROL) for text, kind in typed if kind in wanted]
 
-    def model_by_id(self) -> dict[str, Any]:
-        """Returns the BPE model that a tokenizer class makes of the pieces: a lower id merges first."""
+    def convert_for(self, tokenizer_class: TokenizerClass, config: Config) -> dict[str, Any]:
+        """Returns the parts of a tokenizer.json that a class makes of the pieces. In BPE, a lower id merges first."""
+        if tokenizer_class.unigram:
+            model = tokenizer_class.unigram(list(zip(self._pieces, self._scores, strict=True)), config)
+            return {"model": model, "normalizer": json.loads(self._charsmap.__getstate__()) if self._charsmap else None}
         vocab = {piece: index for index, piece in enumerate(self._pieces)}
-        return {"type": "BPE", "vocab": vocab, "merges": merges_of(list(vocab))}
+        return {"model": {"type": "BPE", "vocab": vocab, "merges": merges_of(list(vocab))}}
 
     def convert(self, added: Mapping[int, AddedToken], *, legacy: bool) -> tuple[dict[str, Any], Pipeline]:
         """Returns the model and the pipeline that the file itself describes."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors
 
 from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
 from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, add_tokens
@@ -25,6 +25,7 @@ class Pipeline:
     pre_tokenizer: Any
     decoder: Any
     bpe_options: Mapping[str, Any] | None = None  # None keeps the saved model and its added tokens
+    keeps_charsmap: bool = False  # whether SentencePiece's saved table of characters is the normalizer
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,15 @@ def build_tokenizer(tokenizer_json: str, settings: TokenizerSettings) -> tokeniz
 
 def _with_pipeline(saved: tokenizers.Tokenizer, pipeline: Pipeline) -> tokenizers.Tokenizer:
     tokenizer = saved if pipeline.bpe_options is None else _rebuilt(saved, pipeline.bpe_options)
-    tokenizer.normalizer = pipeline.normalizer
+    tokenizer.normalizer = _find_charsmap(saved.normalizer) if pipeline.keeps_charsmap else pipeline.normalizer
     tokenizer.pre_tokenizer = pipeline.pre_tokenizer
     tokenizer.decoder = pipeline.decoder
     return tokenizer
+
+
+def _find_charsmap(normalizer: Any) -> Any:
+    steps: Any = normalizer if isinstance(normalizer, normalizers.Sequence) else [normalizer]
+    return next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
 
 
 def _rebuilt(saved: tokenizers.Tokenizer, bpe_options: Mapping[str, Any]) -> tokenizers.Tokenizer:

@@ -161,7 +161,7 @@ def test_where_the_settings_may_be(tmp_path, name, file, values):
     (tmp_path / file).write_text(json.dumps(values))
     expected = read_settings(tmp_path, Config("", {"quantization_config": FORMATS[name].config}))
     assert read_settings(tmp_path, Config.read(tmp_path / "config.json", required=False)) == expected
-    assert file in model_files("test/tiny", "", ["config.json", "tokenizer.json", file])
+    assert file in model_files("test/tiny", "", ["config.json", "tokenizer.json", "model.safetensors", file])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import base64
 import inspect
 import io
+import itertools
 import json
 import random
 import shutil
@@ -259,6 +260,8 @@ def cases():
         for tokenizer_class in classes:
             named = with_keys(tokenizer_class=tokenizer_class)
             yield pytest.param([(write, named, step) for step in SETTINGS], id=f"{name}, {tokenizer_class}")
+    pairs = [(byte_level_json, *pair) for pair in itertools.combinations(SETTINGS, 2)]
+    yield pytest.param(pairs, id="pairs of settings")
     remote_code = {"tokenizer_class": "GPT2Tokenizer", "auto_map": {"AutoTokenizer": ["code.Tokenizer", None]}}
     for keys in ({}, {"tokenizer_class": "GPT2TokenizerFast"}, {"tokenizer_class": "LlamaTokenizer"}, remote_code):
         write = byte_level_json if keys else sentencepiece_json("llama")

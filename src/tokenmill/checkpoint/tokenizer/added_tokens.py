@@ -43,16 +43,16 @@ def spelling_of(config: Config, name: str) -> str | None:
 
 def extra_tokens(config: Config) -> list[AddedToken] | None:
     """Returns the special tokens without names, or None if the config has no such list, not even an empty one."""
-    listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-    if listed is None:
-        listed = config.get("extra_special_tokens")
+    listed = config.get("extra_special_tokens")
+    if not listed or isinstance(listed, dict):  # an object holds named tokens
+        listed = config.get("additional_special_tokens", listed)
     if not isinstance(listed, list):
         return None
     tokens = (_token(value, special=True if isinstance(value, str) else None) for value in listed)
     return [token for token in tokens if token is not None]
 
 
-def tokens_by_id(folder: Path, config: Config, special: set[str]) -> dict[int, AddedToken]:
+def tokens_by_id(folder: Path, config: Config, extra: Sequence[AddedToken]) -> dict[int, AddedToken]:
     """Reads added_tokens_decoder, or else added_tokens.json, which does not say which of its tokens are special."""
     tokens = {}
     if "added_tokens_decoder" in config:
@@ -62,6 +62,7 @@ def tokens_by_id(folder: Path, config: Config, special: set[str]) -> dict[int, A
             tokens[int(index)] = token
         return tokens
     listed = Config.read(folder / "added_tokens.json", required=False)
+    special = {spelling_of(config, name) for name in _STANDARD_NAMES} | {token.content for token in extra}
     for text in listed.values:
         tokens[listed.size(text, least=0)] = AddedToken(text, special=text in special, normalized=text not in special)
     return tokens
@@ -72,15 +73,14 @@ def add_tokens(tokenizer: tokenizers.Tokenizer, saved: Mapping[int, AddedToken],
     present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     by_id = lists.by_id if lists.is_complete else {**lists.by_id, **saved}
     wanted = {token.content: token for _, token in sorted(by_id.items())}
-    for token in (*lists.named, *lists.extra):
-        if token.content not in present:
-            wanted.setdefault(token.content, token)
+    known = wanted.keys() | present.keys()
+    wanted |= {token.content: token for token in (*lists.named, *lists.extra) if token.content not in known}
     changed = [token for text, token in wanted.items() if text not in present or _flags(token) != _flags(present[text])]
     names = {token.content for token in lists.named}
     tokenizer.add_tokens([with_flags(token, special=True) if token.content in names else token for token in changed])
     if lists.resets_special:
         tokenizer.add_tokens([AddedToken(token.content, special=True) for token in (*lists.named, *lists.extra)])
-    known = wanted.keys() | present.keys()
+    known |= wanted.keys()
     _restore(tokenizer, {index: token for index, token in saved.items() if token.content not in known})
 
 

@@ -66,8 +66,7 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
     extra = extra_tokens(saved)
     if isinstance(token_map.get("extra_special_tokens"), list):
         extra = [*(extra or []), *(extra_tokens(token_map) or [])]
-    special = {token.content for token in (*named_tokens(config).values(), *(extra or ()))}
-    added = tokens_by_id(folder, saved, special)
+    added = tokens_by_id(folder, config, extra or [])
 
     vocabulary = _read_vocabulary(path, model_config, config, added, extra or [])
     tokenizer_class = vocabulary.tokenizer_class

@@ -64,6 +64,20 @@ def test_an_empty_thought_leaves_no_markers(parser, thought):
         ("hermes", None, f"{CALL}\n</tool_call>", "", 1),
         ("hermes", None, "Sunny.\n<tool_call>", "Sunny.\n", 0),
         ("hermes", None, "<tool_call>\n</tool_call>Sunny.", "Sunny.", 0),
+        ("hermes", "qwen3", "Sunny.\n<think>\n\n</think>\nWarm.", "Sunny.\nWarm.", 0),
+        ("hermes", None, f"```\nleft open\n{CALL}", "```\nleft open", 1),
+        ("hermes", None, f"I will look: {CALL}", "I will look:", 1),
+        ("hermes", None, '<tool_call>{"name": "find", "text": "hello"}</tool_call>', "", 1),
+        ("llama3", None, '{"name": "find", "parameters": {"text": "hello"}}{"name": "Ada"}', '{"name": "Ada"}', 1),
+        ("llama3", None, '<|python_tag|>print("hi")', 'print("hi")', 0),
+        ("devstral", None, "[TOOL_CALLS]I cannot.", "I cannot.", 0),
+        ("minimax_m2", None, '<invoke name="find"><parameter name="text">hello</parameter></invoke>', "", 1),
+        ("deepseek_v31", None, '<｜tool▁call▁begin｜>find<｜tool▁sep｜>{"text": "hello"}<｜tool▁call▁end｜>', "", 1),
+        ("kimi_k2", None, "Sunny.<|tool_call_end|>", "Sunny.", 0),
+        ("qwen3coder", None, "Sunny.</function></tool_call>", "Sunny.", 0),
+        ("gemma4", "gemma4", "<|channel>\n<channel|>Sunny.", "Sunny.", 0),
+        ("gptoss", None, "<|channel|>commentary to=functions.assistant<|message|>Sunny.", "Sunny.", 0),
+        ("gptoss", None, "<|channel|>commentary to=functions.find<|message|>Sunny.", "Sunny.", 0),
         ("gemma4", "gemma4", "Sunny.<|channel>thought\n<channel|> Warm.", "Sunny. Warm.", 0),
         ("gptoss", None, "<|channel|>final<|message|>Sunny.<|channel|>final<|message|> Warm.", "Sunny. Warm.", 0),
         ("gptoss", None, "<|channel|>commentary to=assistant<|message|>Sunny.", "Sunny.", 0),
@@ -80,7 +94,11 @@ def test_stray_framing_stays_out_of_the_answer(parser, reasoning, output, text, 
         ("hermes", f"Write `{CALL}` to search."),
         ("hermes", "A call stands between <tool_call> and </tool_call> tags."),
         ("hermes", "Reasoning ends with </think> in this model."),
-        ("hermes", '{"tag": "</think>"}'),
+        ("hermes", '{"tag": "\\"</think>"}'),
+        ("hermes", f"Like this:\n```xml\n{CALL}\n```\nThat is all."),
+        ("hermes", 'Write <tool_call>{"name": "tool", "arguments": {}}</tool_call> to call one.'),
+        ("hermes", "An empty <think></think> turns it off."),
+        ("glm45", "Use <tool_call>name</tool_call> to call."),
         ("qwen3coder", "The <function=find> tag names the tool."),
         ("devstral", "[TOOL_CALLS] is a token."),
         ("llama3", '{"name": "find", "description": "Finds."}'),
@@ -106,6 +124,12 @@ def test_the_limit_leaves_no_part_of_a_marker(parser):
 
 def test_nor_does_a_stop_string():
     assert scan(expect("hermes", schemas=SCHEMAS), f"Wait.{CALL}", stops=["_call"]) == ("", "Wait.", [])
+    assert scan(expect("hermes", "qwen3", SCHEMAS), "<p>Hi.</p>", stops=["/p"]) == ("", "<p>Hi.<", [])
+
+
+def test_a_stop_string_does_not_reach_reasoning_that_follows_text():
+    output = "<|channel|>commentary<|message|>Wait.<|end|><|channel|>analysis<|message|>Hm, stop.<|end|>"
+    assert scan(expect("gptoss"), output, stops=["stop"]) == ("Hm, stop.", "Wait.", [])
 
 
 @pytest.mark.parametrize("parser", TAGGED)
@@ -162,6 +186,13 @@ def test_nearly_json_arrives_as_json_of_the_schemas_types(parser, frame):
 def test_a_finished_call_with_a_bracket_too_few_or_too_many(ending):
     output = '<tool_call>{"name": "find", "arguments": {"text": "hello"' + ending
     assert parsed(expect("hermes", schemas=SCHEMAS), output) == ("", "", [HELLO])
+
+
+def test_a_document_given_for_a_string_is_escaped_once_whatever_the_schema():
+    schema = {"properties": {"text": {"type": "string", "items": {"$ref": "#/properties/text"}}}}
+    document = "[" * 12 + '"a"' + "]" * 12
+    calls = parsed(expect("devstral", schemas={"f": schema}), f'[TOOL_CALLS]f[ARGS]{{"text": {document}}}')[2]
+    assert calls == [("f", {"text": document})]
 
 
 JSON_VALUES = st.recursive(

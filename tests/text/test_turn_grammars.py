@@ -148,6 +148,18 @@ def test_a_schema_beside_reasoning_and_tools(make, accepts, parser):
     assert not accepts(grammar, json.dumps({"x": 1}))
 
 
+@pytest.mark.parametrize("parser", ["cohere_command4", "kimi_k3", "hunyuan_a13b", "apriel"])
+def test_a_guided_answer_may_have_the_markers_that_its_model_puts_around_one(make, accepts, parser):
+    expected = expect(parser, parser, SCHEMAS, thought="open")
+    form, call = expected.reasoning, write_calls(expected.calls, SOUND[:1])
+    grammar = make(expected, "auto", answer=Source(json_expression("schema", PLACE)))
+    for answer in ('{"x": 1}', form.answer_open + '{"x": 1}' + form.answer_close):
+        assert accepts(grammar, output := "Hm." + form.close + answer)
+        assert parsed(expected, output) == ("Hm.", '{"x": 1}', [])
+    assert accepts(make(expected, "required"), output := "Hm." + form.close + form.answer_open + call)
+    assert parsed(expected, output) == ("Hm.", "", SOUND[:1])
+
+
 def test_a_schema_for_the_answer_asks_nothing_of_a_tool_that_is_not_strict(make, accepts):
     schemas = {"lamp": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
     expected, answer = expect("hermes", schemas=schemas), Source(json_expression("schema", PLACE))
@@ -201,7 +213,7 @@ COMPOSED = [
 ]
 
 
-@pytest.mark.parametrize("parser", ["qwen3coder", "glm47", "pythonic", "gemma4"])
+@pytest.mark.parametrize("parser", ["qwen3coder", "glm47", "deepseek_v4", "kimi_k3", "pythonic", "gemma4"])
 def test_references_and_unions_hold_in_every_syntax(make, accepts, tokenizer, parser):
     for schema, sound, unsound in COMPOSED:
         expected = expect(parser, schemas={"f": schema})

@@ -16,6 +16,15 @@ class StopStrings:
         self._include_match = include_match
         self._held = ""
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._stops
+
+    @property
+    def dropped(self) -> str:
+        """Returns the stop string that ended the text, if it was left out of it."""
+        return "" if self._include_match else self.match or ""
+
     def push(self, piece: str, *, is_last: bool = False) -> str:
         """Returns the text that is safe to show."""
         if not self._stops:

@@ -34,7 +34,7 @@ class TagReader:
             if not (yield from reader.until(self._key_ends, key.append)):
                 return
             is_marked_string = yield from self._open_value()
-            self._seen.add(name := "".join(key).strip())
+            self._seen.add(name := "".join(key).strip().strip('"'))
             label, types = f"{separator}{to_json(name)}: ", self._types.member(name)
             if is_marked_string is None:
                 is_string = types.kinds == {"string"} or not (types.kinds or tags.guesses_types)

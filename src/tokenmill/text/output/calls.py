@@ -6,9 +6,10 @@ from collections.abc import Callable, Container
 from tokenmill.text.output.arguments import TagReader
 from tokenmill.text.output.formats import ID, KEYED_BY_NAME, Literals, Tags, ToolFormat, words
 from tokenmill.text.output.pieces import PieceBuffer
+from tokenmill.text.output.prose import FENCE
 from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
 from tokenmill.text.output.value_types import ValueTypes
-from tokenmill.text.output.values import ValueReader, repaired
+from tokenmill.text.output.values import ValueReader, repaired, to_json
 from tokenmill.text.plain_data import well_formed
 
 _NAME = re.compile(r"""[^\s<>(){}\[\]"'`,;]+""")
@@ -17,11 +18,10 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 # Models slip between a list of calls and a series, and some add a code fence, so every format allows these.
 _OPENERS = ("[", "```json")
 _SEPARATORS = ("]", ",", ";", "}")
-_FENCE = "```"
 
 
 class CallReader:
-    """A call is announced if a trigger came before it. One that is not must name one of `tools`."""
+    """Reads one format's calls. Where they might be prose, only those to one of `tools` count."""
 
     def __init__(
         self,
@@ -48,14 +48,17 @@ class CallReader:
         stops = tuple(word for word in framing if word.startswith(("<", "`", "[")) and word != "[")
         self._values = ValueReader(reader, syntax if isinstance(syntax, Literals) else None, stops)
 
-    def read(self, *, is_announced: bool) -> Reading[str]:
-        """Reads framing and calls for as long as they come, and returns what turned out to be text after all."""
+    def read(self, *, is_announced: bool, needs_known_tool: bool) -> Reading[str]:
+        """Reads framing and calls for as long as they come, and returns what turned out to be text after all.
+
+        Calls are announced if a trigger comes first.
+        """
         reader, has_call, is_fenced = self._reader, False, False
         is_in_sentence = reader.previous == " "
         reader.record()
         while True:
             yield from reader.skip(SPACE)
-            closers = (*self._closers, *((_FENCE,) if is_fenced else ()))
+            closers = (*self._closers, *((FENCE,) if is_fenced else ()))
             word = yield from reader.peek(*self._head, *closers, *self._openers, *_SEPARATORS)
             if word is None and not has_call and is_announced and (yield from reader.is_at_end()):
                 # The model announced a call and wrote none, unless its last sentence merely ends in a marker.
@@ -63,18 +66,20 @@ class CallReader:
                 is_framing = not is_in_sentence and text.startswith(("<", "["))
                 return "" if is_framing or (yield from reader.accept_cut()) else text
             if word is None or word in self._head:
-                if not (yield from self._call(is_announced or has_call)):
+                # After a call, more of its syntax is a call too, but a bare object may be an answer in JSON.
+                is_certain = not needs_known_tool or (has_call and (is_announced or not self._form.is_envelope))
+                if not (yield from self._call(is_certain)):
                     break
                 has_call = True
                 reader.record()
                 continue
             yield from reader.take(len(word))
-            is_fenced = is_fenced or word.startswith(_FENCE)
+            is_fenced = is_fenced or word.startswith(FENCE)
             is_last = word in self._closers[-1:]
             if word in self._openers:
                 continue
             # Without a call, only an empty list is framing.
-            if has_call or (is_last and is_announced and not is_in_sentence and word != _FENCE):
+            if has_call or (is_last and is_announced and not is_in_sentence and word != FENCE):
                 reader.record()
             if is_last:
                 return reader.stop_recording()
@@ -82,10 +87,10 @@ class CallReader:
         text = reader.stop_recording()
         return "" if is_cut else text
 
-    def _call(self, is_announced: bool) -> Reading[bool]:
+    def _call(self, is_certain: bool) -> Reading[bool]:
         reader, form = self._reader, self._form
         if form.is_envelope:
-            return (yield from self._envelope(is_announced))
+            return (yield from self._envelope(is_certain))
         if not (yield from self._framing(form.head)):
             return False
         yield from reader.skip(SPACE)
@@ -94,7 +99,7 @@ class CallReader:
             name, call_id = name.rpartition(":")[0], words(form.head)[-1] + name
         if form.id_marker and (yield from reader.accept(form.id_marker)):
             yield from reader.skip(_NAME)  # ours takes its place, since models repeat theirs
-        if not name or not (is_announced or name in self._tools) or not (yield from self._has_arguments(is_announced)):
+        if not name or not (is_certain or name in self._tools) or not (yield from self._has_arguments(is_certain)):
             return False
         self._start(name, call_id)
         if isinstance(form.arguments, Tags):
@@ -112,7 +117,7 @@ class CallReader:
                 return False
         return True
 
-    def _has_arguments(self, is_announced: bool) -> Reading[bool]:
+    def _has_arguments(self, is_certain: bool) -> Reading[bool]:
         """Reads what follows a name, and says whether arguments or the call's end come next, rather than prose."""
         reader, syntax, neck = self._reader, self._form.arguments, self._form.neck
         has_neck = bool(words(neck)) and (yield from self._framing(neck))
@@ -120,7 +125,7 @@ class CallReader:
         starts = [self._arguments_open, *words(self._form.tail)[:1]]
         if has_neck:
             starts += (*self._head, *self._closers, *(() if syntax else ('"', "null")))
-        if isinstance(syntax, Literals) and not is_announced:
+        if isinstance(syntax, Literals) and not is_certain:
             return (yield from self._has_keyword(syntax))
         if (yield from reader.peek(*starts)):
             return True
@@ -138,24 +143,25 @@ class CallReader:
         reader.record(before)
         return is_call
 
-    def _envelope(self, is_announced: bool) -> Reading[bool]:
+    def _envelope(self, is_certain: bool) -> Reading[bool]:
         """Reads an object with a name and arguments, in either order."""
         reader, values, unknown = self._reader, self._values, self._types_of("")
         name: str | None = None
         early: list[str] | None = None  # the arguments, once they have come; they wait here for a later name
+        loose: list[str] = []  # arguments that stand beside the name, for want of an object of their own
         is_started = False
         if not (yield from reader.accept("{")):
             return False
-        if is_announced:
+        if is_certain:
             yield from reader.accept("{")  # some prompts show their example with doubled braces
         while (key := (yield from self._key())) is not None:
             if name is None and self._form.head == KEYED_BY_NAME:
                 name, key = key, _ARGUMENT_KEYS[0]
             if key in _NAME_KEYS and name is None:
                 name = yield from values.text()
-                if not name or not (is_announced or name in self._tools):
+                if not name or not (is_certain or name in self._tools):
                     return False
-                if is_started := is_announced or early is not None:
+                if is_started := is_certain or early is not None:
                     self._start(name)
                     arguments = "".join(early or ())
                     self._pieces.arguments(repaired(arguments, self._types_of(name)) or arguments)
@@ -168,7 +174,10 @@ class CallReader:
                 yield from values.arguments(self._types_of(name or ""), sink)
             elif key == "function" and name is None and (yield from reader.accept("{")):
                 continue  # OpenAI's shape, with the call one level down
-            elif is_started or is_announced or key in ("type", "id"):
+            elif name and is_started and key in self._types_of(name).names:
+                loose.append(f"{', ' if loose else ''}{to_json(key)}: ")
+                yield from values.value(self._types_of(name).member(key), loose.append)
+            elif is_started or is_certain or key in ("type", "id"):
                 yield from values.value(unknown, discard)
             else:
                 return False  # an answer in JSON, which should not wait
@@ -177,7 +186,7 @@ class CallReader:
             self._start(name)
             is_started = True
         if is_started and early is None and (is_closed or not (yield from reader.accept_cut("}"))):
-            self._pieces.arguments("{}")
+            self._pieces.arguments("{" + "".join(loose) + "}")
         return is_started
 
     def _key(self) -> Reading[str | None]:

@@ -118,7 +118,7 @@ def _invocations(block: str, prefix: str = "", type_names: tuple[str, str] | Non
     value_open = f'" string="{TYPE}">' if type_names else '">'
     tags = Tags(f'<{prefix}parameter name="', value_open, f"</{prefix}parameter>\n", type_names=type_names)
     head, tail = f'<{prefix}invoke name="', f"</{prefix}invoke>"
-    return ToolFormat(f"<{block}>\n", head, '">\n', tail, "\n", f"\n</{block}>", tags)
+    return ToolFormat(f"<{block}>\n", head, '">\n', tail, "\n", f"\n</{block}>", tags, other_triggers=(head,))
 
 
 def _keys_and_values(spelling: str, neck: str) -> ToolFormat:
@@ -157,6 +157,7 @@ _DEEPSEEK = ToolFormat(
     "<｜tool▁call▁end｜>",
     "",
     "<｜tool▁calls▁end｜>",
+    other_triggers=("<｜tool▁call▁begin｜>",),
 )
 TOOL_FORMATS = {
     **dict.fromkeys(
@@ -224,6 +225,7 @@ TOOL_FORMATS = {
         "<|tool_call_argument_begin|>",
         "<|tool_call_end|>",
         closing="<|tool_calls_section_end|>",
+        other_triggers=("<|tool_call_begin|>",),
         numbers_calls=True,
     ),
     "granite": replace(_envelope("<|tool_call|>[", ", ", "]"), other_triggers=("<tool_call>",), leading=("[",)),

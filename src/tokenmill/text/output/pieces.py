@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from tokenmill.text.output.prose import Prose
+
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
 
@@ -32,7 +34,7 @@ class PieceBuffer:
         self.num_calls = 0
         self.has_text = False
         self.follows_call = False
-        self.num_backticks = self.num_quotes = 0  # in the answer so far
+        self.prose = Prose()
         self._max_calls = max_calls
         self._pieces: list[Piece] = []
         self._space: list[str] = []
@@ -47,8 +49,7 @@ class PieceBuffer:
         self._write("reasoning", text)
 
     def text(self, text: str) -> None:
-        self.num_backticks += text.count("`")
-        self.num_quotes += text.count('"')
+        self.prose.add(text)
         if self._write("text", text):
             self.has_text, self.follows_call = True, False
 

@@ -127,7 +127,9 @@ class Reader:
         if not self._is_cut_short():
             return ""
         rest = self._text[self._at : self._at + max(map(len, markers), default=0)]
-        return rest if any(marker != rest and marker.startswith(rest) for marker in markers) else ""
+        written = rest + self._stops.dropped
+        is_start = any(len(rest) < len(marker) and marker.startswith(written[: len(marker)]) for marker in markers)
+        return rest if is_start else ""
 
     def accept_words(self, *markers: str) -> Reading[bool]:
         """All of them in order, with any white space before each."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tokenmill.text.output.calls import CallReader
 from tokenmill.text.output.formats import NAME, Channels, ReasoningFormat, ToolFormat, words
 from tokenmill.text.output.pieces import Piece, PieceBuffer, calls_in
+from tokenmill.text.output.prose import FENCE
 from tokenmill.text.output.reader import SPACE, Reader, Reading, discard
 from tokenmill.text.output.value_types import ValueTypes
 from tokenmill.text.output.values import ValueReader, is_json
@@ -34,7 +35,8 @@ class Expectation:
 class Scanner:
     def __init__(self, expectation: Expectation, stops: StopStrings | None = None) -> None:
         self._expected = expectation
-        self._reader = Reader(stops)
+        self._stops = stops or StopStrings(())
+        self._reader = Reader(self._stops)
         self._pieces = PieceBuffer(expectation.max_calls)
         self._types_of = lru_cache(lambda name: ValueTypes.of_arguments(expectation.schemas.get(name, {})))
         form, reasoning = expectation.calls, expectation.reasoning
@@ -58,8 +60,12 @@ class Scanner:
     def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
         """`is_cut` says that the model did not itself end the last text, so what it lacks might still have come."""
         self._reader.is_cut = is_cut
-        self._reader.feed(text, is_last=is_last)
-        next(self._scan, None)
+        # Stop strings hold only within the answer, so they must not get ahead of the parser, which finds its end.
+        parts = [text] if self._stops.is_empty else list(text) or [""]
+        for count, part in enumerate(parts, 1):
+            if self._stops.match is None:
+                self._reader.feed(part, is_last=is_last and count == len(parts))
+                next(self._scan, None)
         return self._pieces.take()
 
     def _output(self) -> Reading[None]:
@@ -91,13 +97,13 @@ class Scanner:
 
     def _framing(self, reasoning: ReasoningFormat) -> Reading[None]:
         """Reads the thoughts and markers before an answer. They come even when the prompt has turned thinking off."""
-        reader, opening = self._reader, reasoning.open.strip()
-        markers = (opening, reasoning.close, *words(reasoning.answer_open), *words(reasoning.answer_close))
+        reader, openings = self._reader, _openings(reasoning)
+        markers = (*openings, reasoning.close, *words(reasoning.answer_open), *words(reasoning.answer_close))
         while True:
             space = yield from reader.collect(SPACE)
             if not (marker := (yield from reader.accept(*markers))):
                 break
-            if marker == opening:
+            if marker in openings:
                 yield from self._thought((reasoning.close,), "")
             elif marker == reasoning.close or "\n" in reasoning.answer_open:
                 yield from reader.skip(_LINE_ENDS)
@@ -161,11 +167,16 @@ class Scanner:
         if not (self._expected.calls and channels.recipient and (match := re.search(channels.recipient, header))):
             return None
         name: str = match["name"]
-        space = yield from self._reader.collect(SPACE)
-        is_tool = match["namespace"] or name in self._expected.schemas
-        if is_tool or (name not in _ROLES and (yield from self._reader.peek("{"))):
+        reader = self._reader
+        space = yield from reader.collect(SPACE)
+        has_object = bool((yield from reader.peek("{")))
+        is_empty = bool((yield from reader.peek(*channels.ends))) or (yield from reader.is_at_end())
+        if name in self._expected.schemas or (match["namespace"] and name not in _ROLES):
+            if has_object or is_empty or (yield from reader.peek('"', "null")):
+                return name
+        elif has_object and name not in _ROLES:
             return name
-        self._reader.unread(space)
+        reader.unread(space)
         return None
 
     def _answer(self, ends: tuple[str, ...]) -> Reading[None]:
@@ -176,41 +187,60 @@ class Scanner:
         if form and calls and form.leading:
             yield from reader.skip(SPACE, pieces.text)
             if (yield from reader.peek(*form.leading, *form.triggers, *openers, *closers)) in form.leading:
-                pieces.text((yield from calls.read(is_announced=False)))
+                pieces.text((yield from calls.read(is_announced=False, needs_known_tool=True)))
         while marker := (yield from reader.until((*ends, *self._triggers, *openers, *closers), pieces.text)):
             if marker in ends:
                 return
-            if reader.previous == "`" and pieces.num_backticks % 2 and not _is_control_token(marker):
+            if reader.previous == "`" and pieces.prose.is_in_inline_code and not _is_control_token(marker):
                 yield from reader.until(("`", *ends), pieces.text)  # inline code only shows a marker
             elif calls and marker in self._triggers:
-                pieces.text(text := (yield from calls.read(is_announced=True)))
-                self._has_quoted_marker = self._has_quoted_marker or marker in text
+                yield from self._trigger(marker, calls, ends)
             elif marker in openers:
                 yield from self._opener(marker)
             else:
                 yield from self._closer(marker)
 
+    def _trigger(self, marker: str, calls: CallReader, ends: tuple[str, ...]) -> Reading[None]:
+        """Reads the calls that a trigger announces, unless the answer only shows them or speaks of them."""
+        reader, pieces, is_token = self._reader, self._pieces, _is_control_token(marker)
+        if pieces.prose.is_in_example and not is_token:
+            block: list[str] = []
+            if (yield from reader.until((f"\n{FENCE}", *ends), block.append)) == f"\n{FENCE}":
+                pieces.text("".join(block))
+                return
+            reader.unread("".join(block))  # the model left its block open, and went on to a call
+        is_mentioned = pieces.prose.is_mention
+        text = yield from calls.read(is_announced=True, needs_known_tool=is_mentioned and not is_token)
+        if is_token and not is_mentioned and not text.startswith(marker + " "):
+            text = text.removeprefix(marker)  # the model thought better of a call
+        self._has_quoted_marker = self._has_quoted_marker or marker in text
+        pieces.text(text)
+
     def _answer_markers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Lists the opening and the closing markers that may stray into an answer."""
         openers, closers = list[str](), list[str]()
         if reasoning := self._tagged:
-            openers += (reasoning.open.strip(), *words(reasoning.answer_open))
+            openers += (*_openings(reasoning), *words(reasoning.answer_open))
             closers += (reasoning.close, *words(reasoning.answer_close))
         if form := self._form:
-            closers += (word for word in words(form.tail + form.closing)[-1:] if word.startswith("<"))
+            closers += (word for word in words(form.tail + form.closing) if word.startswith("<"))
             closers += (word for word in words(form.address) if word != NAME and not form.reasoning)
         return tuple(openers), tuple(closers)
 
     def _opener(self, marker: str) -> Reading[None]:
-        """Reads an opening marker in an answer. After text, only a control token is more than text."""
+        """Reads an opening marker in an answer. After text, it is text unless it is a token or its thought is empty."""
         reader, pieces, reasoning = self._reader, self._pieces, self._tagged
         if reasoning and (_is_control_token(marker) or not pieces.has_text):
             reader.leave_answer()
             yield from self._framing(reasoning)
             reader.enter_answer()
+            return
+        text = (yield from reader.take(len(marker))) + (yield from reader.collect(SPACE))
+        if reasoning and not pieces.prose.is_mention and (yield from reader.accept(reasoning.close)):
+            yield from reader.skip(_LINE_ENDS)
         else:
             self._has_quoted_marker = True
-            pieces.text((yield from reader.take(len(marker))))
+            pieces.text(text)
 
     def _closer(self, marker: str) -> Reading[None]:
         """Drops a closing marker in an answer, unless the answer quotes it or speaks of it within a sentence."""
@@ -218,7 +248,7 @@ class Scanner:
         follows_space = reader.previous in (" ", "'", "(") and not pieces.follows_call
         yield from reader.take(len(marker))
         is_in_sentence = follows_space and not ((yield from reader.peek("\n")) or (yield from reader.is_at_end()))
-        is_quoted = pieces.num_backticks % 2 or pieces.num_quotes % 2 or self._has_quoted_marker
+        is_quoted = pieces.prose.is_quoted or self._has_quoted_marker
         is_wrapper = self._tagged is not None and marker in words(self._tagged.answer_close)
         if is_wrapper:
             space = yield from reader.collect(SPACE)
@@ -268,7 +298,12 @@ class _Draft:
 
 def _is_control_token(marker: str) -> bool:
     """Says whether a marker is spelt as only special tokens are, so that it is never prose."""
-    return any(sign in marker for sign in ("<|", "|>", "｜"))
+    return marker == "[TOOL_CALLS]" or any(sign in marker for sign in ("<|", "|>", "｜"))
+
+
+def _openings(reasoning: ReasoningFormat) -> tuple[str, str]:
+    """Returns the text that opens a thought, and its first marker, since a model may leave out the label after that."""
+    return reasoning.open.strip(), words(reasoning.open)[0]
 
 
 def _is_header(text: str, trigger: str | None, is_cut: bool) -> bool:

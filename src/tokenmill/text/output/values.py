@@ -83,7 +83,8 @@ class ValueReader:
             if not is_text(types.kinds):
                 return (yield from self._items(close, types, sink, is_keyed=is_keyed))
             sink('"')  # a document that should have been given as text
-            if is_whole := (yield from self._items(close, types, escaping(sink), is_keyed=is_keyed)):
+            untyped = ValueTypes.of_arguments({})
+            if is_whole := (yield from self._items(close, untyped, escaping(sink), is_keyed=is_keyed)):
                 sink('"')
             return is_whole
         text = yield from reader.collect(_BARE_VALUE)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.serving import ThreadedServer
+from tokenmill import LLM
 
 
 @pytest.fixture(scope="session")
@@ -8,6 +9,15 @@ def smol_server(smol):
     server = ThreadedServer(smol)
     yield server
     server.close()
+
+
+@pytest.fixture(scope="module")
+def tiny_server(tiny):
+    """Its weights are random, so an answer has a shape only where a grammar gives it one."""
+    with LLM(tiny, threads=1) as llm:
+        server = ThreadedServer(llm)
+        yield server
+        server.close()
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import anthropic
@@ -11,12 +12,16 @@ from tests.support.dialects import (
     LAMP,
     NUMBER,
     OPTIONS,
+    anthropic_client,
+    assistant,
     call,
     fail_at,
     mutations,
     named_events,
     record_requests,
     rescript,
+    text,
+    user,
 )
 from tests.support.scripted import assert_settles
 from tests.support.serving import NAME, answer
@@ -28,23 +33,7 @@ NOW = {"name": "now", "input_schema": {"type": "object", "properties": {}}}
 FORMAT = {"format": {"type": "json_schema", "schema": NUMBER}}
 
 
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content):
-    return {"role": "assistant", "content": content}
-
-
-def text(words, **others):
-    return {"type": "text", "text": words, **others}
-
-
 REQUEST = {"model": NAME, "max_tokens": 200, "messages": [user("Hi")]}
-
-
-def client(server, key="none"):
-    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, timeout=120)
 
 
 def post(server, **fields):
@@ -65,7 +54,7 @@ def prompt_tokens(usage):
 def ask(request):
     def ask(server, extra=None, **fields):
         fields = REQUEST | fields | {"extra_body": {"temperature": 0} | (extra or {})}
-        with client(server) as sdk:
+        with anthropic_client(server) as sdk:
             if request.param == "whole":
                 return Message.model_validate(sdk.messages.create(**fields).to_dict())
             with sdk.messages.stream(**fields) as stream:
@@ -220,7 +209,7 @@ def test_a_coding_agent_keeps_its_cache(smol_server):
         return {"model": NAME, "system": system, "messages": messages, "tools": [NOW], "context_management": edits}
 
     reminder = {"role": "system", "content": "Be brief."}
-    with client(smol_server) as sdk:
+    with anthropic_client(smol_server) as sdk:
         first = sdk.beta.messages.create(max_tokens=4, **request(11111, [user([text("Hi", **marked)]), reminder]))
         later = request(22222, [user("Hi"), reminder, assistant(first.content), user([text("More", **marked)])])
         second = sdk.beta.messages.create(max_tokens=4, metadata={"user_id": "u"}, **later)
@@ -230,12 +219,12 @@ def test_a_coding_agent_keeps_its_cache(smol_server):
 
 def test_keys_and_faults(scripted_server):
     server = scripted_server("One two three four", options=OPTIONS, api_keys=["secret"])
-    with client(server, "wrong") as sdk, pytest.raises(anthropic.AuthenticationError) as caught:
+    with anthropic_client(server, "wrong") as sdk, pytest.raises(anthropic.AuthenticationError) as caught:
         sdk.messages.create(**REQUEST)
     assert caught.value.body["error"]["type"] == "authentication_error"
     fail_at(server, 1)
     refusal(post(server), 500, "api_error")
-    with client(server, "secret") as sdk:
+    with anthropic_client(server, "secret") as sdk:
         fail_at(server, 3)
         with pytest.raises(anthropic.APIStatusError, match="api_error"):
             list(sdk.messages.create(**REQUEST, stream=True))
@@ -272,6 +261,15 @@ def test_refusals_name_the_field(scripted_server):
     refusal(post(server, model="other"), 404, "not_found_error")
     counted = server.http.post("/v1/messages/count_tokens", json={"messages": [user("word " * 300)]})
     assert answer(counted)["input_tokens"] > 300
+
+
+def test_a_prompt_that_is_too_long_has_the_numbers_that_agents_read(scripted_server):
+    server = scripted_server("Yes", options=OPTIONS | {"max_model_len": 256})
+    messages = [user("word " * 300)]
+    count = answer(server.http.post("/v1/messages/count_tokens", json={"messages": messages}))["input_tokens"]
+    assert refusal(post(server, messages=messages)).startswith(f"prompt is too long: {count} tokens > 255 maximum")
+    far_beyond = refusal(post(server, messages=[user("word " * 600_000)]))
+    assert re.match(r"prompt is too long: \d+ tokens > 25[56] maximum", far_beyond)
 
 
 def test_any_json_gets_an_answer_or_a_refusal(scripted_server):

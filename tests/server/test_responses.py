@@ -86,6 +86,18 @@ def test_the_events_of_reasoning_text_and_calls(scripted_server):
     assert answer(server.http.get(f"/v3/responses/{response['id']}")) == response
 
 
+def test_a_response_has_the_fields_that_open_responses_requires(scripted_server):
+    server = scripted_server("Yes", options=OPTIONS)
+    defaults = {"presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0, "service_tier": "default"}
+    defaults |= dict.fromkeys(("max_tool_calls", "safety_identifier", "prompt_cache_key"))
+    given = {"presence_penalty": 0.5, "max_tool_calls": 2, "safety_identifier": "s", "prompt_cache_key": "k"}
+    assert defaults.items() <= answer(post(server)).items()
+    events = named_events(post(server, stream=True, tools=[NOW, ADD | {"strict": True}], **given))
+    for response in (events[0]["response"], events[-1]["response"]):
+        assert (defaults | given).items() <= response.items()
+        assert [tool["strict"] for tool in response["tools"]] == [False, True]
+
+
 def test_a_cut_call_is_incomplete(scripted_server, tokenizer, respond):
     script = call("add", n=1) + call("add", n=23456789)
     server = scripted_server(script, options=OPTIONS)

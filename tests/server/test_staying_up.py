@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from tests.support import checkpoints
-from tests.support.scripted import assert_settles, wait_until
+from tests.support.scripted import Gate, assert_settles, wait_until
 from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
 from tokenmill.server import listener, served_model
@@ -22,20 +22,6 @@ from tokenmill.server.reply import Dialect
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
-
-
-class Gate:
-    """Holds a scripted backend in step `number` until it is opened."""
-
-    def __init__(self, backend, number):
-        self.reached, self.opened = threading.Event(), threading.Event()
-        self._number = len(backend.steps) + number
-        backend.before_step = self._hold
-
-    def _hold(self, number):
-        if number == self._number:
-            self.reached.set()
-            assert self.opened.wait(60)
 
 
 def failing(when):

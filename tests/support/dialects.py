@@ -3,6 +3,7 @@
 import copy
 import json
 
+import anthropic
 from hypothesis import strategies as st
 
 # It shows everything that it is given, so a test can read in the prompt what a request became.
@@ -18,6 +19,22 @@ TEMPLATE = (
 OPTIONS = {"chat_template": TEMPLATE, "tool_parser": "hermes", "reasoning_parser": "qwen3"}
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
 LAMP = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def text(words, **others):
+    return {"type": "text", "text": words, **others}
+
+
+def anthropic_client(server, key="none"):
+    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, timeout=120)
 
 
 def call(name, **arguments):

@@ -53,6 +53,20 @@ class ScriptedBackend:
         pass
 
 
+class Gate:
+    """Holds a scripted backend in step `number` until it is opened."""
+
+    def __init__(self, backend, number):
+        self.reached, self.opened = threading.Event(), threading.Event()
+        self._number = len(backend.steps) + number
+        backend.before_step = self._hold
+
+    def _hold(self, number):
+        if number == self._number:
+            self.reached.set()
+            assert self.opened.wait(60)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 180  # against hangs only: Ray takes over a minute to start on busy cores
     while not condition():

@@ -3,10 +3,12 @@
 import os
 import re
 import signal
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
+from tests.support import dialects
 from tests.support.adapters import save_adapter
 from tests.support.scripted import wait_until
 from tests.support.serving import ThreadedServer, pieces, refusal, text_of
@@ -167,6 +169,18 @@ def test_it_serves_chat(llm):
         assert [server.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
     finally:
         server.close()
+
+
+def test_adaptive_thinking_is_served_and_a_budget_is_refused_by_its_own_name(open_ir):
+    with open_ir(**dialects.OPTIONS) as llm, closing(ThreadedServer(llm)) as server:
+
+        def ask(thinking):
+            messages = [{"role": "user", "content": "Hi"}]
+            return server.http.post("/v1/messages", json={"messages": messages, "max_tokens": 2, "thinking": thinking})
+
+        assert ask({"type": "adaptive"}).status_code == 200
+        refused = ask({"type": "enabled", "budget_tokens": 1})
+        assert refused.json()["error"]["message"].startswith("thinking.budget_tokens ")
 
 
 def test_a_worker_is_replaced_and_ends_with_the_engine(open_ir):

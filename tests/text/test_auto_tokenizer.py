@@ -332,6 +332,12 @@ def test_ids_and_streamed_text_are_those_of_transformers(tmp_path, monkeypatch, 
                 assert stream(ours, ids, skip) == theirs.decode(ids, skip_special_tokens=skip), (folder, ids)
 
 
+def test_a_gemma_model_keeps_a_byte_level_tokenizer_that_names_no_class(tmp_path):
+    """transformers would take it for Gemma's own, and lose the spaces."""
+    tokenizer = load(write_folder(tmp_path, byte_level_json, with_model_type("gemma2")))
+    assert tokenizer.encode("the text") == tokenizers.Tokenizer.from_str(trained_byte_level()).encode("the text").ids
+
+
 def test_a_token_that_the_config_forgets_keeps_its_id(tmp_path):
     """transformers would split it, though the model was trained on the id."""
     keys = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": {str(SIZE - 2): token("<|endoftext|>")}}

@@ -188,6 +188,8 @@ def choose_class(model_config: Config, tokenizer_config: Config, tokenizer_json:
         name = _FORCED_CLASSES[model_type]
     elif name == "LlamaTokenizer" and '"ByteLevel"' in tokenizer_json:  # as DeepSeek's files have it
         return GENERIC
+    elif not name and _DEFAULT_CLASSES.get(model_type) == "GemmaTokenizer" and '"ByteLevel"' in tokenizer_json:
+        return GENERIC  # since Gemma's class would lose every space of a byte-level vocabulary
     return _CLASSES.get(name or _DEFAULT_CLASSES.get(model_type, ""), GENERIC)
 
 

@@ -118,7 +118,11 @@ def test_a_template_that_knows_no_tools_is_given_them_in_words(scripted_server):
     assert prompt.startswith("<|im_start|>system\nBe brief.\n\n")
     assert json.dumps(TOOLS) in prompt
     assert 'assistant\n<tool_call>[{"name": "lamp", "arguments": {"on": true}}, {"name": "lamp"' in prompt
-    assert "user\nThe function returned:\nLit.\nThe function returned:\nBroken.<|im_end|>" in prompt
+    results = "user\nThe function returned:\nLit.\nThe function returned:\nBroken."
+    assert f"{results}\n\nIf you need no other function" in prompt  # without which small models repeat the call
+    assert f"{results}\nHm?<|im_end|>" in prompt_of(
+        scripted_server("x"), messages=[*messages, {"role": "user", "content": "Hm?"}], tools=TOOLS
+    )
 
 
 def test_so_is_one_whose_format_no_parser_reads(scripted_server):

@@ -1,12 +1,14 @@
 """Writes tools, calls and results into the conversation itself, for a template that would leave them out."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from tokenmill.text.messages import Message, text_of
 from tokenmill.text.output.formats import ToolFormat
 from tokenmill.text.output.values import to_json
 from tokenmill.text.output.writing import write_calls
+from tokenmill.text.templates.repairs import result_as_user_turn
 
 # Small models copy whichever tag they saw last, so the form of a call comes at the end, and results have no tag.
 _INSTRUCTIONS = """You can call these functions:
@@ -15,6 +17,8 @@ _INSTRUCTIONS = """You can call these functions:
 When no function is needed, or you already have its result, answer in plain words.
 To call a function, reply in exactly this form, with nothing else:
 {example}"""
+# Without this line after its results, SmolLM2-1.7B mostly repeats a call whose result is plain text.
+_AFTER_RESULTS = "\n\nIf you need no other function, tell me the answer in plain words."
 _EXAMPLE = ("function_name", {"argument_name": "value"})
 
 
@@ -30,10 +34,12 @@ def with_calls_as_text(messages: Sequence[Message], form: ToolFormat, *, keeps_r
     """Results that are not kept become the user's turn, and join one that follows, so that roles still alternate."""
     turns: list[Message] = []
     follows_result = False
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:]):
         text, is_result = text_of(message.get("content", "")), message["role"] == "tool" and not keeps_results
         if is_result:
-            message = {"role": "user", "content": f"The function returned:\n{text}"}
+            message = result_as_user_turn(message)
+            if following is None or following["role"] not in ("tool", "user"):
+                message = {**message, "content": message["content"] + _AFTER_RESULTS}
         elif "tool_calls" in message:
             calls = [
                 (call["function"]["name"], _as_dict(call["function"]["arguments"])) for call in message["tool_calls"]

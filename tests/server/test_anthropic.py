@@ -175,7 +175,7 @@ def test_built_in_tools_are_skipped_and_strict_ones_guided(scripted_server, monk
     hosted = {"type": f"web_search_{time.monotonic_ns()}", "name": "web_search"}  # each type is reported once
     for is_strict in (False, True):
         answer(post(server, tools=[hosted, ADD | {"strict": is_strict}]))
-        assert list(requests[-1].expected.schemas) == ["add"]
+        assert list(requests[-1].request.expected.schemas) == ["add"]
         assert (requests[-1].request.grammar is not None) == is_strict
     assert hosted["type"] in caplog.text
 

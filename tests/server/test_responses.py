@@ -209,7 +209,7 @@ def test_tool_choice(scripted_server, monkeypatch):
         ({"type": "allowed_tools", "mode": "required", "tools": [FILES, ADD, {"type": "mcp"}]}, ["add", "files__read"]),
     ]:
         answer(post(server, tools=[ADD, FILES, PATCH], tool_choice=choice, max_output_tokens=0))
-        assert list(requests[-1].expected.schemas) == allowed
+        assert list(requests[-1].request.expected.schemas) == allowed
         assert (requests[-1].request.grammar is not None) == bool(allowed)
 
 

@@ -14,7 +14,6 @@ from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message
-from tokenmill.text.output.scanner import Expectation
 
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
@@ -52,7 +51,6 @@ class Chat:
 class Prepared:
     text: str | None
     request: Request
-    expected: Expectation | None = None  # where the output may hold more than text
 
     def with_adapter(self, adapter: Adapter | None) -> "Prepared":
         return replace(self, request=replace(self.request, adapter=adapter))

@@ -28,9 +28,8 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 
 if TYPE_CHECKING:
-    from tokenmill.api.chat import ChatFormat, Turn
+    from tokenmill.api.chat import ChatFormat
     from tokenmill.text.grammars.compiler import Grammar, GrammarCompiler
-    from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import PictureLayout
 
 _DRAFTING_FIELDS = {
@@ -100,12 +99,6 @@ class LoadedModel:
         check_prompt_length(field, text, self.tokenizer, limit)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_chat(
-        self, chat: Chat, add_special_tokens: bool, limit: int
-    ) -> tuple["Turn", list[int], dict[int, "Tile"]]:
-        turn = self.chat_format.turn(chat, add_special_tokens=add_special_tokens, max_tokens=limit)
-        return turn, turn.prompt_token_ids, turn.tiles
-
     def prepare_prompt(
         self,
         prompt: object,
@@ -135,8 +128,9 @@ class LoadedModel:
         streamed: bool = False,
         add_special_tokens: bool = False,  # the template has written them
     ) -> Prepared:
-        turn, ids, tiles = self.encode_chat(chat, add_special_tokens, self.engine.limits.max_model_len)
-        request = self._request("messages", ids, params, streamed)
+        context = self.engine.limits.max_model_len
+        turn = self.chat_format.turn(chat, add_special_tokens=add_special_tokens, max_tokens=context)
+        request = self._request("messages", turn.prompt_token_ids, params, streamed)
         if turn.budget and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
         request = replace(
@@ -146,10 +140,10 @@ class LoadedModel:
             kept_tokens=turn.kept_tokens,
             thinking_budget=turn.budget,
             bad_words=self._bad_words(turn.bad_words) if turn.bad_words else None,
-            tiles=tiles,
+            tiles=turn.tiles,
+            expected=turn.expected if turn.expected.reasoning or turn.expected.calls else None,
         )
-        request = self._constrain(request, turn.expected, turn.use)
-        return Prepared(turn.prompt, request, turn.expected if turn.expected.reasoning or turn.expected.calls else None)
+        return Prepared(turn.prompt, self._constrain(request, turn.expected, turn.use))
 
     def _constrain(self, request: Request, expected: Expectation, use: ToolUse) -> Request:
         if not use.allowed:  # a format that is only watched for must not be offered by a grammar

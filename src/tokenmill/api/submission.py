@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from queue import SimpleQueue
 from typing import Self
 
@@ -25,7 +24,7 @@ class _Submission:
 
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], deliver: Deliver) -> None:
         self._engine = engine
-        self._requests = [replace(each.request, expected=each.expected or each.request.expected) for each in prepared]
+        self._requests = [each.request for each in prepared]
         self._deliver = deliver
         self._unfinished = sum(request.params.n for request in self._requests)
 

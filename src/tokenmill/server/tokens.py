@@ -46,7 +46,7 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
             tools = fields.read_tools()
             chat = fields.chat(fields.messages, tools, model.template_variables)
             with renaming(tools.field_names | fields.reasoning_names):
-                _, ids, _ = loaded.encode_chat(chat, special, most)
+                ids = loaded.chat_format.turn(chat, add_special_tokens=special, max_tokens=most).prompt_token_ids
         else:
             ids = loaded.encode(field, fields.prompt, special, most)
         if len(ids) > most:

@@ -73,7 +73,7 @@ async def count_tokens(call: Call, fields: CountFields) -> Json:
     def count() -> int:
         chat, field_names = read_chat(fields, model)
         with renaming(field_names):
-            _, ids, _ = model.loaded.encode_chat(chat, False, model.max_tokenized)
-        return len(ids)
+            turn = model.loaded.chat_format.turn(chat, add_special_tokens=False, max_tokens=model.max_tokenized)
+        return len(turn.prompt_token_ids)
 
     return {"input_tokens": await asyncio.to_thread(count)}

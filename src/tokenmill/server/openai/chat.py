@@ -37,7 +37,9 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         chat = fields.chat(fields.messages, tools, model.template_variables)
         with renaming({**fields.format_names, **tools.field_names, **fields.reasoning_names}):
             prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
-        yield replace(prepared, expected=None) if settings.speaks_ovms and not fields.skip_special_tokens else prepared
+        if settings.speaks_ovms and not fields.skip_special_tokens:  # OVMS then sends the output unparsed
+            prepared = replace(prepared, request=replace(prepared.request, expected=None))
+        yield prepared
 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)

@@ -259,7 +259,7 @@ def test_an_adapter_with_a_name_of_its_own_from_a_compiled_model(model, adapter,
 
 
 def test_what_is_no_peft_adapter_or_no_model_is_called_what_it_is(model, adapter):
-    for name, message in (("lora.gguf", "adapters in GGUF are not supported"), ("lora.bin", "pickled")):
+    for name, message in (("lora.gguf", "not a GGUF"), ("lora.bin", "pickled")):
         (adapter / name).write_bytes(b"0" * 100)
         with pytest.raises(ModelLoadError, match=message):
             scored(model, adapter / name)

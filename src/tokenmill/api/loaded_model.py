@@ -46,6 +46,7 @@ class LoadedModel:
         check_names(options.tool_parser, options.reasoning_parser)
         checkpoint = open_checkpoint(model, options, check_architecture)
         self.options = options
+        self._config = checkpoint.config
         self.tokenizer = Tokenizer(checkpoint)
         self.tokenizer_config = checkpoint.tokenizer_config
         self.generation_config = checkpoint.generation_config
@@ -168,7 +169,7 @@ class LoadedModel:
         return None if source is None else self.grammars.compile(field, source, request.kept_tokens)
 
     def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
-        return open_adapter(source, self.options.download_dir)
+        return open_adapter(source, self._config, self.options.download_dir)
 
     def _check_features(self, params: SamplingParams) -> None:
         if params.best_of > (limit := self.options.best_of_limit):

@@ -26,6 +26,7 @@ class Origin:
     module: str
     outputs: int
     arrange: Callable[[StoredTensor], StoredTensor] = lambda rows: rows  # from the module's rows to the layer's
+    input_order: tuple[int, ...] | None = None  # which of the module's inputs each of the layer's is, if they moved
 
 
 @dataclass(frozen=True)

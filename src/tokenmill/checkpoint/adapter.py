@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter: a PEFT folder, a Hub id or a bare safetensors file."""
+"""Reads a LoRA adapter: a PEFT folder, a Hub id, a GGUF file or a bare safetensors file."""
 
 import logging
 import math
@@ -15,11 +15,12 @@ from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.files import user_path
+from tokenmill.checkpoint.gguf.adapter import read_gguf_adapter
 from tokenmill.checkpoint.hub.cache import CacheFolder, fetch_adapter
 from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
 from tokenmill.checkpoint.safetensors import read_file, without_torch_wrappers
-from tokenmill.checkpoint.shards import PICKLE_SUFFIXES
+from tokenmill.checkpoint.shards import PICKLE_SUFFIXES, gguf_models
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import AdapterSource
@@ -75,15 +76,16 @@ class StoredAdapter:
         return StoredAdapter(self.path, updates, {module: held(own) for module, own in self.base_weights.items()})
 
 
-def open_adapter(source: AdapterSource, download_dir: CacheFolder = None) -> StoredAdapter:
+def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder = None) -> StoredAdapter:
     try:
         path = _locate(source, download_dir)
         is_peft = path.name == ADAPTER_WEIGHTS and path.with_name(ADAPTER_CONFIG).exists()
     except (OSError, ValueError) as error:
         raise ModelLoadError(f"the adapter {source.path} cannot be read ({error}); check the path") from None
     scale_of = _peft_scales(Config.read(path.with_name(ADAPTER_CONFIG))) if is_peft else None
+    modules, lora_alpha = read_gguf_adapter(path, model) if path.suffix.lower() == ".gguf" else (_by_module(path), 0.0)
     updates, base_weights = {}, {}
-    for module, parts in _by_module(path).items():
+    for module, parts in modules.items():
         if "base_layer" in parts:
             base_weights[module] = parts.pop("base_layer")
         if not parts:
@@ -91,8 +93,10 @@ def open_adapter(source: AdapterSource, download_dir: CacheFolder = None) -> Sto
         reduction, expansion = _pair(path, module, parts)
         if scale_of:
             scale = scale_of(module, reduction)
+        elif "alpha" in parts:
+            scale = float(parts["alpha"].to_float32().item()) / reduction.shape[0]
         else:
-            scale = float(parts["alpha"].to_float32().item()) / reduction.shape[0] if "alpha" in parts else 1.0
+            scale = lora_alpha / reduction.shape[0] if lora_alpha else 1.0
         updates[module] = LowRank(reduction, expansion, scale * source.alpha)
     if not updates:
         raise ModelLoadError(f"{path} has no lora_A and lora_B tensors; give a LoRA adapter")
@@ -102,19 +106,19 @@ def open_adapter(source: AdapterSource, download_dir: CacheFolder = None) -> Sto
 def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
     path = user_path(source.path)
     if path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in (*path.glob("adapter_*"), *path.glob("*/adapter_*"))]
-        if not any(name.endswith(ADAPTER_CONFIG) for name in names):
+        names = [file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/adapter_*"))]
+        if not (gguf_models(names) or any(name.endswith(ADAPTER_CONFIG) for name in names)):
             Config.read(path / ADAPTER_CONFIG)  # without it, the scale would be a guess
         return path / adapter_files(str(path), "", names)[0]
     if path.exists():
-        if path.suffix.lower() == ".gguf":
-            raise ModelLoadError(f"{path}: adapters in GGUF are not supported; give the PEFT adapter that it came from")
         if path.suffix.lower() in PICKLE_SUFFIXES:
             raise ModelLoadError(f"{path} holds pickled weights, which are never read; save them as safetensors")
         return path.with_name(ADAPTER_WEIGHTS) if path.name == ADAPTER_CONFIG else path
-    if is_hub_name(source.path) and path.suffix != ".safetensors":
+    if is_hub_name(source.path) and (path.suffix.lower() not in (".safetensors", ".gguf") or ":" in str(path)):
         return fetch_adapter(str(source.path), download_dir)
-    raise ModelLoadError(f"the adapter {path} does not exist; give a PEFT folder, a safetensors file or a Hub id")
+    raise ModelLoadError(
+        f"the adapter {path} does not exist; give a PEFT folder, a safetensors or GGUF file, or a Hub id"
+    )
 
 
 def _by_module(path: Path) -> dict[str, dict[str, StoredTensor]]:

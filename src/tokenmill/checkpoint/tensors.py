@@ -149,6 +149,13 @@ def unpair(tensor: StoredTensor, head_dim: int, turning: int | None = None, *, u
     return tensor.select((np.arange(0, tensor.num_rows, head_dim)[:, None] + order).reshape(-1))
 
 
+def tiled_heads(size: int, key_heads: int, heads: int, head_dim: int) -> NDArray[np.intp]:
+    """Returns GGUF's order of an axis that ends in DeltaNet's value heads: the first of each key head, and so on."""
+    start = size - heads * head_dim
+    tiled = np.arange(start, size).reshape(key_heads, -1, head_dim).swapaxes(0, 1)
+    return np.concatenate([np.arange(start), tiled.reshape(-1)])
+
+
 def index_by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
     named: dict[str, StoredTensor] = {}
     for tensor in tensors:

@@ -33,7 +33,7 @@ def _from_spelling(text: str) -> tuple[str, dict[str, object]]:
     match = _SPELLING.fullmatch(text)
     assert match
     name, path, alpha = match.groups()
-    stem = Path(path).absolute().name.removesuffix(".safetensors")  # a folder's name may have dots
+    stem = re.sub(r"(?i)\.(safetensors|gguf)$", "", Path(path).absolute().name)  # a folder's name may have dots
     return stem if name is None else name, {"path": path, "alpha": float(alpha or 1)}
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
 import numpy as np
 
@@ -28,6 +29,7 @@ def fit_adapter(
     for layer in layers:
         if layer.origin:
             by_module[_WRAPPING.sub("", layer.origin.module)].append((layer, layer.origin))
+    _add_fused_attention(by_module)
 
     fitted = {}
     for module, update in adapter.updates.items():
@@ -39,7 +41,9 @@ def fit_adapter(
             )
         for layer, origin in parts:
             _check_shapes(adapter, update, origin.outputs, layer.weight.shape[1])
-            fitted[layer] = update._replace(expansion=origin.arrange(update.expansion))
+            fitted[layer] = LowRank(
+                _for_inputs(origin, update.reduction), origin.arrange(update.expansion), update.scale
+            )
     if not fitted:
         raise ModelLoadError(f"{adapter.path} changes no layer of the text model; leave it out")
 
@@ -53,6 +57,31 @@ def fit_adapter(
         if not (weight and _is_same_but_for_rounding(weight, saved)):
             raise ModelLoadError(f"{adapter.path}: {saved.name} differs from the model's own weight; merge the two")
     return fitted
+
+
+def _add_fused_attention(by_module: dict[str, list[tuple[Linear, Origin]]]) -> None:
+    """Lets qkv_proj stand for the three layers that a GGUF file's fused matrix is read as."""
+
+    def within(part: Origin, fused: str, outputs: int, start: int) -> Origin:
+        rows = slice(start, start + part.outputs)
+        return Origin(fused, outputs, lambda tensor: part.arrange(tensor.select(rows)))
+
+    for prefix in [module.removesuffix("q_proj") for module in by_module if module.endswith(".q_proj")]:
+        modules = [by_module.get(f"{prefix}{letter}_proj", []) for letter in "qkv"]
+        if all(modules):
+            *starts, outputs = accumulate((parts[0][1].outputs for parts in modules), initial=0)
+            by_module[prefix + "qkv_proj"] = [
+                (layer, within(origin, prefix + "qkv_proj", outputs, start))
+                for parts, start in zip(modules, starts, strict=True)
+                for layer, origin in parts
+            ]
+
+
+def _for_inputs(origin: Origin, matrix: StoredTensor) -> StoredTensor:
+    """Puts a matrix's columns in the order of the layer's inputs."""
+    if origin.input_order is None:
+        return matrix
+    return StoredTensor.holding(matrix.to_float32().take(origin.input_order, axis=1), matrix.name)
 
 
 def _base_weight(by_module: Mapping[str, list[tuple[Linear, Origin]]], module: str) -> StoredTensor | None:

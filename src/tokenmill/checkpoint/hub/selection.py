@@ -79,9 +79,14 @@ def named_gguf_files(place: str, name: str, listed: list[str]) -> list[str]:
 
 
 def adapter_files(place: str, subfolder: str, listed: list[str]) -> list[str]:
-    """Chooses an adapter's weights and config. PEFT saves one that has a name of its own in a subfolder."""
+    """Chooses PEFT's weights and config, or else a GGUF file. PEFT saves an adapter with a name in a subfolder."""
     folders = sorted(name.removesuffix(ADAPTER_CONFIG) for name in listed if Path(name).name == ADAPTER_CONFIG)
     prefix = f"{subfolder}/" if subfolder else folders[0] if len(folders) == 1 else ""
+    if prefix not in folders and gguf_models(listed) and (subfolder or not folders):
+        models = gguf_models(listed)
+        if len(models) > 1 and not subfolder:  # they may be different adapters, or an adapter and its base
+            raise ModelLoadError(f"{place} has several GGUF files; name one of {', '.join(models)}")
+        return [choose_gguf(place, listed, subfolder)]
     if prefix not in folders:
         fix = f"name one of its subfolders {', '.join(folders)}" if any(folders) else "choose a PEFT adapter"
         raise ModelLoadError(f"{place} has no {prefix}{ADAPTER_CONFIG}; {fix}")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.backends.ops import DeltaRule, Linear, Norm, PagedKv
+from tokenmill.checkpoint.tensors import tiled_heads
 from tokenmill.models.blocks import BesideReceived, Block, Send, Sum
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families.llama import FULL, LINEAR, Llama
@@ -88,7 +89,10 @@ class Qwen35(Llama):
         norm = Norm(value_dim, self.epsilon, scope.tensor("norm.weight", value_dim))
         output = scope.linear("out_proj", self.width, heads * value_dim, "sensitive")
         if tiled:  # an adapter has the heads in their first order
-            qkv, gate, dt, beta, output = (replace(layer, origin=None) for layer in (qkv, gate, dt, beta, output))
+            qkv, gate = (_with_tiled_outputs(layer, rule, value_dim) for layer in (qkv, gate))
+            dt, beta = (_with_tiled_outputs(layer, rule, 1) for layer in (dt, beta))
+            order = tuple(tiled_heads(heads * value_dim, key_heads, heads, value_dim).tolist())
+            output = replace(output, origin=output.origin and replace(output.origin, input_order=order))
         return DeltaNet(qkv, gate, dt, beta, rule, norm, output)
 
     def _unmix(self, layer: Linear, rule: DeltaRule) -> tuple[Linear, Linear]:
@@ -99,6 +103,12 @@ class Qwen35(Llama):
             part.reshape(-1) for part in np.split(rows, np.cumsum([rule.key_dim, rule.key_dim, values]), axis=1)
         )
         return rearranged(layer, lambda t: t.select(np.concatenate(qkv))), rearranged(layer, lambda t: t.select(gate))
+
+
+def _with_tiled_outputs(layer: Linear, rule: DeltaRule, head_dim: int) -> Linear:
+    """Tells a layer whose value heads are tiled already to move an adapter's rows likewise."""
+    order = tiled_heads(layer.weight.shape[0], rule.key_heads, rule.value_heads, head_dim)
+    return replace(layer, origin=rearranged(layer, lambda tensor: tensor.select(order)).origin)
 
 
 class Qwen35Moe(Qwen35, Qwen3Moe):

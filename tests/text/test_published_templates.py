@@ -5,6 +5,7 @@ import pytest
 from tests.support.histories import CASES, CHATS, FIND, USER, chat_format, lost_words, turn_of
 from tests.support.published import PATHS, needs_templates, transformers_prompt
 from tokenmill import InvalidInputError
+from tokenmill.api.calls import Chat
 
 pytestmark = needs_templates
 
@@ -21,6 +22,10 @@ def test_nothing_is_refused_and_nothing_is_lost(path, tokenizer):
         except InvalidInputError as error:
             faults[name] = str(error)
     assert {name: fault for name, fault in faults.items() if fault} == {}
+
+    for effort in ("none", "low", "medium", "max"):
+        chat = Chat([USER], reasoning_effort=effort)
+        assert not lost_words(form.turn(chat, add_special_tokens=False, max_tokens=2**20).prompt, [USER])
 
     for messages in (CHATS["plain"], CHATS["a system prompt"]):
         if (expected := transformers_prompt(source, messages)) and not lost_words(expected, messages):

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 
 # The most tokens of reasoning, for a template that does not know of effort.
 _BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
+# What to tell a template that does, in order of preference. Most know three levels, and some lack medium.
+_LEVELS = {"medium": ("medium", "high")}
+_LEVELS |= dict.fromkeys(("none", "minimal", "low"), ("low", "medium"))
+_LEVELS |= dict.fromkeys(("high", "xhigh", "max"), ("high", "medium"))
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _SANITIZE = "sanitize_control_tokens"
 _LAST_QUESTION = "zqlastqz"
@@ -125,15 +129,19 @@ class ChatFormat:
         variables, budget = plain_data("chat_template_kwargs", chat.chat_template_kwargs or {}), chat.reasoning_budget
         if chat.reasoning_effort is not None:
             effort = validation.one_of("reasoning_effort", chat.reasoning_effort, _BUDGETS)
-            # Templates know only three levels.
-            variables["reasoning_effort"] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}.get(
-                effort, effort
-            )
-            if budget is None and (effort == "none" or "reasoning_effort" not in self._template.all_sources):
+            level = self._effort_level(effort)
+            variables |= {"reasoning_effort": level} if level else {}
+            if budget is None and (effort == "none" or not level):
                 budget = _BUDGETS[effort]
         if chat.reasoning_effort is not None or budget is not None:
             variables |= dict.fromkeys(_THINKING_SWITCHES, budget != 0)
         return variables, budget
+
+    def _effort_level(self, effort: str) -> str | None:
+        """Returns the nearest level that the template takes, or None if it knows nothing of effort."""
+        if "reasoning_effort" not in self._template.all_sources:
+            return None
+        return next((level for level in _LEVELS[effort] if self._template.takes({"reasoning_effort": level})), None)
 
     def _read_messages(self, chat: Chat, max_tokens: int) -> tuple[list[Message], "PictureSet | None"]:
         given, sources = take_images(chat.messages, reads_images=self._layout is not None)

@@ -48,6 +48,14 @@ class ChatTemplate:
             return render_open_ended(lambda marked: template.render(marked, variables), messages, key)
         return template.render(messages, variables)
 
+    def takes(self, variables: Mapping[str, Any]) -> bool:
+        """Returns whether the template renders a plain question with these variables."""
+        try:
+            self.render([{"role": "user", "content": "Hello"}], variables)
+        except InvalidInputError:
+            return False
+        return True
+
     def literal_text(self, variables: Mapping[str, Any]) -> str:
         """Returns the text and the string constants of the template that these variables select."""
         return self._select(variables).compiled.literal_text

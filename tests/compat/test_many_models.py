@@ -82,10 +82,12 @@ def test_no_request_is_lost_while_the_config_is_edited(ovms, tiny, tmp_path):
 
 def test_serve_takes_a_config_and_its_own_flags(tiny, tmp_path):
     config = write_config(tmp_path / "config.json", a=tiny)
-    with serve_command(tmp_path / "log", "--config", config, "--max-prompt-len", "3") as (_, url):
+    flags = ["--config", config, "--max-prompt-len", "3", "--max-tokens-limit", "20"]
+    with serve_command(tmp_path / "log", *flags) as (_, url):
         server = Client(url)
         wait_until(lambda: server.http.get("/health").status_code == 200)
         assert answer(server.complete("Hi", ignore_eos=True))["usage"]["completion_tokens"] == 16
+        assert answer(server.complete("Hi", ignore_eos=True, max_tokens=99))["usage"]["completion_tokens"] == 20
         refusal(server.complete([5] * 4))
         write_config(config, a=tiny, b=tiny)
         wait_until(lambda: states(server).get("b") == "AVAILABLE")

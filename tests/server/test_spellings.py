@@ -45,6 +45,8 @@ def test_each_spelling_reaches_the_sampler(scripted_server, monkeypatch):
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
         ({"max_tokens": 6.5}, "max_tokens"),
         ({"mirostat": 2}, "mirostat"),
+        ({"system": "Be brief."}, "system"),
+        ({"format": "json"}, "format"),
     ]:
         assert refusal(server.chat("Hi", **fields))["param"] == name
 

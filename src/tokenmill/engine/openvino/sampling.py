@@ -29,9 +29,8 @@ def check_request(request: Request, plan: Plan) -> None:
     if params.best_of > 1:
         _check_beam_search(request, plan)
     if (most := plan.npu_prompt_tokens) and (length := len(request.prompt_token_ids)) > most:
-        raise ContextLengthError(
-            "prompt", f"came to {length} tokens, and the NPU takes {most}; shorten it, or raise --max-prompt-len"
-        )
+        problem = f"came to {length} tokens, and the NPU takes {most}; shorten it, or raise --max-prompt-len"
+        raise ContextLengthError("prompt", problem, length, most)
 
 
 def _check_logprobs(request: Request, plan: Plan) -> None:

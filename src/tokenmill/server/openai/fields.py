@@ -120,6 +120,7 @@ class GenerationFields(CommonFields):
         **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs"), ({},)),
         **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "guided_whitespace_pattern"), ()),
         **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "moderation", "chat_template"), ()),
+        **dict.fromkeys(("system", "instructions", "format", "output_config", "output_format"), ("", {})),
         "structural_tag": (),
         "grammar_lazy": (False,),
         "modalities": (["text"],),

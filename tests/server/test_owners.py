@@ -41,6 +41,20 @@ def test_a_prefix_is_cached_for_its_owner_alone(send, path, body):
     assert all(cached_tokens(owner) >= 32 for owner in OWNERS)
 
 
+def test_a_key_resets_only_its_own_prefix_cache(send):
+    def is_cached(owner):
+        usage = answer(send(owner, "POST", "/v1/completions", prompt=PROMPT))["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert not any(map(is_cached, OWNERS))
+    response = answer(send(("ann", ""), "POST", "/v1/responses", input="Hi"))
+    for _ in range(2):
+        answer(send(("ann", ""), "POST", "/reset_prefix_cache"))
+        assert [is_cached(owner) for owner in OWNERS] == [key != "ann" for key, _ in OWNERS]
+        assert all(map(is_cached, OWNERS))
+    assert answer(send(("ann", ""), "GET", f"/v1/responses/{response['id']}")) == response
+
+
 def test_a_response_exists_for_its_owner_alone(send):
     for owner in OWNERS:
         response = answer(send(owner, "POST", "/v1/responses", input="Hi"))

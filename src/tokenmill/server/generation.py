@@ -58,7 +58,7 @@ class Generation:
         adapter = model.find_adapter(fields.model, fields.lora_adapter)
 
         def prepare_all() -> list[Prepared]:
-            salt = call.owner(fields.cache_salt)
+            salt = call.prefix_salt(fields.cache_salt)
             finish = partial(replace, streamed=True, priority=fields.priority, adapter=adapter, cache_salt=salt)
             with renaming(fields.sent_names):
                 return [replace(made, request=finish(made.request)) for made in prepare()]

@@ -66,9 +66,13 @@ async def server_info(call: Call) -> Json:
 
 
 async def reset_prefix_cache(call: Call) -> Json:
-    """Forget every cached prefix. Requests in progress go on."""
-    for model in call.service.models:
-        model.loaded.engine.reset_prefix_cache()
+    """Forget the prefixes that were cached for this API key, or all without keys. Requests in progress go on."""
+    service = call.service
+    if len(set(service.settings.api_keys)) > 1:
+        service.cache_resets[call.api_key] += 1  # its blocks are never found again, and are evicted in time
+    else:
+        for model in service.models:
+            model.loaded.engine.reset_prefix_cache()
     return {"success": True}
 
 

@@ -39,6 +39,7 @@ class Service:
         self.calls: set[Call] = set()
         self.pending_seqs = self.pending_bytes = 0
         self.responses = ResponseStore()
+        self.cache_resets: Counter[str] = Counter()  # for each API key, on a server that has several
 
     def require_running(self) -> None:
         if self.is_stopping:
@@ -90,6 +91,11 @@ class Call(ExitStack):
         if not (self.api_key or cache_salt):
             return b""
         return hashlib.sha256(json.dumps([self.api_key, cache_salt]).encode()).digest()
+
+    def prefix_salt(self, cache_salt: str) -> bytes:
+        """Returns the salt of this request's cached prefixes. It changes whenever its API key resets its cache."""
+        owner, num_resets = self.owner(cache_salt), self.service.cache_resets[self.api_key]
+        return hashlib.sha256(owner + str(num_resets).encode()).digest() if num_resets else owner
 
     def use_model(self, name: str | None) -> ServedModel:
         """It stays loaded until the call ends."""

@@ -3,6 +3,24 @@
 #include <algorithm>
 
 namespace tokenmill {
+namespace {
+
+struct RescaledRow {
+  const LowRank* update;
+  float* out;
+};
+
+void rescale(Workspace& workspace, std::span<const RescaledRow> rows) {
+  if (rows.empty()) return;
+  workspace.pool.run(int(rows.size()), [&](int task) {
+    const auto [update, out] = rows[task];
+    for (size_t i = 0; i < update->gains.size(); ++i) {
+      out[i] = out[i] * update->gains[i] + update->shifts[i];
+    }
+  });
+}
+
+}  // namespace
 
 void AdaptedRows::add(const Adapter& adapter, int first_row, int count) {
   if (count == 0) return;
@@ -15,6 +33,7 @@ void AdaptedRows::apply(const Kernels& kernels, Workspace& workspace, size_t fir
                         std::span<const Projection> products) {
   std::vector<Projection> reductions;
   std::vector<Update> updates;
+  std::vector<RescaledRow> rescaled;
   size_t floats = 0;
   for (const auto& [adapter, rows] : groups_) {
     for (size_t i = 0; i < products.size(); ++i) {
@@ -25,6 +44,8 @@ void AdaptedRows::apply(const Kernels& kernels, Workspace& workspace, size_t fir
       reductions.push_back({own->reduction, nullptr, products[i].x, reduced, rows.data()});
       updates.push_back({own->expansion, reduced, products[i].out, rows.data()});
       floats += rows.size() * reduced.stride;
+      if (own->gains.empty()) continue;
+      for (const int row : rows) rescaled.push_back({&*own, products[i].out[row]});
     }
   }
   if (updates.empty()) return;
@@ -35,7 +56,29 @@ void AdaptedRows::apply(const Kernels& kernels, Workspace& workspace, size_t fir
     free = updates[i].x[updates[i].x.count];
   }
   kernels.linear(workspace, reductions);
+  rescale(workspace, rescaled);
   kernels.expand(workspace, updates);
+}
+
+void AdaptedRows::apply_to_embeddings(const Kernels& kernels, Workspace& workspace, size_t site,
+                                      std::span<const int> tokens, Rows out) {
+  for (const auto& [adapter, rows] : groups_) {
+    const std::optional<LowRank>& update = adapter->sites[site];
+    if (!update) continue;
+    std::vector<int> chosen;
+    std::vector<RescaledRow> rescaled;
+    for (const int row : rows) {
+      chosen.push_back(tokens[row]);
+      if (!update->gains.empty()) rescaled.push_back({&*update, out[row]});
+    }
+    const int rank = update->expansion.rank, stride = round_up(rank, kGroup);
+    room_.resize(std::max(room_.size(), rows.size() * stride));
+    const Rows reduced{room_.data(), int(rows.size()), rank, stride};
+    kernels.embed(workspace, update->reduction, chosen.data(), reduced);
+    rescale(workspace, rescaled);
+    const Update expansion{update->expansion, reduced, out, rows.data()};
+    kernels.expand(workspace, {&expansion, 1});
+  }
 }
 
 }  // namespace tokenmill

@@ -9,9 +9,17 @@ namespace tokenmill {
 
 class Program;
 
+// A layer that an adapter may change. An embedding has an input for each token.
+struct Site {
+  int outputs, inputs;
+  bool is_embedding;
+};
+
 struct LowRank {
-  Matrix reduction;
+  Matrix reduction;  // for an embedding, a table with a row for each token
   Expansion expansion;
+  // DoRA and trained biases: before the update is added, an output becomes output * gain + shift.
+  std::vector<float> gains = {}, shifts = {};  // both empty, or one for each output
 };
 
 struct Adapter {
@@ -27,6 +35,8 @@ class AdaptedRows {
   // Adds the updates to products that share an input, and whose sites follow one another.
   void apply(const Kernels& kernels, Workspace& workspace, size_t first_site,
              std::span<const Projection> products);
+  void apply_to_embeddings(const Kernels& kernels, Workspace& workspace, size_t site,
+                           std::span<const int> tokens, Rows out);
 
  private:
   struct Group {

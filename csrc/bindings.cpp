@@ -187,7 +187,9 @@ void bind_program(nb::module_& module) {
              const std::vector<std::tuple<size_t, Matrix, Words, bool>>& updates) {
             Adapter adapter{&program, {}};
             for (const auto& [site, reduction, words, is_narrow] : updates) {
-              const Expansion expansion{words.data(), reduction.outputs, is_narrow};
+              const int rank =
+                  program.site(site).is_embedding ? reduction.inputs : reduction.outputs;
+              const Expansion expansion{words.data(), rank, is_narrow};
               program.adapt(adapter, site, {reduction, expansion}, words.size());
             }
             new (self) Adapter(std::move(adapter));
@@ -196,8 +198,13 @@ void bind_program(nb::module_& module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
+      .def("rescale",
+           [](const Program& self, Adapter& adapter, size_t site, Floats gains, Floats shifts) {
+             self.rescale(adapter, site, copy_of(gains), copy_of(shifts));
+           })
       .def("tensor", &Program::tensor)
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
+      .def("adapt_embedding", &Program::adapt_embedding)
       .def("embed_part", &Program::embed_part, nb::keep_alive<1, 2>())
       .def("receive", &Program::receive)
       .def("exchange",

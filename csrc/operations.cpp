@@ -52,6 +52,16 @@ void Program::embed_part(const Matrix& table, int first, TensorId out) {
   });
 }
 
+size_t Program::adapt_embedding(TensorId x, int vocab_size) {
+  require_shape(x, rows(x).width, false);
+  vocabulary_ = std::min(vocabulary_, vocab_size);
+  const size_t site = sites_.size();
+  sites_.push_back({rows(x).width, vocab_size, true});
+  record(x,
+         [=, this] { adapted_.apply_to_embeddings(kernels_, workspace_, site, tokens_, rows(x)); });
+  return site;
+}
+
 void Program::exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorId out) {
   require_shape(out, rows(out).width, tensors_.at(x).per_output);
   record(out, [=, this] { fill(rows(x), rows(out)); });
@@ -93,7 +103,7 @@ size_t Program::linear(TensorId x, std::vector<LinearTarget> targets) {
   for (auto& [weights, out] : targets) {
     require_shape(out, rows(out).width, tensors_.at(x).per_output);
     require_weights(weights, rows(out).width, rows(x).width);
-    sites_.push_back(weights.matrix);
+    sites_.push_back({weights.matrix.outputs, weights.matrix.inputs, false});
   }
   record(x, [=, this, projections = std::vector<Projection>()]() mutable {
     projections.clear();

@@ -147,14 +147,26 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
 }
 
 void Program::adapt(Adapter& adapter, size_t site, const LowRank& update, size_t words) const {
-  const Matrix &layer = sites_.at(site), &reduction = update.reduction;
-  const size_t rank = reduction.outputs, lines = update.expansion.is_narrow ? rank / 2 : rank;
-  require(adapter.program == this && reduction.inputs == layer.inputs && rank % 2 == 0 &&
+  const Site& layer = sites_.at(site);
+  const Matrix& reduction = update.reduction;
+  const int inputs = layer.is_embedding ? reduction.outputs : reduction.inputs;
+  const size_t rank = layer.is_embedding ? reduction.inputs : reduction.outputs;
+  const size_t lines = update.expansion.is_narrow ? rank / 2 : rank;
+  require(adapter.program == this && inputs == layer.inputs && rank % 2 == 0 &&
               int(rank) == update.expansion.rank &&
               words == lines * round_up(layer.outputs, kGroup),
           "the update does not fit its layer");
   adapter.sites.resize(sites_.size());
   adapter.sites[site] = update;
+}
+
+void Program::rescale(Adapter& adapter, size_t site, std::vector<float> gains,
+                      std::vector<float> shifts) const {
+  require(adapter.program == this && adapter.sites.at(site).has_value(), "the layer has no update");
+  const size_t outputs = sites_.at(site).outputs;
+  require(gains.size() == outputs && shifts.size() == outputs, "the gains do not fit their layer");
+  adapter.sites[site]->gains = std::move(gains);
+  adapter.sites[site]->shifts = std::move(shifts);
 }
 
 void Program::run(const std::vector<Chunk>& chunks, std::span<const float> received,

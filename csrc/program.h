@@ -87,6 +87,8 @@ class Program {
   void embed(const Matrix& table, bool by_position, TensorId out);
   // The table has the rows from `first` on, and any other token gets zeros.
   void embed_part(const Matrix& table, int first, TensorId out);
+  // Lets adapters change x, which holds the tokens' embeddings, in place. Returns its site.
+  size_t adapt_embedding(TensorId x, int vocab_size);
   void receive(TensorId out);
   // The caller fills `out` from x, in the middle of each step.
   void exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorId out);
@@ -129,6 +131,10 @@ class Program {
 
   // Gives the adapter an update for a site. `words` is the size of the expansion.
   void adapt(Adapter& adapter, size_t site, const LowRank& update, size_t words) const;
+  const Site& site(size_t index) const { return sites_.at(index); }
+  // Gives a site's update a gain and a shift for each output.
+  void rescale(Adapter& adapter, size_t site, std::vector<float> gains,
+               std::vector<float> shifts) const;
 
   // A tensor as the last step left it.
   Rows rows(TensorId id) const;
@@ -165,7 +171,7 @@ class Program {
   int vocabulary_ = INT32_MAX, context_ = 1 << 30, blocks_ = INT32_MAX, slots_ = 0;
   std::vector<int> reaches_;  // by table: the most keys that a layer looks back over
   size_t feature_width_ = 0;
-  std::vector<Matrix> sites_;
+  std::vector<Site> sites_;
   std::vector<Tensor> tensors_;
   std::vector<Segment> segments_{1};
   std::atomic<bool> interrupted_{false};

@@ -139,9 +139,9 @@ def test_updates_to_a_vision_tower_leave_text_alone(model, adapter):
     "change",
     [
         {"use_dora": True},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": "lm_head"},
         {"lora_bias": True},
-        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "pissa_niter_4"},
         {"layer_replication": [[0, 2]]},
         {"alora_invocation_tokens": [5]},
         {"target_parameters": ["experts.down_proj"]},
@@ -175,7 +175,13 @@ def test_an_option_that_is_not_honoured_is_refused_by_name(model, adapter, chang
             {f"layers.9.mlp.up_proj.lora_{half}.weight": torch.ones(5, 5) for half in "AB"},
             "layers.9.mlp.up_proj.lora_A",
         ),
-        ({"model.embed_tokens.lora_embedding_A": torch.ones(5, 5)}, "embed_tokens.lora_embedding_A is not supported"),
+        ({"model.norm.weight": torch.ones(72)}, "model.norm.weight is not supported"),
+        ({f"{QUERY}.lora_magnitude_vector": torch.ones(120)}, f"use_dora is not set.*{QUERY}.lora_magnitude_vector"),
+        ({f"{QUERY}.base_layer.bias": torch.ones(120)}, f"{QUERY}.base_layer.bias is for a layer that has no bias"),
+        (
+            {f"model.embed_tokens.lora_embedding_{half}": torch.ones(5, 5) for half in "AB"},
+            r"embed_tokens.lora_embedding_A has the shape \[5, 5\]",
+        ),
     ],
 )
 def test_a_mismatch_names_the_tensor(model, adapter, change, message):
@@ -222,15 +228,6 @@ def test_an_embedding_that_peft_saved_too_must_be_the_models(tmp_path, family):
         edit_tensors(adapter, lambda tensors, changed=changed: tensors | {name: changed})
         with pytest.raises(ModelLoadError, match=f"{name} .*{message}"):
             scored(model, adapter)
-
-
-def test_biases_are_refused_only_where_the_model_has_some_to_train(tmp_path):
-    plain, biased = (save_family(tmp_path / family, family) for family in ("mistral", "qwen2"))
-    reference = save_adapter(plain, tmp_path / "adapter", bias="all")
-    assert worst_error(scored(plain, tmp_path / "adapter"), reference) < 2e-3
-    save_adapter(biased, tmp_path / "adapter", bias="all")
-    with pytest.raises(ModelLoadError, match=r"_proj.base_layer.bias is not supported"):
-        scored(biased, tmp_path / "adapter")
 
 
 def test_every_key_of_peft_is_read_harmless_or_refused():

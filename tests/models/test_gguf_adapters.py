@@ -24,6 +24,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"]  # the converter fails on out_proj
 TARGETS = dict.fromkeys(("llama", "granite", "smollm3", "qwen3", "gemma3", "gemma4", "phi3", "glm4"), "all-linear")
 TARGETS |= {"qwen3_5": ATTENTION + DELTA_NET, "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}
+TARGETS["olmo2"] = ["embed_tokens", "q_proj", "lm_head"]
 QUERY = "blk.0.attn_q.weight"
 
 needs_converter = pytest.mark.skipif(not LLAMA_CPP.exists(), reason=f"llama.cpp's source is not in {LLAMA_CPP}")
@@ -70,9 +71,10 @@ def test_either_format_of_adapter_fits_either_format_of_model(converted, name):
 
 
 @needs_converter
-def test_the_output_of_a_delta_net_whose_heads_gguf_has_reordered(converted, tmp_path):
+@pytest.mark.parametrize("config", [{}, {"init_lora_weights": "olora", "use_dora": True}])
+def test_a_delta_net_whose_heads_gguf_has_reordered(converted, tmp_path, config):
     root, _ = converted
-    reference = save_adapter(root / "qwen3_5", tmp_path, target_modules=["out_proj"])
+    reference = save_adapter(root / "qwen3_5", tmp_path, target_modules=[*DELTA_NET, "out_proj"], **config)
     assert worst_error(scored(root / "qwen3_5.gguf", tmp_path), reference) < 2e-3
 
 

@@ -1,5 +1,6 @@
 """Random adapters that peft makes and saves."""
 
+import re
 import warnings
 
 import peft
@@ -15,7 +16,9 @@ def save_adapter(model, folder, seed=0, spread=0.1, **config):
         settings = peft.LoraConfig(**{"r": 5, "lora_alpha": 7, "target_modules": "all-linear"} | config)
         adapted = peft.get_peft_model(reference_model(model), settings).eval()
         for name, values in adapted.named_parameters():
-            if "lora_A" in name or "lora_B" in name:
+            if re.search(r"lora_(embedding_)?[AB]", name) and settings.init_lora_weights is True:
                 values.data.normal_(0, spread)
+            elif values.requires_grad:  # as if trained, from where it started
+                values.data += spread * torch.randn_like(values)
         adapted.save_pretrained(folder)
     return adapted

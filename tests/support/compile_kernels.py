@@ -16,7 +16,7 @@ from tests.support.gpu import HostDevice
 from tests.support.kernel_rig import KernelRig
 from tokenmill.backends.backend import Draw, Sampling
 from tokenmill.backends.ops import Activation, PagedKv, Routing
-from tokenmill.backends.torch.kernels.low_rank import add_updates
+from tokenmill.backends.torch.kernels.low_rank import add_embedding_updates, add_updates
 from tokenmill.backends.torch.kernels.matmul import Hardware
 from tokenmill.backends.torch.sampling import sample
 from tokenmill.sampling_params import SamplingParams
@@ -62,6 +62,8 @@ def launch_everything(device):
     rig.run(lambda ops, x: ops.normalize(ops.add(x, x), rig.norm(4096)), rig.random(1, 4096))
     rig.recur(rig.rule(2, 128, 4, 128), rig.random(3, 1024), rig.random(3, 4), rig.random(3, 4), [3])
     add_updates(torch.zeros(1, 4096).bfloat16(), torch.zeros(1, 1024), torch.zeros(1, 4, dtype=torch.int32), 0, 16)
+    tokens = torch.zeros(1, dtype=torch.int32)
+    add_embedding_updates(tokens, tokens, 151936, torch.zeros(1, 1024), torch.zeros(1, 4, dtype=torch.int32), 0, 16)
     draw = Draw(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, 0)
     sample(device, torch.zeros(1, 151936), [draw], torch.zeros(1, dtype=torch.int32))
 

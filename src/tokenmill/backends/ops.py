@@ -27,6 +27,11 @@ class Origin:
     outputs: int
     arrange: Callable[[StoredTensor], StoredTensor] = lambda rows: rows  # from the module's rows to the layer's
     input_order: tuple[int, ...] | None = None  # which of the module's inputs each of the layer's is, if they moved
+    table: StoredTensor | None = None  # where the layer stands for the embedding: its rows, as they are stored
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.table is not None
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,9 @@ class Ops(Protocol[Tensor]):
 
     def embed_part(self, table: Linear, first: int) -> Tensor:
         """From a table that has only the rows from `first` on. Any other token gets zeros."""
+
+    def adapt_embedding(self, x: Tensor, layer: Linear) -> Tensor:
+        """Applies each row's adapter, in place, to the tokens' embeddings. The layer only names the site."""
 
     def exchange(self, x: Tensor, collective: Collective, width: int) -> Tensor:
         """The rows of this width that the collective makes of x's. It is not called for no rows."""

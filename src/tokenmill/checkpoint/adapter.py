@@ -3,9 +3,10 @@
 import logging
 import math
 import re
+import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,59 +22,106 @@ from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
 from tokenmill.checkpoint.safetensors import read_file, without_torch_wrappers
 from tokenmill.checkpoint.shards import PICKLE_SUFFIXES, gguf_models
-from tokenmill.checkpoint.tensors import StoredTensor
+from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import AdapterSource
 
 logger = logging.getLogger(__name__)
 
 MAX_RANK = 1024
-_NAME = re.compile(
-    r"(?:base_model\.model\.)?(.{1,256}?)\.(lora_(?:A|B|down|up)|alpha|base_layer)(?:\.default)?(\.weight)?"
-)
-# With save_embedding_layers, PEFT saves the embedding and the head whole, though it does not train them.
-_SAVED_EMBEDDING = re.compile(r"(?:base_model\.model\.)?((?:.{1,256}\.)?(?:embed_tokens|wte|lm_head))\.weight")
-_OTHER_SPELLINGS = {"lora_down": "lora_A", "lora_up": "lora_B"}
-_READ_KEYS = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"}
+# What may follow a module's name, and which part of the module that tensor is.
+_PARTS = {
+    **{f"lora_{half}": f"lora_{half}" for half in "AB"},
+    **{f"lora_embedding_{half}": f"lora_{half}" for half in "AB"},
+    "lora_down": "lora_A",
+    "lora_up": "lora_B",
+    "alpha": "alpha",
+    "lora_magnitude_vector": "lora_magnitude_vector",
+    "lora_B.bias": "lora_B.bias",
+    "base_layer.bias": "bias",
+    "bias": "bias",
+    "base_layer": "base_layer",
+    "original_module": "base_layer",
+}
+_VECTORS = ("lora_magnitude_vector", "lora_B.bias", "bias")
+_NAME = re.compile(rf"(.{{1,256}}?)\.({'|'.join(map(re.escape, _PARTS))})(?:\.default)?(?:\.weight)?")
+# PEFT saves the embedding and the head whole: with modules_to_save trained, and with save_embedding_layers not.
+_SAVED_WHOLE = re.compile(r"((?:.{1,256}\.)?(?:embed_tokens|wte|lm_head))(?:\.modules_to_save)?\.weight")
+_READ_KEYS = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    *("use_dora", "lora_bias", "modules_to_save", "ensure_weight_tying"),
+}
 # These bear only on training, or say which tensors there are.
 _HARMLESS_KEYS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("lora_dropout", "fan_in_fan_out", "eva_config", "qalora_group_size", "megatron_core", "runtime_config"),
     *("loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "merge_weights"),
 }
 # These make an adapter more than a low-rank update of linear layers.
 _UNSUPPORTED_KEYS = (
-    *("use_dora", "modules_to_save", "lora_bias", "target_parameters", "layer_replication", "trainable_token_indices"),
+    *("target_parameters", "layer_replication", "trainable_token_indices"),
     *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
     *("megatron_config", "enable_lora"),
 )
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_STARTS_THAT_CAN_BE_REPEATED = ("pissa", "olora")
 _MOST_REPEATS = 4  # in a pattern, or matching it could take for ever
 
 
+class Rescale(NamedTuple):
+    """Each of a layer's outputs becomes output * gain + shift. This is how DoRA and trained biases are run."""
+
+    gain: Floats
+    shift: Floats
+
+
 class LowRank(NamedTuple):
-    """A layer's output gains scale * expansion @ reduction @ input."""
+    """A layer's output is rescaled, if at all, and then gains scale * expansion @ reduction @ input."""
 
     reduction: StoredTensor  # [rank, inputs]
     expansion: StoredTensor  # [outputs, rank]
     scale: float
+    rescale: Rescale | None = None
 
 
 @dataclass(frozen=True)
 class StoredAdapter:
+    """An adapter's tensors, each under the name of its module."""
+
     path: Path
-    updates: dict[str, LowRank]  # by module
-    base_weights: dict[str, StoredTensor]  # those that PEFT saves whole, which must be the model's
+    alpha: float
+    initialization: str | None = None  # PiSSA or OLoRA
+    updates: dict[str, LowRank] = field(default_factory=dict)
+    magnitudes: dict[str, StoredTensor] = field(default_factory=dict)  # DoRA's
+    lora_biases: dict[str, StoredTensor] = field(default_factory=dict)  # added to the update, before its scale
+    biases: dict[str, StoredTensor] = field(default_factory=dict)  # in place of the model's
+    replacements: dict[str, StoredTensor] = field(default_factory=dict)  # an embedding or a head, trained whole
+    base_weights: dict[str, StoredTensor] = field(default_factory=dict)  # saved whole, and must be the model's
+
+    @property
+    def rescaled_modules(self) -> dict[str, StoredTensor]:
+        """Returns the modules that have more than a low-rank update, each with a tensor that makes it so."""
+        return self.biases | self.lora_biases | self.magnitudes | self.replacements
 
     def in_memory(self) -> "StoredAdapter":
-        """One that needs its file no longer."""
+        """Returns a copy that needs its file no longer."""
 
         def held(tensor: StoredTensor) -> StoredTensor:
             return StoredTensor.holding(tensor.to_float32(), tensor.name)
 
-        updates = {module: LowRank(held(a), held(b), scale) for module, (a, b, scale) in self.updates.items()}
-        return StoredAdapter(self.path, updates, {module: held(own) for module, own in self.base_weights.items()})
+        def all_held(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+            return {module: held(tensor) for module, tensor in tensors.items()}
+
+        return replace(
+            self,
+            updates={module: LowRank(held(a), held(b), scale) for module, (a, b, scale, _) in self.updates.items()},
+            magnitudes=all_held(self.magnitudes),
+            lora_biases=all_held(self.lora_biases),
+            biases=all_held(self.biases),
+            replacements=all_held(self.replacements),
+            base_weights=all_held(self.base_weights),
+        )
 
 
 def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder = None) -> StoredAdapter:
@@ -82,25 +130,34 @@ def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder
         is_peft = path.name == ADAPTER_WEIGHTS and path.with_name(ADAPTER_CONFIG).exists()
     except (OSError, ValueError) as error:
         raise ModelLoadError(f"the adapter {source.path} cannot be read ({error}); check the path") from None
-    scale_of = _peft_scales(Config.read(path.with_name(ADAPTER_CONFIG))) if is_peft else None
+    config = Config.read(path.with_name(ADAPTER_CONFIG)) if is_peft else Config(str(path), {})
+    scale_of = _peft_scales(config) if is_peft else None
+    adapter, trained_whole = StoredAdapter(path, source.alpha, _initialization(config)), _trained_whole(config)
     modules, lora_alpha = read_gguf_adapter(path, model) if path.suffix.lower() == ".gguf" else (_by_module(path), 0.0)
-    updates, base_weights = {}, {}
     for module, parts in modules.items():
-        if "base_layer" in parts:
-            base_weights[module] = parts.pop("base_layer")
+        whole = adapter.replacements if module.endswith(trained_whole) else adapter.base_weights
+        for part, tensors in (("base_layer", adapter.base_weights), ("weight", whole), ("bias", adapter.biases)):
+            if part in parts:
+                tensors[module] = parts.pop(part)
         if not parts:
             continue
+        if module in adapter.replacements:
+            config.fail(f"modules_to_save has {module}, which has a low-rank update too; merge the adapter")
         reduction, expansion = _pair(path, module, parts)
         if scale_of:
             scale = scale_of(module, reduction)
+            _check_vectors(path, config, module, parts)
         elif "alpha" in parts:
             scale = float(parts["alpha"].to_float32().item()) / reduction.shape[0]
         else:
             scale = lora_alpha / reduction.shape[0] if lora_alpha else 1.0
-        updates[module] = LowRank(reduction, expansion, scale * source.alpha)
-    if not updates:
+        adapter.updates[module] = LowRank(reduction, expansion, scale)
+        for part, tensors in (("lora_magnitude_vector", adapter.magnitudes), ("lora_B.bias", adapter.lora_biases)):
+            if part in parts:
+                tensors[module] = parts[part]
+    if not adapter.updates:
         raise ModelLoadError(f"{path} has no lora_A and lora_B tensors; give a LoRA adapter")
-    return StoredAdapter(path, updates, base_weights)
+    return adapter
 
 
 def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
@@ -124,17 +181,20 @@ def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
 def _by_module(path: Path) -> dict[str, dict[str, StoredTensor]]:
     modules: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for tensor in read_file(path):
-        name = without_torch_wrappers(tensor.name)
+        name = without_torch_wrappers(tensor.name).removeprefix("base_model.model.")
         if match := _NAME.fullmatch(name):
-            part = _OTHER_SPELLINGS.get(match[2], match[2])
-        elif match := _SAVED_EMBEDDING.fullmatch(name):
-            part = "base_layer"
+            part = _PARTS[match[2]]
+        elif match := _SAVED_WHOLE.fullmatch(name):
+            part = "weight"
         else:
             raise ModelLoadError(
-                f"{path}: the tensor {tensor.name} is not supported, since it is no low-rank update of a linear "
-                "layer; merge this adapter into the model"
+                f"{path}: the tensor {tensor.name} is not supported, since an adapter can replace only the "
+                "embedding, the head and biases; merge this adapter into the model"
             )
-        is_sound = math.prod(tensor.shape) == 1 if part == "alpha" else len(tensor.shape) == 2 and all(tensor.shape)
+        dimensions = 1 if part in _VECTORS else 2
+        is_sound = (
+            math.prod(tensor.shape) == 1 if part == "alpha" else len(tensor.shape) == dimensions and all(tensor.shape)
+        )
         if not (is_sound and tensor.dtype in FLOAT_TYPES and np.isfinite(tensor.to_float32()).all()):
             raise ModelLoadError(f"{path}: {tensor.name} is misshapen, or not all finite floats; save it again")
         modules[match[1]][part] = tensor
@@ -154,12 +214,42 @@ def _pair(path: Path, module: str, parts: Mapping[str, StoredTensor]) -> tuple[S
     return reduction, expansion
 
 
+def _initialization(config: Config) -> str | None:
+    """Returns the initialization if it changed the model's weights, as PEFT does again at each load."""
+    given = config.get("init_lora_weights", True)
+    start = given.lower() if isinstance(given, str) else given
+    if start in _STARTS_THAT_KEEP_THE_BASE:
+        return None
+    if start not in _STARTS_THAT_CAN_BE_REPEATED:
+        config.fail(
+            f"init_lora_weights is {reprlib.repr(given)}, whose change to the model's weights cannot be repeated here; "
+            "merge this adapter into the model"
+        )
+    return str(start)
+
+
+def _check_vectors(path: Path, config: Config, module: str, parts: Mapping[str, StoredTensor]) -> None:
+    for key, part in (("use_dora", "lora_magnitude_vector"), ("lora_bias", "lora_B.bias")):
+        if config.flag(key, False) and part not in parts:
+            config.fail(f"{key} is set, but {path.name} lacks the tensor {module}.{part}; save the adapter again")
+        if part in parts and not config.flag(key, False):
+            config.fail(f"{key} is not set, but {path.name} has the tensor {parts[part].name}; mend it")
+
+
+def _trained_whole(config: Config) -> tuple[str, ...]:
+    """Returns how the names of those modules end that were trained without LoRA."""
+    endings = config.get("modules_to_save", [])
+    if not (isinstance(endings, list) and all(isinstance(ending, str) for ending in endings)):
+        config.fail("modules_to_save must be a list of names; mend it")
+    is_tied = config.flag("ensure_weight_tying", False) and any(
+        name.endswith(("embed_tokens", "wte")) for name in endings
+    )
+    return (*endings, "lm_head") if is_tied else tuple(endings)
+
+
 def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
     config.choice("peft_type", ("LORA",), "LORA")
     refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
-    start = config.get("init_lora_weights", True)
-    if (start.lower() if isinstance(start, str) else start) not in _STARTS_THAT_KEEP_THE_BASE:
-        refused.append("init_lora_weights")
     if refused:
         config.fail(f"{refused[0]} is not supported as it is set; merge this adapter into the model")
     if unknown := [key for key, value in config.values.items() if value and key not in _READ_KEYS | _HARMLESS_KEYS]:

@@ -1,8 +1,7 @@
 """Matches an adapter's modules to a model's layers, which may be parts of them or have their rows in another order."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -12,8 +11,9 @@ from tokenmill.checkpoint.adapter import LowRank, StoredAdapter
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
+from tokenmill.models.decoder import EMBEDDING_MODULE
+from tokenmill.models.lora_variants import Parts, updates_for
 from tokenmill.models.registry import NOT_FOR_TEXT
-from tokenmill.models.scope import HeadOrigin
 
 # An adapter may have been trained on the model in another wrapping than its checkpoint has.
 _WRAPPING = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
@@ -25,38 +25,37 @@ _COMPARED_ROWS = 4096
 def fit_adapter(
     adapter: StoredAdapter, layers: Iterable[Linear], *, has_encoder: bool = False
 ) -> dict[Linear, LowRank]:
-    by_module: defaultdict[str, list[tuple[Linear, Origin]]] = defaultdict(list)
+    by_module: dict[str, list[tuple[Linear, Origin]]] = {}
     for layer in layers:
         if layer.origin:
-            by_module[_WRAPPING.sub("", layer.origin.module)].append((layer, layer.origin))
+            by_module.setdefault(_plain_name(layer.origin.module), []).append((layer, layer.origin))
     _add_fused_attention(by_module)
-
-    fitted = {}
-    for module, update in adapter.updates.items():
-        parts = by_module[_WRAPPING.sub("", module)]
-        if not parts and (has_encoder or not NOT_FOR_TEXT.search(module)):
-            raise ModelLoadError(
-                f"{adapter.path}: {update.reduction.name} is for a layer that this model lacks or cannot adapt; "
-                "check that the adapter was made for it, or merge the two"
-            )
-        for layer, origin in parts:
-            _check_shapes(adapter, update, origin.outputs, layer.weight.shape[1])
-            fitted[layer] = LowRank(
-                _for_inputs(origin, update.reduction), origin.arrange(update.expansion), update.scale
-            )
-    if not fitted:
-        raise ModelLoadError(f"{adapter.path} changes no layer of the text model; leave it out")
-
     for module, saved in adapter.base_weights.items():
-        weight = _base_weight(by_module, _WRAPPING.sub("", module))
-        if weight and weight.shape != saved.shape:
+        _check_base_weight(adapter, saved, by_module.get(_plain_name(module)))
+
+    matched = {}
+    changed = adapter.rescaled_modules | {module: update.reduction for module, update in adapter.updates.items()}
+    for module, tensor in changed.items():
+        if parts := by_module.get(_plain_name(module)):
+            _check_shapes(adapter, module, *parts[0])
+            matched[module] = parts
+        elif has_encoder or not NOT_FOR_TEXT.search(module):
             raise ModelLoadError(
-                f"{adapter.path}: {saved.name} has the shape {list(saved.shape)}, and the model's has "
-                f"{list(weight.shape)}, as when tokens were added for training; merge the two"
+                f"{adapter.path}: {tensor.name} is for a layer that this model lacks, or that cannot be adapted, such "
+                "as a norm or a routed expert; check that the adapter was made for this model, or merge the two"
             )
-        if not (weight and _is_same_but_for_rounding(weight, saved)):
-            raise ModelLoadError(f"{adapter.path}: {saved.name} differs from the model's own weight; merge the two")
-    return fitted
+    if not matched:
+        raise ModelLoadError(f"{adapter.path} changes no layer of the text model; leave it out")
+    return {
+        layer: update
+        for module, parts in matched.items()
+        for layer, update in updates_for(adapter, module, parts).items()
+    }
+
+
+def _plain_name(module: str) -> str:
+    name = _WRAPPING.sub("", module)
+    return EMBEDDING_MODULE if name in ("wte", "decoder.embed_tokens") else name
 
 
 def _add_fused_attention(by_module: dict[str, list[tuple[Linear, Origin]]]) -> None:
@@ -77,24 +76,31 @@ def _add_fused_attention(by_module: dict[str, list[tuple[Linear, Origin]]]) -> N
             ]
 
 
-def _for_inputs(origin: Origin, matrix: StoredTensor) -> StoredTensor:
-    """Puts a matrix's columns in the order of the layer's inputs."""
-    if origin.input_order is None:
-        return matrix
-    return StoredTensor.holding(matrix.to_float32().take(origin.input_order, axis=1), matrix.name)
+def _check_base_weight(adapter: StoredAdapter, saved: StoredTensor, parts: Parts | None) -> None:
+    weight = _stored_weight(*parts[0]) if parts else None
+    if weight:
+        _check_vocabulary(adapter, saved, weight)
+    if not (weight and _is_same_but_for_rounding(weight, saved)):
+        raise ModelLoadError(f"{adapter.path}: {saved.name} differs from the model's own weight; merge the two")
 
 
-def _base_weight(by_module: Mapping[str, list[tuple[Linear, Origin]]], module: str) -> StoredTensor | None:
-    if module.endswith(("embed_tokens", "wte")):
-        origins = (origin for _, origin in by_module.get("lm_head", ()))
-        return next((origin.embedding for origin in origins if isinstance(origin, HeadOrigin)), None)
-    return next((layer.weight for layer, _ in by_module.get(module, ())), None)
+def _stored_weight(layer: Linear, origin: Origin) -> StoredTensor:
+    return origin.table or layer.weight
+
+
+def _check_vocabulary(adapter: StoredAdapter, saved: StoredTensor, weight: StoredTensor) -> None:
+    if weight.shape != saved.shape:
+        raise ModelLoadError(
+            f"{adapter.path}: {saved.name} has the shape {list(saved.shape)}, and the model's has "
+            f"{list(weight.shape)}, as when tokens were added for training; merge the two"
+        )
 
 
 def _is_same_but_for_rounding(weight: StoredTensor, saved: StoredTensor) -> bool:
     """The adapter may have been trained in another float type, and the model may have been quantized since."""
     is_quantized = weight.was_quantized or weight.dtype not in FLOAT_TYPES
-    is_frozen = ".base_layer." in saved.name  # any other may have been trained, by less than a quantizer's error
+    is_frozen = ".base_layer." in saved.name or ".original_module." in saved.name
+    # Any other may have been trained, by less than a quantizer's error.
     tolerance = _QUANTIZED_ERROR if is_quantized and is_frozen else _FLOAT_ERROR
     for start in range(0, weight.shape[0], _COMPARED_ROWS):
         rows = slice(start, start + _COMPARED_ROWS)
@@ -105,9 +111,22 @@ def _is_same_but_for_rounding(weight: StoredTensor, saved: StoredTensor) -> bool
     return True
 
 
-def _check_shapes(adapter: StoredAdapter, update: LowRank, outputs: int, inputs: int) -> None:
-    rank = update.reduction.shape[0]
-    for tensor, shape in ((update.reduction, (rank, inputs)), (update.expansion, (outputs, rank))):
+def _check_shapes(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin) -> None:
+    if whole := adapter.replacements.get(module):
+        _check_vocabulary(adapter, whole, _stored_weight(layer, origin))
+    if (bias := adapter.biases.get(module)) and not layer.bias:
+        raise ModelLoadError(
+            f"{adapter.path}: {bias.name} is for a layer that has no bias in this model; "
+            "check that the adapter was made for it"
+        )
+    vectors = (adapter.magnitudes, adapter.lora_biases, adapter.biases)
+    shapes: dict[StoredTensor, tuple[int, ...]] = {
+        kind[module]: (origin.outputs,) for kind in vectors if module in kind
+    }
+    if update := adapter.updates.get(module):
+        rank = update.reduction.shape[0]
+        shapes |= {update.reduction: (rank, layer.weight.shape[1]), update.expansion: (origin.outputs, rank)}
+    for tensor, shape in shapes.items():
         if tensor.shape != shape:
             raise ModelLoadError(
                 f"{adapter.path}: {tensor.name} has the shape {list(tensor.shape)}, but this model needs "

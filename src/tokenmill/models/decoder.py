@@ -1,10 +1,13 @@
 """A decoder-only language model: an embedding, and then blocks that end in logits."""
 
 from dataclasses import dataclass
+from typing import Self
 
-from tokenmill.backends.ops import Linear, Ops, Tensor
-from tokenmill.models.blocks import Block, Inlay, Lookup, Residual, Send, Source, Step
+from tokenmill.backends.ops import Linear, Ops, Origin, Tensor
+from tokenmill.models.blocks import Block, Inlay, Lookup, Residual, Send, Source, Step, layers_of
 from tokenmill.models.mixers import leaves_state
+
+EMBEDDING_MODULE = "embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -14,16 +17,32 @@ class Decoder:
     default_context: int
     longest_context: int
     source: Source | None = None  # in place of the embedding, for a rank that lacks some or all of it
+    embedding_layer: Linear | None = None  # the embedding as adapters know it, on a rank that looks tokens up
+
+    @classmethod
+    def of(cls, embedding: Linear, blocks: tuple[Block, ...], default_context: int, longest_context: int) -> Self:
+        """Returns a whole model. Adapters treat its embedding as a linear layer whose input is one-hot."""
+        table = embedding.weight
+        layer = Linear(table.transposed(), origin=Origin(EMBEDDING_MODULE, table.shape[1], table=table))
+        return cls(embedding, blocks, default_context, longest_context, embedding_layer=layer)
 
     @property
     def vocab_size(self) -> int:
         return self.embedding.weight.shape[0]
 
+    @property
+    def layers(self) -> list[Linear]:
+        """Returns every layer that an adapter might change, in an order that all ranks share."""
+        return layers_of((self.embedding_layer, self.blocks))
+
     def __call__(self, ops: Ops[Tensor]) -> Tensor:
         # Once the last keys and states are stored, nothing needs the rows that get no logits.
         cut = max(place for place, block in enumerate(self.blocks, 1) if _needs_every_row(block))
         step = Step(ops)
-        x = step.run(self.blocks[:cut], (self.source or Lookup(self.embedding))(step))
+        x = (self.source or Lookup(self.embedding))(step)
+        if self.embedding_layer:
+            x = ops.adapt_embedding(x, self.embedding_layer)
+        x = step.run(self.blocks[:cut], x)
         return step.run(self.blocks[cut:], step.keep_outputs(x))
 
 

@@ -36,7 +36,7 @@ def cut_stage(model: Decoder, blocks: slice) -> Decoder:
         source = TakeOver(layers_of(own[0])[0].weight.shape[1], _kept(model.blocks[: blocks.start]))
     if blocks.stop < len(model.blocks):
         own = (*own, _BesideKept(_kept(model.blocks[: blocks.stop])), Send(every_token=True))
-    return replace(model, blocks=own, source=source)
+    return replace(model, blocks=own, source=source, embedding_layer=None if blocks.start else model.embedding_layer)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,6 @@ from tokenmill.backends.ops import Linear, Norm, Origin, Precision
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
 
 
-@dataclass(frozen=True, kw_only=True)
-class HeadOrigin(Origin):
-    """The head's origin also holds the embedding, since PEFT may save a copy of both that must be checked."""
-
-    embedding: StoredTensor
-
-
 @dataclass(frozen=True)
 class Scope:
     """The tensors whose names start with a prefix."""
@@ -77,7 +70,7 @@ class Scope:
         """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
         scope = self._head_scope()
         outputs, inputs = embedding.weight.shape
-        origin = HeadOrigin("lm_head", outputs, embedding=embedding.weight)
+        origin = Origin("lm_head", outputs)
         shared = replace(embedding, origin=origin)
         if tied and "lm_head.weight" not in scope:
             return shared

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill.backends.ops import Activation, Collective, Expert, Linear, Norm, PagedKv, Tensor
 from tokenmill.checkpoint import dtypes
-from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.adapter import LowRank, Rescale
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import InvalidInputError
 from tokenmill.models.blocks import Block, Exchanged, GatedMlp, Lookup, Mixture, Step, Sum, walk
@@ -50,8 +50,12 @@ class Cut(NamedTuple):
     def of(self, update: LowRank) -> LowRank:
         if self.rows is not None:
             update = update._replace(expansion=update.expansion.select(self.rows))
+            if rescale := update.rescale:
+                update = update._replace(rescale=Rescale(rescale.gain[self.rows], rescale.shift[self.rows]))
         if self.columns is not None:
             update = update._replace(reduction=update.reduction.select_columns(self.columns))
+            if (rescale := update.rescale) and 0 not in self.columns:  # the outputs are summed, so one rank shifts
+                update = update._replace(rescale=Rescale(rescale.gain, np.zeros_like(rescale.shift)))
         return update
 
 

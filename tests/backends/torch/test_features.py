@@ -31,6 +31,20 @@ def test_adapters_match_peft_and_share_a_batch(tmp_path, on_cuda):
     assert max(map(worst_error, adapted, references)) < 2e-3
 
 
+def test_variants_of_lora_match_peft_and_share_a_batch(tmp_path, on_cuda):
+    model = save_offline(tmp_path / "model", "qwen2", **SMALL)
+    references = [
+        save_adapter(model, tmp_path / "a", use_dora=True, bias="all", target_modules=["embed_tokens", "k_proj"]),
+        save_adapter(model, tmp_path / "b", target_modules=["k_proj"], modules_to_save=["embed_tokens", "lm_head"]),
+    ]
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=2)
+    with on_cuda(model, lora_modules={name: tmp_path / name for name in "ab"}, kv_cache_dtype="f32") as llm:
+        *adapted, base = llm.generate([PROMPT] * 3, params, lora=["a", "b", None])
+        assert base.outputs == llm.generate(PROMPT, params)[0].outputs
+        assert adapted[0].outputs == llm.generate(PROMPT, params, lora="a")[0].outputs
+    assert max(map(worst_error, adapted, references)) < 2e-3
+
+
 def test_the_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, on_cuda):
     add_mtp_head(save_offline(tmp_path, "qwen3_5", **HYBRID), like_layer=1)
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "kv_cache_dtype": "f32"}

@@ -235,6 +235,10 @@ def test_adapters_are_chosen_by_request(open_ir, source, tiny, tmp_path):
             llm._model.load_adapter(AdapterSource(tmp_path / "c"))
         with pytest.raises(ModelLoadError, match="fits no single layer"):
             llm._model.load_adapter(AdapterSource(tmp_path / "foreign"))
+        for config, cause in (({"use_dora": True}, "magnitude_vector"), ({"init_lora_weights": "olora"}, "olora")):
+            save_adapter(source, tmp_path / "variant", target_modules=["q_proj"], **config)
+            with pytest.raises(ModelLoadError, match=f"{cause}.* not supported with OpenVINO IR; merge"):
+                llm._model.load_adapter(AdapterSource(tmp_path / "variant"))
 
 
 def test_the_prefix_cache_goes_once_a_second_salt_would_share_it(open_ir):

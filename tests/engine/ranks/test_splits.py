@@ -74,10 +74,19 @@ def test_a_pipeline_has_a_step_in_flight_for_each_stage(tiny):
     assert steps[:38] == [(4, 0)] + [(4, 1)] * 37
 
 
-@pytest.mark.parametrize("family", ["phi3", "qwen3_5", "gpt2"])
-def test_an_adapter_is_split_with_its_layers(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("phi3", {}),
+        ("qwen3_5", {}),
+        ("gpt2", {"target_modules": ["lm_head", "c_proj"]}),
+        ("gpt2", {"target_modules": ["wte", "c_attn", "c_proj"], "use_dora": True, "bias": "lora_only"}),
+        ("phi3", {"lora_bias": True, "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_an_adapter_is_split_with_its_layers(tmp_path, family, config):
     model = save_family(tmp_path / "model", family)
-    save_adapter(model, tmp_path / "a", target_modules="all-linear" if family != "gpt2" else ["lm_head", "c_proj"])
+    save_adapter(model, tmp_path / "a", **config)
     options = {"lora": ["a", None, "a"], "lora_modules": {"a": tmp_path / "a"}}
     expected = scored(model, **options)
     assert expected != scored(model)

@@ -99,6 +99,13 @@ class Recording:
         self.uses.append((table, output.loudness))
         return self._record([], output, lambda t, out: t.program.embed_part(t.matrices[table.weight], first, out))
 
+    def adapt_embedding(self, x: Value, layer: Linear) -> Value:
+        def emit(target: Target, x: int) -> None:
+            target.sites[layer] = target.program.adapt_embedding(x, layer.weight.shape[1])
+
+        self._operations.append(_Operation([x], [], emit))
+        return x
+
     def exchange(self, x: Value, collective: Collective, width: int) -> Value:
         return self._record([x], Value(width, x.per_output), lambda t, x, out: t.program.exchange(x, collective, out))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenmill.backends.ops import Linear
 from tokenmill.backends.torch.device import Device
-from tokenmill.backends.torch.kernels.low_rank import RANK_STEP
+from tokenmill.backends.torch.kernels.low_rank import DIRECTORY_WORDS, RANK_STEP
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.errors import ModelLoadError
 
@@ -35,14 +35,18 @@ class Adapter:
 
 
 def upload_adapter(device: Device, sites: Mapping[Linear, int], updates: Mapping[Linear, LowRank]) -> Adapter:
-    directory = np.zeros((len(sites), 2), np.int32)
+    directory = np.zeros((len(sites), DIRECTORY_WORDS.value), np.int32)
     parts, offset = [directory.reshape(-1).view(np.float32)], directory.size
-    for layer, (reduction, expansion, scale) in updates.items():
+    for layer, (reduction, expansion, scale, rescale) in updates.items():
         padding = -reduction.shape[0] % RANK_STEP.value
-        parts.append(np.pad(reduction.to_float32(), ((0, padding), (0, 0))).reshape(-1))
-        parts.append(np.pad(expansion.to_float32() * scale, ((0, 0), (0, padding))).reshape(-1))
-        directory[sites[layer]] = offset, reduction.shape[0] + padding
-        if (offset := offset + parts[-2].size + parts[-1].size) >= _MOST_WORDS:
+        directory[sites[layer]] = offset, reduction.shape[0] + padding, rescale is not None
+        weights = [
+            np.pad(reduction.to_float32(), ((0, padding), (0, 0))).reshape(-1),
+            np.pad(expansion.to_float32() * scale, ((0, 0), (0, padding))).reshape(-1),
+            *(rescale or ()),
+        ]
+        parts += weights
+        if (offset := offset + sum(part.size for part in weights)) >= _MOST_WORDS:
             raise ModelLoadError(f"the adapter has over {_MOST_WORDS} weights; merge it into the model")
     reach = Reach(frozenset(sites[layer] for layer in updates), int(directory[:, 1].max()))
     return Adapter(device.upload(np.concatenate(parts)), reach)

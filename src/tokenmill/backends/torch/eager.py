@@ -124,6 +124,14 @@ class EagerOps:
         rows = matmul.look_up(matrix, held, self._resources.drawn)
         return Value(rows.masked_fill_((held != wanted)[:, None], 0), per_output=False)
 
+    def adapt_embedding(self, x: Value, layer: Linear) -> Value:
+        if not self._is_adapted(layer):
+            return x
+        step, rows, site = self._step, x.get(), self._weights.sites[layer]
+        drawn, vocab_size = self._resources.drawn, layer.weight.shape[1]
+        low_rank.add_embedding_updates(step.tokens, drawn, vocab_size, rows, step.tiles, site, step.reach.rank)
+        return x.like(rows)
+
     def exchange(self, x: Value, collective: Collective, width: int) -> Value:
         rows = x.get().float()
         out = rows.new_empty((len(rows), width))
@@ -135,10 +143,17 @@ class EagerOps:
         step, rows, sites = self._step, x.get(self._dtype), self._weights.sites
         outs = self._multiply(rows, self._matrices(layers), layers)
         for layer, out in zip(layers, outs, strict=True):
-            if (step.reach.rank or not len(step.tokens)) and sites.setdefault(layer, len(sites)) in step.reach.sites:
+            if self._is_adapted(layer):
                 tiles = step.output_tiles if x.per_output else step.tiles
                 low_rank.add_updates(rows, out, tiles, sites[layer], step.reach.rank)
         return [x.like(out) for out in outs]
+
+    def _is_adapted(self, layer: Linear) -> bool:
+        """Tells whether an adapter of this step changes the layer. A step without tokens numbers the sites."""
+        step, sites = self._step, self._weights.sites
+        if not step.reach.rank and len(step.tokens):
+            return False
+        return sites.setdefault(layer, len(sites)) in step.reach.sites
 
     def linear_by_head(self, x: Value, layers: Sequence[Linear]) -> Value:
         """Each head is a row of its own, which has chosen its matrix as it would an expert."""

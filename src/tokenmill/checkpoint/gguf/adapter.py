@@ -44,9 +44,9 @@ def read_gguf_adapter(path: Path, model: Config) -> tuple[dict[str, dict[str, St
         stem = match["stem"] if match else ""
         if stem == "attn_qkv" and "ssm_qkv" in names:
             stem = "ssm_qkv"
-        if not match or stem not in names or stem == "token_embd":
+        if not match or stem not in names:
             metadata.fail(
-                f"the tensor {tensor.name} is not supported, since it is no low-rank update of a linear layer "
+                f"the tensor {tensor.name} is not supported, since it is no low-rank update of a layer "
                 "outside the experts; merge this adapter into the model with llama-export-lora"
             )
         is_matrix = len(tensor.shape) == 2 and all(tensor.shape) and dtypes.is_readable(tensor.dtype)
@@ -67,6 +67,8 @@ def _in_original_order(tensor: StoredTensor, role: str, architecture: Architectu
         if tensor.shape[0] % head_dim == 0:
             return unpair(tensor, head_dim).to_float32()
     values = tensor.to_float32()
+    if role == "token_embd.a":  # it has a row for each token
+        return values.T
     if architecture.special_case is special_cases.qwen3_5 and role in _BY_VALUE_HEAD:
         key_heads, heads = model.size("linear_num_key_heads"), model.size("linear_num_value_heads")
         head_dim = 1 if role in ("ssm_alpha.b", "ssm_beta.b") else model.size("linear_value_head_dim")

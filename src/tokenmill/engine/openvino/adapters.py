@@ -14,11 +14,11 @@ from tokenmill.errors import ModelLoadError
 class AdapterFile:
     """With each scale multiplied in. It is removed once nothing refers to it."""
 
-    def __init__(self, updates: Mapping[str, LowRank]) -> None:
+    def __init__(self, updates: Mapping[str, LowRank], alpha: float = 1) -> None:
         tensors = {}
-        for module, (reduction, expansion, scale) in updates.items():
+        for module, (reduction, expansion, scale, _) in updates.items():
             tensors[f"base_model.model.{module}.lora_A.weight"] = reduction.to_float32()
-            tensors[f"base_model.model.{module}.lora_B.weight"] = expansion.to_float32() * scale
+            tensors[f"base_model.model.{module}.lora_B.weight"] = expansion.to_float32() * (scale * alpha)
         entries, end = {}, 0
         for name, values in tensors.items():
             entries[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [end, end := end + values.nbytes]}
@@ -56,12 +56,22 @@ class AdaptableLayers:
                 "changed at the start; give this one to --lora-modules"
             )
         self._check(adapter)
-        return AdapterFile(adapter.updates)
+        return AdapterFile(adapter.updates, adapter.alpha)
 
     def _check(self, adapter: StoredAdapter) -> None:
-        for saved in adapter.base_weights.values():
+        if adapter.initialization:
+            raise ModelLoadError(
+                f"{adapter.path}: init_lora_weights is {adapter.initialization}, which is not supported with "
+                "OpenVINO IR; merge the adapter"
+            )
+        for saved in (adapter.base_weights | adapter.rescaled_modules).values():
             raise ModelLoadError(f"{adapter.path}: {saved.name} is not supported with OpenVINO IR; merge the adapter")
-        for module, (reduction, expansion, _) in adapter.updates.items():
+        for module, (reduction, expansion, *_) in adapter.updates.items():
+            if module.endswith(("embed_tokens", "wte")):
+                raise ModelLoadError(
+                    f"{adapter.path}: {reduction.name} updates the embedding, which is not supported with OpenVINO IR; "
+                    "merge the adapter"
+                )
             shapes = [shape for name, shape in self._shapes.items() if module in name]  # as genai matches them
             if shapes != [(expansion.shape[0], reduction.shape[1])]:
                 raise ModelLoadError(

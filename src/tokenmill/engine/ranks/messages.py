@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from tokenmill.checkpoint.adapter import Rescale
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.options import Options
 
-# An adapter's reduction, expansion and scale, by its layer's place in the whole model.
-Updates = dict[int, tuple[Floats, Floats, float]]
+# An adapter's reduction, expansion, scale and rescaling, by its layer's place in the whole model.
+Updates = dict[int, tuple[Floats, Floats, float, Rescale | None]]
 
 
 class Assignment(NamedTuple):

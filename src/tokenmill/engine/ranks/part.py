@@ -12,7 +12,7 @@ from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.engine.ranks.links import Pipeline
 from tokenmill.engine.ranks.messages import Updates
 from tokenmill.errors import GenerationError
-from tokenmill.models.blocks import Inlay, layers_of
+from tokenmill.models.blocks import Inlay
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.pipeline_split import TakeOver
 from tokenmill.models.tensor_split import Cut
@@ -28,7 +28,7 @@ class Part:
         self._has_logits = False
 
     def relate_layers(self, whole: Decoder, cuts: Mapping[Linear, Cut]) -> None:
-        self._places = {layer: place for place, layer in enumerate(layers_of(whole.blocks))}
+        self._places = {layer: place for place, layer in enumerate(whole.layers)}
         self._cuts = cuts
 
     def load(self, tables: Sequence[int], *capacity: int) -> None:
@@ -45,7 +45,7 @@ class Part:
             cut = self._cut_of(layer)
             if update := updates.get(self._places[cut.whole]):
                 own[layer] = cut.of(
-                    LowRank(StoredTensor.holding(update[0]), StoredTensor.holding(update[1]), update[2])
+                    LowRank(StoredTensor.holding(update[0]), StoredTensor.holding(update[1]), *update[2:])
                 )
         if own:
             self._adapters[number] = self.backend.make_adapter(own)

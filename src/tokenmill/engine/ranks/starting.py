@@ -12,7 +12,6 @@ from tokenmill.engine.ranks.messages import Assignment
 from tokenmill.engine.ranks.processes import Processes
 from tokenmill.engine.ray_cluster import connect, require_extra
 from tokenmill.errors import GenerationError, ModelLoadError
-from tokenmill.models.blocks import layers_of
 from tokenmill.models.pipeline_split import plan_stages
 from tokenmill.models.tensor_split import check_tensor_size
 from tokenmill.options import Options
@@ -37,7 +36,7 @@ def starting_ranks(name: str, networks: Networks, options: Options) -> Iterator[
 
         footprints = crew.ask_each("open", {rank: (assign(rank), meeting) for rank in ranks})
         drawer = ranks[-options.tensor_parallel_size]
-        yield RankedBackend(crew, "model", dict(enumerate(footprints)), drawer, layers_of(networks.model.blocks))
+        yield RankedBackend(crew, "model", dict(enumerate(footprints)), drawer, networks.model.layers)
     except BaseException as error:
         crew.close()
         if isinstance(error, GenerationError):

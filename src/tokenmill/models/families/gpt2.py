@@ -19,7 +19,7 @@ class Gpt2(Family):
         layers = [block for index in range(config.size("n_layer")) for block in self._layer(body / "h" / index, index)]
         head = self.weights.head(embedding, tied=tied)
         blocks = (Positions(body.linear("wpe", context, width, "exact")), *layers, self._norm(body, "ln_f"), head)
-        return Decoder(embedding, blocks, context, context)
+        return Decoder.of(embedding, blocks, context, context)
 
     def _layer(self, scope: Scope, index: int) -> list[Block]:
         config = self.config

@@ -61,7 +61,7 @@ class Llama(Family):
         blocks = (self.after_embedding(), *layers, self.norm(self.body, "norm"), head, self.after_head())
         context = self.config.size("max_position_embeddings")
         longest = min((rope.longest_context for rope in self._ropes.values()), default=context)
-        return Decoder(embedding, blocks, context, longest)
+        return Decoder.of(embedding, blocks, context, longest)
 
     def inlay(self, part: int) -> Block:
         return Inlay(part, self.images.parts) if self.images and part < self.images.parts else None

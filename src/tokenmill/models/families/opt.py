@@ -39,7 +39,7 @@ class Opt(Family):
             body.linear("project_out", narrow, width) if narrow != width else None,
             self.weights.head(embedding, tied=tied),
         )
-        return Decoder(embedding, blocks, context, context)
+        return Decoder.of(embedding, blocks, context, context)
 
     def _layer(self, scope: Scope) -> list[Block]:
         config = self.config

@@ -60,7 +60,7 @@ def test_a_history_of_messages_adds_and_withdraws_tools(server):
     removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "now"}}
     history = [user("Hi"), {"role": "system", "content": [addition, removal]}]
     [made] = answer(create_message(server, messages=history, tools=[definition | {"name": "now"}]))["content"]
-    assert (made["name"], server.requests[-1].expected.schemas) == ("add", {"add": NUMBER})
+    assert (made["name"], server.requests[-1].request.expected.schemas) == ("add", {"add": NUMBER})
 
 
 def test_old_items_of_responses_reach_the_model_or_leave_a_note(server):
@@ -90,4 +90,4 @@ def test_a_history_of_responses_adds_tools(server):
         "tools": [{"type": "function", "name": "add", "parameters": NUMBER}],
     }
     [made] = answer(create_response(server, input=[added, user("Hi")]))["output"]
-    assert (made["name"], server.requests[-1].expected.schemas) == ("add", {"add": NUMBER})
+    assert (made["name"], server.requests[-1].request.expected.schemas) == ("add", {"add": NUMBER})

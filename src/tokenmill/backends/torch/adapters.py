@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenmill.backends.ops import Linear
 from tokenmill.backends.torch.device import Device
+from tokenmill.backends.torch.kernels.common import ceil_div
 from tokenmill.backends.torch.kernels.low_rank import DIRECTORY_WORDS, RANK_STEP
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.errors import ModelLoadError
@@ -21,11 +22,23 @@ class Reach(NamedTuple):
 
     sites: frozenset[int] = frozenset()
     rank: int = 0
+    # Where an adapter replaces the whole matrix. Their rank is kept apart, or every site would need room for it.
+    full_rank_sites: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, adapters: Iterable["Adapter"]) -> Self:
         reaches = {adapter.reach for adapter in adapters}
-        return cls(frozenset().union(*(own.sites for own in reaches)), max((own.rank for own in reaches), default=0))
+        return cls(
+            frozenset().union(*(reach.sites for reach in reaches)),
+            max((reach.rank for reach in reaches), default=0),
+            frozenset().union(*(reach.full_rank_sites for reach in reaches)),
+        )
+
+    def rank_at(self, site: int, layer: Linear) -> int:
+        """Returns a rank that no adapter of the step exceeds at this site."""
+        if site not in self.full_rank_sites:
+            return self.rank
+        return max(self.rank, ceil_div(min(layer.weight.shape), RANK_STEP.value) * RANK_STEP.value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,5 +61,7 @@ def upload_adapter(device: Device, sites: Mapping[Linear, int], updates: Mapping
         parts += weights
         if (offset := offset + sum(part.size for part in weights)) >= _MOST_WORDS:
             raise ModelLoadError(f"the adapter has over {_MOST_WORDS} weights; merge it into the model")
-    reach = Reach(frozenset(sites[layer] for layer in updates), int(directory[:, 1].max()))
+    full_rank = [sites[layer] for layer in updates if updates[layer].reduction.shape[0] == min(layer.weight.shape)]
+    rank = int(np.delete(directory[:, 1], full_rank).max(initial=RANK_STEP.value))
+    reach = Reach(frozenset(sites[layer] for layer in updates), rank, frozenset(full_rank))
     return Adapter(device.upload(np.concatenate(parts)), reach)

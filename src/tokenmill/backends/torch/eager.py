@@ -128,8 +128,8 @@ class EagerOps:
         if not self._is_adapted(layer):
             return x
         step, rows, site = self._step, x.get(), self._weights.sites[layer]
-        drawn, vocab_size = self._resources.drawn, layer.weight.shape[1]
-        low_rank.add_embedding_updates(step.tokens, drawn, vocab_size, rows, step.tiles, site, step.reach.rank)
+        drawn, vocab_size, rank = self._resources.drawn, layer.weight.shape[1], step.reach.rank_at(site, layer)
+        low_rank.add_embedding_updates(step.tokens, drawn, vocab_size, rows, step.tiles, site, rank)
         return x.like(rows)
 
     def exchange(self, x: Value, collective: Collective, width: int) -> Value:
@@ -145,7 +145,7 @@ class EagerOps:
         for layer, out in zip(layers, outs, strict=True):
             if self._is_adapted(layer):
                 tiles = step.output_tiles if x.per_output else step.tiles
-                low_rank.add_updates(rows, out, tiles, sites[layer], step.reach.rank)
+                low_rank.add_updates(rows, out, tiles, sites[layer], step.reach.rank_at(sites[layer], layer))
         return [x.like(out) for out in outs]
 
     def _is_adapted(self, layer: Linear) -> bool:

@@ -9,11 +9,14 @@ import pytest
 
 from tests.support.mock_hub import COMMIT, REPO, MockHub
 from tokenmill import InvalidInputError, ModelLoadError
+from tokenmill.checkpoint.adapter import open_adapter
+from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.folder import read_folder
 from tokenmill.checkpoint.hub import selection, staging
 from tokenmill.checkpoint.hub.cache import fetch, fetch_adapter
 from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.openvino import IR_FILES
+from tokenmill.options import AdapterSource
 
 FIRST, LAST = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
@@ -118,6 +121,14 @@ def test_a_file_that_a_later_release_needs_is_fetched_then(hub, monkeypatch):
     monkeypatch.setattr(selection, "OPTIONAL_FILES", ("new.json",))
     assert (fetch(REPO) / "new.json").exists()
     assert hub.downloads[FIRST] == 1
+
+
+@pytest.mark.parametrize("name", [f"{REPO}:b-f16.gguf", f"{REPO}:F16", f"hf.co/{REPO}/blob/main/b-f16.gguf"])
+def test_an_adapter_in_gguf_is_chosen_by_its_name(hub, name):
+    hub.files = {"a-q8_0.gguf": gguf(b"a"), "b-f16.gguf": gguf(b"b")}
+    with pytest.raises(ModelLoadError, match=r"b-f16\.gguf: its general\.type is not adapter"):
+        open_adapter(AdapterSource(name), Config("", {}))
+    assert set(hub.downloads) == {"b-f16.gguf"}
 
 
 def test_the_name_of_an_adapters_receipt_is_stable(hub):

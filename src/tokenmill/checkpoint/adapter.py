@@ -18,7 +18,7 @@ from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.gguf.adapter import read_gguf_adapter
 from tokenmill.checkpoint.hub.cache import CacheFolder, fetch_adapter
-from tokenmill.checkpoint.hub.names import is_hub_name
+from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
 from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
 from tokenmill.checkpoint.safetensors import read_file, without_torch_wrappers
 from tokenmill.checkpoint.shards import PICKLE_SUFFIXES, gguf_models
@@ -171,8 +171,10 @@ def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
         if path.suffix.lower() in PICKLE_SUFFIXES:
             raise ModelLoadError(f"{path} holds pickled weights, which are never read; save them as safetensors")
         return path.with_name(ADAPTER_WEIGHTS) if path.name == ADAPTER_CONFIG else path
-    if is_hub_name(source.path) and (path.suffix.lower() not in (".safetensors", ".gguf") or ":" in str(path)):
-        return fetch_adapter(str(source.path), download_dir)
+    if is_hub_name(source.path):
+        looks_like_a_file = path.suffix.lower() in (".safetensors", ".gguf")
+        if not looks_like_a_file or parse_hub_name("lora_modules", source.path).tag:
+            return fetch_adapter(str(source.path), download_dir)
     raise ModelLoadError(
         f"the adapter {path} does not exist; give a PEFT folder, a safetensors or GGUF file, or a Hub id"
     )

@@ -19,7 +19,7 @@ RANK = 16
 def save_random_adapter(llm: LLM, path: Path, seed: int) -> AdapterSource:
     rng, tensors = np.random.default_rng(seed), {}
     for layer in llm._model.engine.backend.adaptable:
-        if (origin := layer.origin) and origin.module != "lm_head":
+        if (origin := layer.origin) and origin.module != "lm_head" and not origin.is_embedding:
             for half, shape in (("A", (RANK, layer.weight.shape[1])), ("B", (origin.outputs, RANK))):
                 tensors[f"{origin.module}.lora_{half}.weight"] = 0.01 * rng.standard_normal(shape, np.float32)
     save_file(tensors, path)

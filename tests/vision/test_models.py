@@ -135,11 +135,12 @@ def test_an_adapter_of_the_encoder_is_not_passed_over(seeing, tmp_path):
     names = [f"model.{part}.layers.0.self_attn.q_proj" for part in ("text_model", "vision_model.encoder")]
     config = json.loads((seeing("idefics3") / "config.json").read_text())
     with LLM(seeing("idefics3")) as llm:
-        [query, *_] = (layer.weight.shape for layer in llm._model.engine.backend.adaptable)
+        layers = llm._model.engine.backend.adaptable
+        query = next(layer.weight.shape for layer in layers if layer.origin.module.endswith("q_proj"))
     tensors = {}
     for name, (outputs, inputs) in zip(names, (query, [config["vision_config"]["hidden_size"]] * 2), strict=True):
         tensors |= {f"{name}.lora_A.weight": torch.ones(2, inputs), f"{name}.lora_B.weight": torch.ones(outputs, 2)}
     safetensors.torch.save_file(tensors, path := tmp_path / "both.safetensors")
-    with pytest.raises(ModelLoadError, match=r"vision_model.* cannot adapt"):
+    with pytest.raises(ModelLoadError, match=r"vision_model.* cannot be adapted"):
         LLM(seeing("idefics3"), lora_modules={"both": path})
     LLM(seeing("idefics3"), lora_modules={"both": path}, language_model_only=True).close()

@@ -42,7 +42,8 @@ def fit_adapter(
         elif has_encoder or not NOT_FOR_TEXT.search(module):
             raise ModelLoadError(
                 f"{adapter.path}: {tensor.name} is for a layer that this model lacks, or that cannot be adapted, such "
-                "as a norm or a routed expert; check that the adapter was made for this model, or merge the two"
+                "as a norm, a routed expert or part of a vision encoder; check that the adapter was made for this "
+                "model, or merge the two"
             )
     if not matched:
         raise ModelLoadError(f"{adapter.path} changes no layer of the text model; leave it out")

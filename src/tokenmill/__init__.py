@@ -2,7 +2,8 @@
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.llm import LLM
-from tokenmill.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall
+from tokenmill.api.outputs import CompletionOutput, Delta, RequestOutput
+from tokenmill.engine.events import Logprob, ToolCall
 from tokenmill.errors import (
     ContextLengthError,
     GenerationError,

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.native import TIERS, Rig
-from tokenmill.backends.backend import Draw
+from tokenmill.backends.backend import SampleRequest
 from tokenmill.backends.cpu import _native
 
 NEUTRAL = {
@@ -26,7 +26,7 @@ def sample(logits, count=1, tier=TIERS[0], top_logprobs=-1, banned=(), history=(
     tensor = rig.input(np.array([logits], np.float32))
     rig.run(tensor, [0])
     sampler = _native.Sampling(**NEUTRAL | settings)
-    draws = [Draw(0, sampler, 0, i, top_logprobs, banned, history, prompt_length) for i in range(count)]
+    draws = [SampleRequest(0, sampler, 0, i, top_logprobs, banned, history, prompt_length) for i in range(count)]
     return _native.sample(rig.program, tensor, draws)
 
 

@@ -12,7 +12,7 @@ from tests.support.serving import Client, answer, events, refusal, serve_command
 from tests.support.vision import asking, data_url, noise, save_seeing, saved
 from tokenmill import SamplingParams
 from tokenmill.cluster.router import Affinity
-from tokenmill.engine.protocol import Adapter, Request
+from tokenmill.engine.request import Adapter, Request
 
 
 def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_environment, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from tokenmill import InvalidInputError, ModelLoadError
 from tokenmill.backends.backend import Footprint
-from tokenmill.engine.capacity import plan_capacity
+from tokenmill.engine.cache.capacity import plan_capacity
 from tokenmill.options import Options
 
 MIB = 2**20

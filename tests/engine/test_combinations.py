@@ -179,7 +179,7 @@ def test_cancelling_among_drafts_beams_adapters_and_preemption(tmp_path, family)
 
         def cancelling(chunks):
             """From within a step, so that where it falls does not depend on the clock."""
-            twins = [own for own in engine._runner.requests if own.startswith("twin")]
+            twins = [own for own in engine.core.groups if own.startswith("twin")]
             if twins and rng.random() < 0.1:
                 cancelled.append(rng.choice(twins))
                 engine.abort(cancelled[-1:])

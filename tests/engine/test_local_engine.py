@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.scripted import BLOCK_BYTES, assert_settles, scheduler_of, wait_until
 from tokenmill import LLM, ContextLengthError, GenerationError, SamplingParams
-from tokenmill.engine import capacity
+from tokenmill.engine.cache import capacity
 
 LONG = {"prompt_token_ids": list(range(100, 200))}
 THREE = SamplingParams(max_tokens=3)
@@ -55,7 +55,7 @@ def test_bad_logits_fail_only_their_own_request(scripted):
     next(healthy)
     with ThreadPoolExecutor() as threads:
         doomed = threads.submit(llm.generate, "Hi", SamplingParams(n=2))
-        wait_until(lambda: not llm._model.engine._commands.empty() or len(scheduler_of(llm).running) > 1)
+        wait_until(lambda: not llm._model.engine._thread._commands.empty() or len(scheduler_of(llm).running) > 1)
         resume.set()
         with pytest.raises(GenerationError, match="not finite"):
             doomed.result()
@@ -81,7 +81,7 @@ def test_close_interrupts_a_step_and_fails_what_was_running(scripted):
 def test_a_forgotten_engine_stops(tiny):
     llm = LLM(tiny)
     llm.generate("Hi", THREE)
-    thread = llm._model.engine._thread
+    thread = llm._model.engine._thread._thread
     del llm
     gc.collect()
     assert not thread.is_alive()
@@ -121,7 +121,7 @@ def test_a_fault_outside_any_step_closes_the_engine_and_leaves_nobody_waiting(sc
     llm, backend = scripted([5, 2])
     backend.before_step = lambda _: setattr(backend, "release", None)
     llm.generate("Hi")
-    llm._model.engine._thread.join(60)
+    llm._model.engine._thread._thread.join(60)
     with pytest.raises(GenerationError, match="closed"):
         llm.generate("Hi")
     assert llm._model.engine.stats().last_step_failed

@@ -1,17 +1,25 @@
 """Stop strings and logprobs belong to the answer, and a model that must not call cannot."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.histories import FIND, ROUND, USER
 from tokenmill import SamplingParams
-from tokenmill.engine.outputs import join
 from tokenmill.text.bad_words import BadWords
 
 EOS = 2
 THOUGHT = "<think>\nOne.\n\nTwo.\n</think>\n\n"
 CHANNELS = "<|channel|>analysis<|message|>One.\n\nTwo.<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+def join(deltas):
+    lists = ("token_ids", "logprobs", "answer_logprobs")
+    fields = {name: [item for delta in deltas for item in getattr(delta, name) or ()] for name in lists}
+    fields |= {name: "".join(getattr(delta, name) for delta in deltas) for name in ("reasoning", "text")}
+    return replace(deltas[-1], **fields)
 
 
 @pytest.fixture

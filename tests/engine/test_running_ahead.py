@@ -4,10 +4,12 @@ import random
 
 import pytest
 
+from tests.support.drafts import add_mtp_head, always_draft, speculator_of
 from tests.support.families import save_family
 from tests.support.schedules import check_schedules
 from tests.support.scripted import ScriptedBackend, assert_settles
 from tokenmill import LLM, GenerationError, SamplingParams
+from tokenmill.backends.backend import PendingToken
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.engine import loading
 
@@ -16,24 +18,61 @@ class AheadBackend(CpuBackend):
     runs_ahead = True
     filled_in = 0
 
-    def forward(self, chunks):
-        self.filled_in += sum(chunk.tokens[-1] < 0 for chunk in chunks)
-        filled = [[self._drawn[~token][0] if token < 0 else token for token in chunk.tokens] for chunk in chunks]
-        super().forward([chunk._replace(tokens=tokens) for chunk, tokens in zip(chunks, filled, strict=True)])
+    def forward(self, chunks, received=None):
+        self.filled_in += sum(isinstance(chunk.tokens[-1], PendingToken) for chunk in chunks)
+        super().forward([chunk._replace(tokens=list(map(self._fill_in, chunk.tokens))) for chunk in chunks], received)
 
-    def sample(self, draws):
-        self._drawn = super().sample(draws)
-        return self._drawn
+    def sample(self, requests):
+        self._results = super().sample(requests)
+        return self._results
+
+    def _fill_in(self, token):
+        return self._results[token.sample_index][0] if isinstance(token, PendingToken) else token
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5"])
-def test_whatever_the_schedule(tmp_path, monkeypatch, family):
+def run_ahead(monkeypatch):
     def open_backend(model, options):
         is_reference = options.max_num_seqs == 1
         return (CpuBackend if is_reference else AheadBackend)(model, options)
 
     monkeypatch.setattr(loading, "open_backend", open_backend)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5"])
+def test_whatever_the_schedule(tmp_path, monkeypatch, family):
+    run_ahead(monkeypatch)
     check_schedules(save_family(tmp_path, family), random.Random(family))
+
+
+@pytest.mark.parametrize(("family", "method"), [("llama", "ngram"), ("qwen3_5", "draft_model"), ("qwen3_5", "mtp")])
+def test_drafting_and_running_ahead_take_turns_whatever_the_schedule(tmp_path, monkeypatch, family, method):
+    rng, backends = random.Random(method), []
+
+    def draft_now_and_then(llm, *_):
+        backends.append(llm._model.engine.backend)
+        speculator_of(llm).pacer.lengths = lambda sequences, most, *_: [rng.choice([0, most])] * len(sequences)
+
+    run_ahead(monkeypatch)
+    model = save_family(tmp_path, family)
+    keys = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": model}, "mtp": {}}[method]
+    if method == "mtp":
+        add_mtp_head(model)
+    config = {"method": method, "num_speculative_tokens": 3} | keys
+    assert check_schedules(model, random.Random(family), config, draft_now_and_then).drafted_tokens > 20
+    assert method == "mtp" or sum(backend.filled_in for backend in backends) > 100
+
+
+def test_prompt_lookup_runs_ahead_until_it_finds_something_to_draft(scripted, monkeypatch):
+    monkeypatch.setattr(ScriptedBackend, "runs_ahead", True)
+    script = [*range(100, 120), *range(100, 120)]
+    llm, backend = scripted(script, speculative_config={"method": "ngram", "num_speculative_tokens": 4})
+    always_draft(llm)
+    last_tokens, forward = [], backend.forward
+    backend.forward = lambda chunks: last_tokens.append(chunks[0].tokens[-1]) or forward(chunks)
+    [result] = llm.generate({"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=40))
+    assert result.outputs[0].token_ids == script
+    assert last_tokens[2:20] == [PendingToken(0)] * 18
+    assert [5] in backend.steps
 
 
 def test_with_grammars_stops_and_a_next_turn(tiny, monkeypatch):

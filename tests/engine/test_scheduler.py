@@ -5,12 +5,12 @@ import random
 import pytest
 
 from tokenmill.backends.backend import Footprint
-from tokenmill.engine.block_pool import BlockPool
-from tokenmill.engine.block_tables import GONE, BlockTables
+from tokenmill.engine.cache.block_pool import BlockPool
+from tokenmill.engine.cache.block_tables import GONE, BlockTables
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.cache.state_slots import StateSlots
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.sequence_cache import SequenceCache
-from tokenmill.engine.state_slots import StateSlots
 
 BLOCK = 4
 
@@ -22,7 +22,7 @@ def footprint_of(windows):
 def make(capacity=100, idle_limit=100, max_step_tokens=100, max_num_seqs=8, windows=(None,), slots=0, **switches):
     blocks = BlockTables(BlockPool(capacity, idle_limit), footprint_of(windows), max_step_tokens)
     states = StateSlots(BlockPool(slots, slots), BLOCK) if slots else None
-    cache = SequenceCache(blocks, states, prefix_caching=switches.pop("prefix_caching", True))
+    cache = KVCacheManager(blocks, states, prefix_caching=switches.pop("prefix_caching", True))
     return Scheduler(cache, max_step_tokens=max_step_tokens, max_step_outputs=8, max_num_seqs=max_num_seqs, **switches)
 
 
@@ -56,20 +56,20 @@ class Memory:
         for sequence, start, end, _ in plan:
             for table, blocks in enumerate(sequence.tables):
                 for i in range(start, end):
-                    self.keys[blocks[i // BLOCK], i % BLOCK] = table, sequence.tokens[: i + 1]
+                    self.keys[blocks[i // BLOCK], i % BLOCK] = table, sequence.tokens_between(0, i + 1)
         for sequence, start, end, _ in plan:
             for table, (blocks, window) in enumerate(zip(sequence.tables, self.windows, strict=True)):
                 for i in range(max(start - window + 1, 0) if window else 0, end):
-                    assert self.keys[blocks[i // BLOCK], i % BLOCK] == (table, sequence.tokens[: i + 1])
+                    assert self.keys[blocks[i // BLOCK], i % BLOCK] == (table, sequence.tokens_between(0, i + 1))
                 assert GONE not in blocks[start // BLOCK :]
         for work in plan:
             others = {slot for other in plan if other is not work for _, slot in other.states}
             for position, slot in work.states:
                 if position == work.start:
-                    assert self.states[slot] == work.sequence.tokens[:position]
+                    assert self.states[slot] == work.sequence.tokens_between(0, position)
                 else:
                     assert slot not in others
-                    self.states[slot] = work.sequence.tokens[:position]
+                    self.states[slot] = work.sequence.tokens_between(0, position)
             assert not work.states or (work.states[-1][0], work.states[0][0] * bool(work.start)) == (
                 work.end,
                 work.start,
@@ -102,18 +102,21 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
         assert all(bool(work.states) == bool(slots) for work in plan)
         memory.run(plan)
         for sequence, _, end, _ in plan:
-            if end == len(sequence.tokens):
-                del sequence.tokens[rng.randint(sequence.num_firm, end) :]
-                sequence.num_tentative = 0
+            if end == sequence.num_tokens:
+                sequence.tokens += sequence.draft[: rng.randint(0, len(sequence.draft))]
                 cache.roll_back(sequence, len(sequence.tokens))
-                sequence.num_tentative = rng.randint(0, drafts)
-                sequence.tokens += rng.choices(range(2), k=1 + sequence.num_tentative)
+                sequence.tokens.append(rng.randrange(2))
+                sequence.lookahead = rng.choices(range(2), k=rng.randint(0, drafts))
+            elif end >= len(sequence.tokens):  # the step had no room for the whole draft
+                cache.roll_back(sequence, len(sequence.tokens))
+                sequence.tokens.append(rng.randrange(2))
+                sequence.lookahead = []
         for sequence in list(lengths):
-            if sequence.num_firm >= lengths[sequence] or rng.random() < 0.005:
+            if len(sequence.tokens) >= lengths[sequence] or rng.random() < 0.005:
                 scheduler.remove(sequence)
                 del lengths[sequence]
         if rng.random() < 0.1:
-            cooled = pool.cool(keep=1)
+            cooled = pool.evict_idle(keep=1)
             memory.keys = {place: prefix for place, prefix in memory.keys.items() if place[0] not in cooled}
         held = {block for sequence in scheduler.running for blocks in sequence.tables for block in blocks} - {GONE}
         assert pool.num_held == len(held)

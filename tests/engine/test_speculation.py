@@ -11,7 +11,7 @@ from tests.support.families import save_family
 from tests.support.schedules import check_schedules
 from tests.support.scripted import assert_settles
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams
-from tokenmill.engine import capacity
+from tokenmill.engine.cache import capacity
 from tokenmill.options import Options
 
 K = 4
@@ -87,6 +87,16 @@ def test_with_grammars_stops_and_limits_on_real_weights(smol, config):
         ]
         assert llm._model.engine.stats().acceptance.accepted_tokens > 10
         assert_settles(llm)
+
+
+def test_one_sampling_call_verifies_a_whole_draft(scripted):
+    llm, backend = scripted([100, 101, 102, 103, 2], speculative_config=NGRAM)
+    ScriptedProposer(llm, lambda sequence, _: [101, 102, 999, 2] if len(sequence.tokens) == 2 else [])
+    calls, sample = [], backend.sample
+    backend.sample = lambda requests: calls.append([request.position for request in requests]) or sample(requests)
+    [result] = llm.generate({"prompt_token_ids": [5]}, SamplingParams(max_tokens=9))
+    assert result.outputs[0].token_ids == [100, 101, 102, 103, 2]
+    assert calls == [[1], [2, 3, 4, 5, 6], [5]]
 
 
 def test_a_stop_inside_an_accepted_run(scripted, tokenizer):

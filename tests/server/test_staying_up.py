@@ -55,10 +55,10 @@ def test_a_lasting_fault_fails_health_until_it_is_gone(scripted_server):
 def test_health_holds_when_its_token_waits_behind_sound_steps(scripted_server, monkeypatch):
     def before_step(number):
         if number == 1:
-            wait_until(lambda: not engine._commands.empty())
+            wait_until(lambda: not engine._thread._commands.empty())
             raise RuntimeError("the device is on fire")
         if number == 2:
-            wait_until(lambda: not engine._commands.empty())
+            wait_until(lambda: not engine._thread._commands.empty())
         if number == 3:
             assert answered.wait(60)
 
@@ -219,7 +219,7 @@ def test_a_long_prefill_is_pinged_and_freezes_nothing(scripted_server):
         assert server.http.get("/health").status_code == 200
         assert gate.reached.wait(60)
         short = pool.submit(server.complete, [9, 9], max_tokens=10, stream=True, return_token_ids=True)
-        wait_until(lambda: not server.llm._model.engine._commands.empty())
+        wait_until(lambda: not server.llm._model.engine._thread._commands.empty())
         gate.opened.set()
         assert sum(len(chunk["choices"][0].get("token_ids", ())) for chunk in events(short.result())) == 10
         assert "data: [DONE]" in list(lines)
@@ -234,7 +234,7 @@ def test_a_lower_priority_number_starts_first(scripted_server):
         assert gate.reached.wait(60)
         for count, (length, priority) in enumerate([(2, 5), (3, 0), (4, -1), (5, 0)], 1):
             pool.submit(server.complete, [7] * length, max_tokens=1, priority=priority)
-            wait_until(lambda count=count: server.llm._model.engine._commands.qsize() == count)
+            wait_until(lambda count=count: server.llm._model.engine._thread._commands.qsize() == count)
         gate.opened.set()
     assert server.backend.steps == [[1], [4], [3], [5], [2]]
 

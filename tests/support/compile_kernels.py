@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.gpu import HostDevice
 from tests.support.kernel_rig import KernelRig
-from tokenmill.backends.backend import Draw, Sampling
+from tokenmill.backends.backend import SampleRequest, Sampling
 from tokenmill.backends.ops import Activation, PagedKv, Routing
 from tokenmill.backends.torch.kernels.low_rank import add_embedding_updates, add_updates
 from tokenmill.backends.torch.kernels.matmul import Hardware
@@ -64,7 +64,7 @@ def launch_everything(device):
     add_updates(torch.zeros(1, 4096).bfloat16(), torch.zeros(1, 1024), torch.zeros(1, 4, dtype=torch.int32), 0, 16)
     tokens = torch.zeros(1, dtype=torch.int32)
     add_embedding_updates(tokens, tokens, 151936, torch.zeros(1, 1024), torch.zeros(1, 4, dtype=torch.int32), 0, 16)
-    draw = Draw(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, 0)
+    draw = SampleRequest(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, 0)
     sample(device, torch.zeros(1, 151936), [draw], torch.zeros(1, dtype=torch.int32))
 
 

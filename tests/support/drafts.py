@@ -7,7 +7,7 @@ from tokenmill.engine.speculation.proposer import Proposer
 
 
 def speculator_of(llm):
-    return llm._model.engine._runner.speculator
+    return llm._model.engine.core.runner.speculator
 
 
 def always_draft(llm, *_):

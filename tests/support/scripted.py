@@ -75,14 +75,14 @@ def wait_until(condition):
 
 
 def scheduler_of(llm):
-    return llm._model.engine.scheduler
+    return llm._model.engine.core.scheduler
 
 
 def assert_settles(llm):
     """The engine comes to rest with every block and slot free or cached."""
     scheduler, engine = scheduler_of(llm), llm._model.engine
     pools = [part.pool for part in (scheduler.cache.blocks, scheduler.cache.states) if part]
-    wait_until(lambda: engine._commands.empty() and not engine._runner.requests)
+    wait_until(lambda: engine._thread._commands.empty() and not engine.core.groups)
     # A request that ends leaves the runner before its choices leave the scheduler.
     wait_until(lambda: not (scheduler.running or scheduler.waiting or any(pool.num_held for pool in pools)))
     assert all(pool.num_free + pool.num_cached == pool.capacity for pool in pools)

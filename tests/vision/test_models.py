@@ -26,7 +26,7 @@ TWO_TURNS = [
 def test_a_random_checkpoint_matches_transformers(seeing, kind, caplog):
     folder = seeing(kind)
     with LLM(folder, kv_cache_dtype="f32", max_num_batched_tokens=23) as llm:
-        llm._model.engine._runner.images._encoder.max_rows = 50
+        llm._model.engine.core.runner.image_encoder._encoder.max_rows = 50
         result, plain = llm.chat([TWO_TURNS, WORDS], PARAMS)
     reference = checkpoints.reference_model(folder, KIND)
     assert worst_error(result, reference, tiny_inputs(folder, kind, TWO_TURNS)) < 2e-3
@@ -108,7 +108,7 @@ def test_the_pipeline_type_must_fit_the_files(seeing, tiny):
         with pytest.raises(InvalidInputError, match=words):
             LLM(model, **options)
     with LLM(seeing("gemma3"), pipeline_type="VLM") as llm:
-        assert llm._model.engine.scheduler._max_num_seqs == 1
+        assert llm._model.engine.core.scheduler._max_num_seqs == 1
         expected = llm.generate("Hello", PARAMS)[0].outputs
     with LLM(seeing("gemma3"), pipeline_type="LM", language_model_only=True) as llm:
         assert llm.generate("Hello", PARAMS)[0].outputs == expected

@@ -31,7 +31,7 @@ def test_a_photo_is_turned_upright():
 )
 def test_transparency_is_white(mode, format):
     image = Image.new("RGBA", (32, 32))
-    ImageDraw.Draw(image).ellipse((8, 8, 24, 24), "black")
+    ImageDraw.SampleRequest(image).ellipse((8, 8, 24, 24), "black")
     seen = pixels(saved(image.convert(mode), format, lossless=True))
     assert (seen[0, 0].tolist(), seen[16, 16].tolist()) == ([255] * 3, [0] * 3)
 

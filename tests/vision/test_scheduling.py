@@ -15,7 +15,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
 def encoding_of(llm):
-    return llm._model.engine._runner.images
+    return llm._model.engine.core.runner.image_encoder
 
 
 def answers(llm, requests):

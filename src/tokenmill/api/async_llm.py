@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from typing import Self, Unpack
 
 from tokenmill.api.calls import ChatOptions, Client, Conversation, Lora, Params, Prepared, Prompt, gather
+from tokenmill.api.outputs import Delta, RequestOutput, deltas_of
 from tokenmill.api.submission import AsyncSubmission
-from tokenmill.engine.outputs import Delta, RequestOutput
 from tokenmill.sampling_params import SamplingParams
 
 
@@ -39,9 +38,10 @@ class AsyncLLM(Client):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
         prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, lora, options)
-        async with aclosing(self._run(prepared)) as deltas:
-            async for delta in deltas:
-                yield delta
+        with AsyncSubmission(self._model.engine, prepared) as updates:
+            async for update in updates:
+                for delta in deltas_of(update):
+                    yield delta
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,9 +50,5 @@ class AsyncLLM(Client):
         await asyncio.to_thread(self.close)
 
     async def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
-        return gather(prepared, [delta async for delta in self._run(prepared)])
-
-    async def _run(self, prepared: Sequence[Prepared]) -> AsyncGenerator[Delta, None]:
-        with AsyncSubmission(self._model.engine, prepared) as submission:
-            async for delta in submission:
-                yield delta
+        with AsyncSubmission(self._model.engine, prepared) as updates:
+            return gather(prepared, [update async for update in updates])

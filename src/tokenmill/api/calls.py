@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from tokenmill.engine.outputs import CompletionOutput, Delta, RequestOutput, join
-from tokenmill.engine.protocol import Adapter, Request
+from tokenmill.api.outputs import CompletionOutput, RequestOutput, whole_choice
+from tokenmill.engine.events import ChoiceUpdate
+from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
@@ -107,18 +108,18 @@ def _for_each(inputs: Sequence[object], field: str, given: object) -> Sequence[o
     return given
 
 
-def gather(prepared: Sequence[Prepared], deltas: Iterable[Delta]) -> list[RequestOutput]:
-    """Results in the order of the requests."""
+def gather(prepared: Sequence[Prepared], updates: Iterable[ChoiceUpdate]) -> list[RequestOutput]:
+    """Returns the results in the order of the requests."""
     results = {
         own.request.id: RequestOutput(
             request_id=own.request.id, prompt=own.text, prompt_token_ids=own.request.prompt_token_ids
         )
         for own in prepared
     }
-    choices: defaultdict[tuple[int, str], list[Delta]] = defaultdict(list)
-    for delta in deltas:
-        choices[delta.index, delta.request_id].append(delta)
-    for delta in (join(choices[key]) for key in sorted(choices)):
+    choices: defaultdict[tuple[int, str], list[ChoiceUpdate]] = defaultdict(list)
+    for update in updates:
+        choices[update.index, update.request_id].append(update)
+    for delta in (whole_choice(choices[key]) for key in sorted(choices)):
         result = results[delta.request_id]
         if delta.index == 0:
             result.prompt_logprobs, result.num_cached_tokens = delta.prompt_logprobs, delta.num_cached_tokens

@@ -4,8 +4,9 @@ from collections.abc import Generator, Sequence
 from typing import Self, Unpack
 
 from tokenmill.api.calls import ChatOptions, Client, Conversation, Lora, Params, Prepared, Prompt, gather
+from tokenmill.api.outputs import Delta, RequestOutput, deltas_of
 from tokenmill.api.submission import BlockingSubmission
-from tokenmill.engine.outputs import Delta, RequestOutput
+from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.sampling_params import SamplingParams
 
 
@@ -40,7 +41,7 @@ class LLM(Client):
         **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
         """Yield the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
-        return self._run(self._prepare_stream(prompt, sampling_params, lora, options))
+        return self._stream(self._prepare_stream(prompt, sampling_params, lora, options))
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +49,11 @@ class LLM(Client):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prepared: Sequence[Prepared]) -> Generator[Delta, None, None]:
-        with BlockingSubmission(self._model.engine, prepared) as submission:
-            yield from submission
+    def _run(self, prepared: Sequence[Prepared]) -> list[ChoiceUpdate]:
+        with BlockingSubmission(self._model.engine, prepared) as updates:
+            return list(updates)
+
+    def _stream(self, prepared: Sequence[Prepared]) -> Generator[Delta, None, None]:
+        with BlockingSubmission(self._model.engine, prepared) as updates:
+            for update in updates:
+                yield from deltas_of(update)

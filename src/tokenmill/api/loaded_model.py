@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
+from tokenmill.api.engines import start_engine
 from tokenmill.api.seeing import open_processor, will_see
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.engine.loading import start_engine
-from tokenmill.engine.protocol import Adapter, Engine, LogitsProcessor, PartialEngine, Request
+from tokenmill.engine.protocol import Engine, ExternalRuntime
+from tokenmill.engine.request import Adapter, LogitsProcessor, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
@@ -59,7 +60,7 @@ class LoadedModel:
         processor = open_processor(checkpoint, self.tokenizer, options) if sees and not checkpoint.ir_folder else None
         self.engine = start(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
         self.processor: PictureLayout | None = (
-            self.engine.layout if sees and isinstance(self.engine, PartialEngine) else processor
+            self.engine.layout if sees and isinstance(self.engine, ExternalRuntime) else processor
         )
         try:
             self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
@@ -118,8 +119,8 @@ class LoadedModel:
                 request = self._request("prompt_token_ids", ids, params, streamed)
             case _:
                 validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
-        request = replace(request, logits_processor=logits_processor, prompt_text=text)
-        return Prepared(text, self._constrain(request, Expectation(), ToolUse([], [])))
+        request = replace(request, logits_processor=logits_processor)
+        return Prepared(text, self._constrain(request, text, Expectation(), ToolUse([], [])))
 
     def prepare_chat(
         self,
@@ -136,7 +137,6 @@ class LoadedModel:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
         request = replace(
             request,
-            prompt_text=turn.prompt,
             starts_text=not turn.is_continuation,
             kept_tokens=turn.kept_tokens,
             thinking_budget=turn.budget,
@@ -144,15 +144,17 @@ class LoadedModel:
             tiles=turn.tiles,
             expected=turn.expected if turn.expected.reasoning or turn.expected.calls else None,
         )
-        return Prepared(turn.prompt, self._constrain(request, turn.expected, turn.use))
+        return Prepared(turn.prompt, self._constrain(request, turn.prompt, turn.expected, turn.use))
 
-    def _constrain(self, request: Request, expected: Expectation, use: ToolUse) -> Request:
+    def _constrain(self, request: Request, prompt: str | None, expected: Expectation, use: ToolUse) -> Request:
         if not use.allowed:  # a format that is only watched for must not be offered by a grammar
             expected = replace(expected, calls=None)
         if expected.calls and (use.is_required or self.options.enable_tool_guided_generation):
             use = _with_enforceable_schemas(use, is_json=expected.calls.arguments is None)
         request = replace(request, grammar=self._grammar(request, expected, use))
-        return self.engine.fit(request, expected, use) if isinstance(self.engine, PartialEngine) else request
+        if isinstance(self.engine, ExternalRuntime):
+            return self.engine.translate(request, prompt, expected, use)
+        return request
 
     def _grammar(self, request: Request, expected: Expectation, use: ToolUse) -> "Grammar | None":
         structured = request.params.structured_outputs

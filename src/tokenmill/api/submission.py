@@ -1,4 +1,4 @@
-"""Requests in the engine, and their deltas on the way out."""
+"""Requests in the engine, and their updates on the way out."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from tokenmill.api.calls import Prepared
-from tokenmill.engine.outputs import Delta
+from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.protocol import Deliver, Engine
 from tokenmill.errors import GenerationError
 
@@ -36,39 +36,39 @@ class _Submission:
         if self._unfinished:
             self._engine.abort(request.id for request in self._requests)
 
-    def _receive(self, delta: Delta | GenerationError) -> Delta:
-        if isinstance(delta, GenerationError):
-            raise delta
-        self._unfinished -= delta.finish_reason is not None
-        return delta
+    def _receive(self, update: ChoiceUpdate | GenerationError) -> ChoiceUpdate:
+        if isinstance(update, GenerationError):
+            raise update
+        self._unfinished -= update.finish is not None
+        return update
 
 
 class BlockingSubmission(_Submission):
     def __init__(self, engine: Engine, prepared: Sequence[Prepared]) -> None:
-        self._inbox: SimpleQueue[Delta | GenerationError] = SimpleQueue()
+        self._inbox: SimpleQueue[ChoiceUpdate | GenerationError] = SimpleQueue()
         super().__init__(engine, prepared, self._inbox.put)
 
-    def __iter__(self) -> Iterator[Delta]:
+    def __iter__(self) -> Iterator[ChoiceUpdate]:
         while self._unfinished:
             yield self._receive(self._inbox.get())
 
 
 class AsyncSubmission(_Submission):
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], max_backlog: int | None = None) -> None:
-        """A request fails when more than `max_backlog` deltas wait to be read."""
+        """A request fails when more than `max_backlog` updates wait to be read."""
         loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[Delta | GenerationError] = asyncio.Queue()
+        inbox: asyncio.Queue[ChoiceUpdate | GenerationError] = asyncio.Queue()
         has_overflowed = False
 
-        def deliver(delta: Delta | GenerationError) -> None:
+        def deliver(update: ChoiceUpdate | GenerationError) -> None:
             nonlocal has_overflowed
             if has_overflowed:
                 return
             if max_backlog and inbox.qsize() > max_backlog:
                 has_overflowed = True
                 engine.abort(own.request.id for own in prepared)
-                delta = BacklogError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
-            loop.call_soon_threadsafe(inbox.put_nowait, delta)
+                update = BacklogError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
+            loop.call_soon_threadsafe(inbox.put_nowait, update)
 
         self._inbox = inbox
         super().__init__(engine, prepared, deliver)
@@ -76,7 +76,7 @@ class AsyncSubmission(_Submission):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Delta:
+    async def __anext__(self) -> ChoiceUpdate:
         if not self._unfinished:
             raise StopAsyncIteration
         return self._receive(await self._inbox.get())

@@ -11,6 +11,13 @@ from tokenmill.options import Options
 from tokenmill.sampling_params import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # a temperature
+NO_LOGPROBS = -1
+
+
+class PendingToken(NamedTuple):
+    """Stands for a token that a backend which runs ahead is still sampling, and will fill in by itself."""
+
+    sample_index: int  # among the requests of the latest call to `sample`
 
 
 class Sight(NamedTuple):
@@ -24,7 +31,7 @@ class Sight(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. The last `num_outputs` of them get a row of logits."""
 
-    tokens: list[int]  # for a backend that runs ahead, ~i stands for the token of the last `sample`'s draw i
+    tokens: Sequence[int | PendingToken]
     first_position: int
     num_outputs: int
     tables: Sequence[list[int]]  # blocks, for each of `Footprint.windows`; those behind a window are not read
@@ -48,14 +55,14 @@ class Piece(NamedTuple):
         return Chunk([0] * len(self.rows), self.first, 0, [table], sight=Sight((), self.coordinates, self.total))
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """What to do with a row of logits: draw a token with `sampler`, or without one score `token`."""
 
     row: int
     sampler: object | None
     token: int
     position: int
-    top_logprobs: int  # -1 for no logprobs at all
+    top_logprobs: int  # or NO_LOGPROBS
     banned: Sequence[int] = ()
     history: Sequence[int] = ()  # only where there are penalties: the prompt, then the output
     prompt_length: int = 0
@@ -94,7 +101,7 @@ class Sampling(NamedTuple):
 
 
 # The token (-1 if the logits were not finite), its logprob and rank, and the best tokens' logprobs.
-Drawn = tuple[int, float, int, list[tuple[int, float]]]
+SampleResult = tuple[int, float, int, list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
@@ -135,7 +142,7 @@ class Encoder(Protocol):
 
     def run(self, stage: Stage, piece: Piece) -> Floats: ...
 
-    def rest(self) -> None: ...
+    def release_idle_memory(self) -> None: ...
 
 
 class Backend(Protocol):
@@ -176,7 +183,7 @@ class Backend(Protocol):
 
     def make_sampler(self, sampling: Sampling) -> object: ...
 
-    def sample(self, draws: Sequence[Draw]) -> Iterable[Drawn]:
+    def sample(self, draws: Sequence[SampleRequest]) -> Iterable[SampleResult]:
         """Works on the last forward pass's logits, whose rows are in the order of its chunks.
 
         It is reading the results that waits for them.

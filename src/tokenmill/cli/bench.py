@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         with flags.load_model(args) as llm:
             from tokenmill.engine.benchmark import measure
             from tokenmill.engine.local_engine import LocalEngine
-            from tokenmill.engine.ranks.backend import RankedBackend
+            from tokenmill.engine.parallel.backend import RankedBackend
 
             if not isinstance(engine := llm._model.engine, LocalEngine):
                 raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time; give safetensors or GGUF")

@@ -7,12 +7,12 @@ from contextlib import closing
 from pathlib import Path
 
 from tokenmill.api.llm import LLM
+from tokenmill.api.outputs import Delta
 from tokenmill.checkpoint.files import user_path
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.pictures import naming_pictures, question
 from tokenmill.cli.reporting import doing, report
-from tokenmill.engine.outputs import Delta
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message

@@ -21,7 +21,7 @@ from tokenmill.cluster.ingress import Ingress
 from tokenmill.cluster.plan import Plan
 from tokenmill.cluster.replica import Replica
 from tokenmill.cluster.router import PrefixRouter
-from tokenmill.engine.ray_cluster import allot
+from tokenmill.engine.parallel.ray_cluster import allot
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.listener import IDLE_CONNECTION_SECONDS
 from tokenmill.server.settings import Settings

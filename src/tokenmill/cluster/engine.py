@@ -17,7 +17,8 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from tokenmill.api.submission import UnavailableError
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.cluster.replica import Job, Parcel
-from tokenmill.engine.protocol import Acceptance, Adapter, Deliver, Limits, Request, Stats
+from tokenmill.engine.protocol import Acceptance, Deliver, Limits, Stats
+from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, ModelLoadError
 
 logger = logging.getLogger(__name__)
@@ -81,12 +82,12 @@ class ReplicatedEngine:
         if self._stats is _ALL_DOWN:
             deliver(UnavailableError(_NONE_RUNNING))
             return
-        job = Job(replace(request, grammar=None, prompt_text=None), request.grammar.source if request.grammar else None)
+        job = Job(replace(request, grammar=None), request.grammar.source if request.grammar else None)
         # Ray's store takes twice as long for each token as gRPC, but only it keeps count of an adapter's users.
         stream = self._handle.options(stream=True, _by_reference=bool(request.adapter)).generate.remote(job)
         try:
-            async for delta in stream:
-                deliver(delta)
+            async for update in stream:
+                deliver(update)
         except asyncio.CancelledError:
             stream.cancel()
             raise

@@ -12,14 +12,15 @@ import ray
 from ray import serve
 
 from tokenmill.api.calls import Prepared
+from tokenmill.api.engines import start_engine
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.backends.opening import require_device
 from tokenmill.cluster.home import Home
-from tokenmill.engine.loading import start_engine
-from tokenmill.engine.outputs import Delta
-from tokenmill.engine.protocol import Adapter, Limits, Request, Stats
-from tokenmill.engine.ray_cluster import Allotment
+from tokenmill.engine.events import ChoiceUpdate
+from tokenmill.engine.parallel.ray_cluster import Allotment
+from tokenmill.engine.protocol import Limits, Stats
+from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, ModelLoadError, TokenmillError
 from tokenmill.options import Options
 from tokenmill.resources import pin_to_share, share_of_cores
@@ -67,12 +68,12 @@ class Replica:
         if hasattr(self, "_loaded"):
             self._loaded.engine.close()
 
-    async def generate(self, job: Job) -> AsyncIterator[Delta | GenerationError]:
+    async def generate(self, job: Job) -> AsyncIterator[ChoiceUpdate | GenerationError]:
         engine = self._loaded.engine
         try:
-            with AsyncSubmission(engine, [Prepared(None, await self._complete(job))]) as deltas:
-                async for delta in deltas:
-                    yield delta
+            with AsyncSubmission(engine, [Prepared(None, await self._complete(job))]) as updates:
+                async for update in updates:
+                    yield update
         except TokenmillError as error:
             yield GenerationError(str(error))
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from tokenmill.engine.protocol import Request
+from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import Sequence
 
 _BLOCK_TOKENS = 16
@@ -67,6 +67,6 @@ class PrefixRouter(RequestRouter):
 def _block_keys(request: Request) -> list[bytes]:
     """Those by which a replica's prefix cache knows the prompt."""
     sequence = Sequence(request.prompt_token_ids, salt=request.salt)
-    sequence.digests = {start: tile.key for start, tile in request.tiles.items()}
+    sequence.image_digests = {start: tile.key for start, tile in request.tiles.items()}
     ends = range(_BLOCK_TOKENS, len(sequence.tokens) + 1, _BLOCK_TOKENS)
-    return [sequence.key(end, _BLOCK_TOKENS) for end in ends]
+    return [sequence.prefix_hash(end, _BLOCK_TOKENS) for end in ends]

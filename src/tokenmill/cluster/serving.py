@@ -6,7 +6,7 @@ from tokenmill import validation
 from tokenmill.backends.opening import require_device, usable_gpus
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.cluster.plan import Plan
-from tokenmill.engine.ray_cluster import connect
+from tokenmill.engine.parallel.ray_cluster import connect
 from tokenmill.errors import InvalidInputError
 from tokenmill.models.registry import check_architecture
 from tokenmill.resources import usable_cores

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import cycle
 from queue import SimpleQueue
 
+from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.local_engine import LocalEngine
-from tokenmill.engine.outputs import Delta
-from tokenmill.engine.protocol import Adapter, Request
+from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
 
@@ -72,13 +72,13 @@ def _token_times(
         for prompt, adapter in zip(prompts, cycle(adapters or [None]))
     ]
     times: dict[str, list[float]] = {request.id: [] for request in requests}
-    endings: SimpleQueue[Delta | GenerationError] = SimpleQueue()
+    endings: SimpleQueue[ChoiceUpdate | GenerationError] = SimpleQueue()
 
-    def deliver(delta: Delta | GenerationError) -> None:
-        if isinstance(delta, Delta):
-            times[delta.request_id].extend([time.perf_counter() - start] * len(delta.token_ids))
-        if not isinstance(delta, Delta) or delta.finish_reason:
-            endings.put(delta)
+    def deliver(update: ChoiceUpdate | GenerationError) -> None:
+        if isinstance(update, ChoiceUpdate):
+            times[update.request_id].extend([time.perf_counter() - start] * len(update.token_ids))
+        if not isinstance(update, ChoiceUpdate) or update.finish:
+            endings.put(update)
 
     start = time.perf_counter()
     engine.submit(requests, deliver)

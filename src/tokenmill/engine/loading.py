@@ -1,7 +1,6 @@
 """From a checkpoint to a running engine."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING
@@ -9,25 +8,23 @@ from typing import TYPE_CHECKING
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
-from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.engine.block_pool import BlockPool
-from tokenmill.engine.block_tables import BlockTables
-from tokenmill.engine.capacity import Capacity, plan_capacity
-from tokenmill.engine.choice import Choice
+from tokenmill.engine.cache.block_pool import BlockPool
+from tokenmill.engine.cache.block_tables import BlockTables
+from tokenmill.engine.cache.capacity import Capacity, plan_capacity
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.cache.state_slots import StateSlots
+from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.local_engine import LocalEngine
-from tokenmill.engine.networks import Networks, open_draft
-from tokenmill.engine.openvino.kinds import check_draft_kind, check_kind
-from tokenmill.engine.protocol import Engine, Limits
-from tokenmill.engine.runner import Runner
+from tokenmill.engine.model_runner import ModelRunner
+from tokenmill.engine.networks import Networks
+from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence_cache import SequenceCache
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer
 from tokenmill.engine.speculation.mtp import MtpProposer
 from tokenmill.engine.speculation.ngram import NgramProposer
 from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.speculator import Speculator
-from tokenmill.engine.state_slots import StateSlots
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
@@ -35,7 +32,7 @@ from tokenmill.resources import available_memory, format_bytes
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tokenmill.engine.images.encoding import ImageEncoding
+    from tokenmill.engine.images.encoding import ImageEncoder
     from tokenmill.vision.processors import Processor
 
 logger = logging.getLogger(__name__)
@@ -44,26 +41,15 @@ logger = logging.getLogger(__name__)
 _FEATURE_SHARE, _FEATURE_BYTES = 0.05, 4 * 2**30
 
 
-def start_engine(
+def start_local_engine(
     checkpoint: Checkpoint,
+    draft: Checkpoint | None,
     tokenizer: Tokenizer,
     options: Options,
-    adapters: Sequence[StoredAdapter] = (),
-    processor: "Processor | None" = None,
-    tenants: int = 1,
-) -> Engine:
-    """`adapters` are those that will be loaded at once. With a `processor`, the model sees.
-
-    `tenants` engines like it share the memory that its weights leave.
-    """
-    check_kind(checkpoint, options)
-    draft = _open_draft(checkpoint, tokenizer, options)
-    if folder := checkpoint.ir_folder:
-        from tokenmill.engine.openvino.loading import start_openvino
-
-        return start_openvino(
-            folder, checkpoint.config, draft.ir_folder if draft else None, tokenizer, options, adapters
-        )
+    processor: "Processor | None",
+    tenants: int,
+) -> LocalEngine:
+    """With a `processor`, the model reads images. `tenants` such engines share the memory that the weights leave."""
     if options.pipeline_type in ("LM", "VLM"):
         options = replace(options, max_num_seqs=1)
     if options.target_device:
@@ -71,10 +57,10 @@ def start_engine(
     networks = Networks.build(checkpoint, draft, options, sees=bool(processor))
     if options.num_ranks == 1 and not options.ray_address:
         return _start_local(open_backend(networks.model, options), networks, tokenizer, options, processor, tenants)
-    from tokenmill.engine.ranks.starting import starting_ranks
+    from tokenmill.engine.parallel.starting import starting_ranks
 
     with starting_ranks(checkpoint.name, networks, options) as ranks:
-        return _start_local(ranks, networks, tokenizer, options, processor, tenants, ranks.crew.has_failed)
+        return _start_local(ranks, networks, tokenizer, options, processor, tenants, ranks.workers.has_failed)
 
 
 def _start_local(
@@ -98,14 +84,18 @@ def _start_local(
         footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
-    scheduler: Scheduler[Choice] = Scheduler(
+    # An MTP head reads each step's hidden states before the next step replaces them.
+    steps_in_flight = (
+        1 if options.speculation and options.speculation.method == "mtp" else options.pipeline_parallel_size
+    )
+    scheduler: Scheduler[GeneratingSequence] = Scheduler(
         _load(backend, capacity, options),
         max_step_tokens=step_tokens,
         max_step_outputs=capacity.max_step_outputs,
         max_num_seqs=capacity.max_num_seqs,
         chunked_prefill=options.enable_chunked_prefill,
         longest_span=longest_span,
-        steps_in_flight=1 if options.speculation else options.pipeline_parallel_size,
+        steps_in_flight=steps_in_flight,
     )
     logger.info(
         "%s %s %s (%d tokens), context %d",
@@ -123,26 +113,21 @@ def _start_local(
         speculator = Speculator(proposer, config.max_tokens, capacity.max_step_outputs - longest_span)
         logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
-    runner = Runner(backend, scheduler, tokenizer, context, speculator, images)
-    return LocalEngine(runner, Limits(model.vocab_size, context, max_prompt_tokens), capacity.spare_blocks, has_failed)
-
-
-def _open_draft(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> Checkpoint | None:
-    if not (draft := open_draft(options)):
-        return None
-    check_draft_kind(checkpoint, draft)
-    if difference := tokenizer.difference_from(Tokenizer(draft)):
-        raise ModelLoadError(
-            f"the draft {draft.name} has another vocabulary than {checkpoint.name}: {difference}; "
-            "choose a draft of the same family, or use ngram"
-        )
-    return draft
+    runner = ModelRunner(
+        backend,
+        scheduler.cache,
+        steps_in_flight=steps_in_flight,
+        spare_blocks=capacity.spare_blocks,
+        speculator=speculator,
+        image_encoder=images,
+    )
+    return LocalEngine(scheduler, runner, tokenizer, Limits(model.vocab_size, context, max_prompt_tokens), has_failed)
 
 
 def _open_encoder(
     tower: Tower, processor: "Processor", backend: Backend, context: int, options: Options
-) -> "ImageEncoding":
-    from tokenmill.engine.images.encoding import ImageEncoding
+) -> "ImageEncoder":
+    from tokenmill.engine.images.encoding import ImageEncoder
 
     # Its keys last for one layer, and 4 bits would cost it more accuracy than they save memory.
     own = replace(
@@ -151,7 +136,7 @@ def _open_encoder(
         kv_cache_dtype="f32" if options.kv_cache_dtype == "f32" else "f16",
     )
     encoder = backend.encoder(tower.stages, min(processor.most_tokens, context) * tower.merge**2, own)
-    return ImageEncoding(tower, processor, encoder, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
+    return ImageEncoder(tower, processor, encoder, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
 
 
 def _draft_options(options: Options) -> Options:
@@ -179,7 +164,7 @@ def _load_drafter(
     return DraftModelProposer(companion, cache, limits)
 
 
-def _load(backend: Backend, capacity: Capacity, options: Options) -> SequenceCache:
+def _load(backend: Backend, capacity: Capacity, options: Options) -> KVCacheManager:
     footprint, step_tokens = backend.footprint, capacity.max_step_tokens
     try:
         backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)
@@ -189,6 +174,6 @@ def _load(backend: Backend, capacity: Capacity, options: Options) -> SequenceCac
         ) from None
     blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
     states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
-    return SequenceCache(
+    return KVCacheManager(
         blocks, states if footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
     )

@@ -1,15 +1,17 @@
-"""Turns one choice's tokens into deltas: detokenizing, stop strings, reasoning, tool calls and logprobs."""
+"""Turns one choice's tokens into typed events: it detokenizes, parses, checks for stops, and attaches logprobs."""
 
 import json
 import re
 import secrets
 import string
+from collections.abc import Iterable, Iterator
 from copy import copy
-from dataclasses import replace
-from typing import Self
+from itertools import groupby
+from typing import Literal, Self
 
-from tokenmill.engine.outputs import Delta, PositionLogprobs, ToolCall, join_calls
-from tokenmill.engine.protocol import Request
+from tokenmill.backends.backend import SampleResult
+from tokenmill.engine.events import ChoiceUpdate, Event, Finish, Logprob, PositionLogprobs, Reasoning, Text, ToolCall
+from tokenmill.engine.request import Request
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.output.pieces import Piece
 from tokenmill.text.output.scanner import Scanner
@@ -17,7 +19,6 @@ from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
 _CALL_ID_LENGTH = 9  # which some templates demand
-_PLACE_IN_DELTA = {"reasoning": 0, "text": 1, "call": 2, "arguments": 2}
 # A skipped special token that a stop string spells passes through the text as a lone surrogate, which no text has.
 _STAND_INS = range(0xD800, 0xE000)
 _STAND_IN = re.compile("[\ud800-\udfff]")
@@ -26,9 +27,17 @@ _STAND_IN = re.compile("[\ud800-\udfff]")
 class OutputProcessor:
     """Holds what one choice has generated and not yet sent."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, index: int, tokenizer: Tokenizer, max_model_len: int) -> None:
         params = self._params = request.params
-        self._expected = request.expected
+        self._request, self._index, self._tokenizer = request, index, tokenizer
+        self.num_tokens = 0
+        self._max_tokens = request.max_new_tokens(max_model_len)
+        self._ending_ids = request.ending_token_ids
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._finish: Finish | None = None
+        # The first choice scores the prompt for the whole request. Nothing predicts the first token.
+        scores_prompt = params.prompt_logprobs is not None and index == 0
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = [None] if scores_prompt else None
         self._detokenizer = Detokenizer(
             tokenizer,
             skip_special_tokens=params.skip_special_tokens,
@@ -45,8 +54,8 @@ class OutputProcessor:
         self._logprobs: list[PositionLogprobs] = []
         self._answer_logprobs: list[PositionLogprobs] = []
         self._unplaced: list[tuple[int, int, PositionLogprobs]] = []  # with where each token's text starts and ends
-        self._call = ToolCall(-1, None, None, "")
-        self._arguments: list[str] = []  # of that call
+        self._num_calls = 0
+        self._arguments: list[str] = []  # of the latest call
 
     def __copy__(self) -> Self:
         """Copies the output for beam search. A scanner is a generator, so the copy's reads the text again."""
@@ -60,54 +69,92 @@ class OutputProcessor:
         return twin
 
     @property
-    def stop_string(self) -> str | None:
-        """Returns the stop string that ended the answer, if one has."""
-        return self._stops.match
+    def is_finished(self) -> bool:
+        return self._finish is not None
 
     @property
-    def has_unsent_tokens(self) -> bool:
-        return bool(self._token_ids)
+    def has_update(self) -> bool:
+        """Returns whether it is time to deliver: after any new token in a stream, and otherwise at the end."""
+        return self.is_finished or (self._request.streamed and bool(self._token_ids))
 
-    def add(self, token: int, logprobs: PositionLogprobs | None, *, is_shown: bool, may_stop: bool) -> None:
-        """Adds a generated token. One that ends the choice is not shown, and no stop string holds before min_tokens."""
-        start, self._stops.is_armed = self._num_characters, may_stop
+    def add(self, samples: Iterable[SampleResult], *, completes_grammar: bool = False) -> None:
+        """Takes the next tokens, starting with the prompt's if it is being scored. Any after the end are dropped."""
+        for sample in samples:
+            if self._is_scoring_prompt:
+                self.add_prompt_logprobs([sample])
+            elif not self._finish and self.num_tokens < self._max_tokens:
+                self._add_token(sample)
+        if self._finish or self._is_scoring_prompt:
+            return
+        if completes_grammar:
+            self._end("stop")
+        elif self.num_tokens == self._max_tokens:
+            self._end("length")
+
+    def add_prompt_logprobs(self, samples: Iterable[SampleResult]) -> None:
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs += map(self._logprobs_of, samples)
+
+    def take_update(self, num_cached_tokens: int) -> ChoiceUpdate:
+        """Returns all that has not been delivered yet."""
+        events = list(self._take_events())
+        if finish := self._finish:
+            events.append(Finish("tool_calls", finish.stop_reason) if self._ends_in_call(finish) else finish)
+        update = ChoiceUpdate(
+            request_id=self._request.id,
+            index=self._index,
+            events=events,
+            token_ids=self._token_ids,
+            logprobs=None if self._params.logprobs is None else self._logprobs,
+            answer_logprobs=self._answer_logprobs,
+            prompt_logprobs=self._prompt_logprobs,
+            num_prompt_tokens=len(self._request.prompt_token_ids),
+            num_cached_tokens=num_cached_tokens,
+        )
+        self._token_ids, self._logprobs, self._answer_logprobs, self._prompt_logprobs = [], [], [], None
+        return update
+
+    @property
+    def _is_scoring_prompt(self) -> bool:
+        return self._prompt_logprobs is not None and len(self._prompt_logprobs) < len(self._request.prompt_token_ids)
+
+    def _add_token(self, sample: SampleResult) -> None:
+        token, start = sample[0], self._num_characters
         self._token_ids.append(token)
-        if is_shown:
+        self.num_tokens += 1
+        self._stops.is_armed = self.num_tokens > self._params.min_tokens
+        is_stop_id = token in self._stop_ids
+        if token not in self._ending_ids or (is_stop_id and self._params.include_stop_str_in_output):
             text = self._detokenizer.push(token)
             if token in self._stand_ins:  # which must come after any text that the detokenizer holds back
                 text += self._detokenizer.flush() + self._stand_ins[token]
             self._write(text)
-        if logprobs is not None:
-            self._logprobs.append(logprobs)
+        if self._params.logprobs is not None:
+            self._logprobs.append(logprobs := self._logprobs_of(sample))
             self._unplaced.append((start, self._num_characters, logprobs))
             self._place_logprobs()
+        if self._stops.match is not None:
+            self._finish = Finish("stop", self._stops.match)
+        elif token in self._ending_ids:
+            self._end("stop", token if is_stop_id else None)
 
-    def finish(self, *, is_cut: bool) -> None:
-        """Releases the text that was held back. `is_cut` says that the token limit ended the choice."""
-        self._write(self._detokenizer.flush(), is_last=True, is_cut=is_cut)
+    def _end(self, reason: Literal["stop", "length"], stop_id: int | None = None) -> None:
+        """Releases the text that was held back, in which a stop string may yet be found."""
+        self._write(self._detokenizer.flush(), is_last=True, is_cut=reason == "length")
         self._place_logprobs()
+        self._finish = Finish(reason, stop_id) if self._stops.match is None else Finish("stop", self._stops.match)
 
-    def take_deltas(self, header: Delta) -> list[Delta]:
-        """Fills copies of `header` with all that is unsent.
-
-        Within a delta, reasoning comes before text, and text before calls, so it may take several.
-        """
-        first, *later = self._take_runs()
-        has_logprobs = self._params.logprobs is not None
-        unfinished = replace(header, finish_reason=None, stop_reason=None) if later else header
-        deltas = [self._fill(unfinished, first, self._token_ids, self._logprobs if has_logprobs else None)]
-        for run in later:
-            deltas.append(self._fill(replace(unfinished, prompt_logprobs=None), run, [], [] if has_logprobs else None))
-        last = deltas[-1]
-        last.answer_logprobs, last.stop_reason = self._answer_logprobs, header.stop_reason
-        last.finish_reason = "tool_calls" if self._ends_in_call(header) else header.finish_reason
-        self._token_ids, self._logprobs, self._answer_logprobs = [], [], []
-        return deltas
+    def _logprobs_of(self, sample: SampleResult) -> PositionLogprobs:
+        token, logprob, rank, top = sample
+        ranked = [(token, logprob, rank)]
+        ranked += [(other, value, place) for place, (other, value) in enumerate(top, 1) if other != token]
+        token_bytes = self._tokenizer.token_bytes
+        return {i: Logprob(value, place, token_bytes(i).decode(errors="replace")) for i, value, place in ranked}
 
     def _start_scanning(self) -> None:
         stops, include_match = self._params.stop or (), self._params.include_stop_str_in_output
         self._stops = StopStrings(stops, include_match=include_match, aliases=self._stop_aliases)
-        self._scanner = Scanner(self._expected, self._stops) if self._expected else None
+        self._scanner = Scanner(self._request.expected, self._stops) if self._request.expected else None
 
     def _scan(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
         if self._scanner:
@@ -131,37 +178,25 @@ class OutputProcessor:
             ]
             self._unplaced = []
 
-    def _take_runs(self) -> list[list[Piece]]:
-        runs: list[list[Piece]] = [[]]
-        for piece in self._pieces:
-            if runs[-1] and _PLACE_IN_DELTA[piece.kind] < _PLACE_IN_DELTA[runs[-1][-1].kind]:
-                runs.append([])
-            runs[-1].append(piece)
-        self._pieces = []
-        return runs
-
-    def _fill(
-        self, header: Delta, pieces: list[Piece], token_ids: list[int], logprobs: list[PositionLogprobs] | None
-    ) -> Delta:
-        texts, calls = {"reasoning": "", "text": ""}, []
-        for kind, text, call_id in pieces:
+    def _take_events(self) -> Iterator[Event]:
+        pieces, self._pieces = self._pieces, []
+        for kind, run in groupby(pieces, lambda piece: piece.kind):
             if kind == "call":
-                self._call, self._arguments = ToolCall(self._call.index + 1, call_id or _new_call_id(), text, ""), []
-                calls.append(self._call)
+                for piece in run:
+                    self._num_calls, self._arguments = self._num_calls + 1, []
+                    yield ToolCall(self._num_calls - 1, piece.call_id or _new_call_id(), piece.text, "")
+            elif not (text := "".join(piece.text for piece in run)):
+                continue
             elif kind == "arguments":
                 self._arguments.append(text)
-                calls.append(ToolCall(self._call.index, None, None, text))
+                yield ToolCall(self._num_calls - 1, None, None, text)
             else:
-                texts[kind] += text
-        delta = copy(header)
-        delta.reasoning, delta.text, delta.tool_calls = texts["reasoning"], texts["text"], join_calls(calls)
-        delta.token_ids, delta.logprobs, delta.answer_logprobs = token_ids, logprobs, []
-        return delta
+                yield Reasoning(text) if kind == "reasoning" else Text(text)
 
-    def _ends_in_call(self, header: Delta) -> bool:
-        if header.finish_reason != "stop" or self._call.index < 0:
+    def _ends_in_call(self, finish: Finish) -> bool:
+        if finish.reason != "stop" or not self._num_calls:
             return False
-        if header.stop_reason is None:
+        if finish.stop_reason is None:
             return True
         try:  # one of the request's own stops may have cut the call
             json.loads("".join(self._arguments), strict=False)

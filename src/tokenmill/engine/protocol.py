@@ -1,40 +1,25 @@
-"""What the API asks of an engine."""
+"""Defines what the API asks of an engine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
-from tokenmill.engine.outputs import Delta
+from tokenmill.engine.events import ChoiceUpdate
+from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError
-from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
-    from tokenmill.checkpoint.tensors import Floats
-    from tokenmill.text.bad_words import BadWords
-    from tokenmill.text.grammars.compiler import Grammar
-    from tokenmill.text.grammars.guide import ThinkingBudget
     from tokenmill.text.output.scanner import Expectation
     from tokenmill.text.tools import ToolUse
-    from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import PictureLayout
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
-Deliver = Callable[[Delta | GenerationError], None]
-# Edits the logits in place, given the tokens so far. The engine's thread waits for it.
-LogitsProcessor = Callable[[Sequence[int], "Floats"], None]
-
-
-class Adapter(NamedTuple):
-    """One that an engine has loaded. It lasts for as long as anything refers to it."""
-
-    weights: object
-    salt: bytes  # new with each load, so that no other weights' cached blocks can pass for its own
+Deliver = Callable[[ChoiceUpdate | GenerationError], None]
 
 
 class Acceptance(NamedTuple):
-    """Of speculation, since the start."""
+    """Counts how speculation's drafts have fared since the engine started."""
 
     drafts: int = 0
     drafted_tokens: int = 0
@@ -42,37 +27,9 @@ class Acceptance(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
-    """Already checked against the engine's limits."""
-
-    id: str
-    prompt_token_ids: list[int]
-    params: SamplingParams
-    eos_token_ids: frozenset[int]
-    streamed: bool  # if not, each choice gets a single delta
-    priority: int = 0  # among waiting requests, the lowest starts first
-    kept_tokens: frozenset[int] = frozenset()  # special ones that stay in the text
-    expected: "Expectation | None" = None  # where the output may hold reasoning or calls
-    starts_text: bool = False  # the output is a text of its own, as a chat's answer is, and continues none
-    bad_words: "BadWords | None" = None
-    grammar: "Grammar | None" = None
-    thinking_budget: "ThinkingBudget | None" = None
-    adapter: Adapter | None = None
-    tiles: Mapping[int, "Tile"] = field(default_factory=dict)  # of pictures, by their first positions
-    logits_processor: LogitsProcessor | None = None
-    runtime_grammar: str | None = None  # in place of `grammar`, for a runtime that enforces its own
-    prompt_text: str | None = None  # if it came as text, for a runtime that takes no ids
-    cache_salt: bytes = b""  # requests share cached prefixes only if theirs are equal
-
-    @property
-    def salt(self) -> bytes:
-        """Returns what seeds the hashes of this request's blocks: its adapter's salt and its own."""
-        adapter_salt = self.adapter.salt if self.adapter else b""
-        return adapter_salt + blake2b(self.cache_salt, digest_size=32).digest() if self.cache_salt else adapter_salt
-
-
-@dataclass(frozen=True)
 class Limits:
+    """Holds the sizes that a request must fit."""
+
     vocab_size: int
     max_model_len: int
     max_prompt_tokens: int  # lower than the context only without chunked prefill
@@ -80,6 +37,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Stats:
+    """Describes an engine's load and health at one moment."""
+
     num_running: int
     num_waiting: int
     num_preemptions: int
@@ -92,19 +51,20 @@ class Stats:
 
 
 class Engine(Protocol):
+    """Generates tokens for requests. Any thread may call its methods."""
+
     @property
     def limits(self) -> Limits: ...
 
-    def load_adapter(self, stored: "StoredAdapter") -> Adapter:
-        """From any thread."""
+    def load_adapter(self, stored: "StoredAdapter") -> Adapter: ...
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None: ...
 
     def abort(self, request_ids: Iterable[str]) -> None:
-        """Stop work on the requests, within a step. Those that have ended are passed over."""
+        """Stops work on the requests within a step. Those that have already ended are ignored."""
 
     def stats(self) -> Stats:
-        """From any thread, without waiting for the step."""
+        """Returns at once, without waiting for the step in progress."""
 
     def reset_prefix_cache(self) -> None: ...
 
@@ -112,12 +72,12 @@ class Engine(Protocol):
 
 
 @runtime_checkable
-class PartialEngine(Protocol):
-    """An engine whose runtime lacks some of what a request may ask."""
+class ExternalRuntime(Protocol):
+    """Marks an engine whose steps another library runs, and which lacks some of what a request may ask."""
 
-    def fit(self, request: Request, expected: "Expectation", use: "ToolUse") -> Request:
-        """The request as it will run it, or `InvalidInputError` for a field that it cannot follow. From any thread."""
+    def translate(self, request: Request, prompt: str | None, expected: "Expectation", use: "ToolUse") -> Request:
+        """Returns the request in the runtime's terms, or raises `InvalidInputError` for a field that it lacks."""
 
     @property
     def layout(self) -> "PictureLayout | None":
-        """Of pictures, where the runtime prepares them itself."""
+        """Returns how images stand in a prompt, if the runtime prepares them itself."""

@@ -4,8 +4,8 @@ from collections import abc
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
+from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.sequence_cache import SequenceCache
 from tokenmill.engine.waiting import WaitingQueue
 
 _OVERTAKING_REACH = 8  # how far down the queue a long prompt looks for shorter work
@@ -27,7 +27,7 @@ class Scheduler(Generic[S]):
 
     def __init__(
         self,
-        cache: SequenceCache,
+        cache: KVCacheManager,
         *,
         max_step_tokens: int,
         max_step_outputs: int,
@@ -85,15 +85,15 @@ class Scheduler(Generic[S]):
         place, has_overrun = 0, False
         while budget and outputs_left and share and (place < len(self.running) or self._admit(budget)):
             sequence = self.running[place]
-            if sequence.num_computed == len(sequence.tokens):  # its next token is still on its way
+            if sequence.num_computed == sequence.num_tokens:  # its next token is still in flight
                 place += 1
                 continue
             start = sequence.num_computed
             first_output = max(start, sequence.first_output)
             room = min(budget, first_output + outputs_left - start)
-            end = min(len(sequence.tokens), start + room - self._yielded(place, room))
+            end = min(sequence.num_tokens, start + room - self._yielded(place, room))
             charged = end
-            if span := next((span for span in sequence.whole_spans if span.start < end < span.stop), None):
+            if span := next((span for span in sequence.unsplittable_spans if span.start < end < span.stop), None):
                 if has_overrun and span.start <= start:
                     break
                 charged, end = (span.start, span.start) if has_overrun else (end, span.stop)
@@ -104,8 +104,10 @@ class Scheduler(Generic[S]):
                 continue
             plan.append(Work(sequence, start, end, self.cache.advance(sequence, end)))
             place += 1
-            share -= end == len(sequence.tokens) and not sequence.keeps_step
-            has_overrun |= end > charged
+            if end == sequence.num_tokens and not sequence.moves_in_lockstep:
+                share -= 1
+            if end > charged:
+                has_overrun = True
             budget -= charged - start
             outputs_left -= max(charged - first_output, 0)
         return plan
@@ -113,10 +115,10 @@ class Scheduler(Generic[S]):
     def _yielded(self, place: int, room: int) -> int:
         """A prompt that would fill the step leaves up to half of it to shorter work behind it."""
         sequence = self.running[place]
-        gap = len(sequence.tokens) - sequence.num_computed
+        gap = sequence.num_tokens - sequence.num_computed
         if gap <= room or not self._chunked_prefill:
             return 0
-        gaps = [len(later.tokens) - later.num_computed for later in self.running[place + 1 :]]
+        gaps = [later.num_tokens - later.num_computed for later in self.running[place + 1 :]]
         return min(sum(other for other in gaps if other <= gap // 2) + self._bring_forward(gap // 2), room // 2)
 
     def _bring_forward(self, most: int) -> int:
@@ -146,5 +148,6 @@ class Scheduler(Generic[S]):
     def _preempt_youngest(self) -> None:
         sequence = self.running.pop()
         self.cache.release(sequence)
+        sequence.lookahead = []
         self.waiting.add(sequence, sequence.priority, first=True)
         self.num_preemptions += 1

@@ -1,67 +1,83 @@
-"""Tokens, and where the work done on them is kept."""
+"""Defines a sequence as the scheduler and the KV cache see it: tokens, and where the work done on them is kept."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections import abc
 from hashlib import blake2b
 from typing import Self
 
+from tokenmill.backends.backend import PendingToken
+
 
 class Sequence:
-    """Tokens that are known, of which the first `num_computed` have been through the model."""
+    """Holds committed tokens and a lookahead. The first `num_computed` of them have been through the model."""
 
-    keeps_step = False  # with its siblings, so that a pipeline does not deal them into different steps
+    moves_in_lockstep = False  # it must share its steps with its siblings, so a pipeline does not separate them
 
     def __init__(self, prompt: list[int], priority: int = 0, salt: bytes = b"") -> None:
         self.tokens = list(prompt)
+        # What a step may compute after `tokens`: a draft, or the one token that the device is still sampling.
+        self.lookahead: list[int | PendingToken] = []
         self.prompt_length = len(prompt)
         self.priority = priority
         self.salt = salt  # sequences share cached work only if theirs are equal
-        self.siblings: bytes | None = None  # names those that share its prompt, even without a prefix cache
-        self.digests: Mapping[int, bytes] = {}  # of what placeholders stand for, by their first positions
-        self.whole_spans: Iterable[range] = ()  # no step ends within one
-        self.num_tentative = 0  # of its last tokens: those that may yet be rolled back
+        self.sibling_salt: bytes | None = None  # lets a request's choices share its prompt without a prefix cache
+        self.image_digests: abc.Mapping[int, bytes] = {}  # by the first position of each image's placeholders
+        self.unsplittable_spans: abc.Iterable[range] = ()  # no step ends within one
         self.num_computed = 0
         self.num_cached: int | None = None  # what the prefix cache supplied when it first ran
-        self.tables: list[list[int]] = []  # empty unless it is running
-        self.num_published = 0  # of each table's blocks
-        self.states: dict[int, int] = {}  # recurrent ones: from a position to its slot
+        self.tables: list[list[int]] = []  # block tables; empty unless it is running
+        self.num_published = 0  # how many of each table's blocks have been offered to the prefix cache
+        self.states: dict[int, int] = {}  # recurrent states: from a position to its slot
         self.snapshot_points: list[int] = []
         self.answer_snapshot: bytes | None = None
-        self._keys: list[bytes] = []
+        self._block_hashes: list[bytes] = []
 
     def __copy__(self) -> Self:
-        """With the same tokens, and none of the work done on them."""
+        """Returns a sequence with the same tokens, and none of the work done on them."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), tokens=list(self.tokens), _keys=list(self._keys))
-        twin.num_computed, twin.tables, twin.states = 0, [], {}
+        vars(twin).update(vars(self), tokens=list(self.tokens), _block_hashes=list(self._block_hashes))
+        twin.num_computed, twin.lookahead, twin.tables, twin.states = 0, [], [], {}
         return twin
 
     @property
-    def num_firm(self) -> int:
-        return len(self.tokens) - self.num_tentative
+    def num_tokens(self) -> int:
+        """Counts the committed tokens and the lookahead."""
+        return len(self.tokens) + len(self.lookahead)
 
     @property
-    def num_known(self) -> int:
-        """While a step is planned ahead, the last token may stand for one that is still being drawn."""
-        return len(self.tokens) - (self.tokens[-1] < 0)
+    def draft(self) -> list[int]:
+        """Returns the drafted tokens of the lookahead, which may yet be rolled back."""
+        return [token for token in self.lookahead if isinstance(token, int)]
 
     @property
     def num_settled(self) -> int:
-        """The first position that a later step may compute."""
-        return min(self.num_computed, self.num_firm)
+        """Counts the tokens that are both committed and computed. No later step computes them again."""
+        return min(self.num_computed, len(self.tokens))
 
     @property
     def first_output(self) -> int:
-        """The first position whose logits are needed. No cache can stand in for it."""
-        return self.num_firm - 1
+        """Returns the first position whose logits are needed. The prefix cache cannot stand in for it."""
+        return len(self.tokens) - 1
 
-    def key(self, length: int, block_size: int) -> bytes:
-        """A digest of the first `length` tokens, which are whole blocks."""
-        keys = self._keys
-        while len(keys) < length // block_size:
-            start = len(keys) * block_size
+    def tokens_between(self, start: int, end: int) -> list[int | PendingToken]:
+        num_committed = len(self.tokens)
+        return [*self.tokens[start:end], *self.lookahead[max(start - num_committed, 0) : max(end - num_committed, 0)]]
+
+    def prefix_hash(self, length: int, block_size: int) -> bytes:
+        """Returns the hash of the first `length` tokens, which are whole blocks."""
+        hashes = self._block_hashes
+        while len(hashes) < length // block_size:
+            start = len(hashes) * block_size
             tokens = array("i", self.tokens[start : start + block_size]).tobytes()
-            if digests := self.digests:
+            if digests := self.image_digests:
                 tokens += b"".join(bytes([i]) + digests[start + i] for i in range(block_size) if start + i in digests)
-            keys.append(blake2b((keys[-1] if keys else self.salt) + tokens, digest_size=32).digest())
-        return keys[length // block_size - 1]
+            parent = hashes[-1] if hashes else self.salt
+            hashes.append(blake2b(parent + tokens, digest_size=32).digest())
+        return hashes[length // block_size - 1]
+
+
+def common_prefix_length(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:
+    for place, (token, other) in enumerate(zip(first, second, strict=False)):
+        if token != other:
+            return place
+    return min(len(first), len(second))

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Self
 
 from tokenmill.api.calls import Prepared
+from tokenmill.api.outputs import Delta, whole_choice
 from tokenmill.api.submission import AsyncSubmission
-from tokenmill.engine.outputs import Delta, join
+from tokenmill.engine.events import ChoiceUpdate, Reasoning, Text
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.errors import renaming
 from tokenmill.server.openai.fields import CommonFields
@@ -28,7 +29,7 @@ class Usage:
 
 
 class Generation:
-    """Yields deltas whose indexes count through all the prompts' choices. The work ends with the call."""
+    """Yields updates whose indexes count through all the prompts' choices. The work ends with the call."""
 
     def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], fields: CommonFields) -> None:
         settings = call.service.settings
@@ -45,7 +46,7 @@ class Generation:
         self._first_choice: list[int] = []
         # Even a whole answer is built from a stream, so that the times between its tokens are known.
         backlog = settings.max_backlog if fields.stream else None
-        self._deltas = call.enter_context(AsyncSubmission(model.loaded.engine, prepared, backlog))
+        self._updates = call.enter_context(AsyncSubmission(model.loaded.engine, prepared, backlog))
         call.describe_work = self._describe
 
     @classmethod
@@ -68,20 +69,20 @@ class Generation:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Delta:
-        delta = await anext(self._deltas)
-        delta.index += self._place_of[delta.request_id] * self.n
-        self._count(delta)
+    async def __anext__(self) -> ChoiceUpdate:
+        update = await anext(self._updates)
+        update.index += self._place_of[update.request_id] * self.n
+        self._count(update)
         if self._hides_reasoning:
-            delta.reasoning = ""
-        return delta
+            update.events = [event for event in update.events if not isinstance(event, Reasoning)]
+        return update
 
     async def whole_choices(self) -> Iterator[Delta]:
-        """One delta for each choice, in order. Each is joined as it is taken, which need not be on the event loop."""
-        pieces: list[list[Delta]] = [[] for _ in range(len(self.prepared) * self.n)]
-        async for delta in self:
-            pieces[delta.index].append(delta)
-        return map(join, pieces)
+        """Returns a delta for each choice, in order. Each is joined as it is taken, so off the event loop."""
+        updates: list[list[ChoiceUpdate]] = [[] for _ in range(len(self.prepared) * self.n)]
+        async for update in self:
+            updates[update.index].append(update)
+        return map(whole_choice, updates)
 
     def verbose_fields(self) -> dict[str, object]:
         """The first prompt and its first answer, as the model saw them."""
@@ -89,28 +90,28 @@ class Generation:
             return {}
         return {"__verbose": {"prompt": self.prepared[0].text, "content": self._tokenizer.decode(self._first_choice)}}
 
-    def _count(self, delta: Delta) -> None:
+    def _count(self, update: ChoiceUpdate) -> None:
         metrics, name, now = self._call.service.metrics, self._name, time.monotonic()
-        if (last := self._last_token_time.get(delta.index)) is not None:
-            if delta.token_ids:
+        if (last := self._last_token_time.get(update.index)) is not None:
+            if update.token_ids:
                 metrics.between_tokens.labels(name).observe(now - last)
         else:
             metrics.first_token.labels(name).observe(now - self._call.started)
-            if delta.index % self.n == 0:
-                self.usage.cached_tokens += delta.num_cached_tokens
-                metrics.prompt_tokens.labels(name).inc(delta.num_prompt_tokens)
-                metrics.cache_queries.labels(name).inc(delta.num_prompt_tokens)
-                metrics.cache_hits.labels(name).inc(delta.num_cached_tokens)
-        self._last_token_time[delta.index] = now
-        self.usage.completion_tokens += len(delta.token_ids)
-        metrics.generation_tokens.labels(name).inc(len(delta.token_ids))
-        if delta.finish_reason:
-            metrics.finished.labels(name, delta.finish_reason).inc()
+            if update.index % self.n == 0:
+                self.usage.cached_tokens += update.num_cached_tokens
+                metrics.prompt_tokens.labels(name).inc(update.num_prompt_tokens)
+                metrics.cache_queries.labels(name).inc(update.num_prompt_tokens)
+                metrics.cache_hits.labels(name).inc(update.num_cached_tokens)
+        self._last_token_time[update.index] = now
+        self.usage.completion_tokens += len(update.token_ids)
+        metrics.generation_tokens.labels(name).inc(len(update.token_ids))
+        if finish := update.finish:
+            metrics.finished.labels(name, finish.reason).inc()
             metrics.whole_answer.labels(name).observe(now - self._call.started)
-        if delta.index == 0:
-            self._first_choice += delta.token_ids
-        if delta.index == 0 and len(self._logged_output) < self._call.service.settings.max_log_len:
-            self._logged_output += delta.text
+        if update.index == 0:
+            self._first_choice += update.token_ids
+        if update.index == 0 and len(self._logged_output) < self._call.service.settings.max_log_len:
+            self._logged_output += "".join(event.text for event in update.events if isinstance(event, Text))
 
     def _describe(self) -> str:
         settings, usage = self._call.service.settings, self.usage

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.api.submission import AsyncSubmission, UnavailableError
-from tokenmill.engine.protocol import Adapter
+from tokenmill.engine.request import Adapter
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.sampling_params import SamplingParams
 

@@ -91,7 +91,7 @@ def test_pictures_match_transformers(tmp_path, on_cuda, kind, changes):
     model, messages = vision.save_seeing(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=1)
     with on_cuda(model, kv_cache_dtype="f32", max_num_batched_tokens=20) as llm:
-        llm._model.engine._runner.images._encoder.max_rows = 100
+        llm._model.engine.core.runner.image_encoder._encoder.max_rows = 100
         [result] = llm.chat(messages, params)
     reference = reference_model(model, "AutoModelForImageTextToText")
     assert vision.worst_error(result, reference, vision.tiny_inputs(model, kind, messages)) < 2e-3

@@ -9,7 +9,7 @@ import torch
 from tests.support.gpu import ON_GPU
 from tests.support.native import TIERS, Rig
 from tokenmill import SamplingParams
-from tokenmill.backends.backend import Draw, Sampling
+from tokenmill.backends.backend import SampleRequest, Sampling
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.torch.sampling import sample
 
@@ -33,7 +33,7 @@ def random_draw(rng, row, width):
 
     top_logprobs = rng.choice([-1, 0, 5])
     if rng.random() < 0.1:
-        return Draw(row, None, rng.randrange(width), 5, max(top_logprobs, 0))
+        return SampleRequest(row, None, rng.randrange(width), 5, max(top_logprobs, 0))
     params = SamplingParams(
         temperature=rng.choice([0, 0.3, 1, 1.9]),
         top_k=rng.choice([0, 0, 1, 20, 5000]),
@@ -47,7 +47,9 @@ def random_draw(rng, row, width):
     history = some(300) * 2
     allowed = rng.choice([None, rng.randbytes(-(-width // 32) * 4)])
     sampling = Sampling.of(params, rng.getrandbits(64), rng.randrange(3))
-    return Draw(row, sampling, 0, rng.randrange(999), top_logprobs, some(9), history, len(history) // 3, allowed)
+    return SampleRequest(
+        row, sampling, 0, rng.randrange(999), top_logprobs, some(9), history, len(history) // 3, allowed
+    )
 
 
 @pytest.mark.parametrize("width", [37, 4500] + [151936] * ON_GPU)
@@ -67,12 +69,12 @@ def test_logits_that_are_not_finite_give_no_token(device, temperature):
     logits = np.zeros((4, 40), np.float32)
     logits[0, 7], logits[1, 39], logits[2] = np.nan, np.inf, -np.inf
     sampling = Sampling.of(SamplingParams(temperature=temperature), 0, 0)
-    draws = [Draw(row, sampling, 0, 1, -1) for row in range(4)] + [Draw(0, None, 3, 1, 0)]
+    draws = [SampleRequest(row, sampling, 0, 1, -1) for row in range(4)] + [SampleRequest(0, None, 3, 1, 0)]
     assert [token >= 0 for token, *_ in on_device(device, logits, draws)] == [False, False, False, True, False]
 
 
 @pytest.mark.parametrize("wrong", [{"row": 1}, {"token": 40}, {"banned": [40]}, {"history": [-1]}, {"allowed": b"1"}])
 def test_an_index_out_of_range_never_reaches_the_device(device, wrong):
-    draw = Draw(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, -1)._replace(**wrong)
+    draw = SampleRequest(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, -1)._replace(**wrong)
     with pytest.raises(ValueError, match=r"out of range|smaller"):
         on_device(device, np.zeros((1, 40), np.float32), [draw])

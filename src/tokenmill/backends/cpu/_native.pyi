@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.backend import Chunk, Draw, Drawn
+from tokenmill.backends.backend import Chunk, SampleRequest, SampleResult
 from tokenmill.backends.ops import Collective
 
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -171,4 +171,4 @@ def pack(
     format: Format,
     packed: _Bytes,
 ) -> None: ...
-def sample(program: Program, logits: int, draws: Sequence[Draw]) -> list[Drawn]: ...
+def sample(program: Program, logits: int, draws: Sequence[SampleRequest]) -> list[SampleResult]: ...

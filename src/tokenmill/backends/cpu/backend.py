@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
-from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
+from tokenmill.backends.backend import Chunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import pack_adapter
 from tokenmill.backends.cpu.encoder import CpuEncoder
@@ -118,7 +118,7 @@ class CpuBackend:
     def make_sampler(self, sampling: Sampling) -> object:
         return _native.Sampling(*sampling)
 
-    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         return _native.sample(self._program, self._logits, draws)
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:

@@ -35,6 +35,6 @@ class CpuEncoder:
         self._program.run([chunk], piece.rows.reshape(-1), segment)
         return self._program.view(self._results[segment]).copy()
 
-    def rest(self) -> None:
+    def release_idle_memory(self) -> None:
         self._pool.release(range(self._num_touched))
         self._num_touched = 0

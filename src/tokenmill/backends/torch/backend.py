@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from tokenmill.backends.backend import Chunk, Draw, Drawn, Footprint, Sampling
+from tokenmill.backends.backend import Chunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.backends.torch.adapters import Adapter, Reach, upload_adapter
 from tokenmill.backends.torch.device import Device
@@ -135,7 +135,7 @@ class TorchBackend:
     def make_sampler(self, sampling: Sampling) -> object:
         return sampling
 
-    def sample(self, draws: Sequence[Draw]) -> Iterator[Drawn]:
+    def sample(self, draws: Sequence[SampleRequest]) -> Iterator[SampleResult]:
         return sample(self._device, self._logits, draws, self._resources.drawn)
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
@@ -193,7 +193,7 @@ class TorchBackend:
         def decode() -> None:
             self.forward([chunk(1, 1)] * outputs)
             sampler = Sampling.of(_COSTLIEST_DRAW, 0, 0)
-            list(self.sample([Draw(row, sampler, 0, 1, 1, history=[0]) for row in range(outputs)]))
+            list(self.sample([SampleRequest(row, sampler, 0, 1, 1, history=[0]) for row in range(outputs)]))
 
         prompts = [chunk(min(context, tokens - first), 0) for first in range(0, tokens, context)]
         peaks = self._device.peak_of(partial(self.forward, prompts)), self._device.peak_of(decode)

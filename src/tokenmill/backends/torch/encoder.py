@@ -42,5 +42,5 @@ class TorchEncoder:
         step = describe([piece.as_chunk(BLOCK_TOKENS.value)], bounds, self._device.upload, piece.rows)
         return np.array(stage(EagerOps(self._resources, step)).get().float().cpu().numpy())
 
-    def rest(self) -> None:
+    def release_idle_memory(self) -> None:
         """The pool keeps its memory."""

@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.backend import Draw, Drawn, Sampling
+from tokenmill.backends.backend import SampleRequest, SampleResult, Sampling
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels import sampler
 
 _WORD = 2**64 - 1
 
 
-def sample(device: Device, logits: Tensor, draws: Sequence[Draw], tokens: Tensor) -> Iterator[Drawn]:
+def sample(device: Device, logits: Tensor, draws: Sequence[SampleRequest], tokens: Tensor) -> Iterator[SampleResult]:
     """Queues the work, which leaves the tokens in `tokens` for the next step. Reading the results waits for it."""
     tokens = tokens[: len(draws)]
     results = [tokens]
@@ -28,7 +28,7 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw], tokens: Tensor
         results += [sampler.score(logits, rows, tokens), *_best(logits, rows, most)]
     wait = device.download(results)
 
-    def read() -> Iterator[Drawn]:
+    def read() -> Iterator[SampleResult]:
         for draw, token, *scores in zip(draws, *wait(), strict=True):
             if draw.top_logprobs < 0:
                 yield token, 0.0, 0, []
@@ -40,7 +40,7 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw], tokens: Tensor
     return read()
 
 
-def _choose(device: Device, logits: Tensor, draws: Sequence[Draw], tokens: Tensor) -> None:
+def _choose(device: Device, logits: Tensor, draws: Sequence[SampleRequest], tokens: Tensor) -> None:
     if not all(0 <= draw.row < len(logits) and 0 <= draw.token < logits.shape[1] for draw in draws):
         raise ValueError("a draw's row or token is out of range")
     samplings = [cast(Sampling | None, draw.sampler) for draw in draws]
@@ -78,7 +78,7 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
-def _adjust(device: Device, logits: Tensor, draws: Sequence[tuple[Draw, Sampling]]) -> None:
+def _adjust(device: Device, logits: Tensor, draws: Sequence[tuple[SampleRequest, Sampling]]) -> None:
     flat, width = logits.view(-1), logits.shape[1]
 
     def places(tokens: Sequence[Sequence[int]]) -> Tensor:

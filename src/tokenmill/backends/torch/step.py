@@ -87,7 +87,8 @@ class _Lists:
         row, count, first, outputs = len(self.tokens), len(chunk.tokens), chunk.first_position, chunk.num_outputs
         self._add_rows(self.spans, self.tiles, chunk, row, count)
         self._add_rows(self.output_spans, self.output_tiles, chunk, len(self.output_rows), outputs)
-        self.tokens.fromlist(chunk.tokens)
+        # The embedding kernel reads ~i as the token of sample i.
+        self.tokens.fromlist([token if isinstance(token, int) else ~token.sample_index for token in chunk.tokens])
         self.positions.extend(range(first, first + count))
         sight = chunk.sight or _NO_SIGHT
         self.inlays += [(row + own, features) for own, features in sight.inlays]

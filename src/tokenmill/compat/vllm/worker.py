@@ -15,6 +15,7 @@ from tokenmill.api.calls import Prepared, gather, load
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.compat.vllm.params import Struct, in_their_names, model_params, sampling_params, without_flags
 from tokenmill.compat.vllm.wire import encode_message, read_message
+from tokenmill.engine.events import Text
 from tokenmill.errors import GenerationError, InvalidInputError, ModelLoadError, TokenmillError
 
 if TYPE_CHECKING:
@@ -87,13 +88,14 @@ class _Worker:
 
     async def _complete(self, call: int, kind: str, prompt: bytes, given: Struct) -> Replies:
         prepared = [await asyncio.to_thread(self._prepare, call, kind, prompt, given)]
-        with AsyncSubmission(self._loaded.engine, prepared) as deltas:
+        with AsyncSubmission(self._loaded.engine, prepared) as updates:
             if kind == "stream":
                 yield ("started",)
-                async for delta in deltas:
-                    yield "done" if delta.finish_reason else "delta", delta.text
+                async for update in updates:
+                    text = "".join(event.text for event in update.events if isinstance(event, Text))
+                    yield "done" if update.finish else "delta", text
                 return
-            [result] = gather(prepared, [delta async for delta in deltas])
+            [result] = gather(prepared, [update async for update in updates])
         [output] = result.outputs
         ids = array("i", output.token_ids).tobytes()
         yield "done", output.text, output.finish_reason or "", str(len(result.prompt_token_ids)), ids

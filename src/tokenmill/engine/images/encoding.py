@@ -1,26 +1,27 @@
 """Encodes the pictures of requests that wait for them, one piece between two steps, and keeps the results."""
 
 from collections import OrderedDict
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 
 import numpy as np
 
 from tokenmill.backends.backend import Encoder, Piece
 from tokenmill.checkpoint.tensors import Floats
-from tokenmill.engine.images.layout import Layout
-from tokenmill.engine.protocol import Request
+from tokenmill.engine.images.layout import ImageLayout
+from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.models.vision.tower import Coordinates, Stage, Tower, Work
-from tokenmill.vision.processors import Processor
+from tokenmill.vision.processors import Processor, Tile
 
 _KEYS_OF_A_FULL_PIECE = 4096  # where a tile has more, its pieces have fewer rows
 _LEAST_ROWS = 48
 _POLL_SECONDS = 0.002
 
+Tiles = dict[int, Tile]  # by their first positions in the prompt
 
-class ImageEncoding:
-    """It belongs to the engine's thread. A request keeps its features until it ends, since it may be preempted."""
+
+class ImageEncoder:
+    """Encodes one request's images at a time. A request keeps its features until it ends, since it may be preempted."""
 
     def __init__(self, tower: Tower, processor: Processor, encoder: Encoder, max_bytes: int) -> None:
         """Beyond `max_bytes` of features in use, requests wait for others to end."""
@@ -28,71 +29,77 @@ class ImageEncoding:
         self.device_bytes = encoder.nbytes
         self._tower, self._processor, self._encoder, self._max_bytes = tower, processor, encoder, max_bytes
         self._features: OrderedDict[bytes, Floats] = OrderedDict()  # the least recently used first
-        self._waiting: dict[str, Request] = {}
-        self._holders: dict[str, Request] = {}
-        self._current: tuple[Request, Iterator[None]] | None = None
-        self._cutter = ThreadPoolExecutor(1, "tokenmill-pictures")
+        self._waiting: dict[SequenceGroup, Tiles] = {}
+        self._holders: dict[SequenceGroup, Tiles] = {}
+        self._current: SequenceGroup | None = None
+        self._pieces: Iterator[None] = iter(())  # the work that is left for the current request
+        self._cutter = ThreadPoolExecutor(1, "tokenmill-images")
 
     @property
     def num_waiting(self) -> int:
-        return sum(request.params.n for request in list(self._waiting.values()))
+        return sum(group.request.params.n for group in list(self._waiting))
 
-    @property
-    def current_id(self) -> str | None:
-        return self._current[0].id if self._current else None
-
-    def add(self, request: Request) -> Layout | None:
-        """Its layout, if all its pictures are known already."""
+    def add(self, group: SequenceGroup) -> bool:
+        """Returns whether all the request's images were encoded already, so that it need not wait."""
+        request = group.request
         tiles = {start: tile._replace(cache_salt=request.cache_salt) for start, tile in request.tiles.items()}
-        request = self._waiting[request.id] = replace(request, tiles=tiles)
-        return self._release(request) if all(tile.key in self._features for tile in request.tiles.values()) else None
+        self._waiting[group] = tiles
+        if is_encoded := all(tile.key in self._features for tile in tiles.values()):
+            self._attach_features(group)
+        return is_encoded
 
-    def advance(self, live: Container[str]) -> tuple[Request, Layout] | None:
-        """One piece of work. Returns the request that it completes."""
-        self.keep_only(live)
+    def remove(self, group: SequenceGroup) -> None:
+        self._waiting.pop(group, None)
+        self._holders.pop(group, None)
+        if group is self._current:
+            self._current, self._pieces = None, iter(())
+
+    def next_group(self) -> SequenceGroup | None:
+        """Returns the request that `encode_piece` will work on, if one waits and there is room for its features."""
         if not self._current and self._waiting:
-            request = min(self._waiting.values(), key=lambda request: request.priority)
-            if not self._holders or sum(self._sizes(request).values()) <= self._max_bytes:
-                self._holders[request.id] = request
-                self._current = request, self._encode_all(request)
-        if not self._current:
-            return None
-        request, pieces = self._current
-        for _ in pieces:
-            return None
-        self._current = None
-        return request, self._release(request)
+            group = min(self._waiting, key=lambda group: group.request.priority)
+            tiles = self._waiting[group]
+            if not self._holders or sum(self._sizes(tiles).values()) <= self._max_bytes:
+                self._holders[group] = tiles
+                self._current, self._pieces = group, self._encode_all(tiles)
+        return self._current
 
-    def keep_only(self, live: Container[str]) -> None:
-        if self._current and self.current_id not in live:
+    def encode_piece(self) -> bool:
+        """Does one piece of the current request's work, and returns whether it is ready to be scheduled."""
+        for _ in self._pieces:
+            return False
+        if group := self._current:
             self._current = None
-        self._waiting = {key: request for key, request in self._waiting.items() if key in live}
-        self._holders = {key: request for key, request in self._holders.items() if key in live}
+            self._attach_features(group)
+        return True
 
     def forget_contents(self) -> None:
         self._evict(0)
 
-    def rest(self) -> None:
-        self.keep_only(())
-        self._encoder.rest()
+    def release_idle_memory(self) -> None:
+        self._encoder.release_idle_memory()
 
     def close(self) -> None:
-        self._current = None
+        self._current, self._pieces = None, iter(())
+        self._waiting.clear()
+        self._holders.clear()
         self._features.clear()
         self._cutter.shutdown(wait=False, cancel_futures=True)
         del self._encoder
 
-    def _release(self, request: Request) -> Layout:
-        self._holders[request.id] = self._waiting.pop(request.id)
-        for tile in request.tiles.values():
+    def _attach_features(self, group: SequenceGroup) -> None:
+        tiles = self._holders[group] = self._waiting.pop(group)
+        for tile in tiles.values():
             self._features.move_to_end(tile.key)
-        return Layout(request.tiles, self._features, self._tower.text_input)
+        layout = ImageLayout(tiles, self._features, self._tower.text_input)
+        for sequence in group.sequences:
+            sequence.set_images(layout)
 
-    def _sizes(self, *others: Request) -> dict[bytes, int]:
-        """Of the features that are in use, or would be."""
+    def _sizes(self, *added: Tiles) -> dict[bytes, int]:
+        """Returns the bytes of each tile's features that are in use, or would be with the `added` tiles."""
         row_bytes = 4 * self._tower.text_width * len(self._tower.heads)
-        requests = (*self._holders.values(), *others)
-        return {tile.key: tile.length * row_bytes for request in requests for tile in request.tiles.values()}
+        in_use = (*self._holders.values(), *added)
+        return {tile.key: tile.length * row_bytes for tiles in in_use for tile in tiles.values()}
 
     def _evict(self, limit: int) -> None:
         held, size = self._sizes(), sum(rows.nbytes for rows in self._features.values())
@@ -100,9 +107,9 @@ class ImageEncoding:
             if size > limit:
                 size -= self._features.pop(key).nbytes
 
-    def _encode_all(self, request: Request) -> Generator[None, None, None]:
+    def _encode_all(self, tiles: Tiles) -> Generator[None, None, None]:
         picture = None
-        for tile in request.tiles.values():
+        for tile in tiles.values():
             if tile.key in self._features:
                 continue
             if tile.picture != picture:

@@ -11,18 +11,18 @@ from tokenmill.models.family import ImageInput
 from tokenmill.vision.processors import Tile
 
 
-class Layout:
+class ImageLayout:
     def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], reading: ImageInput) -> None:
         """`tiles` are by their first positions, in order."""
         self.digests = {start: tile.key for start, tile in tiles.items()}
         self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
-        self.whole_spans = list(self._features) if reading.attends_both_ways else []
+        self.unsplittable_spans = list(self._features) if reading.attends_both_ways else []
         self._coordinates = _coordinates(tiles) if reading.rope_sections else None
 
     def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
         """Tokens that see each other both ways make a chunk of their own."""
         start, end = chunk.first_position, chunk.first_position + len(chunk.tokens)
-        cuts = {edge for span in self.whole_spans for edge in (span.start, span.stop) if start < edge < end}
+        cuts = {edge for span in self.unsplittable_spans for edge in (span.start, span.stop) if start < edge < end}
         for first, last in pairwise(sorted({start, *cuts, end})):
             yield chunk._replace(
                 tokens=chunk.tokens[first - start : last - start],
@@ -37,7 +37,7 @@ class Layout:
             for span, rows in self._features.items()
             if span.start < end and start < span.stop
         ]
-        sees_until = next((span.stop for span in self.whole_spans if start in span), 0)
+        sees_until = next((span.stop for span in self.unsplittable_spans if start in span), 0)
         if (known := self._coordinates) is None:
             return Sight(inlays, (), sees_until)
         last = len(known) - 1  # the first token after the pictures, from which text counts on

@@ -1,161 +1,160 @@
-"""Drafts from a smaller model, which draws with the same noise, and so tends to draw the same tokens."""
+"""Drafts with a smaller model. It samples with the same noise as the target, so it tends to get the same tokens."""
 
 import math
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import abc
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenmill.backends.backend import Backend, Chunk, Draw, Sampling
-from tokenmill.engine import sequence
-from tokenmill.engine.choice import Choice
+from tokenmill.backends.backend import NO_LOGPROBS, Backend, Chunk, SampleRequest, Sampling
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.scheduler import Work
-from tokenmill.engine.sequence_cache import SequenceCache
+from tokenmill.engine.sequence import Sequence, common_prefix_length
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
+
+Lengths = abc.Mapping[GeneratingSequence, int]
 
 
 class DraftLimits(NamedTuple):
     vocab_size: int  # the smaller of the two models', which may be padded differently
-    mask_bytes: int  # for the drafting model's own
+    mask_bytes: int  # for the draft model's vocabulary
     context: int
     step_tokens: int
 
 
-class Shadow(sequence.Sequence):
-    """A choice as the drafting model sees it: its tokens from `offset` on, and then the draft so far."""
+class DraftSequence(Sequence):
+    """Mirrors a target sequence for the draft model: its tokens from `offset` on, with the draft as lookahead."""
 
-    def __init__(self, choice: Choice, sampler: object, offset: int, salt: bytes) -> None:
-        super().__init__(choice.tokens[offset : choice.prompt_length], salt=salt)
-        self.choice, self.sampler, self.offset = choice, sampler, offset
-        self.most_cached = sys.maxsize
+    def __init__(self, target: GeneratingSequence, sampler: object, offset: int, salt: bytes) -> None:
+        super().__init__(target.tokens[offset : target.prompt_length], salt=salt)
+        self.target, self.sampler, self.offset = target, sampler, offset
+        self.max_cached = sys.maxsize
 
     @property
     def first_output(self) -> int:
-        return min(super().first_output, self.most_cached)
+        return min(super().first_output, self.max_cached)
 
     @property
-    def is_level(self) -> bool:
-        """Whether it has all the choice's tokens."""
-        return self.offset + self.num_firm == len(self.choice.tokens)
-
-    @property
-    def draft(self) -> list[int]:
-        return self.tokens[self.num_firm :]
+    def is_caught_up(self) -> bool:
+        """Returns whether it has all of the target's tokens."""
+        return self.offset + len(self.tokens) == len(self.target.tokens)
 
 
 class DraftModelProposer(Proposer):
-    """It has a cache of its own, and catches up with a choice only when asked to draft for it."""
+    """Keeps a KV cache of its own, and catches up with a sequence only when asked to draft for it."""
 
-    def __init__(self, backend: Backend, cache: SequenceCache, limits: DraftLimits) -> None:
+    def __init__(self, backend: Backend, cache: KVCacheManager, limits: DraftLimits) -> None:
         self._backend, self._cache, self._limits = backend, cache, limits
-        self._shadows: dict[Choice, Shadow] = {}
+        self._sequences: dict[GeneratingSequence, DraftSequence] = {}
 
-    def propose(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> Drafts:
-        self._drop(choice for choice in self._shadows if not choice.tables)
-        shadows = self._prepare(step, lengths)
-        drafting = shadows
-        while drafting:
-            drafting = self._extend(drafting, lengths)
-        return {shadow.choice: shadow.draft for shadow in shadows}
+    def propose(self, step: abc.Sequence[Work[GeneratingSequence]], lengths: Lengths) -> Drafts:
+        self._drop(target for target in self._sequences if not target.tables)
+        sequences = self._prepare(step, lengths)
+        unfinished = sequences
+        while unfinished:
+            unfinished = self._extend(unfinished, lengths)
+        return {sequence.target: sequence.draft for sequence in sequences if sequence.target in lengths}
 
-    def backlog(self, choice: Choice) -> int:
-        shadow = self._shadows.get(choice)
-        return max(len(choice.tokens) - 2 - (shadow.offset + shadow.num_computed if shadow else 0), 0)
+    def backlog(self, sequence: GeneratingSequence) -> int:
+        mirror = self._sequences.get(sequence)
+        return max(len(sequence.tokens) - 2 - (mirror.offset + mirror.num_computed if mirror else 0), 0)
 
-    def rest(self) -> None:
-        self._drop(self._shadows)
-        self._backend.release(*self._cache.cool(spare_blocks=0))
+    def release_idle_memory(self) -> None:
+        self._drop(self._sequences)
+        self._backend.release(*self._cache.evict_idle(spare_blocks=0))
 
     def close(self) -> None:
         self._backend.close()
 
-    def _prepare(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> list[Shadow]:
-        """The shadows for the first pass, with the least to compute first."""
-        shadows = [self._shadows.get(choice) or self._add(choice, 0, choice.request.cache_salt) for choice in lengths]
-        ready = [shadow for shadow in shadows if self._follow(shadow, len(shadow.choice.tokens))]
-        return sorted(ready, key=lambda shadow: len(shadow.tokens) - shadow.num_computed)
+    def _prepare(self, step: abc.Sequence[Work[GeneratingSequence]], lengths: Lengths) -> list[DraftSequence]:
+        """Returns the sequences for the first pass. Those with the least to compute come first."""
+        sequences = [self._sequences.get(t) or self._add(t, 0, t.request.cache_salt) for t in lengths]
+        ready = [sequence for sequence in sequences if self._follow(sequence, len(sequence.target.tokens))]
+        return sorted(ready, key=lambda sequence: len(sequence.tokens) - sequence.num_computed)
 
-    def _add(self, choice: Choice, offset: int, salt: bytes) -> Shadow:
-        params = choice.request.params
-        bias = {token: own for token, own in (params.logit_bias or {}).items() if token < self._limits.vocab_size}
-        sampler = self._backend.make_sampler(Sampling.of(replace(params, logit_bias=bias), choice.seed, choice.index))
-        self._shadows[choice] = Shadow(choice, sampler, offset, salt)
-        return self._shadows[choice]
+    def _add(self, target: GeneratingSequence, offset: int, salt: bytes) -> DraftSequence:
+        params = target.request.params
+        bias = {token: value for token, value in (params.logit_bias or {}).items() if token < self._limits.vocab_size}
+        sampler = self._backend.make_sampler(Sampling.of(replace(params, logit_bias=bias), target.seed, target.index))
+        self._sequences[target] = DraftSequence(target, sampler, offset, salt)
+        return self._sequences[target]
 
-    def _drop(self, choices: Iterable[Choice]) -> None:
-        for choice in list(choices):
-            self._cache.release(self._shadows.pop(choice))
+    def _drop(self, targets: abc.Iterable[GeneratingSequence]) -> None:
+        for target in list(targets):
+            self._cache.release(self._sequences.pop(target))
 
-    def _follow(self, shadow: Shadow, end: int) -> bool:
-        """Put the choice's tokens up to `end` in place of the last draft, and say whether the model can go on."""
-        news = shadow.choice.tokens[shadow.offset + shadow.num_firm : end]
-        kept = shadow.num_firm + self._reusable(shadow.draft, news[:-1])
-        shadow.tokens[shadow.num_firm :], shadow.num_tentative = news, 0
-        self._cache.roll_back(shadow, kept)
-        self._cache.settle(shadow)
-        if len(shadow.tokens) > self._limits.context:
+    def _follow(self, sequence: DraftSequence, end: int) -> bool:
+        """Commits the target's tokens up to `end` in place of the last draft. Returns whether the model can go on."""
+        new_tokens = sequence.target.tokens[sequence.offset + len(sequence.tokens) : end]
+        num_kept = len(sequence.tokens) + self._num_reusable(sequence.draft, new_tokens[:-1])
+        sequence.tokens += new_tokens
+        sequence.lookahead = []
+        self._cache.roll_back(sequence, num_kept)
+        self._cache.settle(sequence)
+        if len(sequence.tokens) > self._limits.context:
             return False
-        return bool(shadow.tables) or self._cache.try_start(shadow)
+        return bool(sequence.tables) or self._cache.try_start(sequence)
 
-    def _reusable(self, draft: list[int], accepted: list[int]) -> int:
-        pairs = enumerate(zip(draft, accepted, strict=False))
-        return next((place for place, (own, true) in pairs if own != true), min(len(draft), len(accepted)))
+    def _num_reusable(self, draft: list[int], accepted: list[int]) -> int:
+        """Counts the drafted tokens whose keys and values are still right."""
+        return common_prefix_length(draft, accepted)
 
-    def _extend(self, shadows: list[Shadow], lengths: Mapping[Choice, int]) -> list[Shadow]:
-        """One pass, which adds a token to each draft that it can. Returns the shadows that want another."""
-        began = time.perf_counter()
-        chunks = self._plan(shadows, lengths)
+    def _extend(self, sequences: list[DraftSequence], lengths: Lengths) -> list[DraftSequence]:
+        """Runs one pass, which adds a token to each draft that it can. Returns the sequences that want another."""
+        started_at = time.perf_counter()
+        chunks = self._plan(sequences, lengths)
         if not chunks:
             return []
         self._forward(chunks)
-        for shadow in chunks:
-            self._cache.settle(shadow)
-        drawing = [shadow for shadow, chunk in chunks.items() if chunk.num_outputs]
-        drawn = self._backend.sample([self._draw(row, shadow) for row, shadow in enumerate(drawing)])
-        going_on = []
-        for shadow, (token, logprob, *_) in zip(drawing, drawn, strict=True):
+        for sequence in chunks:
+            self._cache.settle(sequence)
+        sampling = [sequence for sequence, chunk in chunks.items() if chunk.num_outputs]
+        results = self._backend.sample([self._sample_request(row, sequence) for row, sequence in enumerate(sampling)])
+        unfinished = []
+        for sequence, (token, logprob, *_) in zip(sampling, results, strict=True):
             if not 0 <= token < self._limits.vocab_size:
                 continue
-            shadow.tokens.append(token)
-            shadow.num_tentative += 1
-            is_sure = math.exp(logprob) >= (shadow.choice.request.params.assistant_confidence_threshold or 0)
-            has_room = shadow.num_tentative < lengths[shadow.choice] and len(shadow.tokens) <= self._limits.context
-            if is_sure and has_room:
-                going_on.append(shadow)
-        if drawing:
-            timing = Timing(1, sum(len(chunk.tokens) for chunk in chunks.values()), time.perf_counter() - began)
+            sequence.lookahead.append(token)
+            is_confident = math.exp(logprob) >= (sequence.target.request.params.assistant_confidence_threshold or 0)
+            is_short = len(sequence.lookahead) < lengths[sequence.target]
+            if is_confident and is_short and sequence.num_tokens <= self._limits.context:
+                unfinished.append(sequence)
+        if sampling:
+            timing = Timing(1, sum(len(chunk.tokens) for chunk in chunks.values()), time.perf_counter() - started_at)
             self.costs = self.costs or StepCosts(timing)
             self.costs.record(timing)
-        return going_on
+        return unfinished
 
-    def _plan(self, shadows: list[Shadow], lengths: Mapping[Choice, int]) -> dict[Shadow, Chunk]:
+    def _plan(self, sequences: list[DraftSequence], lengths: Lengths) -> dict[DraftSequence, Chunk]:
         chunks, budget = {}, self._limits.step_tokens
-        for shadow in shadows:
-            start, end = shadow.num_computed, min(len(shadow.tokens), shadow.num_computed + budget)
-            if start < end and self._cache.can_advance(shadow, end):
-                # A model with more padding in its vocabulary may have drawn a token that this one lacks.
-                tokens = [token if token < self._limits.vocab_size else 0 for token in shadow.tokens[start:end]]
-                outputs = int(end == len(shadow.tokens) and shadow.is_level and shadow.choice in lengths)
-                chunks[shadow] = Chunk(tokens, start, outputs, shadow.tables, self._cache.advance(shadow, end))
+        for sequence in sequences:
+            start, end = sequence.num_computed, min(sequence.num_tokens, sequence.num_computed + budget)
+            if start < end and self._cache.can_advance(sequence, end):
+                tokens = self._within_vocabulary(sequence.tokens_between(start, end))
+                is_sampled = end == sequence.num_tokens and sequence.is_caught_up and sequence.target in lengths
+                states = self._cache.advance(sequence, end)
+                chunks[sequence] = Chunk(tokens, start, int(is_sampled), sequence.tables, states)
                 budget -= end - start
         return chunks
 
-    def _forward(self, chunks: Mapping[Shadow, Chunk]) -> None:
+    def _forward(self, chunks: abc.Mapping[DraftSequence, Chunk]) -> None:
         self._backend.forward(list(chunks.values()))
 
-    def _draw(self, row: int, shadow: Shadow) -> Draw:
-        choice, vocab_size = shadow.choice, self._limits.vocab_size
-        own = choice.draw(row, len(choice.tokens))
-        return own._replace(
-            sampler=shadow.sampler,
-            position=own.position + shadow.num_tentative,
-            top_logprobs=0 if choice.request.params.assistant_confidence_threshold else -1,
-            banned=[token for token in own.banned if token < vocab_size],
-            history=own.history and [token if token < vocab_size else 0 for token in (*own.history, *shadow.draft)],
-            # A grammar's mask is known only for the next token.
-            allowed=own.allowed.ljust(self._limits.mask_bytes, b"\0")
-            if own.allowed and not shadow.num_tentative
-            else None,
+    def _sample_request(self, row: int, sequence: DraftSequence) -> SampleRequest:
+        """Returns the request that the target would make after the draft so far, fitted to this model."""
+        target = sequence.target
+        mask = None if sequence.lookahead else target.next_token_mask  # it is known only for the next token
+        request = target.next_token_request(row, sequence.draft, mask and mask.ljust(self._limits.mask_bytes, b"\0"))
+        return request._replace(
+            sampler=sequence.sampler,
+            top_logprobs=0 if target.request.params.assistant_confidence_threshold else NO_LOGPROBS,
+            banned=[token for token in request.banned if token < self._limits.vocab_size],
+            history=self._within_vocabulary(request.history),
         )
+
+    def _within_vocabulary(self, tokens: abc.Iterable[object]) -> list[int]:
+        """Replaces tokens that this model lacks, which a target with a more padded vocabulary may have sampled."""
+        return [token if isinstance(token, int) and token < self._limits.vocab_size else 0 for token in tokens]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from tokenmill.engine.choice import Choice
+from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.scheduler import Work
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
 
@@ -13,19 +13,26 @@ from tokenmill.engine.speculation.proposer import Drafts, Proposer
 class NgramProposer(Proposer):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
-        self._texts: WeakKeyDictionary[Choice, str] = WeakKeyDictionary()  # a character a token, for str's search
+        self._texts: WeakKeyDictionary[GeneratingSequence, str] = (
+            WeakKeyDictionary()
+        )  # a character a token, for str's search
 
-    def propose(self, step: Sequence[Work[Choice]], lengths: Mapping[Choice, int]) -> Drafts:
-        return {choice: self._look_up(choice, length) for choice, length in lengths.items()}
+    def propose(self, step: Sequence[Work[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]) -> Drafts:
+        return {sequence: self._look_up(sequence, length) for sequence, length in lengths.items()}
 
-    def _look_up(self, choice: Choice, length: int) -> list[int]:
-        text = self._texts.get(choice, "")
-        text = self._texts[choice] = text + "".join(chr(token % sys.maxunicode) for token in choice.tokens[len(text) :])
-        longest = choice.request.params.max_ngram_size or self._longest
+    def can_draft(self, sequence: GeneratingSequence) -> bool:
+        return bool(self._look_up(sequence, 1))
+
+    def _look_up(self, sequence: GeneratingSequence, length: int) -> list[int]:
+        text = self._texts.get(sequence, "")
+        text = self._texts[sequence] = text + "".join(
+            chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :]
+        )
+        longest = sequence.request.params.max_ngram_size or self._longest
         # The latest of the longest matches. A longer one cannot end later than a shorter one.
         following, end = None, len(text) - 1
         for size in range(min(self._shortest, longest), longest + 1):
             if (start := text.rfind(text[-size:], 0, end)) < 0:
                 break
             following = end = start + size
-        return [] if following is None else list(islice(cycle(choice.tokens[following : following + length]), length))
+        return [] if following is None else list(islice(cycle(sequence.tokens[following : following + length]), length))

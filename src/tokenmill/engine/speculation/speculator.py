@@ -1,72 +1,92 @@
-"""Keeps the drafts between steps, and the figures on how they fare."""
+"""Gives sequences their drafts after each step, and keeps the figures on how those fare."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from tokenmill.engine.choice import Choice
+from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.protocol import Acceptance
 from tokenmill.engine.scheduler import Work
 from tokenmill.engine.speculation.pacing import Pacer
-from tokenmill.engine.speculation.proposer import Drafts, Proposer
+from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.step_costs import Timing
 
 _LEAST_EXPECTED_TOKENS = 128
 
 
 class Speculator:
+    """Asks the pacer how far to draft, and the proposer for the drafts."""
+
     def __init__(self, proposer: Proposer, max_tokens: int, max_step_outputs: int) -> None:
         self.proposer = proposer
         self.pacer = Pacer()
         self.acceptance = Acceptance()
-        self.drafts: Drafts = {}
         self._max_tokens = max_tokens
         self._max_step_outputs = max_step_outputs
-        self._began = self._drafting_seconds = 0.0
+        self._is_drafting = True  # whether there was anything to draft after the last step
+        self._drafted_at = self._drafting_seconds = 0.0
 
-    @contextmanager
-    def appending(self) -> Iterator[None]:
-        """Drafts are part of their choices only while a step is planned."""
-        self._began = time.perf_counter()
-        drafts = {choice: draft for choice, draft in self.drafts.items() if choice.tables}
-        for choice, draft in drafts.items():
-            choice.tokens += draft
-            choice.num_tentative = len(draft)
-        try:
-            yield
-        finally:
-            for choice in drafts:
-                del choice.tokens[choice.num_firm :]
-                choice.num_tentative = 0
+    def needs_results(self, plan: Sequence[Work[GeneratingSequence]]) -> bool:
+        """Returns whether a device that runs ahead should wait for this step's tokens, for drafts to follow them."""
+        works = [work for work in plan if work.sequence.may_draft]
+        if self.proposer.follows_every_step:
+            return bool(works)
+        return self._is_drafting and any(work.end >= len(work.sequence.tokens) for work in works)
 
-    def record(self, choice: Choice, drafted: int, accepted: int) -> None:
-        drafts, drafted_so_far, accepted_so_far = self.acceptance
-        self.acceptance = Acceptance(drafts + 1, drafted_so_far + drafted, accepted_so_far + accepted)
-        self.pacer.record_draft(choice, drafted, accepted)
+    def record(self, sequence: GeneratingSequence, num_drafted: int, num_accepted: int) -> None:
+        drafts, drafted_tokens, accepted_tokens = self.acceptance
+        self.acceptance = Acceptance(drafts + 1, drafted_tokens + num_drafted, accepted_tokens + num_accepted)
+        self.pacer.record_draft(sequence, num_drafted, num_accepted)
 
-    def draft(self, step: Sequence[Work[Choice]], lengths_before: Mapping[Choice, int]) -> None:
-        """After a step, for the choices that grew in it."""
-        began = time.perf_counter()
-        if all(work.start == lengths_before[work.sequence] - 1 for work in step):
-            timing = Timing(len(step), sum(work.end - work.start for work in step), began - self._began)
+    def after_step(
+        self,
+        plan: Sequence[Work[GeneratingSequence]],
+        grown: Sequence[GeneratingSequence],
+        started_at: float,
+        *,
+        is_overtaken: bool,
+    ) -> None:
+        """Drafts for the sequences that grew in a step.
+
+        If the next step has overtaken it, that is too late. Then this only finds out whether that one should wait.
+        """
+        now = time.perf_counter()
+        if len(grown) == len(plan) and all(work.start >= work.sequence.prompt_length for work in plan):
+            num_rows = sum(work.end - work.start for work in plan)
+            timing = Timing(len(plan), num_rows, now - max(started_at, self._drafted_at))
             self.pacer.record_step(timing, self._drafting_seconds)
-        grown = (choice for choice, length in lengths_before.items() if len(choice.tokens) > length)
-        choices = [choice for choice in grown if choice.tables and choice.may_draft]
-        lengths, spare = {}, self._max_step_outputs - len(step)
-        arrears = [self.proposer.backlog(choice) / _steps_left(choice) for choice in choices]
-        paced = self.pacer.lengths(choices, self._max_tokens, self.proposer.costs, arrears) if choices else []
-        for choice, length in zip(choices, paced, strict=True):
-            if (length := min(length, choice.longest_draft, spare)) > 0:
-                lengths[choice] = length
-                spare -= length
-        self.drafts = self.proposer.propose(step, lengths)
-        self._drafting_seconds = time.perf_counter() - began
+        sequences = [sequence for sequence in grown if sequence.tables and sequence.may_draft]
+        spare_rows = self._max_step_outputs - len(plan)
+        if is_overtaken:
+            has_drafts = bool(self._draft_lengths(list(filter(self.proposer.can_draft, sequences)), spare_rows))
+            self.pacer.postpone_trial()
+        else:
+            drafts = self.proposer.propose(plan, self._draft_lengths(sequences, spare_rows))
+            for sequence, draft in drafts.items():
+                sequence.lookahead = list(draft)
+            has_drafts = any(drafts.values())
+        if sequences:
+            self._is_drafting = has_drafts
+        self._drafted_at = time.perf_counter()
+        self._drafting_seconds = self._drafted_at - now
 
-    def rest(self) -> None:
-        self.drafts = {}
-        self.proposer.rest()
+    def release_idle_memory(self) -> None:
+        self._is_drafting = True
+        self.proposer.release_idle_memory()
+
+    def _draft_lengths(self, sequences: Sequence[GeneratingSequence], spare_rows: int) -> dict[GeneratingSequence, int]:
+        if not sequences:
+            return {}
+        backlogs = [self.proposer.backlog(sequence) / _steps_left(sequence) for sequence in sequences]
+        paced = self.pacer.lengths(sequences, self._max_tokens, self.proposer.costs, backlogs)
+        lengths = {}
+        for sequence, wanted in zip(sequences, paced, strict=True):
+            if (length := min(wanted, sequence.max_draft_length, spare_rows)) > 0:
+                lengths[sequence] = length
+                spare_rows -= length
+        return lengths
 
 
-def _steps_left(choice: Choice) -> int:
-    """A guess: an answer goes on for about as long as it has so far."""
-    return max(min(max(len(choice.tokens) - choice.prompt_length, _LEAST_EXPECTED_TOKENS), choice.tokens_left), 1)
+def _steps_left(sequence: GeneratingSequence) -> int:
+    """Guesses that an answer will go on for about as long as it has so far."""
+    expected = max(len(sequence.tokens) - sequence.prompt_length, _LEAST_EXPECTED_TOKENS)
+    return max(min(expected, sequence.tokens_left), 1)

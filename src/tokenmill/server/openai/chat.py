@@ -8,7 +8,7 @@ from dataclasses import replace
 from starlette.responses import Response
 
 from tokenmill.api.calls import Prepared
-from tokenmill.engine.outputs import Delta
+from tokenmill.api.outputs import Delta
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.errors import renaming
 from tokenmill.server.generation import Generation

@@ -7,7 +7,8 @@ from dataclasses import replace
 from starlette.responses import Response
 
 from tokenmill.api.calls import Prepared
-from tokenmill.engine.outputs import Delta, PositionLogprobs
+from tokenmill.api.outputs import Delta
+from tokenmill.engine.events import PositionLogprobs
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.errors import renaming
 from tokenmill.server.generation import Generation

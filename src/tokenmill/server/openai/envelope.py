@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from starlette.responses import Response
 
-from tokenmill.engine.outputs import Delta
+from tokenmill.api.outputs import Delta, deltas_of
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
 from tokenmill.server.openai.logprobs import by_token_id
@@ -78,10 +78,10 @@ class Envelope:
     async def _stream(self, head: Json, write: WriteChoices) -> EventSource:
         scores_prompts = self._generation.prepared[0].request.params.prompt_logprobs is not None
         started: set[int] = set()
-        async for delta in self._generation:
-            choices = write(delta)
-            if scores_prompts and delta.index not in started:  # it may have an entry for each of the prompt's tokens
-                started.add(delta.index)
+        async for update in self._generation:
+            choices: Iterable[Json] = (choice for delta in deltas_of(update) for choice in write(delta))
+            if scores_prompts and update.index not in started:  # it may have an entry for each of the prompt's tokens
+                started.add(update.index)
                 choices = await asyncio.to_thread(list, choices)
             for choice in choices:
                 chunk = self._chunk(head, choice)

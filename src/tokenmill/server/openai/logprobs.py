@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from tokenmill.engine.outputs import PositionLogprobs
+from tokenmill.engine.events import PositionLogprobs
 from tokenmill.server.reply import Json
 from tokenmill.text.tokenizer import Tokenizer
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tokenmill.engine.outputs import Delta, ToolCall
+from tokenmill.api.outputs import Delta
+from tokenmill.engine.events import ToolCall
 from tokenmill.server.functions import custom_input, custom_schema, function_tool, named_choice, report_skipped
 from tokenmill.server.given import Given
 from tokenmill.server.reply import Json

@@ -1,10 +1,10 @@
-"""Groups a choice's deltas into blocks of reasoning, of text and of one call each."""
+"""Groups a choice's events into blocks of reasoning, of text and of one call each."""
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tokenmill.engine.outputs import Delta
+from tokenmill.engine.events import ChoiceUpdate, Finish, Reasoning, Text, ToolCall
 from tokenmill.server.functions import parse_arguments
 from tokenmill.server.generation import Generation
 from tokenmill.server.reply import Json
@@ -46,45 +46,49 @@ class BlockedAnswer:
         self.finish_reason: str | None = None
         self.stop_string: str | None = None
         self._generation = generation
-        self._first: Delta | None = None
+        self._first: ChoiceUpdate | None = None
         self._held_tokens = 0  # which have shown nothing yet, and count with what comes next
 
     async def begin(self) -> None:
-        """Waits for the first delta. By then an early failure has been raised, and the cache hits are known."""
+        """Waits for the first update. By then an early failure has been raised, and the cache hits are known."""
         self._first = self._first or await anext(self._generation)
 
     async def changes(self) -> AsyncIterator[Change]:
         await self.begin()
-        delta = self._first
-        while delta:
-            for change in self._take(delta):
+        update = self._first
+        while update:
+            for change in self._take(update):
                 yield change
-            delta = await anext(self._generation, None)
+            update = await anext(self._generation, None)
 
     async def finish(self) -> None:
         async for _ in self.changes():
             pass
 
-    def _take(self, delta: Delta) -> Iterator[Change]:
-        self._held_tokens += len(delta.token_ids)
-        if delta.reasoning:
-            yield from self._grow("reasoning", delta.reasoning)
-        if delta.text:
-            yield from self._grow("text", delta.text)
-        for call in delta.tool_calls:
-            if call.name is not None:
-                yield from self._open("call", call.id or "", call.name)
-            if call.arguments:
-                yield from self._grow("call", call.arguments)
-        if delta.finish_reason:
-            self.finish_reason = delta.finish_reason
-            self.stop_string = delta.stop_reason if isinstance(delta.stop_reason, str) else None
-            if not self.blocks:
-                yield from self._open("text")
-            last = self.blocks[-1]
-            is_cut = delta.finish_reason == "length" or (last.kind == "call" and self.stop_string is not None)
-            last.is_whole = not is_cut or (last.kind == "call" and last.parsed_arguments() is not None)
-            yield Change("close", last)
+    def _take(self, update: ChoiceUpdate) -> Iterator[Change]:
+        self._held_tokens += len(update.token_ids)
+        for event in update.events:
+            match event:
+                case Reasoning(text):
+                    yield from self._grow("reasoning", text)
+                case Text(text):
+                    yield from self._grow("text", text)
+                case ToolCall(name=str(name)):
+                    yield from self._open("call", event.id or "", name)
+                case ToolCall(arguments=arguments):
+                    yield from self._grow("call", arguments)
+                case Finish():
+                    yield from self._finish(event)
+
+    def _finish(self, finish: Finish) -> Iterator[Change]:
+        self.finish_reason = finish.reason
+        self.stop_string = finish.stop_reason if isinstance(finish.stop_reason, str) else None
+        if not self.blocks:
+            yield from self._open("text")
+        last = self.blocks[-1]
+        is_cut = finish.reason == "length" or (last.kind == "call" and self.stop_string is not None)
+        last.is_whole = not is_cut or (last.kind == "call" and last.parsed_arguments() is not None)
+        yield Change("close", last)
 
     def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:
         if self.blocks:

@@ -1,5 +1,7 @@
 """Steers one choice: which tokens it may draw, and which follow without being drawn."""
 
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -59,6 +61,29 @@ class Guide:
             self._ending = number_ending(self._ending, b"".join(map(self._tokenizer.token_bytes, (token, *forced))))
             self.mask = self._digit_limit.narrowed(self.mask, self._ending)
         return forced
+
+    def masks_along(self, draft: list[int]) -> dict[int, bytes | None]:
+        """Returns the mask after each prefix of the draft, by its length, without moving this guide.
+
+        A prefix is left out if the guide would not allow it, or would force the token after it.
+        """
+        masks = {0: self.mask}
+        if not (draft and self._allows(draft[0])):
+            return masks
+        ahead = copy(self)
+        ahead._matcher, ahead._written = self._matcher and self._matcher.deep_copy(), list(self._written)
+        length = 0
+        with suppress(GenerationError):  # a dead end matters only if the model goes there too
+            while length < len(draft) and ahead._allows(draft[length]):
+                forced = ahead.advance(draft[length])
+                if ahead.is_complete or draft[length + 1 : length + 1 + len(forced)] != forced:
+                    break
+                length += 1 + len(forced)
+                masks[length] = ahead.mask
+        return masks
+
+    def _allows(self, token: int) -> bool:
+        return not self.is_complete and (self.mask is None or bool(self.mask[token // 8] >> token % 8 & 1))
 
     def _close_reasoning(self, token: int) -> list[int]:
         if (budget := self._budget) is None:

@@ -1,0 +1,1 @@
+"""Keeps track of the KV cache's blocks and the recurrent states' slots."""

@@ -1,0 +1,124 @@
+"""Runs the engine's step: schedule, execute, update."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from tokenmill.engine.generating_sequence import GeneratingSequence
+from tokenmill.engine.model_runner import ModelRunner, NewTokens
+from tokenmill.engine.protocol import Deliver
+from tokenmill.engine.request import Request
+from tokenmill.engine.scheduler import Scheduler, Work
+from tokenmill.engine.sequence_group import SequenceGroup
+from tokenmill.engine.thread import ENGINE_CLOSED
+from tokenmill.errors import GenerationError
+
+logger = logging.getLogger(__name__)
+
+
+class EngineCore:
+    """Owns the requests in progress. A fault in one request fails it alone, and a fault in a step fails that step's."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler[GeneratingSequence],
+        runner: ModelRunner,
+        make_group: Callable[[Request], SequenceGroup],
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.groups: dict[str, SequenceGroup] = {}
+        self.last_step_failed = False
+        self._make_group = make_group
+        self._listeners: dict[str, Deliver] = {}
+        self._is_closing = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.groups) or bool(self.runner.in_flight)
+
+    def add(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        for request in requests:
+            self._listeners[request.id] = deliver
+            try:
+                group = self.groups[request.id] = self._make_group(request)
+                if self.runner.load_inputs(group):
+                    self._enqueue(group)
+            except Exception as error:
+                self._fail([request.id], error)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self._listeners.pop(request_id, None)
+            if group := self.groups.pop(request_id, None):
+                self.runner.unload_inputs(group)
+                for sequence in group.sequences:
+                    self.scheduler.remove(sequence)
+                    sequence.is_finished = True
+
+    def step(self) -> None:
+        plan: list[Work[GeneratingSequence]] = []
+        try:
+            if group := self.runner.continue_loading_inputs():
+                self._enqueue(group)
+            plan = self.scheduler.schedule()
+            # The tokens may be those of an earlier step, if the device works while the next one is planned.
+            for new_tokens in self.runner.execute(plan):
+                self._update(new_tokens)
+        except Exception as error:
+            sequences = [work.sequence for work in plan] + self.runner.discard_steps()
+            self._fail([sequence.request.id for sequence in sequences] or list(self.groups), error)
+            self.scheduler.cache.forget_contents()  # the step's blocks were offered for reuse, but never written
+        self._report_failures()
+
+    def release_idle_memory(self) -> None:
+        self.runner.release_idle_memory()
+
+    def interrupt(self) -> None:
+        """Cuts short the step in progress, because the engine is closing. Any thread may call this."""
+        self._is_closing = True
+        self.runner.backend.interrupt()
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self.runner.close()
+        for deliver in self._listeners.values():
+            with suppress(Exception):
+                deliver(GenerationError(ENGINE_CLOSED))
+        self._listeners.clear()
+        self.groups.clear()
+
+    def _enqueue(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
+            self.scheduler.add(sequence)
+
+    def _update(self, new_tokens: NewTokens) -> None:
+        self.last_step_failed = False
+        self._report_failures()
+        for sequence, samples in new_tokens.items():
+            request_id = sequence.request.id
+            if not (group := self.groups.get(request_id)):
+                continue
+            try:
+                for update in group.update(sequence, samples, self.scheduler):
+                    self._listeners[request_id](update)
+            except Exception as error:
+                self._fail([request_id], error)
+            if not group.sequences:
+                self.abort([request_id])
+
+    def _report_failures(self) -> None:
+        while self.runner.failures:
+            request_id, error = self.runner.failures.popitem()
+            self._fail([request_id], error)
+
+    def _fail(self, request_ids: Iterable[str], cause: Exception) -> None:
+        logger.debug("generation failed", exc_info=cause)
+        self.last_step_failed = True
+        error = GenerationError(ENGINE_CLOSED if self._is_closing else str(cause) or repr(cause))
+        for request_id in request_ids:
+            deliver = self._listeners.get(request_id)
+            self.abort([request_id])
+            if deliver:
+                with suppress(Exception):  # the listener may be what failed
+                    deliver(error)

@@ -1,0 +1,136 @@
+"""Defines the sequence of one choice: how its next token is sampled, and what that token commits it to."""
+
+from collections import abc
+from typing import TYPE_CHECKING
+
+from tokenmill.backends.backend import NO_LOGPROBS, SampleRequest, SampleResult
+from tokenmill.engine.request import Request
+from tokenmill.engine.sequence import Sequence
+from tokenmill.errors import GenerationError
+from tokenmill.text.grammars.guide import Guide
+from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.engine.images.layout import ImageLayout
+
+_NOT_FINITE = (
+    "the model's logits are not finite: a value is beyond the range of the KV cache's type, or the weights are "
+    "damaged; try kv_cache_dtype f32"
+)
+
+
+class GeneratingSequence(Sequence):
+    """Knows tokens and nothing of their text, which is the business of an `OutputProcessor`."""
+
+    images: "ImageLayout | None" = None
+
+    def __init__(
+        self, request: Request, index: int, seed: int, sampler: object, tokenizer: Tokenizer, max_model_len: int
+    ) -> None:
+        super().__init__(request.prompt_token_ids, request.priority, request.salt)
+        params = self._params = request.params
+        self.request, self.index, self.seed = request, index, seed
+        self.sibling_salt = request.id.encode() if params.n > 1 or params.best_of > 1 else None
+        self.is_finished = False
+        # A logits processor must see each position once, so it cannot be shown a draft.
+        self.may_draft = params.best_of == 1 and params.num_assistant_tokens != 0 and not request.logits_processor
+        # The tokens from this position on are known, but wait for their logprobs. Choice 0 scores the prompt.
+        self.num_reported = 1 if params.prompt_logprobs is not None and index == 0 else self.prompt_length
+        self._sampler = sampler
+        self._tokenizer = tokenizer
+        is_guided = request.grammar or request.thinking_budget
+        self._guide = Guide(tokenizer, request.grammar, request.thinking_budget) if is_guided else None
+        self._ending_ids = request.ending_token_ids
+        self._min_length = self.prompt_length + params.min_tokens
+        self._max_length = self.prompt_length + request.max_new_tokens(max_model_len)
+        self._guided_length = self.prompt_length  # with the forced tokens that max_tokens cut off
+        self._top_logprobs = NO_LOGPROBS if params.logprobs is None else params.logprobs
+        self._has_penalties = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1)
+        )
+
+    @property
+    def first_output(self) -> int:
+        return self.num_reported - 1
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    @property
+    def max_draft_length(self) -> int:
+        room, wanted = self.tokens_left - 1, self._params.num_assistant_tokens
+        return room if wanted is None else min(room, wanted)
+
+    @property
+    def completes_grammar(self) -> bool:
+        """Returns whether the tokens reported so far are a whole match, to which the grammar can add nothing."""
+        return self._guide is not None and self._guide.is_complete and self.num_reported == self._guided_length
+
+    def set_images(self, images: "ImageLayout") -> None:
+        """Attaches the encoded images. This must happen before the sequence is scheduled."""
+        self.images, self.image_digests, self.unsplittable_spans = images, images.digests, images.unsplittable_spans
+
+    def sample_requests(self, first_row: int, positions: range, draft: list[int]) -> list[SampleRequest]:
+        """Says what to do with consecutive rows of logits, which predict the tokens at `positions`.
+
+        A known token is scored. A token after part of the draft is sampled as if that part had been accepted.
+        """
+        num_committed = len(self.tokens)
+        masks = self._guide.masks_along(draft) if self._guide else dict.fromkeys(range(len(draft) + 1))
+        requests = []
+        for row, position in enumerate(positions, first_row):
+            if position < self.num_reported:  # a grammar has forced it since the step was planned
+                continue
+            if position < num_committed:
+                is_prompt = position < self.prompt_length
+                top_logprobs = (self._params.prompt_logprobs or 0) if is_prompt else self._top_logprobs
+                requests.append(SampleRequest(row, None, self.tokens[position], position, top_logprobs))
+            elif (num_drafted := position - num_committed) in masks:
+                requests.append(self.next_token_request(row, draft[:num_drafted], masks[num_drafted]))
+        return requests
+
+    def next_token_request(self, row: int, draft: list[int], mask: bytes | None) -> SampleRequest:
+        """Returns the request that samples the token after the committed ones and `draft`."""
+        position = len(self.tokens) + len(draft)
+        banned = self._banned_tokens(draft) if mask is None else ()
+        history = self.tokens + draft if self._has_penalties else ()
+        return SampleRequest(
+            row, self._sampler, 0, position, self._top_logprobs, banned, history, self.prompt_length, mask
+        )
+
+    @property
+    def next_token_mask(self) -> bytes | None:
+        return self._guide.mask if self._guide else None
+
+    def goes_on_after(self, request: SampleRequest) -> bool:
+        """Returns whether the request samples a new token that is not the last one allowed."""
+        return request.sampler is not None and self.tokens_left > 1
+
+    def commit(self, result: SampleResult) -> abc.Sequence[SampleResult]:
+        """Takes the result for the first unreported position, and returns the tokens that can now be reported."""
+        token, position = result[0], self.num_reported
+        if token < 0:
+            raise GenerationError(_NOT_FINITE)
+        if position >= self._max_length:  # with max_tokens=0
+            self.is_finished = True
+            return []
+        if position == len(self.tokens):
+            self.is_finished = token in self._ending_ids
+            forced = self._guide.advance(token) if self._guide and not self.is_finished else []
+            self.tokens += [token, *forced][: self.tokens_left]
+            self.lookahead = []
+            self._guided_length = position + 1 + len(forced)
+        reported = [result]
+        if position >= self.prompt_length and self._params.logprobs is None:  # forced tokens need no logits
+            reported += [(forced_token, 0.0, 0, []) for forced_token in self.tokens[position + 1 :]]
+        self.num_reported += len(reported)
+        if position >= self.prompt_length and (self.num_reported >= self._max_length or self.completes_grammar):
+            self.is_finished = True
+        return reported
+
+    def _banned_tokens(self, draft: list[int]) -> list[int]:
+        banned = list(self._ending_ids) if len(self.tokens) + len(draft) < self._min_length else []
+        if bad_words := self.request.bad_words:
+            banned += bad_words.banned_after(self.tokens[self.prompt_length :] + draft, self._tokenizer)
+        return banned

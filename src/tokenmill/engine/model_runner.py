@@ -1,0 +1,228 @@
+"""Turns the scheduler's plan into calls to the backend, and commits the tokens that come back."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from tokenmill.backends.backend import Backend, Chunk, PendingToken, SampleRequest, SampleResult, Sampling
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.generating_sequence import GeneratingSequence
+from tokenmill.engine.scheduler import Work
+from tokenmill.engine.sequence import common_prefix_length
+from tokenmill.engine.sequence_group import SequenceGroup
+from tokenmill.engine.speculation.speculator import Speculator
+
+if TYPE_CHECKING:
+    from tokenmill.engine.images.encoding import ImageEncoder
+
+NewTokens = dict[GeneratingSequence, list[SampleResult]]
+
+
+@dataclass(slots=True)
+class _Rows:
+    """Describes one sequence's rows of logits in a step."""
+
+    sequence: GeneratingSequence
+    first_row: int
+    positions: range  # of the tokens that the rows predict
+    draft: list[int]  # the drafted tokens that the step computes
+    draft_start: int
+    requests: list[SampleRequest] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Step:
+    """Holds a step from when its forward pass is queued until its results are read."""
+
+    plan: Sequence[Work[GeneratingSequence]]
+    rows: list[_Rows]
+    started_at: float
+    results: Iterable[SampleResult] = ()
+
+
+class ModelRunner:
+    """Executes steps. On a GPU or a pipeline, some are still in flight while the next one is planned."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        cache: KVCacheManager,
+        *,
+        steps_in_flight: int,
+        spare_blocks: int,
+        speculator: Speculator | None,
+        image_encoder: "ImageEncoder | None",
+    ) -> None:
+        """`spare_blocks` is how many free blocks keep their memory while the engine is idle."""
+        self.backend = backend
+        self.speculator = speculator
+        self.image_encoder = image_encoder
+        self.in_flight: deque[_Step] = deque()
+        self.failures: dict[str, Exception] = {}  # by request id, until the core reports them
+        self._cache = cache
+        self._max_in_flight = steps_in_flight if backend.runs_ahead else steps_in_flight - 1
+        self._spare_blocks = spare_blocks
+
+    def make_sampler(self, sampling: Sampling) -> object:
+        return self.backend.make_sampler(sampling)
+
+    def load_inputs(self, group: SequenceGroup) -> bool:
+        """Returns whether the request can be scheduled now. If not, `continue_loading_inputs` returns it later."""
+        return self.image_encoder.add(group) if self.image_encoder and group.request.tiles else True
+
+    def continue_loading_inputs(self) -> SequenceGroup | None:
+        """Encodes one piece of an image, and returns the request that this makes ready."""
+        if not self.image_encoder or not (group := self.image_encoder.next_group()):
+            return None
+        try:
+            return group if self.image_encoder.encode_piece() else None
+        except Exception as error:
+            self.failures[group.request.id] = error
+            return None
+
+    def unload_inputs(self, group: SequenceGroup) -> None:
+        if self.image_encoder:
+            self.image_encoder.remove(group)
+
+    def execute(self, plan: Sequence[Work[GeneratingSequence]]) -> Iterator[NewTokens]:
+        """Queues the plan's step, and yields the new tokens of each step that must finish before the next is planned.
+
+        The caller must apply what is yielded before it asks for more, so that nothing is sampled or drafted for a
+        sequence that has ended.
+        """
+        if not plan:
+            if self.in_flight:
+                yield from self._finish_oldest(is_overtaken=False)
+            return
+        step = self._forward(plan)
+        if self.backend.runs_ahead and self.in_flight:  # masks and penalties depend on the previous step's tokens
+            yield from self._finish_oldest(is_overtaken=True)
+        self._sample(step)
+        for _ in range(len(self.in_flight) - (0 if self._must_wait_for(step) else self._max_in_flight)):
+            yield from self._finish_oldest(is_overtaken=False)
+
+    def discard_steps(self) -> list[GeneratingSequence]:
+        """Drops the steps in flight after a fault, and returns their sequences."""
+        sequences = [work.sequence for step in self.in_flight for work in step.plan]
+        self.in_flight.clear()
+        return sequences
+
+    def reset_prefix_cache(self) -> None:
+        self._cache.forget_contents()
+        if self.image_encoder:
+            self.image_encoder.forget_contents()
+
+    def release_idle_memory(self) -> None:
+        self.backend.release(*self._cache.evict_idle(self._spare_blocks))
+        if self.speculator:
+            self.speculator.release_idle_memory()
+        if self.image_encoder:
+            self.image_encoder.release_idle_memory()
+
+    def close(self) -> None:
+        """Frees the memory and the threads now, even if something still refers to the engine."""
+        backend, speculator, self.speculator = self.backend, self.speculator, None
+        self.in_flight.clear()
+        del self.backend
+        if speculator:
+            speculator.proposer.close()
+        if self.image_encoder:
+            self.image_encoder.close()
+        backend.close()
+
+    def _forward(self, plan: Sequence[Work[GeneratingSequence]]) -> _Step:
+        step = _Step(plan, [], time.perf_counter())
+        chunks: list[Chunk] = []
+        num_rows = 0
+        for sequence, start, end, states in plan:
+            draft, num_committed = [], len(sequence.tokens)
+            if sequence.lookahead and end >= num_committed:
+                del sequence.lookahead[end - num_committed :]  # the rest of a draft that did not fit is dropped
+                draft = sequence.draft
+            positions = range(max(start, sequence.first_output) + 1, end + 1)
+            adapter = sequence.request.adapter
+            tokens = sequence.tokens_between(start, end)
+            chunk = Chunk(tokens, start, len(positions), sequence.tables, states, adapter and adapter.weights)
+            chunks += sequence.images.chunks(chunk) if sequence.images else [chunk]
+            if positions:
+                step.rows.append(_Rows(sequence, num_rows, positions, draft, num_committed))
+                num_rows += len(positions)
+        self.backend.copy_blocks(self._cache.blocks.take_copies())
+        self.backend.forward(chunks)
+        return step
+
+    def _sample(self, step: _Step) -> None:
+        """Samples every row in one call. Noise is keyed by position, so a drafted token's row need not wait."""
+        requests: list[SampleRequest] = []
+        for rows in step.rows:
+            sequence = rows.sequence
+            if sequence.is_finished:
+                continue
+            try:
+                rows.requests = sequence.sample_requests(rows.first_row, rows.positions, rows.draft)
+                self._process_logits(rows)
+            except Exception as error:
+                self._fail(sequence, error)
+            requests += rows.requests
+            if self.backend.runs_ahead and rows.requests and not rows.draft and sequence.goes_on_after(requests[-1]):
+                sequence.lookahead = [PendingToken(len(requests) - 1)]
+        step.results = self.backend.sample(requests)
+        self.in_flight.append(step)
+
+    def _process_logits(self, rows: _Rows) -> None:
+        sequence = rows.sequence
+        if (process := sequence.request.logits_processor) and rows.requests and rows.requests[-1].sampler:
+            output_ids = sequence.tokens[sequence.prompt_length :]
+            self.backend.edit_logits(rows.requests[-1].row, partial(process, output_ids))
+
+    def _must_wait_for(self, step: _Step) -> bool:
+        """Returns whether the next step cannot be planned until this one's tokens are known."""
+        if not self._max_in_flight or any(rows.sequence.moves_in_lockstep for rows in step.rows):
+            return True
+        if not (self.speculator and self.backend.runs_ahead):  # in a pipeline, the next step has other sequences
+            return False
+        return any(rows.draft for rows in step.rows) or self.speculator.needs_results(step.plan)
+
+    def _finish_oldest(self, *, is_overtaken: bool) -> Iterator[NewTokens]:
+        """Waits for the oldest step. It `is_overtaken` if its sequences are already in a later one."""
+        step = self.in_flight[0]
+        results = iter(list(step.results))
+        new_tokens: NewTokens = {}
+        grown = []
+        for rows in step.rows:
+            sequence, num_committed = rows.sequence, len(rows.sequence.tokens)
+            try:
+                self._commit(rows, list(islice(results, len(rows.requests))), new_tokens)
+            except Exception as error:
+                self._fail(sequence, error)
+            if len(sequence.tokens) > num_committed:
+                grown.append(sequence)
+        yield new_tokens
+        if self.speculator:
+            self.speculator.after_step(step.plan, grown, step.started_at, is_overtaken=is_overtaken)
+        self.in_flight.popleft()
+
+    def _commit(self, rows: _Rows, results: Sequence[SampleResult], new_tokens: NewTokens) -> None:
+        """Verifies a draft left to right, and keeps it up to the first token that the model did not sample."""
+        sequence, draft, start = rows.sequence, rows.draft, rows.draft_start
+        for request, result in zip(rows.requests, results, strict=True):
+            # A sequence that was preempted with a token in flight may have sampled that position again.
+            if sequence.is_finished or request.position != sequence.num_reported:
+                continue
+            if draft and sequence.tokens[start : request.position] != draft[: max(request.position - start, 0)]:
+                break
+            if result[0] < 0:  # its NaNs may have spread to blocks that others would reuse
+                self._cache.forget_contents()
+            new_tokens.setdefault(sequence, []).extend(sequence.commit(result))
+        if draft and self.speculator and sequence in new_tokens:
+            num_accepted = common_prefix_length(draft, sequence.tokens[start:])
+            self._cache.roll_back(sequence, min(start + num_accepted, sequence.first_output))
+            self.speculator.record(sequence, len(draft), num_accepted)
+
+    def _fail(self, sequence: GeneratingSequence, error: Exception) -> None:
+        sequence.is_finished = True
+        self.failures.setdefault(sequence.request.id, error)

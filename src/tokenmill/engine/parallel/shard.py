@@ -1,0 +1,91 @@
+"""A backend within a rank. It takes plain data in place of samplers and adapters, and passes rows between stages."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from tokenmill.backends.backend import Backend, Chunk, SampleRequest, SampleResult, Sampling
+from tokenmill.backends.ops import Linear
+from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.tensors import Floats, StoredTensor
+from tokenmill.engine.parallel.links import Pipeline
+from tokenmill.engine.parallel.messages import Updates
+from tokenmill.errors import GenerationError
+from tokenmill.models.blocks import Inlay
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.pipeline_split import TakeOver
+from tokenmill.models.tensor_split import Cut
+
+
+class Shard:
+    def __init__(self, backend: Backend, model: Decoder, pipeline: Pipeline | None = None) -> None:
+        self.backend = backend
+        self._pipeline, self._source = pipeline, model.source
+        self._is_last = not pipeline or pipeline.place == pipeline.size - 1
+        self._has_inlays = any(isinstance(block, Inlay) for block in model.blocks)
+        self._adapters: dict[object, object] = {}
+        self._has_logits = False
+
+    def relate_layers(self, whole: Decoder, cuts: Mapping[Linear, Cut]) -> None:
+        self._places = {layer: place for place, layer in enumerate(whole.layers)}
+        self._cuts = cuts
+
+    def load(self, tables: Sequence[int], *capacity: int) -> None:
+        """`tables` says which of a chunk's are its own."""
+        self._tables = tables
+        self.backend.load(*capacity)
+
+    def adaptable(self) -> list[int]:
+        return [self._places[self._cut_of(layer).whole] for layer in self.backend.adaptable]
+
+    def add_adapter(self, number: int, updates: Updates) -> None:
+        own = {}
+        for layer in self.backend.adaptable:
+            cut = self._cut_of(layer)
+            if update := updates.get(self._places[cut.whole]):
+                own[layer] = cut.of(
+                    LowRank(StoredTensor.holding(update[0]), StoredTensor.holding(update[1]), *update[2:])
+                )
+        if own:
+            self._adapters[number] = self.backend.make_adapter(own)
+
+    def drop_adapter(self, number: int) -> None:
+        self._adapters.pop(number, None)
+
+    def forward(self, chunks: Sequence[Chunk], received: Floats | None) -> None:
+        self._has_logits = False
+        if self._pipeline and isinstance(self._source, TakeOver):
+            received = self._pipeline.receive(sum(len(chunk.tokens) for chunk in chunks), self._source.width)
+        self.backend.forward(list(map(self._narrow, chunks)), received)
+        if self._pipeline and not self._is_last:
+            self._pipeline.send(self.backend.sent())
+        self._has_logits = True
+
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
+        if not self._has_logits:  # it was asked before the failure was known
+            raise GenerationError("the step failed")
+        make = self.backend.make_sampler
+        own = [draw._replace(sampler=draw.sampler and make(cast(Sampling, draw.sampler))) for draw in draws]
+        return list(self.backend.sample(own))
+
+    def read_logits(self, row: int) -> Floats:
+        copies: list[Floats] = []
+        self.backend.edit_logits(row, lambda logits: copies.append(logits.copy()))
+        return copies[0]
+
+    def write_logits(self, row: int, values: Floats) -> None:
+        self.backend.edit_logits(row, lambda logits: np.copyto(logits, values))
+
+    def _cut_of(self, layer: Linear) -> Cut:
+        return self._cuts.get(layer) or Cut(layer)
+
+    def _narrow(self, chunk: Chunk) -> Chunk:
+        """Without what is only for other stages."""
+        return chunk._replace(
+            num_outputs=chunk.num_outputs if self._is_last else 0,
+            tables=[chunk.tables[table] for table in self._tables],
+            states=chunk.states if self.backend.footprint.state_bytes else (),
+            adapter=self._adapters.get(chunk.adapter),
+            sight=chunk.sight if self._has_inlays else chunk.sight and chunk.sight._replace(inlays=()),
+        )

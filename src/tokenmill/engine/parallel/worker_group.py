@@ -1,0 +1,94 @@
+"""The ranks of one model. None can go on without the others, so they all end when one fails."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from typing import Any, Protocol
+
+from tokenmill.errors import GenerationError
+
+logger = logging.getLogger(__name__)
+
+
+class Members(Protocol):
+    """Processes that each hold a `Rank`."""
+
+    device: str
+    most_threads: int  # for each
+
+    def start(self, report_death: Callable[[str], None]) -> None: ...
+
+    def call(self, rank: int, method: str, arguments: Sequence[Any]) -> Future[Any]:
+        """From any thread. The arguments are copied at once. A rank that has died may never answer."""
+
+    def kill(self) -> None:
+        """From any thread."""
+
+    def close(self) -> None:
+        """After `kill`."""
+
+
+class WorkerGroup:
+    def __init__(self, members: Members) -> None:
+        self.is_working = False  # until then, a failure is for the loader to report
+        self.has_failed = threading.Event()
+        self._members = members
+        self._ending: Future[str] = Future()
+        self._lock = threading.Lock()
+
+    def ask(self, rank: int, method: str, *arguments: object) -> Any:
+        return self.ask_later(rank, method, *arguments)()
+
+    def ask_all(self, ranks: Iterable[int], method: str, *arguments: object) -> list[Any]:
+        return self._gather([self._members.call(rank, method, arguments) for rank in ranks])
+
+    def ask_each(self, method: str, arguments: Mapping[int, Sequence[object]]) -> list[Any]:
+        return self._gather([self._members.call(rank, method, own) for rank, own in arguments.items()])
+
+    def ask_later(self, rank: int, method: str, *arguments: object) -> Callable[[], Any]:
+        """Returns what waits for the answer."""
+        answer = self._members.call(rank, method, arguments)
+        return lambda: self._gather([answer])[0]
+
+    def tell(self, ranks: Iterable[int], method: str, *arguments: object) -> None:
+        """Without waiting. If it fails, the other ranks may be left half way through a collective."""
+        for rank in ranks:
+            self._members.call(rank, method, arguments).add_done_callback(partial(self._check, rank))
+
+    def _gather(self, answers: Sequence[Future[Any]]) -> list[Any]:
+        """The first error is raised at once, since the others may be waiting for the rank that gave it."""
+        pending = set(answers)
+        while pending:
+            done, _ = wait([*pending, self._ending], return_when=FIRST_COMPLETED)
+            if self._ending.done():
+                raise GenerationError(self._ending.result())
+            pending -= done
+            for answer in done:
+                if isinstance(error := answer.result(), Exception):
+                    raise error
+        return [answer.result() for answer in answers]
+
+    def fail(self, reason: str) -> None:
+        if self.end(reason):
+            self.has_failed.set()
+            if self.is_working:
+                logger.error("%s", reason)
+
+    def end(self, reason: str = "the ranks were stopped") -> bool:
+        """Says whether they had been running."""
+        with self._lock:
+            if self._ending.done():
+                return False
+            self._ending.set_result(reason)
+        self._members.kill()
+        return True
+
+    def close(self) -> None:
+        self.end()
+        self._members.close()
+
+    def _check(self, rank: int, answer: Future[Any]) -> None:
+        if isinstance(error := answer.result(), Exception):
+            self.fail(f"rank {rank} failed: {error}")

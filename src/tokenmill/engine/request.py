@@ -1,0 +1,65 @@
+"""Defines the request that an engine takes, which has already been checked against its limits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import TYPE_CHECKING, NamedTuple
+
+from tokenmill.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill.checkpoint.tensors import Floats
+    from tokenmill.text.bad_words import BadWords
+    from tokenmill.text.grammars.compiler import Grammar
+    from tokenmill.text.grammars.guide import ThinkingBudget
+    from tokenmill.text.output.scanner import Expectation
+    from tokenmill.vision.processors import Tile
+
+# Edits the logits in place, given the tokens so far. The engine's thread waits for it.
+LogitsProcessor = Callable[[Sequence[int], "Floats"], None]
+
+
+class Adapter(NamedTuple):
+    """Refers to a LoRA adapter that an engine has loaded. Its weights last as long as anything refers to it."""
+
+    weights: object
+    salt: bytes  # new with each load, so that no other weights' cached blocks can pass for its own
+
+
+@dataclass(frozen=True)
+class Request:
+    """Holds one prompt, and all that decides what is generated for it."""
+
+    id: str
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    eos_token_ids: frozenset[int]
+    streamed: bool  # if not, each choice gets a single update
+    priority: int = 0  # among waiting requests, the lowest starts first
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for the parsers
+    expected: "Expectation | None" = None  # where the output may hold reasoning or calls
+    starts_text: bool = False  # the output is a text of its own, as a chat's answer is, and continues none
+    bad_words: "BadWords | None" = None
+    grammar: "Grammar | None" = None
+    thinking_budget: "ThinkingBudget | None" = None
+    adapter: Adapter | None = None
+    tiles: Mapping[int, "Tile"] = field(default_factory=dict)  # of images, by their first positions
+    logits_processor: LogitsProcessor | None = None
+    cache_salt: bytes = b""  # requests share cached prefixes only if theirs are equal
+
+    @property
+    def salt(self) -> bytes:
+        """Returns what seeds the hashes of this request's blocks: its adapter's salt and its own."""
+        adapter_salt = self.adapter.salt if self.adapter else b""
+        return adapter_salt + blake2b(self.cache_salt, digest_size=32).digest() if self.cache_salt else adapter_salt
+
+    @property
+    def ending_token_ids(self) -> frozenset[int]:
+        """Returns the tokens that end a choice. A grammar allows EOS only once it is complete, so then EOS counts."""
+        stop_ids = frozenset(self.params.stop_token_ids or ())
+        return stop_ids if self.params.ignore_eos and not self.grammar else stop_ids | self.eos_token_ids
+
+    def max_new_tokens(self, max_model_len: int) -> int:
+        """Returns how many tokens a choice may generate before max_tokens or the context ends it."""
+        room = max_model_len - len(self.prompt_token_ids)
+        return room if self.params.max_tokens is None else min(self.params.max_tokens, room)

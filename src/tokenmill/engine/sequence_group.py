@@ -1,0 +1,45 @@
+"""Holds the choices of one request, each as a sequence and the output that is made of its tokens."""
+
+import secrets
+from collections.abc import Callable, Sequence
+
+from tokenmill.backends.backend import SampleResult, Sampling
+from tokenmill.engine.events import ChoiceUpdate
+from tokenmill.engine.generating_sequence import GeneratingSequence
+from tokenmill.engine.output import OutputProcessor
+from tokenmill.engine.request import Request
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class SequenceGroup:
+    """Runs the `n` choices of a request, which know nothing of each other."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, max_model_len: int, make_sampler: Callable[[Sampling], object]
+    ) -> None:
+        self.request = request
+        self.sequences: dict[GeneratingSequence, OutputProcessor] = {}  # the unfinished ones
+        params = request.params
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        sequence_type, count = self._first_sequences()
+        for index in range(count):
+            sampler = make_sampler(Sampling.of(params, seed, index))
+            sequence = sequence_type(request, index, seed, sampler, tokenizer, max_model_len)
+            self.sequences[sequence] = OutputProcessor(request, index, tokenizer, max_model_len)
+
+    def update(
+        self, sequence: GeneratingSequence, samples: Sequence[SampleResult], scheduler: Scheduler[GeneratingSequence]
+    ) -> list[ChoiceUpdate]:
+        """Takes a sequence's new tokens, removes it if they end it, and returns what is ready to be delivered."""
+        output = self.sequences[sequence]
+        output.add(samples, completes_grammar=sequence.completes_grammar)
+        if output.is_finished:
+            sequence.is_finished = True
+            scheduler.remove(sequence)
+            del self.sequences[sequence]
+        return [output.take_update(sequence.num_cached or 0)] if output.has_update else []
+
+    def _first_sequences(self) -> tuple[type[GeneratingSequence], int]:
+        """Returns the kind of sequence that the request starts with, and how many."""
+        return GeneratingSequence, self.request.params.n

@@ -1,0 +1,205 @@
+"""Hands the requests in progress to a worker, and turns the tokens that it reports into updates."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, repeat
+from typing import cast
+
+from tokenmill.engine.output import OutputProcessor
+from tokenmill.engine.protocol import Deliver
+from tokenmill.engine.thread import ENGINE_CLOSED
+from tokenmill.engine.waiting import WaitingQueue
+from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.openvino.adapters import AdapterFile
+from tokenmill.openvino.messages import (
+    Cancel,
+    Count,
+    Counted,
+    Ended,
+    Notice,
+    Output,
+    Progress,
+    Report,
+    Scene,
+    Start,
+)
+from tokenmill.openvino.plan import Plan
+from tokenmill.openvino.process import WorkerProcess
+from tokenmill.openvino.request import OpenVinoRequest
+from tokenmill.openvino.sampling import generation_config
+from tokenmill.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Job:
+    """One of OpenVINO's requests: a single choice, or a beam search with all those that it returns."""
+
+    number: int
+    request: OpenVinoRequest
+    deliver: Deliver
+    index: int  # of its first choice
+    outputs: list[OutputProcessor]
+
+
+class Dispatcher:
+    """Implements the `EngineLoop` of OpenVINO's engine. The work itself is done in the worker's process."""
+
+    has_work = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        tokenizer: Tokenizer,
+        start_worker: Callable[[], WorkerProcess],
+        scene_of: Callable[[OpenVinoRequest], Scene] | None,
+    ) -> None:
+        self.worker: WorkerProcess | None = None  # one that has ended is replaced when there is work
+        self.waiting: WaitingQueue[_Job] = WaitingQueue()
+        self.running: dict[int, _Job] = {}
+        self.last_progress = time.monotonic()
+        self.last_step_failed = False
+        self.cache_share = 0.0
+        self._plan, self._tokenizer, self._start_worker = plan, tokenizer, start_worker
+        self._jobs: dict[str, list[_Job]] = {}
+        self._scene_of = scene_of
+        self._counts: dict[int, Future[int]] = {}
+        self._numbers = count()
+        self._is_retiring = False
+
+    def start(self, requests: Sequence[OpenVinoRequest], deliver: Deliver) -> None:
+        context = self._plan.limits.max_model_len
+        for request in requests:
+            outputs = [OutputProcessor(request, index, self._tokenizer, context) for index in range(request.params.n)]
+            groups = [outputs] if request.params.best_of > 1 else [[output] for output in outputs]
+            self._jobs[request.id] = [
+                _Job(next(self._numbers), request, deliver, index, group) for index, group in enumerate(groups)
+            ]
+            for job in self._jobs[request.id]:
+                self.waiting.add(job, request.priority)
+
+    def count_tokens(self, scene: Scene, answer: Future[int]) -> None:
+        """It takes no place among the sequences, so it does not queue."""
+        try:
+            self.worker = self.worker or self._start_worker()
+        except OSError as error:
+            answer.set_exception(GenerationError(f"OpenVINO's process cannot be started: {error}"))
+            return
+        self._counts[number := next(self._numbers)] = answer
+        self.worker.send(Count(number, scene))
+
+    def end(self, request_ids: Iterable[str], reason: str | None = None) -> None:
+        for request_id in request_ids:
+            jobs = list(self._jobs.get(request_id, ()))
+            for job in jobs:
+                self._drop(job)
+            if jobs and reason:
+                with suppress(Exception):  # the listener may be what failed
+                    jobs[0].deliver(GenerationError(reason))
+
+    def retire_worker(self) -> None:
+        """Once its jobs have ended. That is the only way to empty OpenVINO's prefix cache."""
+        self._is_retiring = True
+
+    def step(self) -> None:
+        """Admits waiting jobs. The queue is ours, since OpenVINO has no priorities and may have no limit on jobs."""
+        if self._is_retiring and not (self.running or self._counts):
+            self._close_worker()
+        while self.waiting and not self._is_retiring:
+            job = next(iter(self.waiting))
+            width = sum(own.request.params.best_of for own in (job, *self.running.values()))
+            if not self.running:
+                self.last_progress = time.monotonic()
+            elif width > self._plan.max_num_seqs:
+                return
+            self.waiting.remove(job)
+            self.running[job.number] = job
+            try:
+                self._send(job)
+            except Exception as error:
+                self._fail(job, error)
+
+    def receive(self, worker: WorkerProcess, report: Report) -> None:
+        if worker is not self.worker:
+            return
+        self.last_progress = time.monotonic()
+        if isinstance(report, Ended):
+            logger.error("%s; the model will be loaded again", report.reason)
+            self.last_step_failed = True
+            self._close_worker()
+            self.end([job.request.id for job in self.running.values()], report.reason)
+            self._end_counts(report.reason)
+        elif isinstance(report, Notice):
+            logger.warning("%s", report.text)
+        elif isinstance(report, Counted) and report.fault:
+            problem = f"was refused by OpenVINO ({report.fault}); send it in another size"
+            self._counts.pop(report.job).set_exception(InvalidInputError("image", problem))
+        elif isinstance(report, Counted):
+            self._counts.pop(report.job).set_result(report.tokens)
+        elif isinstance(report, Progress):
+            self.last_step_failed, self.cache_share = False, report.cache_share
+            for output in report.outputs:
+                if job := self.running.get(output.job):
+                    try:
+                        self._accept(job, output)
+                    except Exception as error:
+                        self._fail(job, error)
+
+    def release_idle_memory(self) -> None:
+        """Does nothing, since OpenVINO manages its own memory."""
+
+    def close(self) -> None:
+        self._close_worker()
+        self.end(list(self._jobs), ENGINE_CLOSED)
+        self._end_counts(ENGINE_CLOSED)
+
+    def _end_counts(self, reason: str) -> None:
+        while self._counts:
+            self._counts.popitem()[1].set_exception(GenerationError(reason))
+
+    def _send(self, job: _Job) -> None:
+        request = job.request
+        self.worker = self.worker or self._start_worker()
+        config = generation_config(request, job.index, self._plan)
+        adapter = cast(AdapterFile, request.adapter.weights).path if request.adapter else None
+        scene = self._scene_of(request) if self._scene_of else None
+        self.worker.send(Start(job.number, request.prompt_token_ids, config, adapter, request.structural_tags, scene))
+
+    def _accept(self, job: _Job, output: Output) -> None:
+        if output.fault:
+            raise GenerationError(output.fault)
+        for processor, tokens in zip(job.outputs, output.tokens, strict=False):
+            if processor.is_finished:
+                continue
+            scored = zip(tokens, output.logprobs or repeat(0), strict=False)
+            processor.add((token, logprob, 0, []) for token, logprob in scored)  # OpenVINO tells no rank
+            if processor.has_update:
+                job.deliver(processor.take_update(num_cached_tokens=0))
+        if all(processor.is_finished for processor in job.outputs):
+            self._drop(job)
+        elif output.is_last:
+            raise GenerationError("OpenVINO ended the answer early; raise --kv-cache-memory, or shorten the request")
+
+    def _drop(self, job: _Job) -> None:
+        if job in self.waiting:
+            self.waiting.remove(job)
+        if self.running.pop(job.number, None) and self.worker:
+            self.worker.send(Cancel(job.number))
+        self._jobs[job.request.id].remove(job)
+        if not self._jobs[job.request.id]:
+            del self._jobs[job.request.id]
+
+    def _fail(self, job: _Job, cause: Exception) -> None:
+        logger.debug("generation failed", exc_info=cause)
+        self.last_step_failed = True
+        self.end([job.request.id], str(cause) or repr(cause))
+
+    def _close_worker(self) -> None:
+        worker, self.worker, self._is_retiring = self.worker, None, False
+        if worker:
+            worker.close()

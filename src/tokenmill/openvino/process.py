@@ -1,0 +1,46 @@
+"""Starts a worker, and carries messages to and from it.
+
+OpenVINO gets a process of its own because its batching step holds the GIL, which would stall a server's every route
+and model, and so that a crash in a device's driver costs only the requests in progress.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from tokenmill.engine.child import await_ending, start_child
+from tokenmill.openvino.messages import Command, Ended, Report, Setup
+
+
+class WorkerProcess:
+    def __init__(self, setup: Setup, listen: Callable[["WorkerProcess", Report], None]) -> None:
+        """`listen` is called on a thread of this object's, lastly with `Ended`."""
+        self._process, self._connection = start_child(f"{__package__}.worker")
+        self.pid = self._process.pid
+        self._listen = listen
+        self._reader = threading.Thread(target=self._read, name="tokenmill-openvino-reader", daemon=True)
+        self._reader.start()
+        self.send(setup)
+
+    def send(self, message: Setup | Command) -> None:
+        with suppress(OSError):  # the reader tells of a worker that has gone
+            self._connection.send(message)
+
+    def kill(self) -> None:
+        """From any thread. A worker has nothing to save."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._reader.join()
+        self._connection.close()
+
+    def _read(self) -> None:
+        ended = None
+        with suppress(EOFError, OSError):
+            while not isinstance(report := self._connection.recv(), Ended):
+                self._listen(self, report)
+            ended = report
+            self.kill()
+        how = await_ending(self._process)
+        self._listen(self, ended or Ended(f"OpenVINO's process ended with {how}; check that there is enough memory"))

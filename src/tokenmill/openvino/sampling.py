@@ -1,0 +1,102 @@
+"""Turns a request's sampling fields into OpenVINO's, and refuses those that it lacks."""
+
+import secrets
+from hashlib import blake2b
+from typing import Any, NoReturn
+
+from tokenmill.engine.request import Request
+from tokenmill.errors import ContextLengthError, InvalidInputError
+from tokenmill.openvino.plan import Plan
+
+_GREEDY_BELOW = 1e-5
+_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+def check_request(request: Request, plan: Plan) -> None:
+    params = request.params
+    if params.prompt_logprobs is not None:
+        _refuse("prompt_logprobs", "is not supported")
+    if params.logprobs is not None:
+        _check_logprobs(request, plan)
+    if params.logit_bias:
+        _refuse("logit_bias", "is not supported")
+    if request.logits_processor:
+        _refuse("logits_processor", "is not supported")
+    if request.grammar and plan.speculation:
+        _refuse("structured_outputs" if params.structured_outputs else "tools", "cannot be enforced under speculation")
+    if request.thinking_budget:
+        _refuse("reasoning_effort", "sets a limit on reasoning, which cannot be enforced", "use none or high")
+    if params.best_of > 1:
+        _check_beam_search(request, plan)
+    if (most := plan.npu_prompt_tokens) and (length := len(request.prompt_token_ids)) > most:
+        problem = f"came to {length} tokens, and the NPU takes {most}; shorten it, or raise --max-prompt-len"
+        raise ContextLengthError("prompt", problem, length, most)
+
+
+def _check_logprobs(request: Request, plan: Plan) -> None:
+    if not plan.model.scheduler or plan.speculation or request.params.best_of > 1:
+        _refuse("logprobs", "needs continuous batching without speculation or beams")
+    if (request.params.logprobs or 0) > 1:
+        _refuse("logprobs", "can be had for the chosen token alone", "ask for no more than 1")
+
+
+def _check_beam_search(request: Request, plan: Plan) -> None:
+    params = request.params
+    if plan.npu_prompt_tokens or plan.speculation:
+        _refuse("best_of", "cannot be used on an NPU or with speculation")
+    if plan.model.has_vision and not plan.model.scheduler:  # it tells no beam's tokens
+        _refuse("best_of", "needs the VLM_CB pipeline")
+    for field, neutral in _PENALTIES.items():
+        if (getattr(params, field) or neutral) != neutral:
+            _refuse(field, "cannot be used with beam search", f"set it to {neutral}")
+    for field in ("stop", "min_tokens"):
+        if getattr(params, field):
+            _refuse(field, "cannot be used with beam search")
+    if plan.model.scheduler and params.best_of > (most := plan.model.scheduler["max_num_seqs"]):
+        _refuse("best_of", f"cannot exceed the {most} sequences of a step", "lower it")
+
+
+def _refuse(field: str, problem: str, fix: str = "leave it out") -> NoReturn:
+    raise InvalidInputError(field, f"{problem} with an OpenVINO IR model; {fix}, or run the model's safetensors")
+
+
+def generation_config(request: Request, index: int, plan: Plan) -> dict[str, Any]:
+    """For one choice, or for a whole beam search. Stop strings are ours to find."""
+    params, room = request.params, plan.limits.max_model_len - len(request.prompt_token_ids)
+    max_tokens = max(room if params.max_tokens is None else min(params.max_tokens, room), 1)
+    ending_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else request.eos_token_ids)}
+    config: dict[str, Any] = {"max_new_tokens": max_tokens, "ignore_eos": not ending_ids}
+    if ending_ids:  # without an eos_token_id, genai would add the model's own
+        config |= {"stop_token_ids": ending_ids, "eos_token_id": min(ending_ids)}
+        config["min_new_tokens"] = min(params.min_tokens, max_tokens)
+    if params.best_of > 1:
+        beams = {"num_beams": params.best_of, "num_return_sequences": params.n}
+        return config | beams | {"length_penalty": params.length_penalty}
+    config |= {field: getattr(params, field) or neutral for field, neutral in _PENALTIES.items()}
+    config["logprobs"] = int(params.logprobs is not None)
+    return config | _drawing(request, index, plan) | _drafting(request, plan)
+
+
+def _drawing(request: Request, index: int, plan: Plan) -> dict[str, Any]:
+    params = request.params
+    temperature = 1 if params.temperature is None else params.temperature
+    if temperature < _GREEDY_BELOW or params.min_p == 1 or params.top_k == 1:
+        return {}
+    seed = secrets.randbits(64) if params.seed is None else params.seed
+    own_seed = int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=4).digest())  # genai keeps 32 bits
+    config = {"do_sample": True, "rng_seed": own_seed, "temperature": temperature}
+    config |= {"top_p": params.top_p or 1, "min_p": params.min_p or 0}
+    return config | ({"top_k": params.top_k} if 0 < (params.top_k or 0) < plan.limits.vocab_size else {})
+
+
+def _drafting(request: Request, plan: Plan) -> dict[str, Any]:
+    if not (speculation := plan.speculation):
+        return {}
+    params = request.params
+    if params.assistant_confidence_threshold:  # genai takes this or a count
+        return {"assistant_confidence_threshold": params.assistant_confidence_threshold}
+    wanted = speculation.max_tokens if params.num_assistant_tokens is None else params.num_assistant_tokens
+    config = {"num_assistant_tokens": max(min(wanted, speculation.max_tokens), 1)}
+    if speculation.method == "ngram":
+        config["max_ngram_size"] = min(params.max_ngram_size or speculation.lookup_max, speculation.lookup_max)
+    return config

@@ -1,0 +1,31 @@
+"""Loads a model and runs its jobs, until the engine's end of the socket closes."""
+
+import os
+import sys
+from multiprocessing.connection import Connection
+
+from tokenmill.engine.child import run_as_child
+from tokenmill.openvino.messages import Ended, Ready, Setup
+from tokenmill.openvino.worker.faults import explain
+
+
+def main(connection: Connection) -> None:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports to Intel
+    os.umask(0o077)  # the compiled models that OpenVINO caches hold the weights
+    setup: Setup = connection.recv()
+    try:
+        from tokenmill.openvino.worker.opening import VERSION, open_pipeline
+
+        pipeline = open_pipeline(setup, connection)
+    except Exception as error:
+        connection.send(Ended(f"OpenVINO cannot load {setup.model.folder}: {explain(error)}"))
+        return
+    connection.send(Ready(VERSION))
+    try:
+        pipeline.serve()
+    except Exception as error:  # a step that failed leaves the pipeline in no known state
+        connection.send(Ended(f"OpenVINO failed: {explain(error)}"))
+
+
+if __name__ == "__main__":
+    run_as_child(main)

@@ -1,0 +1,48 @@
+"""Makes a job's GenerationConfig, once its grammar is known to compile."""
+
+import tempfile
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino.opset13 as ops
+import openvino_genai as genai
+
+from tokenmill.openvino.messages import Count, Start
+
+
+class Configs:
+    """A pipeline compiles a grammar in a step, where a bad one fails every job. So an empty model tries it first."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._checked = lru_cache(maxsize=64)(self._check)
+
+    def of(self, start: Start | Count) -> Any:
+        if isinstance(start, Count):
+            return genai.GenerationConfig(max_new_tokens=1, apply_chat_template=True)
+        config = genai.GenerationConfig(**start.config)
+        if start.scene:
+            config.apply_chat_template = not start.scene.adds_special_tokens
+        if start.tags:
+            config.structured_output_config = self._checked(start.tags)
+        return config
+
+    def _check(self, tags: str) -> Any:
+        config = genai.GenerationConfig(max_new_tokens=1)
+        config.structured_output_config = checked = genai.StructuredOutputConfig(structural_tags_config=tags)
+        self._empty_model.generate(openvino.Tensor(np.zeros((1, 1), np.int64)), config)
+        return checked
+
+    @cached_property
+    def _empty_model(self) -> Any:
+        inputs = [ops.parameter([-1, -1], np.int64, name=name) for name in ("input_ids", "attention_mask")]
+        vocabulary = np.array([len(self._tokenizer.get_vocab())])
+        logits = ops.broadcast(np.float32(0), ops.concat([ops.shape_of(inputs[0]), vocabulary], 0))
+        logits.output(0).set_names({"logits"})
+        model = openvino.Model([logits], [*inputs, ops.parameter([-1], np.int32, name="beam_idx")])
+        with tempfile.TemporaryDirectory() as folder:
+            openvino.save_model(model, Path(folder, "openvino_model.xml"))
+            return genai.LLMPipeline(folder, self._tokenizer, "CPU", ATTENTION_BACKEND="SDPA")

@@ -1,0 +1,65 @@
+"""Compiles a model for its device."""
+
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import openvino
+import openvino_genai as genai
+
+from tokenmill.errors import ModelLoadError
+from tokenmill.openvino.messages import Placement, Setup
+from tokenmill.openvino.worker.batching import Batching
+from tokenmill.openvino.worker.folders import with_picture_settings
+from tokenmill.openvino.worker.scenes import VERBATIM_TEMPLATE
+from tokenmill.openvino.worker.stateful import Stateful
+
+VERSION = genai.__version__.partition("-")[0]
+_VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
+
+
+def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
+    model, properties = setup.model, dict(setup.model.properties)
+    _require_device(model.device)
+    if model.has_vision:
+        return _open_with_vision(model, connection)
+    if draft := setup.draft:
+        _require_device(draft.device)
+        own = {"scheduler_config": _scheduler_config(draft)} if draft.scheduler else {}
+        properties["draft_model"] = genai.draft_model(draft.folder, draft.device, **draft.properties, **own)
+    if model.scheduler:
+        batching = genai.ContinuousBatchingPipeline(model.folder, _scheduler_config(model), model.device, properties)
+        return Batching(batching, connection)
+    if setup.adapter_outline:
+        properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.adapter_outline))
+    stateful = genai.LLMPipeline(model.folder, model.device, **properties)
+    return Stateful(stateful, connection, is_adaptable=setup.adapter_outline is not None)
+
+
+def _open_with_vision(model: Placement, connection: Connection) -> Batching | Stateful:
+    with with_picture_settings(Path(model.folder)) as folder:
+        if model.scheduler:
+            pipeline = genai.ContinuousBatchingPipeline(
+                folder, _scheduler_config(model), model.device, model.properties
+            )
+        else:
+            pipeline = genai.VLMPipeline(folder, model.device, **model.properties)
+    pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)
+    return Batching(pipeline, connection) if model.scheduler else Stateful(pipeline, connection, is_adaptable=False)
+
+
+def _require_device(name: str) -> None:
+    """AUTO:GPU,CPU and the like would pass over a device that is absent."""
+    first, _, listed = name.partition(":")
+    present = openvino.Core().available_devices
+    for device in filter(None, listed.split(",")) if first in _VIRTUAL_DEVICES else [name]:
+        device = device.partition("(")[0].removesuffix(".0")
+        if not device.startswith("-") and device not in (own.removesuffix(".0") for own in present):
+            raise ModelLoadError(f"the device {device} is absent; set --target-device to {' or '.join(present)}")
+
+
+def _scheduler_config(placement: Placement) -> Any:
+    config = genai.SchedulerConfig()
+    for name, value in (placement.scheduler or {}).items():
+        setattr(config, name, value)
+    return config

@@ -1,0 +1,25 @@
+"""Gives a vision pipeline its prompt as text and pixels, which is all that it takes."""
+
+from typing import Any
+
+import numpy as np
+import openvino
+
+from tokenmill.openvino.messages import Notice, Scene, Start
+
+# With a template genai adds no special tokens, and without one it does. Ours has been applied already.
+VERBATIM_TEMPLATE = "{{ messages[0]['content'] }}"
+
+
+def pixels(scene: Scene) -> list[Any]:
+    arrays = (
+        np.zeros((picture[1], picture[0], 3), np.uint8) if isinstance(picture, tuple) else np.array(picture.open())
+        for picture in scene.pictures
+    )
+    return [openvino.Tensor(array[np.newaxis]) for array in arrays]
+
+
+def miscount(start: Start, tokens: int) -> Notice | None:
+    if tokens == len(start.prompt):
+        return None
+    return Notice(f"OpenVINO made {tokens} tokens of a prompt that the usage counts as {len(start.prompt)}")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the first token for a picture, in turns with transformers, and what the picture costs another stream."""
+"""Times the first token for an image, in turns with transformers, and what the image costs another stream."""
 
 import argparse
 import statistics
@@ -43,7 +43,7 @@ def with_transformers(name: str, dtype: torch.dtype) -> Callable[[list[dict]], o
 
 
 def longest_pause(llm: LLM) -> float:
-    """Of a stream, while a new picture is encoded and read."""
+    """Of a stream, while a new image is encoded and read."""
     asker = threading.Thread(target=llm.chat, args=(asking("What is this?", 99), ONE_TOKEN))
     arrivals = []
     asker.start()

@@ -42,13 +42,13 @@ struct Device {
   FairMutex mutex;
 };
 
-// A picture's features, for consecutive rows.
+// An image's features, for consecutive rows.
 struct Inlay {
   int first_row;
   std::span<const float> features;
 };
 
-// What pictures change about a chunk.
+// What images change about a chunk.
 struct Sight {
   std::vector<Inlay> inlays;
   std::vector<int> coordinates;  // three for each token, or none where they are its position

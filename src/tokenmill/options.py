@@ -106,7 +106,7 @@ class Options:
             if name not in names:
                 likely = difflib.get_close_matches(name, names, n=1)
                 hint = f"did you mean {likely[0]}?" if likely else f"they are {', '.join(names)}"
-                raise InvalidInputError(name, f"is not an option; {hint}")
+                raise InvalidInputError(name, "is not an option", f"{hint}")
         return cls(**keywords)
 
     @property
@@ -120,7 +120,7 @@ class Options:
     @cached_property
     def speculation(self) -> SpeculativeConfig | None:
         if self.draft_source_model and self.speculative_config is not None:
-            raise InvalidInputError("draft_source_model", "is the short form of a speculative config; give one")
+            raise InvalidInputError("draft_source_model", "is the short form of a speculative config", "give one")
         if self.draft_source_model:
             return SpeculativeConfig("draft_model", _DRAFT_TOKENS, model=self.draft_source_model)
         given = self.speculative_config
@@ -158,7 +158,7 @@ class Options:
         if self.gpu_memory_utilization is not None:
             validation.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:
-            raise InvalidInputError("kv_cache_tokens", "sizes the KV cache, and so does a size in bytes; give one")
+            raise InvalidInputError("kv_cache_tokens", "sizes the KV cache, and so does a size in bytes", "give one")
         for name in (
             "tokenizer_config",
             "chat_template",

@@ -91,14 +91,14 @@ class SamplingParams:
         if self.best_of > 1:
             self._check_beam_search()
         elif self.length_penalty != 1:
-            raise InvalidInputError("length_penalty", "applies to beam search; set best_of above 1, or leave it out")
+            raise InvalidInputError("length_penalty", "applies to beam search", "set best_of above 1, or leave it out")
 
     def _check_beam_search(self) -> None:
         if self.n > self.best_of:
             raise InvalidInputError("n", f"is {self.n}, but must not exceed best_of, {self.best_of}")
         for name in ("logit_bias", "structured_outputs"):
             if getattr(self, name):
-                raise InvalidInputError(name, "cannot be used with beam search; leave it out, or best_of")
+                raise InvalidInputError(name, "cannot be used with beam search", "leave it out, or best_of")
         # Beams are chosen from the model's likeliest tokens, which nothing may overtake.
         for name, neutral in (("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)):
             if (getattr(self, name) or neutral) < neutral:

@@ -47,7 +47,7 @@ class SpeculativeConfig:
             if key in _FIXED_KEYS:
                 validation.one_of(key, value, [_FIXED_KEYS[key]])
             elif key not in keys:
-                raise InvalidInputError(str(key), f"is not supported with {method}; its keys are {', '.join(keys)}")
+                raise InvalidInputError(str(key), f"is not supported with {method}", f"its keys are {', '.join(keys)}")
 
         def count(key: str, default: object, most: int) -> int:
             return validation.integer(key, values.get(key, default), 1, most)

@@ -55,7 +55,7 @@ def json_object(field: str, text: str) -> dict[str, Any] | None:
     try:
         value = json.loads(text.strip() or "null")
     except (ValueError, RecursionError) as error:
-        raise InvalidInputError(field, f"is not valid JSON ({error}); mend it") from None
+        raise InvalidInputError(field, f"is not valid JSON ({error})", "mend it") from None
     if not isinstance(value, dict | None):
         refuse(field, "a JSON object", value)
     return value

@@ -52,10 +52,10 @@ def test_a_cached_model_starts_without_the_network(hub, sharded, tmp_path):
 
 
 def test_a_vision_model_sees_after_its_first_download(hub, tmp_path):
-    folder, picture = save_seeing(tmp_path / "seeing", "idefics3"), tmp_path / "picture.png"
+    folder, image = save_seeing(tmp_path / "seeing", "idefics3"), tmp_path / "image.png"
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    noise(40, 30).save(picture)
-    fetched, local = (hub.run(model, "--image", picture, "--max-tokens", "8") for model in (REPO, folder))
+    noise(40, 30).save(image)
+    fetched, local = (hub.run(model, "--image", image, "--max-tokens", "8") for model in (REPO, folder))
     assert (fetched.returncode, fetched.stdout) == (0, local.stdout)
 
 

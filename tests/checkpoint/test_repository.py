@@ -156,7 +156,7 @@ def test_a_model_from_elsewhere_counts(hub, place, files):
 )
 def test_other_things_are_only_replaced_on_request(hub, place, files):
     fill(place, files)
-    with pytest.raises(ModelLoadError, match=r"holds no whole model .*--overwrite"):
+    with pytest.raises(ModelLoadError, match=r"holds no whole model .*`overwrite`"):
         pull(REPO, place)
     assert (contents(place), hub.paths) == (files, [])
     pull(REPO, place, overwrite=True)

@@ -111,7 +111,7 @@ def test_a_stream_gets_whole_answers_and_can_be_cancelled(smol):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"best_of": 21}, "--best-of-limit is 20"),
+        ({"best_of": 21}, "`best_of_limit` is 20"),
         ({"best_of": 2, "n": 3}, "must not exceed best_of"),
         ({"length_penalty": 2}, "applies to beam search"),
         ({"best_of": 2, "logit_bias": {5: 1}}, "logit_bias cannot be used with beam search"),

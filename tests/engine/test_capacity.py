@@ -28,14 +28,14 @@ def test_the_context_shrinks_to_the_pool_with_a_notice(caplog, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"free": 900}, r"needs 1000.0 MiB.* 900.0 MiB is available.*--weight-format"),
-        ({"per_token": MIB, "max_num_batched_tokens": 1000}, "lower --max-num-batched-tokens"),
-        ({"state": 20, "max_num_seqs": 64}, r"64 sequences needs 1.3 GiB, and 899.0 MiB is available.*--max-num-seqs"),
-        ({"kv_cache_memory_bytes": 1000}, "--kv-cache-memory is 1000 bytes.* 1048576"),
-        ({"kv_cache_memory_bytes": 1500 * MIB}, "--kv-cache-memory is 1.5 GiB.* 1000.0 MiB"),
+        ({"free": 900}, r"needs 1000.0 MiB.* 900.0 MiB is available.*`weight_format`"),
+        ({"per_token": MIB, "max_num_batched_tokens": 1000}, "lower `max_num_batched_tokens`"),
+        ({"state": 20, "max_num_seqs": 64}, r"64 sequences needs 1.3 GiB, and 899.0 MiB is available.*`max_num_seqs`"),
+        ({"kv_cache_memory_bytes": 1000}, "`kv_cache_memory_bytes` is 1000 bytes.* 1048576"),
+        ({"kv_cache_memory_bytes": 1500 * MIB}, "`kv_cache_memory_bytes` is 1.5 GiB.* 1000.0 MiB"),
         (
             {"kv_cache_memory_bytes": MIB, "max_model_len": 17},
-            "--max-model-len 17.*--kv-cache-memory to 2097152",
+            "`max_model_len` 17.*`kv_cache_memory_bytes` to 2097152",
         ),
     ],
 )

@@ -108,7 +108,7 @@ def test_gguf_a_u8_cache_speculation_and_beams(name):
 
 
 @pytest.mark.parametrize(("kind", "share"), [("idefics3", 1), ("gemma3", 0.55), ("qwen3_5", 1)])
-def test_pictures_tools_speculation_and_the_prefix_cache(tmp_path, kind, share):
+def test_images_tools_speculation_and_the_prefix_cache(tmp_path, kind, share):
     """The cache holds one conversation, which with sliding windows takes a `share` of its length."""
     model = save_seeing(tmp_path, kind, max_position_embeddings=2048)
     first, second = (saved(noise(40, 20, seed)) for seed in range(2))
@@ -118,7 +118,7 @@ def test_pictures_tools_speculation_and_the_prefix_cache(tmp_path, kind, share):
     # The first two differ only in the pixels that the tool returned, and the third goes on from the first.
     chats = [[*asking("Note it.", first), called, asking("Again.", own)[0] | result] for own in (first, second)]
     chats.append([*chats[0], called, result | {"content": "Done."}])
-    chats += [asking("Note it.", picture) for picture in (first, second)]
+    chats += [asking("Note it.", image) for image in (first, second)]
 
     def ask(llm, chats):
         return llm.chat(chats, params, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)

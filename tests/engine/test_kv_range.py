@@ -16,7 +16,7 @@ def test_what_f16_cannot_hold_is_an_error(folder, tiny, larger, smaller, weight_
     save_file(
         {name: t * factors.get(name.split(".")[-2], 1) for name, t in tensors.items()}, folder / "model.safetensors"
     )
-    with LLM(folder, weight_format=weight_format) as llm, pytest.raises(GenerationError, match="kv_cache_dtype f32"):
+    with LLM(folder, weight_format=weight_format) as llm, pytest.raises(GenerationError, match="`kv_cache_dtype` f32"):
         llm.generate("Hello there", GREEDY)
     if weight_format == "stored":
         with LLM(folder, kv_cache_dtype="f32") as scaled, LLM(tiny, kv_cache_dtype="f32") as plain:

@@ -171,7 +171,7 @@ def test_the_budget_counts_a_state_for_each_drafted_token():
     footprint = capacity.Footprint(2**30, 0, 0, 1, 1, 1024, 16, state_bytes=2**24)
     assert capacity.plan_capacity(Options(max_num_seqs=8, speculative_config=NGRAM), footprint, 99, 99).num_slots > 40
     capacity.plan_capacity(Options(max_num_seqs=16), footprint, 99, 99)
-    with pytest.raises(ModelLoadError, match=r"16 sequences, in 80 slots.* 1\.3 GiB.*--max-num-seqs"):
+    with pytest.raises(ModelLoadError, match=r"16 sequences, in 80 slots.* 1\.3 GiB.*`max_num_seqs`"):
         capacity.plan_capacity(Options(max_num_seqs=16, speculative_config=NGRAM), footprint, 99, 99)
 
 
@@ -204,5 +204,5 @@ def test_one_lookup_size_sets_both(given, sizes):
 
 @pytest.mark.parametrize("field", ["num_assistant_tokens", "assistant_confidence_threshold", "max_ngram_size"])
 def test_a_drafting_field_needs_its_method(smol, field):
-    with pytest.raises(InvalidInputError, match=f"{field} needs --speculative-config"):
+    with pytest.raises(InvalidInputError, match=f"{field} needs `speculative_config`"):
         smol.generate("Hi", SamplingParams(**{field: 1}))

@@ -261,5 +261,5 @@ def test_what_is_no_peft_adapter_or_no_model_is_called_what_it_is(model, adapter
         with pytest.raises(ModelLoadError, match=message):
             scored(model, adapter / name)
         (adapter / name).unlink()
-    with pytest.raises(ModelLoadError, match=r"is a PEFT adapter; give its base model.*--lora-modules"):
+    with pytest.raises(ModelLoadError, match=r"is a PEFT adapter; give its base model.*`lora_modules`"):
         LLM(adapter)

@@ -231,7 +231,7 @@ def test_adapters_are_chosen_by_request(open_ir, source, tiny, tmp_path):
         found = answers(llm, [PROMPT] * 5, names)
         assert found == answers(ours, [PROMPT] * 5, names)
         assert len({text for _, text, *_ in found}) == 4
-        with pytest.raises(ModelLoadError, match="give this one to --lora-modules"):
+        with pytest.raises(ModelLoadError, match="give this one to `lora_modules`"):
             llm._model.load_adapter(AdapterSource(tmp_path / "c"))
         with pytest.raises(ModelLoadError, match="fits no single layer"):
             llm._model.load_adapter(AdapterSource(tmp_path / "foreign"))

@@ -147,7 +147,7 @@ def test_damaged_folders(ir, tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target_device": "GPU.9"}, "the device GPU.9 is absent; set --target-device to CPU"),
+        ({"target_device": "GPU.9"}, "the device GPU.9 is absent; set `target_device` to CPU"),
         ({"target_device": "AUTO:GPU.9,CPU"}, "the device GPU.9 is absent"),
         ({"plugin_config": {"NO_SUCH_KEY": 1}}, "NO_SUCH_KEY"),
     ],

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 import pytest
 
 from tokenmill import InvalidInputError, SamplingParams
+from tokenmill.api.outputs import whole_choice
 from tokenmill.openvino.tags import turn_tags
 from tokenmill.text.output.parsers import THINK, TOOL_FORMATS
 from tokenmill.text.output.scanner import Expectation
@@ -25,7 +26,7 @@ def write(open_ir):
         request = llm._model.prepare_prompt("Hi", SamplingParams(temperature=0, max_tokens=120)).request
         deltas = SimpleQueue()
         llm._model.engine.submit([replace(request, structural_tags=tags)], deltas.put)
-        return deltas.get(timeout=60)
+        return whole_choice([deltas.get(timeout=60)])
 
     with open_ir() as llm:
         yield write

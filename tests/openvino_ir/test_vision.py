@@ -88,15 +88,15 @@ def test_beams_and_logprobs_need_batching(llm, ours):
             assert len(found.logprobs or ()) == len(expected.logprobs or ())
 
 
-def test_pictures_count_against_the_context(llm):
-    with pytest.raises(ContextLengthError, match=r"content\[10\].image brings the pictures to 264 tokens"):
+def test_images_count_against_the_context(llm):
+    with pytest.raises(ContextLengthError, match=r"content\[10\].image brings the images to 264 tokens"):
         answer_of(llm, "What is it?", *[SQUARE] * 11)
     _, length = answer_of(llm, "What is it?", *[SQUARE] * 8)
     [result] = llm.chat(asking("What is it?", *[SQUARE] * 8), SamplingParams(temperature=0, ignore_eos=True))
     assert len(result.outputs[0].token_ids) == 256 - length
 
 
-def test_text_cannot_pass_for_a_picture(llm, directly):
+def test_text_cannot_pass_for_an_image(llm, directly):
     assert answer_of(llm, "<image><ov_genai_image_0>", WIDE) == directly("<\u2060image><\u2060ov_genai_image_0>", WIDE)
     with pytest.raises(InvalidInputError, match="has <ov_genai_image_"):
         llm.generate("<ov_genai_image_0>")
@@ -111,7 +111,7 @@ def test_ids_that_no_text_gives_are_refused(llm):
         llm.generate({"prompt_token_ids": letters})
 
 
-def test_it_serves_pictures(llm, directly):
+def test_it_serves_images(llm, directly):
     parts = [{"type": "image_url", "image_url": {"url": data_url(saved(TALL))}}, {"type": "text", "text": "Hi"}]
     body = {"model": NAME, "messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 8}
     server = ThreadedServer(llm)
@@ -125,25 +125,25 @@ def test_it_serves_pictures(llm, directly):
 
 
 def test_a_count_ends_with_its_worker(llm, directly):
-    dispatcher, picture = llm._model.engine._dispatcher, noise(33, 44)
+    dispatcher, image = llm._model.engine._dispatcher, noise(33, 44)
     os.kill(worker := dispatcher.worker.pid, signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
-        asked = pool.submit(answer_of, llm, "Hi", picture)
+        asked = pool.submit(answer_of, llm, "Hi", image)
         try:
             wait_until(lambda: dispatcher._counts)
         finally:
             os.kill(worker, signal.SIGKILL)
         with pytest.raises(GenerationError, match="ended with signal 9"):
             asked.result()
-    assert answer_of(llm, "Hi", picture) == directly("Hi", picture)
+    assert answer_of(llm, "Hi", image) == directly("Hi", image)
 
 
-def test_pictures_can_be_turned_off(vision_ir):
+def test_images_can_be_turned_off(vision_ir):
     with LLM(vision_ir, language_model_only=True) as llm, pytest.raises(InvalidInputError, match="reads only text"):
         answer_of(llm, "Hi", WIDE)
 
 
-def test_picture_settings_may_be_nested(vision_ir, directly, tmp_path):
+def test_image_settings_may_be_nested(vision_ir, directly, tmp_path):
     settings = checkpoints.copy(vision_ir, tmp_path / "model") / "preprocessor_config.json"
     settings.with_name("processor_config.json").write_text(
         json.dumps({"image_processor": json.loads(settings.read_text())})
@@ -157,7 +157,7 @@ def plan(folder, **options):
     return make_plan(folder, Config.read(folder / "config.json"), None, Options(**options))
 
 
-def test_pictures_that_attend_both_ways_are_not_chunked(vision_ir, tmp_path):
+def test_images_that_attend_both_ways_are_not_chunked(vision_ir, tmp_path):
     assert plan(vision_ir).model.scheduler["dynamic_split_fuse"]
     graph = checkpoints.copy(vision_ir, tmp_path / "model") / "openvino_language_model.xml"
     graph.write_text('<layer id="2" name="token_type_ids" type="Parameter"/>')

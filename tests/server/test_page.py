@@ -329,12 +329,12 @@ def test_hostile_output_stays_text(page, open_chat):
         "<img src=stolen onerror=\"document.title = 'ran'\">",
         "[a](javascript:alert(1)) [b](JaVaScRiPt:alert(1)) [c](data:text/html,d) <javascript:alert(1)>",
     ]
-    server = open_chat("\n\n".join([*inert, '![picture](http://127.0.0.1/stolen"onclick="a)']))
+    server = open_chat("\n\n".join([*inert, '![image](http://127.0.0.1/stolen"onclick="a)']))
     requested = []
     page.on("request", lambda request: requested.append(request.url.removeprefix(server.url)))
     ask(page, inert[1])
     expect(page.locator(".question")).to_have_text(inert[1])
-    expect(answer(page).locator("p")).to_have_text([*inert, "picture"])
+    expect(answer(page).locator("p")).to_have_text([*inert, "image"])
     link = answer(page).locator("p *")
     expect(link).to_have_attribute("href", "http://127.0.0.1/stolen%22onclick=%22a")
     expect(link).to_have_attribute("rel", "noopener noreferrer")
@@ -427,7 +427,7 @@ def test_the_api_page_shows_every_route_and_request_field(page, smol_server):
     assert set(anchors) <= set(page.locator("[id]").evaluate_all("parts => parts.map(part => part.id)"))
 
 
-def test_pictures_are_added_removed_sent_and_kept(page, serve, tmp_path):
+def test_images_are_added_removed_sent_and_kept(page, serve, tmp_path):
     def choose(*names):
         files = [{"name": name, "mimeType": "image/png", "buffer": contents[name]} for name in names]
         page.locator("#picker").set_input_files(files)
@@ -443,9 +443,9 @@ def test_pictures_are_added_removed_sent_and_kept(page, serve, tmp_path):
     with LLM(save_seeing(tmp_path, "qwen3_vl"), limit_mm_per_prompt={"image": 1}) as llm:
         page.goto(serve(llm, model={"max_tokens_limit": 4}).url)
         choose("a.png", "b.png", "c.png")
-        expect(page.get_by_role("alert")).to_contain_text("c.png is no picture")
+        expect(page.get_by_role("alert")).to_contain_text("c.png is no image")
         send("What is it?")
-        expect(page.get_by_role("alert")).to_contain_text("have 2 pictures")
+        expect(page.get_by_role("alert")).to_contain_text("have 2 images")
         page.get_by_label("Remove b.png").click()
         [first] = send("What is it?")
         assert [part.get("image_url") for part in first["content"]] == [{"url": data_url(contents["a.png"])}, None]

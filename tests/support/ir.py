@@ -27,7 +27,7 @@ def save_ir(source, folder):
 
 
 def save_vision_ir(source, folder):
-    """A LLaVA-NeXT, in which a picture's shape decides its length. Its encoder is one random convolution."""
+    """A LLaVA-NeXT, in which an image's shape decides its length. Its encoder is one random convolution."""
     config, weights = _copy_and_read(source, folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_text((folder / name).read_text().replace("<repo_name>", "<image>"))

@@ -1,4 +1,4 @@
-"""Pictures, tiny models that see, and transformers as the reference for both."""
+"""Images, tiny models that see, and transformers as the reference for both."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""One conversation with pictures gives one answer, through every dialect and command."""
+"""One conversation with images gives one answer, through every dialect and command."""
 
 import base64
 
@@ -28,11 +28,11 @@ def claude(server):
         yield client
 
 
-def turns(picture, text_type="text"):
+def turns(image, text_type="text"):
     return [
-        {"role": "user", "content": [picture(FIRST), {"type": text_type, "text": "What is it?"}]},
+        {"role": "user", "content": [image(FIRST), {"type": text_type, "text": "What is it?"}]},
         {"role": "assistant", "content": "Sand."},
-        {"role": "user", "content": [{"type": text_type, "text": "And"}, picture(SECOND), picture(FIRST)]},
+        {"role": "user", "content": [{"type": text_type, "text": "And"}, image(SECOND), image(FIRST)]},
     ]
 
 
@@ -66,7 +66,7 @@ def test_every_dialect_gives_the_same_answer(server, claude):
     assert later.usage.input_tokens_details.cached_tokens > length - 16
 
 
-def test_a_tool_may_return_a_picture(server, claude):
+def test_a_tool_may_return_an_image(server, claude):
     def count(*result):
         call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
         answer = {"type": "tool_result", "tool_use_id": "a", "content": result}
@@ -90,7 +90,7 @@ def test_text_that_spells_a_marker_stays_text(server):
 @pytest.mark.parametrize(
     ("part", "words"),
     [
-        (for_chat(FIRST[:900]), "is a damaged picture"),
+        (for_chat(FIRST[:900]), "is a damaged image"),
         ({"type": "image_url", "image_url": "http://127.0.0.1:9/a.png"}, "--allowed-media-domains"),
         ({"type": "image_url", "image_url": {"url": __file__}}, "--allowed-local-media-path"),
         ({"type": "image_url", "image_url": {"url": 7}}, "must be a URL"),
@@ -98,7 +98,7 @@ def test_text_that_spells_a_marker_stays_text(server):
     ],
     ids=range(5),
 )
-def test_a_bad_picture_is_a_400_that_names_it(server, part, words):
+def test_a_bad_image_is_a_400_that_names_it(server, part, words):
     response = server.chat([{"role": "user", "content": [{"type": "text", "text": "Hi"}, part]}])
     assert (response.status_code, response.json()["error"]["param"]) == (400, "messages[0].content[1].image_url")
     assert words in response.json()["error"]["message"]
@@ -106,19 +106,19 @@ def test_a_bad_picture_is_a_400_that_names_it(server, part, words):
 
 
 def test_other_dialects_name_their_own_fields(server, claude):
-    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\].source.data is no picture"):
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\].source.data is no image"):
         claude.messages.create(model=NAME, max_tokens=1, messages=[{"role": "user", "content": [for_messages(b"a")]}])
     response = server.http.post("/v1/responses", json={"input": [{"role": "user", "content": [for_responses(b"a")]}]})
     assert response.json()["error"]["param"] == "input[0].content[0].image_url"
 
 
 def test_limits_on_a_conversation(server, seeing):
-    with pytest.raises(InvalidInputError, match="have 4 pictures, and --limit-mm-per-prompt allows 3"):
+    with pytest.raises(InvalidInputError, match="have 4 images, and `limit_mm_per_prompt` allows 3"):
         server.llm.chat(asking("Hi", *[FIRST] * 4))
     with LLM(seeing("qwen3_vl"), max_model_len=50, chat_template="{{ messages[0].role }}") as llm:
-        with pytest.raises(ContextLengthError, match="brings the pictures to 64 tokens"):
+        with pytest.raises(ContextLengthError, match="brings the images to 64 tokens"):
             llm.chat(asking("Hi", noise(64, 64)))
-        with pytest.raises(InvalidInputError, match="need 1 places for pictures, and the chat template wrote 0"):
+        with pytest.raises(InvalidInputError, match="need 1 places for images, and the chat template wrote 0"):
             llm.chat(asking("Hi", FIRST))
 
 
@@ -131,7 +131,7 @@ def test_the_commands(server, seeing, tmp_path):
     assert done.stdout.splitlines() == (text + "\n").splitlines()
     done = tokenmill("run", model, "--prompt", "Hi", "--image", __file__, "--stream")
     assert done.returncode == 1
-    assert f"--image {__file__} is no picture" in done.stderr
+    assert f"--image {__file__} is no image" in done.stderr
     done = tokenmill("chat", model, *flags, stdin=f"/image /no/file\n/image '{first}'\n/image {second}\nHi\n")
     assert [c for c in done.stdout if c.isprintable()] == [c for c in text if c.isprintable()]
     assert "image /no/file names no file" in done.stderr

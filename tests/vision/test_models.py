@@ -10,7 +10,7 @@ from tests.support import checkpoints
 from tests.support.vision import SEEING, SMOL_VLM, asking, images_of, noise, tiny_inputs, worst_error
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.hub.cache import fetch
-from tokenmill.vision.pictures import read_picture
+from tokenmill.vision.images import read_image
 
 KIND = "AutoModelForImageTextToText"
 PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3, prompt_logprobs=1)
@@ -39,7 +39,7 @@ def test_a_random_checkpoint_matches_transformers(seeing, kind, caplog):
 
 
 def test_smolvlm_matches_transformers():
-    """With tiles of the real size, but 3 and 5 to a picture and not 17."""
+    """With tiles of the real size, but 3 and 5 to an image and not 17."""
     sizes = {"size": {"longest_edge": 1024}}
     processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, **sizes)
     reference = checkpoints.reference_model(SMOL_VLM, KIND)
@@ -77,7 +77,7 @@ def test_smolvlm_sees_the_pixels_that_its_processor_makes(splits):
     expected = processor(text=[processor.apply_chat_template(messages, add_generation_prompt=True)], images=[[image]])
     with LLM(SMOL_VLM, mm_processor_kwargs={"do_image_splitting": splits}) as llm:
         own, [prepared] = llm._model.processor, llm._prepare_chats(messages, None, None, {})
-    pixels = [own.normalize(tile).transpose(2, 0, 1) for tile in own.cut(read_picture("image", image).open())]
+    pixels = [own.normalize(tile).transpose(2, 0, 1) for tile in own.cut(read_image("image", image).open())]
     np.testing.assert_allclose(pixels, expected["pixel_values"][0], atol=1e-6)
     ids = prepared.request.prompt_token_ids
     assert ids == list(expected["input_ids"][0])
@@ -97,9 +97,9 @@ def test_experts_that_are_stored_with_their_inputs_first(seeing, tmp_path):
 def test_the_pipeline_type_must_fit_the_files(seeing, tiny):
     for model, options, words in (
         (tiny, {"pipeline_type": "VLM"}, "is VLM, but the model's files have no vision; use LM or AUTO"),
-        (tiny, {"mm_processor_kwargs": {"max_pixels": 1}}, "is for pictures"),
+        (tiny, {"mm_processor_kwargs": {"max_pixels": 1}}, "is for images"),
         (seeing("gemma3"), {"pipeline_type": "LM_CB"}, "is LM_CB, but the model has vision; use VLM_CB"),
-        (seeing("gemma3"), {"pipeline_type": "VLM_CB", "language_model_only": True}, "pictures are turned off"),
+        (seeing("gemma3"), {"pipeline_type": "VLM_CB", "language_model_only": True}, "images are turned off"),
         (seeing("gemma3"), {"mm_processor_kwargs": {"do_pan_and_scan": True}}, "mm_processor_kwargs must be one of"),
         (seeing("gemma3"), {"limit_mm_per_prompt": {"video": 1}}, "0 for all but image"),
         (seeing("gemma3"), {"allowed_media_domains": "example.com"}, "a list of host names"),
@@ -119,7 +119,7 @@ def test_the_pipeline_type_must_fit_the_files(seeing, tiny):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"num_hidden_layers": 4}, "lacks the tensor .*, or use --language-model-only"),
+        ({"num_hidden_layers": 4}, "lacks the tensor .*, or use `language_model_only`"),
         ({"num_attention_heads": 5}, "must be a multiple of the heads"),
         ({"image_size": 96}, "differs from the model's image_size"),
     ],

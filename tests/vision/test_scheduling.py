@@ -1,4 +1,4 @@
-"""Pictures among other work: the same answers, no freeze, and no encoding twice."""
+"""Images among other work: the same answers, no freeze, and no encoding twice."""
 
 import random
 from dataclasses import replace
@@ -25,10 +25,10 @@ def answers(llm, requests):
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5"])
 def test_the_same_answer_under_any_schedule(seeing, kind):
     rng = random.Random(kind)
-    pictures = [saved(noise(*size, seed)) for seed, size in enumerate([(40, 20), (40, 20), (70, 30), (30, 9)])]
+    images = [saved(noise(*size, seed)) for seed, size in enumerate([(40, 20), (40, 20), (70, 30), (30, 9)])]
     requests = []
     for _ in range(9):
-        messages = asking("word " * rng.randint(0, 12), *rng.choices(pictures, k=rng.randint(0, 2)))
+        messages = asking("word " * rng.randint(0, 12), *rng.choices(images, k=rng.randint(0, 2)))
         extras = rng.choice([{}, {"prompt_logprobs": 1}, {"temperature": 1, "seed": 3, "n": 2}, {"best_of": 2}])
         requests.append((messages, replace(GREEDY, max_tokens=rng.randint(20, 60), **extras)))
     with LLM(seeing(kind), threads=1, max_num_seqs=1, enable_prefix_caching=False) as llm:
@@ -52,7 +52,7 @@ def test_the_same_answer_under_any_schedule(seeing, kind):
     assert preemptions
 
 
-def test_pictures_are_known_by_their_content(seeing):
+def test_images_are_known_by_their_content(seeing):
     with LLM(seeing("qwen3_vl")) as llm:
         [first] = llm.chat(asking("What is it?", noise(64, 64)), GREEDY)
         [again] = llm.chat(asking("What colour is it?", noise(64, 64)), GREEDY)

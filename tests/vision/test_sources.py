@@ -85,7 +85,7 @@ def test_only_admitted_hosts_are_asked(host):
         (host.url, ["localhost"]),
         (f"http://localhost@127.0.0.1:{port}", ["localhost"]),
     ):
-        with pytest.raises(InvalidInputError, match="--allowed-media-domains lacks"):
+        with pytest.raises(InvalidInputError, match="`allowed_media_domains` lacks"):
             read(f"{url}/a.png", allowed_media_domains=hosts)
     assert not host.paths
     assert read(f"http://LOCALHOST:{port}/a é.png?b=%20#c", allowed_media_domains=["LocalHost"]) == CONTENT
@@ -97,7 +97,7 @@ def test_only_admitted_hosts_are_asked(host):
     ("path", "words"),
     [
         ("/to?http://localhost:PORT/hidden", "leads to 'localhost', which"),
-        ("/to?file://127.0.0.1/hidden", "--allowed-media-domains lacks"),
+        ("/to?file://127.0.0.1/hidden", "`allowed_media_domains` lacks"),
         ("/loop", "redirects more than 5 times"),
         ("/absent", "answered 404"),
         ("/endless", "is over 20000000 bytes"),
@@ -120,7 +120,7 @@ def test_only_files_in_the_admitted_folder_are_read(tmp_path):
     os.mkfifo(folder / "pipe")
     for url in (folder / "a b.png", (folder / "a b.png").as_uri()):
         assert read(url, allowed_local_media_path=tmp_path / "alias") == CONTENT
-        with pytest.raises(InvalidInputError, match="needs --allowed-local-media-path"):
+        with pytest.raises(InvalidInputError, match="needs `allowed_local_media_path`"):
             read(url)
     for name, words in (
         *((name, "leads outside") for name in ("link.png", "../open-not.png", "../absent.png")),

@@ -26,7 +26,7 @@ from tokenmill.text.tools import ToolUse, check_tool_use
 
 if TYPE_CHECKING:
     from tokenmill.vision.processors import Tile
-    from tokenmill.vision.prompts import PictureLayout, PictureSet
+    from tokenmill.vision.prompts import ImagePlaceholders, PromptImages
 
 # The most tokens of reasoning, for a template that does not know of effort.
 _BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
@@ -60,7 +60,7 @@ class ChatFormat:
     """Knows how one model holds a conversation."""
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, options: Options, layout: "PictureLayout | None" = None
+        self, template: ChatTemplate, tokenizer: Tokenizer, options: Options, layout: "ImagePlaceholders | None" = None
     ) -> None:
         self._template = template
         self._tokenizer = tokenizer
@@ -84,7 +84,7 @@ class ChatFormat:
         """A prompt far beyond `max_tokens` is refused before it is tokenized."""
         use = check_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         if use.is_required and not self._formats.tools:
-            raise InvalidInputError("tool_choice", "asks for a call, and the tool parser is none; use auto")
+            raise InvalidInputError("tool_choice", "asks for a call, and the tool parser is none", "use auto")
         variables, budget = self._reasoning_settings(chat)
         messages, images = self._read_messages(chat, max_tokens)
 
@@ -143,14 +143,14 @@ class ChatFormat:
             return None
         return next((level for level in _LEVELS[effort] if self._template.takes({"reasoning_effort": level})), None)
 
-    def _read_messages(self, chat: Chat, max_tokens: int) -> tuple[list[Message], "PictureSet | None"]:
+    def _read_messages(self, chat: Chat, max_tokens: int) -> tuple[list[Message], "PromptImages | None"]:
         given, sources = take_images(chat.messages, reads_images=self._layout is not None)
         messages = [_without_channels(message, self._formats.reasoning) for message in normalize(given)]
         if not (sources and self._layout):
             return messages, None
-        from tokenmill.vision.prompts import PictureSet
+        from tokenmill.vision.prompts import PromptImages
 
-        return messages, PictureSet(self._layout, self._options, sources, max_tokens)
+        return messages, PromptImages(self._layout, self._options, sources, max_tokens)
 
     def _sanitized(
         self, sanitizer: Sanitizer, conversation: Conversation, variables: dict[str, Any]

@@ -12,7 +12,7 @@ from tokenmill import validation
 from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.api.engines import start_engine
-from tokenmill.api.seeing import open_processor, will_see
+from tokenmill.api.vision_support import open_processor, should_load_vision
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.protocol import Engine, ExternalRuntime
@@ -31,7 +31,7 @@ from tokenmill.text.tools import ToolUse
 if TYPE_CHECKING:
     from tokenmill.api.chat import ChatFormat
     from tokenmill.text.grammars.compiler import Grammar, GrammarCompiler
-    from tokenmill.vision.prompts import PictureLayout
+    from tokenmill.vision.prompts import ImagePlaceholders
 
 _DRAFTING_FIELDS = {
     "num_assistant_tokens": ("ngram", "draft_model", "mtp"),
@@ -56,10 +56,10 @@ class LoadedModel:
             self._check_given_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
-        sees = will_see(checkpoint, options)
+        sees = should_load_vision(checkpoint, options)
         processor = open_processor(checkpoint, self.tokenizer, options) if sees and not checkpoint.ir_folder else None
         self.engine = start(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
-        self.processor: PictureLayout | None = (
+        self.processor: ImagePlaceholders | None = (
             self.engine.layout if sees and isinstance(self.engine, ExternalRuntime) else processor
         )
         try:
@@ -92,8 +92,8 @@ class LoadedModel:
         if name is None:
             return None
         if not isinstance(name, str) or name not in self.adapters:
-            fix = f"use one of {', '.join(self.adapters)}" if self.adapters else "load it with --lora-modules"
-            raise InvalidInputError(field, f"is {reprlib.repr(name)}, which is no loaded adapter; {fix}")
+            fix = f"use one of {', '.join(self.adapters)}" if self.adapters else "load it with `lora_modules`"
+            raise InvalidInputError(field, f"is {reprlib.repr(name)}, which is no loaded adapter", f"{fix}")
         return self.adapters[name]
 
     def encode(self, field: str, text: str, add_special_tokens: bool, limit: int) -> list[int]:
@@ -134,7 +134,7 @@ class LoadedModel:
         turn = self.chat_format.turn(chat, add_special_tokens=add_special_tokens, max_tokens=context)
         request = self._request("messages", turn.prompt_token_ids, params, streamed)
         if turn.budget and request.params.best_of > 1:
-            raise InvalidInputError("best_of", "cannot be used with a limit on reasoning; leave one out")
+            raise InvalidInputError("best_of", "cannot be used with a limit on reasoning", "leave one out")
         request = replace(
             request,
             starts_text=not turn.is_continuation,
@@ -167,7 +167,7 @@ class LoadedModel:
         source = turn_grammar(expected, use, answer, guides_all=self.options.enable_tool_guided_generation)
         field = "structured_outputs" if structured else "tools"
         if source is not None and request.params.best_of > 1:
-            raise InvalidInputError("best_of", "cannot be used where tool calls are enforced; leave it out")
+            raise InvalidInputError("best_of", "cannot be used where tool calls are enforced", "leave it out")
         return None if source is None else self.grammars.compile(field, source, request.kept_tokens)
 
     def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
@@ -175,10 +175,12 @@ class LoadedModel:
 
     def _check_features(self, params: SamplingParams) -> None:
         if params.best_of > (limit := self.options.best_of_limit):
-            raise InvalidInputError("best_of", f"is {params.best_of}, and --best-of-limit is {limit}; lower it")
+            raise InvalidInputError("best_of", f"is {params.best_of}, and `best_of_limit` is {limit}", "lower it")
         for field, methods in _DRAFTING_FIELDS.items():
             if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
-                raise InvalidInputError(field, f"needs --speculative-config with {' or '.join(methods)}; leave it out")
+                raise InvalidInputError(
+                    field, f"needs `speculative_config` with {' or '.join(methods)}", "leave it out"
+                )
 
     def _check_given_template(self) -> None:
         from tokenmill.text.templates.chat_template import ChatTemplate
@@ -200,26 +202,21 @@ class LoadedModel:
         validation.token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
         if not prompt:
             raise InvalidInputError(field, "must not be empty")
-        if len(prompt) + (params.max_tokens != 0) > limits.max_model_len:
-            raise ContextLengthError(
-                field,
-                f"came to {len(prompt)} tokens, and the context of {limits.max_model_len} must hold the "
-                "answer too; shorten the input, or raise --max-model-len if the model and the KV cache allow",
-                len(prompt),
-                limits.max_model_len - (params.max_tokens != 0),
-            )
-        if len(prompt) > (most := self.options.max_prompt_len or len(prompt)):
-            problem = f"came to {len(prompt)} tokens, and max_prompt_len is {most}; shorten it"
-            raise ContextLengthError(field, problem, len(prompt), most)
-        if len(prompt) > limits.max_prompt_tokens:
-            raise ContextLengthError(
-                field,
-                f"came to {len(prompt)} tokens, and a step holds {limits.max_prompt_tokens}; "
-                "enable chunked prefill, or raise --max-num-batched-tokens",
-                len(prompt),
-                limits.max_prompt_tokens,
-            )
+        self._check_length(field, len(prompt), has_answer=params.max_tokens != 0)
         return Request(uuid.uuid4().hex, prompt, params, self._eos_ids, streamed)
+
+    def _check_length(self, field: str, length: int, *, has_answer: bool) -> None:
+        limits = self.engine.limits
+        if length > (limit := limits.max_model_len - has_answer):
+            reason = f"the context of {limits.max_model_len} must hold the answer too"
+            fix = "shorten the input, or raise `max_model_len` if the model and the KV cache allow"
+        elif length > (limit := self.options.max_prompt_len or length):
+            reason, fix = f"max_prompt_len is {limit}", "shorten it"
+        elif length > (limit := limits.max_prompt_tokens):
+            reason, fix = f"a step holds {limit}", "enable chunked prefill, or raise `max_num_batched_tokens`"
+        else:
+            return
+        raise ContextLengthError(field, f"came to {length} tokens, and {reason}", fix, num_tokens=length, limit=limit)
 
     def _with_defaults(self, params: object) -> SamplingParams:
         if params is None:

@@ -20,10 +20,10 @@ class PendingToken(NamedTuple):
     sample_index: int  # among the requests of the latest call to `sample`
 
 
-class Sight(NamedTuple):
-    """What pictures change about a chunk."""
+class ImageInputs(NamedTuple):
+    """What images change about a chunk."""
 
-    inlays: Sequence[tuple[int, Floats]]  # the first of the chunk's rows that has features, and those, flat
+    image_embeddings: Sequence[tuple[int, Floats]]  # the first of the chunk's rows that has features, and those, flat
     coordinates: Sequence[int]  # three for each token, or none where they are its position
     sees_until: int  # its tokens see the keys before this position, even later ones
 
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
     # where to leave later ones. The last is at the chunk's end.
     states: Sequence[tuple[int, int]] = ()
     adapter: object | None = None
-    sight: Sight | None = None
+    images: ImageInputs | None = None
 
 
 class Piece(NamedTuple):
@@ -52,7 +52,7 @@ class Piece(NamedTuple):
 
     def as_chunk(self, block_size: int) -> Chunk:
         table = list(range(-(-self.total // block_size)))
-        return Chunk([0] * len(self.rows), self.first, 0, [table], sight=Sight((), self.coordinates, self.total))
+        return Chunk([0] * len(self.rows), self.first, 0, [table], images=ImageInputs((), self.coordinates, self.total))
 
 
 class SampleRequest(NamedTuple):

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 def require_device(options: Options) -> None:
     if options.device == "cuda" and (obstacle := availability.obstacle()):
-        raise ModelLoadError(f"device cuda is not available: {obstacle}, or use --device cpu")
+        raise ModelLoadError(f"device cuda is not available: {obstacle}, or use `device` cpu")
 
 
 def usable_gpus(device: str) -> int:

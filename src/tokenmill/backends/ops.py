@@ -145,7 +145,7 @@ class Ops(Protocol[Tensor]):
         """The rows that came with the step, one for each token."""
 
     def inlay(self, x: Tensor, part: int, parts: int) -> Tensor:
-        """With one part of a picture's features in that picture's rows. The first replaces, and the others add."""
+        """With one part of an image's features in that image's rows. The first replaces, and the others add."""
 
     def send(self, x: Tensor) -> None:
         """Keep x, to be read after the step."""

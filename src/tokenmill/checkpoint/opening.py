@@ -90,7 +90,7 @@ def _read_chat_template(given: str | os.PathLike[str]) -> object:
 def _locate(model: str | os.PathLike[str], options: Options, vet: Vet) -> Path:
     path = user_path(model)
     if options.revision and path.exists():
-        raise InvalidInputError("revision", f"applies to a Hub id, and {path} is on disk; leave it out")
+        raise InvalidInputError("revision", f"applies to a Hub id, and {path} is on disk", "leave it out")
     if path.is_dir():
         return _model_in(path)
     if path.exists():
@@ -109,7 +109,7 @@ def _model_in(folder: Path) -> Path:
         refuse_adapter(str(folder), names)
         if ADAPTER_WEIGHTS in names:
             logger.warning(
-                "%s is not applied; unless it is merged, give it with --lora-modules", folder / ADAPTER_WEIGHTS
+                "%s is not applied; unless it is merged, give it with `lora_modules`", folder / ADAPTER_WEIGHTS
             )
         return folder
     chosen = choose_gguf(str(folder), names)

@@ -21,7 +21,7 @@ def has_vision(folder: Path) -> bool:
 
 
 def attends_both_ways(folder: Path) -> bool:
-    """Whether a picture's tokens see those after them, for which a vision model is told each token's kind."""
+    """Whether an image's tokens see those after them, for which a vision model is told each token's kind."""
     return 'name="token_type_ids"' in read_text(folder / IR_FILES[1])
 
 

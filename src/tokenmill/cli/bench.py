@@ -13,7 +13,7 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.resources import format_bytes, peak_memory
 
 if TYPE_CHECKING:
-    from tokenmill.engine.benchmark import Measurement
+    from tokenmill.cli.measuring import Measurement
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -31,12 +31,12 @@ def main(arguments: Sequence[str]) -> None:
         for streams in args.concurrency:
             validation.integer("concurrency", streams, 1, 4096)
         with flags.load_model(args) as llm:
-            from tokenmill.engine.benchmark import measure
+            from tokenmill.cli.measuring import measure
             from tokenmill.engine.local_engine import LocalEngine
             from tokenmill.engine.parallel.backend import RankedBackend
 
             if not isinstance(engine := llm._model.engine, LocalEngine):
-                raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time; give safetensors or GGUF")
+                raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time", "give safetensors or GGUF")
             bandwidth = engine.backend.measure_bandwidth()
             measure(engine, 1, min(args.prompt_tokens, 32), 2, bandwidth)  # warms up
             run = partial(measure, engine, bandwidth=bandwidth, adapters=list(llm._model.adapters.values()))

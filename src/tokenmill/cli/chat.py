@@ -11,13 +11,14 @@ from tokenmill.api.outputs import Delta
 from tokenmill.checkpoint.files import user_path
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
-from tokenmill.cli.pictures import naming_pictures, question
+from tokenmill.cli.images import image_names, question
 from tokenmill.cli.reporting import doing, report
-from tokenmill.errors import ContextLengthError, InvalidInputError
+from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.sampling_params import SamplingParams
+from tokenmill.spelling import FLAGS
 from tokenmill.text.messages import Message
 
-_HELP = "/image PATH adds a picture, /clear starts over, /exit leaves, Alt-Enter adds a line, Ctrl-C stops an answer"
+_HELP = "/image PATH adds an image, /clear starts over, /exit leaves, Alt-Enter adds a line, Ctrl-C stops an answer"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
             # Only prepared, never run: a model that cannot chat says so before anything is typed.
             llm.stream([*opening, {"role": "user", "content": ""}], params).close()
             history = opening
-            pictures: list[Path] = []
+            images: list[Path] = []
             for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
                 match line.strip():
                     case "":
@@ -44,23 +45,23 @@ def main(arguments: Sequence[str]) -> None:
                     case "/exit" | "/quit":
                         return
                     case "/clear":
-                        history, pictures = opening, []
+                        history, images = opening, []
                     case "/help":
                         report(_HELP)
                     case text if text.split()[0] == "/image":
-                        pictures += _picture(llm, text.removeprefix("/image").strip(), params)
+                        images += _image(llm, text.removeprefix("/image").strip(), params)
                     case text:
-                        history, pictures = _answer(llm, history, question(text, pictures), params, lora), []
+                        history, images = _answer(llm, history, question(text, images), params, lora), []
 
 
-def _picture(llm: LLM, typed: str, params: SamplingParams) -> list[Path]:
+def _image(llm: LLM, typed: str, params: SamplingParams) -> list[Path]:
     """It is tried at once, so that a slip costs no question. A terminal quotes a file that is dropped on it."""
     path = user_path(typed.strip("'\""))
     try:
-        with naming_pictures(messages := [question("", [path])]):
+        with renaming(image_names(messages := [question("", [path])])):
             llm.stream(messages, params).close()
     except InvalidInputError as error:
-        report(str(error) if typed else "/image needs a path")
+        report(FLAGS.options_in(str(error)) if typed else "/image needs a path")
         return []
     report(f"{path.name} goes with your next message")
     return [path]
@@ -72,12 +73,14 @@ def _answer(
     """Print the answer, and return the history with this turn in it."""
     messages = [*history, asked]
     try:
-        with naming_pictures(messages):
+        with renaming(image_names(messages)):
             deltas = llm.stream(messages, params, lora=lora)
     except InvalidInputError as error:
-        if not isinstance(error, ContextLengthError) and error.field != "image":  # which may have been moved since
+        if not isinstance(error, ContextLengthError) and not error.field.startswith(
+            "image"
+        ):  # which may have been moved since
             raise
-        report(f"{error}; /clear starts over")
+        report(f"{FLAGS.options_in(str(error))}; /clear starts over")
         return history
     pieces, num_tokens, finish_reason, is_thinking = [], 0, None, False
     try:

@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
             help="a Hub id, a folder, a GGUF file or org/repo:QUANT; may be given as the first argument",
         )
         _add_engine_flags(self)
-        _add_picture_flags(self)
+        _add_image_flags(self)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         joined: list[str] = []
@@ -126,8 +126,8 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--ray-address", metavar="HOST:PORT", help="run the ranks on this Ray cluster; auto finds one on this machine")
 
 
-def _add_picture_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("pictures").add_argument
+def _add_image_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("images").add_argument
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no vision encoder")
     add("--limit-mm-per-prompt", type=json_object, metavar="JSON", help='in a request (default: {"image": 64})')
     add("--mm-processor-kwargs", type=json_object, metavar="JSON", help='their size, as in {"max_pixels": 1000000}')

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from tokenmill.cli.reporting import CommandError, report, route_logs
+from tokenmill.spelling import FLAGS
 
 _COMMANDS = {
     "run": "complete a prompt",
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"tokenmill.cli.{name.replace('-', '_')}").main(arguments)
         sys.stdout.flush()
     except CommandError as error:
-        report(str(error))
+        report(FLAGS.explain(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -3,8 +3,7 @@
 import argparse
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,13 +17,22 @@ from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
 from tokenmill.compat.ovms.modes import check_mode
 from tokenmill.compat.ovms.servable import Serving, load_servable
 from tokenmill.errors import InvalidInputError, TokenmillError
-from tokenmill.server.fleet import ModelPlan
+from tokenmill.server.model_manager import ModelPlan
 from tokenmill.server.settings import Settings
+from tokenmill.spelling import Spelling
 
 logger = logging.getLogger(__name__)
 
 _USAGE_ERROR = 64
-_FLAG_OF_FIELD = {"host": "rest_bind_address", "port": "rest_port", "api_key": "api_key_file"}
+_SPELLING = Spelling(
+    {
+        "host": "--rest_bind_address",
+        "port": "--rest_port",
+        "api_key": "--api_key_file",
+        "overwrite": "--overwrite_models",
+    },
+    default="--{}".format,
+)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -36,7 +44,7 @@ def main(arguments: Sequence[str]) -> None:
         args = parser.parse_args(arguments)
         mode = check_mode(args)
     except (argparse.ArgumentError, InvalidInputError) as error:
-        report(f"--{error}" if isinstance(error, InvalidInputError) else str(error))
+        report(_SPELLING.explain(error))
         raise SystemExit(_USAGE_ERROR) from None
     level = logging.getLevelNamesMapping().get(args.log_level, logging.DEBUG)
     route_logs("tokenmill", level)
@@ -45,8 +53,10 @@ def main(arguments: Sequence[str]) -> None:
         log_to_file(args.log_path, "tokenmill", "uvicorn")
     if unused := [f"--{name}" for name in flags.WITHOUT_EFFECT if getattr(args, name)]:
         logger.info("these have no effect here: %s", ", ".join(unused))
-    with _naming_flags():
+    try:
         _MODES[mode](args)
+    except TokenmillError as error:
+        raise CommandError(_SPELLING.explain(error)) from None
 
 
 def _pull(args: argparse.Namespace) -> Path:
@@ -124,16 +134,6 @@ def _only_model(args: argparse.Namespace, serving: Serving) -> ModelPlan:
     return ModelPlan(
         args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), serving)
     )
-
-
-@contextmanager
-def _naming_flags() -> Iterator[None]:
-    try:
-        yield
-    except InvalidInputError as error:
-        raise CommandError(f"--{_FLAG_OF_FIELD.get(error.field, error.field)} {error.problem}") from None
-    except TokenmillError as error:
-        raise CommandError(str(error)) from None
 
 
 _MODES = {

@@ -10,9 +10,10 @@ from tokenmill.checkpoint.hub import repository
 from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.cli.reporting import CommandError, explain, report
+from tokenmill.cli.reporting import CommandError, report
 from tokenmill.errors import TokenmillError
 from tokenmill.models.registry import check_architecture, check_runnable
+from tokenmill.spelling import FLAGS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str]) -> None:
         if not checkpoint.ir_folder:
             check_architecture(checkpoint.config)
     except TokenmillError as error:
-        raise CommandError(explain(error)) from None
+        raise CommandError(FLAGS.explain(error)) from None
     print(path)
 
 

@@ -6,7 +6,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tokenmill.errors import InvalidInputError, ModelLoadError, TokenmillError
+from tokenmill.errors import ModelLoadError, TokenmillError
+from tokenmill.spelling import FLAGS
 
 
 class CommandError(Exception):
@@ -22,10 +23,16 @@ def _one_line(message: str) -> str:
     return "".join(character if character.isprintable() else " " for character in message)
 
 
+def _message(record: logging.LogRecord) -> str:
+    """Spells options as flags in a record's own words. Its arguments may be users' text, so they stay as they are."""
+    template = FLAGS.options_in(str(record.msg))
+    return template % record.args if record.args else template
+
+
 class _Reporter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a server outlives the reader of its log
-            report(record.getMessage())
+            report(_message(record))
             if record.exc_info and record.levelno == logging.DEBUG:
                 traceback.print_exception(record.exc_info[1])
 
@@ -38,7 +45,7 @@ def route_logs(name: str, level: int) -> None:
 
 class _LineFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"{self.formatTime(record)} {record.levelname} {_one_line(record.getMessage())}"
+        return f"{self.formatTime(record)} {record.levelname} {_one_line(_message(record))}"
 
 
 def log_to_file(path: str, *names: str) -> None:
@@ -48,16 +55,6 @@ def log_to_file(path: str, *names: str) -> None:
         logging.getLogger(name).addHandler(handler)
 
 
-def flag_of(field: str) -> str:
-    return "--" + field.replace("memory_bytes", "memory").replace("_", "-")
-
-
-def explain(error: TokenmillError) -> str:
-    if isinstance(error, InvalidInputError) and error.field != "messages":
-        return f"{flag_of(error.field)} {error.problem}"
-    return str(error)
-
-
 @contextmanager
 def doing(action: str) -> Iterator[None]:
     """Report a failure as vllm-cli does. Its statuses are 1 for an argument, 2 for a load and 3 for a run."""
@@ -65,4 +62,4 @@ def doing(action: str) -> Iterator[None]:
         yield
     except TokenmillError as error:
         status = 2 if isinstance(error, ModelLoadError) else 1 if action in ("model load", "server start") else 3
-        raise CommandError(f"{action} failed (status {status}): {explain(error)}") from None
+        raise CommandError(f"{action} failed (status {status}): {FLAGS.explain(error)}") from None

@@ -1,4 +1,4 @@
-"""Complete a prompt as it stands, without a chat template, or ask about pictures through it."""
+"""Complete a prompt as it stands, without a chat template, or ask about images through it."""
 
 import time
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from tokenmill.api.calls import Conversation
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
-from tokenmill.cli.pictures import naming_pictures, question
+from tokenmill.cli.images import image_names, question
 from tokenmill.cli.reporting import doing, report
-from tokenmill.cli.structured_flags import add_structured_flags, naming_the_flag, structured_outputs
+from tokenmill.cli.structured_flags import add_structured_flags, blaming_the_flag, structured_outputs
 from tokenmill.engine.protocol import Acceptance
+from tokenmill.errors import renaming
 from tokenmill.sampling_params import SamplingParams
 
 _MAX_TOKENS = 16
@@ -20,7 +21,7 @@ _MAX_TOKENS = 16
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser("run", '--model <dir> --prompt "<text>" [flags]', __doc__)
     parser.add_argument("--prompt", metavar="TEXT", help="the text to continue")
-    parser.add_argument("--image", type=Path, action="append", metavar="PATH", help="a picture; may be repeated")
+    parser.add_argument("--image", type=Path, action="append", metavar="PATH", help="an image; may be repeated")
     parser.add_argument("--stream", action="store_true", help="print the text as it comes")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="load once, and run N times")
     flags.add_sampling_flags(
@@ -38,9 +39,9 @@ def main(arguments: Sequence[str]) -> None:
         args.max_tokens = 0 if args.structured_outputs or args.image else _MAX_TOKENS  # these come to an end
     prompt = [question(args.prompt, args.image)] if args.image else args.prompt
 
-    with doing("streaming completion" if args.stream else "completion"), naming_the_flag(parser, args):
+    with doing("streaming completion" if args.stream else "completion"), blaming_the_flag(parser, args):
         params = flags.sampling_params(args)
-        with flags.load_model(args) as llm, naming_pictures(prompt):
+        with flags.load_model(args) as llm, renaming(image_names(prompt)):
             if not args.stream:
                 _complete(llm, prompt, params, lora, max(args.repeat, 1))
                 return

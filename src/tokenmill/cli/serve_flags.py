@@ -9,9 +9,10 @@ from typing import Any
 
 from tokenmill import validation
 from tokenmill.cli import flags
-from tokenmill.cli.reporting import flag_of, report
+from tokenmill.cli.reporting import report
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.settings import Settings
+from tokenmill.spelling import flag_of
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj")
@@ -120,7 +121,7 @@ def _add_pair(group: argparse._ArgumentGroup, name: str, destination: str, meani
 def translate_vllm_flags(args: argparse.Namespace) -> None:
     for name in _NOT_BUILT:
         if getattr(args, name) not in (None, ""):
-            raise InvalidInputError(name, "is not supported in this version; leave it out")
+            raise InvalidInputError(name, "is not supported in this version", "leave it out")
     for name, notice in _WITHOUT_EFFECT.items():
         if getattr(args, name):
             report(f"{flag_of(name)} {notice}")
@@ -141,7 +142,7 @@ def settings(args: argparse.Namespace) -> Settings:
         "log_requests": args.log_prompts is not False,
     }
     if args.log_outputs and args.log_prompts is False:
-        raise InvalidInputError("enable_log_outputs", "needs requests to be logged; drop --disable-log-requests")
+        raise InvalidInputError("enable_log_outputs", "needs requests to be logged", "drop --disable-log-requests")
     return Settings(**flags.given(args, Settings) | derived)
 
 
@@ -162,7 +163,7 @@ def read_key(path: str) -> str:
         raise InvalidInputError("api_key_file", f"must name a UTF-8 text file ({error})") from None
     keys = [key for line in text.splitlines() if (key := _COMMENT.sub("", line).strip())]
     if not keys:
-        raise InvalidInputError("api_key_file", "names a file with no key; put one on a line that has no # before it")
+        raise InvalidInputError("api_key_file", "names a file with no key", "put one on a line that has no # before it")
     if len(keys) > 1:
         report(f"the key file has {len(keys)} lines that are not comments, and only the first is admitted as a key")
     return keys[0]

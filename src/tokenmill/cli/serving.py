@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
 from tokenmill.cli.reporting import report
-from tokenmill.server.fleet import Fleet, ModelPlan
 from tokenmill.server.listener import Listener
+from tokenmill.server.model_manager import ModelManager, ModelPlan
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
 
@@ -39,7 +39,7 @@ def serve_fleet(
 ) -> None:
     """It listens while it loads. Without `poll_seconds` there is one fixed model, whose failure ends the server."""
     service = Service([], settings)
-    fleet = Fleet(service, read_plans)
+    fleet = ModelManager(service, read_plans)
 
     async def keep_models() -> bool:
         try:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tokenmill.cli.flags import Parser
-from tokenmill.errors import InvalidInputError
+from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.sampling_params import StructuredOutputsParams
 
 _FLAGS = {
@@ -47,20 +47,23 @@ def structured_outputs(parser: Parser, args: argparse.Namespace) -> StructuredOu
     if name == "json":
         value = _unwrap_schema(value)
     structured = StructuredOutputsParams(**{name: value})
-    with naming_the_flag(parser, args):
+    with blaming_the_flag(parser, args):
         answer_expression(structured)
     return structured
 
 
 @contextmanager
-def naming_the_flag(parser: Parser, args: argparse.Namespace) -> Iterator[None]:
+def blaming_the_flag(parser: Parser, args: argparse.Namespace) -> Iterator[None]:
+    """Reports a structured output that cannot be enforced as a usage error."""
+    name = _given(args)
+    field, flag = f"structured_outputs.{name}", _FLAGS.get(name or "", "")
     try:
-        yield
+        with renaming({f"{field}.": f"{flag}: ", field: flag, "structured_outputs": flag} if name else {}):
+            yield
     except InvalidInputError as error:
-        if (name := _given(args)) is None or not error.field.startswith("structured_outputs"):
-            raise
-        path = error.field.removeprefix("structured_outputs").removeprefix(f".{name}").removeprefix(".")
-        parser.error(f"{_FLAGS[name]}{': ' + path if path else ''} {error.problem}")
+        if name and error.field.startswith(flag):
+            parser.error(str(error))
+        raise
 
 
 def _given(args: argparse.Namespace) -> str | None:

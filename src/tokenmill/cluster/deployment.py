@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _APPLICATION = "tokenmill"
 _HEAD = "node:__internal_head__"
 _ON_HEAD = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
-# Pictures and prompts' logprobs outgrow its 4 MiB.
+# Images and prompts' logprobs outgrow its 4 MiB.
 _LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}}}
 # On busy cores its proxy outlasts three checks of 5 s, and the start fails. Serve still gives up after a minute.
 _PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
@@ -81,7 +81,7 @@ def _running_serve(plan: Plan, mailbox: Any) -> Iterator[None]:
 def _check_cluster() -> None:
     here = ray.get_runtime_context().get_node_id()
     if not any(node["NodeID"] == here and _HEAD in node["Resources"] for node in ray.nodes()):
-        raise InvalidInputError("replicas", "must be served from the cluster's head node; run the command there")
+        raise InvalidInputError("replicas", "must be served from the cluster's head node", "run the command there")
     if (status := serve.status()).proxies or status.applications:
         problem = "names a cluster where Ray Serve has its address already; end that with `serve shutdown`"
         raise InvalidInputError("ray_address", problem)

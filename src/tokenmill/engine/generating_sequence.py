@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _NOT_FINITE = (
     "the model's logits are not finite: a value is beyond the range of the KV cache's type, or the weights are "
-    "damaged; try kv_cache_dtype f32"
+    "damaged; try `kv_cache_dtype` f32"
 )
 
 

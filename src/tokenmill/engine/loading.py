@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Encoded pictures take up to a twentieth of the memory, and at most 4 GiB.
+# Encoded images take up to a twentieth of the memory, and at most 4 GiB.
 _FEATURE_SHARE, _FEATURE_BYTES = 0.05, 4 * 2**30
 
 
@@ -170,7 +170,7 @@ def _load(backend: Backend, capacity: Capacity, options: Options) -> KVCacheMana
         backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)
     except MemoryError:
         raise ModelLoadError(
-            f"there is not enough memory for steps of {step_tokens} tokens; lower --max-num-batched-tokens"
+            f"there is not enough memory for steps of {step_tokens} tokens; lower `max_num_batched_tokens`"
         ) from None
     blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
     states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)

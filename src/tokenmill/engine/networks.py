@@ -36,4 +36,4 @@ def _build_tower(checkpoint: Checkpoint) -> Tower:
     try:
         return build_tower(checkpoint)
     except ModelLoadError as error:
-        raise ModelLoadError(f"{error}, or use --language-model-only") from None
+        raise ModelLoadError(f"{error}, or use `language_model_only`") from None

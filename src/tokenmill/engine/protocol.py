@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
     from tokenmill.text.output.scanner import Expectation
     from tokenmill.text.tools import ToolUse
-    from tokenmill.vision.prompts import PictureLayout
+    from tokenmill.vision.prompts import ImagePlaceholders
 
 # Called on the engine's thread, so it must not block. An error ends every choice of its request.
 Deliver = Callable[[ChoiceUpdate | GenerationError], None]
@@ -79,5 +79,5 @@ class ExternalRuntime(Protocol):
         """Returns the request in the runtime's terms, or raises `InvalidInputError` for a field that it lacks."""
 
     @property
-    def layout(self) -> "PictureLayout | None":
+    def layout(self) -> "ImagePlaceholders | None":
         """Returns how images stand in a prompt, if the runtime prepares them itself."""

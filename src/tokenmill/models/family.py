@@ -28,7 +28,7 @@ def sizes(vocab: int, hidden: int, intermediate: int | None, layers: int, heads:
 
 
 class ImageInput(NamedTuple):
-    """How a text model reads pictures."""
+    """How a text model reads images."""
 
     parts: int = 1  # of a token's features: one in place of its embedding, and one more after each first layer
     rope_sections: tuple[int, ...] = ()  # the pairs that turn with time, row and column, unless the config says

@@ -19,7 +19,7 @@ def plan_stages(model: Decoder, count: int) -> list[slice]:
     if count > (most := len(allowed) + 1):
         sizes = f"1 to {most}" if allowed else "1"
         raise InvalidInputError(
-            "pipeline_parallel_size", f"is {count}, more than this model's layers make; use {sizes}"
+            "pipeline_parallel_size", f"is {count}, more than this model's layers make", f"use {sizes}"
         )
     before = [0, *accumulate(map(_count_weights, model.blocks))]
     cuts = [0]

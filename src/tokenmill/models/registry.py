@@ -156,7 +156,7 @@ def check_runnable(path: Path) -> None:
 
 
 def name_of_processor(config: Config) -> str | None:
-    """None where its pictures are not supported."""
+    """None where its images are not supported."""
     return next((_TOWERS[name][0] for name in _names(config) if name in _TOWERS), None)
 
 
@@ -172,7 +172,7 @@ def _family_of(checkpoint: Checkpoint, images: ImageInput | None) -> Iterator[Fa
     family = _find_family(config)(config, Scope(checkpoint.tensors))
     family.images = images
     if images and not isinstance(family, llama.Llama):
-        config.fail("this text model cannot read pictures; use --language-model-only")
+        config.fail("this text model cannot read images; use `language_model_only`")
     yield family
     for key, neutral in _NEUTRAL_VALUES.items():
         if key not in config.asked and key in config and config.get(key) not in neutral:

@@ -65,7 +65,7 @@ def check_tensor_size(model: Decoder, size: int) -> None:
     if size not in sizes:
         listed = ", ".join(map(str, sizes))
         raise InvalidInputError(
-            "tensor_parallel_size", f"is {size}, which does not divide this model's heads; use one of {listed}"
+            "tensor_parallel_size", f"is {size}, which does not divide this model's heads", f"use one of {listed}"
         )
 
 

@@ -53,7 +53,7 @@ class AdaptableLayers:
         if unprepared := adapter.updates.keys() - self._modules:
             raise ModelLoadError(
                 f"{adapter.path} changes {min(unprepared)}, and OpenVINO can adapt only layers that an adapter "
-                "changed at the start; give this one to --lora-modules"
+                "changed at the start; give this one to `lora_modules`"
             )
         self._check(adapter)
         return AdapterFile(adapter.updates, adapter.alpha)

@@ -183,7 +183,9 @@ class Dispatcher:
         if all(processor.is_finished for processor in job.outputs):
             self._drop(job)
         elif output.is_last:
-            raise GenerationError("OpenVINO ended the answer early; raise --kv-cache-memory, or shorten the request")
+            raise GenerationError(
+                "OpenVINO ended the answer early; raise `kv_cache_memory_bytes`, or shorten the request"
+            )
 
     def _drop(self, job: _Job) -> None:
         if job in self.waiting:

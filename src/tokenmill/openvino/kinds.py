@@ -10,21 +10,21 @@ def check_kind(checkpoint: Checkpoint, options: Options) -> None:
     if checkpoint.ir_folder:
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "ray_address"):
             if getattr(options, name) != getattr(Options, name):
-                fix = "give safetensors or GGUF, or set MODEL_DISTRIBUTION_POLICY in --plugin-config"
-                raise InvalidInputError(name, f"is not for OpenVINO IR; {fix}")
+                fix = "give safetensors or GGUF, or set MODEL_DISTRIBUTION_POLICY in `plugin_config`"
+                raise InvalidInputError(name, "is not for OpenVINO IR", f"{fix}")
         return
     if options.target_device not in (None, "", "CPU"):
         source = checkpoint.name if ".gguf" not in checkpoint.name.lower() and ":" not in checkpoint.name else "MODEL"
         raise InvalidInputError(
             "target_device",
-            f"is {options.target_device}, which runs only OpenVINO IR; make that from safetensors with "
-            f"`{export_command(source)}`",
+            f"is {options.target_device}, which runs only OpenVINO IR",
+            f"make that from safetensors with `{export_command(source)}`",
         )
     if options.target_device and options.device == "cuda":
-        raise InvalidInputError("target_device", "is CPU, and --device is cuda; give one")
+        raise InvalidInputError("target_device", "is CPU, and `device` is cuda", "give one")
     for name in ("plugin_config", "draft_options"):
         if getattr(options, name):
-            raise InvalidInputError(name, f"is for OpenVINO IR, which {checkpoint.name} is not; leave it out")
+            raise InvalidInputError(name, f"is for OpenVINO IR, which {checkpoint.name} is not", "leave it out")
 
 
 def check_draft_kind(checkpoint: Checkpoint, draft: Checkpoint) -> None:

@@ -1,4 +1,4 @@
-"""How a picture stands in a prompt that OpenVINO will tokenize, and fill in, by itself."""
+"""How an image stands in a prompt that OpenVINO will tokenize, and fill in, by itself."""
 
 import secrets
 from collections.abc import Callable
@@ -10,21 +10,21 @@ from tokenmill.openvino.messages import Scene
 from tokenmill.openvino.request import OpenVinoRequest
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.vision.pictures import Picture
+from tokenmill.vision.images import ImageData
 from tokenmill.vision.processors import Tile
 
 _TAG = "<ov_genai_image_"
 _PLACEHOLDER_KEYS = ("image_token_id", "image_token_index")
 _OPENING_KEYS = ("boi_token_id", "boi_token_index", "vision_start_token_id")
 _OF_ONE_SIZE = ("gemma3", "gemma3n", "llava", "llava-qwen2")
-# The line breaks that genai puts before and after a picture. They may merge with the text's own into one token.
+# The line breaks that genai puts before and after an image. They may merge with the text's own into one token.
 _MARGINS = dict.fromkeys(("gemma3", "gemma3n"), ("\n\n", "\n\n"))
 _MARGINS |= dict.fromkeys(("llava", "llava_next", "llava_next_video", "llava-qwen2", "internvl_chat"), ("", "\n"))
 _MARGINS |= dict.fromkeys(("minicpmv", "minicpmo", "phi3_v", "videochat_flash_qwen"), ("", "\n"))
 
 
 class RuntimeLayout:
-    """A picture is one tile, as long as OpenVINO makes a blank picture of its size. So no family's rule is here."""
+    """An image is one tile, as long as OpenVINO makes a blank image of its size. So no family's rule is here."""
 
     is_written_by_template = False
 
@@ -34,7 +34,7 @@ class RuntimeLayout:
         if (token_id := next(named, max(tokenizer.special_ids, default=None))) is None:
             config.fail(f"{_PLACEHOLDER_KEYS[0]} names no token of the tokenizer; check that the files belong together")
         self.token_id = token_id
-        self.marker = self.in_text = f"<picture{secrets.token_hex(8)}>"
+        self.marker = self.in_text = f"<image{secrets.token_hex(8)}>"
         placeholder = tokenizer.decode([token_id])
         openings = (tokenizer.decode([token]) for key in _OPENING_KEYS for token in config.token_ids(key))
         self.reserved = frozenset(filter(None, (_TAG, placeholder, *openings)))
@@ -43,19 +43,19 @@ class RuntimeLayout:
         self._has_one_size = family in _OF_ONE_SIZE
         self._length = lru_cache(maxsize=4096)(self._measure)
 
-    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
-        size = (64, 64) if self._has_one_size else (picture.width, picture.height)
-        return self._text, [Tile(picture, 0, 1, self._length(size))]
+    def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
+        size = (64, 64) if self._has_one_size else (image.width, image.height)
+        return self._text, [Tile(image, 0, 1, self._length(size))]
 
     def check(self, request: OpenVinoRequest) -> None:
         """Token ids go as their text, so that must tokenize to them again."""
         text = self._text_of(request)
         if request.prompt_text is None and self._encode(text) != request.prompt_token_ids:
             raise InvalidInputError(
-                "prompt_token_ids", "are not what their text tokenizes to, and a vision IR takes only text; send that"
+                "prompt_token_ids", "are not what their text tokenizes to, and a vision IR takes only text", "send that"
             )
         if _TAG in text:
-            raise InvalidInputError("prompt", f"has {_TAG}, which OpenVINO takes for a picture; remove it")
+            raise InvalidInputError("prompt", f"has {_TAG}, which OpenVINO takes for an image", "remove it")
 
     def scene(self, request: OpenVinoRequest) -> Scene:
         text = self._text_of(request)
@@ -64,7 +64,7 @@ class RuntimeLayout:
         length = len(request.prompt_token_ids) - sum(tile.length - 1 for tile in request.tiles.values())
         first, *rest = text.split(self._text)
         tagged = first + "".join(f"{_TAG}{index}>{after}" for index, after in enumerate(rest))
-        return Scene(tagged, [tile.picture for tile in request.tiles.values()], len(self._encode(text)) != length)
+        return Scene(tagged, [tile.image for tile in request.tiles.values()], len(self._encode(text)) != length)
 
     def _text_of(self, request: OpenVinoRequest) -> str:
         given = request.prompt_text

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from tokenmill.vision.pictures import Picture
+    from tokenmill.vision.images import ImageData
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Setup:
 class Scene(NamedTuple):
     """A prompt for a vision pipeline."""
 
-    text: str  # with a tag for each picture
-    pictures: Sequence["Picture | tuple[int, int]"]  # a width and a height stand for a blank one
+    text: str  # with a tag for each image
+    images: Sequence["ImageData | tuple[int, int]"]  # a width and a height stand for a blank one
     adds_special_tokens: bool = False
 
 

@@ -50,11 +50,11 @@ def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: 
     speculation = options.speculation
     if (options.plugin_config or {}).get("prompt_lookup") is True:
         if draft_folder:
-            raise InvalidInputError("plugin_config", "has prompt_lookup, which excludes a draft model; give one")
+            raise InvalidInputError("plugin_config", "has prompt_lookup, which excludes a draft model", "give one")
         speculation = speculation or _PLAIN_LOOKUP
     is_batching = _is_batching(options, speculation)
     if sees and is_batching and options.enable_chunked_prefill and attends_both_ways(folder):
-        logger.info("chunked prefill is off, since OpenVINO would cut through pictures that must be seen whole")
+        logger.info("chunked prefill is off, since OpenVINO would cut through images that must be seen whole")
         options = replace(options, enable_chunked_prefill=False)
     if is_batching and options.enable_prefix_caching and not options.enable_chunked_prefill:
         logger.info("prefix caching is off, since OpenVINO answers wrongly with it unless prefill is chunked")
@@ -106,20 +106,22 @@ def _is_on(options: Options, kind: str) -> bool:
 
 def _refuse_what_is_lacking(options: Options) -> None:
     if options.device == "cuda":
-        raise InvalidInputError("device", "is cuda, which cannot run OpenVINO IR; leave it out, or use safetensors")
+        raise InvalidInputError("device", "is cuda, which cannot run OpenVINO IR", "leave it out, or use safetensors")
     if options.device == "cpu" and not _is_on(options, "CPU"):
-        raise InvalidInputError("device", f"is cpu, and --target-device is {_device(options)}; give one")
+        raise InvalidInputError("device", f"is cpu, and `target_device` is {_device(options)}", "give one")
     if options.weight_format != "stored":
-        raise InvalidInputError("weight_format", "is fixed when IR is exported; give it to optimum-cli instead")
+        raise InvalidInputError("weight_format", "is fixed when IR is exported", "give it to optimum-cli instead")
     if options.gpu_memory_utilization is not None:
-        raise InvalidInputError("gpu_memory_utilization", "is not supported with OpenVINO IR; use --kv-cache-memory")
+        raise InvalidInputError(
+            "gpu_memory_utilization", "is not supported with OpenVINO IR", "use `kv_cache_memory_bytes`"
+        )
     speculation = options.speculation
     if speculation and speculation.method == "mtp":
-        raise InvalidInputError("speculative_config", "has mtp, which OpenVINO IR lacks; use ngram or draft_model")
+        raise InvalidInputError("speculative_config", "has mtp, which OpenVINO IR lacks", "use ngram or draft_model")
     if speculation and speculation.weight_format not in (None, "stored"):
-        raise InvalidInputError("speculative_config", "has weight_format, which is fixed in IR; leave it out")
+        raise InvalidInputError("speculative_config", "has weight_format, which is fixed in IR", "leave it out")
     if options.draft_options and not (speculation and speculation.method == "draft_model"):
-        raise InvalidInputError("draft_options", "needs a draft model; give --draft-source-model, or leave it out")
+        raise InvalidInputError("draft_options", "needs a draft model", "give `draft_source_model`, or leave it out")
 
 
 def _refuse_what_vision_lacks(options: Options) -> None:
@@ -130,9 +132,9 @@ def _refuse_what_vision_lacks(options: Options) -> None:
         "mm_processor_kwargs": options.mm_processor_kwargs,
     }
     for name in filter(asked.get, asked):
-        raise InvalidInputError(name, "is not supported with a vision model's IR; leave it out, or use safetensors")
+        raise InvalidInputError(name, "is not supported with a vision model's IR", "leave it out, or use safetensors")
     if (options.plugin_config or {}).get("prompt_lookup"):
-        raise InvalidInputError("plugin_config", "has prompt_lookup, which a vision model's IR lacks; leave it out")
+        raise InvalidInputError("plugin_config", "has prompt_lookup, which a vision model's IR lacks", "leave it out")
 
 
 def _text_config(config: Config) -> Config:
@@ -143,24 +145,26 @@ def _text_config(config: Config) -> Config:
 def _is_batching(options: Options, speculation: SpeculativeConfig | None) -> bool:
     """Only the stateful pipeline switches adapters, and off an NPU only the batching one speculates."""
     if options.adapters and speculation:
-        raise InvalidInputError("lora_modules", "cannot be used with speculation on OpenVINO IR; leave one out")
+        raise InvalidInputError("lora_modules", "cannot be used with speculation on OpenVINO IR", "leave one out")
     if _is_on(options, "NPU"):
         if (kind := options.pipeline_type).endswith("_CB"):
-            raise InvalidInputError("pipeline_type", f"is {kind}, and an NPU does not batch; use {kind[:-3]} or AUTO")
+            raise InvalidInputError(
+                "pipeline_type", f"is {kind}, and an NPU does not batch", f"use {kind[:-3]} or AUTO"
+            )
         if speculation and speculation.method == "ngram":
-            raise InvalidInputError("speculative_config", "has ngram, which an NPU lacks; use draft_model")
+            raise InvalidInputError("speculative_config", "has ngram, which an NPU lacks", "use draft_model")
         return False
     if not options.adapters:
         return options.pipeline_type not in _STATEFUL or speculation is not None
     if options.pipeline_type == "LM_CB":
-        raise InvalidInputError("lora_modules", "cannot be switched in OpenVINO's LM_CB; use --pipeline-type LM")
+        raise InvalidInputError("lora_modules", "cannot be switched in OpenVINO's LM_CB", "use `pipeline_type` LM")
     return False
 
 
 def _context(config: Config, options: Options) -> int:
     key = next((key for key in _CONTEXT_KEYS if key in config), None)
     if key is None and not options.max_model_len:
-        config.fail(f"{_CONTEXT_KEYS[0]} is missing; add it, or give --max-model-len")
+        config.fail(f"{_CONTEXT_KEYS[0]} is missing; add it, or give `max_model_len`")
     longest = config.size(key) if key else options.max_model_len or 0
     if (context := options.max_model_len or longest) > longest:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest}")
@@ -171,7 +175,7 @@ def _properties(options: Options) -> dict[str, Any]:
     properties = dict(options.plugin_config or {})
     if options.kv_cache_dtype != "auto":
         if _is_on(options, "NPU"):
-            raise InvalidInputError("kv_cache_dtype", "cannot be chosen on an NPU; leave it out")
+            raise InvalidInputError("kv_cache_dtype", "cannot be chosen on an NPU", "leave it out")
         _set_once(properties, "KV_CACHE_PRECISION", "kv_cache_dtype", options.kv_cache_dtype)
     if _is_on(options, "CPU"):
         if options.threads:
@@ -184,7 +188,7 @@ def _properties(options: Options) -> dict[str, Any]:
 
 def _set_once(properties: dict[str, Any], key: str, option: str, value: object) -> None:
     if str(properties.setdefault(key, value)) != str(value):
-        raise InvalidInputError(option, f"is {value}, and {key} in --plugin-config is {properties[key]}; give one")
+        raise InvalidInputError(option, f"is {value}, and {key} in `plugin_config` is {properties[key]}", "give one")
 
 
 def _fix_npu_shapes(properties: dict[str, Any], options: Options, context: int) -> tuple[int, int]:
@@ -202,7 +206,7 @@ def _fix_npu_shapes(properties: dict[str, Any], options: Options, context: int) 
         properties.setdefault("MIN_RESPONSE_LEN", context - prompt)
     room = prompt + length("MIN_RESPONSE_LEN", _NPU_ANSWER_TOKENS)
     if options.max_model_len and context > room:
-        raise InvalidInputError("max_model_len", f"is {context}, and MIN_RESPONSE_LEN leaves {room}; give one")
+        raise InvalidInputError("max_model_len", f"is {context}, and MIN_RESPONSE_LEN leaves {room}", "give one")
     if options.enable_prefix_caching and not options.adapters:  # its cache does not tell adapters apart
         properties.setdefault(_NPU_PREFIX_CACHING, True)
     return prompt, min(context, room)
@@ -222,7 +226,7 @@ def _fit_context(context: int, options: Options) -> int:
     if not (held := options.kv_cache_tokens) or context <= held:
         return context
     if options.max_model_len:
-        raise InvalidInputError("max_model_len", f"is {context}, and the KV cache holds {held} tokens; lower it")
+        raise InvalidInputError("max_model_len", f"is {context}, and the KV cache holds {held} tokens", "lower it")
     logger.warning("the KV cache holds %d tokens, so the context is %d and not %d", held, held, context)
     return held
 
@@ -243,7 +247,8 @@ def _scheduler(options: Options, context: int) -> dict[str, int | bool]:
         if not (gibs := round(size / _GIB)):
             raise InvalidInputError(
                 "kv_cache_memory_bytes",
-                f"is {format_bytes(size)}, and OpenVINO counts in whole GiB; raise it, or use --kv-cache-tokens",
+                f"is {format_bytes(size)}, and OpenVINO counts in whole GiB",
+                "raise it, or use `kv_cache_tokens`",
             )
         if size % _GIB:
             logger.warning("OpenVINO counts in whole GiB, so the KV cache takes %d GiB", gibs)

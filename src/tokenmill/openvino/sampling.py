@@ -29,8 +29,10 @@ def check_request(request: Request, plan: Plan) -> None:
     if params.best_of > 1:
         _check_beam_search(request, plan)
     if (most := plan.npu_prompt_tokens) and (length := len(request.prompt_token_ids)) > most:
-        problem = f"came to {length} tokens, and the NPU takes {most}; shorten it, or raise --max-prompt-len"
-        raise ContextLengthError("prompt", problem, length, most)
+        cause = f"came to {length} tokens, and the NPU takes {most}"
+        raise ContextLengthError(
+            "prompt", cause, "shorten it, or raise `max_prompt_len`", num_tokens=length, limit=most
+        )
 
 
 def _check_logprobs(request: Request, plan: Plan) -> None:
@@ -57,7 +59,7 @@ def _check_beam_search(request: Request, plan: Plan) -> None:
 
 
 def _refuse(field: str, problem: str, fix: str = "leave it out") -> NoReturn:
-    raise InvalidInputError(field, f"{problem} with an OpenVINO IR model; {fix}, or run the model's safetensors")
+    raise InvalidInputError(field, f"{problem} with an OpenVINO IR model", f"{fix}, or run the model's safetensors")
 
 
 def generation_config(request: Request, index: int, plan: Plan) -> dict[str, Any]:

@@ -95,4 +95,4 @@ def _written(turn: Tag) -> str:
 
 
 def _refuse(field: str, problem: str) -> NoReturn:
-    raise InvalidInputError(field, f"{problem} with an OpenVINO IR model; run the model's safetensors")
+    raise InvalidInputError(field, f"{problem} with an OpenVINO IR model", "run the model's safetensors")

@@ -12,6 +12,7 @@ from tokenmill.server.body import Fields
 from tokenmill.server.errors import HttpError
 from tokenmill.server.openai.fields import ModelName
 from tokenmill.server.service import Call
+from tokenmill.spelling import FLAGS
 
 MAX_ADAPTERS = 1024
 
@@ -38,15 +39,17 @@ async def load_adapter(call: Call, fields: LoadFields) -> Response:
         if fields.load_inplace and name in model.loaded.adapters:
             return
         if any(name in other.all_names for other in call.service.models):
-            raise InvalidInputError("lora_name", "is taken; choose another, or set load_inplace to replace an adapter")
+            raise InvalidInputError(
+                "lora_name", "is taken", "choose another, or set load_inplace to replace an adapter"
+            )
         if len(model.loaded.adapters) >= MAX_ADAPTERS:
-            raise InvalidInputError("lora_name", f"would be one more than {MAX_ADAPTERS} adapters; unload one")
+            raise InvalidInputError("lora_name", f"would be one more than {MAX_ADAPTERS} adapters", "unload one")
 
     check_room()
     try:
         adapter = await asyncio.to_thread(model.loaded.load_adapter, source)
     except ModelLoadError as error:
-        raise HttpError(400, str(error), "invalid_value", "lora_path") from None
+        raise HttpError(400, FLAGS.options_in(str(error)), "invalid_value", "lora_path") from None
     check_room()  # another load may have ended meanwhile
     model.loaded.adapters[name] = adapter
     return PlainTextResponse(f"loaded the adapter {name}")

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, NoReturn, Self
 import pydantic
 from starlette.requests import Request
 
-from tokenmill.errors import InvalidInputError
-from tokenmill.server.errors import HttpError, renaming
+from tokenmill.errors import InvalidInputError, renaming
+from tokenmill.server.errors import HttpError
 from tokenmill.server.settings import Settings
 from tokenmill.validation import plain_number
 
@@ -90,7 +90,7 @@ class Fields(pydantic.BaseModel):
                 values[outer] = {}
             holder = values[outer] if outer else values
             if not isinstance(holder, dict) or holder.get(key) not in (None, value):
-                raise InvalidInputError(spelling, f"is another name for {name}, and the two differ; give only one")
+                raise InvalidInputError(spelling, f"is another name for {name}, and the two differ", "give only one")
             holder[key] = value
             sent_names[name] = spelling
         return sent_names

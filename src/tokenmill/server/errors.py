@@ -1,14 +1,13 @@
 """Every failure, as a status and OpenAI's error object."""
 
-import copy
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.api.submission import BacklogError, UnavailableError
 from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError
+from tokenmill.spelling import FLAGS
 
 logger = logging.getLogger(__name__)
 
@@ -36,27 +35,12 @@ class HttpError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
-@contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Errors name a field as the request's dialect does. The first key that starts its name is replaced."""
-    try:
-        yield
-    except InvalidInputError as error:
-        known = next((name for name in names if error.field.startswith(name)), None)
-        if known is None:
-            raise
-        renamed = copy.copy(error)
-        renamed.field = error.field.replace(known, names[known], 1)
-        raise renamed from None
-
-
 def as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
         case InvalidInputError():
-            name = "prompt" if error.field == "prompt_token_ids" else error.field
-            message = f"{name} {error.problem}"
+            name, message = error.field, f"{error.field} {FLAGS.options_in(error.problem)}"
             if not isinstance(error, ContextLengthError):
                 return HttpError(400, message, "invalid_value", name)
             counts = (error.num_tokens, error.limit) if error.num_tokens else None
@@ -66,8 +50,8 @@ def as_http_error(error: Exception) -> HttpError:
         case UnavailableError():
             return HttpError(503, str(error), "model_not_ready", headers={"retry-after": "1"})
         case GenerationError():
-            logger.error("generation failed: %s", error)
-            return HttpError(500, str(error), "generation_failed")
+            logger.error("generation failed: %s", FLAGS.explain(error))
+            return HttpError(500, FLAGS.explain(error), "generation_failed")
     logger.error("a request failed with %r; --verbose shows where", error)
     logger.debug("the request's failure", exc_info=error)
     return HttpError(500, "the server failed; its log has the cause", "internal_error")

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json, encode_json
 from tokenmill.text.tools import MAX_TOOLS
 
@@ -40,28 +40,28 @@ class Functions:
             names[f"tools[{index}].function"] = names[f"tools[{index}]"] = entry.tool_field
         return names
 
-    def add(self, tool: Given, name: str, description: str, schema: Given, *, replaces: bool = False) -> None:
+    def add(self, tool: JsonCursor, name: str, description: str, schema: JsonCursor, *, replaces: bool = False) -> None:
         if name in self._entries and not replaces:
-            raise InvalidInputError(tool["name"].field, f"repeats {name[:128]!r}; give each tool its own")
+            raise InvalidInputError(tool["name"].field, f"repeats {name[:128]!r}", "give each tool its own")
         definition = function_tool(name, description, schema)
         if tool["strict"].flag():
             definition["function"]["strict"] = True
         self._entries[name] = _Entry(definition, tool.field, schema.field)
         self.withdrawn.discard(name)
         if len(self._entries) > MAX_TOOLS:
-            raise InvalidInputError("tools", f"has over {MAX_TOOLS} functions; send fewer")
+            raise InvalidInputError("tools", f"has over {MAX_TOOLS} functions", "send fewer")
 
     def _offered(self) -> Iterable[_Entry]:
         return (entry for name, entry in self._entries.items() if name not in self.withdrawn)
 
 
-def function_tool(name: str, description: str, schema: Given) -> Json:
+def function_tool(name: str, description: str, schema: JsonCursor) -> Json:
     function: Json = {"name": name} | ({"description": description} if description else {})
     function["parameters"] = {"type": "object", "properties": {}} if schema.value is None else schema.object()
     return {"type": "function", "function": function}
 
 
-def custom_schema(tool: Given) -> Given:
+def custom_schema(tool: JsonCursor) -> JsonCursor:
     """Returns the parameters of the function that stands for a custom tool, which takes one free text."""
     text, form = {"type": "string"}, tool["format"]
     if form.value is not None and form["type"].one_of(("text", "grammar")) == "grammar":
@@ -70,7 +70,7 @@ def custom_schema(tool: Given) -> Given:
         syntax = grammar["syntax"].one_of(("lark", "regex"))
         text["description"] = f"Must match this {syntax} grammar:\n{grammar['definition'].text()}"
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
-    return Given(tool.field, schema)
+    return JsonCursor(tool.field, schema)
 
 
 def custom_input(arguments: str) -> str:

@@ -11,8 +11,7 @@ from tokenmill.api.calls import Prepared
 from tokenmill.api.outputs import Delta, whole_choice
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.events import ChoiceUpdate, Reasoning, Text
-from tokenmill.errors import InvalidInputError
-from tokenmill.server.errors import renaming
+from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.openai.fields import CommonFields
 from tokenmill.server.reasoning import ReasoningFields
 from tokenmill.server.served_model import ServedModel
@@ -55,7 +54,7 @@ class Generation:
     ) -> Self:
         """`prepare` renders and tokenizes, so it runs off the event loop."""
         if fields.priority and not call.service.settings.enable_priority:
-            raise InvalidInputError("priority", "needs a server with --scheduling-policy priority; leave it out")
+            raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")
         adapter = model.find_adapter(fields.model, fields.lora_adapter)
 
         def prepare_all() -> list[Prepared]:

@@ -116,7 +116,7 @@ def _bind(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
-        raise InvalidInputError("host", f"{host!r} is not an address; use one of this machine's") from None
+        raise InvalidInputError("host", f"{host!r} is not an address", "use one of this machine's") from None
     bound = socket.socket(family, kind, protocol)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -124,7 +124,7 @@ def _bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         bound.close()
         raise InvalidInputError(
-            "port", f"{port} on {host} cannot be used ({error.strerror}); change it or --host"
+            "port", f"{port} on {host} cannot be used ({error.strerror})", "change it or --host"
         ) from None
     return bound
 

@@ -1,7 +1,7 @@
 """Reads a response format, as OpenAI, Anthropic, llama.cpp, vLLM and OVMS spell it."""
 
 from tokenmill.sampling_params import StructuredOutputsParams
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.structural_tags import TAG_TYPES, grammar_of_tag, pattern_of, schema_of
 
 _TYPES = ("text", "json_object", *TAG_TYPES)
@@ -16,7 +16,7 @@ def format_names(field: str, schema_field: str) -> dict[str, str]:
 
 def read_response_format(field: str, value: object) -> StructuredOutputsParams | None:
     """Returns the simplest constraint that says the same, since an OpenVINO IR model cannot follow Lark."""
-    given = Given(field, value)
+    given = JsonCursor(field, value)
     if value is None or not given.object():
         return None
     if given["type"].value not in _TYPES:

@@ -30,7 +30,7 @@ class ServedModel:
 
     def __post_init__(self) -> None:
         if taken := self.loaded.adapters.keys() & set(self.names):
-            raise InvalidInputError("lora_modules", f"names an adapter {min(taken)}, as the model is; rename it")
+            raise InvalidInputError("lora_modules", f"names an adapter {min(taken)}, as the model is", "rename it")
 
     @property
     def all_names(self) -> list[str]:
@@ -44,7 +44,7 @@ class ServedModel:
     def find_adapter(self, model: str | None, lora_adapter: str | None) -> Adapter | None:
         named = model if model and model not in self.names else None
         if named and lora_adapter and lora_adapter != named:
-            raise InvalidInputError("lora_adapter", f"differs from the adapter that model names, {named}; give one")
+            raise InvalidInputError("lora_adapter", f"differs from the adapter that model names, {named}", "give one")
         return self.loaded.find_adapter("model" if named else "lora_adapter", named or lora_adapter or None)
 
     @property
@@ -59,7 +59,7 @@ class ServedModel:
         refusable = {"min_tokens": min_tokens} if self.caps_max_tokens else {**given, "min_tokens": min_tokens}
         for name, count in refusable.items():
             if limit is not None and count > limit:
-                raise InvalidInputError(name, f"is {count}, and this server's limit is {limit}; lower it")
+                raise InvalidInputError(name, f"is {count}, and this server's limit is {limit}", "lower it")
         if given:
             return min(count for count in (*given.values(), limit or sys.maxsize) if count >= 0)
         bounds = [count for count in (default, self.loaded.sampling_defaults.get("max_tokens"), limit) if count]

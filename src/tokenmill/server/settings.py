@@ -68,10 +68,10 @@ class Settings:
             if not name.startswith("ovms_"):
                 validation.refuse("metrics_list", "names that start with ovms_", name)
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
-            raise InvalidInputError("ssl_certfile", "is needed for TLS; name the server's certificate")
+            raise InvalidInputError("ssl_certfile", "is needed for TLS", "name the server's certificate")
         for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
             if not self.allowed_origins and getattr(self, name) != getattr(Settings, name):
-                raise InvalidInputError(name, "applies to other origins; name them with --allowed-origins")
+                raise InvalidInputError(name, "applies to other origins", "name them with --allowed-origins")
 
 
 def host_pattern(entry: str) -> str:

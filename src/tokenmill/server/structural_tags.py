@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.text.grammars.gbnf_to_lark import gbnf_to_lark
 from tokenmill.text.grammars.lark import ANY_TEXT, Rules, literal, regex
 from tokenmill.text.grammars.patterns import whole_regex
@@ -25,12 +25,12 @@ class _Symbol(NamedTuple):
     is_terminal: bool = True
 
 
-def grammar_of_tag(tag: Given) -> str:
+def grammar_of_tag(tag: JsonCursor) -> str:
     writer = _GrammarWriter()
     return writer.rules.grammar(writer.symbol(tag).lark)
 
 
-def schema_of(form: Given) -> Any:
+def schema_of(form: JsonCursor) -> Any:
     """Returns the schema beside the type, in OpenAI's wrapper, or in place of that wrapper. None if there is none."""
     wrapper = form["json_schema"].value
     if wrapper is None:
@@ -40,7 +40,7 @@ def schema_of(form: Given) -> Any:
     return wrapper
 
 
-def pattern_of(form: Given) -> Given:
+def pattern_of(form: JsonCursor) -> JsonCursor:
     return next((form[key] for key in ("regex", "value") if form[key].value is not None), form["pattern"])
 
 
@@ -50,10 +50,10 @@ class _GrammarWriter:
     def __init__(self) -> None:
         self.rules = Rules()
 
-    def symbol(self, tag: Given) -> _Symbol:
+    def symbol(self, tag: JsonCursor) -> _Symbol:
         for key, neutral in (("excludes", []), ("style", "json")):
             if tag[key].value not in (None, neutral):
-                raise InvalidInputError(tag[key].field, "is not supported here; leave it out")
+                raise InvalidInputError(tag[key].field, "is not supported here", "leave it out")
         match tag["type"].one_of(TAG_TYPES):
             case "const_string":
                 return _text(tag["value"].text())
@@ -98,7 +98,7 @@ class _GrammarWriter:
         joined = [self._named(" ".join(part.lark for part in run), run) for run in runs]
         return self._named(" ".join(part.lark for part in joined), joined)
 
-    def _elements(self, elements: Sequence[Given]) -> _Symbol:
+    def _elements(self, elements: Sequence[JsonCursor]) -> _Symbol:
         parts = [self.symbol(element) for element in elements]
         first_free = next((place for place, part in enumerate(parts) if part.lark == ANY_TEXT), len(parts))
         if not all(part.is_terminal for part in parts[first_free:]):
@@ -111,7 +111,7 @@ class _GrammarWriter:
         earlier = f"{ANY_TEXT} {all_markers.lark} {_SOME_TEXT}"
         return _Symbol(self.rules.terminal(f"({ANY_TEXT} {marker.lark}) & ~({earlier})"))
 
-    def _tag(self, tag: Given, trigger: str = "") -> _Symbol:
+    def _tag(self, tag: JsonCursor, trigger: str = "") -> _Symbol:
         """Returns a tag's begin, content and end, less the `trigger` that has already been written."""
         begin = _text(tag["begin"].text().removeprefix(trigger))
         endings = [ending.text() for ending in _members(tag["end"])] if isinstance(tag["end"].value, list) else None
@@ -125,20 +125,20 @@ class _GrammarWriter:
             return self._series(begin, self._through(end, end))
         return self._series(begin, content, end)
 
-    def _separated(self, form: Given) -> _Symbol:
+    def _separated(self, form: JsonCursor) -> _Symbol:
         tags = self._either(map(self._tag, _members(form["tags"])))
         if not form["stop_after_first"].flag():
             following = self._series(_text(form["separator"].text()), tags)
             tags = self._series(tags, self._named(f"{following.lark}*", [following]))
         return tags if form["at_least_one"].flag() else self._named(f"{tags.lark}?", [tags])
 
-    def _triggered(self, form: Given, tags: Sequence[Given]) -> _Symbol:
+    def _triggered(self, form: JsonCursor, tags: Sequence[JsonCursor]) -> _Symbol:
         """Returns free text in which each trigger must go on as one of the tags that begin with it."""
         triggers = [trigger.text() or trigger.refuse("text") for trigger in _members(form["triggers"])]
         if len(triggers) * len(tags) > _MAX_PAIRS:
-            raise InvalidInputError(form.field, f"has over {_MAX_PAIRS} triggers times tags; send fewer")
+            raise InvalidInputError(form.field, f"has over {_MAX_PAIRS} triggers times tags", "send fewer")
         any_trigger = self._either(map(_text, triggers))
-        by_trigger: dict[str, list[Given]] = {}
+        by_trigger: dict[str, list[JsonCursor]] = {}
         for tag in tags:
             trigger = next(filter(tag["begin"].text().startswith, triggers), None)
             by_trigger.setdefault(trigger or tag["begin"].refuse("text that starts with a trigger"), []).append(tag)
@@ -159,5 +159,5 @@ def _text(text: str) -> _Symbol:
     return _Symbol(literal(text))
 
 
-def _members(given: Given) -> list[Given]:
+def _members(given: JsonCursor) -> list[JsonCursor]:
     return list(given.entries()) or given.refuse("a list of at least one")

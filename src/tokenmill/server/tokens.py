@@ -8,9 +8,8 @@ from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
 from tokenmill import validation
-from tokenmill.errors import ContextLengthError, InvalidInputError
+from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.server.body import Fields
-from tokenmill.server.errors import renaming
 from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
@@ -50,8 +49,8 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         else:
             ids = loaded.encode(field, fields.prompt, special, most)
         if len(ids) > most:
-            problem = f"came to {len(ids)} tokens, and the limit is {most}; split it"
-            raise ContextLengthError(field, problem, len(ids), most)
+            cause = f"came to {len(ids)} tokens, and the limit is {most}"
+            raise ContextLengthError(field, cause, "split it", num_tokens=len(ids), limit=most)
         spell = loaded.tokenizer.token_bytes
         texts = [spell(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})
@@ -66,7 +65,7 @@ async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
     def work() -> Response:
         ids = validation.token_ids("tokens", fields.tokens, model.loaded.engine.limits.vocab_size)
         if len(ids) > (most := model.max_tokenized):
-            raise InvalidInputError("tokens", f"has {len(ids)} ids, and the limit is {most}; split it")
+            raise InvalidInputError("tokens", f"has {len(ids)} ids, and the limit is {most}", "split it")
         return json_response({"prompt": model.loaded.tokenizer.decode(ids)})
 
     return await asyncio.to_thread(work)

@@ -28,4 +28,6 @@ def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> str:
     for marker, layout in _LAYOUTS.items():
         if tokenizer.has_token(marker):
             return layout.format(prefix=prefix, suffix=suffix)
-    raise InvalidInputError("suffix", "needs a model with fill-in-the-middle tokens; leave it out, or use a code model")
+    raise InvalidInputError(
+        "suffix", "needs a model with fill-in-the-middle tokens", "leave it out, or use a code model"
+    )

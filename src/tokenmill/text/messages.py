@@ -61,7 +61,7 @@ def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[s
             sources[field] = source
             return {"type": "image"}
         if index == question:
-            raise InvalidInputError(field, "cannot be used, since this model reads only text; leave it out")
+            raise InvalidInputError(field, "cannot be used, since this model reads only text", "leave it out")
         return _note("image")
 
     def without_images(index: int, message: object) -> object:
@@ -163,7 +163,9 @@ def _part(field: str, given: object, is_question: bool) -> dict[str, Any]:
         text = _string(f"{field}.{key}", part.get(key))
         return part if kind == "text" else text_part(text)
     if is_question:
-        raise InvalidInputError(f"{field}.type", f"is {kind[:64]!r}, which is not supported; send only text and images")
+        raise InvalidInputError(
+            f"{field}.type", f"is {kind[:64]!r}, which is not supported", "send only text and images"
+        )
     return _note(kind)
 
 

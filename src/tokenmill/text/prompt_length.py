@@ -11,6 +11,6 @@ def check_prompt_length(field: str, text: str, tokenizer: Tokenizer, limit: int)
     length = max(limit * _CHARACTERS_PER_TOKEN, 2**16)
     while length < len(text):
         if (count := len(tokenizer.encode(text[:length]))) > limit + _TOKENS_AT_A_CUT:
-            problem = f"came to over {count} tokens, and the limit is {limit}; shorten it"
-            raise ContextLengthError(field, problem, count, limit)
+            cause = f"came to over {count} tokens, and the limit is {limit}"
+            raise ContextLengthError(field, cause, "shorten it", num_tokens=count, limit=limit)
         length *= 2

@@ -38,14 +38,14 @@ def check_tool_use(tools: object, choice: object, parallel: object) -> ToolUse:
     for index, definition in enumerate(definitions):
         tool = _tool(f"tools[{index}]", definition)
         if by_name.setdefault(tool.name, tool) is not tool:
-            raise InvalidInputError(f"tools[{index}].function.name", f"repeats {tool.name}; give each tool its own")
+            raise InvalidInputError(f"tools[{index}].function.name", f"repeats {tool.name}", "give each tool its own")
     mode, names = _choice(choice, list(by_name))
     if mode == "none":
         return ToolUse([], [])
     if missing := [name for name in names if not isinstance(name, str) or name not in by_name]:
         validation.refuse("tool_choice", "one of the tools", missing[0])
     if mode != "auto" and not names:
-        raise InvalidInputError("tool_choice", "asks for a call, and there are no tools; add one")
+        raise InvalidInputError("tool_choice", "asks for a call, and there are no tools", "add one")
     is_parallel = validation.boolean("parallel_tool_calls", parallel) and mode != "named"
     return ToolUse(definitions, [by_name[name] for name in dict.fromkeys(names)], mode != "auto", is_parallel)
 

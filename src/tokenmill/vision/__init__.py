@@ -1,1 +1,1 @@
-"""From what a message says of a picture to its pixels, and to its place in the prompt."""
+"""From what a message says of an image to its pixels, and to its place in the prompt."""

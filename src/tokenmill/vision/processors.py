@@ -1,4 +1,4 @@
-"""How each family sizes a picture, cuts it into tiles, and writes it into a prompt."""
+"""How each family sizes an image, cuts it into tiles, and writes it into a prompt."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.vision.pictures import Picture
+from tokenmill.vision.images import ImageData
 
 _MAX_SIDE = 4096
 _COMMON_KEYS = ("size", "resample", "image_mean", "image_std")
@@ -23,7 +23,7 @@ _COMMON_KEYS = ("size", "resample", "image_mean", "image_std")
 class Tile(NamedTuple):
     """What the encoder sees at once. It becomes a run of tokens, row by row."""
 
-    picture: Picture
+    image: ImageData
     number: int
     rows: int
     columns: int
@@ -35,14 +35,14 @@ class Tile(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        return self.picture.digest + self.number.to_bytes(4) + self.cache_salt
+        return self.image.digest + self.number.to_bytes(4) + self.cache_salt
 
 
 class Processor(ABC):
     defaults: ClassVar[dict[str, Any]]  # transformers' own
     keys: ClassVar[tuple[str, ...]] = ()  # that mm_processor_kwargs may set, beside the common ones
 
-    marker: str  # what the chat template writes for a picture
+    marker: str  # what the chat template writes for an image
     in_text: str  # the same with any frame around it, for where the template takes no parts
     token_id: int  # stands for each of a tile's tokens
     most_tokens: int  # in a tile
@@ -57,7 +57,7 @@ class Processor(ABC):
         settings = self._settings = replace(own, source=source, values=self.defaults | given)
         self._config, self._tokenizer = checkpoint.config, tokenizer
         if not settings.flag("do_resize", True):
-            settings.fail("do_resize must be true, since pictures come in every size")
+            settings.fail("do_resize must be true, since images come in every size")
         self._resampling = Image.Resampling(settings.size("resample", least=0, most=5))
         self._scale = settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
         normalizes = settings.flag("do_normalize", True)
@@ -70,7 +70,7 @@ class Processor(ABC):
         return frozenset((self.marker, self._tokenizer.decode([self.token_id])))
 
     @abstractmethod
-    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
+    def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
         """What replaces the marker, with one placeholder for each tile."""
 
     @abstractmethod
@@ -97,7 +97,7 @@ class Processor(ABC):
 
 
 class Idefics3(Processor):
-    """Square tiles of the enlarged picture, and then one of all of it."""
+    """Square tiles of the enlarged image, and then one of all of it."""
 
     defaults = {"resample": 1, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     defaults |= {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
@@ -114,14 +114,14 @@ class Idefics3(Processor):
         self._tokens_across = self._side // vision.size("patch_size", 32) // self._config.size("scale_factor", 2)
         self.most_tokens = self._tokens_across**2
 
-    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
-        columns, rows = self._grid(*self._scaled(picture.width, picture.height))
+    def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
+        columns, rows = self._grid(*self._scaled(image.width, image.height))
         border, text = "<fake_token_around_image>", ""
         for row in range(1, rows + 1):
             text += "".join(f"{border}<row_{row}_col_{column + 1}>{self.marker}" for column in range(columns)) + "\n"
         text += f"{chr(10) * bool(rows)}{border}<global-img>{self.marker}{border}"
         across = self._tokens_across
-        return text, [Tile(picture, number, across, across) for number in range(rows * columns + 1)]
+        return text, [Tile(image, number, across, across) for number in range(rows * columns + 1)]
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         image, side = self._resized(image, *self._scaled(*image.size)), self._side
@@ -151,7 +151,7 @@ def _shorter_side(width: int, height: int, longer: int) -> int:
 
 
 class Qwen(Processor):
-    """One tile of about the picture's own size."""
+    """One tile of about the image's own size."""
 
     defaults = {"resample": 3, "size": {"shortest_edge": 56**2, "longest_edge": 28**2 * 1280}}
     defaults |= {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
@@ -167,9 +167,9 @@ class Qwen(Processor):
         self._least = min(self._settings.size("min_pixels", size.get("shortest_edge")), self._most)
         self.most_tokens = self._most // self._unit**2
 
-    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
-        columns, rows = self._grid(picture.width, picture.height)
-        return self.marker, [Tile(picture, 0, rows, columns)]
+    def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
+        columns, rows = self._grid(image.width, image.height)
+        return self.marker, [Tile(image, 0, rows, columns)]
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         return [self._resized(image, *(count * self._unit for count in self._grid(*image.size)))]
@@ -183,7 +183,7 @@ class Qwen(Processor):
         elif columns * rows * unit**2 < self._least:
             growth = math.sqrt(self._least / (width * height))
             columns, rows = (math.ceil(side * growth / unit) for side in (width, height))
-        # A thin picture is rounded up to one token across, which may take it past the limit.
+        # A thin image is rounded up to one token across, which may take it past the limit.
         rows = min(rows, max(self.most_tokens // columns, 1))
         return min(columns, self.most_tokens // rows), rows
 
@@ -203,9 +203,9 @@ class Gemma3(Processor):
             self._settings.fail("size differs from the model's image_size; make them equal")
         self.most_tokens = self._config.size("mm_tokens_per_image", 256)
 
-    def lay_out(self, picture: Picture) -> tuple[str, list[Tile]]:
+    def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
         across = math.isqrt(self.most_tokens)
-        return self._text, [Tile(picture, 0, across, across)]
+        return self._text, [Tile(image, 0, across, across)]
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         return [self._resized(image, self._side, self._side)]

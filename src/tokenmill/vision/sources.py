@@ -1,4 +1,4 @@
-"""Gets a picture's bytes from a data URL, and from hosts and folders that the options admit."""
+"""Gets an image's bytes from a data URL, and from hosts and folders that the options admit."""
 
 import base64
 import http.client
@@ -17,7 +17,7 @@ from tokenmill.options import Options
 MAX_BYTES = 20_000_000
 FETCH_SECONDS = 15  # for all of a request's URLs
 _MAX_REDIRECTS = 5
-_INSTEAD = "send the picture as a base64 data URL"
+_INSTEAD = "send the image as a base64 data URL"
 
 
 class Sources:
@@ -41,15 +41,15 @@ class Sources:
             if isinstance(error, InvalidInputError):
                 raise
             reason = getattr(error, "strerror", None) or str(error)[:100]
-            raise InvalidInputError(field, f"cannot be read ({reason}); check it") from None
-        raise InvalidInputError(field, f"is {reprlib.repr(url)}, which is no http, https or file URL; {_INSTEAD}")
+            raise InvalidInputError(field, f"cannot be read ({reason})", "check it") from None
+        raise InvalidInputError(field, f"is {reprlib.repr(url)}, which is no http, https or file URL", f"{_INSTEAD}")
 
     def _read_admitted_file(self, field: str, name: str) -> bytes:
         if not self._folder:
-            raise InvalidInputError(field, f"names a local file, which needs --allowed-local-media-path; {_INSTEAD}")
+            raise InvalidInputError(field, "names a local file, which needs `allowed_local_media_path`", f"{_INSTEAD}")
         path = Path(name).resolve()
         if not path.is_relative_to(user_path(self._folder).resolve()):
-            raise InvalidInputError(field, f"leads outside --allowed-local-media-path; {_INSTEAD}")
+            raise InvalidInputError(field, "leads outside `allowed_local_media_path`", f"{_INSTEAD}")
         return read_file(field, path)
 
     def _fetch(self, field: str, url: str) -> bytes:
@@ -57,7 +57,7 @@ class Sources:
             parts = urlsplit(url)
             if parts.scheme not in ("http", "https") or not parts.hostname or not {parts.hostname, "all"} & self._hosts:
                 host = reprlib.repr(parts.hostname)
-                raise InvalidInputError(field, f"leads to {host}, which --allowed-media-domains lacks; {_INSTEAD}")
+                raise InvalidInputError(field, f"leads to {host}, which `allowed_media_domains` lacks", f"{_INSTEAD}")
             kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
             target = quote(parts._replace(scheme="", netloc="", fragment="").geturl(), safe="%/:?&=+,;@!$'()*~[]")
             with closing(kind(parts.hostname, parts.port or kind.default_port)) as connection:
@@ -65,9 +65,9 @@ class Sources:
             if status == 200:
                 return within_limit(field, content)
             if status not in (301, 302, 303, 307, 308) or not location:
-                raise InvalidInputError(field, f"cannot be read (its host answered {status}); check it")
+                raise InvalidInputError(field, f"cannot be read (its host answered {status})", "check it")
             url = urljoin(url, location)
-        raise InvalidInputError(field, f"redirects more than {_MAX_REDIRECTS} times; give the picture's own URL")
+        raise InvalidInputError(field, f"redirects more than {_MAX_REDIRECTS} times", "give the image's own URL")
 
     def _get(self, field: str, connection: http.client.HTTPConnection, target: str) -> tuple[int, str | None, bytes]:
         """A socket's timeout is for each read, so a host that drips bytes is cut off by a timer."""
@@ -86,22 +86,22 @@ class Sources:
         finally:
             self._seconds_left = deadline - time.monotonic()
             if self._seconds_left <= 0:
-                raise InvalidInputError(field, f"did not arrive within {FETCH_SECONDS} s; {_INSTEAD}") from None
+                raise InvalidInputError(field, f"did not arrive within {FETCH_SECONDS} s", f"{_INSTEAD}") from None
 
 
 def read_file(field: str, path: Path) -> bytes:
     try:
         if not path.is_file():  # a pipe or a device might never end
-            raise InvalidInputError(field, "names no file; check the path")
+            raise InvalidInputError(field, "names no file", "check the path")
         with path.open("rb") as file:
             return within_limit(field, file.read(MAX_BYTES + 1))
     except OSError as error:
-        raise InvalidInputError(field, f"cannot be read ({error.strerror}); check the path") from None
+        raise InvalidInputError(field, f"cannot be read ({error.strerror})", "check the path") from None
 
 
 def within_limit(field: str, content: bytes) -> bytes:
     if len(content) > MAX_BYTES:
-        raise InvalidInputError(field, f"is over {MAX_BYTES} bytes; send a smaller picture")
+        raise InvalidInputError(field, f"is over {MAX_BYTES} bytes", "send a smaller image")
     return content
 
 

@@ -59,18 +59,18 @@ def test_the_pool_takes_what_the_share_leaves(model, on_cuda, device):
 def test_a_given_size_overrides_the_share(model, on_cuda, caplog):
     with on_cuda(model, gpu_memory_utilization=1e-9, kv_cache_memory_bytes=None, kv_cache_tokens=640) as llm:
         assert llm._model.engine.stats().kv_tokens == 640
-    assert "--gpu-memory-utilization has no effect" in caplog.text
+    assert "`gpu_memory_utilization` has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"gpu_memory_utilization": 1e-9}, r"weights need .* --weight-format.*--gpu-memory-utilization"),
-        ({"gpu_memory_utilization": 0.01, "max_num_batched_tokens": 2**24}, "lower --max-num-batched-tokens"),
-        ({"kv_cache_memory_bytes": 2**42}, r"--kv-cache-memory is 4096.0 GiB.*lower it"),
+        ({"gpu_memory_utilization": 1e-9}, r"weights need .* `weight_format`.*`gpu_memory_utilization`"),
+        ({"gpu_memory_utilization": 0.01, "max_num_batched_tokens": 2**24}, "lower `max_num_batched_tokens`"),
+        ({"kv_cache_memory_bytes": 2**42}, r"`kv_cache_memory_bytes` is 4096.0 GiB.*lower it"),
     ],
 )
-def test_what_cannot_fit_names_the_flags(model, on_cuda, options, message):
+def test_what_cannot_fit_names_the_options(model, on_cuda, options, message):
     with pytest.raises(ModelLoadError, match=message):
         on_cuda(model, **{"kv_cache_memory_bytes": None} | options)
 
@@ -82,7 +82,7 @@ def test_memory_that_runs_out_all_the_same(model, on_cuda, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Pools, "allocate", take_too_much)
-    with pytest.raises(ModelLoadError, match=r"ran out of memory.*--gpu-memory-utilization.*--max-num-seqs"):
+    with pytest.raises(ModelLoadError, match=r"ran out of memory.*`gpu_memory_utilization`.*`max_num_seqs`"):
         on_cuda(model)
 
 

@@ -87,7 +87,7 @@ def test_the_same_answer_with_adapters_and_drafts(tmp_path, family, method):
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("qwen3_vl", {"num_hidden_layers": 2}), ("gemma3", {})])
-def test_pictures_match_transformers(tmp_path, on_cuda, kind, changes):
+def test_images_match_transformers(tmp_path, on_cuda, kind, changes):
     model, messages = vision.save_seeing(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=1)
     with on_cuda(model, kv_cache_dtype="f32", max_num_batched_tokens=20) as llm:
@@ -103,4 +103,4 @@ def test_a_logits_processor_edits_the_row_on_the_device(tmp_path, on_cuda):
 
     with on_cuda(save_offline(tmp_path, "llama", **SMALL)) as llm:
         prepared = llm._model.prepare_prompt(PROMPT, SamplingParams(max_tokens=3), logits_processor=count_up)
-        assert next(llm._run([prepared])).token_ids == [7, 8, 9]
+        assert llm._run([prepared])[0].token_ids == [7, 8, 9]

@@ -122,7 +122,7 @@ def test_speculation_changes_nothing(tmp_path, method):
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
-def test_pictures_reach_every_stage_that_reads_them(tmp_path, kind):
+def test_images_reach_every_stage_that_reads_them(tmp_path, kind):
     def run(**options):
         with LLM(tmp_path, kv_cache_dtype="f32", max_num_batched_tokens=37, **options) as llm:
             return rows_of(llm.chat(asking("What is it?", noise(64, 64), noise(40, 20)), SCORED))

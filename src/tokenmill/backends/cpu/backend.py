@@ -37,7 +37,7 @@ class CpuBackend:
     ) -> None:
         """A model that is a stage of a `whole` has its weights rounded just as they are there."""
         if options.gpu_memory_utilization is not None and not leader:
-            logger.warning("--gpu-memory-utilization has no effect on the CPU; --kv-cache-memory sizes the cache")
+            logger.warning("`gpu_memory_utilization` has no effect on the CPU; `kv_cache_memory_bytes` sizes the cache")
         self._leader = leader
         self._encoder: CpuEncoder | None = None
         self._tier = _choose_tier()
@@ -147,7 +147,7 @@ def _shared_device(tier: str, threads: int) -> _native.Device:
         try:
             device = _devices[key] = _devices.get(key) or _native.Device(tier, threads)
         except RuntimeError as error:
-            raise ModelLoadError(f"{threads} threads could not start ({error}); lower --threads") from None
+            raise ModelLoadError(f"{threads} threads could not start ({error}); lower `threads`") from None
         return device
 
 

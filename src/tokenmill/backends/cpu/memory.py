@@ -14,7 +14,7 @@ def reserve(size: int) -> mmap.mmap:
     except OSError as error:
         raise ModelLoadError(
             f"{format_bytes(size)} of memory could not be reserved ({error.strerror}); "
-            "raise the process's limits, or set a smaller --kv-cache-memory"
+            "raise the process's limits, or set a smaller `kv_cache_memory_bytes`"
         ) from None
     prefer_huge_pages(pages)
     return pages

@@ -41,7 +41,7 @@ class TorchBackend:
 
     def __init__(self, model: Model, options: Options, device: Device, leader: Weights | None = None) -> None:
         if options.threads and not leader:
-            logger.warning("--threads has no effect on a GPU")
+            logger.warning("`threads` has no effect on a GPU")
         if model.vocab_size > MAX_VOCABULARY:
             raise ModelLoadError(f"vocab_size is {model.vocab_size}; at most {MAX_VOCABULARY} is supported")
         self._model, self._options, self._device = model, options, device
@@ -155,7 +155,7 @@ class TorchBackend:
         free, total = self._device.memory()
         share = self._options.gpu_memory_utilization
         if self._options.fixes_kv_cache and share and not is_quiet:
-            logger.warning("--gpu-memory-utilization has no effect, since the KV cache's size is given")
+            logger.warning("`gpu_memory_utilization` has no effect, since the KV cache's size is given")
         share = 1 if self._options.fixes_kv_cache else share or DEFAULT_GPU_MEMORY_UTILIZATION
         return max(min(int(share * total), free - _HEADROOM), 0)
 
@@ -164,8 +164,8 @@ class TorchBackend:
             free, total = self._device.memory()
             raise ModelLoadError(
                 f"the weights need {format_bytes(self._weights.nbytes)} of GPU memory, and {format_bytes(budget)} "
-                f"may be used ({format_bytes(free)} of {format_bytes(total)} is free); use a smaller --weight-format "
-                "or model, raise --gpu-memory-utilization, or use --device cpu"
+                f"may be used ({format_bytes(free)} of {format_bytes(total)} is free); use a smaller `weight_format` "
+                "or model, raise `gpu_memory_utilization`, or use `device` cpu"
             )
 
     def _prepare(self, bounds: Bounds) -> None:
@@ -212,7 +212,7 @@ def _explaining_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise ModelLoadError(
-            "the GPU ran out of memory while the model was loading; lower --gpu-memory-utilization or "
-            "--kv-cache-memory, --max-num-seqs, --max-num-batched-tokens or --max-model-len, "
-            "or use a smaller --weight-format"
+            "the GPU ran out of memory while the model was loading; lower `gpu_memory_utilization` or "
+            "`kv_cache_memory_bytes`, `max_num_seqs`, `max_num_batched_tokens` or `max_model_len`, "
+            "or use a smaller `weight_format`"
         ) from None

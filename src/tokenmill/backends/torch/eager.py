@@ -99,10 +99,10 @@ class EagerOps:
         return Value(self._step.received.view(len(self._step.tokens), width), per_output=False)
 
     def inlay(self, x: Value, part: int, parts: int) -> Value:
-        if not self._step.inlays:
+        if not self._step.image_embeddings:
             return x
         rows = x.get().to(torch.float32, copy=True)
-        for first, flat in self._step.inlays:
+        for first, flat in self._step.image_embeddings:
             features = flat.view(-1, parts, rows.shape[1])[:, part]
             own = rows[first : first + len(features)]
             own.copy_(own + features if part else features)

@@ -33,7 +33,7 @@ class Graphs:
 
     def covers(self, chunks: Sequence[Chunk]) -> bool:
         lengths = [len(chunk.tokens) for chunk in chunks]
-        if any(chunk.sight and chunk.sight.inlays for chunk in chunks):
+        if any(chunk.images and chunk.images.image_embeddings for chunk in chunks):
             return False
         return 0 < sum(lengths) <= self._sizes[-1] and max(lengths) <= _LONGEST_CHUNK
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.backend import Chunk, Sight
+from tokenmill.backends.backend import Chunk, ImageInputs
 from tokenmill.backends.torch.adapters import Adapter, Reach
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.low_rank import TILE_ROWS
@@ -20,7 +20,7 @@ from tokenmill.checkpoint.tensors import Floats
 # Fills a CUDA graph's batch. It reads and writes no block and no state.
 _PADDING = Chunk([0], -1, 1, ())
 _NO_REACH = Reach()
-_NO_SIGHT = Sight((), (), 0)
+_NO_IMAGES = ImageInputs((), (), 0)
 _SHORT_SPAN = 8
 _MOST_SPLIT_ROWS = 128  # each takes memory for every piece of the longest context
 _ALIGNMENT = 4  # or Triton would compile a kernel again for each way that its pointers can fall
@@ -63,7 +63,7 @@ class Step:
     output_tiles: Tensor
     reach: Reach
     received: Tensor
-    inlays: list[tuple[int, Tensor]]
+    image_embeddings: list[tuple[int, Tensor]]
     tables: Tensor  # each sequence's, interleaved
     spans: list[Spans]
     output_spans: list[Spans]
@@ -77,7 +77,7 @@ class _Lists:
     def __init__(self, by_row: bool, has_axes: bool) -> None:
         self._by_row, self._has_axes = by_row, has_axes
         self.coordinates = array("i")
-        self.inlays: list[tuple[int, Floats]] = []
+        self.image_embeddings: list[tuple[int, Floats]] = []
         self.tokens, self.positions, self.table_starts, self.owners, self.saves = (array("i") for _ in range(5))
         self.sequences, self.output_rows, self.tables, self.tiles, self.output_tiles = (array("i") for _ in range(5))
         self.spans: list[tuple[int, ...]] = []
@@ -90,11 +90,11 @@ class _Lists:
         # The embedding kernel reads ~i as the token of sample i.
         self.tokens.fromlist([token if isinstance(token, int) else ~token.sample_index for token in chunk.tokens])
         self.positions.extend(range(first, first + count))
-        sight = chunk.sight or _NO_SIGHT
-        self.inlays += [(row + own, features) for own, features in sight.inlays]
+        images = chunk.images or _NO_IMAGES
+        self.image_embeddings += [(row + own, features) for own, features in images.image_embeddings]
         if self._has_axes:
             self.coordinates.extend(
-                sight.coordinates or (place // 3 for place in range(3 * first, 3 * (first + count)))
+                images.coordinates or (place // 3 for place in range(3 * first, 3 * (first + count)))
             )
         self.table_starts.fromlist([len(self.tables)] * count)
         self.owners.fromlist([len(self.sequences) // 3] * count)
@@ -114,7 +114,7 @@ class _Lists:
 
     def _add_rows(self, spans: list[tuple[int, ...]], tiles: "array[int]", chunk: Chunk, row: int, count: int) -> None:
         """The chunk's last `count` tokens, which are rows from `row` on."""
-        first, until = chunk.first_position + len(chunk.tokens) - count, (chunk.sight or _NO_SIGHT).sees_until
+        first, until = chunk.first_position + len(chunk.tokens) - count, (chunk.images or _NO_IMAGES).sees_until
         if self._by_row:
             spans += [(row + i, 1, first + i, len(self.tables), until) for i in range(count)]
         elif count:
@@ -169,7 +169,9 @@ def describe(
         spans=[*map(spans, groups[:2])],
         output_spans=[*map(spans, groups[2:])],
         tables=next(views),
-        inlays=[(row, upload(features.view(np.int32)).view(torch.float32)) for row, features in lists.inlays],
+        image_embeddings=[
+            (row, upload(features.view(np.int32)).view(torch.float32)) for row, features in lists.image_embeddings
+        ],
         reach=reach,
         num_tables=bounds.num_tables,
         longest_context=bounds.context,
@@ -214,9 +216,9 @@ def _check(chunk: Chunk, bounds: Bounds) -> None:
     end = chunk.first_position + len(chunk.tokens)
     if not (0 <= chunk.first_position < end <= bounds.context and 0 <= chunk.num_outputs <= len(chunk.tokens)):
         raise ValueError("position out of range")
-    _, coordinates, sees_until = chunk.sight or _NO_SIGHT
+    _, coordinates, sees_until = chunk.images or _NO_IMAGES
     if len(coordinates) not in (0, 3 * len(chunk.tokens)) or sees_until > bounds.context:
-        raise ValueError("the sight does not fit the chunk")
+        raise ValueError("the images does not fit the chunk")
     if len(chunk.tables) != bounds.num_tables or len(chunk.tables[0]) * BLOCK_TOKENS.value < max(end, sees_until):
         raise ValueError("the block tables do not cover the chunk")
     if not all(0 <= slot < bounds.slots for _, slot in chunk.states):

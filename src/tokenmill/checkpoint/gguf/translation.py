@@ -19,7 +19,7 @@ _STACKED = re.compile(r"ffn_(gate|up|down|gate_up)_exps")
 def architecture_name(metadata: Config) -> str:
     """Returns the file's architecture, or raises if it is not a model of one that runs here."""
     if metadata.get("general.type") == "adapter":
-        metadata.fail("its general.type is adapter; give its base model as the model, and this with --lora-modules")
+        metadata.fail("its general.type is adapter; give its base model as the model, and this with `lora_modules`")
     if metadata.get("general.type") in ("mmproj", "imatrix"):
         metadata.fail(f"its general.type is {metadata.get('general.type')}; give the model's own file")
     if any(key.startswith("prism.hadamard.") for key in metadata.values):

@@ -32,7 +32,7 @@ def parse_hub_name(field: str, name: object, revision: str | None = None) -> Hub
     if parsed is None:
         validation.refuse(field, "a Hub id such as org/name", name)
     if revision and parsed.revision and revision != parsed.revision:
-        raise InvalidInputError("revision", f"is {revision}, and the link names {parsed.revision}; leave one out")
+        raise InvalidInputError("revision", f"is {revision}, and the link names {parsed.revision}", "leave one out")
     return parsed._replace(revision=revision or parsed.revision)
 
 

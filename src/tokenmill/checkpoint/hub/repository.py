@@ -18,7 +18,7 @@ from tokenmill.errors import InvalidInputError, ModelLoadError
 
 logger = logging.getLogger(__name__)
 
-_OVERWRITE = "pass --overwrite (to `tokenmill ovms`, --overwrite_models)"
+_OVERWRITE = "pass `overwrite`"
 
 
 def model_folder(repository: Path, source: str) -> Path:
@@ -41,7 +41,7 @@ def pull(
     """
     repo_id, tag, revision = parse_hub_name("source_model", source, revision)
     if gguf_filename and tag:
-        raise InvalidInputError("gguf_filename", f"and :{tag} both choose a file; leave out one of them")
+        raise InvalidInputError("gguf_filename", f"and :{tag} both choose a file", "leave out one of them")
 
     def choice(place: str) -> Choice:
         if gguf_filename:

@@ -66,7 +66,7 @@ def refuse_adapter(place: str, names: Collection[str]) -> None:
     """Raises if these files are an adapter that was given in place of a model."""
     if ADAPTER_CONFIG in names and not (has_safetensors(names) or any(name in names for name in IR_FILES)):
         raise ModelLoadError(
-            f"{place} is a PEFT adapter; give its base model as the model, and this with --lora-modules"
+            f"{place} is a PEFT adapter; give its base model as the model, and this with `lora_modules`"
         )
 
 

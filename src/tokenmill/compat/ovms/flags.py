@@ -108,8 +108,8 @@ def _add_server_flags(group: argparse._ArgumentGroup) -> None:
     for name in ("methods", "headers"):
         add(f"--allowed_{name}", default="*", metavar="LIST", help="for those pages (default: *)")
     _add_switch(group, "allow_credentials", "let those pages send cookies")
-    add("--allowed_media_domains", default="", metavar="LIST", help="hosts to fetch pictures from, or all")
-    add("--allowed_local_media_path", metavar="DIR", help="a folder whose pictures requests may name")
+    add("--allowed_media_domains", default="", metavar="LIST", help="hosts to fetch images from, or all")
+    add("--allowed_local_media_path", metavar="DIR", help="a folder whose images requests may name")
 
 
 def _add_task_flags(group: argparse._ArgumentGroup) -> None:
@@ -168,7 +168,7 @@ def plugin_config_of(args: argparse.Namespace) -> dict[str, Any]:
     for name in (*_PLUGIN_FLAGS, "cache_dir"):
         if (value := getattr(args, name)) is not None:
             if name.upper() in plugin:
-                raise InvalidInputError(name, f"is also set as {name.upper()} in --plugin_config; leave one out")
+                raise InvalidInputError(name, f"is also set as {name.upper()} in --plugin_config", "leave one out")
             plugin[name.upper()] = value
     return plugin
 

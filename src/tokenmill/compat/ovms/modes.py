@@ -29,7 +29,7 @@ _RULES = {
 def check_mode(args: argparse.Namespace) -> str:
     """One of `flags.MODES`, or "serve"."""
     for name in _given(args, flags.NOT_BUILT):
-        raise InvalidInputError(name, "is not supported; leave it out")
+        raise InvalidInputError(name, "is not supported", "leave it out")
     mode = next((name for name in _RULES if getattr(args, name)), None)
     if mode is None:
         raise InvalidInputError("model_path", "with --model_name, --source_model or --config_path is required")
@@ -76,4 +76,4 @@ def _check_serving(args: argparse.Namespace) -> None:
         raise InvalidInputError("metrics_list", "needs --metrics_enable")
     if args.model_path and not flags.has_task_flags(args) and find_graph(args.model_path):
         for name in _given(args, ("target_device", "gguf_filename")):
-            raise InvalidInputError(name, "is for the model's graph to say; edit that, or add --task to set it aside")
+            raise InvalidInputError(name, "is for the model's graph to say", "edit that, or add --task to set it aside")

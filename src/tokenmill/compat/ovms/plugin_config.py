@@ -54,7 +54,7 @@ def for_own_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     for key in config:
         if key not in _OPTION_OF_KEY and not key.startswith(_TUNING_KEYS):
             raise InvalidInputError(
-                "plugin_config", f"has {key[:80]!r}, which only an OpenVINO IR model takes; remove it"
+                "plugin_config", f"has {key[:80]!r}, which only an OpenVINO IR model takes", "remove it"
             )
     options = {option: _typed(config[key]) or None for key, option in _OPTION_OF_KEY.items() if key in config}
     return options, [key for key in config if key not in _OPTION_OF_KEY]

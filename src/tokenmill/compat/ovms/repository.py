@@ -22,7 +22,7 @@ def pull_model(args: argparse.Namespace) -> Path:
     def finish(model: Path) -> None:
         folder, is_converted = model if model.is_dir() else model.parent, model.is_file() or is_ir(model)
         if is_converted and args.weight_format:
-            raise InvalidInputError("weight-format", "does not apply to GGUF or OpenVINO IR; leave it out")
+            raise InvalidInputError("weight-format", "does not apply to GGUF or OpenVINO IR", "leave it out")
         draft = None
         if source := args.draft_source_model:
             model_folder(folder, source)  # checks the name
@@ -53,7 +53,7 @@ def local_graph(args: argparse.Namespace) -> Graph:
     """From the flags, for what is at --model_path."""
     path: Path = args.model_path
     if not path.exists():
-        raise InvalidInputError("model_path", f"is {path}, which does not exist; check it")
+        raise InvalidInputError("model_path", f"is {path}, which does not exist", "check it")
     folder, draft = path if path.is_dir() else path.parent, None
     if source := args.draft_source_model:
         draft = Path(source) if Path(source).exists() else _draft_folder(folder, source)

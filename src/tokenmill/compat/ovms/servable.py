@@ -1,7 +1,6 @@
 """From a graph to a model that is served, by OVMS's start-up rules."""
 
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from tokenmill.compat.ovms.graph import WEIGHT_FORMAT, Graph
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
 from tokenmill.server.served_model import ServedModel
+from tokenmill.spelling import Spelling
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +30,11 @@ _SCHEDULING = {
     "cache_size": "kv_cache_memory_bytes",
 }
 _WITHOUT_EFFECT = ("cache_interval_multiplier", "chat_template_mode", "draft_block_size")
-# Our names in messages, as options or as flags, with the graph's.
-_THEIR_NAMES = {own: theirs for theirs, own in _SCHEDULING.items()} | {
-    "kv_cache_memory": "cache_size",
-    "kv_cache_dtype": "KV_CACHE_PRECISION",
-    "lora_modules": "lora_adapter",
-    "target_device": "device",
-    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size"), "MODEL_DISTRIBUTION_POLICY's device count"),
-}
+_GRAPH_NAMES = Spelling(
+    {ours: theirs for theirs, ours in _SCHEDULING.items()}
+    | {"kv_cache_dtype": "KV_CACHE_PRECISION", "lora_modules": "lora_adapter", "target_device": "device"}
+    | dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size"), "MODEL_DISTRIBUTION_POLICY's device count")
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def load_servable(name: str, graph: Graph, serving: Serving) -> ServedModel:
     try:
         loaded = load(path, options)
     except (InvalidInputError, ModelLoadError) as error:
-        graph.fail(_in_their_names(error))
+        graph.fail(_GRAPH_NAMES.explain(error))
     if serving.has_ovms_defaults:  # do_sample is passed over
         own = {"top_k": _TOP_K, **loaded.sampling_defaults, "temperature": loaded.generation_config.get("temperature")}
         loaded.sampling_defaults = {key: value for key, value in own.items() if value is not None}
@@ -69,7 +66,7 @@ def load_servable(name: str, graph: Graph, serving: Serving) -> ServedModel:
         return ServedModel(loaded, [name], limit, serving.template_variables, caps_max_tokens=caps)
     except InvalidInputError as error:
         loaded.engine.close()
-        graph.fail(_in_their_names(error))
+        graph.fail(_GRAPH_NAMES.explain(error))
 
 
 def translate(graph: Graph, serving: Serving) -> tuple[Path, Options, list[str]]:
@@ -94,7 +91,7 @@ def translate(graph: Graph, serving: Serving) -> tuple[Path, Options, list[str]]
         values |= (_for_openvino if is_ir(path) else _for_own_engine)(given, plugin, serving, notices)
         return path, Options(**values | dict(serving.options)), notices
     except InvalidInputError as error:
-        graph.fail(_in_their_names(error))
+        graph.fail(_GRAPH_NAMES.explain(error))
 
 
 def _existing(graph: Graph, option: str, path: str | None) -> Path:
@@ -174,10 +171,3 @@ def _for_own_engine(
     notices += [*tuning, *(f"draft_{name}" for name in _SCHEDULING if f"draft_{name}" in given)]
     notices += ["cache_dir"] if serving.cache_dir and "CACHE_DIR" not in plugin else []
     return values | placing | ranks
-
-
-def _in_their_names(error: Exception) -> str:
-    def rename(match: re.Match[str]) -> str:
-        return _THEIR_NAMES.get(match[0].lstrip("-").replace("-", "_"), match[0])
-
-    return re.sub(r"(?<![\w/.-])(--[a-z-]+|[a-z]+(_[a-z]+)+)(?![\w/.])", rename, str(error))

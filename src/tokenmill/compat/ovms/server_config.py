@@ -18,7 +18,7 @@ from tokenmill.compat.ovms.files import read_small, write_atomically
 from tokenmill.compat.ovms.graph import Graph, find_graph, parse_graph
 from tokenmill.compat.ovms.servable import Serving, load_servable
 from tokenmill.errors import ModelLoadError
-from tokenmill.server.fleet import ModelPlan
+from tokenmill.server.model_manager import ModelPlan
 from tokenmill.server.served_model import ServedModel
 
 logger = logging.getLogger(__name__)

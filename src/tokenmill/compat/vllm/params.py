@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from tokenmill import validation
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import DEFAULT_GPU_MEMORY_UTILIZATION, DEVICES, Options
 from tokenmill.sampling_params import SamplingParams
+from tokenmill.spelling import Spelling
 from tokenmill.text.output.detection import check_names
 
 logger = logging.getLogger(__name__)
@@ -20,11 +20,12 @@ _Value = TypeVar("_Value")
 _BLOCK_SIZE = 32
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
 _REALS = ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_THEIR_NAMES = {
-    "tokenizer_config": "tokenizer_config_path",
-    "prompt_token_ids": "prompt_tokens",
-    "kv_cache_tokens": "num_blocks",
-}
+# The names of the fields in vllm.h.
+C_NAMES = Spelling(
+    {"tokenizer_config": "tokenizer_config_path", "prompt_token_ids": "prompt_tokens", "kv_cache_tokens": "num_blocks"},
+    default=str,
+)
+STRUCTURED_NAMES = {"structured_outputs.": "structured_", "structured_outputs": "structured_*"}
 
 
 class Struct:
@@ -61,9 +62,9 @@ class ModelParams:
 
 def model_params(given: Struct) -> ModelParams:
     if not (path := given.path("model_path")):
-        raise InvalidInputError("model_path", "is empty; name a folder, a GGUF file or a Hub id")
+        raise InvalidInputError("model_path", "is empty", "name a folder, a GGUF file or a Hub id")
     if given.text("kv_transfer_config"):
-        raise InvalidInputError("kv_transfer_config", "is not supported; leave it NULL")
+        raise InvalidInputError("kv_transfer_config", "is not supported", "leave it NULL")
     policy = given.text("scheduling_policy").lower() or "fcfs"
     if validation.one_of("scheduling_policy", policy, ("fcfs", "priority", "lpm")) == "lpm":
         logger.warning("scheduling_policy lpm has no effect: requests start in order, and share prefixes all the same")
@@ -107,17 +108,6 @@ def sampling_params(given: Struct) -> SamplingParams:
         stop=given.texts("stop"),
         **values,
     )
-
-
-def in_their_names(error: InvalidInputError) -> InvalidInputError:
-    name = re.sub(r"^structured_outputs$", "structured_*", error.field.replace("structured_outputs.", "structured_"))
-    return InvalidInputError(_THEIR_NAMES.get(name, name), without_flags(error.problem))
-
-
-def without_flags(message: str) -> str:
-    """For the options that are fields here."""
-    message = message.replace("--kv-cache-memory", "kv_cache_memory_bytes")
-    return re.sub(r"--(max-(?:model|num)[a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)
 
 
 def _cache_size(given: Struct) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from tokenmill.api.calls import Prepared, gather, load
 from tokenmill.api.submission import AsyncSubmission
-from tokenmill.compat.vllm.params import Struct, in_their_names, model_params, sampling_params, without_flags
+from tokenmill.compat.vllm.params import C_NAMES, STRUCTURED_NAMES, Struct, model_params, sampling_params
 from tokenmill.compat.vllm.wire import encode_message, read_message
 from tokenmill.engine.events import Text
-from tokenmill.errors import GenerationError, InvalidInputError, ModelLoadError, TokenmillError
+from tokenmill.errors import GenerationError, InvalidInputError, ModelLoadError, TokenmillError, renaming
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.tensors import Floats
@@ -83,11 +83,12 @@ class _Worker:
         try:
             self._loaded = await asyncio.to_thread(load, params.path, params.options)
         except InvalidInputError as error:
-            raise ModelLoadError(str(in_their_names(error))) from None
+            raise ModelLoadError(C_NAMES.explain(error)) from None
         yield ("done",)
 
     async def _complete(self, call: int, kind: str, prompt: bytes, given: Struct) -> Replies:
-        prepared = [await asyncio.to_thread(self._prepare, call, kind, prompt, given)]
+        with renaming(STRUCTURED_NAMES):
+            prepared = [await asyncio.to_thread(self._prepare, call, kind, prompt, given)]
         with AsyncSubmission(self._loaded.engine, prepared) as updates:
             if kind == "stream":
                 yield ("started",)
@@ -141,7 +142,7 @@ def _explain(kind: str, error: Exception) -> tuple[str, str]:
     if not isinstance(error, TokenmillError):
         return _UNKNOWN, repr(error)
     if not isinstance(error, InvalidInputError):
-        return _MODEL_LOAD if kind == "load" else _RUNTIME, without_flags(str(error))
+        return _MODEL_LOAD if kind == "load" else _RUNTIME, C_NAMES.explain(error)
     if kind in ("chat", "chat_stream"):
-        return _INVALID_ARGUMENT, str(error)
-    return _INVALID_ARGUMENT if kind == "load" else _RUNTIME, str(in_their_names(error))
+        return _INVALID_ARGUMENT, C_NAMES.options_in(str(error))
+    return _INVALID_ARGUMENT if kind == "load" else _RUNTIME, C_NAMES.explain(error)

@@ -79,7 +79,7 @@ def _default_num_seqs(options: Options, footprint: Footprint, room: int) -> int:
     size = footprint.state_bytes * (1 + options.max_draft_tokens)
     fitting = max(int(room * _STATE_SHARE) // max(size, 1), 1)
     if size and fitting < DEFAULT_NUM_SEQS:
-        logger.info("each sequence keeps %s of recurrent state, so --max-num-seqs is %d", format_bytes(size), fitting)
+        logger.info("each sequence keeps %s of recurrent state, so `max_num_seqs` is %d", format_bytes(size), fitting)
         return fitting
     return DEFAULT_NUM_SEQS
 
@@ -96,7 +96,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
         raise ModelLoadError(
             f"the recurrent state of {max_num_seqs} sequences{drafts} needs {format_bytes((running + least) * size)}, "
             f"and {format_bytes(max(left + running * size, 0))} is available for it; "
-            + ("lower --max-num-seqs" if max_num_seqs > 1 else "free some memory")
+            + ("lower `max_num_seqs`" if max_num_seqs > 1 else "free some memory")
             + (", or lower num_speculative_tokens" if drafts else "")
         )
     snapshots = least and max(min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2) // size, least)
@@ -105,9 +105,9 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
 
 def _refuse_for_memory(options: Options, footprint: Footprint, activations: int) -> NoReturn:
     if footprint.weight_bytes < footprint.free_bytes * _GROWTH_SHARE:
-        fix = "lower --max-num-batched-tokens"
+        fix = "lower `max_num_batched_tokens`"
     else:
-        fix = "use a smaller model" if options.weight_format == "int4" else "use a smaller --weight-format or model"
+        fix = "use a smaller model" if options.weight_format == "int4" else "use a smaller `weight_format` or model"
     raise ModelLoadError(
         f"the model needs {format_bytes(footprint.weight_bytes + activations)} of memory before its KV cache, "
         f"and {format_bytes(footprint.free_bytes)} is available; free some, or {fix}"
@@ -121,10 +121,10 @@ def _fixed_bytes(options: Options, footprint: Footprint) -> int:
 
 def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
     budget = _fixed_bytes(options, footprint)
-    flag = f"a KV cache of {options.kv_cache_tokens} tokens" if options.kv_cache_tokens else "--kv-cache-memory"
+    flag = f"a KV cache of {options.kv_cache_tokens} tokens" if options.kv_cache_tokens else "`kv_cache_memory_bytes`"
     if budget < (least := footprint.blocks_for(1, 1) * footprint.block_bytes):
         raise ModelLoadError(
-            f"--kv-cache-memory is {budget} bytes, less than one block of {footprint.block_size} tokens; "
+            f"`kv_cache_memory_bytes` is {budget} bytes, less than one block of {footprint.block_size} tokens; "
             f"raise it to at least {least}"
         )
     if budget > room:
@@ -142,9 +142,9 @@ def _fit_context(context: int, num_blocks: int, step_tokens: int, options: Optio
         logger.warning("the KV cache holds %d tokens, so the context is %d and not %d", held, held, context)
         return held
     needed = footprint.blocks_for(context, step_tokens) * footprint.block_bytes
-    more = f"raise --kv-cache-memory to {needed}" if options.kv_cache_memory_bytes else "free some memory"
+    more = f"raise `kv_cache_memory_bytes` to {needed}" if options.kv_cache_memory_bytes else "free some memory"
     more = "give the pool more" if options.kv_cache_tokens else more
     raise ModelLoadError(
-        f"--max-model-len {context} needs {format_bytes(needed)} of KV cache, and the pool holds only "
+        f"`max_model_len` {context} needs {format_bytes(needed)} of KV cache, and the pool holds only "
         f"{held} tokens; lower it, or {more}"
     )

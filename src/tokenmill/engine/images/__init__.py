@@ -1,1 +1,1 @@
-"""Pictures in the engine."""
+"""Images in the engine."""

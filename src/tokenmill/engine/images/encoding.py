@@ -1,4 +1,4 @@
-"""Encodes the pictures of requests that wait for them, one piece between two steps, and keeps the results."""
+"""Encodes the images of requests that wait for them, one piece between two steps, and keeps the results."""
 
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
@@ -108,13 +108,13 @@ class ImageEncoder:
                 size -= self._features.pop(key).nbytes
 
     def _encode_all(self, tiles: Tiles) -> Generator[None, None, None]:
-        picture = None
+        image = None
         for tile in tiles.values():
             if tile.key in self._features:
                 continue
-            if tile.picture != picture:
-                picture = tile.picture
-                cutting = self._cutter.submit(lambda own: self._processor.cut(own.open()), picture)
+            if tile.image != image:
+                image = tile.image
+                cutting = self._cutter.submit(lambda own: self._processor.cut(own.open()), image)
                 while not wait([cutting], _POLL_SECONDS).done:
                     yield
             pixels = self._processor.normalize(cutting.result()[tile.number])

@@ -1,11 +1,11 @@
-"""Where a request's pictures stand among its tokens, and what a step must know of them."""
+"""Where a request's images stand among its tokens, and what a step must know of them."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.backends.backend import Chunk, Sight
+from tokenmill.backends.backend import Chunk, ImageInputs
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.models.family import ImageInput
 from tokenmill.vision.processors import Tile
@@ -28,26 +28,26 @@ class ImageLayout:
                 tokens=chunk.tokens[first - start : last - start],
                 first_position=first,
                 num_outputs=max(last - max(first, end - chunk.num_outputs), 0),
-                sight=self._sight(first, last),
+                images=self._image_inputs(first, last),
             )
 
-    def _sight(self, start: int, end: int) -> Sight:
-        inlays = [
+    def _image_inputs(self, start: int, end: int) -> ImageInputs:
+        embeddings = [
             (max(span.start - start, 0), rows[max(start - span.start, 0) : end - span.start].reshape(-1))
             for span, rows in self._features.items()
             if span.start < end and start < span.stop
         ]
         sees_until = next((span.stop for span in self.unsplittable_spans if start in span), 0)
         if (known := self._coordinates) is None:
-            return Sight(inlays, (), sees_until)
-        last = len(known) - 1  # the first token after the pictures, from which text counts on
+            return ImageInputs(embeddings, (), sees_until)
+        last = len(known) - 1  # the first token after the images, from which text counts on
         positions = np.arange(start, end)
         coordinates = known[np.minimum(positions, last)] + np.maximum(positions - last, 0)[:, None]
-        return Sight(inlays, coordinates.reshape(-1).tolist(), sees_until)
+        return ImageInputs(embeddings, coordinates.reshape(-1).tolist(), sees_until)
 
 
 def _coordinates(tiles: Mapping[int, Tile]) -> np.ndarray:
-    """Text counts on all three axes. A picture is one moment with rows and columns, and text goes on past both."""
+    """Text counts on all three axes. An image is one moment with rows and columns, and text goes on past both."""
     runs, position, count = [], 0, 0
     for start, tile in tiles.items():
         runs.append(np.repeat(np.arange(count, count := count + start - position)[:, None], 3, axis=1))

@@ -45,7 +45,7 @@ class Actors:
         if not self._group.wait(_PLACING_SECONDS):
             raise ModelLoadError(
                 f"the Ray cluster has no room for {self._count} ranks with {needs['CPU']} CPU and {needs['GPU']} GPU "
-                "each; stop what holds them, or lower --threads"
+                "each; stop what holds them, or lower `threads`"
             )
         kind = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_RankActor)
         for rank in range(self._count):

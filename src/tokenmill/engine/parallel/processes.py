@@ -22,7 +22,7 @@ class Processes:
         if 0 < gpus < self._count:
             raise ModelLoadError(
                 f"{self._count} ranks need a GPU each, and there are {gpus}; lower the parallel sizes, "
-                "or use --ray-address or --device cpu"
+                "or use `ray_address` or `device` cpu"
             )
         self.device, self.most_threads = "cuda" if gpus else "cpu", usable_cores()
         self.children: list[_Child] = []

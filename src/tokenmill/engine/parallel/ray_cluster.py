@@ -78,7 +78,7 @@ def allot(options: Options, count: int) -> Allotment:
     if (room := sum(int(node[kind]) // each for node in nodes)) < count:
         raise ModelLoadError(
             f"{count} processes need {each} {kind} each, and the Ray cluster has room for {room}; "
-            "add nodes, or lower the parallel sizes, --replicas or --threads"
+            "add nodes, or lower the parallel sizes, the replicas or `threads`"
         )
     if device == "cuda":
         return Allotment(device, 1, 1)

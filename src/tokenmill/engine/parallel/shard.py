@@ -87,5 +87,5 @@ class Shard:
             tables=[chunk.tables[table] for table in self._tables],
             states=chunk.states if self.backend.footprint.state_bytes else (),
             adapter=self._adapters.get(chunk.adapter),
-            sight=chunk.sight if self._has_inlays else chunk.sight and chunk.sight._replace(inlays=()),
+            images=chunk.images if self._has_inlays else chunk.images and chunk.images._replace(image_embeddings=()),
         )

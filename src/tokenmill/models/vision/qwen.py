@@ -1,4 +1,4 @@
-"""The encoder of Qwen3-VL and of Qwen3.5, which takes a picture of any size."""
+"""The encoder of Qwen3-VL and of Qwen3.5, which takes an image of any size."""
 
 from dataclasses import dataclass
 from typing import ClassVar

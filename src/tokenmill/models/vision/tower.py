@@ -70,7 +70,7 @@ class Tower(ABC):
     # A family sets these, as it reads its weights.
     patch_size: int
     merge: int  # patches across a token
-    frames = 1  # copies of the picture that a patch holds
+    frames = 1  # copies of the image that a patch holds
     heads: list[Head]  # the first replaces the embedding, and each other is added after a layer of the text model
     text_input: ImageInput
 

@@ -1,4 +1,4 @@
-"""Shows genai a vision model's picture settings where it looks for them."""
+"""Shows genai a vision model's image settings where it looks for them."""
 
 import json
 import tempfile
@@ -12,7 +12,7 @@ _SETTINGS = "preprocessor_config.json"
 
 
 @contextmanager
-def with_picture_settings(folder: Path) -> Iterator[str]:
+def with_image_settings(folder: Path) -> Iterator[str]:
     """Newer exports nest them in processor_config.json, which genai may pass over for defaults of its own."""
     if (folder / _SETTINGS).exists():
         yield str(folder)

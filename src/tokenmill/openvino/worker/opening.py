@@ -10,7 +10,7 @@ import openvino_genai as genai
 from tokenmill.errors import ModelLoadError
 from tokenmill.openvino.messages import Placement, Setup
 from tokenmill.openvino.worker.batching import Batching
-from tokenmill.openvino.worker.folders import with_picture_settings
+from tokenmill.openvino.worker.folders import with_image_settings
 from tokenmill.openvino.worker.scenes import VERBATIM_TEMPLATE
 from tokenmill.openvino.worker.stateful import Stateful
 
@@ -37,7 +37,7 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
 
 
 def _open_with_vision(model: Placement, connection: Connection) -> Batching | Stateful:
-    with with_picture_settings(Path(model.folder)) as folder:
+    with with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
             pipeline = genai.ContinuousBatchingPipeline(
                 folder, _scheduler_config(model), model.device, model.properties
@@ -55,7 +55,7 @@ def _require_device(name: str) -> None:
     for device in filter(None, listed.split(",")) if first in _VIRTUAL_DEVICES else [name]:
         device = device.partition("(")[0].removesuffix(".0")
         if not device.startswith("-") and device not in (own.removesuffix(".0") for own in present):
-            raise ModelLoadError(f"the device {device} is absent; set --target-device to {' or '.join(present)}")
+            raise ModelLoadError(f"the device {device} is absent; set `target_device` to {' or '.join(present)}")
 
 
 def _scheduler_config(placement: Placement) -> Any:

@@ -13,8 +13,8 @@ VERBATIM_TEMPLATE = "{{ messages[0]['content'] }}"
 
 def pixels(scene: Scene) -> list[Any]:
     arrays = (
-        np.zeros((picture[1], picture[0], 3), np.uint8) if isinstance(picture, tuple) else np.array(picture.open())
-        for picture in scene.pictures
+        np.zeros((image[1], image[0], 3), np.uint8) if isinstance(image, tuple) else np.array(image.open())
+        for image in scene.images
     )
     return [openvino.Tensor(array[np.newaxis]) for array in arrays]
 

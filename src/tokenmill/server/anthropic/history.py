@@ -5,7 +5,7 @@ import re
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.anthropic.tools import MessageTools
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.turns.notes import Unreadable, left_out, readable_json, summary, unreadable
 from tokenmill.server.turns.packing import unpack
 from tokenmill.server.turns.transcript import Part, Transcript
@@ -20,7 +20,7 @@ _NOT_SHOWN = ("redacted_thinking", "fallback", "mcp_tool_listing")  # only Anthr
 class History:
     """A conversation as chat messages. Reading it applies its changes to `tools`."""
 
-    def __init__(self, system: Given, messages: Given, tools: MessageTools, *, reads_images: bool) -> None:
+    def __init__(self, system: JsonCursor, messages: JsonCursor, tools: MessageTools, *, reads_images: bool) -> None:
         self.effort: str | None = None  # from the last system message that sets it
         self._tools = tools
         self._transcript = Transcript(reads_images=reads_images)
@@ -45,7 +45,7 @@ class History:
         if not entries or not self.messages:
             raise InvalidInputError("messages", "must have at least one message")
 
-    def _add_system(self, content: Given, *, is_shown: bool = True) -> None:
+    def _add_system(self, content: JsonCursor, *, is_shown: bool = True) -> None:
         for block in content.parts("text"):
             if (kind := block["type"].text()) in _TOOL_CHANGES:
                 self._tools.change(block)
@@ -53,7 +53,7 @@ class History:
                 text = _BILLING_LINE.sub("", block["text"].text()) if kind == "text" else summary(block)
                 self._transcript.add_content("system", text)
 
-    def _add_user(self, content: Given) -> None:
+    def _add_user(self, content: JsonCursor) -> None:
         parts: list[Part] = []
         for block in content.parts("text"):
             if not self._add_in_any_role(block):
@@ -61,7 +61,7 @@ class History:
         if parts or not content.value:  # after the results, which must follow their calls
             self._transcript.add_content("user", *parts)
 
-    def _add_assistant(self, content: Given) -> None:
+    def _add_assistant(self, content: JsonCursor) -> None:
         transcript = self._transcript
         for block in content.parts("text"):
             if (kind := block["type"].text()) == "text":
@@ -74,7 +74,7 @@ class History:
             elif not self._add_in_any_role(block):
                 transcript.add_content("assistant", left_out(block))
 
-    def _add_in_any_role(self, block: Given) -> bool:
+    def _add_in_any_role(self, block: JsonCursor) -> bool:
         """Adds a block whose meaning does not depend on its message's role. Returns false for any other."""
         if (kind := block["type"].text()).endswith("tool_result"):  # also web_search_tool_result and its like
             self._transcript.add_result(block["tool_use_id"].text(""), *_result(block))
@@ -90,7 +90,7 @@ class History:
         return True
 
 
-def _result(block: Given) -> list[Part]:
+def _result(block: JsonCursor) -> list[Part]:
     content = block["content"]
     result: list[Part] = [readable_json(content.value)] if isinstance(content.value, dict) else _parts(content)
     if block["is_error"].flag() or block["status"].value == "failed":  # templates have no place for the flag
@@ -99,11 +99,11 @@ def _result(block: Given) -> list[Part]:
     return result
 
 
-def _parts(content: Given) -> list[Part]:
+def _parts(content: JsonCursor) -> list[Part]:
     return [part for block in content.parts("text") for part in _read(block)]
 
 
-def _read(block: Given) -> list[Part]:
+def _read(block: JsonCursor) -> list[Part]:
     match block["type"].text():
         case "text":
             return [block["text"].text()]
@@ -120,7 +120,7 @@ def _read(block: Given) -> list[Part]:
     return [summary(block)]
 
 
-def _image(source: Given) -> Part:
+def _image(source: JsonCursor) -> Part:
     match source["type"].text():
         case "url":
             return ImagePart(source["url"].field, source["url"].text())
@@ -129,15 +129,15 @@ def _image(source: Given) -> Part:
     return unreadable("An image", source["type"], "must be base64 or url: this server stores no files")
 
 
-def _heading(block: Given) -> list[Part]:
+def _heading(block: JsonCursor) -> list[Part]:
     heading: list[Part] = [block["title"].text("")]
     if block["citations"].value is not None and block["citations"]["enabled"].flag():
-        error = InvalidInputError(block["citations"].field, "is not supported here; leave it out")
+        error = InvalidInputError(block["citations"].field, "is not supported here", "leave it out")
         heading.append(Unreadable("", error))
     return heading
 
 
-def _document(source: Given) -> list[Part]:
+def _document(source: JsonCursor) -> list[Part]:
     match source["type"].text():
         case "text":
             return [source["data"].text()]

@@ -6,7 +6,7 @@ from tokenmill.server.anthropic.fields import CountFields, ToolChoice
 from tokenmill.server.anthropic.history import History
 from tokenmill.server.anthropic.tools import MessageTools
 from tokenmill.server.functions import named_choice
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
 from tokenmill.server.response_format import format_names
 from tokenmill.server.served_model import ServedModel
@@ -21,13 +21,13 @@ _FIELD_NAMES = {
 
 def read_chat(fields: CountFields, model: ServedModel) -> tuple[Chat, dict[str, str]]:
     """Returns the chat, and the names that its fields have in the request."""
-    tools, choice = MessageTools(Given("tools", fields.tools)), fields.tool_choice
-    system, turns = Given("system", fields.system), Given("messages", fields.messages)
+    tools, choice = MessageTools(JsonCursor("tools", fields.tools)), fields.tool_choice
+    system, turns = JsonCursor("system", fields.system), JsonCursor("messages", fields.messages)
     history = History(system, turns, tools, reads_images=model.reads_images)
     messages, variables = history.messages, {**model.template_variables, **fields.chat_template_kwargs}
     if fields.messages[-1]["role"] == messages[-1]["role"] == "assistant":
         if "tool_calls" in messages[-1]:
-            raise InvalidInputError("messages", "end with a tool_use; add a turn of the user's with its tool_result")
+            raise InvalidInputError("messages", "end with a tool_use", "add a turn of the user's with its tool_result")
         if fields.output_config.format:
             raise InvalidInputError("output_config.format", "cannot be used with a last turn of the assistant's")
         variables["continue_final_message"] = True
@@ -38,5 +38,5 @@ def read_chat(fields: CountFields, model: ServedModel) -> tuple[Chat, dict[str, 
 
 def _choice(choice: ToolChoice) -> str | Json:
     if choice.type == "tool":
-        return named_choice(Given("tool_choice.name", choice.name).text())
+        return named_choice(JsonCursor("tool_choice.name", choice.name).text())
     return "required" if choice.type == "any" else choice.type

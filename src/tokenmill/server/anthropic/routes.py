@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Iterator
 
 from tokenmill.api.calls import Prepared
+from tokenmill.errors import renaming
 from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.anthropic.request import read_chat
 from tokenmill.server.anthropic.writer import MessageWriter
-from tokenmill.server.errors import HttpError, renaming
+from tokenmill.server.errors import HttpError
 from tokenmill.server.generation import Generation
 from tokenmill.server.reply import Dialect, Events, Json
 from tokenmill.server.response_format import read_response_format

@@ -3,16 +3,16 @@
 import json
 
 from tokenmill.server.functions import Functions, report_skipped
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 
 
 class MessageTools(Functions):
-    def __init__(self, tools: Given) -> None:
+    def __init__(self, tools: JsonCursor) -> None:
         super().__init__()
         for tool in tools.entries():
             self._add_tool(tool, replaces=False)
 
-    def change(self, block: Given) -> None:
+    def change(self, block: JsonCursor) -> None:
         """Follows a tool_addition or tool_removal block. An MCP server's tools were never offered."""
         tool = block["tool"]
         if tool["type"].value == "tool_definition":
@@ -23,7 +23,7 @@ class MessageTools(Functions):
             else:
                 self.withdrawn.discard(tool["name"].text())
 
-    def _add_tool(self, tool: Given, *, replaces: bool) -> None:
+    def _add_tool(self, tool: JsonCursor, *, replaces: bool) -> None:
         if (kind := tool["type"].text("custom")) == "function" and tool["input_schema"].value is None:
             tool["type"].refuse("custom or left out, with the name and input_schema beside it")
         if kind not in ("custom", "function"):

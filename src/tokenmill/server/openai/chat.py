@@ -9,8 +9,7 @@ from starlette.responses import Response
 
 from tokenmill.api.calls import Prepared
 from tokenmill.api.outputs import Delta
-from tokenmill.errors import InvalidInputError
-from tokenmill.server.errors import renaming
+from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import ChatFields, check_logprobs

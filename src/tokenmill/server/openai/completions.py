@@ -9,8 +9,7 @@ from starlette.responses import Response
 from tokenmill.api.calls import Prepared
 from tokenmill.api.outputs import Delta
 from tokenmill.engine.events import PositionLogprobs
-from tokenmill.errors import InvalidInputError
-from tokenmill.server.errors import renaming
+from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import CompletionFields, check_logprobs
@@ -31,7 +30,7 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     tokenizer = model.loaded.tokenizer
     check_logprobs("logprobs", fields.logprobs, settings)
     if fields.suffix and fields.echo:
-        raise InvalidInputError("suffix", "cannot be used with echo; leave one out")
+        raise InvalidInputError("suffix", "cannot be used with echo", "leave one out")
     seqs = len(fields.prompts()) * fields.seqs_per_prompt
     call.reserve(seqs)
     fields.check_copies(seqs)
@@ -45,12 +44,12 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
             given = _engine_prompt(prompt, fields.suffix, tokenizer)
-            with renaming(fields.format_names):
+            with renaming({**fields.format_names, "prompt_token_ids": "prompt"}):
                 prepared = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
             text, request = prepared.text, prepared.request
             if (entries := entries + len(request.prompt_token_ids) * per_token) > _MAX_PROMPT_ENTRIES:
                 problem = f"would come back as over {_MAX_PROMPT_ENTRIES} tokens and logprobs"
-                raise InvalidInputError("prompt", f"{problem}; split the request, or lower n or logprobs")
+                raise InvalidInputError("prompt", f"{problem}", "split the request, or lower n or logprobs")
             if fields.suffix:
                 request = replace(request, eos_token_ids=request.eos_token_ids.union(infill_ending_ids(tokenizer)))
             if text is None and fields.echo:

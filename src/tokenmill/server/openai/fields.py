@@ -164,7 +164,7 @@ class GenerationFields(CommonFields):
         for name in ("logit_bias", "stop_token_ids"):
             if isinstance(ids := getattr(self, name), Sized) and len(ids) * seqs > _MAX_COPIED_IDS:
                 problem = f"has {len(ids)} ids for each of {seqs} choices, and the limit is {_MAX_COPIED_IDS} in all"
-                raise InvalidInputError(name, f"{problem}; split the request")
+                raise InvalidInputError(name, f"{problem}", "split the request")
 
     @property
     def format_names(self) -> Mapping[str, str]:
@@ -180,7 +180,7 @@ class GenerationFields(CommonFields):
         check_logprobs("prompt_logprobs", self.prompt_logprobs, settings)
         has_penalty = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
         if has_penalty and self.repeat_last_n != -1:
-            raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window; leave it out")
+            raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window", "leave it out")
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
         given.update(decided, stop=self.stop if self.stop != "" else None)
         # To OpenAI and vLLM this is plain sampling. OVMS needs best_of for any n above 1, and searches with beams.
@@ -191,7 +191,7 @@ class GenerationFields(CommonFields):
                 given["structured_outputs"] = structured
             elif not (structured.json_object and "structured_outputs.json" in self.sent_names):
                 other = next((sent for name, sent in self.sent_names.items() if "." in name), "structured_outputs")
-                raise InvalidInputError("response_format", f"cannot be used with {other}; leave one out")
+                raise InvalidInputError("response_format", f"cannot be used with {other}", "leave one out")
         return SamplingParams(**given)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tokenmill.api.outputs import Delta
 from tokenmill.engine.events import ToolCall
 from tokenmill.server.functions import custom_input, custom_schema, function_tool, named_choice, report_skipped
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
 
 
@@ -17,16 +17,16 @@ class ChatTools:
         self.field_names: dict[str, str] = {}  # from each definition's place to its place in the request
         self.custom_names: set[str] = set()
         self.is_legacy = bool(functions) and not tools  # the answer has one `function_call`
-        for tool in Given("tools", [] if tools is None else tools).entries():
+        for tool in JsonCursor("tools", [] if tools is None else tools).entries():
             self._add_tool(tool)
-        for function in Given("functions", [] if functions is None else functions).entries():
+        for function in JsonCursor("functions", [] if functions is None else functions).entries():
             self._add({"type": "function", "function": function.object()}, function.field, function.field)
         if tool_choice is None and function_call is not None:
             tool_choice = function_call
             self.field_names["tool_choice"] = "function_call"
         self.choice = _choice(tool_choice)
 
-    def _add_tool(self, tool: Given) -> None:
+    def _add_tool(self, tool: JsonCursor) -> None:
         kind = tool["type"].text("function")
         if tool["function"].value is not None or tool.value == {"type": "function"}:
             self._add(tool.value, tool.field, tool["function"].field)

@@ -34,7 +34,7 @@ async def tokenize(call: Call, fields: TextFields) -> Response:
 
     def require_room(count: int) -> None:
         if count > most:
-            raise ContextLengthError("text", f"came to over {most} tokens in all; split the request")
+            raise ContextLengthError("text", f"came to over {most} tokens in all", "split the request")
 
     def work() -> Response:
         rows, total = [], 0
@@ -47,7 +47,9 @@ async def tokenize(call: Call, fields: TextFields) -> Response:
             require_room(length * len(rows))
             pad = next((own for own in map(tokenizer.id_of, ("pad_token", "eos_token")) if own is not None), None)
             if pad is None:
-                raise InvalidInputError("pad_to_max_length", "needs a pad token, which this model lacks; leave it out")
+                raise InvalidInputError(
+                    "pad_to_max_length", "needs a pad token, which this model lacks", "leave it out"
+                )
             paddings = ([pad] * (length - len(row)) for row in rows)
             is_left = fields.padding_side == "left"
             rows = [padding + row if is_left else row + padding for row, padding in zip(rows, paddings, strict=True)]

@@ -1,7 +1,7 @@
 // The message box with its Send and Stop buttons.
 
 import { byId } from "./dom.js";
-import { Pictures } from "./pictures.js";
+import { Images } from "./images.js";
 
 // Safari ends a composition before the Enter that confirms it, and only this key code tells.
 const IME_KEY_CODE = 229;
@@ -10,18 +10,18 @@ export class Composer {
   #box = byId("message");
   #send = byId("send");
   #stop = byId("stop");
-  #pictures;
+  #images;
 
   constructor({ onSend, onStop, onError }) {
-    this.#pictures = new Pictures(onError);
+    this.#images = new Images(onError);
     const send = async () => {
-      await this.#pictures.ready;
+      await this.#images.ready;
       if (this.#send.hidden) return;
-      const [text, pictures] = [this.#box.value, this.#pictures.take()];
-      if (!text.trim() && !pictures.length) return;
+      const [text, images] = [this.#box.value, this.#images.take()];
+      if (!text.trim() && !images.length) return;
       this.#write("");
       this.focus();
-      onSend({ text, pictures });
+      onSend({ text, images });
     };
     this.#send.addEventListener("click", send);
     // The second click of a double click on Send lands here.
@@ -45,8 +45,8 @@ export class Composer {
   }
 
   /** Puts back a message that got no answer, ahead of anything typed since. */
-  restore({ text, pictures }) {
-    this.#pictures.restore(pictures);
+  restore({ text, images }) {
+    this.#images.restore(images);
     this.#write(this.#box.value ? `${text}\n\n${this.#box.value}` : text);
   }
 

@@ -26,8 +26,8 @@ export class Turn {
   constructor(question) {
     this.question = question;
     const asked = element("article", { class: "question", "aria-label": "Your message", dir: "auto" }, [question.text]);
-    const thumbnails = question.pictures.map((picture) => picture.thumbnail);
-    if (thumbnails.length) asked.prepend(element("div", { class: "pictures" }, thumbnails));
+    const thumbnails = question.images.map((image) => image.thumbnail);
+    if (thumbnails.length) asked.prepend(element("div", { class: "images" }, thumbnails));
     this.element = element("div", { class: "turn" }, [asked, this.#answer]);
     this.#contentView.element.dir = "auto";
   }
@@ -37,8 +37,8 @@ export class Turn {
   }
 
   get asking() {
-    const { text, pictures } = this.question;
-    const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const { text, images } = this.question;
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
     return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
   }
 

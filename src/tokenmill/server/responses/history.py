@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
 from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.responses.tools import Toolbox, flat_name
@@ -32,7 +32,7 @@ def input_items(fields: ResponseFields) -> list[Json]:
         return [{"role": "user", "content": fields.input}]
     if fields.input is None and fields.previous_response_id is not None:
         return []
-    return [item.object() for item in Given("input", fields.input).entries("text or a list of items")]
+    return [item.object() for item in JsonCursor("input", fields.input).entries("text or a list of items")]
 
 
 class History:
@@ -53,7 +53,7 @@ class History:
         if not self.messages:
             raise InvalidInputError("input", "must have at least one message")
 
-    def _add(self, item: Given) -> None:
+    def _add(self, item: JsonCursor) -> None:
         transcript = self._transcript
         match kind := _type_of(item):
             case "message":
@@ -83,7 +83,7 @@ class History:
             case _ if kind not in _NOT_SHOWN:
                 self._add_other(kind, item)
 
-    def _update_configuration(self, item: Given) -> None:
+    def _update_configuration(self, item: JsonCursor) -> None:
         if item["reasoning"].value is not None:
             self.effort = item["reasoning"]["effort"].text("") or self.effort
         if item["text"].value is not None:
@@ -91,7 +91,7 @@ class History:
         if item["tools"].value is not None:
             self._toolbox.update(item["tools"])
 
-    def _add_other(self, kind: str, item: Given) -> None:
+    def _add_other(self, kind: str, item: JsonCursor) -> None:
         """The items of a built-in tool, such as web search, become a call and its result. Any other is a note."""
         contents = {key: value for key, value in item.object().items() if key not in ("type", "status", "execution")}
         results = {key: contents.pop(key) for key in _RESULT_KEYS if contents.get(key) is not None}
@@ -108,31 +108,31 @@ class History:
             self._transcript.add_note(summary(item))
 
 
-def _items(call: Call, fields: ResponseFields) -> Iterator[Given]:
+def _items(call: Call, fields: ResponseFields) -> Iterator[JsonCursor]:
     """Yields the items with their references looked up, within a bound, since a short request can repeat one."""
     bytes_left, owner = call.service.settings.max_request_bytes, call.owner(fields.cache_salt)
-    for item in chain(_earlier_items(call, fields), Given("input", input_items(fields)).entries()):
+    for item in chain(_earlier_items(call, fields), JsonCursor("input", input_items(fields)).entries()):
         if _type_of(item) == "item_reference":
             stored = call.service.responses.item(owner, item["id"].field, item["id"].text())
             if (bytes_left := bytes_left - len(stored)) < 0:
-                raise InvalidInputError("input", "refers to more than --max-request-bytes allows; shorten it")
-            item = Given(item.field, json.loads(stored))
+                raise InvalidInputError("input", "refers to more than --max-request-bytes allows", "shorten it")
+            item = JsonCursor(item.field, json.loads(stored))
         yield item
 
 
-def _earlier_items(call: Call, fields: ResponseFields) -> Iterator[Given]:
+def _earlier_items(call: Call, fields: ResponseFields) -> Iterator[JsonCursor]:
     if fields.previous_response_id is not None:
         for stored in call.service.responses.chain(call.owner(fields.cache_salt), fields.previous_response_id):
             for item in (*json.loads(stored.input)["items"], *map(json.loads, stored.output.values())):
-                yield Given("previous_response_id", item)
+                yield JsonCursor("previous_response_id", item)
 
 
-def _type_of(item: Given) -> str:
+def _type_of(item: JsonCursor) -> str:
     is_bare_id = item["id"].value is not None and item["role"].value is None
     return item["type"].text("item_reference" if is_bare_id else "message")
 
 
-def _output(output: Given) -> list[Part]:
+def _output(output: JsonCursor) -> list[Part]:
     """Some clients send a function's JSON as it is, where the API asks for its text."""
     is_parts = isinstance(output.value, list) and all(
         isinstance(part, dict) and "type" in part for part in output.value
@@ -142,11 +142,11 @@ def _output(output: Given) -> list[Part]:
     return [json.dumps(output.value, ensure_ascii=False)]
 
 
-def _parts(content: Given, *, is_models: bool = False) -> list[Part]:
+def _parts(content: JsonCursor, *, is_models: bool = False) -> list[Part]:
     return [_part(part, is_models=is_models) for part in content.parts("input_text")]
 
 
-def _part(part: Given, *, is_models: bool) -> Part:
+def _part(part: JsonCursor, *, is_models: bool) -> Part:
     if (kind := part["type"].text()) in _TEXT_PARTS:
         return part["text"].text()
     if kind == "refusal":
@@ -159,7 +159,7 @@ def _part(part: Given, *, is_models: bool) -> Part:
     return left_out(part) if is_models else summary(part)
 
 
-def _image(part: Given) -> Part:
+def _image(part: JsonCursor) -> Part:
     url = part["image_url"]
     if url.value is None and part["file_id"].value is not None:
         return unreadable("An image", part["file_id"], "is not supported here; send image_url")
@@ -167,5 +167,5 @@ def _image(part: Given) -> Part:
     return ImagePart(url.field, url.text())
 
 
-def _text(content: Given) -> str:
+def _text(content: JsonCursor) -> str:
     return "\n".join(part["text"].text("") for part in content.parts("input_text"))

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from starlette.responses import Response
 
 from tokenmill.api.calls import Chat, Prepared
-from tokenmill.errors import InvalidInputError
-from tokenmill.server.errors import renaming
+from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Dialect, Events, EventSource, Json, encode_json
 from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.responses.fields import ResponseFields
@@ -43,7 +42,7 @@ _FORMAT_DEFAULTS = {"name": "response", "description": None, "schema": {"type": 
 async def create_response(call: Call, fields: ResponseFields) -> Response | Events:
     """Answer a conversation, in the shapes of OpenAI's Responses API."""
     model, created = call.use_model(fields.model), int(time.time())
-    toolbox = await asyncio.to_thread(Toolbox, Given("tools", fields.tools))
+    toolbox = await asyncio.to_thread(Toolbox, JsonCursor("tools", fields.tools))
     generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, toolbox), fields)
     params = generation.prepared[0].request.params
     head = {
@@ -84,7 +83,7 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
 async def get_response(call: Call) -> Response:
     """A stored response. One that was made with a cache_salt needs the same one in the query."""
     if call.request.query_params.get("stream", "false") != "false":
-        raise InvalidInputError("stream", "is not supported for a stored response; leave it out")
+        raise InvalidInputError("stream", "is not supported for a stored response", "leave it out")
     body = call.service.responses.body(_owner_in_query(call), call.request.path_params["id"])
     return Response(body, media_type="application/json")
 
@@ -110,7 +109,7 @@ def _prepare(call: Call, model: ServedModel, fields: ResponseFields, toolbox: To
         with_verbosity(history.messages, fields.text.verbosity),
         {**model.template_variables, **fields.chat_template_kwargs},
         toolbox.definitions,
-        toolbox.choice(Given("tool_choice", fields.tool_choice)),
+        toolbox.choice(JsonCursor("tool_choice", fields.tool_choice)),
         fields.parallel_tool_calls,
         history.effort,
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.functions import Functions, custom_schema, named_choice, report_skipped
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
 
 _CALLABLE = ("function", "custom")
@@ -26,22 +26,22 @@ def flat_name(name: str, namespace: str) -> str:
 
 
 class Toolbox(Functions):
-    def __init__(self, tools: Given) -> None:
+    def __init__(self, tools: JsonCursor) -> None:
         super().__init__()
         self.offered: list[Json] = []  # as they were sent
         self._origins: dict[str, Origin] = {}
         self._members: dict[str, set[str]] = {}  # the flat names in each namespace
         for tool in tools.entries():
             if tool["type"].value == "function" and tool["function"].value is not None:  # nested, as in chat
-                tool = Given(tool["function"].field, tool["function"].object() | {"type": "function"})
+                tool = JsonCursor(tool["function"].field, tool["function"].object() | {"type": "function"})
             if self._add_entry(tool, replaces=False):
                 self.offered.append(_FUNCTION_DEFAULTS | tool.value if tool["type"].value == "function" else tool.value)
 
-    def add_from_history(self, tools: Given) -> None:
+    def add_from_history(self, tools: JsonCursor) -> None:
         for tool in tools.entries():
             self._add_entry(tool, replaces=True)
 
-    def update(self, change: Given) -> None:
+    def update(self, change: JsonCursor) -> None:
         """Follows the `tools` of a configuration_update item."""
         if change["replace"].value is not None:
             self.withdrawn.update(self._origins)
@@ -57,7 +57,7 @@ class Toolbox(Functions):
         """Left to itself, a model may call a function that does not exist."""
         return self._origins.get(name, Origin(name))
 
-    def choice(self, choice: Given) -> str | Json:
+    def choice(self, choice: JsonCursor) -> str | Json:
         if not isinstance(choice.value, dict):
             return choice.one_of(("auto", "none", "required"))
         if choice["type"].one_of((*_CALLABLE, "allowed_tools")) in _CALLABLE:
@@ -76,7 +76,7 @@ class Toolbox(Functions):
             return mode
         return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named_choice, names))}}
 
-    def _find(self, tool: Given) -> str:
+    def _find(self, tool: JsonCursor) -> str:
         """The namespace may be left out where only one has the name."""
         name, namespace = tool["name"].text(), tool["namespace"].text("")
         if (flat := flat_name(name, namespace)) in self._origins:
@@ -86,12 +86,12 @@ class Toolbox(Functions):
             raise InvalidInputError(tool["namespace"].field, "is required, since several have a tool of that name")
         return found[0] if found else tool["name"].refuse("one of the tools")
 
-    def _referred_to(self, reference: Given) -> Iterable[str]:
+    def _referred_to(self, reference: JsonCursor) -> Iterable[str]:
         if (kind := reference["type"].text()) == "namespace":
             return self._members.get(reference["name"].text(), ())
         return [flat_name(reference["name"].text(), reference["namespace"].text(""))] if kind in _CALLABLE else []
 
-    def _add_entry(self, tool: Given, *, replaces: bool) -> bool:
+    def _add_entry(self, tool: JsonCursor, *, replaces: bool) -> bool:
         """Adds a tool, or a namespace of them. Returns false for a type that is skipped."""
         if (kind := tool["type"].text()) in _CALLABLE:
             self._add_tool(tool, "", "", replaces=replaces)
@@ -104,7 +104,7 @@ class Toolbox(Functions):
             return False
         return True
 
-    def _add_tool(self, tool: Given, namespace: str, preface: str, *, replaces: bool) -> None:
+    def _add_tool(self, tool: JsonCursor, namespace: str, preface: str, *, replaces: bool) -> None:
         if (kind := tool["type"].text()) not in _CALLABLE:
             report_skipped(kind)
             return

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.given import Given
+from tokenmill.server.json_cursor import JsonCursor
 
 _BOOKKEEPING = re.compile(r"(\w+_)?id|encrypted_\w+|signature|fingerprint|cache_control|prompt_cache_breakpoint|caller")
 _BINARY = re.compile(r"data:[^,\s]*,\S*|[A-Za-z0-9+/]{72,}={0,2}")
@@ -18,17 +18,17 @@ class Unreadable(NamedTuple):
     error: InvalidInputError
 
 
-def unreadable(what: str, cause: Given, problem: str) -> Unreadable:
+def unreadable(what: str, cause: JsonCursor, problem: str) -> Unreadable:
     return Unreadable(f"[{what} was here, which you cannot read.]", InvalidInputError(cause.field, problem))
 
 
-def left_out(block: Given) -> str:
+def left_out(block: JsonCursor) -> str:
     """Returns a note that repeats none of the block's text, for the model's turns, where control tokens count."""
     kind = re.sub(r"[^\w.-]", "", block["type"].text()[:64])
     return f"[A block of type {kind} was here, which you cannot read.]"
 
 
-def summary(block: Given) -> str:
+def summary(block: JsonCursor) -> str:
     """Returns a note with the block's type and whatever in it can be read."""
     contents = {key: value for key, value in block.object().items() if key != "type"}
     if isinstance(text := contents.get("text"), str) and readable(contents).keys() == {"text"}:

@@ -45,7 +45,7 @@ class Arguments:
         cases = self._cases.of([self._document.root])
         if keyword := next((found for case in cases if (found := case.uses(_OF_OBJECTS))), None):
             problem = f"has {keyword} or the like for its keys, which this model's tool format cannot be held to"
-            raise InvalidInputError(self._tool.field, f"{problem}; list the properties")
+            raise InvalidInputError(self._tool.field, f"{problem}", "list the properties")
         if isinstance(syntax, Tags):
             types = ValueTypes.of_arguments(self._given)
             return _either([self._tagged(syntax, case, types) for case in cases]) or self._refuse()

@@ -41,7 +41,7 @@ class GrammarCompiler:
     def compile(self, field: str, source: Source, kept_tokens: frozenset[int]) -> Grammar:
         """`kept_tokens` are special ones that the grammar sees as their text."""
         if len(source.lark) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidInputError(field, f"makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters; shorten it")
+            raise InvalidInputError(field, f"makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters", "shorten it")
         return self._compiled(field, source, kept_tokens)
 
     def _compile(self, field: str, source: Source, kept_tokens: frozenset[int]) -> Grammar:
@@ -94,4 +94,4 @@ class _Vocabulary:
                 wanted in spelled for spelled in self.tokens
             ):
                 problem = f"needs the character U+{ord(character):04X}, and the model has no token for it"
-                raise InvalidInputError(field, f"{problem}; leave that character out")
+                raise InvalidInputError(field, f"{problem}", "leave that character out")

@@ -70,8 +70,8 @@ class Location(NamedTuple):
 class SchemaError(InvalidInputError):
     """A schema is malformed or cannot be enforced. The message is about the first of `locations`."""
 
-    def __init__(self, field: str, problem: str, locations: Sequence[Location] = ()) -> None:
-        super().__init__(field, problem)
+    def __init__(self, field: str, cause: str, fix: str = "", *, locations: Sequence[Location] = ()) -> None:
+        super().__init__(field, cause, fix)
         self.locations = locations
 
 
@@ -109,7 +109,7 @@ class Document:
         return self._field + "".join(step[:100] for step in steps)
 
     def refuse(self, path: Path, problem: str) -> NoReturn:
-        raise SchemaError(self.field_at(path), problem, [self.locate(path)])
+        raise SchemaError(self.field_at(path), problem, locations=[self.locate(path)])
 
     def locate(self, path: Path) -> Location:
         """Finds the innermost subschema on a path, among those that have been read, and its keyword on that path."""

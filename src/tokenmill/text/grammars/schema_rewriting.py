@@ -60,7 +60,7 @@ class Rewriter:
         self._rewrite(document.root, False)
         if self._errors:
             first = self._errors[0]
-            raise SchemaError(first.field, first.problem, [error.locations[0] for error in self._errors])
+            raise SchemaError(first.field, first.problem, locations=[error.locations[0] for error in self._errors])
         [self.root] = self._stack[0].inner
 
     def _rewrite(self, part: Part, is_shared: bool) -> Schema | bool:

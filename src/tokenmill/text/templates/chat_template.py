@@ -11,12 +11,12 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.messages import Message
 from tokenmill.text.plain_data import plain_data
+from tokenmill.text.templates.capabilities import PROBE_TOOL, Capabilities, find_habits
 from tokenmill.text.templates.continuation import render_open_ended
-from tokenmill.text.templates.habits import PROBE_TOOL, Habits, find_habits
 from tokenmill.text.templates.message_fitting import fit_messages
 from tokenmill.text.templates.sandbox import SandboxedTemplate
 
-_FIX = "give one with --chat-template, or complete a plain prompt"
+_FIX = "give one with `chat_template`, or complete a plain prompt"
 # In transformers these replace the conversation or change its tokens. As mere variables they would do neither.
 _RESERVED = ("messages", "conversation", "padding", "truncation", "tokenizer_kwargs")
 
@@ -27,7 +27,7 @@ class ChatTemplate:
     def __init__(self, tokenizer_config: Config, named_tokens: Mapping[str, str]) -> None:
         self._sources = _sources(tokenizer_config.get("chat_template"))
         if "default" not in self._sources:
-            raise InvalidInputError("messages", f"need a chat template, and this model has none; {_FIX}")
+            raise InvalidInputError("messages", "need a chat template, and this model has none", f"{_FIX}")
         listed = tokenizer_config.get("chat_control_tokens")
         self.listed_control_tokens: list[str] | None = listed if isinstance(listed, list) else None
         self.all_sources = "\n".join(self._sources.values())
@@ -35,7 +35,7 @@ class ChatTemplate:
         self._template = cache(lambda name: _Template(self._sources[name], named_tokens))
         self._template("default")
 
-    def tool_habits(self) -> Habits:
+    def tool_habits(self) -> Capabilities:
         return self._template("tool_use" if "tool_use" in self._sources else "default").habits_with_tools
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
@@ -79,7 +79,7 @@ class _Template:
             self.compiled = SandboxedTemplate(source)
         except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as error:
             raise InvalidInputError(
-                "messages", f"need a chat template, and this model's does not compile ({error}); {_FIX}"
+                "messages", f"need a chat template, and this model's does not compile ({error})", f"{_FIX}"
             ) from None
         # Many templates take another path when there are tools, and some work only then.
         with_tools, without_tools = _checked({"tools": [PROBE_TOOL]}), _checked({})
@@ -118,14 +118,14 @@ def _checked(given: object) -> dict[str, Any]:
         validation.refuse("chat_template_kwargs", "a dict", variables)
     for name in _RESERVED:
         if name in variables:
-            raise InvalidInputError(f"chat_template_kwargs.{name}", "cannot be set; remove it")
+            raise InvalidInputError(f"chat_template_kwargs.{name}", "cannot be set", "remove it")
     continued = variables.get("continue_final_message")
     if not isinstance(continued, bool | str | None):
         validation.refuse("continue_final_message", "true, false or the name of a message's field", continued)
     if variables.get("add_generation_prompt") is None:
         variables["add_generation_prompt"] = not continued
     if validation.boolean("add_generation_prompt", variables["add_generation_prompt"]) and continued:
-        raise InvalidInputError("continue_final_message", "cannot be combined with add_generation_prompt; drop one")
+        raise InvalidInputError("continue_final_message", "cannot be combined with add_generation_prompt", "drop one")
     # Clients send an empty list to mean no tools, and many templates would announce it.
     variables["tools"] = _dicts("tools", variables.get("tools")) or None
     variables["documents"] = _dicts("documents", variables.get("documents"))

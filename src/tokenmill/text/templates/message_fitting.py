@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenmill.text.messages import INSTRUCTION_ROLES, Message, text_of, text_part
-from tokenmill.text.templates.habits import SHORT_ID_LENGTH, Habits, Place
+from tokenmill.text.templates.capabilities import SHORT_ID_LENGTH, Capabilities, Place
 
 # The probed role whose form of content a role gets. Any other gets the user's.
 _CONTENT_LIKE = {"system": "system", "developer": "system", "assistant": "assistant", "tool": "tool"}
 
 
-def fit_messages(messages: Sequence[Message], habits: Habits) -> list[dict[str, Any]]:
+def fit_messages(messages: Sequence[Message], habits: Capabilities) -> list[dict[str, Any]]:
     fitted = _place_instructions(messages, habits)
     for message in fitted:
         _fit_content(message, habits)
@@ -23,7 +23,7 @@ def fit_messages(messages: Sequence[Message], habits: Habits) -> list[dict[str, 
     return fitted
 
 
-def _place_instructions(messages: Sequence[Message], habits: Habits) -> list[dict[str, Any]]:
+def _place_instructions(messages: Sequence[Message], habits: Capabilities) -> list[dict[str, Any]]:
     """An instruction that cannot be a turn stays in place as a guest in its neighbour's, so that roles alternate."""
     turns: list[list[Message]] = []
     place: Place = "first"
@@ -54,7 +54,7 @@ def _merged(turn: list[Message]) -> dict[str, Any]:
     return merged
 
 
-def _fit_content(message: dict[str, Any], habits: Habits) -> None:
+def _fit_content(message: dict[str, Any], habits: Capabilities) -> None:
     role = _CONTENT_LIKE.get(message["role"], "user")
     content = message.get("content", "")
     if "content" not in message and habits.content_beside_calls == "missing":
@@ -66,7 +66,7 @@ def _fit_content(message: dict[str, Any], habits: Habits) -> None:
         message["content"] = [text_part(text)] if role in habits.needs_parts else text
 
 
-def _fitted_call(call: dict[str, Any], habits: Habits) -> dict[str, Any]:
+def _fitted_call(call: dict[str, Any], habits: Capabilities) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
     if isinstance(arguments, dict) and habits.needs_text_arguments:
         arguments = json.dumps(arguments, ensure_ascii=False)

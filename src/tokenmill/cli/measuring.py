@@ -37,7 +37,7 @@ def measure(
     limits, footprint = engine.limits, engine.backend.footprint
     if prompt_tokens + new_tokens > limits.max_model_len or prompt_tokens > limits.max_prompt_tokens:
         raise InvalidInputError(
-            "prompt_tokens", f"and --max-tokens do not fit the context of {limits.max_model_len}; lower them"
+            "prompt_tokens", f"and --max-tokens do not fit the context of {limits.max_model_len}", "lower them"
         )
     prompts = [random.choices(range(limits.vocab_size), k=prompt_tokens) for _ in range(streams)]
     first_tokens = [times[0] for times in _token_times(engine, prompts, 1, adapters)]
@@ -48,7 +48,7 @@ def measure(
     steps = [moment for moment in max(times, key=lambda own: own[0]) if moment <= first_end]
     if len(set(steps)) < 2:
         raise InvalidInputError(
-            "concurrency", f"of {streams} never ran at once; raise --max-tokens, --max-num-seqs or --kv-cache-memory"
+            "concurrency", f"of {streams} never ran at once", "raise --max-tokens, --max-num-seqs or --kv-cache-memory"
         )
     steps_per_second = (len(steps) - 1) / (steps[-1] - steps[0])
     kv_bytes = footprint.blocks_for(prompt_tokens + new_tokens // 2, 1) * footprint.block_bytes

@@ -1,4 +1,4 @@
-"""Pictures as people have them."""
+"""Images as people have them."""
 
 import numpy as np
 import pytest
@@ -8,13 +8,13 @@ from PIL import Image, ImageDraw
 
 from tests.support.vision import noise, saved
 from tokenmill import InvalidInputError
-from tokenmill.vision.pictures import read_picture
+from tokenmill.vision.images import read_image
 
 
 def pixels(content):
-    picture = read_picture("image", content)
-    assert (picture.open().mode, picture.open().size) == ("RGB", (picture.width, picture.height))
-    return np.asarray(picture.open()).astype(int)
+    image = read_image("image", content)
+    assert (image.open().mode, image.open().size) == ("RGB", (image.width, image.height))
+    return np.asarray(image.open()).astype(int)
 
 
 def test_a_photo_is_turned_upright():
@@ -31,7 +31,7 @@ def test_a_photo_is_turned_upright():
 )
 def test_transparency_is_white(mode, format):
     image = Image.new("RGBA", (32, 32))
-    ImageDraw.SampleRequest(image).ellipse((8, 8, 24, 24), "black")
+    ImageDraw.Draw(image).ellipse((8, 8, 24, 24), "black")
     seen = pixels(saved(image.convert(mode), format, lossless=True))
     assert (seen[0, 0].tolist(), seen[16, 16].tolist()) == ([255] * 3, [0] * 3)
 
@@ -52,9 +52,9 @@ def test_sixteen_bits_are_scaled():
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (saved(noise(40, 40))[:900], "is a damaged picture"),
-        (b"", "is no picture"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "is no picture"),
+        (saved(noise(40, 40))[:900], "is a damaged image"),
+        (b"", "is no image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "is no image"),
         (saved(Image.new("1", (9000, 9000)))[:200], "has over 80000000 pixels"),
         (saved(Image.new("1", (14000, 14000)))[:200], "has over 80000000 pixels"),
         (Image.new("RGB", (0, 3)), "it is empty"),
@@ -64,7 +64,7 @@ def test_sixteen_bits_are_scaled():
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_refusals(content, words):
     with pytest.raises(InvalidInputError, match=words):
-        read_picture("image", content)
+        read_image("image", content)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,15 +76,15 @@ def test_any_damage_is_read_or_refused(format, damage):
     for place, value in damage.items():
         content[place % len(content)] = value
     try:
-        picture = read_picture("image", bytes(content))
+        image = read_image("image", bytes(content))
     except InvalidInputError:
         return
-    assert picture.open().mode == "RGB"
+    assert image.open().mode == "RGB"
 
 
 def test_a_callers_image_is_copied_and_known_by_its_shape():
-    image = Image.new("RGB", (2, 3))
-    picture = read_picture("image", image)
-    assert picture.digest != read_picture("image", Image.new("RGB", (3, 2))).digest
-    image.paste("red", (0, 0, 2, 3))
-    assert picture.open().getpixel((0, 0)) == (0, 0, 0)
+    given = Image.new("RGB", (2, 3))
+    image = read_image("image", given)
+    assert image.digest != read_image("image", Image.new("RGB", (3, 2))).digest
+    given.paste("red", (0, 0, 2, 3))
+    assert image.open().getpixel((0, 0)) == (0, 0, 0)

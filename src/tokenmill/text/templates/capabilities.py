@@ -32,7 +32,7 @@ _SHORT_ID = "0" * SHORT_ID_LENGTH
 
 
 @dataclass
-class Habits:
+class Capabilities:
     """The defaults describe a template that takes plain text, and every role where it stands."""
 
     # The roles whose content may be a list of parts, and those whose content must be.
@@ -51,7 +51,7 @@ class Habits:
     shows_results: bool = False
 
 
-def find_habits(render: Callable[[Sequence[Message]], str]) -> Habits:
+def find_habits(render: Callable[[Sequence[Message]], str]) -> Capabilities:
     return _Prober(render).run()
 
 
@@ -60,9 +60,9 @@ class _Prober:
 
     def __init__(self, render: Callable[[Sequence[Message]], str]) -> None:
         self._render = render
-        self._habits = Habits()
+        self._habits = Capabilities()
 
-    def run(self) -> Habits:
+    def run(self) -> Capabilities:
         self._probe_content("user", [], [])
         question = self._turn("user", _QUESTION)
         self._probe_content("system", [], [question])

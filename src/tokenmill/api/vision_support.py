@@ -17,21 +17,23 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def will_see(checkpoint: Checkpoint, options: Options) -> bool:
+def should_load_vision(checkpoint: Checkpoint, options: Options) -> bool:
     if (folder := options.allowed_local_media_path) and not user_path(folder).is_dir():
-        raise InvalidInputError("allowed_local_media_path", f"is {folder}, which is no folder; check the path")
+        raise InvalidInputError("allowed_local_media_path", f"is {folder}, which is no folder", "check the path")
     pipeline, obstacle = options.pipeline_type, _obstacle(checkpoint, options)
     if obstacle and pipeline.startswith("VLM"):
-        raise InvalidInputError("pipeline_type", f"is {pipeline}, but {obstacle}; use {pipeline[1:]} or AUTO")
+        raise InvalidInputError("pipeline_type", f"is {pipeline}, but {obstacle}", f"use {pipeline[1:]} or AUTO")
     if obstacle:
         if options.mm_processor_kwargs:
-            raise InvalidInputError("mm_processor_kwargs", f"is for pictures, and {obstacle}; leave it out")
+            raise InvalidInputError("mm_processor_kwargs", f"is for images, and {obstacle}", "leave it out")
         if "vision_config" in checkpoint.config:
             logger.info("only the text model is %s, since %s", "used" if checkpoint.ir_folder else "loaded", obstacle)
         return False
     if pipeline.startswith("LM"):
         raise InvalidInputError(
-            "pipeline_type", f"is {pipeline}, but the model has vision; use V{pipeline}, AUTO or --language-model-only"
+            "pipeline_type",
+            f"is {pipeline}, but the model has vision",
+            f"use V{pipeline}, AUTO or `language_model_only`",
         )
     return True
 
@@ -48,7 +50,7 @@ def _obstacle(checkpoint: Checkpoint, options: Options) -> str | None:
     if not (has_vision(folder) if folder else "vision_config" in checkpoint.config):
         return "the model's files have no vision"
     if options.language_model_only or not options.max_images:
-        return "pictures are turned off"
+        return "images are turned off"
     if not (folder or name_of_processor(checkpoint.config)):  # OpenVINO has its own list of families
-        return "this family's pictures are not supported"
+        return "this family's images are not supported"
     return None if checkpoint.processor_config.values else "the model lacks its preprocessor_config.json"

@@ -9,29 +9,29 @@ from tokenmill.errors import InvalidInputError
 
 
 @dataclass(frozen=True)
-class Given:
+class JsonCursor:
     """A null counts as absent, and a value without a `default` is required."""
 
     field: str
     value: Any
 
-    def __getitem__(self, key: str) -> "Given":
-        return Given(f"{self.field}.{key}", self.object().get(key))
+    def __getitem__(self, key: str) -> "JsonCursor":
+        return JsonCursor(f"{self.field}.{key}", self.object().get(key))
 
     def object(self) -> dict[str, Any]:
         if not isinstance(self.value, dict):
             self.refuse("an object")
         return self.value
 
-    def entries(self, expected: str = "a list") -> Iterator["Given"]:
+    def entries(self, expected: str = "a list") -> Iterator["JsonCursor"]:
         if not isinstance(self.value, list):
             self.refuse(expected)
-        return (Given(f"{self.field}[{index}]", entry) for index, entry in enumerate(self.value))
+        return (JsonCursor(f"{self.field}[{index}]", entry) for index, entry in enumerate(self.value))
 
-    def parts(self, text_type: str) -> Iterator["Given"]:
+    def parts(self, text_type: str) -> Iterator["JsonCursor"]:
         """Content, where plain text is short for one part."""
         if isinstance(self.value, str):
-            return iter([Given(self.field, {"type": text_type, "text": self.value})])
+            return iter([JsonCursor(self.field, {"type": text_type, "text": self.value})])
         return iter(()) if self.value is None else self.entries("text or a list")
 
     def text(self, default: str | None = None) -> str:

@@ -1,11 +1,11 @@
-// The pictures that go with the next message: chosen, pasted or dropped.
+// The images that go with the next message: chosen, pasted or dropped.
 
 import { byId, element } from "./dom.js";
 
 const THUMBNAIL_PIXELS = 256;
 
-export class Pictures {
-  #tray = byId("pictures");
+export class Images {
+  #tray = byId("images");
   #held = [];
   #reading = Promise.resolve();
 
@@ -26,7 +26,7 @@ export class Pictures {
       add(picker.files);
       picker.value = "";
     });
-    // Office programs copy text together with a picture of it.
+    // Office programs copy text together with an image of it.
     byId("message").addEventListener("paste", (event) => {
       if (!event.clipboardData.types.includes("text/plain")) receive(event, event.clipboardData);
     });
@@ -44,19 +44,19 @@ export class Pictures {
     return this.#held.splice(0);
   }
 
-  restore(pictures) {
-    for (const picture of [...pictures, ...this.take()]) this.#hold(picture);
+  restore(images) {
+    for (const image of [...images, ...this.take()]) this.#hold(image);
   }
 
-  #hold(picture) {
-    const button = element("button", { type: "button", title: "Remove", "aria-label": `Remove ${picture.name}` }, [
-      picture.thumbnail,
+  #hold(image) {
+    const button = element("button", { type: "button", title: "Remove", "aria-label": `Remove ${image.name}` }, [
+      image.thumbnail,
     ]);
     button.addEventListener("click", () => {
-      this.#held = this.#held.filter((other) => other !== picture);
+      this.#held = this.#held.filter((other) => other !== image);
       button.remove();
     });
-    this.#held.push(picture);
+    this.#held.push(image);
     this.#tray.append(button);
   }
 }
@@ -64,7 +64,7 @@ export class Pictures {
 /** The thumbnail is a canvas, since the page may load no data URL. */
 async function read(file) {
   const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`${file.name} is no picture that this browser can read.`);
+    throw new Error(`${file.name} is no image that this browser can read.`);
   });
   const scale = Math.min(THUMBNAIL_PIXELS / Math.max(bitmap.width, bitmap.height), 1);
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));

@@ -1,4 +1,4 @@
-"""From a picture as people have it to upright RGB."""
+"""From an image as people have it to upright RGB."""
 
 import io
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageData:
     """It stays compressed while its request waits, and is decoded again only if it must be encoded."""
 
     digest: bytes
@@ -26,16 +26,16 @@ class Picture:
         return _decode("image", self.content) if isinstance(self.content, bytes) else self.content
 
 
-def read_picture(field: str, content: bytes | Image.Image) -> Picture:
+def read_image(field: str, content: bytes | Image.Image) -> ImageData:
     image = _decode(field, content)
     if isinstance(content, bytes):
-        return Picture(blake2b(content, digest_size=32).digest(), *image.size, content)
+        return ImageData(blake2b(content, digest_size=32).digest(), *image.size, content)
     digest = blake2b(image.tobytes(), digest_size=32, person=image.width.to_bytes(8)).digest()
-    return Picture(digest, *image.size, image)
+    return ImageData(digest, *image.size, image)
 
 
 def _decode(field: str, content: bytes | Image.Image) -> Image.Image:
-    too_large = InvalidInputError(field, f"has over {MAX_PIXELS} pixels; send a smaller picture")
+    too_large = InvalidInputError(field, f"has over {MAX_PIXELS} pixels", "send a smaller image")
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
         if image.width * image.height > MAX_PIXELS:
@@ -46,9 +46,9 @@ def _decode(field: str, content: bytes | Image.Image) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
-        raise InvalidInputError(field, f"is no picture that can be read; use one of {', '.join(_FORMATS)}") from None
+        raise InvalidInputError(field, "is no image that can be read", f"use one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
-        raise InvalidInputError(field, f"is a damaged picture ({str(error)[:100]}); save it again") from None
+        raise InvalidInputError(field, f"is a damaged image ({str(error)[:100]})", "save it again") from None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from tokenmill.errors import ModelLoadError, TokenmillError
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Service, Status
+from tokenmill.spelling import FLAGS
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class ModelPlan:
     load: Callable[[], ServedModel]
 
 
-class Fleet:
+class ModelManager:
     """A new version is loaded beside the old one, which goes on serving if that fails."""
 
     def __init__(self, service: Service, read_plans: Callable[[], Sequence[ModelPlan]]) -> None:
@@ -87,7 +88,9 @@ class Fleet:
         try:
             model = await asyncio.to_thread(plan.load)
         except Exception as error:
-            fault = self._faults[plan.name] = str(error) if isinstance(error, TokenmillError) else repr(error)
+            fault = self._faults[plan.name] = (
+                FLAGS.options_in(str(error)) if isinstance(error, TokenmillError) else repr(error)
+            )
             self._service.absent[plan.name] = Status("LOADING", fault)
             logger.error("%s failed to load: %s", plan.name, fault)
             logger.debug("its failure", exc_info=error)

@@ -1,0 +1,23 @@
+"""Images that the user names on the command line or in the terminal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenmill.api.calls import Conversation
+from tokenmill.text.messages import Message, text_part
+
+
+def question(text: str, images: Sequence[Path]) -> Message:
+    parts = [{"type": "image", "image": path} for path in images]
+    return {"role": "user", "content": [*parts, text_part(text)] if images else text}
+
+
+def image_names(messages: str | Conversation) -> dict[str, str]:
+    """Maps each image's field to its file, which says more in an error than its place among the messages."""
+    return {
+        f"messages[{index}].content[{place}].image": f"image {part['image']}"
+        for index, message in enumerate(() if isinstance(messages, str) else messages)
+        if isinstance(message["content"], list)
+        for place, part in enumerate(message["content"])
+        if "image" in part
+    }

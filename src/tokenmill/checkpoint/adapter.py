@@ -77,10 +77,10 @@ class Rescale(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """A layer's output is rescaled, if at all, and then gains scale * expansion @ reduction @ input."""
+    """A layer's output is rescaled, if at all, and then gains scale * lora_b @ lora_a @ input."""
 
-    reduction: StoredTensor  # [rank, inputs]
-    expansion: StoredTensor  # [outputs, rank]
+    lora_a: StoredTensor  # [rank, inputs]
+    lora_b: StoredTensor  # [outputs, rank]
     scale: float
     rescale: Rescale | None = None
 
@@ -143,15 +143,15 @@ def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder
             continue
         if module in adapter.replacements:
             config.fail(f"modules_to_save has {module}, which has a low-rank update too; merge the adapter")
-        reduction, expansion = _pair(path, module, parts)
+        lora_a, lora_b = _pair(path, module, parts)
         if scale_of:
-            scale = scale_of(module, reduction)
+            scale = scale_of(module, lora_a)
             _check_vectors(path, config, module, parts)
         elif "alpha" in parts:
-            scale = float(parts["alpha"].to_float32().item()) / reduction.shape[0]
+            scale = float(parts["alpha"].to_float32().item()) / lora_a.shape[0]
         else:
-            scale = lora_alpha / reduction.shape[0] if lora_alpha else 1.0
-        adapter.updates[module] = LowRank(reduction, expansion, scale)
+            scale = lora_alpha / lora_a.shape[0] if lora_alpha else 1.0
+        adapter.updates[module] = LowRank(lora_a, lora_b, scale)
         for part, tensors in (("lora_magnitude_vector", adapter.magnitudes), ("lora_B.bias", adapter.lora_biases)):
             if part in parts:
                 tensors[module] = parts[part]
@@ -207,13 +207,13 @@ def _pair(path: Path, module: str, parts: Mapping[str, StoredTensor]) -> tuple[S
     for name in ("lora_A", "lora_B"):
         if name not in parts:
             raise ModelLoadError(f"{path} lacks the tensor {module}.{name}.weight; save the adapter again")
-    reduction, expansion = parts["lora_A"], parts["lora_B"]
-    if not reduction.shape[0] == expansion.shape[1] <= MAX_RANK:
+    lora_a, lora_b = parts["lora_A"], parts["lora_B"]
+    if not lora_a.shape[0] == lora_b.shape[1] <= MAX_RANK:
         raise ModelLoadError(
-            f"{path}: {reduction.name} has rank {reduction.shape[0]} and its lora_B has {expansion.shape[1]}; "
+            f"{path}: {lora_a.name} has rank {lora_a.shape[0]} and its lora_B has {lora_b.shape[1]}; "
             f"they must be equal, and at most {MAX_RANK}"
         )
-    return reduction, expansion
+    return lora_a, lora_b
 
 
 def _initialization(config: Config) -> str | None:
@@ -261,9 +261,9 @@ def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
     rank_of, alpha_of = _by_pattern(config, "r", "rank_pattern"), _by_pattern(config, "lora_alpha", "alpha_pattern")
     power = 0.5 if config.flag("use_rslora", False) else 1
 
-    def scale_of(module: str, reduction: StoredTensor) -> float:
-        if (rank := rank_of(module)) != reduction.shape[0]:
-            config.fail(f"it gives rank {rank:g} to {reduction.name}, which has {reduction.shape[0]}; mend it")
+    def scale_of(module: str, lora_a: StoredTensor) -> float:
+        if (rank := rank_of(module)) != lora_a.shape[0]:
+            config.fail(f"it gives rank {rank:g} to {lora_a.name}, which has {lora_a.shape[0]}; mend it")
         return alpha_of(module) / math.pow(rank, power)
 
     return scale_of

@@ -34,7 +34,7 @@ def fit_adapter(
         _check_base_weight(adapter, saved, by_module.get(_plain_name(module)))
 
     matched = {}
-    changed = adapter.rescaled_modules | {module: update.reduction for module, update in adapter.updates.items()}
+    changed = adapter.rescaled_modules | {module: update.lora_a for module, update in adapter.updates.items()}
     for module, tensor in changed.items():
         if parts := by_module.get(_plain_name(module)):
             _check_shapes(adapter, module, *parts[0])
@@ -125,8 +125,8 @@ def _check_shapes(adapter: StoredAdapter, module: str, layer: Linear, origin: Or
         kind[module]: (origin.outputs,) for kind in vectors if module in kind
     }
     if update := adapter.updates.get(module):
-        rank = update.reduction.shape[0]
-        shapes |= {update.reduction: (rank, layer.weight.shape[1]), update.expansion: (origin.outputs, rank)}
+        rank = update.lora_a.shape[0]
+        shapes |= {update.lora_a: (rank, layer.weight.shape[1]), update.lora_b: (origin.outputs, rank)}
     for tensor, shape in shapes.items():
         if tensor.shape != shape:
             raise ModelLoadError(

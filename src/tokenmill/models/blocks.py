@@ -142,7 +142,7 @@ class Positions:
 
 
 @dataclass(frozen=True)
-class Inlay:
+class ImageEmbeddings:
     part: int
     parts: int
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tokenmill.backends.ops import Linear, Ops, Origin, Tensor
-from tokenmill.models.blocks import Block, Inlay, Lookup, Residual, Send, Source, Step, layers_of
+from tokenmill.models.blocks import Block, ImageEmbeddings, Lookup, Residual, Send, Source, Step, layers_of
 from tokenmill.models.mixers import leaves_state
 
 EMBEDDING_MODULE = "embed_tokens"
@@ -49,4 +49,4 @@ class Decoder:
 def _needs_every_row(block: Block) -> bool:
     if isinstance(block, Residual):
         return any(map(leaves_state, block.blocks))
-    return isinstance(block, Inlay) or block == Send(every_token=True)
+    return isinstance(block, ImageEmbeddings) or block == Send(every_token=True)

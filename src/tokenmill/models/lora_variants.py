@@ -28,7 +28,7 @@ def updates_for(adapter: StoredAdapter, module: str, parts: Parts) -> dict[Linea
 def _arranged(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin) -> LowRank:
     outputs, inputs = layer.weight.shape
     if update := adapter.updates.get(module):
-        return LowRank(_for_inputs(origin, update.reduction), origin.arrange(update.expansion), update.scale)
+        return LowRank(_for_inputs(origin, update.lora_a), origin.arrange(update.lora_b), update.scale)
     if whole := adapter.replacements.get(module):  # one half is the new weight, and the other changes nothing
         identity = StoredTensor.holding(np.eye(whole.shape[1], dtype=np.float32))
         return LowRank(whole.transposed(), identity, 1) if origin.is_embedding else LowRank(identity, whole, 1)
@@ -45,16 +45,16 @@ def _without_initial_values(adapter: StoredAdapter, parts: Parts, updates: Seque
             "save the adapter with PEFT's path_initial_model_for_weight_conversion"
         )
     matrix = np.concatenate([_values(weight) for weight in weights])
-    reduction, scale = updates[0].reduction.to_float32(), updates[0].scale
+    lora_a, scale = updates[0].lora_a.to_float32(), updates[0].scale
     if adapter.initialization == "pissa":
-        left, right = _principal_part(matrix, len(reduction))
+        left, right = _principal_part(matrix, len(lora_a))
     else:
-        first_inputs = StoredTensor.holding(np.eye(len(reduction), matrix.shape[1], dtype=np.float32))
+        first_inputs = StoredTensor.holding(np.eye(len(lora_a), matrix.shape[1], dtype=np.float32))
         basis = np.linalg.qr(matrix @ _for_inputs(parts[0][1], first_inputs).to_float32().T).Q
         left, right = basis * scale, basis.T @ matrix
     lefts = np.split(left, np.cumsum([weight.shape[0] for weight in weights[:-1]], dtype=int))
     return [
-        _holding(np.vstack([reduction, right]), np.hstack([update.expansion.to_float32() * scale, -rows]), 1)
+        _holding(np.vstack([lora_a, right]), np.hstack([update.lora_b.to_float32() * scale, -rows]), 1)
         for update, rows in zip(updates, lefts, strict=True)
     ]
 
@@ -75,11 +75,11 @@ def _rescaled(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin
     outputs = layer.weight.shape[0]
     gain = np.full(outputs, 0 if module in adapter.replacements else 1, np.float32)
     if magnitude := adapter.magnitudes.get(module):
-        expansion = update.expansion.to_float32()
-        merged = _values(layer.weight) + (expansion * update.scale) @ update.reduction.to_float32()
+        lora_b = update.lora_b.to_float32()
+        merged = _values(layer.weight) + (lora_b * update.scale) @ update.lora_a.to_float32()
         norms = np.linalg.norm(merged, axis=1)
         gain = np.divide(origin.arrange(magnitude).to_float32(), norms, out=gain, where=norms > 0)
-        update = update._replace(expansion=StoredTensor.holding(expansion * gain[:, None]))
+        update = update._replace(lora_b=StoredTensor.holding(lora_b * gain[:, None]))
 
     # The layer has added its bias by the time that the gain applies.
     old_bias = layer.bias.to_float32() if layer.bias else np.zeros(outputs, np.float32)
@@ -105,5 +105,5 @@ def _values(weight: StoredTensor) -> Floats:
     return values
 
 
-def _holding(reduction: Floats, expansion: Floats, scale: float) -> LowRank:
-    return LowRank(StoredTensor.holding(reduction), StoredTensor.holding(expansion), scale)
+def _holding(lora_a: Floats, lora_b: Floats, scale: float) -> LowRank:
+    return LowRank(StoredTensor.holding(lora_a), StoredTensor.holding(lora_b), scale)

@@ -49,11 +49,11 @@ class Cut(NamedTuple):
 
     def of(self, update: LowRank) -> LowRank:
         if self.rows is not None:
-            update = update._replace(expansion=update.expansion.select(self.rows))
+            update = update._replace(lora_b=update.lora_b.select(self.rows))
             if rescale := update.rescale:
                 update = update._replace(rescale=Rescale(rescale.gain[self.rows], rescale.shift[self.rows]))
         if self.columns is not None:
-            update = update._replace(reduction=update.reduction.select_columns(self.columns))
+            update = update._replace(lora_a=update.lora_a.select_columns(self.columns))
             if (rescale := update.rescale) and 0 not in self.columns:  # the outputs are summed, so one rank shifts
                 update = update._replace(rescale=Rescale(rescale.gain, np.zeros_like(rescale.shift)))
         return update

@@ -16,9 +16,9 @@ class AdapterFile:
 
     def __init__(self, updates: Mapping[str, LowRank], alpha: float = 1) -> None:
         tensors = {}
-        for module, (reduction, expansion, scale, _) in updates.items():
-            tensors[f"base_model.model.{module}.lora_A.weight"] = reduction.to_float32()
-            tensors[f"base_model.model.{module}.lora_B.weight"] = expansion.to_float32() * (scale * alpha)
+        for module, (lora_a, lora_b, scale, _) in updates.items():
+            tensors[f"base_model.model.{module}.lora_A.weight"] = lora_a.to_float32()
+            tensors[f"base_model.model.{module}.lora_B.weight"] = lora_b.to_float32() * (scale * alpha)
         entries, end = {}, 0
         for name, values in tensors.items():
             entries[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [end, end := end + values.nbytes]}
@@ -43,7 +43,7 @@ class AdaptableLayers:
             self._check(adapter)
         by_rank = sorted(
             (entry for adapter in adapters for entry in adapter.updates.items()),
-            key=lambda entry: entry[1].reduction.shape[0],
+            key=lambda entry: entry[1].lora_a.shape[0],
         )
         widest = dict(by_rank)
         self._modules = set(widest)
@@ -66,15 +66,15 @@ class AdaptableLayers:
             )
         for saved in (adapter.base_weights | adapter.rescaled_modules).values():
             raise ModelLoadError(f"{adapter.path}: {saved.name} is not supported with OpenVINO IR; merge the adapter")
-        for module, (reduction, expansion, *_) in adapter.updates.items():
+        for module, (lora_a, lora_b, *_) in adapter.updates.items():
             if module.endswith(("embed_tokens", "wte")):
                 raise ModelLoadError(
-                    f"{adapter.path}: {reduction.name} updates the embedding, which is not supported with OpenVINO IR; "
+                    f"{adapter.path}: {lora_a.name} updates the embedding, which is not supported with OpenVINO IR; "
                     "merge the adapter"
                 )
             shapes = [shape for name, shape in self._shapes.items() if module in name]  # as genai matches them
-            if shapes != [(expansion.shape[0], reduction.shape[1])]:
+            if shapes != [(lora_b.shape[0], lora_a.shape[1])]:
                 raise ModelLoadError(
-                    f"{adapter.path}: {reduction.name} fits no single layer of this model; "
+                    f"{adapter.path}: {lora_a.name} fits no single layer of this model; "
                     "check that the adapter was made for it, or merge the two before the export"
                 )

@@ -23,26 +23,26 @@ def pack_adapter(
     format = _native.Format.bf16 if is_narrow else _native.Format.f32
     dtype = numpy_type(format.name)
 
-    def reduction_shape(layer: Linear) -> tuple[int, int]:
-        rank, inputs = round_up(updates[layer].reduction.shape[0], 2), layer.weight.shape[1]
+    def lora_a_shape(layer: Linear) -> tuple[int, int]:
+        rank, inputs = round_up(updates[layer].lora_a.shape[0], 2), layer.weight.shape[1]
         return (inputs, rank) if _is_looked_up(layer) else (rank, inputs)
 
     def sizes(layer: Linear) -> tuple[int, int]:
-        outputs, rank = layer.weight.shape[0], round_up(updates[layer].reduction.shape[0], 2)
-        expansion_bytes = round_up(outputs, _native.GROUP) * rank * dtype.itemsize
-        return _native.packed_bytes(format, *reduction_shape(layer)), expansion_bytes
+        outputs, rank = layer.weight.shape[0], round_up(updates[layer].lora_a.shape[0], 2)
+        lora_b_bytes = round_up(outputs, _native.GROUP) * rank * dtype.itemsize
+        return _native.packed_bytes(format, *lora_a_shape(layer)), lora_b_bytes
 
     free, packed = np.frombuffer(reserve(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []
     for layer in sorted(updates, key=sites.__getitem__):
-        update, outputs, (rows, columns) = updates[layer], layer.weight.shape[0], reduction_shape(layer)
+        update, outputs, (rows, columns) = updates[layer], layer.weight.shape[0], lora_a_shape(layer)
         panels, groups, free = np.split(free, np.cumsum(sizes(layer)))
-        odd = update.reduction.shape[0] % 2
-        reduction = np.pad(update.reduction.to_float32(), ((0, odd), (0, 0)))
-        stored = (reduction.T if _is_looked_up(layer) else reduction).astype(dtype, order="C").view(np.uint8)
+        odd = update.lora_a.shape[0] % 2
+        lora_a = np.pad(update.lora_a.to_float32(), ((0, odd), (0, 0)))
+        stored = (lora_a.T if _is_looked_up(layer) else lora_a).astype(dtype, order="C").view(np.uint8)
         _native.pack(device, stored.reshape(-1), format, rows, np.ones(columns, np.float32), format, panels)
 
-        expansion = np.pad(update.expansion.to_float32() * update.scale, ((0, -outputs % _native.GROUP), (0, odd)))
-        by_output, words = expansion.astype(dtype, order="C").view(np.uint32), groups.view(np.uint32)
+        lora_b = np.pad(update.lora_b.to_float32() * update.scale, ((0, -outputs % _native.GROUP), (0, odd)))
+        by_output, words = lora_b.astype(dtype, order="C").view(np.uint32), groups.view(np.uint32)
         words[:] = by_output.reshape(-1, _native.GROUP, by_output.shape[1]).swapaxes(1, 2).reshape(-1)
         packed.append((sites[layer], _native.Matrix(panels, format, rows, columns), words, is_narrow))
     adapter = _native.Adapter(program, packed)
@@ -53,5 +53,5 @@ def pack_adapter(
 
 
 def _is_looked_up(layer: Linear) -> bool:
-    """An embedding's reduction is packed as a table, with a row for each token."""
+    """An embedding's lora_a is packed as a table, with a row for each token."""
     return layer.origin is not None and layer.origin.is_embedding

@@ -50,18 +50,18 @@ class Adapter:
 def upload_adapter(device: Device, sites: Mapping[Linear, int], updates: Mapping[Linear, LowRank]) -> Adapter:
     directory = np.zeros((len(sites), DIRECTORY_WORDS.value), np.int32)
     parts, offset = [directory.reshape(-1).view(np.float32)], directory.size
-    for layer, (reduction, expansion, scale, rescale) in updates.items():
-        padding = -reduction.shape[0] % RANK_STEP.value
-        directory[sites[layer]] = offset, reduction.shape[0] + padding, rescale is not None
+    for layer, (lora_a, lora_b, scale, rescale) in updates.items():
+        padding = -lora_a.shape[0] % RANK_STEP.value
+        directory[sites[layer]] = offset, lora_a.shape[0] + padding, rescale is not None
         weights = [
-            np.pad(reduction.to_float32(), ((0, padding), (0, 0))).reshape(-1),
-            np.pad(expansion.to_float32() * scale, ((0, 0), (0, padding))).reshape(-1),
+            np.pad(lora_a.to_float32(), ((0, padding), (0, 0))).reshape(-1),
+            np.pad(lora_b.to_float32() * scale, ((0, 0), (0, padding))).reshape(-1),
             *(rescale or ()),
         ]
         parts += weights
         if (offset := offset + sum(part.size for part in weights)) >= _MOST_WORDS:
             raise ModelLoadError(f"the adapter has over {_MOST_WORDS} weights; merge it into the model")
-    full_rank = [sites[layer] for layer in updates if updates[layer].reduction.shape[0] == min(layer.weight.shape)]
+    full_rank = [sites[layer] for layer in updates if updates[layer].lora_a.shape[0] == min(layer.weight.shape)]
     rank = int(np.delete(directory[:, 1], full_rank).max(initial=RANK_STEP.value))
     reach = Reach(frozenset(sites[layer] for layer in updates), rank, frozenset(full_rank))
     return Adapter(device.upload(np.concatenate(parts)), reach)

@@ -76,7 +76,7 @@ class RankedBackend:
         adapter = _Adapter(next(self._adapter_numbers))
         weakref.finalize(adapter, self._unused_adapters.put, adapter.number)
         plain = {
-            place: (update.reduction.to_float32(), update.expansion.to_float32(), update.scale, update.rescale)
+            place: (update.lora_a.to_float32(), update.lora_b.to_float32(), update.scale, update.rescale)
             for place, layer in enumerate(self._layers)
             if (update := updates.get(layer))
         }

@@ -6,7 +6,7 @@ from tokenmill.checkpoint.adapter import Rescale
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.options import Options
 
-# An adapter's reduction, expansion, scale and rescaling, by its layer's place in the whole model.
+# An adapter's lora_a, lora_b, scale and rescaling, by its layer's place in the whole model.
 Updates = dict[int, tuple[Floats, Floats, float, Rescale | None]]
 
 

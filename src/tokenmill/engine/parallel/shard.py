@@ -12,7 +12,7 @@ from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.engine.parallel.links import Pipeline
 from tokenmill.engine.parallel.messages import Updates
 from tokenmill.errors import GenerationError
-from tokenmill.models.blocks import Inlay
+from tokenmill.models.blocks import ImageEmbeddings
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.pipeline_split import TakeOver
 from tokenmill.models.tensor_split import Cut
@@ -23,7 +23,7 @@ class Shard:
         self.backend = backend
         self._pipeline, self._source = pipeline, model.source
         self._is_last = not pipeline or pipeline.place == pipeline.size - 1
-        self._has_inlays = any(isinstance(block, Inlay) for block in model.blocks)
+        self._takes_images = any(isinstance(block, ImageEmbeddings) for block in model.blocks)
         self._adapters: dict[object, object] = {}
         self._has_logits = False
 
@@ -87,5 +87,5 @@ class Shard:
             tables=[chunk.tables[table] for table in self._tables],
             states=chunk.states if self.backend.footprint.state_bytes else (),
             adapter=self._adapters.get(chunk.adapter),
-            images=chunk.images if self._has_inlays else chunk.images and chunk.images._replace(image_embeddings=()),
+            images=chunk.images if self._takes_images else chunk.images and chunk.images._replace(image_embeddings=()),
         )

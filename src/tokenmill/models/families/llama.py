@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from tokenmill.backends.ops import Expert, Linear, Norm, PagedKv
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import unpair
-from tokenmill.models.blocks import Block, GatedMlp, Inlay, Residual
+from tokenmill.models.blocks import Block, GatedMlp, ImageEmbeddings, Residual
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.family import ACTIVATIONS, Family, sizes
 from tokenmill.models.mixers import Attention
@@ -64,7 +64,7 @@ class Llama(Family):
         return Decoder.of(embedding, blocks, context, longest)
 
     def inlay(self, part: int) -> Block:
-        return Inlay(part, self.images.parts) if self.images and part < self.images.parts else None
+        return ImageEmbeddings(part, self.images.parts) if self.images and part < self.images.parts else None
 
     def after_embedding(self) -> Block:
         return None

@@ -188,6 +188,18 @@ def test_a_finished_call_with_a_bracket_too_few_or_too_many(ending):
     assert parsed(expect("hermes", schemas=SCHEMAS), output) == ("", "", [HELLO])
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"text": "a // b", // what, exactly\n"limit": 3 // or 4, "at most"\n}',
+        '{ // first\n// second\n"limit": 3,\n"text": "a // b" // last\n}',
+    ],
+)
+def test_comments_in_json_are_dropped(arguments):
+    output = f'<tool_call>{{"name": "find", "arguments": {arguments}}}</tool_call>'
+    assert parsed(expect("hermes", schemas=SCHEMAS), output) == ("", "", [("find", {"text": "a // b", "limit": 3})])
+
+
 def test_a_document_given_for_a_string_is_escaped_once_whatever_the_schema():
     schema = {"properties": {"text": {"type": "string", "items": {"$ref": "#/properties/text"}}}}
     document = "[" * 12 + '"a"' + "]" * 12

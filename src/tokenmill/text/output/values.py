@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from tokenmill.text.grammars.schema_cases import is_text
 from tokenmill.text.output.formats import Literals
-from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink
+from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
 from tokenmill.text.output.value_types import ValueTypes
 
 _MAX_DEPTH = 100
@@ -19,6 +19,7 @@ _JSON = Literals("{", ":", ", ", "}")
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _BARE_KEY = re.compile(r"""[^\s:=,(){}\[\]<"']+""")
 _BARE_VALUE = re.compile(r'[^,(){}\[\]<"`\n\ud800-\udfff]+')
+_COMMENT = "//"
 _QUOTES = ('"""', "'''", '"', "'")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -91,8 +92,9 @@ class ValueReader:
         if (yield from reader.accept_cut()):
             sink(text)
             return False
-        reader.unread(text[len(text.rstrip()) :])
-        if text := text.strip():
+        written = (text.partition(" " + _COMMENT)[0] if self._is_json else text).rstrip()
+        reader.unread(text[len(written) :])
+        if text := written.strip():
             spelled = _scalar(text, types)
             # Quoting a word that can be nothing the schema allows would pass broken JSON off as a sound call.
             sink(text if self._is_json and kind_of(spelled) == "string" and types.forbids("string") else spelled)
@@ -126,7 +128,7 @@ class ValueReader:
         sink("{" if is_keyed else "[")
         self._closers.append(close)
         while self._depth + len(self._closers) <= _MAX_DEPTH:
-            gap = yield from reader.collect(SPACE_OR_COMMA)
+            gap = yield from self._gap()
             marker = yield from reader.peek(*_BRACKETS.values(), *self._stops)
             if marker in _BRACKETS.values() and marker not in self._closers:
                 yield from reader.take(1)  # a bracket too many
@@ -153,6 +155,15 @@ class ValueReader:
         self._closers.pop()
         return False
 
+    def _gap(self) -> Reading[str]:
+        """Reads the space and commas between items, and drops any comments there."""
+        reader = self._reader
+        gap = yield from reader.collect(SPACE_OR_COMMA)
+        while self._is_json and (yield from reader.accept(_COMMENT)):
+            yield from reader.until(("\n", *self._stops), discard)
+            gap += yield from reader.collect(SPACE_OR_COMMA)
+        return gap
+
     def _spacing(self, gap: str) -> str:
         return _NOT_JSON_SPACE.sub("", gap) if self._is_json else ""
 
@@ -169,8 +180,9 @@ class ValueReader:
                 continue
             space = yield from reader.collect(SPACE)
             lacks_comma = (quote,) if space and quote in _QUOTES else ()
+            comment = (_COMMENT,) if space and self._is_json else ()
             if (
-                (yield from reader.peek(*followers, *lacks_comma))
+                (yield from reader.peek(*followers, *lacks_comma, *comment))
                 or (yield from reader.accept_cut(*self._stops))
                 or (yield from reader.is_at_end())
             ):

@@ -68,6 +68,8 @@ SEVEN = {"const": 7}
         {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SEVEN}}},
         {"format": {"type": "json_schema", "name": "x", "schema": SEVEN}},
         {"type": "function", "function": {"name": "x", "description": "y", "parameters": SEVEN}},
+        {"text": {"format": {"type": "json_schema", "name": "x", "schema": SEVEN}}},
+        {"model": "x", "messages": [], "output_config": {"format": {"type": "json_schema", "schema": SEVEN}}},
         {"name": "x", "input_schema": SEVEN},
         SEVEN | {"schema": {"const": 8}},
     ],

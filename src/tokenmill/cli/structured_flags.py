@@ -19,8 +19,18 @@ _FLAGS = {
 }
 _MAX_FILE_BYTES = 2**23
 # OpenAI's and Anthropic's APIs keep a format's or a tool's schema under these keys, outermost first.
-_WRAPPER_KEYS = ("response_format", "format", "json_schema", "function", "schema", "parameters", "input_schema")
-_WRAPPER_FIELDS = {*_WRAPPER_KEYS, "type", "name", "description", "strict"}
+_WRAPPER_KEYS = (
+    "response_format",
+    "text",
+    "output_config",
+    "format",
+    "json_schema",
+    "function",
+    "schema",
+    "parameters",
+    "input_schema",
+)
+_WRAPPER_FIELDS = {*_WRAPPER_KEYS, "type", "name", "description", "strict", "model", "messages", "input"}
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
 
 

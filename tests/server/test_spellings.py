@@ -36,6 +36,7 @@ def test_each_spelling_reaches_the_sampler(scripted_server, monkeypatch):
         ({"logit_bias": [[7, 1.5], [8, False]]}, "logit_bias", {7: 1.5, 8: -100}),
         ({"stop_sequences": ["x"]}, "stop", ["x"]),
         ({"stop": ""}, "stop", None),
+        ({"stop": ["", "x"]}, "stop", ["x"]),
     ]:
         answer(server.chat("Hi", **fields))
         assert getattr(requests[-1].request.params, name) == value, fields
@@ -101,6 +102,8 @@ def test_each_spelling_of_a_constraint_is_enforced(tiny_server):
     yes, no = ({"type": "const_string", "value": word} for word in ("yes", "no"))
     for fields in [
         {"grammar": 'root ::= "yes" | "no"'},
+        {"ebnf": 'root ::= "yes" | "no"'},
+        {"regex": "yes|no"},
         {"guided_regex": "yes|no"},
         {"guided_choice": ["yes", "no"]},
         {"response_format": {"type": "regex", "pattern": "yes|no"}},

@@ -103,8 +103,8 @@ class GenerationFields(CommonFields):
         **CommonFields.spellings,
         **dict.fromkeys(("max_new_tokens", "max_output_tokens", "num_predict"), "max_tokens"),
         **dict.fromkeys(("json_schema", "guided_json"), "structured_outputs.json"),
-        **dict.fromkeys(("grammar", "guided_grammar"), "structured_outputs.grammar"),
-        "guided_regex": "structured_outputs.regex",
+        **dict.fromkeys(("grammar", "guided_grammar", "ebnf"), "structured_outputs.grammar"),
+        **dict.fromkeys(("regex", "guided_regex"), "structured_outputs.regex"),
         "guided_choice": "structured_outputs.choice",
         "min_new_tokens": "min_tokens",
         "stop_sequences": "stop",
@@ -182,7 +182,7 @@ class GenerationFields(CommonFields):
         if has_penalty and self.repeat_last_n != -1:
             raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window", "leave it out")
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
-        given.update(decided, stop=self.stop if self.stop != "" else None)
+        given.update(decided, stop=_without_blanks(self.stop))
         # To OpenAI and vLLM this is plain sampling. OVMS needs best_of for any n above 1, and searches with beams.
         if self.best_of == self.n and self.temperature and not settings.speaks_ovms:
             given["best_of"] = 1
@@ -226,6 +226,13 @@ class ChatFields(GenerationFields, TemplateFields):
     logprobs: bool = Field(False, description="Report each token's logprob.")
     top_logprobs: int = Field(0, description="With logprobs, report this many alternatives too.")
     add_special_tokens: bool = Field(False, description="Let the tokenizer add its BOS, if the template does not.")
+
+
+def _without_blanks(stop: object) -> object:
+    """Drops the empty stop strings that clients send for a setting which was left blank."""
+    if isinstance(stop, list):
+        return [text for text in stop if text != ""]
+    return None if stop == "" else stop
 
 
 def check_logprobs(field: str, count: int | None, settings: Settings) -> None:

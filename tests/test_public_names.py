@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tokenmill
-from tokenmill.api.calls import ChatOptions
+from tokenmill.api.inputs import ChatOptions
 from tokenmill.cli.main import _COMMANDS
 from tokenmill.options import Options
 from tokenmill.server.app import create_app

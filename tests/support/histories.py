@@ -3,8 +3,8 @@
 import json
 import re
 
-from tokenmill.api.calls import Chat
 from tokenmill.api.chat import ChatFormat
+from tokenmill.api.inputs import Chat
 from tokenmill.checkpoint.config import Config
 from tokenmill.options import Options
 from tokenmill.text.templates.chat_template import ChatTemplate

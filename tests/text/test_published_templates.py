@@ -5,7 +5,7 @@ import pytest
 from tests.support.histories import CASES, CHATS, FIND, USER, chat_format, lost_words, turn_of
 from tests.support.published import PATHS, needs_templates, transformers_prompt
 from tokenmill import InvalidInputError
-from tokenmill.api.calls import Chat
+from tokenmill.api.inputs import Chat
 
 pytestmark = needs_templates
 

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from typing import Self, Unpack
 
-from tokenmill.api.calls import ChatOptions, Client, Conversation, Lora, Params, Prepared, Prompt, gather
-from tokenmill.api.outputs import Delta, RequestOutput, deltas_of
+from tokenmill.api.client import Client
+from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
+from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.sampling_params import SamplingParams
 

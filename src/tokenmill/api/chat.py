@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokenmill import validation
-from tokenmill.api.calls import Chat
+from tokenmill.api.inputs import Chat
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, pattern_of

@@ -3,8 +3,9 @@
 from collections.abc import Generator, Sequence
 from typing import Self, Unpack
 
-from tokenmill.api.calls import ChatOptions, Client, Conversation, Lora, Params, Prepared, Prompt, gather
-from tokenmill.api.outputs import Delta, RequestOutput, deltas_of
+from tokenmill.api.client import Client
+from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
+from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
 from tokenmill.api.submission import BlockingSubmission
 from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.sampling_params import SamplingParams

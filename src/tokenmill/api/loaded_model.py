@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from tokenmill import validation
-from tokenmill.api.calls import Chat, Prepared
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.api.engines import start_engine
+from tokenmill.api.inputs import Chat, Prepared
 from tokenmill.api.vision_support import open_processor, should_load_vision
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.opening import open_checkpoint
@@ -30,7 +30,8 @@ from tokenmill.text.tools import ToolUse
 
 if TYPE_CHECKING:
     from tokenmill.api.chat import ChatFormat
-    from tokenmill.text.grammars.compiler import Grammar, GrammarCompiler
+    from tokenmill.text.grammars.compiler import GrammarCompiler
+    from tokenmill.text.grammars.guide import Grammar
     from tokenmill.vision.prompts import ImagePlaceholders
 
 _DRAFTING_FIELDS = {

@@ -1,9 +1,11 @@
 """Defines the results of the Python API, and flattens an engine's typed events into them."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
+from tokenmill.api.inputs import Prepared
 from tokenmill.engine.events import ChoiceUpdate, Event, Finish, PositionLogprobs, Reasoning, Text, ToolCall
 
 _PLACE_IN_DELTA = {Reasoning: 0, Text: 1, ToolCall: 2, Finish: 3}
@@ -54,6 +56,38 @@ class RequestOutput:
     prompt_logprobs: list[PositionLogprobs | None] | None = None
     num_cached_tokens: int = 0
     outputs: list[CompletionOutput] = field(default_factory=list)
+
+
+def gather(prepared: Sequence[Prepared], updates: Iterable[ChoiceUpdate]) -> list[RequestOutput]:
+    """Returns the results in the order of the requests."""
+    results = {
+        own.request.id: RequestOutput(
+            request_id=own.request.id, prompt=own.text, prompt_token_ids=own.request.prompt_token_ids
+        )
+        for own in prepared
+    }
+    choices: defaultdict[tuple[int, str], list[ChoiceUpdate]] = defaultdict(list)
+    for update in updates:
+        choices[update.index, update.request_id].append(update)
+    for delta in (whole_choice(choices[key]) for key in sorted(choices)):
+        result = results[delta.request_id]
+        if delta.index == 0:
+            result.prompt_logprobs, result.num_cached_tokens = delta.prompt_logprobs, delta.num_cached_tokens
+        chosen = zip(delta.token_ids, delta.logprobs or (), strict=False)
+        result.outputs.append(
+            CompletionOutput(
+                index=delta.index,
+                text=delta.text,
+                token_ids=delta.token_ids,
+                logprobs=delta.logprobs,
+                cumulative_logprob=None if delta.logprobs is None else sum(row[i].logprob for i, row in chosen),
+                finish_reason=delta.finish_reason,
+                stop_reason=delta.stop_reason,
+                reasoning=delta.reasoning,
+                tool_calls=delta.tool_calls,
+            )
+        )
+    return list(results.values())
 
 
 def whole_choice(updates: Sequence[ChoiceUpdate]) -> Delta:

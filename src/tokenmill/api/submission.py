@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 from typing import Self
 
-from tokenmill.api.calls import Prepared
+from tokenmill.api.inputs import Prepared
 from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.protocol import Deliver, Engine
 from tokenmill.errors import GenerationError

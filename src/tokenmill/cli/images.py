@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenmill.api.calls import Conversation
+from tokenmill.api.inputs import Conversation
 from tokenmill.text.messages import Message, text_part
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenmill.api.calls import Conversation
+from tokenmill.api.inputs import Conversation
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter

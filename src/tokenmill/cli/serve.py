@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tokenmill import validation
-from tokenmill.api.calls import load
+from tokenmill.api.client import load
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import doing, report, route_logs
 from tokenmill.cli.serving import open_listener, serve, serve_fleet

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, cast
 import ray
 from ray import serve
 
-from tokenmill.api.calls import Prepared
 from tokenmill.api.engines import start_engine
+from tokenmill.api.inputs import Prepared
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.backends.opening import require_device

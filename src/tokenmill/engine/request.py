@@ -10,8 +10,7 @@ from tokenmill.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from tokenmill.checkpoint.tensors import Floats
     from tokenmill.text.bad_words import BadWords
-    from tokenmill.text.grammars.compiler import Grammar
-    from tokenmill.text.grammars.guide import ThinkingBudget
+    from tokenmill.text.grammars.guide import Grammar, ThinkingBudget
     from tokenmill.text.output.scanner import Expectation
     from tokenmill.vision.processors import Tile
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from tokenmill.api.calls import Prepared
+from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta, whole_choice
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.events import ChoiceUpdate, Reasoning, Text

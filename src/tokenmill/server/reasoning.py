@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
-from tokenmill.api.calls import Chat
+from tokenmill.api.inputs import Chat
 from tokenmill.server.body import Fields
 
 Budget = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 sets no bound

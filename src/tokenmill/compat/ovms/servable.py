@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import validation
-from tokenmill.api.calls import load
+from tokenmill.api.client import load
 from tokenmill.checkpoint.openvino import is_ir
 from tokenmill.compat.ovms import plugin_config
 from tokenmill.compat.ovms.graph import WEIGHT_FORMAT, Graph

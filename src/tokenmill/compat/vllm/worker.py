@@ -11,7 +11,9 @@ from importlib.metadata import version
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from tokenmill.api.calls import Prepared, gather, load
+from tokenmill.api.client import load
+from tokenmill.api.inputs import Prepared
+from tokenmill.api.outputs import gather
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.compat.vllm.params import C_NAMES, STRUCTURED_NAMES, Struct, model_params, sampling_params
 from tokenmill.compat.vllm.wire import encode_message, read_message

@@ -1,6 +1,6 @@
 """From a request's fields to a chat."""
 
-from tokenmill.api.calls import Chat
+from tokenmill.api.inputs import Chat
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.anthropic.fields import CountFields, ToolChoice
 from tokenmill.server.anthropic.history import History

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 
-from tokenmill.api.calls import Prepared
+from tokenmill.api.inputs import Prepared
 from tokenmill.errors import renaming
 from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.anthropic.request import read_chat

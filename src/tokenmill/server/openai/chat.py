@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
-from tokenmill.api.calls import Prepared
+from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation

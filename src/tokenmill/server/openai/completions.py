@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
-from tokenmill.api.calls import Prepared
+from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta
 from tokenmill.engine.events import PositionLogprobs
 from tokenmill.errors import InvalidInputError, renaming

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, Field, SkipValidation, field_validator
 
 from tokenmill import validation
-from tokenmill.api.calls import Chat
+from tokenmill.api.inputs import Chat
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import MAX_CHOICES, SamplingParams
 from tokenmill.server.body import Fields

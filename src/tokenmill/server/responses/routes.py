@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from tokenmill.api.calls import Chat, Prepared
+from tokenmill.api.inputs import Chat, Prepared
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.json_cursor import JsonCursor

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.lark import ANY_TEXT, Rules, literal, regex
 from tokenmill.text.grammars.patterns import escaped
-from tokenmill.text.grammars.schema_cases import Case, Cases, is_text
-from tokenmill.text.grammars.schema_document import Document, Part
 from tokenmill.text.grammars.schemas import checked_schema
+from tokenmill.text.json_schema.cases import Case, Cases, is_text
+from tokenmill.text.json_schema.document import Document, Subschema
 from tokenmill.text.output.formats import TYPE, Literals, Tags, ToolFormat
 from tokenmill.text.output.value_types import ValueTypes
 from tokenmill.text.tools import Tool
@@ -55,10 +55,10 @@ class Arguments:
     def _refuse(self) -> NoReturn:
         raise InvalidInputError(self._tool.field, "allows no arguments that this model's tool format can write")
 
-    def _is_possible(self, parts: list[Part]) -> bool:
+    def _is_possible(self, parts: list[Subschema]) -> bool:
         return self._schema.expression_of([part.value for part in parts]) is not None
 
-    def _json(self, parts: list[Part], *more: dict[str, Any]) -> str | None:
+    def _json(self, parts: list[Subschema], *more: dict[str, Any]) -> str | None:
         """Like the methods below, it gives None where no value fits."""
         expression = self._schema.expression_of([*(part.value for part in parts), *more])
         return expression and self._rules.rule(expression)
@@ -122,14 +122,14 @@ class Arguments:
                 return None
         return start
 
-    def _literal(self, syntax: Literals, parts: list[Part], depth: int) -> str | None:
+    def _literal(self, syntax: Literals, parts: list[Subschema], depth: int) -> str | None:
         key = (depth, *(part.path for part in parts))
         if key not in self._literals:  # a schema that holds itself comes by the same parts many times
             options = self._literal_options(syntax, parts, depth) if self._is_possible(parts) else []
             self._literals[key] = (either := _either(options)) and self._rules.rule(either)
         return self._literals[key]
 
-    def _literal_options(self, syntax: Literals, parts: list[Part], depth: int) -> list[str | None]:
+    def _literal_options(self, syntax: Literals, parts: list[Subschema], depth: int) -> list[str | None]:
         cases = self._cases.of(parts)
         if not (quote := syntax.raw_quote):
             words = (repr(word) for word in (True, False, None) if any(case.allows(word) for case in cases))

@@ -1,7 +1,6 @@
 """Compiles grammars for one model's vocabulary, and keeps the latest."""
 
 import threading
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 
@@ -11,23 +10,13 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.answers import CHOICE_FIELD
 from tokenmill.text.grammars.checking import step_limits
 from tokenmill.text.grammars.digit_limit import DigitLimit
-from tokenmill.text.grammars.guide import problem_of
+from tokenmill.text.grammars.guide import Grammar, problem_of
 from tokenmill.text.grammars.lark import Source
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**22
 _KEPT_GRAMMARS = 64
 _MIN_SCHEMA_SIZE = 2**18
-
-
-@dataclass(frozen=True)
-class Grammar:
-    """At its start. Each choice advances a copy."""
-
-    matcher: llguidance.LLMatcher
-    first_mask: bytes
-    digit_limit: DigitLimit | None
-    source: Source
 
 
 class GrammarCompiler:

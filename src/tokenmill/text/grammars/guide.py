@@ -6,13 +6,22 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import GenerationError
-from tokenmill.text.grammars.digit_limit import number_ending
+from tokenmill.text.grammars.digit_limit import DigitLimit, number_ending
+from tokenmill.text.grammars.lark import Source
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from tokenmill.text.grammars.compiler import Grammar
+
+@dataclass(frozen=True)
+class Grammar:
+    """Holds a compiled grammar in its initial state. Each sequence advances its own copy of the matcher."""
+
+    matcher: "LLMatcher"
+    first_mask: bytes
+    digit_limit: DigitLimit | None
+    source: Source
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ def problem_of(matcher: "LLMatcher") -> str:
 
 
 class Guide:
-    def __init__(self, tokenizer: Tokenizer, grammar: "Grammar | None", budget: ThinkingBudget | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, grammar: Grammar | None, budget: ThinkingBudget | None) -> None:
         self.mask = grammar.first_mask if grammar else None  # a bit for each token
         self.is_complete = False
         self._tokenizer = tokenizer

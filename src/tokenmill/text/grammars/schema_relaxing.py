@@ -13,10 +13,10 @@ from functools import lru_cache
 from typing import Any
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.grammars.schema_cases import JSON_ONLY_KEYWORDS, Cases
-from tokenmill.text.grammars.schema_document import Document, Location, Part, SchemaError
 from tokenmill.text.grammars.schema_rewriting import MAX_PROPERTIES, Schema
 from tokenmill.text.grammars.schemas import MAX_KEPT_CHARACTERS, checked_schema
+from tokenmill.text.json_schema.cases import JSON_ONLY_KEYWORDS, Cases
+from tokenmill.text.json_schema.document import Document, Location, SchemaError, Subschema
 
 logger = logging.getLogger(__name__)
 
@@ -107,11 +107,11 @@ def _drop(root: Schema, location: Location) -> bool:
     """Changes the schema in place, and returns false if there was nothing left to drop at that location."""
     path, keyword = location
     try:
-        schema = Part((), root).at(*path).value
+        schema = Subschema((), root).at(*path).value
     except (LookupError, TypeError):
         return False
     if keyword is None:
-        Part((), root).at(*path[:-1]).value[path[-1]] = True
+        Subschema((), root).at(*path[:-1]).value[path[-1]] = True
         return schema is not True
     if not isinstance(schema, dict) or keyword not in schema:
         return False

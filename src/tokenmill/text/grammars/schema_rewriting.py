@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.patterns import MAX_REPEATS, whole_regex
-from tokenmill.text.grammars.schema_document import Document, Part, Path, SchemaError
-from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity, pairs_that_may_meet
+from tokenmill.text.json_schema.document import Document, Path, SchemaError, Subschema
+from tokenmill.text.json_schema.overlap import Facts, Overlap, identity, pairs_that_may_meet
 
 MAX_SCHEMAS = 10_000
 MAX_NESTING = 32
@@ -63,7 +63,7 @@ class Rewriter:
             raise SchemaError(first.field, first.problem, locations=[error.locations[0] for error in self._errors])
         [self.root] = self._stack[0].inner
 
-    def _rewrite(self, part: Part, is_shared: bool) -> Schema | bool:
+    def _rewrite(self, part: Subschema, is_shared: bool) -> Schema | bool:
         """`is_shared` says that other schemas describe the same value, and may list more properties."""
         self._count += 1
         if self._count > MAX_SCHEMAS:
@@ -83,7 +83,7 @@ class Rewriter:
         self._stack.pop()
         return result.schema
 
-    def _combined(self, part: Part, is_shared: bool, result: Rewritten) -> Schema | bool:
+    def _combined(self, part: Subschema, is_shared: bool, result: Rewritten) -> Schema | bool:
         own = self._document.keywords(part)
         if own.get("not") in _NOTHING:
             return False
@@ -105,7 +105,7 @@ class Rewriter:
         pieces = [piece for piece in pieces if piece not in (True, {})]
         return {"allOf": pieces} if len(pieces) > 1 else pieces[0] if pieces else True
 
-    def _refuse_unsupported(self, part: Part, own: Schema) -> None:
+    def _refuse_unsupported(self, part: Subschema, own: Schema) -> None:
         is_applied = any(keyword in own for keyword in _APPLICATORS)
         unsupported = {
             "not": own.get("not") is not False,
@@ -119,7 +119,7 @@ class Rewriter:
             if unsupported.get(keyword) or (keyword == "contains" and "maxContains" in part.value):
                 self._document.refuse((*part.path, keyword), "cannot be enforced; leave it out or use anyOf")
 
-    def _applied(self, part: Part, keyword: str, is_shared: bool) -> list[Schema | bool]:
+    def _applied(self, part: Subschema, keyword: str, is_shared: bool) -> list[Schema | bool]:
         match keyword:
             case "$ref":
                 return [self._reference(self._document.target(part), is_shared)]
@@ -131,7 +131,7 @@ class Rewriter:
                 return [{"anyOf": list(self._exclusive_branches(part, is_shared))}]
         return []
 
-    def _reference(self, target: Part, is_shared: bool) -> Schema:
+    def _reference(self, target: Subschema, is_shared: bool) -> Schema:
         if (name := self._names.get((target.path, is_shared))) is None:
             name = self._names[target.path, is_shared] = f"d{len(self._names)}"
             nesting, self._nesting = self._nesting, 0
@@ -140,7 +140,7 @@ class Rewriter:
             self.definitions[name] = self._stack[-1].inner[-1]
         return {"$ref": f"#/$defs/{name}"}
 
-    def _exclusive_branches(self, part: Part, is_shared: bool) -> Iterator[Schema | bool]:
+    def _exclusive_branches(self, part: Subschema, is_shared: bool) -> Iterator[Schema | bool]:
         """Objects that might fit two branches are kept apart by requiring their tag, or leaving out the other's key."""
         branches, outer = part.each("oneOf"), self._overlap.facts([part])
         written = [self._rewrite(branch, is_shared) for branch in branches]
@@ -168,7 +168,7 @@ class Rewriter:
         for schema, keywords in zip(written, narrowing, strict=True):
             yield {"allOf": [schema, {"type": "object", **keywords}]} if keywords else schema
 
-    def _dependencies(self, part: Part, own: Schema, keyword: str) -> Iterator[Schema]:
+    def _dependencies(self, part: Subschema, own: Schema, keyword: str) -> Iterator[Schema]:
         for name, needed in own.get(keyword, {}).items():
             if isinstance(needed, list) and all(isinstance(other, str) for other in needed):
                 then: Schema | bool = {"required": needed}
@@ -176,7 +176,7 @@ class Rewriter:
                 then = self._rewrite(part.at(keyword, name), True)
             yield {"anyOf": [{"properties": {name: False}}, {"allOf": [{"required": [name]}, then]}]}
 
-    def _scalars(self, part: Part, own: Schema) -> Schema:
+    def _scalars(self, part: Subschema, own: Schema) -> Schema:
         result: Schema = {key: own[key] for key in ("type", "multipleOf", "const", "enum") if key in own}
         if "enum" in own and {identity(value)[0] for value in own["enum"]} <= set(own.get("type", ())):
             result.pop("type", None)  # the list says it all, and llguidance cannot intersect a long one
@@ -202,12 +202,12 @@ class Rewriter:
         except InvalidInputError as error:
             self._document.refuse(path, error.problem)
 
-    def _counts(self, part: Part, own: Schema, measure: str, limit: int) -> Schema:
+    def _counts(self, part: Subschema, own: Schema, measure: str, limit: int) -> Schema:
         if own.get(f"min{measure}", 0) > limit:
             self._document.refuse((*part.path, f"min{measure}"), f"must be at most {limit}")
         return {key: min(int(own[key]), limit) for key in (f"min{measure}", f"max{measure}") if key in own}
 
-    def _array(self, part: Part, own: Schema, is_shared: bool) -> Schema:
+    def _array(self, part: Subschema, own: Schema, is_shared: bool) -> Schema:
         result = self._counts(part, own, "Items", MAX_ITEMS)
         is_tuple = isinstance(own.get("items"), list)
         if is_tuple and "prefixItems" in own:
@@ -227,7 +227,7 @@ class Rewriter:
                 result.pop("items", None)  # the list says it all, and llguidance is slow to intersect the two
         return result
 
-    def _unique_arrays(self, part: Part, own: Schema, items: Facts) -> list[list[Any]]:
+    def _unique_arrays(self, part: Subschema, own: Schema, items: Facts) -> list[list[Any]]:
         """In any order while that keeps the list short, and otherwise in the enum's."""
         listed = next((keywords["enum"] for keywords in items.keywords if "enum" in keywords), None)
         listed = listed or ([True, False] if items.types == {"boolean"} else [])
@@ -242,7 +242,7 @@ class Rewriter:
         problem = "can be enforced only with maxItems 1, or with items from an enum of up to 9 values; leave it out"
         self._document.refuse((*part.path, "uniqueItems"), problem)
 
-    def _object(self, part: Part, own: Schema, is_shared: bool) -> Schema:
+    def _object(self, part: Subschema, own: Schema, is_shared: bool) -> Schema:
         result = self._counts(part, own, "Properties", MAX_PROPERTIES)
         for keyword in ("properties", "required"):
             if len(own.get(keyword, ())) > MAX_PROPERTIES:
@@ -267,7 +267,7 @@ class Rewriter:
             self._restrict_names(part.at("propertyNames"), result)
         return result
 
-    def _restrict_names(self, part: Part, result: Schema) -> None:
+    def _restrict_names(self, part: Subschema, result: Schema) -> None:
         rules = [
             (key, value)
             for conjunct in self._document.conjuncts(part)
@@ -287,7 +287,7 @@ class Rewriter:
                 self._document.refuse(part.path, "can be enforced only as one enum or pattern, without properties")
         result["additionalProperties"] = False
 
-    def _listed_names(self, root: Part) -> list[str]:
+    def _listed_names(self, root: Subschema) -> list[str]:
         """All the keys that the schemas of one object mention, or none if they ask for others too."""
         names: dict[str, None] = {}
         seen: set[Path] = set()

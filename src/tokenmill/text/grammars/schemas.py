@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.checking import problem_with_expression
-from tokenmill.text.grammars.schema_document import Document
 from tokenmill.text.grammars.schema_rewriting import Rewriter, Rewritten, Schema
+from tokenmill.text.json_schema.document import Document
 
 MAX_SCHEMA_CHARACTERS = 2**20
 MAX_KEPT_CHARACTERS = 2**15

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.grammars.schema_cases import Case, Cases
-from tokenmill.text.grammars.schema_document import Document, Part
+from tokenmill.text.json_schema.cases import Case, Cases
+from tokenmill.text.json_schema.document import Document, Subschema
 
 
 class ValueTypes:
     """Describes one place. A value there fits one of the `alternatives`, each of which is a list of schemas."""
 
-    def __init__(self, cases: Cases, alternatives: list[list[Part]]) -> None:
+    def __init__(self, cases: Cases, alternatives: list[list[Subschema]]) -> None:
         self._cases = cases
         self._possible: list[Case]
         try:
@@ -47,7 +47,7 @@ class ValueTypes:
         return bool(self.kinds) and kind not in self.kinds
 
 
-def _item(case: Case, index: int) -> list[Part]:
+def _item(case: Case, index: int) -> list[Subschema]:
     parts = []
     for part, keywords in zip(case.conjuncts, case.facts.keywords, strict=True):
         if index < len(keywords.get("prefixItems", ())):

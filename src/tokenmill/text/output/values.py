@@ -9,7 +9,7 @@ import re
 from decimal import Decimal
 from typing import NoReturn
 
-from tokenmill.text.grammars.schema_cases import is_text
+from tokenmill.text.json_schema.cases import is_text
 from tokenmill.text.output.formats import Literals
 from tokenmill.text.output.reader import SPACE, SPACE_OR_COMMA, Reader, Reading, Sink, discard
 from tokenmill.text.output.value_types import ValueTypes

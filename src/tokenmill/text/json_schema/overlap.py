@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenmill.text.grammars.schema_document import TYPES, Document, Part
+from tokenmill.text.json_schema.document import TYPES, Document, Subschema
 
 _MAX_DEPTH = 4
 _MAX_COMPARISONS = 50_000
@@ -31,10 +31,10 @@ class Facts:
     types: set[str] = field(default_factory=lambda: set(TYPES))
     values: set[Any] | None = None
     required: list[str] = field(default_factory=list)
-    members: dict[str, list[Part]] = field(default_factory=dict)
-    items: list[Part] = field(default_factory=list)
-    first_item: list[Part] = field(default_factory=list)
-    choices: list[list[Part]] = field(default_factory=list)
+    members: dict[str, list[Subschema]] = field(default_factory=dict)
+    items: list[Subschema] = field(default_factory=list)
+    first_item: list[Subschema] = field(default_factory=list)
+    choices: list[list[Subschema]] = field(default_factory=list)
     keywords: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -88,7 +88,7 @@ class Overlap:
         self._known: dict[object, Facts] = {}
         self._comparisons = 0
 
-    def facts(self, parts: list[Part]) -> Facts:
+    def facts(self, parts: list[Subschema]) -> Facts:
         key = tuple(part.path for part in parts)
         if key not in self._known:
             facts = Facts()
@@ -98,7 +98,7 @@ class Overlap:
             self._known[key] = facts
         return self._known[key]
 
-    def _learn(self, facts: Facts, part: Part) -> None:
+    def _learn(self, facts: Facts, part: Subschema) -> None:
         own = self._document.keywords(part)
         facts.keywords.append(own)
         if own.get("not") in (True, {}):
@@ -165,7 +165,7 @@ class Overlap:
         )
 
     def _differ(self, first: Facts, second: Facts, kind: str, depth: int) -> bool:
-        def apart(ours: list[Part], theirs: list[Part]) -> bool:
+        def apart(ours: list[Subschema], theirs: list[Subschema]) -> bool:
             return self.are_disjoint(self.facts(ours), self.facts(theirs), set(TYPES), depth + 1)
 
         if kind == "object":

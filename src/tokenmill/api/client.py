@@ -1,60 +1,17 @@
-"""What `LLM` and `AsyncLLM` share: the shapes of their arguments, and the gathering of results."""
+"""Loads a model, and prepares the requests of `LLM` and `AsyncLLM`."""
 
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.api.outputs import CompletionOutput, RequestOutput, whole_choice
-from tokenmill.engine.events import ChoiceUpdate
-from tokenmill.engine.request import Adapter, Request
+from tokenmill.api.inputs import Chat, ChatOptions, Lora, Params, Prepared
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
-from tokenmill.sampling_params import SamplingParams
-from tokenmill.text.messages import Message
 
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
-
-Prompt = str | Mapping[str, Any]
-Conversation = Sequence[Message]
-Params = SamplingParams | Sequence[SamplingParams] | None
-Lora = str | Sequence[str | None] | None  # an adapter's name, or one for each prompt
-
-
-class ChatOptions(TypedDict, total=False):
-    """Tools and the choice of them have the shapes of OpenAI's chat API."""
-
-    chat_template_kwargs: Mapping[str, Any] | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool
-    reasoning_effort: str | None
-
-
-@dataclass(frozen=True)
-class Chat:
-    """As it was given, and not yet checked."""
-
-    messages: object
-    chat_template_kwargs: object = None
-    tools: object = None
-    tool_choice: object = None
-    parallel_tool_calls: object = True
-    reasoning_effort: object = None
-    reasoning_budget: int | None = None  # in tokens; 0 turns reasoning off
-
-
-@dataclass(frozen=True)
-class Prepared:
-    text: str | None
-    request: Request
-
-    def with_adapter(self, adapter: Adapter | None) -> "Prepared":
-        return replace(self, request=replace(self.request, adapter=adapter))
 
 
 def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
@@ -106,35 +63,3 @@ def _for_each(inputs: Sequence[object], field: str, given: object) -> Sequence[o
     if len(given) != len(inputs):
         raise InvalidInputError(field, f"has {len(given)} entries for {len(inputs)} prompts")
     return given
-
-
-def gather(prepared: Sequence[Prepared], updates: Iterable[ChoiceUpdate]) -> list[RequestOutput]:
-    """Returns the results in the order of the requests."""
-    results = {
-        own.request.id: RequestOutput(
-            request_id=own.request.id, prompt=own.text, prompt_token_ids=own.request.prompt_token_ids
-        )
-        for own in prepared
-    }
-    choices: defaultdict[tuple[int, str], list[ChoiceUpdate]] = defaultdict(list)
-    for update in updates:
-        choices[update.index, update.request_id].append(update)
-    for delta in (whole_choice(choices[key]) for key in sorted(choices)):
-        result = results[delta.request_id]
-        if delta.index == 0:
-            result.prompt_logprobs, result.num_cached_tokens = delta.prompt_logprobs, delta.num_cached_tokens
-        chosen = zip(delta.token_ids, delta.logprobs or (), strict=False)
-        result.outputs.append(
-            CompletionOutput(
-                index=delta.index,
-                text=delta.text,
-                token_ids=delta.token_ids,
-                logprobs=delta.logprobs,
-                cumulative_logprob=None if delta.logprobs is None else sum(row[i].logprob for i, row in chosen),
-                finish_reason=delta.finish_reason,
-                stop_reason=delta.stop_reason,
-                reasoning=delta.reasoning,
-                tool_calls=delta.tool_calls,
-            )
-        )
-    return list(results.values())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenmill.text.grammars.schema_document import Document, Part, Path
-from tokenmill.text.grammars.schema_overlap import Facts, Overlap, identity
+from tokenmill.text.json_schema.document import Document, Path, Subschema
+from tokenmill.text.json_schema.overlap import Facts, Overlap, identity
 
 _MAX_WORK = 200_000  # schemas, keys and values looked at for one document
 JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")  # of an object
@@ -13,8 +13,8 @@ JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "co
 class Case:
     """The values that fit all of `parts`, in which each union has been settled."""
 
-    parts: list[Part]
-    conjuncts: list[Part]
+    parts: list[Subschema]
+    conjuncts: list[Subschema]
     facts: Facts
 
     @property
@@ -28,7 +28,7 @@ class Case:
         kind, values = "null" if word is None else "boolean", self.facts.values
         return kind in self.facts.types and (values is None or identity(word) in values)
 
-    def member(self, name: str | None) -> list[Part]:
+    def member(self, name: str | None) -> list[Subschema]:
         """What holds for the value of a key. None stands for one that is not listed."""
         listed = [] if name is None else self.facts.members.get(name, [])
         return listed + [
@@ -46,10 +46,10 @@ class Cases:
         self._overlap = Overlap(document)
         self._work = 0
 
-    def of(self, parts: list[Part]) -> list[Case]:
+    def of(self, parts: list[Subschema]) -> list[Case]:
         """Without those that plainly allow no value."""
         found: list[Case] = []
-        waiting: list[tuple[list[Part], frozenset[Path]]] = [(parts, frozenset())]
+        waiting: list[tuple[list[Subschema], frozenset[Path]]] = [(parts, frozenset())]
         while waiting:
             if self._work > _MAX_WORK:
                 self._document.refuse((), "has too many alternatives for this model's tool format; use fewer unions")

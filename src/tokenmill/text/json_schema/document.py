@@ -76,26 +76,26 @@ class SchemaError(InvalidInputError):
 
 
 @dataclass(frozen=True)
-class Part:
+class Subschema:
     """A schema within the document."""
 
     path: Path
     value: Any
 
-    def at(self, *steps: str | int) -> "Part":
+    def at(self, *steps: str | int) -> "Subschema":
         value = self.value
         for step in steps:
             value = value[step]
-        return Part(self.path + steps, value)
+        return Subschema(self.path + steps, value)
 
-    def each(self, keyword: str) -> list["Part"]:
+    def each(self, keyword: str) -> list["Subschema"]:
         return [self.at(keyword, place) for place in range(len(self.value.get(keyword) or ()))]
 
 
 class Document:
     def __init__(self, field: str, value: object, *, is_lenient: bool = False) -> None:
         """A lenient one passes over keywords of the wrong shape."""
-        self.root = Part((), value)
+        self.root = Subschema((), value)
         self._is_lenient = is_lenient
         self._field = field
         self._keywords: dict[Path, dict[str, Any]] = {}
@@ -116,14 +116,14 @@ class Document:
         length = next((length for length in range(len(path), 0, -1) if path[:length] in self._subschemas), 0)
         return Location(path[:length], str(path[length]) if length < len(path) else None)
 
-    def keywords(self, part: Part) -> dict[str, Any]:
+    def keywords(self, part: Subschema) -> dict[str, Any]:
         """Those that bear on validity, each of the right shape. `type` is a list."""
         if part.path not in self._keywords:
             self._subschemas.add(part.path)
             self._keywords[part.path] = self._read(part)
         return self._keywords[part.path]
 
-    def _read(self, part: Part) -> dict[str, Any]:
+    def _read(self, part: Subschema) -> dict[str, Any]:
         if isinstance(part.value, bool):
             return {} if part.value else {"not": True}
         if not isinstance(part.value, dict):
@@ -151,7 +151,7 @@ class Document:
             own["required"] = list(dict.fromkeys(required))
         return own
 
-    def conjuncts(self, part: Part) -> list[Part]:
+    def conjuncts(self, part: Subschema) -> list[Subschema]:
         """The part, and all that `$ref` and `allOf` hold the same value to."""
         found, waiting = {}, [part]
         while waiting:
@@ -162,7 +162,7 @@ class Document:
                     waiting += [self.target(part)] if "$ref" in own else []
         return list(found.values())
 
-    def target(self, part: Part) -> Part:
+    def target(self, part: Subschema) -> Subschema:
         """What its `$ref` points to."""
         reference, path = part.value["$ref"], (*part.path, "$ref")
         address, _, fragment = reference.partition("#")
@@ -188,9 +188,9 @@ class Document:
         return address
 
     @cached_property
-    def _named(self) -> dict[tuple[str, str], Part]:
+    def _named(self) -> dict[tuple[str, str], Subschema]:
         """By address and anchor."""
-        named: dict[tuple[str, str], Part] = {}
+        named: dict[tuple[str, str], Subschema] = {}
         for part in _objects(self.root):
             address, old_anchor = _id_of(part.value)
             anchors = [anchor for anchor in (old_anchor, part.value.get("$anchor")) if anchor and type(anchor) is str]
@@ -211,14 +211,14 @@ def _joined(base: str, address: str) -> str:
         return address
 
 
-def _child(part: Part, step: str) -> Part | None:
+def _child(part: Subschema, step: str) -> Subschema | None:
     if isinstance(part.value, dict):
         return part.at(step) if step in part.value else None
     is_index = isinstance(part.value, list) and step.isdecimal() and len(step) < 9 and int(step) < len(part.value)
     return part.at(int(step)) if is_index else None
 
 
-def _objects(root: Part) -> Iterator[Part]:
+def _objects(root: Subschema) -> Iterator[Subschema]:
     waiting = [root]
     while waiting:
         part = waiting.pop()

@@ -1,0 +1,46 @@
+"""Defines the inputs of the Python API, from a caller's arguments to a request that is ready for the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+from tokenmill.engine.request import Adapter, Request
+from tokenmill.sampling_params import SamplingParams
+from tokenmill.text.messages import Message
+
+Prompt = str | Mapping[str, Any]
+Conversation = Sequence[Message]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Lora = str | Sequence[str | None] | None  # an adapter's name, or one for each prompt
+
+
+class ChatOptions(TypedDict, total=False):
+    """Tools and the choice of them have the shapes of OpenAI's chat API."""
+
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """As it was given, and not yet checked."""
+
+    messages: object
+    chat_template_kwargs: object = None
+    tools: object = None
+    tool_choice: object = None
+    parallel_tool_calls: object = True
+    reasoning_effort: object = None
+    reasoning_budget: int | None = None  # in tokens; 0 turns reasoning off
+
+
+@dataclass(frozen=True)
+class Prepared:
+    text: str | None
+    request: Request
+
+    def with_adapter(self, adapter: Adapter | None) -> "Prepared":
+        return replace(self, request=replace(self.request, adapter=adapter))

@@ -1,0 +1,1 @@
+"""Reads JSON schemas, for the grammars and for the parsers of tool calls."""

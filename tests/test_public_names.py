@@ -13,6 +13,7 @@ from tokenmill.api.inputs import ChatOptions
 from tokenmill.cli.main import _COMMANDS
 from tokenmill.options import Options
 from tokenmill.server.app import create_app
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
 
@@ -49,7 +50,7 @@ def flags():
 
 def routes():
     switches = {field.name: True for field in dataclasses.fields(Settings) if field.name.startswith("enable_")}
-    for route in create_app(Service([], Settings(**switches))).routes:
+    for route in create_app(Service(ModelManager(list), Settings(**switches))).routes:
         yield from (f"{method} {route.path}" for method in route.methods - {"HEAD"})
 
 

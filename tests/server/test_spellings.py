@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.dialects import LAMP, OPTIONS, call, record_requests, rescript, user
 from tests.support.serving import NAME, answer, events, refusal, text_of
+from tokenmill.compat.ovms.profile import ovms_profile
 
 HI = [user("Hi")]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": LAMP}} for name in ("lamp", "bell")]
@@ -80,7 +81,7 @@ def test_sampling_with_values_that_have_one_plain_meaning(tiny_server):
 
 def test_best_of_equal_to_n_searches_without_a_temperature_and_under_ovms(tiny_server, serve, monkeypatch):
     requests = record_requests(tiny_server, monkeypatch)
-    ovms = serve(tiny_server.llm, speaks_ovms=True)
+    ovms = serve(tiny_server.llm, profile=ovms_profile())
     for server, temperature, beams in [(tiny_server, 1, 1), (tiny_server, 0, 2), (tiny_server, None, 2), (ovms, 1, 2)]:
         answer(server.chat("Hi", n=2, best_of=2, temperature=temperature, max_tokens=2))
         assert requests[-1].request.params.best_of == beams

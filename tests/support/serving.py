@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.commands import COMMAND
 from tests.support.scripted import wait_until
 from tokenmill.server.listener import Listener
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
@@ -64,7 +65,8 @@ class ThreadedServer(Client):
         self.llm = llm
         # On busy cores any first token may be late, and a test should get keep-alive events only if it asks for them.
         settings = Settings(port=0, **{"opening_delay": 60, "ping_interval": 60} | settings)
-        self.service = Service([ServedModel(llm._model, **{"names": [NAME]} | (model or {}))], settings)
+        served = ServedModel(llm._model, **{"names": [NAME]} | (model or {}))
+        self.service = Service(ModelManager.of(served), settings)
         self._listener = Listener(settings)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._listener.serve(self.service)])

@@ -11,13 +11,14 @@ from pathlib import Path
 from tokenmill.cli.flags import names
 from tokenmill.cli.reporting import CommandError, log_to_file, report, route_logs
 from tokenmill.cli.serve_flags import read_key
-from tokenmill.cli.serving import open_listener, serve_fleet
+from tokenmill.cli.serving import open_listener, serve
 from tokenmill.compat.ovms import flags, repository, server_config
 from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
 from tokenmill.compat.ovms.modes import check_mode
+from tokenmill.compat.ovms.profile import ovms_profile
 from tokenmill.compat.ovms.servable import Serving, load_servable
 from tokenmill.errors import InvalidInputError, TokenmillError
-from tokenmill.server.model_manager import ModelPlan
+from tokenmill.server.model_manager import ModelManager, ModelPlan
 from tokenmill.server.settings import Settings
 from tokenmill.spelling import Spelling
 
@@ -96,10 +97,10 @@ def _serve(args: argparse.Namespace) -> None:
     serving = Serving(media, has_ovms_defaults=True, cache_dir=args.cache_dir)
     if config:
         read_plans = partial(server_config.read_plans, args.config_path, serving)
-        serve_fleet(listener, settings, read_plans, args.file_system_poll_wait_seconds)
+        serve(listener, settings, ModelManager(read_plans), args.file_system_poll_wait_seconds)
     else:
         plan = _only_model(args, serving)
-        serve_fleet(listener, settings, lambda: [plan], None)
+        serve(listener, settings, ModelManager(lambda: [plan]))
 
 
 def _settings(args: argparse.Namespace, config: server_config.ServerConfig | None) -> Settings:
@@ -113,8 +114,7 @@ def _settings(args: argparse.Namespace, config: server_config.ServerConfig | Non
         allowed_hosts=names(args.allowed_hosts),
         allowed_origins=names(args.allowed_origins),
         enable_metrics=bool(args.metrics_enable or (config and config.enable_metrics)),
-        metrics_list=names(args.metrics_list) or (config.metrics_list if config else []),
-        speaks_ovms=True,
+        profile=ovms_profile(names(args.metrics_list) or (config.metrics_list if config else [])),
         verbose_response=bool(args.verbose_response),
     )
     methods, headers = names(args.allowed_methods), names(args.allowed_headers)

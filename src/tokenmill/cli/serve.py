@@ -1,10 +1,8 @@
 """Serve a model over HTTP, with OpenAI's API and a chat page."""
 
 import argparse
-import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +10,12 @@ from tokenmill import validation
 from tokenmill.api.client import load
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import doing, report, route_logs
-from tokenmill.cli.serving import open_listener, serve, serve_fleet
+from tokenmill.cli.serving import open_listener, serve
+from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
+from tokenmill.server.model_manager import ModelManager, ModelPlan
 from tokenmill.server.served_model import ServedModel
-from tokenmill.server.service import Service
 
 _POLL_SECONDS = 1
 
@@ -58,10 +57,17 @@ def _serve_model(args: argparse.Namespace) -> None:
         listener.give_up_port()
         serve_replicas(Plan(args.model, flags.options(args), args.replicas, present, settings, listener.url))
         return
-    with doing("model load"):
-        loaded = load(args.model, flags.options(args))
-    with closing(loaded.engine):
-        asyncio.run(serve(listener, Service([present(loaded)], settings)))
+
+    def load_model() -> ServedModel:
+        with doing("model load"):
+            loaded = load(args.model, flags.options(args))
+        try:
+            return present(loaded)
+        except InvalidInputError:
+            loaded.engine.close()
+            raise
+
+    serve(listener, settings, ModelManager(lambda: [ModelPlan(args.model, None, load_model)]).preload())
 
 
 def _serve_config(args: argparse.Namespace) -> None:
@@ -73,9 +79,8 @@ def _serve_config(args: argparse.Namespace) -> None:
         args.enable_metrics = read_config(args.config).enable_metrics
     settings = serve_flags.settings(args)
     serving = Serving(flags.given(args, Options), args.max_tokens_limit, _template_variables(args))
-    serve_fleet(
-        open_listener(settings, "--api-key"), settings, partial(read_plans, args.config, serving), _POLL_SECONDS
-    )
+    models = ModelManager(partial(read_plans, args.config, serving))
+    serve(open_listener(settings, "--api-key"), settings, models, _POLL_SECONDS)
 
 
 def _names(args: argparse.Namespace) -> list[str]:

@@ -4,13 +4,12 @@ import asyncio
 import ipaddress
 import resource
 import signal
-from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
 from tokenmill.cli.reporting import report
 from tokenmill.server.listener import Listener
-from tokenmill.server.model_manager import ModelManager, ModelPlan
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
 
@@ -28,36 +27,29 @@ def open_listener(settings: Settings, key_flag: str) -> Listener:
     return listener
 
 
-async def serve(listener: Listener, service: Service) -> None:
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(stop, listener.stop)
-    await listener.serve(service)
+def serve(listener: Listener, settings: Settings, models: ModelManager, poll_seconds: float | None = None) -> None:
+    """Serves while the models load. Without `poll_seconds` they are fixed, and a failure to load ends the server."""
 
-
-def serve_fleet(
-    listener: Listener, settings: Settings, read_plans: Callable[[], Sequence[ModelPlan]], poll_seconds: float | None
-) -> None:
-    """It listens while it loads. Without `poll_seconds` there is one fixed model, whose failure ends the server."""
-    service = Service([], settings)
-    fleet = ModelManager(service, read_plans)
-
-    async def keep_models() -> bool:
+    async def manage_models() -> bool:
         try:
-            if await fleet.start() and poll_seconds is None:
-                listener.stop()
-                return False
+            await models.update()
         except Exception:
             listener.stop()
             raise
+        if models.faults and poll_seconds is None:
+            listener.stop()
+            return False
         if poll_seconds:
-            await fleet.watch(poll_seconds)
+            await models.watch(poll_seconds)
         return True
 
     async def run() -> None:
-        keeping = asyncio.create_task(keep_models())
-        await serve(listener, service)
-        if not keeping.cancel() and not keeping.result():
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(stop, listener.stop)
+        managing = asyncio.create_task(manage_models())
+        await listener.serve(Service(models, settings))
+        if not managing.cancel() and not managing.result():
             raise SystemExit(1)
 
-    with closing(fleet):
+    with closing(models):
         asyncio.run(run())

@@ -11,6 +11,7 @@ from tokenmill.cluster.engine import ReplicatedEngine
 from tokenmill.cluster.home import Home
 from tokenmill.cluster.plan import Plan
 from tokenmill.server.app import create_app
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
 
 _POLL_SECONDS = 0.05
@@ -21,7 +22,7 @@ class Ingress:
         with home.settling():
             await (engine := ReplicatedEngine(replicas)).start()
             loaded = await asyncio.to_thread(LoadedModel, plan.model, plan.options, lambda *_: engine)
-            self._service = Service([plan.present(loaded)], plan.settings)
+            self._service = Service(ModelManager.of(plan.present(loaded)), plan.settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self._service)

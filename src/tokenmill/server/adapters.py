@@ -32,7 +32,7 @@ class LoadFields(UnloadFields):
 
 async def load_adapter(call: Call, fields: LoadFields) -> Response:
     """Load a LoRA adapter. Requests in progress keep the weights that they started with."""
-    model, name = call.service.find_model(fields.model), fields.lora_name
+    model, name = call.service.models.find(fields.model), fields.lora_name
     source = AdapterSource.parse("lora_name", name, {"path": fields.lora_path, "alpha": fields.alpha})
 
     def check_room() -> None:

@@ -98,7 +98,7 @@ def _routes(settings: Settings) -> Iterator[Route]:
     yield Route("GET", "/version", operations.get_version)
     yield Route("GET", "/server_info", operations.server_info)
     yield Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache)
-    if settings.enable_metrics or settings.speaks_ovms:
+    if settings.enable_metrics or settings.profile.metrics_off_message:
         yield Route("GET", "/metrics", operations.metrics, needs_key=False)
     if settings.enable_tokenizer_info_endpoint:
         yield Route("GET", "/tokenizer_info", tokens.tokenizer_info)

@@ -95,8 +95,9 @@ class Endpoint:
         is_notable = route.fields or (reason and status in range(400, 500))
         level = logging.INFO if service.settings.log_requests and is_notable else logging.DEBUG
         seconds = time.monotonic() - call.started
-        if call.model and service.metrics.graphs:
-            service.metrics.graphs.record(call.model.names[0], status or _CLIENT_LEFT, reply.num_events, seconds)
+        if call.model:
+            for observer in service.metrics.observers:
+                observer.record(call.model.names[0], status or _CLIENT_LEFT, reply.num_events, seconds)
         details = call.describe_work() + reason
         logger.log(level, "%s %s %s secs=%.3f%s", route.method, route.path, status, seconds, details)
 

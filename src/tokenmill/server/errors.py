@@ -11,6 +11,7 @@ from tokenmill.spelling import FLAGS
 
 logger = logging.getLogger(__name__)
 
+RETRY_SOON = {"retry-after": "1"}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _FIELDS = {"message": "string", "type": "string", "param": ["string", "null"], "code": ["string", "null"]}
 ERROR_SCHEMA = {
@@ -48,7 +49,7 @@ def as_http_error(error: Exception) -> HttpError:
         case BacklogError():
             return HttpError(408, str(error), "timeout")
         case UnavailableError():
-            return HttpError(503, str(error), "model_not_ready", headers={"retry-after": "1"})
+            return HttpError(503, str(error), "model_not_ready", headers=RETRY_SOON)
         case GenerationError():
             logger.error("generation failed: %s", FLAGS.explain(error))
             return HttpError(500, FLAGS.explain(error), "generation_failed")

@@ -1,12 +1,11 @@
 """Prometheus metrics. Those that vLLM has go by its names, so that its dashboards work."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenmill.server.ovms.metrics import GraphMetrics
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
@@ -20,9 +19,10 @@ _SPECULATION = (
 
 
 class Metrics:
-    def __init__(self, models: Callable[[], Iterable[ServedModel]], settings: Settings) -> None:
+    def __init__(self, models: Iterable[ServedModel], settings: Settings) -> None:
         registry = self._registry = CollectorRegistry()
-        self.graphs = GraphMetrics(registry, settings.metrics_list) if settings.speaks_ovms else None
+        self._models = models
+        self.observers = [make_observer(registry) for make_observer in settings.profile.observers]
         registry.register(_EngineCollector(models))
         ProcessCollector(registry=registry)
 
@@ -41,22 +41,17 @@ class Metrics:
         self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between a choice's tokens.")
         self.whole_answer = seconds("vllm:e2e_request_latency_seconds", "From a request to a choice's end.")
         self.responses = Counter("tokenmill:http_responses", "HTTP responses.", ["route", "status"], registry=registry)
-        for model in models():
-            self.introduce(model)
-
-    def introduce(self, model: ServedModel) -> None:
-        """A rate needs a zero to start from."""
-        for metric in (self.prompt_tokens, self.generation_tokens, self.cache_queries, self.cache_hits):
-            metric.labels(model.names[0])
-        for histogram in (self.first_token, self.between_tokens, self.whole_answer):
-            histogram.labels(model.names[0])
 
     def render(self) -> bytes:
+        counters = (self.prompt_tokens, self.generation_tokens, self.cache_queries, self.cache_hits)
+        for metric in (*counters, self.first_token, self.between_tokens, self.whole_answer):
+            for model in self._models:
+                metric.labels(model.names[0])  # creates the series, since a rate needs a zero to start from
         return generate_latest(self._registry)
 
 
 class _EngineCollector(Collector):
-    def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
+    def __init__(self, models: Iterable[ServedModel]) -> None:
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
@@ -69,7 +64,7 @@ class _EngineCollector(Collector):
             CounterMetricFamily(f"vllm:spec_decode_num_{name}", meaning, labels=_MODEL)
             for name, meaning in _SPECULATION
         ]
-        for model in self._models():
+        for model in self._models:
             name, stats = model.names[0], model.loaded.engine.stats()
             running.add_metric([name], stats.num_running)
             waiting.add_metric([name], stats.num_waiting)

@@ -1,14 +1,17 @@
-"""Keeps a server's models as a changing list says, without losing a request."""
+"""Loads and unloads a server's models, and finds the one that a request names."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Sequence
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 from tokenmill.errors import ModelLoadError, TokenmillError
+from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.served_model import ServedModel
-from tokenmill.server.service import Service, Status
 from tokenmill.spelling import FLAGS
 
 logger = logging.getLogger(__name__)
@@ -18,103 +21,145 @@ _DRAINING_POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """Names a model that should be served, and says how to load it."""
+
     name: str
     version: Hashable  # when it changes, the model is loaded again
     load: Callable[[], ServedModel]
 
 
+class Status(NamedTuple):
+    state: str
+    fault: str | None = None  # why the last load failed
+
+
 class ModelManager:
-    """A new version is loaded beside the old one, which goes on serving if that fails."""
+    """Keeps the loaded models in line with a list of plans, which may change. Iterating it yields those models.
 
-    def __init__(self, service: Service, read_plans: Callable[[], Sequence[ModelPlan]]) -> None:
-        self._service, self._read_plans = service, read_plans
-        self._versions: dict[str, Hashable] = {}  # that were last tried
-        self._faults: dict[str, str] = {}
-        self._changing = asyncio.Lock()
-        self._leaving: dict[asyncio.Task[None], ServedModel] = {}
-        service.is_ready, service.reload = False, self.reload
+    A new version is loaded beside the old one, which goes on serving if that fails. A model is closed only once the
+    requests that use it have ended.
+    """
 
-    async def start(self) -> list[str]:
-        """Returns why any models failed."""
-        await self._update(retries=False)
-        self._service.is_ready = True
-        return list(self._faults.values())
+    def __init__(self, read_plans: Callable[[], Sequence[ModelPlan]]) -> None:
+        self.is_ready = False  # becomes true once the first plans have been tried
+        self.statuses: dict[str, Status] = {}  # of the models that are loading, have failed, or were removed
+        self._read_plans = read_plans
+        self._models: dict[str, ServedModel] = {}
+        self._tried_versions: dict[str, Hashable] = {}
+        self._num_requests: Counter[object] = Counter()  # in progress, for each loaded model
+        self._unloading: dict[asyncio.Task[None], ServedModel] = {}
+        self._update_lock = asyncio.Lock()
 
-    async def watch(self, seconds: float) -> NoReturn:
-        reported = None
+    @classmethod
+    def of(cls, model: ServedModel) -> Self:
+        """Returns a manager whose only plan is a model that is already loaded."""
+        return cls(lambda: [ModelPlan(model.names[0], None, lambda: model)]).preload()
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(list(self._models.values()))
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """Returns the reason for each model whose last load failed."""
+        return {name: status.fault for name, status in self.statuses.items() if status.fault is not None}
+
+    def find(self, name: str | None) -> ServedModel:
+        """Returns the model with this name or adapter. With only one model, the name may be left out."""
+        for model in self:
+            if name in model.all_names or (not name and len(self._models) == 1):
+                return model
+        if name in self.statuses and self.statuses[name].state == "LOADING":
+            problem = "failed to load; /v1/config has the cause" if name in self.faults else "is loading; retry"
+            raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", RETRY_SOON)
+        served = ", ".join(name for model in self for name in (model.names[0], *model.loaded.adapters))
+        problem = f"model {reprlib.repr(name)} is not served here; use {served or 'none yet'}"
+        raise HttpError(404, problem, "model_not_found", "model")
+
+    @contextmanager
+    def use(self, name: str | None) -> Iterator[ServedModel]:
+        """Finds a model, and keeps it loaded until the context ends."""
+        model = self.find(name)
+        self._num_requests[model.loaded] += 1
+        try:
+            yield model
+        finally:
+            self._num_requests[model.loaded] -= 1
+
+    def preload(self) -> Self:
+        """Loads the models on this thread, before the server listens. A failure is raised."""
+        for plan in self._read_plans():
+            self._tried_versions[plan.name] = plan.version
+            self._models[plan.name] = plan.load()
+        self.is_ready = True
+        return self
+
+    async def update(self, *, retries_failed: bool = False) -> bool:
+        """Reads the plans, loads and unloads models to match them, and returns whether anything changed."""
+        async with self._update_lock:
+            plans = {plan.name: plan for plan in await asyncio.to_thread(self._read_plans)}
+            removed = self._tried_versions.keys() - plans.keys()
+            for name in removed:
+                del self._tried_versions[name]
+                self.statuses[name] = Status("UNLOADING" if name in self._models else "END")
+                self._start_unloading(name)
+            unchanged = {name for name, version in self._tried_versions.items() if version == plans[name].version}
+            due = [name for name in plans if name not in unchanged or (retries_failed and name in self.faults)]
+            self.statuses |= dict.fromkeys(due, Status("LOADING"))
+            for name in due:
+                await self._load(plans[name])
+            self.is_ready = True
+            return bool(removed or due)
+
+    async def watch(self, poll_seconds: float) -> NoReturn:
+        """Updates the models at intervals. Plans that cannot be read are logged once, and change nothing."""
+        last_error = None
         while True:
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(poll_seconds)
             try:
-                await self._update(retries=False)
-                reported = None
-            except TokenmillError as error:  # it may be half way through an edit
-                if reported != (reported := str(error)):
+                await self.update()
+                last_error = None
+            except TokenmillError as error:  # the config file may be half way through an edit
+                if str(error) != last_error:
                     logger.error("%s; the models stay as they are", error)
+                last_error = str(error)
 
     async def reload(self) -> bool:
-        """Also tries those that failed again, and says whether anything changed. It outlives its caller."""
-        has_changed = await asyncio.shield(self._update(retries=True))
-        if self._faults:
-            raise ModelLoadError("; ".join(self._faults.values()))
+        """Updates the models, tries the failed ones again, and raises if any fails. It goes on if it is cancelled."""
+        has_changed = await asyncio.shield(self.update(retries_failed=True))
+        if self.faults:
+            raise ModelLoadError("; ".join(self.faults.values()))
         return has_changed
 
     def close(self) -> None:
-        for model in (*self._service.models, *self._leaving.values()):
+        for model in (*self, *self._unloading.values()):
             model.loaded.engine.close()
-
-    async def _update(self, *, retries: bool) -> bool:
-        async with self._changing:
-            plans = {plan.name: plan for plan in await asyncio.to_thread(self._read_plans)}
-            gone = self._versions.keys() - plans.keys()
-            for name in gone:
-                del self._versions[name]
-                self._faults.pop(name, None)
-                self._service.absent[name] = Status("END")
-                self._replace(name, None)
-            due = [
-                plan
-                for name, plan in plans.items()
-                if self._versions.get(name, self) != plan.version or (retries and name in self._faults)
-            ]
-            self._service.absent |= {plan.name: Status("LOADING") for plan in due}
-            for plan in due:
-                await self._load(plan)
-            return bool(gone or due)
 
     async def _load(self, plan: ModelPlan) -> None:
         logger.info("loading %s", plan.name)
-        self._versions[plan.name] = plan.version
-        self._faults.pop(plan.name, None)
+        self._tried_versions[plan.name] = plan.version
         try:
             model = await asyncio.to_thread(plan.load)
         except Exception as error:
-            fault = self._faults[plan.name] = (
-                FLAGS.options_in(str(error)) if isinstance(error, TokenmillError) else repr(error)
-            )
-            self._service.absent[plan.name] = Status("LOADING", fault)
+            fault = FLAGS.options_in(str(error)) if isinstance(error, TokenmillError) else repr(error)
+            self.statuses[plan.name] = Status("LOADING", fault)
             logger.error("%s failed to load: %s", plan.name, fault)
             logger.debug("its failure", exc_info=error)
             return
-        del self._service.absent[plan.name]
-        self._service.metrics.introduce(model)
-        self._replace(plan.name, model)
+        del self.statuses[plan.name]
+        self._start_unloading(plan.name)
+        self._models[plan.name] = model
         logger.info("serving %s", plan.name)
 
-    def _replace(self, name: str, new: ServedModel | None) -> None:
-        service = self._service
-        old = next((model for model in service.models if name in model.names), None)
-        service.models = [model for model in service.models if model is not old] + ([new] if new else [])
-        if old:
-            if not new:
-                service.absent[name] = Status("UNLOADING")
-            task = asyncio.create_task(self._retire(name, old))
-            self._leaving[task] = old
-            task.add_done_callback(lambda done: done.cancelled() or self._leaving.pop(done))
+    def _start_unloading(self, name: str) -> None:
+        if model := self._models.pop(name, None):
+            self._unloading[asyncio.create_task(self._unload(name, model))] = model
 
-    async def _retire(self, name: str, model: ServedModel) -> None:
-        while self._service.users[model.loaded]:
+    async def _unload(self, name: str, model: ServedModel) -> None:
+        while self._num_requests[model.loaded]:
             await asyncio.sleep(_DRAINING_POLL_SECONDS)
+        del self._num_requests[model.loaded]
         await asyncio.to_thread(model.loaded.engine.close)
-        if self._service.absent.get(name) == Status("UNLOADING"):
-            self._service.absent[name] = Status("END")
+        self._unloading = {task: other for task, other in self._unloading.items() if other is not model}
+        if self.statuses.get(name) == Status("UNLOADING"):
+            self.statuses[name] = Status("END")
             logger.info("unloaded %s", name)

@@ -31,7 +31,7 @@ class AbortFields(Fields):
 async def health(call: Call) -> Json:
     """200 while every model can answer, and 503 while the first are loading, or when an engine stalls or fails."""
     call.service.require_running()
-    if not call.service.is_ready:
+    if not call.service.models.is_ready:
         raise HttpError(503, "the models are loading; retry", "not_ready")
     for model in call.service.models:
         if fault := await model.find_fault(call.service.settings.stall_timeout):
@@ -47,7 +47,7 @@ async def get_version(call: Call) -> Json:
 async def metrics(call: Call) -> Response:
     """Prometheus metrics."""
     if not call.service.settings.enable_metrics:
-        raise HttpError(400, "metrics are off; start the server with --metrics_enable", "metrics_disabled")
+        raise HttpError(400, call.service.settings.profile.metrics_off_message, "metrics_disabled")
     return Response(call.service.metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
 
 

@@ -3,39 +3,30 @@
 import asyncio
 import hashlib
 import json
-import reprlib
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from starlette.requests import Request
 
-from tokenmill.server.errors import HttpError
+from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.metrics import Metrics
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.reply import FailureEvents
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
 
-class Status(NamedTuple):
-    state: str
-    fault: str | None = None
-
-
 class Service:
-    def __init__(self, models: Sequence[ServedModel], settings: Settings) -> None:
+    def __init__(self, models: ModelManager, settings: Settings) -> None:
         self.models = models
         self.settings = settings
-        self.metrics = Metrics(lambda: self.models, settings)
-        self.is_ready = True  # until its first models have been tried, it is not
+        self.metrics = Metrics(models, settings)
         self.is_stopping = False
-        self.absent: dict[str, Status] = {}  # models that are on their way in or out, or failed
-        self.reload: Callable[[], Awaitable[bool]] | None = None
-        self.users: Counter[object] = Counter()  # for each loaded model, the calls that it must stay for
         self.calls: set[Call] = set()
         self.pending_seqs = self.pending_bytes = 0
         self.responses = ResponseStore()
@@ -48,22 +39,6 @@ class Service:
     def end_calls(self) -> None:
         for call in self.calls:
             call.interrupt(_shutting_down())
-
-    def find_model(self, name: str | None) -> ServedModel:
-        """A server with one model needs no name."""
-        for model in self.models:
-            if name in model.all_names or (not name and len(self.models) == 1):
-                return model
-        if name and (status := self.absent.get(name)) and status.state == "LOADING":
-            problem = "failed to load; /v1/config has the cause" if status.fault else "is loading; retry"
-            raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", {"retry-after": "1"})
-        served = ", ".join(name for model in self.models for name in (model.names[0], *model.loaded.adapters))
-        raise HttpError(
-            404,
-            f"model {reprlib.repr(name)} is not served here; use {served or 'none yet'}",
-            "model_not_found",
-            "model",
-        )
 
 
 class Call(ExitStack):
@@ -99,9 +74,9 @@ class Call(ExitStack):
 
     def use_model(self, name: str | None) -> ServedModel:
         """It stays loaded until the call ends."""
-        model = self.model = self.service.find_model(name)
-        self._count_use(model, 1)
-        self.callback(self._count_use, model, -1)
+        model = self.model = self.enter_context(self.service.models.use(name))
+        for observer in self.service.metrics.observers:
+            self.enter_context(observer.in_progress(model.names[0]))
         return model
 
     def reserve(self, seqs: int) -> None:
@@ -112,7 +87,7 @@ class Call(ExitStack):
             raise HttpError(400, problem, "invalid_value", "n")
         if service.pending_seqs - self._seqs + seqs > limit:
             problem = f"the queue of {limit} sequences is full; retry, or raise --max-pending-seqs"
-            raise HttpError(429, problem, "queue_full", headers={"retry-after": "1"})
+            raise HttpError(429, problem, "queue_full", headers=RETRY_SOON)
         if not self._seqs:
             service.require_running()
             service.calls.add(self)
@@ -125,7 +100,7 @@ class Call(ExitStack):
         service, settings = self.service, self.service.settings
         if service.pending_bytes + count > (limit := max(settings.max_pending_bytes, 2 * settings.max_request_bytes)):
             problem = f"the bodies of the requests in progress come to over {limit} bytes; retry"
-            raise HttpError(429, problem, "queue_full", headers={"retry-after": "1"})
+            raise HttpError(429, problem, "queue_full", headers=RETRY_SOON)
         service.pending_bytes += count
         self._bytes += count
 
@@ -135,11 +110,6 @@ class Call(ExitStack):
 
     async def await_interruption(self) -> NoReturn:
         raise await self._interruption
-
-    def _count_use(self, model: ServedModel, change: int) -> None:
-        self.service.users += Counter({model.loaded: change})
-        if graphs := self.service.metrics.graphs:
-            graphs.current.labels(model.names[0]).inc(change)
 
     def _release_bytes(self) -> None:
         self.service.pending_bytes -= self._bytes

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import MAX_LOGPROBS
+from tokenmill.server.profile import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +39,7 @@ class Settings:
     shutdown_timeout: float = 30
 
     enable_metrics: bool = True
-    metrics_list: Sequence[str] = ()  # of OVMS's, if not all
-    speaks_ovms: bool = False  # where its defaults and its answers' shapes differ from vLLM's
+    profile: Profile = field(default_factory=Profile)
     verbose_response: bool = False
     enable_force_include_usage: bool = False
     enable_tokenizer_info_endpoint: bool = False
@@ -64,9 +64,6 @@ class Settings:
             raise InvalidInputError("api_key", "must not be empty, nor start or end with a space")
         for entry in self.allowed_hosts:
             host_pattern(entry)
-        for name in self.metrics_list:
-            if not name.startswith("ovms_"):
-                validation.refuse("metrics_list", "names that start with ovms_", name)
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise InvalidInputError("ssl_certfile", "is needed for TLS", "name the server's certificate")
         for name in ("allowed_methods", "allowed_headers", "allow_credentials"):

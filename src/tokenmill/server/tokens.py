@@ -73,4 +73,4 @@ async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
 
 async def tokenizer_info(call: Call) -> Json:
     """The tokenizer's settings, with its chat template."""
-    return dict(call.service.find_model(call.request.query_params.get("model")).loaded.tokenizer_config.values)
+    return dict(call.service.models.find(call.request.query_params.get("model")).loaded.tokenizer_config.values)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from tokenmill.compat.vllm.params import ModelParams
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.server.errors import HttpError
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.openai.chat import create_chat_completion
 from tokenmill.server.openai.fields import ChatFields
 from tokenmill.server.reply import encode_json
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 class Chats:
     def __init__(self, loaded: "LoadedModel", params: ModelParams) -> None:
         model = ServedModel(loaded, [Path(params.path).absolute().name])
-        self._service = Service([model], Settings(enable_priority=params.has_priorities, enable_metrics=False))
+        self._service = Service(ModelManager.of(model), Settings(enable_priority=params.has_priorities))
 
     async def answer(self, content: bytes, *, streamed: bool) -> AsyncGenerator[tuple[str, bytes], None]:
         try:

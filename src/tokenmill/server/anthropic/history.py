@@ -8,7 +8,7 @@ from tokenmill.server.anthropic.tools import MessageTools
 from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.turns.notes import Unreadable, left_out, readable_json, summary, unreadable
 from tokenmill.server.turns.packing import unpack
-from tokenmill.server.turns.transcript import Part, Transcript
+from tokenmill.server.turns.transcript import ContentPart, Transcript
 from tokenmill.text.messages import ImagePart
 
 # Claude Code starts its prompt with this line and changes it with each request, which would defeat the prefix cache.
@@ -54,7 +54,7 @@ class History:
                 self._transcript.add_content("system", text)
 
     def _add_user(self, content: JsonCursor) -> None:
-        parts: list[Part] = []
+        parts: list[ContentPart] = []
         for block in content.parts("text"):
             if not self._add_in_any_role(block):
                 parts += _read(block)
@@ -90,20 +90,20 @@ class History:
         return True
 
 
-def _result(block: JsonCursor) -> list[Part]:
+def _result(block: JsonCursor) -> list[ContentPart]:
     content = block["content"]
-    result: list[Part] = [readable_json(content.value)] if isinstance(content.value, dict) else _parts(content)
+    result: list[ContentPart] = [readable_json(content.value)] if isinstance(content.value, dict) else _parts(content)
     if block["is_error"].flag() or block["status"].value == "failed":  # templates have no place for the flag
         first = result.pop(0) if result and isinstance(result[0], str) else ""
         result.insert(0, f"Error: {first}")
     return result
 
 
-def _parts(content: JsonCursor) -> list[Part]:
+def _parts(content: JsonCursor) -> list[ContentPart]:
     return [part for block in content.parts("text") for part in _read(block)]
 
 
-def _read(block: JsonCursor) -> list[Part]:
+def _read(block: JsonCursor) -> list[ContentPart]:
     match block["type"].text():
         case "text":
             return [block["text"].text()]
@@ -120,7 +120,7 @@ def _read(block: JsonCursor) -> list[Part]:
     return [summary(block)]
 
 
-def _image(source: JsonCursor) -> Part:
+def _image(source: JsonCursor) -> ContentPart:
     match source["type"].text():
         case "url":
             return ImagePart(source["url"].field, source["url"].text())
@@ -129,15 +129,15 @@ def _image(source: JsonCursor) -> Part:
     return unreadable("An image", source["type"], "must be base64 or url: this server stores no files")
 
 
-def _heading(block: JsonCursor) -> list[Part]:
-    heading: list[Part] = [block["title"].text("")]
+def _heading(block: JsonCursor) -> list[ContentPart]:
+    heading: list[ContentPart] = [block["title"].text("")]
     if block["citations"].value is not None and block["citations"]["enabled"].flag():
         error = InvalidInputError(block["citations"].field, "is not supported here", "leave it out")
         heading.append(Unreadable("", error))
     return heading
 
 
-def _document(source: JsonCursor) -> list[Part]:
+def _document(source: JsonCursor) -> list[ContentPart]:
     match source["type"].text():
         case "text":
             return [source["data"].text()]

@@ -36,15 +36,14 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         chat = fields.chat(fields.messages, tools, model.template_variables)
         with renaming({**fields.format_names, **tools.field_names, **fields.reasoning_names}):
             prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
-        if settings.speaks_ovms and not fields.skip_special_tokens:  # OVMS then sends the output unparsed
+        if not fields.skip_special_tokens and not settings.profile.parses_with_special_tokens:
             prepared = replace(prepared, request=replace(prepared.request, expected=None))
         yield prepared
 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
     logprobs = LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids)
-    empty: Json = {"content": "", "tool_calls": []} if settings.speaks_ovms else {"content": None}
-    writer = _ChoiceWriter(fields, tools, envelope, logprobs, empty)
+    writer = _ChoiceWriter(fields, tools, envelope, logprobs, dict(settings.profile.empty_message))
     if fields.stream:
         return envelope.stream("chatcmpl-", "chat.completion.chunk", writer.chunks, writer.no_gains, has_opening=True)
     return await envelope.whole("chatcmpl-", "chat.completion", writer.message)

@@ -20,7 +20,6 @@ from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.infill import infill_ending_ids, infill_prompt
 from tokenmill.text.tokenizer import Tokenizer
 
-_DEFAULT_MAX_TOKENS = 16
 _MAX_PROMPT_ENTRIES = 2**22
 
 
@@ -38,8 +37,7 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     def prepare() -> Iterator[Prepared]:
         scored = {fields.prompt_logprobs, fields.logprobs if fields.echo else None}
         alternatives = max((count for count in scored if count is not None), default=None)
-        default = None if settings.speaks_ovms else _DEFAULT_MAX_TOKENS
-        max_tokens = model.max_tokens(fields.token_limits, default, fields.min_tokens)
+        max_tokens = model.max_tokens(fields.token_limits, settings.profile.completion_max_tokens, fields.min_tokens)
         params = fields.sampling_params(settings, max_tokens=max_tokens, prompt_logprobs=alternatives)
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
@@ -58,11 +56,12 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, model, fields, generation)
-    kind = "text_completion.chunk" if fields.stream and settings.speaks_ovms else "text_completion"
     writer = _ChoiceWriter(fields, generation, envelope, tokenizer)
     if fields.stream:
-        return envelope.stream("cmpl-", kind, writer, _empty_choice, has_opening=False)
-    return await envelope.whole("cmpl-", kind, writer)
+        return envelope.stream(
+            "cmpl-", settings.profile.completion_chunk_object, writer, _empty_choice, has_opening=False
+        )
+    return await envelope.whole("cmpl-", "text_completion", writer)
 
 
 def _empty_choice(index: int) -> Json:

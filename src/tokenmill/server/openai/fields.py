@@ -183,8 +183,7 @@ class GenerationFields(CommonFields):
             raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window", "leave it out")
         given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
         given.update(decided, stop=_without_blanks(self.stop))
-        # To OpenAI and vLLM this is plain sampling. OVMS needs best_of for any n above 1, and searches with beams.
-        if self.best_of == self.n and self.temperature and not settings.speaks_ovms:
+        if self.best_of == self.n and self.temperature and settings.profile.samples_when_best_of_is_n:
             given["best_of"] = 1
         if structured := read_response_format("response_format", self.response_format):
             if self.structured_outputs is None:

@@ -16,12 +16,12 @@ async def list_models(call: Call) -> Json:
 async def get_model(call: Call) -> Json:
     """One model, by name."""
     name = call.request.path_params["model"]
-    model = call.service.find_model(name)
+    model = call.service.models.find(name)
     return _card(call, model, name or model.names[0])
 
 
 def _card(call: Call, model: ServedModel, name: str) -> Json:
     context = model.loaded.engine.limits.max_model_len
-    owner = "OVMS" if call.service.settings.speaks_ovms else "tokenmill"
+    owner = call.service.settings.profile.model_owner
     card = {"id": name, "object": "model", "created": model.created, "owned_by": owner, "max_model_len": context}
     return card if name in model.names else card | {"parent": model.names[0]}

@@ -6,22 +6,23 @@ from starlette.responses import Response
 
 from tokenmill.errors import ModelLoadError
 from tokenmill.server.errors import HttpError
+from tokenmill.server.model_manager import Status
 from tokenmill.server.reply import Json, json_response
-from tokenmill.server.service import Call, Status
+from tokenmill.server.service import Call
 
 
 async def get_config(call: Call) -> Json:
     """Each model's state: LOADING, AVAILABLE, UNLOADING or END, with why it last failed to load."""
-    absent = call.service.absent
-    served = (name for model in call.service.models for name in model.names)
-    statuses = absent | {name: Status("AVAILABLE", absent.get(name, Status("")).fault) for name in served}
+    models = call.service.models
+    available = {name: Status("AVAILABLE", models.faults.get(name)) for model in models for name in model.names}
+    statuses = models.statuses | available
     return {name: {"model_version_status": [_describe(status)]} for name, status in statuses.items()}
 
 
 async def reload_config(call: Call) -> Response:
     """Apply the config file now, and try failed models again. 201 if anything changed, and 200 if not."""
     try:
-        has_changed = call.service.reload is not None and await call.service.reload()
+        has_changed = await call.service.models.reload()
     except ModelLoadError as error:
         raise HttpError(412, str(error), "reload_failed") from None
     return json_response(await get_config(call), 201 if has_changed else 200)
@@ -35,7 +36,7 @@ async def is_live(call: Call) -> Json:
 async def is_model_ready(call: Call) -> Json:
     """200 if this model can answer."""
     name = _model_name(call)
-    if fault := await call.service.find_model(name).find_fault(call.service.settings.stall_timeout):
+    if fault := await call.service.models.find(name).find_fault(call.service.settings.stall_timeout):
         raise HttpError(503, fault, "unhealthy")
     return {"name": name, "ready": True}
 
@@ -43,7 +44,7 @@ async def is_model_ready(call: Call) -> Json:
 async def get_model_metadata(call: Call) -> Json:
     """Gives a model's KServe metadata as OVMS does for text generation, whose streams have no tensor type."""
     name = _model_name(call)
-    call.service.find_model(name)
+    call.service.models.find(name)
     untyped: Json = {"datatype": "INVALID", "shape": []}
     inputs, outputs = [{"name": "input", **untyped}], [{"name": "output", **untyped}]
     return {"name": name, "versions": ["1"], "platform": "OpenVINO", "inputs": inputs, "outputs": outputs}

@@ -13,7 +13,7 @@ from tokenmill.server.responses.tools import Toolbox, flat_name
 from tokenmill.server.service import Call
 from tokenmill.server.turns.notes import left_out, readable_json, summary, unreadable
 from tokenmill.server.turns.packing import unpack
-from tokenmill.server.turns.transcript import Part, Transcript
+from tokenmill.server.turns.transcript import ContentPart, Transcript
 from tokenmill.text.messages import ImagePart
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -132,7 +132,7 @@ def _type_of(item: JsonCursor) -> str:
     return item["type"].text("item_reference" if is_bare_id else "message")
 
 
-def _output(output: JsonCursor) -> list[Part]:
+def _output(output: JsonCursor) -> list[ContentPart]:
     """Some clients send a function's JSON as it is, where the API asks for its text."""
     is_parts = isinstance(output.value, list) and all(
         isinstance(part, dict) and "type" in part for part in output.value
@@ -142,11 +142,11 @@ def _output(output: JsonCursor) -> list[Part]:
     return [json.dumps(output.value, ensure_ascii=False)]
 
 
-def _parts(content: JsonCursor, *, is_models: bool = False) -> list[Part]:
+def _parts(content: JsonCursor, *, is_models: bool = False) -> list[ContentPart]:
     return [_part(part, is_models=is_models) for part in content.parts("input_text")]
 
 
-def _part(part: JsonCursor, *, is_models: bool) -> Part:
+def _part(part: JsonCursor, *, is_models: bool) -> ContentPart:
     if (kind := part["type"].text()) in _TEXT_PARTS:
         return part["text"].text()
     if kind == "refusal":
@@ -159,7 +159,7 @@ def _part(part: JsonCursor, *, is_models: bool) -> Part:
     return left_out(part) if is_models else summary(part)
 
 
-def _image(part: JsonCursor) -> Part:
+def _image(part: JsonCursor) -> ContentPart:
     url = part["image_url"]
     if url.value is None and part["file_id"].value is not None:
         return unreadable("An image", part["file_id"], "is not supported here; send image_url")

@@ -10,14 +10,14 @@ from tokenmill.server.turns.notes import Unreadable
 from tokenmill.text.messages import ImagePart, text_part
 from tokenmill.text.tools import MAX_TOOLS
 
-Part = str | ImagePart | Unreadable
+ContentPart = str | ImagePart | Unreadable
 
 
 @dataclass
 class _Turn:
     head: Json
-    parts: list[Part] = field(default_factory=list)
-    newest_parts: Sequence[Part] = ()  # those of the last message that was joined to it
+    parts: list[ContentPart] = field(default_factory=list)
+    newest_parts: Sequence[ContentPart] = ()  # those of the last message that was joined to it
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 
@@ -30,9 +30,9 @@ class Transcript:
         self._turns: list[_Turn] = []
         self._called: dict[str, str] = {}  # each call's function, by the call's id
         self._unanswered: OrderedDict[str, None] = OrderedDict()  # the ids of the last turn's calls, until answered
-        self._held_notes: list[Part] = []
+        self._held_notes: list[ContentPart] = []
 
-    def add_content(self, role: str, *parts: Part) -> None:
+    def add_content(self, role: str, *parts: ContentPart) -> None:
         # An empty turn of the user's still asks for an answer. Any other says nothing.
         if any(parts) or role == "user":
             turn = self._turn(role)
@@ -59,7 +59,7 @@ class Transcript:
         self._unanswered[call_id] = None
         turn.calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
 
-    def add_result(self, call_id: str, *parts: Part, name: str = "") -> None:
+    def add_result(self, call_id: str, *parts: ContentPart, name: str = "") -> None:
         """Without an id it answers the first open call, of that `name` if one is given. With none, it is a note."""
         if not call_id:
             waiting = islice(self._unanswered, MAX_TOOLS)  # so that the search stays short
@@ -121,7 +121,7 @@ class Transcript:
         return self._turns[-1]
 
 
-def _content(parts: list[Part]) -> str | list[object]:
+def _content(parts: list[ContentPart]) -> str | list[object]:
     """Plain text, unless there are images."""
     parts = [part.note if isinstance(part, Unreadable) else part for part in parts]
     parts = [part for part in parts if part]
@@ -131,5 +131,5 @@ def _content(parts: list[Part]) -> str | list[object]:
     return [part for run in runs for part in (run if isinstance(run[0], ImagePart) else [text_part(_joined(run))])]
 
 
-def _joined(texts: list[Part]) -> str:
+def _joined(texts: list[ContentPart]) -> str:
     return "\n".join(map(str, texts))

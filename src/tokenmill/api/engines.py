@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.loading import start_local_engine
-from tokenmill.engine.networks import open_draft
+from tokenmill.engine.model_set import open_draft
 from tokenmill.engine.protocol import Engine
 from tokenmill.errors import ModelLoadError
 from tokenmill.openvino.kinds import check_draft_kind, check_kind

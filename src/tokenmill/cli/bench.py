@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         with flags.load_model(args) as llm:
             from tokenmill.cli.measuring import measure
             from tokenmill.engine.local_engine import LocalEngine
-            from tokenmill.engine.parallel.backend import RankedBackend
+            from tokenmill.engine.parallel.backend import ParallelBackend
 
             if not isinstance(engine := llm._model.engine, LocalEngine):
                 raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time", "give safetensors or GGUF")
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
             run = partial(measure, engine, bandwidth=bandwidth, adapters=list(llm._model.adapters.values()))
             rows = [run(n, args.prompt_tokens, args.max_tokens) for n in args.concurrency]
             setup = engine.backend.describe()
-            peak = peak_memory() + (engine.backend.peak_memory() if isinstance(engine.backend, RankedBackend) else 0)
+            peak = peak_memory() + (engine.backend.peak_memory() if isinstance(engine.backend, ParallelBackend) else 0)
 
     if args.json:
         report = {"model": args.model, "setup": setup, "prompt_tokens": args.prompt_tokens}

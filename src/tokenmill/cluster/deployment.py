@@ -21,7 +21,7 @@ from tokenmill.cluster.ingress import Ingress
 from tokenmill.cluster.plan import Plan
 from tokenmill.cluster.replica import Replica
 from tokenmill.cluster.router import PrefixRouter
-from tokenmill.engine.parallel.ray_cluster import allot
+from tokenmill.engine.parallel.ray_cluster import plan_worker_resources
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.listener import IDLE_CONNECTION_SECONDS
 from tokenmill.server.settings import Settings
@@ -90,8 +90,8 @@ def _check_cluster() -> None:
 def _bind_replicas(home: Home, plan: Plan) -> Any:
     model, options, count, _, settings, _ = plan
     ranks = options.num_ranks
-    allotment = allot(options, count * ranks)
-    tenants = -(-allotment.neighbours // allot(options, ranks).neighbours)
+    allotment = plan_worker_resources(options, count * ranks)
+    tenants = -(-allotment.workers_per_node // plan_worker_resources(options, ranks).workers_per_node)
     has_actors = ranks > 1 and options.ray_address  # which reserve their own resources
     needs = allotment.resources(0 if has_actors else ranks)
     own = replace(options, device=allotment.device, lora_modules=None, chat_template=None, tokenizer_config=None)

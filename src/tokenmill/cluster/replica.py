@@ -18,7 +18,7 @@ from tokenmill.api.submission import AsyncSubmission
 from tokenmill.backends.opening import require_device
 from tokenmill.cluster.home import Home
 from tokenmill.engine.events import ChoiceUpdate
-from tokenmill.engine.parallel.ray_cluster import Allotment
+from tokenmill.engine.parallel.ray_cluster import WorkerResources
 from tokenmill.engine.protocol import Limits, Stats
 from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, ModelLoadError, TokenmillError
@@ -48,14 +48,18 @@ class Replica:
     """Errors are returned, since Ray would wrap one that is raised in its traceback."""
 
     def __init__(
-        self, home: Home, model: str, options: Options, allotment: Allotment, tenants: int, stall_timeout: float
+        self, home: Home, model: str, options: Options, allotment: WorkerResources, tenants: int, stall_timeout: float
     ) -> None:
         """`tenants` replicas share its node."""
         rank = serve.get_replica_context().rank
         with home.settling(f"replica {rank.rank}"):
             logger.info("process %d on %s", os.getpid(), ray.util.get_node_ip_address())
             if options.device == "cpu" and not options.threads:
-                own = allotment.cpus if options.ray_address else share_of_cores(allotment.neighbours, allotment.cpus)
+                own = (
+                    allotment.cpus
+                    if options.ray_address
+                    else share_of_cores(allotment.workers_per_node, allotment.cpus)
+                )
                 options = replace(options, threads=own)
             if not options.ray_address:
                 require_device(options)

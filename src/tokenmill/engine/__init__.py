@@ -1,1 +1,1 @@
-"""Requests, scheduling, the block pool and the engine thread."""
+"""Schedules requests, runs their steps on a backend, and turns their tokens into events."""

@@ -1,4 +1,4 @@
-"""A Python process that works for this one, at the other end of a socket, and ends when that closes."""
+"""Starts a Python child process at the other end of a socket. The child ends when the socket closes."""
 
 import os
 import select
@@ -30,11 +30,13 @@ def start_child(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
 
 
 def await_ending(process: "subprocess.Popen[bytes]") -> str:
+    """Waits for the process, and returns how it ended, in words."""
     status = process.wait()
     return f"signal {-status}" if status < 0 else f"status {status}"
 
 
 def run_as_child(main: Callable[[Connection], None]) -> NoReturn:
+    """Runs `main` in the child, with the connection to the parent."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, while the server drains
     connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_exit_with_parent, args=[connection], daemon=True).start()
@@ -44,7 +46,7 @@ def run_as_child(main: Callable[[Connection], None]) -> NoReturn:
 
 
 def _exit_with_parent(connection: Connection) -> NoReturn:
-    """Even in the middle of a load, or while waiting for another child."""
+    """Ends the process once the parent hangs up, even in the middle of a load or a collective."""
     hangup = select.poll()
     hangup.register(connection, select.POLLHUP)
     hangup.poll()

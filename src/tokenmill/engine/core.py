@@ -8,7 +8,7 @@ from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.model_runner import ModelRunner, NewTokens
 from tokenmill.engine.protocol import Deliver
 from tokenmill.engine.request import Request
-from tokenmill.engine.scheduler import Scheduler, Work
+from tokenmill.engine.scheduler import ScheduledChunk, Scheduler
 from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.engine.thread import ENGINE_CLOSED
 from tokenmill.errors import GenerationError
@@ -57,7 +57,7 @@ class EngineCore:
                     sequence.is_finished = True
 
     def step(self) -> None:
-        plan: list[Work[GeneratingSequence]] = []
+        plan: list[ScheduledChunk[GeneratingSequence]] = []
         try:
             if group := self.runner.continue_loading_inputs():
                 self._enqueue(group)
@@ -66,7 +66,7 @@ class EngineCore:
             for new_tokens in self.runner.execute(plan):
                 self._update(new_tokens)
         except Exception as error:
-            sequences = [work.sequence for work in plan] + self.runner.discard_steps()
+            sequences = [chunk.sequence for chunk in plan] + self.runner.discard_steps()
             self._fail([sequence.request.id for sequence in sequences] or list(self.groups), error)
             self.scheduler.cache.forget_contents()  # the step's blocks were offered for reuse, but never written
         self._report_failures()

@@ -1,10 +1,11 @@
-"""From a checkpoint to a running engine."""
+"""Loads a checkpoint onto a backend, and builds the engine around it."""
 
 import logging
 from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Backend
 from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
@@ -17,7 +18,7 @@ from tokenmill.engine.cache.state_slots import StateSlots
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.engine.model_runner import ModelRunner
-from tokenmill.engine.networks import Networks
+from tokenmill.engine.model_set import ModelSet
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer
@@ -49,32 +50,35 @@ def start_local_engine(
     processor: "Processor | None",
     tenants: int,
 ) -> LocalEngine:
-    """With a `processor`, the model reads images. `tenants` such engines share the memory that the weights leave."""
+    """Returns a running engine.
+
+    With a `processor` it reads images. `tenants` such engines share the memory that the weights leave.
+    """
     if options.pipeline_type in ("LM", "VLM"):
         options = replace(options, max_num_seqs=1)
     if options.target_device:
         options = replace(options, device="cpu")
-    networks = Networks.build(checkpoint, draft, options, sees=bool(processor))
+    models = ModelSet.build(checkpoint, draft, options, has_vision=bool(processor))
     if options.num_ranks == 1 and not options.ray_address:
-        return _start_local(open_backend(networks.model, options), networks, tokenizer, options, processor, tenants)
+        return _start_local(open_backend(models.model, options), models, tokenizer, options, processor, tenants)
     from tokenmill.engine.parallel.starting import starting_ranks
 
-    with starting_ranks(checkpoint.name, networks, options) as ranks:
-        return _start_local(ranks, networks, tokenizer, options, processor, tenants, ranks.workers.has_failed)
+    with starting_ranks(checkpoint.name, models, options) as ranks:
+        return _start_local(ranks, models, tokenizer, options, processor, tenants, ranks.workers.has_failed)
 
 
 def _start_local(
     backend: Backend,
-    networks: Networks,
+    models: ModelSet,
     tokenizer: Tokenizer,
     options: Options,
     processor: "Processor | None",
     tenants: int,
     has_failed: Event | None = None,
 ) -> LocalEngine:
-    model, drafter, tower = networks
-    companion = drafter and backend.companion(drafter, _draft_options(options))
-    footprint = backend.footprint.with_companion(companion.footprint) if companion else backend.footprint
+    model, drafter, tower = models
+    draft_backend = backend.companion(drafter, _draft_options(options)) if drafter else None
+    footprint = backend.footprint.with_companion(draft_backend.footprint) if draft_backend else backend.footprint
     images, longest_span = None, 0
     if tower and processor:
         images = _open_encoder(tower, processor, backend, options.max_model_len or model.default_context, options)
@@ -85,9 +89,8 @@ def _start_local(
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     # An MTP head reads each step's hidden states before the next step replaces them.
-    steps_in_flight = (
-        1 if options.speculation and options.speculation.method == "mtp" else options.pipeline_parallel_size
-    )
+    uses_mtp = options.speculation and options.speculation.method == "mtp"
+    steps_in_flight = 1 if uses_mtp else options.pipeline_parallel_size
     scheduler: Scheduler[GeneratingSequence] = Scheduler(
         _load(backend, capacity, options),
         max_step_tokens=step_tokens,
@@ -108,8 +111,8 @@ def _start_local(
     speculator = None
     if config := options.speculation:
         proposer: Proposer = NgramProposer(config.lookup_min, config.lookup_max)
-        if drafter and companion:
-            proposer = _load_drafter(model, backend, drafter, companion, capacity, options)
+        if drafter and draft_backend:
+            proposer = _load_drafter(model, backend, drafter, draft_backend, capacity, options)
         speculator = Speculator(proposer, config.max_tokens, capacity.max_step_outputs - longest_span)
         logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
@@ -129,18 +132,18 @@ def _open_encoder(
 ) -> "ImageEncoder":
     from tokenmill.engine.images.encoding import ImageEncoder
 
-    # Its keys last for one layer, and 4 bits would cost it more accuracy than they save memory.
-    own = replace(
+    # The encoder's keys last for one layer, and 4 bits would cost it more accuracy than they save memory.
+    encoder_options = replace(
         options,
         weight_format="stored" if options.weight_format == "stored" else "int8",
         kv_cache_dtype="f32" if options.kv_cache_dtype == "f32" else "f16",
     )
-    encoder = backend.encoder(tower.stages, min(processor.most_tokens, context) * tower.merge**2, own)
+    encoder = backend.encoder(tower.stages, min(processor.most_tokens, context) * tower.merge**2, encoder_options)
     return ImageEncoder(tower, processor, encoder, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
 
 
 def _draft_options(options: Options) -> Options:
-    """A draft model's rounding cannot reach the answer, so it is narrow unless told otherwise."""
+    """Quantizes a draft model unless told otherwise, since its rounding cannot change the answer."""
     if not options.speculation or options.speculation.method == "mtp":
         return options
     asked = options.speculation.weight_format
@@ -148,23 +151,26 @@ def _draft_options(options: Options) -> Options:
 
 
 def _load_drafter(
-    model: Model, backend: Backend, drafter: Model, companion: Backend, capacity: Capacity, options: Options
+    model: Model, backend: Backend, drafter: Model, draft_backend: Backend, capacity: Capacity, options: Options
 ) -> Proposer:
-    tables, own_tables = len(backend.footprint.windows), len(companion.footprint.windows)
-    own = replace(
+    tables, draft_tables = len(backend.footprint.windows), len(draft_backend.footprint.windows)
+    draft_capacity = replace(
         capacity,
-        num_blocks=max(capacity.num_blocks * own_tables // tables, own_tables),
-        idle_blocks=capacity.idle_blocks * own_tables // tables,
+        num_blocks=max(capacity.num_blocks * draft_tables // tables, draft_tables),
+        idle_blocks=capacity.idle_blocks * draft_tables // tables,
         max_model_len=min(capacity.max_model_len, drafter.longest_context),
     )
-    cache, vocab_size = _load(companion, own, options), min(model.vocab_size, drafter.vocab_size)
-    limits = DraftLimits(vocab_size, -(-drafter.vocab_size // 8), own.max_model_len, own.max_step_tokens)
+    cache, vocab_size = _load(draft_backend, draft_capacity, options), min(model.vocab_size, drafter.vocab_size)
+    limits = DraftLimits(
+        vocab_size, ceil_div(drafter.vocab_size, 8), draft_capacity.max_model_len, draft_capacity.max_step_tokens
+    )
     if options.speculation and options.speculation.method == "mtp":
-        return MtpProposer(backend, companion, cache, limits)
-    return DraftModelProposer(companion, cache, limits)
+        return MtpProposer(backend, draft_backend, cache, limits)
+    return DraftModelProposer(draft_backend, cache, limits)
 
 
 def _load(backend: Backend, capacity: Capacity, options: Options) -> KVCacheManager:
+    """Loads the weights and allocates the pools, and returns the pools' manager."""
     footprint, step_tokens = backend.footprint, capacity.max_step_tokens
     try:
         backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)

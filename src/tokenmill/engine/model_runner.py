@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tokenmill.backends.backend import Backend, Chunk, PendingToken, SampleRequest, SampleResult, Sampling
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import Work
+from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.sequence import common_prefix_length
 from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.engine.speculation.speculator import Speculator
@@ -38,7 +38,7 @@ class _Rows:
 class _Step:
     """Holds a step from when its forward pass is queued until its results are read."""
 
-    plan: Sequence[Work[GeneratingSequence]]
+    plan: Sequence[ScheduledChunk[GeneratingSequence]]
     rows: list[_Rows]
     started_at: float
     results: Iterable[SampleResult] = ()
@@ -88,7 +88,7 @@ class ModelRunner:
         if self.image_encoder:
             self.image_encoder.remove(group)
 
-    def execute(self, plan: Sequence[Work[GeneratingSequence]]) -> Iterator[NewTokens]:
+    def execute(self, plan: Sequence[ScheduledChunk[GeneratingSequence]]) -> Iterator[NewTokens]:
         """Queues the plan's step, and yields the new tokens of each step that must finish before the next is planned.
 
         The caller must apply what is yielded before it asks for more, so that nothing is sampled or drafted for a
@@ -107,7 +107,7 @@ class ModelRunner:
 
     def discard_steps(self) -> list[GeneratingSequence]:
         """Drops the steps in flight after a fault, and returns their sequences."""
-        sequences = [work.sequence for step in self.in_flight for work in step.plan]
+        sequences = [chunk.sequence for step in self.in_flight for chunk in step.plan]
         self.in_flight.clear()
         return sequences
 
@@ -134,7 +134,7 @@ class ModelRunner:
             self.image_encoder.close()
         backend.close()
 
-    def _forward(self, plan: Sequence[Work[GeneratingSequence]]) -> _Step:
+    def _forward(self, plan: Sequence[ScheduledChunk[GeneratingSequence]]) -> _Step:
         step = _Step(plan, [], time.perf_counter())
         chunks: list[Chunk] = []
         num_rows = 0
@@ -144,9 +144,9 @@ class ModelRunner:
                 del sequence.lookahead[end - num_committed :]  # the rest of a draft that did not fit is dropped
                 draft = sequence.draft
             positions = range(max(start, sequence.first_output) + 1, end + 1)
-            adapter = sequence.request.adapter
+            adapter = sequence.request.adapter.weights if sequence.request.adapter else None
             tokens = sequence.tokens_between(start, end)
-            chunk = Chunk(tokens, start, len(positions), sequence.tables, states, adapter and adapter.weights)
+            chunk = Chunk(tokens, start, len(positions), sequence.tables, states, adapter)
             chunks += sequence.images.chunks(chunk) if sequence.images else [chunk]
             if positions:
                 step.rows.append(_Rows(sequence, num_rows, positions, draft, num_committed))

@@ -1,4 +1,4 @@
-"""The sequences that wait for their turn."""
+"""Queues the sequences that wait for their turn."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class WaitingQueue(Generic[T]):
-    """Lowest priority number first, and then in order of arrival. Any member can be dropped at once."""
+    """Orders its members by priority, lowest first, and then by arrival. Removing any one takes constant time."""
 
     def __init__(self) -> None:
         self._lanes: dict[int, OrderedDict[T, None]] = {}

@@ -1,1 +1,1 @@
-"""The engine for OpenVINO IR. Only `worker/`, which runs in a process of its own, imports OpenVINO."""
+"""Runs OpenVINO IR models. Only `worker/`, which runs in a process of its own, imports OpenVINO."""

@@ -12,7 +12,7 @@ from tokenmill.errors import ModelLoadError
 
 
 class AdapterFile:
-    """With each scale multiplied in. It is removed once nothing refers to it."""
+    """Holds an adapter as a temporary file, with its scales multiplied in. The file goes with the last reference."""
 
     def __init__(self, updates: Mapping[str, LowRank], alpha: float = 1) -> None:
         tensors = {}
@@ -35,7 +35,10 @@ class AdapterFile:
 
 
 class AdaptableLayers:
-    """OpenVINO makes room for adapters when it compiles, so only the layers of those given at load can change."""
+    """Knows which layers can be adapted.
+
+    OpenVINO makes room when it compiles, so those are the layers of the adapters given at load.
+    """
 
     def __init__(self, folder: Path, adapters: Sequence[StoredAdapter]) -> None:
         self._shapes = read_linear_shapes(folder) if adapters else {}
@@ -47,7 +50,7 @@ class AdaptableLayers:
         )
         widest = dict(by_rank)
         self._modules = set(widest)
-        self.outline = AdapterFile(widest) if widest else None
+        self.prototype = AdapterFile(widest) if widest else None
 
     def fit(self, adapter: StoredAdapter) -> AdapterFile:
         if unprepared := adapter.updates.keys() - self._modules:

@@ -24,8 +24,8 @@ from tokenmill.openvino.messages import (
     Output,
     Progress,
     Report,
-    Scene,
     Start,
+    VlmPrompt,
 )
 from tokenmill.openvino.plan import Plan
 from tokenmill.openvino.process import WorkerProcess
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Job:
-    """One of OpenVINO's requests: a single choice, or a beam search with all those that it returns."""
+    """Is one of OpenVINO's requests: a single choice, or a beam search with all the choices that it returns."""
 
     number: int
     request: OpenVinoRequest
@@ -57,7 +57,7 @@ class Dispatcher:
         plan: Plan,
         tokenizer: Tokenizer,
         start_worker: Callable[[], WorkerProcess],
-        scene_of: Callable[[OpenVinoRequest], Scene] | None,
+        vlm_prompt_of: Callable[[OpenVinoRequest], VlmPrompt] | None,
     ) -> None:
         self.worker: WorkerProcess | None = None  # one that has ended is replaced when there is work
         self.waiting: WaitingQueue[_Job] = WaitingQueue()
@@ -67,7 +67,7 @@ class Dispatcher:
         self.cache_share = 0.0
         self._plan, self._tokenizer, self._start_worker = plan, tokenizer, start_worker
         self._jobs: dict[str, list[_Job]] = {}
-        self._scene_of = scene_of
+        self._vlm_prompt_of = vlm_prompt_of
         self._counts: dict[int, Future[int]] = {}
         self._numbers = count()
         self._is_retiring = False
@@ -83,15 +83,18 @@ class Dispatcher:
             for job in self._jobs[request.id]:
                 self.waiting.add(job, request.priority)
 
-    def count_tokens(self, scene: Scene, answer: Future[int]) -> None:
-        """It takes no place among the sequences, so it does not queue."""
+    def count_tokens(self, vlm_prompt: VlmPrompt, answer: Future[int]) -> None:
+        """Asks the worker for a vision prompt's length.
+
+        That takes no seat among the sequences, so it does not queue.
+        """
         try:
             self.worker = self.worker or self._start_worker()
         except OSError as error:
             answer.set_exception(GenerationError(f"OpenVINO's process cannot be started: {error}"))
             return
         self._counts[number := next(self._numbers)] = answer
-        self.worker.send(Count(number, scene))
+        self.worker.send(Count(number, vlm_prompt))
 
     def end(self, request_ids: Iterable[str], reason: str | None = None) -> None:
         for request_id in request_ids:
@@ -103,7 +106,7 @@ class Dispatcher:
                     jobs[0].deliver(GenerationError(reason))
 
     def retire_worker(self) -> None:
-        """Once its jobs have ended. That is the only way to empty OpenVINO's prefix cache."""
+        """Replaces the worker once its jobs have ended. That is the only way to empty OpenVINO's prefix cache."""
         self._is_retiring = True
 
     def step(self) -> None:
@@ -112,7 +115,7 @@ class Dispatcher:
             self._close_worker()
         while self.waiting and not self._is_retiring:
             job = next(iter(self.waiting))
-            width = sum(own.request.params.best_of for own in (job, *self.running.values()))
+            width = sum(other.request.params.best_of for other in (job, *self.running.values()))
             if not self.running:
                 self.last_progress = time.monotonic()
             elif width > self._plan.max_num_seqs:
@@ -151,7 +154,7 @@ class Dispatcher:
                         self._fail(job, error)
 
     def release_idle_memory(self) -> None:
-        """Does nothing, since OpenVINO manages its own memory."""
+        """Does nothing, since OpenVINO manages its other memory."""
 
     def close(self) -> None:
         self._close_worker()
@@ -167,8 +170,10 @@ class Dispatcher:
         self.worker = self.worker or self._start_worker()
         config = generation_config(request, job.index, self._plan)
         adapter = cast(AdapterFile, request.adapter.weights).path if request.adapter else None
-        scene = self._scene_of(request) if self._scene_of else None
-        self.worker.send(Start(job.number, request.prompt_token_ids, config, adapter, request.structural_tags, scene))
+        vlm_prompt = self._vlm_prompt_of(request) if self._vlm_prompt_of else None
+        self.worker.send(
+            Start(job.number, request.prompt_token_ids, config, adapter, request.structural_tags, vlm_prompt)
+        )
 
     def _accept(self, job: _Job, output: Output) -> None:
         if output.fault:

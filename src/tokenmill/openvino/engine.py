@@ -1,4 +1,4 @@
-"""The `Engine` whose steps OpenVINO runs."""
+"""Implements the `Engine` whose steps OpenVINO runs."""
 
 import logging
 import secrets
@@ -18,7 +18,7 @@ from tokenmill.errors import ModelLoadError
 from tokenmill.openvino.adapters import AdaptableLayers
 from tokenmill.openvino.dispatcher import Dispatcher
 from tokenmill.openvino.layout import RuntimeLayout
-from tokenmill.openvino.messages import Ended, Ready, Report, Scene, Setup
+from tokenmill.openvino.messages import Ended, Ready, Report, Setup, VlmPrompt
 from tokenmill.openvino.plan import Plan, without_prefix_cache
 from tokenmill.openvino.process import WorkerProcess
 from tokenmill.openvino.request import OpenVinoRequest
@@ -40,8 +40,8 @@ class OpenVinoEngine:
         self._plan, self._layers = plan, layers
         self._salts: set[bytes] = set()
         self._first_report: Future[Report] = Future()
-        scene_of = self.layout.scene if self.layout else None
-        self._dispatcher = Dispatcher(plan, tokenizer, self._start_worker, scene_of)
+        vlm_prompt_of = self.layout.vlm_prompt if self.layout else None
+        self._dispatcher = Dispatcher(plan, tokenizer, self._start_worker, vlm_prompt_of)
         self._thread = EngineThread(self._dispatcher)
         try:
             self._dispatcher.worker = self._start_worker()
@@ -102,7 +102,10 @@ class OpenVinoEngine:
             worker.kill()  # the thread may be waiting for it to read
 
     def _start(self, requests: Sequence[OpenVinoRequest], deliver: Deliver) -> None:
-        """OpenVINO has one prefix cache and takes no salt, so the cache goes once a second client would share it."""
+        """Starts requests.
+
+        OpenVINO has one prefix cache and takes no salt, so the cache is turned off once a second client would share it.
+        """
         if self._plan.caches_prefixes:
             self._salts |= {request.cache_salt for request in requests}
             if len(self._salts) > 1:
@@ -113,14 +116,16 @@ class OpenVinoEngine:
                 self._dispatcher.retire_worker()
         self._dispatcher.start(requests, deliver)
 
-    def _count_tokens(self, scene: Scene) -> int:
+    def _count_tokens(self, vlm_prompt: VlmPrompt) -> int:
         answer: Future[int] = Future()
-        self._thread.submit(partial(self._dispatcher.count_tokens, scene, answer))
+        self._thread.submit(partial(self._dispatcher.count_tokens, vlm_prompt, answer))
         return answer.result()
 
     def _start_worker(self) -> WorkerProcess:
-        outline = self._layers.outline
-        return WorkerProcess(Setup(self._plan.model, self._plan.draft, outline.path if outline else None), self._listen)
+        prototype = self._layers.prototype
+        return WorkerProcess(
+            Setup(self._plan.model, self._plan.draft, prototype.path if prototype else None), self._listen
+        )
 
     def _await_worker(self) -> str:
         report = self._first_report.result()

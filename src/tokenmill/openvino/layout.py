@@ -1,4 +1,4 @@
-"""How an image stands in a prompt that OpenVINO will tokenize, and fill in, by itself."""
+"""Says how an image stands in a prompt that OpenVINO will tokenize and fill in by itself."""
 
 import secrets
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
-from tokenmill.openvino.messages import Scene
+from tokenmill.openvino.messages import VlmPrompt
 from tokenmill.openvino.request import OpenVinoRequest
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.tokenizer import Tokenizer
@@ -24,11 +24,11 @@ _MARGINS |= dict.fromkeys(("minicpmv", "minicpmo", "phi3_v", "videochat_flash_qw
 
 
 class RuntimeLayout:
-    """An image is one tile, as long as OpenVINO makes a blank image of its size. So no family's rule is here."""
+    """Treats an image as one tile, as long as OpenVINO makes a blank image of its size. No family's rule is needed."""
 
     is_written_by_template = False
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, count: Callable[[Scene], int]) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, count: Callable[[VlmPrompt], int]) -> None:
         self._tokenizer, self._count = tokenizer, count
         named = (token for key in _PLACEHOLDER_KEYS for token in config.token_ids(key) if tokenizer.decode([token]))
         if (token_id := next(named, max(tokenizer.special_ids, default=None))) is None:
@@ -48,7 +48,7 @@ class RuntimeLayout:
         return self._text, [Tile(image, 0, 1, self._length(size))]
 
     def check(self, request: OpenVinoRequest) -> None:
-        """Token ids go as their text, so that must tokenize to them again."""
+        """Raises unless the prompt survives the trip through text, which is all that a vision pipeline takes."""
         text = self._text_of(request)
         if request.prompt_text is None and self._encode(text) != request.prompt_token_ids:
             raise InvalidInputError(
@@ -57,14 +57,14 @@ class RuntimeLayout:
         if _TAG in text:
             raise InvalidInputError("prompt", f"has {_TAG}, which OpenVINO takes for an image", "remove it")
 
-    def scene(self, request: OpenVinoRequest) -> Scene:
+    def vlm_prompt(self, request: OpenVinoRequest) -> VlmPrompt:
         text = self._text_of(request)
         if not request.tiles:
-            return Scene(text, [], adds_special_tokens=self._encode(text) != request.prompt_token_ids)
+            return VlmPrompt(text, [], adds_special_tokens=self._encode(text) != request.prompt_token_ids)
         length = len(request.prompt_token_ids) - sum(tile.length - 1 for tile in request.tiles.values())
         first, *rest = text.split(self._text)
         tagged = first + "".join(f"{_TAG}{index}>{after}" for index, after in enumerate(rest))
-        return Scene(tagged, [tile.image for tile in request.tiles.values()], len(self._encode(text)) != length)
+        return VlmPrompt(tagged, [tile.image for tile in request.tiles.values()], len(self._encode(text)) != length)
 
     def _text_of(self, request: OpenVinoRequest) -> str:
         given = request.prompt_text
@@ -75,4 +75,4 @@ class RuntimeLayout:
 
     def _measure(self, size: tuple[int, int]) -> int:
         margins = len(self._encode(self._text)) - 1
-        return self._count(Scene(f"{_TAG}0>", [size])) - margins
+        return self._count(VlmPrompt(f"{_TAG}0>", [size])) - margins

@@ -1,4 +1,4 @@
-"""From an IR folder to a running engine."""
+"""Loads an IR folder, and builds the engine around it."""
 
 import logging
 from collections.abc import Sequence

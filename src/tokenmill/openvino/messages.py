@@ -1,4 +1,4 @@
-"""The plain data that passes between the engine and its worker."""
+"""Defines the plain data that passes between the engine and its worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Placement:
-    """One model on one device."""
+class CompileConfig:
+    """Says how to compile one model for one device."""
 
     folder: str
     device: str
@@ -21,15 +21,15 @@ class Placement:
 
 @dataclass(frozen=True)
 class Setup:
-    """The first message to a worker."""
+    """Is the first message to a worker, and says what to load."""
 
-    model: Placement
-    draft: Placement | None = None
-    adapter_outline: str | None = None  # an adapter with every layer that a request's may change
+    model: CompileConfig
+    draft: CompileConfig | None = None
+    prototype_adapter: str | None = None  # an adapter with every layer that a request's may change
 
 
-class Scene(NamedTuple):
-    """A prompt for a vision pipeline."""
+class VlmPrompt(NamedTuple):
+    """Holds a prompt for a vision pipeline, which takes text and pixels and no token ids."""
 
     text: str  # with a tag for each image
     images: Sequence["ImageData | tuple[int, int]"]  # a width and a height stand for a blank one
@@ -42,14 +42,14 @@ class Start(NamedTuple):
     config: dict[str, Any]  # the fields of genai's GenerationConfig
     adapter: str | None  # a safetensors file
     tags: str | None  # its grammar
-    scene: Scene | None = None  # to be run in place of `prompt`
+    vlm_prompt: VlmPrompt | None = None  # to be run in place of `prompt`
 
 
 class Count(NamedTuple):
-    """Asks how many tokens a scene makes."""
+    """Asks how many tokens a vision prompt makes."""
 
     job: int
-    scene: Scene
+    vlm_prompt: VlmPrompt
 
 
 class Cancel(NamedTuple):
@@ -69,7 +69,7 @@ class Output(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """After each step."""
+    """Reports the new tokens after a step."""
 
     outputs: list[Output]
     cache_share: float = 0  # of the KV cache, in use
@@ -82,13 +82,13 @@ class Counted(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """For the log."""
+    """Carries a warning for the log."""
 
     text: str
 
 
 class Ended(NamedTuple):
-    """The last message from a worker."""
+    """Is the last message from a worker, and says why it ended."""
 
     reason: str
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import validation
+from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.openvino import attends_both_ways, has_vision
 from tokenmill.engine.protocol import Limits
 from tokenmill.errors import InvalidInputError
-from tokenmill.openvino.messages import Placement
+from tokenmill.openvino.messages import CompileConfig
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
 from tokenmill.resources import format_bytes, usable_cores
 from tokenmill.speculative_config import SpeculativeConfig
@@ -29,8 +30,10 @@ _PLAIN_LOOKUP = SpeculativeConfig("ngram", 5, 1, 3)  # for prompt_lookup in plug
 
 @dataclass(frozen=True)
 class Plan:
-    model: Placement
-    draft: Placement | None
+    """Holds all that was decided about how OpenVINO will run a model."""
+
+    model: CompileConfig
+    draft: CompileConfig | None
     speculation: SpeculativeConfig | None
     limits: Limits
     max_num_seqs: int
@@ -44,7 +47,7 @@ class Plan:
 
 def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: Options) -> Plan:
     _refuse_what_is_lacking(options)
-    if sees := has_vision(folder):
+    if is_vlm := has_vision(folder):
         _refuse_what_vision_lacks(options)
         config = _text_config(config)
     speculation = options.speculation
@@ -53,7 +56,7 @@ def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: 
             raise InvalidInputError("plugin_config", "has prompt_lookup, which excludes a draft model", "give one")
         speculation = speculation or _PLAIN_LOOKUP
     is_batching = _is_batching(options, speculation)
-    if sees and is_batching and options.enable_chunked_prefill and attends_both_ways(folder):
+    if is_vlm and is_batching and options.enable_chunked_prefill and attends_both_ways(folder):
         logger.info("chunked prefill is off, since OpenVINO would cut through images that must be seen whole")
         options = replace(options, enable_chunked_prefill=False)
     if is_batching and options.enable_prefix_caching and not options.enable_chunked_prefill:
@@ -79,15 +82,15 @@ def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: 
         max_prompt_tokens = min(context, scheduler["max_num_batched_tokens"])
     draft = None
     if draft_folder:
-        own = replace(options, draft_options=None, **options.draft_options or {})
-        if _device(own) != _device(options):
-            own = replace(own, plugin_config=None)  # it is for the model's device
-        own_scheduler = _scheduler(own, context) if is_batching else None
-        draft = Placement(str(draft_folder), _device(own), _properties(own), own_scheduler)
-        if own_scheduler and not own.enable_chunked_prefill:
-            max_prompt_tokens = min(max_prompt_tokens, own_scheduler["max_num_batched_tokens"])
+        draft_options = replace(options, draft_options=None, **options.draft_options or {})
+        if _device(draft_options) != _device(options):
+            draft_options = replace(draft_options, plugin_config=None)  # it is for the model's device
+        draft_scheduler = _scheduler(draft_options, context) if is_batching else None
+        draft = CompileConfig(str(draft_folder), _device(draft_options), _properties(draft_options), draft_scheduler)
+        if draft_scheduler and not draft_options.enable_chunked_prefill:
+            max_prompt_tokens = min(max_prompt_tokens, draft_scheduler["max_num_batched_tokens"])
     return Plan(
-        model=Placement(str(folder), _device(options), properties, scheduler, sees),
+        model=CompileConfig(str(folder), _device(options), properties, scheduler, is_vlm),
         draft=draft,
         speculation=speculation,
         limits=Limits(config.size("vocab_size"), context, max_prompt_tokens),
@@ -138,12 +141,15 @@ def _refuse_what_vision_lacks(options: Options) -> None:
 
 
 def _text_config(config: Config) -> Config:
-    """Families keep it under either name, or at the top."""
+    """Returns a vision model's text config, which families keep under either of two names, or at the top."""
     return next((config.section(key) for key in ("text_config", "llm_config") if key in config), config)
 
 
 def _is_batching(options: Options, speculation: SpeculativeConfig | None) -> bool:
-    """Only the stateful pipeline switches adapters, and off an NPU only the batching one speculates."""
+    """Returns whether to use continuous batching.
+
+    Only the stateful pipeline switches adapters, and except on an NPU only the batching one speculates.
+    """
     if options.adapters and speculation:
         raise InvalidInputError("lora_modules", "cannot be used with speculation on OpenVINO IR", "leave one out")
     if _is_on(options, "NPU"):
@@ -192,12 +198,12 @@ def _set_once(properties: dict[str, Any], key: str, option: str, value: object) 
 
 
 def _fix_npu_shapes(properties: dict[str, Any], options: Options, context: int) -> tuple[int, int]:
-    """Returns the longest prompt, and the context that is left."""
+    """Fixes an NPU's compiled shapes, and returns the longest prompt and the context that they leave."""
 
     def length(key: str, default: int) -> int:
-        given = properties.get(key, default)
-        given = int(given) if isinstance(given, str) and given.isdecimal() else given
-        return validation.integer("plugin_config", given, 1)
+        value = properties.get(key, default)
+        value = int(value) if isinstance(value, str) and value.isdecimal() else value
+        return validation.integer("plugin_config", value, 1)
 
     if options.max_prompt_len:
         _set_once(properties, "MAX_PROMPT_LEN", "max_prompt_len", options.max_prompt_len)
@@ -212,7 +218,7 @@ def _fix_npu_shapes(properties: dict[str, Any], options: Options, context: int) 
     return prompt, min(context, room)
 
 
-def without_prefix_cache(placement: Placement) -> Placement:
+def without_prefix_cache(placement: CompileConfig) -> CompileConfig:
     scheduler = placement.scheduler and {**placement.scheduler, "enable_prefix_caching": False}
     properties = {key: value for key, value in placement.properties.items() if key != _NPU_PREFIX_CACHING}
     return replace(placement, scheduler=scheduler, properties=properties)
@@ -242,7 +248,7 @@ def _scheduler(options: Options, context: int) -> dict[str, int | bool]:
         "enable_prefix_caching": options.enable_prefix_caching and options.enable_chunked_prefill,
     }
     if options.kv_cache_tokens:
-        scheduler["num_kv_blocks"] = -(-options.kv_cache_tokens // _block_tokens(options))
+        scheduler["num_kv_blocks"] = ceil_div(options.kv_cache_tokens, _block_tokens(options))
     if size := options.kv_cache_memory_bytes:
         if not (gibs := round(size / _GIB)):
             raise InvalidInputError(

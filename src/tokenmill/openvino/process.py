@@ -14,7 +14,7 @@ from tokenmill.openvino.messages import Command, Ended, Report, Setup
 
 class WorkerProcess:
     def __init__(self, setup: Setup, listen: Callable[["WorkerProcess", Report], None]) -> None:
-        """`listen` is called on a thread of this object's, lastly with `Ended`."""
+        """Starts the process. `listen` gets each report on this object's thread, and the last is `Ended`."""
         self._process, self._connection = start_child(f"{__package__}.worker")
         self.pid = self._process.pid
         self._listen = listen
@@ -27,7 +27,7 @@ class WorkerProcess:
             self._connection.send(message)
 
     def kill(self) -> None:
-        """From any thread. A worker has nothing to save."""
+        """Kills the worker, which has nothing to save. Any thread may call this."""
         self._process.kill()
 
     def close(self) -> None:

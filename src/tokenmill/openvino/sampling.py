@@ -28,10 +28,10 @@ def check_request(request: Request, plan: Plan) -> None:
         _refuse("reasoning_effort", "sets a limit on reasoning, which cannot be enforced", "use none or high")
     if params.best_of > 1:
         _check_beam_search(request, plan)
-    if (most := plan.npu_prompt_tokens) and (length := len(request.prompt_token_ids)) > most:
-        cause = f"came to {length} tokens, and the NPU takes {most}"
+    if (limit := plan.npu_prompt_tokens) and (length := len(request.prompt_token_ids)) > limit:
+        cause = f"came to {length} tokens, and the NPU takes {limit}"
         raise ContextLengthError(
-            "prompt", cause, "shorten it, or raise `max_prompt_len`", num_tokens=length, limit=most
+            "prompt", cause, "shorten it, or raise `max_prompt_len`", num_tokens=length, limit=limit
         )
 
 
@@ -54,8 +54,8 @@ def _check_beam_search(request: Request, plan: Plan) -> None:
     for field in ("stop", "min_tokens"):
         if getattr(params, field):
             _refuse(field, "cannot be used with beam search")
-    if plan.model.scheduler and params.best_of > (most := plan.model.scheduler["max_num_seqs"]):
-        _refuse("best_of", f"cannot exceed the {most} sequences of a step", "lower it")
+    if plan.model.scheduler and params.best_of > (limit := plan.model.scheduler["max_num_seqs"]):
+        _refuse("best_of", f"cannot exceed the {limit} sequences of a step", "lower it")
 
 
 def _refuse(field: str, problem: str, fix: str = "leave it out") -> NoReturn:
@@ -63,10 +63,9 @@ def _refuse(field: str, problem: str, fix: str = "leave it out") -> NoReturn:
 
 
 def generation_config(request: Request, index: int, plan: Plan) -> dict[str, Any]:
-    """For one choice, or for a whole beam search. Stop strings are ours to find."""
-    params, room = request.params, plan.limits.max_model_len - len(request.prompt_token_ids)
-    max_tokens = max(room if params.max_tokens is None else min(params.max_tokens, room), 1)
-    ending_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else request.eos_token_ids)}
+    """Returns OpenVINO's settings for one choice, or for a whole beam search. Stop strings are left to us."""
+    params, ending_ids = request.params, set(request.ending_token_ids)
+    max_tokens = max(request.max_new_tokens(plan.limits.max_model_len), 1)
     config: dict[str, Any] = {"max_new_tokens": max_tokens, "ignore_eos": not ending_ids}
     if ending_ids:  # without an eos_token_id, genai would add the model's own
         config |= {"stop_token_ids": ending_ids, "eos_token_id": min(ending_ids)}
@@ -76,17 +75,17 @@ def generation_config(request: Request, index: int, plan: Plan) -> dict[str, Any
         return config | beams | {"length_penalty": params.length_penalty}
     config |= {field: getattr(params, field) or neutral for field, neutral in _PENALTIES.items()}
     config["logprobs"] = int(params.logprobs is not None)
-    return config | _drawing(request, index, plan) | _drafting(request, plan)
+    return config | _sampling(request, index, plan) | _drafting(request, plan)
 
 
-def _drawing(request: Request, index: int, plan: Plan) -> dict[str, Any]:
+def _sampling(request: Request, index: int, plan: Plan) -> dict[str, Any]:
     params = request.params
     temperature = 1 if params.temperature is None else params.temperature
     if temperature < _GREEDY_BELOW or params.min_p == 1 or params.top_k == 1:
         return {}
     seed = secrets.randbits(64) if params.seed is None else params.seed
-    own_seed = int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=4).digest())  # genai keeps 32 bits
-    config = {"do_sample": True, "rng_seed": own_seed, "temperature": temperature}
+    choice_seed = int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=4).digest())  # genai keeps 32 bits
+    config = {"do_sample": True, "rng_seed": choice_seed, "temperature": temperature}
     config |= {"top_p": params.top_p or 1, "min_p": params.min_p or 0}
     return config | ({"top_k": params.top_k} if 0 < (params.top_k or 0) < plan.limits.vocab_size else {})
 

@@ -1,4 +1,4 @@
-"""A turn's grammar as structural tags. OpenVINO takes no mask from us, so its own grammar engine holds the model."""
+"""Writes a turn's grammar as structural tags. OpenVINO takes no mask from us, so its own grammar engine enforces it."""
 
 import json
 from typing import Any, NoReturn
@@ -15,14 +15,14 @@ _GAP = {"type": "regex", "pattern": r"\n{0,2}"}
 
 
 def turn_tags(structured: StructuredOutputsParams | None, expected: Expectation, use: ToolUse) -> str:
-    reasoning, form = expected.reasoning, expected.calls
+    reasoning, call_format = expected.reasoning, expected.calls
     if reasoning and reasoning.channels:
         _refuse("structured_outputs" if structured else "tools", "cannot be enforced in this model's channels")
-    if form and (form.arguments or form.numbers_calls):
+    if call_format and (call_format.arguments or call_format.numbers_calls):
         _refuse("tools", "cannot be enforced in this model's format")
-    if form and not (structured or use.is_required):
-        return _written(_text_or_calls(form, use))
-    options = [_sequence(form.address, _framed_calls(form, use))] if form else []
+    if call_format and not (structured or use.is_required):
+        return _written(_text_or_calls(call_format, use))
+    options = [_sequence(call_format.address, _framed_calls(call_format, use))] if call_format else []
     turn = _either(*options, *([_answer(structured)] if structured and not use.is_required else []))
     if reasoning and expected.thought != "closed":
         is_open = expected.thought == "open" or reasoning.unopened == "reasoning"
@@ -44,31 +44,38 @@ def _answer(structured: StructuredOutputsParams) -> Tag:
     return _json(json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema)
 
 
-def _calls(form: ToolFormat, use: ToolUse) -> Tag:
+def _calls(call_format: ToolFormat, use: ToolUse) -> Tag:
     schemas = {tool.name: _json({**tool.schema, "type": "object"}) for tool in use.allowed}
-    head = form.head.replace(ID, "0")  # a call gets an id of ours, so the model's may repeat
+    head = call_format.head.replace(ID, "0")  # a call gets an id of ours, so the model's may repeat
     return {
         "type": "tags_with_separator",
-        "tags": [_tag(head + name + form.neck, schema, form.tail) for name, schema in schemas.items()],
-        "separator": form.between or "",
+        "tags": [_tag(head + name + call_format.neck, schema, call_format.tail) for name, schema in schemas.items()],
+        "separator": call_format.between or "",
         "at_least_one": True,
-        "stop_after_first": not use.is_parallel or form.between is None,
+        "stop_after_first": not use.is_parallel or call_format.between is None,
     }
 
 
-def _framed_calls(form: ToolFormat, use: ToolUse) -> Tag:
-    """A list of calls has no end of its own, so only a tag can follow it with text."""
-    calls = _calls(form, use)
-    return _tag(form.opening, calls, form.closing) if form.closing else _sequence(form.opening, calls)
+def _framed_calls(call_format: ToolFormat, use: ToolUse) -> Tag:
+    """Wraps the calls in their opening and closing markers.
+
+    A list has no end of its own, so text can follow only a tag.
+    """
+    calls = _calls(call_format, use)
+    return (
+        _tag(call_format.opening, calls, call_format.closing)
+        if call_format.closing
+        else _sequence(call_format.opening, calls)
+    )
 
 
-def _text_or_calls(form: ToolFormat, use: ToolUse) -> Tag:
-    lead = form.opening or form.head
-    singles = [call | {"begin": form.opening + call["begin"]} for call in _calls(form, use)["tags"]]
+def _text_or_calls(call_format: ToolFormat, use: ToolUse) -> Tag:
+    lead = call_format.opening or call_format.head
+    singles = [call | {"begin": call_format.opening + call["begin"]} for call in _calls(call_format, use)["tags"]]
     return {
         "type": "triggered_tags",
-        "triggers": [next(filter(lead.startswith, form.triggers), lead)],
-        "tags": [_framed_calls(form, use)] if form.closing else singles,
+        "triggers": [next(filter(lead.startswith, call_format.triggers), lead)],
+        "tags": [_framed_calls(call_format, use)] if call_format.closing else singles,
         "stop_after_first": not use.is_parallel,
     }
 

@@ -6,7 +6,7 @@ from tests.support.gpu import ON_GPU, save_offline
 from tests.support.ranks import PROMPTS, SCORED, STAGES, TENSORS, differences, rows_of
 from tokenmill import LLM, ModelLoadError
 from tokenmill.backends.torch import availability
-from tokenmill.engine.parallel import processes
+from tokenmill.engine.parallel import multiproc_executor as processes
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("gpt2", TENSORS), ("qwen3", STAGES)])

@@ -39,6 +39,6 @@ class Threads:
 
 @pytest.fixture
 def threads_as_ranks(monkeypatch):
-    monkeypatch.setattr(starting, "Processes", Threads)
+    monkeypatch.setattr(starting, "MultiprocExecutor", Threads)
     monkeypatch.setattr(backend, "_shared_device", _native.Device)  # ranks cannot take turns
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)

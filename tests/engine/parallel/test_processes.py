@@ -24,11 +24,11 @@ from tests.support.ranks import (
 from tests.support.scripted import wait_until
 from tests.support.serving import Client, refusal, serve_command
 from tokenmill import LLM, GenerationError, ModelLoadError, SamplingParams
-from tokenmill.engine.parallel import processes
+from tokenmill.engine.parallel import multiproc_executor as processes
 
 
 def pids_of(llm):
-    return [child.process.pid for child in llm._model.engine.backend.workers._members.children]
+    return [child.process.pid for child in llm._model.engine.backend.workers._executor.children]
 
 
 @pytest.mark.parametrize(("sizes", "most"), [(STAGES, 0.72), ({"tensor_parallel_size": 3}, 0.34)])

@@ -25,6 +25,8 @@ _SNAPSHOT_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Capacity:
+    """Holds the sizes of the pools and of a step."""
+
     num_blocks: int
     idle_blocks: int  # how many may stay cached with no request holding them
     spare_blocks: int  # how many free ones keep their memory
@@ -39,7 +41,7 @@ class Capacity:
 def plan_capacity(
     options: Options, footprint: Footprint, default_context: int, longest_context: int, longest_span: int = 0
 ) -> Capacity:
-    """A step may run over by `longest_span` tokens."""
+    """Divides the free memory, or raises if the model does not fit. A step may run over by `longest_span` tokens."""
     context = options.max_model_len or default_context
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
@@ -69,7 +71,8 @@ def plan_capacity(
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
         num_blocks = idle_blocks = spare_blocks = fixed_blocks
-    idle_blocks *= options.enable_prefix_caching
+    if not options.enable_prefix_caching:
+        idle_blocks = 0
     context = _fit_context(context, num_blocks, step_tokens, options, footprint)
     limits = (context, step_tokens, step_outputs, max_num_seqs)
     return Capacity(num_blocks, idle_blocks, spare_blocks, *limits, num_slots, idle_slots)
@@ -85,10 +88,10 @@ def _default_num_seqs(options: Options, footprint: Footprint, room: int) -> int:
 
 
 def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room: int) -> tuple[int, int]:
-    """How many recurrent states there is room for, and how many of those are for snapshots."""
+    """Returns how many recurrent states there is room for, and how many of those are for snapshots."""
     if not (size := footprint.state_bytes):
         return 0, 0
-    least = int(options.enable_prefix_caching)  # a sequence that starts from a snapshot needs a slot beside it
+    least = 1 if options.enable_prefix_caching else 0  # starting from a snapshot takes a slot beside it
     running = max_num_seqs * (1 + options.max_draft_tokens)  # a draft may be rolled back to any of its tokens
     left = int(room * _GROWTH_SHARE) - footprint.blocks_for(1, 1) * footprint.block_bytes - running * size
     if left < least * size:
@@ -99,7 +102,8 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
             + ("lower `max_num_seqs`" if max_num_seqs > 1 else "free some memory")
             + (", or lower num_speculative_tokens" if drafts else "")
         )
-    snapshots = least and max(min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2) // size, least)
+    snapshot_bytes = min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2)
+    snapshots = max(snapshot_bytes // size, 1) if options.enable_prefix_caching else 0
     return running + snapshots, snapshots
 
 
@@ -121,7 +125,9 @@ def _fixed_bytes(options: Options, footprint: Footprint) -> int:
 
 def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
     budget = _fixed_bytes(options, footprint)
-    flag = f"a KV cache of {options.kv_cache_tokens} tokens" if options.kv_cache_tokens else "`kv_cache_memory_bytes`"
+    subject = (
+        f"a KV cache of {options.kv_cache_tokens} tokens" if options.kv_cache_tokens else "`kv_cache_memory_bytes`"
+    )
     if budget < (least := footprint.blocks_for(1, 1) * footprint.block_bytes):
         raise ModelLoadError(
             f"`kv_cache_memory_bytes` is {budget} bytes, less than one block of {footprint.block_size} tokens; "
@@ -129,12 +135,13 @@ def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
         )
     if budget > room:
         raise ModelLoadError(
-            f"{flag} is {format_bytes(budget)}, but only {format_bytes(room)} is left beside the weights; lower it"
+            f"{subject} is {format_bytes(budget)}, but only {format_bytes(room)} is left beside the weights; lower it"
         )
     return budget // footprint.block_bytes
 
 
 def _fit_context(context: int, num_blocks: int, step_tokens: int, options: Options, footprint: Footprint) -> int:
+    """Shrinks the context to what the pool holds, unless the user has set it."""
     held = bisect_right(range(1, context + 1), num_blocks, key=lambda tokens: footprint.blocks_for(tokens, step_tokens))
     if context <= held:
         return context

@@ -1,4 +1,4 @@
-"""All that is kept for sequences, as the scheduler sees it: blocks and, for a hybrid model, recurrent states."""
+"""Manages all that is cached for sequences: KV blocks and, for a hybrid model, recurrent states."""
 
 from tokenmill.engine.cache.block_tables import BlockTables
 from tokenmill.engine.cache.state_slots import StateSlots
@@ -8,6 +8,8 @@ _SPARE_SLOTS = 3  # what one sequence goes through
 
 
 class KVCacheManager:
+    """Gives the scheduler one interface to the block tables, the state slots and the prefix cache."""
+
     def __init__(self, blocks: BlockTables, states: StateSlots | None, *, prefix_caching: bool) -> None:
         self.blocks = blocks
         self.states = states
@@ -15,6 +17,7 @@ class KVCacheManager:
         self._prefix_caching = prefix_caching
 
     def register(self, sequence: Sequence) -> None:
+        """Makes a request's choices share their prompt with each other alone, if prefix caching is off."""
         if not self._prefix_caching and sequence.sibling_salt:
             sequence.salt = sequence.sibling_salt
 
@@ -22,7 +25,7 @@ class KVCacheManager:
         return self._longest(sequence, self._cached_lengths(sequence))
 
     def try_start(self, sequence: Sequence) -> bool:
-        """Give it what the prefix cache has, if there is room for the rest."""
+        """Gives a sequence its cached prefix if there is room for the rest, and returns whether there was."""
         lengths = self._cached_lengths(sequence)
         cached = self._longest(sequence, lengths)
         if not self.blocks.can_start(sequence, cached):
@@ -39,7 +42,7 @@ class KVCacheManager:
         return all(part.can_advance(sequence, end) for part in self._parts)
 
     def advance(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
-        """Make room for the tokens up to `end`, and return where the step finds and leaves recurrent states."""
+        """Makes room for the tokens up to `end`, and returns where the step reads and writes recurrent states."""
         marks = self.states.advance(sequence, end) if self.states else []
         self.blocks.advance(sequence, end)
         sequence.num_computed = end
@@ -47,20 +50,20 @@ class KVCacheManager:
         return marks
 
     def settle(self, sequence: Sequence) -> None:
-        """Between steps: let go of what no later token needs."""
+        """Frees what no later token needs. It runs between steps."""
         self.blocks.trim(sequence)
         if self.states:
             self.states.settle(sequence)
 
     def roll_back(self, sequence: Sequence, length: int) -> None:
-        """Forget the work on tokens from `length` on, which were tentative, as if they had never run."""
+        """Forgets the work on the drafted tokens from `length` on, as if they had never run."""
         sequence.num_computed = min(sequence.num_computed, length)
         for part in self._parts:
             part.roll_back(sequence)
         self._publish(sequence)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Between steps: the child shares all that has been computed for the parent."""
+        """Makes the child share all that has been computed for the parent. It runs between steps."""
         self.settle(parent)
         child.num_computed = parent.num_computed
         for part in self._parts:
@@ -77,7 +80,7 @@ class KVCacheManager:
             part.pool.forget_contents()
 
     def evict_idle(self, spare_blocks: int) -> tuple[list[int], list[int]]:
-        """The free blocks and slots, beyond a few, whose memory the caller will give back."""
+        """Returns the free blocks and slots, beyond a few spares, whose memory the caller must give back."""
         return self.blocks.pool.evict_idle(spare_blocks), self.states.pool.evict_idle(
             _SPARE_SLOTS
         ) if self.states else []

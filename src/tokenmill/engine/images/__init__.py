@@ -1,1 +1,1 @@
-"""Images in the engine."""
+"""Encodes images between steps, and places their features among a prompt's tokens."""

@@ -14,7 +14,7 @@ from tokenmill.models.vision.tower import Coordinates, Stage, Tower, Work
 from tokenmill.vision.processors import Processor, Tile
 
 _KEYS_OF_A_FULL_PIECE = 4096  # where a tile has more, its pieces have fewer rows
-_LEAST_ROWS = 48
+_MIN_ROWS = 48
 _POLL_SECONDS = 0.002
 
 Tiles = dict[int, Tile]  # by their first positions in the prompt
@@ -33,7 +33,7 @@ class ImageEncoder:
         self._holders: dict[SequenceGroup, Tiles] = {}
         self._current: SequenceGroup | None = None
         self._pieces: Iterator[None] = iter(())  # the work that is left for the current request
-        self._cutter = ThreadPoolExecutor(1, "tokenmill-images")
+        self._preprocessor = ThreadPoolExecutor(1, "tokenmill-images")
 
     @property
     def num_waiting(self) -> int:
@@ -84,7 +84,7 @@ class ImageEncoder:
         self._waiting.clear()
         self._holders.clear()
         self._features.clear()
-        self._cutter.shutdown(wait=False, cancel_futures=True)
+        self._preprocessor.shutdown(wait=False, cancel_futures=True)
         del self._encoder
 
     def _attach_features(self, group: SequenceGroup) -> None:
@@ -102,31 +102,34 @@ class ImageEncoder:
         return {tile.key: tile.length * row_bytes for tiles in in_use for tile in tiles.values()}
 
     def _evict(self, limit: int) -> None:
+        """Drops the least recently used features that no request holds, until at most `limit` bytes are left."""
         held, size = self._sizes(), sum(rows.nbytes for rows in self._features.values())
         for key in [key for key in self._features if key not in held]:
             if size > limit:
                 size -= self._features.pop(key).nbytes
 
     def _encode_all(self, tiles: Tiles) -> Generator[None, None, None]:
+        """Encodes the tiles that are not cached, and yields after each piece so that steps can run in between."""
         image = None
         for tile in tiles.values():
             if tile.key in self._features:
                 continue
             if tile.image != image:
                 image = tile.image
-                cutting = self._cutter.submit(lambda own: self._processor.cut(own.open()), image)
-                while not wait([cutting], _POLL_SECONDS).done:
+                preprocessing = self._preprocessor.submit(lambda data: self._processor.cut(data.open()), image)
+                while not wait([preprocessing], _POLL_SECONDS).done:
                     yield
-            pixels = self._processor.normalize(cutting.result()[tile.number])
+            pixels = self._processor.normalize(preprocessing.result()[tile.number])
             self._features[tile.key] = yield from self._tower.encode(pixels, self._run)
             self.num_encoded += 1
             self._evict(self._max_bytes)
 
     def _run(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> Work:
-        most = self._encoder.max_rows
-        size, results = min(max(most * _KEYS_OF_A_FULL_PIECE // len(rows), _LEAST_ROWS), most), []
+        """Runs one stage of the encoder over the rows, a piece at a time."""
+        max_rows = self._encoder.max_rows
+        size, results = min(max(max_rows * _KEYS_OF_A_FULL_PIECE // len(rows), _MIN_ROWS), max_rows), []
         for first in range(0, len(rows), size):
-            own = () if coordinates is None else coordinates[first : first + size].reshape(-1).tolist()
-            results.append(self._encoder.run(stage, Piece(rows[first : first + size], first, len(rows), own)))
+            positions = () if coordinates is None else coordinates[first : first + size].reshape(-1).tolist()
+            results.append(self._encoder.run(stage, Piece(rows[first : first + size], first, len(rows), positions)))
             yield
         return np.concatenate(results)

@@ -1,4 +1,4 @@
-"""Where a request's images stand among its tokens, and what a step must know of them."""
+"""Records where a request's images stand among its tokens, and what a step must know of them."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -12,15 +12,17 @@ from tokenmill.vision.processors import Tile
 
 
 class ImageLayout:
-    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], reading: ImageInput) -> None:
-        """`tiles` are by their first positions, in order."""
+    """Adds image embeddings and multimodal RoPE positions to the chunks of one request."""
+
+    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], image_input: ImageInput) -> None:
+        """Takes the tiles by their first positions, in order."""
         self.digests = {start: tile.key for start, tile in tiles.items()}
         self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
-        self.unsplittable_spans = list(self._features) if reading.attends_both_ways else []
-        self._coordinates = _coordinates(tiles) if reading.rope_sections else None
+        self.unsplittable_spans = list(self._features) if image_input.attends_both_ways else []
+        self._coordinates = _coordinates(tiles) if image_input.rope_sections else None
 
     def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
-        """Tokens that see each other both ways make a chunk of their own."""
+        """Attaches the images to a chunk. Tokens that attend to each other both ways get a chunk of their own."""
         start, end = chunk.first_position, chunk.first_position + len(chunk.tokens)
         cuts = {edge for span in self.unsplittable_spans for edge in (span.start, span.stop) if start < edge < end}
         for first, last in pairwise(sorted({start, *cuts, end})):
@@ -47,10 +49,16 @@ class ImageLayout:
 
 
 def _coordinates(tiles: Mapping[int, Tile]) -> np.ndarray:
-    """Text counts on all three axes. An image is one moment with rows and columns, and text goes on past both."""
+    """Returns the three RoPE positions (time, row, column) of each token, up to the first after the last image.
+
+    Text has the same number on all three axes. An image is one moment with rows and columns, and the text after it goes
+    on past both.
+    """
     runs, position, count = [], 0, 0
     for start, tile in tiles.items():
-        runs.append(np.repeat(np.arange(count, count := count + start - position)[:, None], 3, axis=1))
+        num_text_tokens = start - position
+        runs.append(np.repeat(np.arange(count, count + num_text_tokens)[:, None], 3, axis=1))
+        count += num_text_tokens
         runs.append(count + np.indices((1, tile.rows, tile.columns)).reshape(3, -1).T)
         position, count = start + tile.length, count + max(tile.rows, tile.columns)
     return np.vstack([*runs, [count] * 3])

@@ -1,1 +1,1 @@
-"""One model over several processes. The engine stays in its own, and sees them all as one backend."""
+"""Runs one model over several processes, called ranks. The engine sees them all as one backend."""

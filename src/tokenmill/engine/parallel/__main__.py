@@ -1,4 +1,4 @@
-"""A rank in a process of its own, on the engine's machine."""
+"""Runs a rank in a process of its own, on the engine's machine."""
 
 import os
 from multiprocessing.connection import Connection

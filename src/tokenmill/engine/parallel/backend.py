@@ -1,4 +1,4 @@
-"""Ranks, as one backend. Every rank takes the steps in the same order, so the engine need only wait for draws."""
+"""Presents the ranks as one backend. All take the steps in the same order, so the engine waits only for samples."""
 
 import itertools
 import logging
@@ -30,21 +30,23 @@ class _Adapter:
     number: int
 
 
-class RankedBackend:
+class ParallelBackend:
+    """Implements `Backend` by calling a `Shard` on each rank."""
+
     runs_ahead = False
 
     def __init__(
         self,
         workers: WorkerGroup,
-        part: str,
+        shard: str,
         footprints: dict[int, Footprint],
-        drawer: int,
+        sampling_rank: int,
         layers: Sequence[Linear] = (),
     ) -> None:
-        """`part` is what its ranks call it, and the rank `drawer` draws the tokens. `layers` are the whole model's."""
+        """Takes the name of the `shard` on its ranks, the rank that samples, and the whole model's `layers`."""
         self.workers, self.footprints = workers, footprints
         self.footprint = _combine(list(footprints.values()))
-        self._part, self._drawer, self._layers = part, drawer, layers
+        self._shard, self._sampling_rank, self._layers = shard, sampling_rank, layers
         self._adapter_numbers = itertools.count()
         self._unused_adapters: SimpleQueue[int] = SimpleQueue()
 
@@ -52,22 +54,24 @@ class RankedBackend:
     def adaptable(self) -> Iterable[Linear]:
         return [self._layers[place] for place in sorted({*itertools.chain(*self._ask_all("adaptable"))})]
 
-    def companion(self, model: Model, options: Options) -> "RankedBackend":
-        """It is whole, on the rank that draws."""
-        footprint = self.workers.ask(self._drawer, "open_drafter", options)
-        return RankedBackend(self.workers, "drafter", {self._drawer: footprint}, self._drawer)
+    def companion(self, model: Model, options: Options) -> "ParallelBackend":
+        """Opens a draft model, which lies whole on the rank that samples."""
+        footprint = self.workers.ask(self._sampling_rank, "open_drafter", options)
+        return ParallelBackend(self.workers, "drafter", {self._sampling_rank: footprint}, self._sampling_rank)
 
     def encoder(self, stages: Sequence[Stage], max_length: int, options: Options) -> "_Encoder":
         return _Encoder(self.workers, stages, *self.workers.ask(0, "open_encoder", max_length, options))
 
     def describe(self) -> str:
-        sizes = ", ".join(format_bytes(own.weight_bytes) for own in self.footprints.values())
+        sizes = ", ".join(format_bytes(footprint.weight_bytes) for footprint in self.footprints.values())
         return f"ranks with weights of {sizes}; on the first, {self.workers.ask(0, 'model.backend.describe')}"
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
         capacity, windows = (num_blocks, num_slots, max_model_len, max_step_tokens), self.footprint.windows
-        arguments = {rank: (_places(own.windows, windows), *capacity) for rank, own in self.footprints.items()}
-        self.workers.ask_each(f"{self._part}.load", arguments)
+        arguments = {
+            rank: (_places(footprint.windows, windows), *capacity) for rank, footprint in self.footprints.items()
+        }
+        self.workers.ask_each(f"{self._shard}.load", arguments)
         for message in dict.fromkeys(itertools.chain(*self.workers.ask_all(self.footprints, "take_warnings"))):
             logger.warning("%s", message)
 
@@ -93,17 +97,17 @@ class RankedBackend:
         self._tell_all("forward", plain, received)
 
     def sent(self) -> Floats:
-        return cast(Floats, self.workers.ask(self._drawer, f"{self._part}.backend.sent"))
+        return cast(Floats, self.workers.ask(self._sampling_rank, f"{self._shard}.backend.sent"))
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
-        edit(logits := self.workers.ask(self._drawer, f"{self._part}.read_logits", row).copy())
-        self.workers.tell([self._drawer], f"{self._part}.write_logits", row, logits)
+        edit(logits := self.workers.ask(self._sampling_rank, f"{self._shard}.read_logits", row).copy())
+        self.workers.tell([self._sampling_rank], f"{self._shard}.write_logits", row, logits)
 
     def make_sampler(self, sampling: Sampling) -> object:
         return sampling
 
-    def sample(self, draws: Sequence[SampleRequest]) -> Iterator[SampleResult]:
-        wait = self.workers.ask_later(self._drawer, f"{self._part}.sample", draws)
+    def sample(self, requests: Sequence[SampleRequest]) -> Iterator[SampleResult]:
+        wait = self.workers.ask_later(self._sampling_rank, f"{self._shard}.sample", requests)
 
         def read() -> Iterator[SampleResult]:
             yield from wait()
@@ -113,11 +117,11 @@ class RankedBackend:
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
         self._drop_adapters()
         blocks, slots = list(blocks), list(slots)
-        for rank, own in self.footprints.items():
-            self.workers.tell([rank], f"{self._part}.backend.release", blocks, slots if own.state_bytes else [])
+        for rank, footprint in self.footprints.items():
+            self.workers.tell([rank], f"{self._shard}.backend.release", blocks, slots if footprint.state_bytes else [])
 
     def measure_bandwidth(self) -> float:
-        """Each rank's, while they all read."""
+        """Returns the slowest rank's bandwidth while they all read."""
         return float(min(self._ask_all("backend.measure_bandwidth")))
 
     def peak_memory(self) -> int:
@@ -130,13 +134,13 @@ class RankedBackend:
         self.workers.close()
 
     def _ask_all(self, method: str, *arguments: object) -> list[Any]:
-        return self.workers.ask_all(self.footprints, f"{self._part}.{method}", *arguments)
+        return self.workers.ask_all(self.footprints, f"{self._shard}.{method}", *arguments)
 
     def _tell_all(self, method: str, *arguments: object) -> None:
-        self.workers.tell(self.footprints, f"{self._part}.{method}", *arguments)
+        self.workers.tell(self.footprints, f"{self._shard}.{method}", *arguments)
 
     def _drop_adapters(self) -> None:
-        """Not as they are collected, which may happen in the middle of sending something else."""
+        """Frees the adapters that were garbage collected. The finalizer cannot, as it may interrupt another message."""
         with suppress(Empty):
             while True:
                 self._tell_all("drop_adapter", self._unused_adapters.get_nowait())
@@ -144,7 +148,7 @@ class RankedBackend:
 
 @dataclass
 class _Encoder:
-    """It is whole, on the first rank."""
+    """Calls the vision encoder, which lies whole on the first rank."""
 
     workers: WorkerGroup
     stages: Sequence[Stage]
@@ -159,13 +163,13 @@ class _Encoder:
 
 
 def _combine(footprints: Sequence[Footprint]) -> Footprint:
-    """Of a rank that has the least room and the largest needs, and every rank's block tables."""
-    tightest = min(footprints, key=lambda own: own.free_bytes - own.weight_bytes)
-    windows = reduce(or_, (Counter(own.windows) for own in footprints))
-    largest = {name: max(getattr(own, name) for own in footprints) for name in _LARGEST_OF_ALL}
+    """Returns the footprint of a rank that has the least room, the largest needs, and every rank's block tables."""
+    tightest = min(footprints, key=lambda footprint: footprint.free_bytes - footprint.weight_bytes)
+    windows = reduce(or_, (Counter(footprint.windows) for footprint in footprints))
+    largest = {name: max(getattr(footprint, name) for footprint in footprints) for name in _LARGEST_OF_ALL}
     return replace(tightest, windows=tuple(windows.elements()), **largest)
 
 
-def _places(own: Sequence[int | None], windows: Sequence[int | None]) -> list[int]:
-    """Among all the tables, where those with one window are consecutive."""
-    return [windows.index(window) + own[:place].count(window) for place, window in enumerate(own)]
+def _places(rank_windows: Sequence[int | None], windows: Sequence[int | None]) -> list[int]:
+    """Returns where a rank's block tables stand among all of them, in which those with one window are consecutive."""
+    return [windows.index(window) + rank_windows[:place].count(window) for place, window in enumerate(rank_windows)]

@@ -1,4 +1,4 @@
-"""What the engine's process tells a rank, beside a backend's own plain data."""
+"""Defines what the engine's process tells a rank, beside a backend's own plain data."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,14 @@ from tokenmill.options import Options
 Updates = dict[int, tuple[Floats, Floats, float, Rescale | None]]
 
 
-class Assignment(NamedTuple):
+class RankConfig(NamedTuple):
+    """Tells a rank which model to load, and where it stands among the others."""
+
     model: str
     folder: str  # where relative paths start
     options: Options
-    sees: bool
-    rank: int  # a stage's are consecutive
-    place_on_machine: int
-    neighbours: int  # the ranks on its machine, with itself
-    most_threads: int  # unless the options say
+    has_vision: bool
+    rank: int  # the ranks of one pipeline stage are consecutive
+    local_rank: int
+    workers_per_node: int  # the ranks on its machine, with itself
+    max_threads: int  # unless the options say

@@ -1,4 +1,4 @@
-"""One rank: it loads its part of the model, and does what the engine's process asks, in order."""
+"""Implements one rank, which loads its shard of the model and does what the engine's process asks, in order."""
 
 import logging
 import os
@@ -16,9 +16,9 @@ from tokenmill.backends.backend import Footprint, Piece
 from tokenmill.backends.opening import open_backend, require_device
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.tensors import Floats
-from tokenmill.engine.networks import Networks, open_draft
-from tokenmill.engine.parallel.links import Address, Pipeline, TensorTeam, host_meeting
-from tokenmill.engine.parallel.messages import Assignment
+from tokenmill.engine.model_set import ModelSet, open_draft
+from tokenmill.engine.parallel.communication import Address, PipelineParallelGroup, TensorParallelGroup, host_rendezvous
+from tokenmill.engine.parallel.messages import RankConfig
 from tokenmill.engine.parallel.shard import Shard
 from tokenmill.errors import GenerationError, TokenmillError
 from tokenmill.models.pipeline_split import cut_stage, plan_stages
@@ -29,14 +29,14 @@ from tokenmill.resources import peak_memory, pin_to_share, share_of_cores
 
 class Rank:
     def __init__(self, host: str) -> None:
-        """It listens only at `host`."""
+        """Makes a rank that listens only at `host`."""
         self._host = host
         self._warnings = BufferingHandler(capacity=1000)
         logging.getLogger("tokenmill").handlers = [self._warnings]
         logging.getLogger("tokenmill").propagate = False
 
     def handle(self, method: str, arguments: Sequence[Any]) -> object:
-        """The method's result, or its error as one that the other process can raise."""
+        """Returns a method's result, or its error in a form that the other process can raise."""
         try:
             return attrgetter(method)(self)(*arguments)
         except (TokenmillError, MemoryError) as error:
@@ -47,37 +47,41 @@ class Rank:
     def machine(self) -> str:
         return socket.gethostname()
 
-    def host_meeting(self) -> Address:
-        self._meeting, address = host_meeting(self._host)
+    def host_rendezvous(self) -> Address:
+        self._rendezvous, address = host_rendezvous(self._host)
         return address
 
-    def open(self, assignment: Assignment, meeting: Address) -> Footprint:
-        options = self._settle(assignment)
-        stage, place = divmod(assignment.rank, options.tensor_parallel_size)
-        team = TensorTeam(meeting, f"stage {stage}", self._host, place, options.tensor_parallel_size)
-        pipeline = Pipeline(meeting, f"place {place}", self._host, stage, options.pipeline_parallel_size)
+    def open(self, config: RankConfig, rendezvous: Address) -> Footprint:
+        options = self._claim_resources(config)
+        stage, place = divmod(config.rank, options.tensor_parallel_size)
+        tensor_group = TensorParallelGroup(
+            rendezvous, f"stage {stage}", self._host, place, options.tensor_parallel_size
+        )
+        pipeline = PipelineParallelGroup(
+            rendezvous, f"place {place}", self._host, stage, options.pipeline_parallel_size
+        )
 
-        checkpoint = open_checkpoint(assignment.model, options)
-        self._networks = Networks.build(checkpoint, open_draft(options), options, sees=assignment.sees)
+        checkpoint = open_checkpoint(config.model, options)
+        self._models = ModelSet.build(checkpoint, open_draft(options), options, has_vision=config.has_vision)
         self._warnings.flush()  # the engine's process has given these itself
-        whole = self._networks.model
-        split = TensorSplit(whole, team)
-        own = cut_stage(split.model, plan_stages(whole, pipeline.size)[stage])
-        self.model = Shard(open_backend(own, options, split.model if pipeline.size > 1 else None), own, pipeline)
+        whole = self._models.model
+        split = TensorSplit(whole, tensor_group)
+        shard = cut_stage(split.model, plan_stages(whole, pipeline.size)[stage])
+        self.model = Shard(open_backend(shard, options, split.model if pipeline.size > 1 else None), shard, pipeline)
         self.model.relate_layers(whole, split.cuts)
         footprint = self.model.backend.footprint
-        sharers = assignment.neighbours if options.device == "cpu" else 1
+        sharers = config.workers_per_node if options.device == "cpu" else 1
         return replace(footprint, free_bytes=footprint.free_bytes // sharers)
 
     def open_drafter(self, options: Options) -> Footprint:
-        drafter = self._networks.drafter
+        drafter = self._models.drafter
         assert drafter
         self.drafter = Shard(self.model.backend.companion(drafter, replace(options, threads=self._threads)), drafter)
         return self.drafter.backend.footprint
 
     def open_encoder(self, max_length: int, options: Options) -> tuple[int, int]:
-        assert self._networks.tower
-        self._stages = self._networks.tower.stages
+        assert self._models.tower
+        self._stages = self._models.tower.stages
         self.encoder = self.model.backend.encoder(self._stages, max_length, options)
         return self.encoder.max_rows, self.encoder.nbytes
 
@@ -92,20 +96,20 @@ class Rank:
     def peak_memory(self) -> int:
         return peak_memory()
 
-    def _settle(self, assignment: Assignment) -> Options:
-        """Take this rank's share of the machine, before any thread starts that would not inherit it."""
-        options, place, count = assignment.options, assignment.place_on_machine, assignment.neighbours
+    def _claim_resources(self, config: RankConfig) -> Options:
+        """Takes this rank's share of the machine, before any thread starts that would not inherit it."""
+        options, place, count = config.options, config.local_rank, config.workers_per_node
         with suppress(OSError):  # on another machine, only relative paths miss it
-            os.chdir(assignment.folder)
+            os.chdir(config.folder)
         require_device(options)
         torch.set_num_threads(1)
         if options.device == "cpu":
-            options = replace(options, threads=options.threads or share_of_cores(count, assignment.most_threads))
+            options = replace(options, threads=options.threads or share_of_cores(count, config.max_threads))
             pin_to_share(place, count)
             # Or gloo's thread would preempt the one whose lock it needs, and spin away its time slice.
             with suppress(AttributeError, OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         elif torch.cuda.is_available():
-            torch.cuda.set_device(place % torch.cuda.device_count())  # Ray shows each rank only its own
+            torch.cuda.set_device(place % torch.cuda.device_count())  # Ray shows each rank only its shard
         self._threads = options.threads
         return options

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.errors import InvalidInputError, ModelLoadError, how_to_install
 from tokenmill.options import Options
 
@@ -14,15 +15,15 @@ _PROBE_SECONDS = 10
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 
 
-class Allotment(NamedTuple):
-    """For each process."""
+class WorkerResources(NamedTuple):
+    """Says what each worker process gets of the cluster."""
 
     device: str
     cpus: int
-    neighbours: int  # on its node, with itself
+    workers_per_node: int  # on its node, with itself
 
     def resources(self, processes: int = 1) -> dict[str, int]:
-        return {"CPU": self.cpus * processes, "GPU": processes * (self.device == "cuda")}
+        return {"CPU": self.cpus * processes, "GPU": processes if self.device == "cuda" else 0}
 
 
 def require_extra(*packages: str) -> None:
@@ -32,11 +33,11 @@ def require_extra(*packages: str) -> None:
 
 
 def connect(address: str | None, cpus: int | None = None) -> None:
-    """Without an address, to a cluster of our own with so many CPUs."""
+    """Joins the cluster at `address`. Without one, it starts a local cluster with `cpus` CPUs."""
     require_extra("ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
-    from ray._private import ray_constants, worker
+    from ray._private import ray_constants, worker  # these have no public switch, so pyproject.toml bounds Ray
 
     if ray.is_initialized():
         return
@@ -44,16 +45,16 @@ def connect(address: str | None, cpus: int | None = None) -> None:
     if not address or address.startswith(_LOOPBACK):  # despite its name, this keeps Ray to loopback on Linux too
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR], ray_constants.ENABLE_RAY_CLUSTER = "0", False
     worker._worker_logs_enabled = False  # or it tells of each actor's death on stdout, amid an answer
-    own = {} if address else {"num_cpus": cpus, "include_dashboard": False}
+    local_options = {} if address else {"num_cpus": cpus, "include_dashboard": False}
     try:
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local_options)
     except (ConnectionError, RuntimeError, ValueError) as error:
         fix = "check that this machine is one of the cluster's nodes" if address else "see its logs"
         raise ModelLoadError(f"Ray did not start ({error}); {fix}") from None
 
 
 def _find_head(address: str) -> str:
-    """Ray itself would try a wrong address for many minutes."""
+    """Returns the head's address once it answers. Ray itself would try a wrong address for many minutes."""
     from ray._private.services import get_ray_address_from_environment
 
     try:
@@ -61,28 +62,28 @@ def _find_head(address: str) -> str:
         parts = urlsplit(f"//{found}")
         socket.create_connection((parts.hostname, parts.port or 0), _PROBE_SECONDS).close()
     except (OSError, ValueError) as error:
-        problem = f"is {address}, where no cluster answers ({error}); give its head's HOST:PORT"
-        raise InvalidInputError("ray_address", problem) from None
+        cause = f"is {address}, where no cluster answers ({error})"
+        raise InvalidInputError("ray_address", cause, "give its head's HOST:PORT") from None
     return found
 
 
-def allot(options: Options, count: int) -> Allotment:
-    """`count` processes share the cluster's nodes evenly."""
+def plan_worker_resources(options: Options, count: int) -> WorkerResources:
+    """Divides the cluster's nodes evenly among `count` processes."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
     with_gpus = [node for node in nodes if node.get("GPU")]
     device = options.device if options.device != "auto" else "cuda" if with_gpus else "cpu"
-    kind, nodes = ("GPU", with_gpus) if device == "cuda" else ("CPU", nodes)
-    each = options.threads or 1 if device == "cpu" else 1
-    if (room := sum(int(node[kind]) // each for node in nodes)) < count:
+    resource, nodes = ("GPU", with_gpus) if device == "cuda" else ("CPU", nodes)
+    each = (options.threads or 1) if device == "cpu" else 1
+    if (room := sum(int(node[resource]) // each for node in nodes)) < count:
         raise ModelLoadError(
-            f"{count} processes need {each} {kind} each, and the Ray cluster has room for {room}; "
+            f"{count} processes need {each} {resource} each, and the Ray cluster has room for {room}; "
             "add nodes, or lower the parallel sizes, the replicas or `threads`"
         )
     if device == "cuda":
-        return Allotment(device, 1, 1)
-    neighbours = -(-count // len(nodes))
-    return Allotment(
-        device, options.threads or max(int(min(node["CPU"] for node in nodes)) // neighbours, 1), neighbours
+        return WorkerResources(device, 1, 1)
+    workers_per_node = ceil_div(count, len(nodes))
+    return WorkerResources(
+        device, options.threads or max(int(min(node["CPU"] for node in nodes)) // workers_per_node, 1), workers_per_node
     )

@@ -1,4 +1,4 @@
-"""A backend within a rank. It takes plain data in place of samplers and adapters, and passes rows between stages."""
+"""Wraps the backend within a rank."""
 
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -9,7 +9,7 @@ from tokenmill.backends.backend import Backend, Chunk, SampleRequest, SampleResu
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
-from tokenmill.engine.parallel.links import Pipeline
+from tokenmill.engine.parallel.communication import PipelineParallelGroup
 from tokenmill.engine.parallel.messages import Updates
 from tokenmill.errors import GenerationError
 from tokenmill.models.blocks import ImageEmbeddings
@@ -19,7 +19,9 @@ from tokenmill.models.tensor_split import Cut
 
 
 class Shard:
-    def __init__(self, backend: Backend, model: Decoder, pipeline: Pipeline | None = None) -> None:
+    """Takes plain data in place of samplers and adapters, and passes hidden states between pipeline stages."""
+
+    def __init__(self, backend: Backend, model: Decoder, pipeline: PipelineParallelGroup | None = None) -> None:
         self.backend = backend
         self._pipeline, self._source = pipeline, model.source
         self._is_last = not pipeline or pipeline.place == pipeline.size - 1
@@ -28,11 +30,12 @@ class Shard:
         self._has_logits = False
 
     def relate_layers(self, whole: Decoder, cuts: Mapping[Linear, Cut]) -> None:
+        """Records which slice of the whole model's layers each of its own is, for adapters."""
         self._places = {layer: place for place, layer in enumerate(whole.layers)}
         self._cuts = cuts
 
     def load(self, tables: Sequence[int], *capacity: int) -> None:
-        """`tables` says which of a chunk's are its own."""
+        """Loads the backend. `tables` says which of a chunk's block tables are this shard's."""
         self._tables = tables
         self.backend.load(*capacity)
 
@@ -40,15 +43,15 @@ class Shard:
         return [self._places[self._cut_of(layer).whole] for layer in self.backend.adaptable]
 
     def add_adapter(self, number: int, updates: Updates) -> None:
-        own = {}
+        shard_updates = {}
         for layer in self.backend.adaptable:
             cut = self._cut_of(layer)
             if update := updates.get(self._places[cut.whole]):
-                own[layer] = cut.of(
+                shard_updates[layer] = cut.of(
                     LowRank(StoredTensor.holding(update[0]), StoredTensor.holding(update[1]), *update[2:])
                 )
-        if own:
-            self._adapters[number] = self.backend.make_adapter(own)
+        if shard_updates:
+            self._adapters[number] = self.backend.make_adapter(shard_updates)
 
     def drop_adapter(self, number: int) -> None:
         self._adapters.pop(number, None)
@@ -62,12 +65,14 @@ class Shard:
             self._pipeline.send(self.backend.sent())
         self._has_logits = True
 
-    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
         if not self._has_logits:  # it was asked before the failure was known
             raise GenerationError("the step failed")
         make = self.backend.make_sampler
-        own = [draw._replace(sampler=draw.sampler and make(cast(Sampling, draw.sampler))) for draw in draws]
-        return list(self.backend.sample(own))
+        prepared = [
+            request._replace(sampler=request.sampler and make(cast(Sampling, request.sampler))) for request in requests
+        ]
+        return list(self.backend.sample(prepared))
 
     def read_logits(self, row: int) -> Floats:
         copies: list[Floats] = []
@@ -81,7 +86,7 @@ class Shard:
         return self._cuts.get(layer) or Cut(layer)
 
     def _narrow(self, chunk: Chunk) -> Chunk:
-        """Without what is only for other stages."""
+        """Returns the chunk without what is only for other stages."""
         return chunk._replace(
             num_outputs=chunk.num_outputs if self._is_last else 0,
             tables=[chunk.tables[table] for table in self._tables],

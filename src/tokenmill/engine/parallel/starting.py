@@ -1,16 +1,16 @@
-"""Starts the ranks of a model, and gives each its part."""
+"""Starts the ranks of a model, and gives each its shard."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tokenmill.engine.networks import Networks
-from tokenmill.engine.parallel.backend import RankedBackend
-from tokenmill.engine.parallel.messages import Assignment
-from tokenmill.engine.parallel.processes import Processes
+from tokenmill.engine.model_set import ModelSet
+from tokenmill.engine.parallel.backend import ParallelBackend
+from tokenmill.engine.parallel.messages import RankConfig
+from tokenmill.engine.parallel.multiproc_executor import MultiprocExecutor
 from tokenmill.engine.parallel.ray_cluster import connect, require_extra
-from tokenmill.engine.parallel.worker_group import Members, WorkerGroup
+from tokenmill.engine.parallel.worker_group import Executor, WorkerGroup
 from tokenmill.errors import GenerationError, ModelLoadError
 from tokenmill.models.pipeline_split import plan_stages
 from tokenmill.models.tensor_split import check_tensor_size
@@ -18,25 +18,27 @@ from tokenmill.options import Options
 
 
 @contextmanager
-def starting_ranks(name: str, networks: Networks, options: Options) -> Iterator[RankedBackend]:
-    """They are stopped again if the rest of the load fails."""
-    check_tensor_size(networks.model, options.tensor_parallel_size)
-    plan_stages(networks.model, options.pipeline_parallel_size)
-    members = _choose_members(options)
-    workers, ranks = WorkerGroup(members), range(options.num_ranks)
-    # The text side's files need exist only here.
-    own = replace(options, device=members.device, tokenizer_config=None, chat_template=None)
+def starting_ranks(name: str, models: ModelSet, options: Options) -> Iterator[ParallelBackend]:
+    """Yields the ranks as one backend, and stops them again if the rest of the load fails."""
+    check_tensor_size(models.model, options.tensor_parallel_size)
+    plan_stages(models.model, options.pipeline_parallel_size)
+    executor = _choose_executor(options)
+    workers, ranks = WorkerGroup(executor), range(options.num_ranks)
+    # Only the engine's process reads the tokenizer's settings and the template.
+    rank_options = replace(options, device=executor.device, tokenizer_config=None, chat_template=None)
     try:
-        members.start(workers.fail)
-        machines, meeting = workers.ask_all(ranks, "machine"), workers.ask(0, "host_meeting")
+        executor.start(workers.fail)
+        machines, rendezvous = workers.ask_all(ranks, "machine"), workers.ask(0, "host_rendezvous")
 
-        def assign(rank: int) -> Assignment:
+        def assign(rank: int) -> RankConfig:
             share = machines[:rank].count(machines[rank]), machines.count(machines[rank])
-            return Assignment(name, str(Path.cwd()), own, bool(networks.tower), rank, *share, members.most_threads)
+            return RankConfig(
+                name, str(Path.cwd()), rank_options, bool(models.tower), rank, *share, executor.max_threads
+            )
 
-        footprints = workers.ask_each("open", {rank: (assign(rank), meeting) for rank in ranks})
-        drawer = ranks[-options.tensor_parallel_size]
-        yield RankedBackend(workers, "model", dict(enumerate(footprints)), drawer, networks.model.layers)
+        footprints = workers.ask_each("open", {rank: (assign(rank), rendezvous) for rank in ranks})
+        sampling_rank = ranks[-options.tensor_parallel_size]
+        yield ParallelBackend(workers, "model", dict(enumerate(footprints)), sampling_rank, models.model.layers)
     except BaseException as error:
         workers.close()
         if isinstance(error, GenerationError):
@@ -45,11 +47,11 @@ def starting_ranks(name: str, networks: Networks, options: Options) -> Iterator[
     workers.is_working = True
 
 
-def _choose_members(options: Options) -> Members:
+def _choose_executor(options: Options) -> Executor:
     require_extra("torch")
     if not options.ray_address:
-        return Processes(options)
+        return MultiprocExecutor(options)
     connect(options.ray_address)
-    from tokenmill.engine.parallel.actors import Actors
+    from tokenmill.engine.parallel.ray_executor import RayExecutor
 
-    return Actors(options)
+    return RayExecutor(options)

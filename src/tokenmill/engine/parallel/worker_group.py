@@ -1,4 +1,4 @@
-"""The ranks of one model. None can go on without the others, so they all end when one fails."""
+"""Calls the ranks of one model. None can go on without the others, so they all end when one fails."""
 
 import logging
 import threading
@@ -12,29 +12,31 @@ from tokenmill.errors import GenerationError
 logger = logging.getLogger(__name__)
 
 
-class Members(Protocol):
-    """Processes that each hold a `Rank`."""
+class Executor(Protocol):
+    """Starts and reaches the processes that each hold a `Rank`."""
 
     device: str
-    most_threads: int  # for each
+    max_threads: int  # for each
 
     def start(self, report_death: Callable[[str], None]) -> None: ...
 
     def call(self, rank: int, method: str, arguments: Sequence[Any]) -> Future[Any]:
-        """From any thread. The arguments are copied at once. A rank that has died may never answer."""
+        """Queues a call, from any thread. The arguments are copied at once. A rank that has died may never answer."""
 
     def kill(self) -> None:
-        """From any thread."""
+        """Ends the processes. Any thread may call this."""
 
     def close(self) -> None:
-        """After `kill`."""
+        """Frees what is left after `kill`."""
 
 
 class WorkerGroup:
-    def __init__(self, members: Members) -> None:
+    """Sends calls to ranks by name. `ask` waits for the answer, and `tell` does not."""
+
+    def __init__(self, executor: Executor) -> None:
         self.is_working = False  # until then, a failure is for the loader to report
         self.has_failed = threading.Event()
-        self._members = members
+        self._executor = executor
         self._ending: Future[str] = Future()
         self._lock = threading.Lock()
 
@@ -42,23 +44,23 @@ class WorkerGroup:
         return self.ask_later(rank, method, *arguments)()
 
     def ask_all(self, ranks: Iterable[int], method: str, *arguments: object) -> list[Any]:
-        return self._gather([self._members.call(rank, method, arguments) for rank in ranks])
+        return self._gather([self._executor.call(rank, method, arguments) for rank in ranks])
 
     def ask_each(self, method: str, arguments: Mapping[int, Sequence[object]]) -> list[Any]:
-        return self._gather([self._members.call(rank, method, own) for rank, own in arguments.items()])
+        return self._gather([self._executor.call(rank, method, values) for rank, values in arguments.items()])
 
     def ask_later(self, rank: int, method: str, *arguments: object) -> Callable[[], Any]:
-        """Returns what waits for the answer."""
-        answer = self._members.call(rank, method, arguments)
+        """Sends a call, and returns a function that waits for its answer."""
+        answer = self._executor.call(rank, method, arguments)
         return lambda: self._gather([answer])[0]
 
     def tell(self, ranks: Iterable[int], method: str, *arguments: object) -> None:
-        """Without waiting. If it fails, the other ranks may be left half way through a collective."""
+        """Sends a call without waiting. If it fails, all ranks end, since others may be stuck in a collective."""
         for rank in ranks:
-            self._members.call(rank, method, arguments).add_done_callback(partial(self._check, rank))
+            self._executor.call(rank, method, arguments).add_done_callback(partial(self._check, rank))
 
     def _gather(self, answers: Sequence[Future[Any]]) -> list[Any]:
-        """The first error is raised at once, since the others may be waiting for the rank that gave it."""
+        """Waits for the answers. The first error is raised at once, since other ranks may be waiting for that one."""
         pending = set(answers)
         while pending:
             done, _ = wait([*pending, self._ending], return_when=FIRST_COMPLETED)
@@ -77,17 +79,17 @@ class WorkerGroup:
                 logger.error("%s", reason)
 
     def end(self, reason: str = "the ranks were stopped") -> bool:
-        """Says whether they had been running."""
+        """Stops the ranks, and returns whether they had been running."""
         with self._lock:
             if self._ending.done():
                 return False
             self._ending.set_result(reason)
-        self._members.kill()
+        self._executor.kill()
         return True
 
     def close(self) -> None:
         self.end()
-        self._members.close()
+        self._executor.close()
 
     def _check(self, rank: int, answer: Future[Any]) -> None:
         if isinstance(error := answer.result(), Exception):

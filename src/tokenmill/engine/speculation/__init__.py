@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, which one step then checks all at once. No answer depends on them."""
+"""Drafts the next tokens, which one step then verifies all at once. No answer depends on a draft."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenmill.backends.backend import NO_LOGPROBS, Backend, Chunk, SampleRequest, Sampling
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import Work
+from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.sequence import Sequence, common_prefix_length
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
@@ -50,7 +50,7 @@ class DraftModelProposer(Proposer):
         self._backend, self._cache, self._limits = backend, cache, limits
         self._sequences: dict[GeneratingSequence, DraftSequence] = {}
 
-    def propose(self, step: abc.Sequence[Work[GeneratingSequence]], lengths: Lengths) -> Drafts:
+    def propose(self, step: abc.Sequence[ScheduledChunk[GeneratingSequence]], lengths: Lengths) -> Drafts:
         self._drop(target for target in self._sequences if not target.tables)
         sequences = self._prepare(step, lengths)
         unfinished = sequences
@@ -69,7 +69,7 @@ class DraftModelProposer(Proposer):
     def close(self) -> None:
         self._backend.close()
 
-    def _prepare(self, step: abc.Sequence[Work[GeneratingSequence]], lengths: Lengths) -> list[DraftSequence]:
+    def _prepare(self, step: abc.Sequence[ScheduledChunk[GeneratingSequence]], lengths: Lengths) -> list[DraftSequence]:
         """Returns the sequences for the first pass. Those with the least to compute come first."""
         sequences = [self._sequences.get(t) or self._add(t, 0, t.request.cache_salt) for t in lengths]
         ready = [sequence for sequence in sequences if self._follow(sequence, len(sequence.target.tokens))]

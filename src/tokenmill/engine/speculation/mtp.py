@@ -1,4 +1,4 @@
-"""Drafts from the model's own head, which reads each token beside the hidden state that it was sampled from."""
+"""Drafts with the model's own MTP head, which reads each token beside the hidden state that it was sampled from."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +8,7 @@ from tokenmill.backends.backend import Backend, Chunk
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import Work
+from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer, DraftSequence
 
 
@@ -23,7 +23,7 @@ class MtpProposer(DraftModelProposer):
         self._hidden: dict[DraftSequence, Floats] = {}  # for its next pass
 
     def _prepare(
-        self, step: Sequence[Work[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]
+        self, step: Sequence[ScheduledChunk[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]
     ) -> list[DraftSequence]:
         hidden, row = self._target_backend.sent(), 0
         self._hidden = {}

@@ -1,4 +1,4 @@
-"""Prompt lookup: what followed the last few tokens before is likely to follow them again."""
+"""Drafts by prompt lookup: what followed the last few tokens before is likely to follow them again."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,21 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import Work
+from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
 
 
 class NgramProposer(Proposer):
+    """Looks up a sequence's last `shortest` to `longest` tokens among its earlier ones."""
+
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
-        self._texts: WeakKeyDictionary[GeneratingSequence, str] = (
-            WeakKeyDictionary()
-        )  # a character a token, for str's search
+        # Each token is kept as one character, so that `str.rfind` does the search.
+        self._texts: WeakKeyDictionary[GeneratingSequence, str] = WeakKeyDictionary()
 
-    def propose(self, step: Sequence[Work[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]) -> Drafts:
+    def propose(
+        self, step: Sequence[ScheduledChunk[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]
+    ) -> Drafts:
         return {sequence: self._look_up(sequence, length) for sequence, length in lengths.items()}
 
     def can_draft(self, sequence: GeneratingSequence) -> bool:
@@ -25,11 +28,10 @@ class NgramProposer(Proposer):
 
     def _look_up(self, sequence: GeneratingSequence, length: int) -> list[int]:
         text = self._texts.get(sequence, "")
-        text = self._texts[sequence] = text + "".join(
-            chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :]
-        )
+        text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
+        self._texts[sequence] = text
         longest = sequence.request.params.max_ngram_size or self._longest
-        # The latest of the longest matches. A longer one cannot end later than a shorter one.
+        # Find the latest of the longest matches. A longer match cannot end later than a shorter one.
         following, end = None, len(text) - 1
         for size in range(min(self._shortest, longest), longest + 1):
             if (start := text.rfind(text[-size:], 0, end)) < 0:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import Work
+from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.step_costs import StepCosts
 
 Drafts = dict[GeneratingSequence, list[int]]
@@ -17,7 +17,9 @@ class Proposer:
     follows_every_step = False  # it reads each step's hidden states, so no step may be overtaken
 
     @abstractmethod
-    def propose(self, step: Sequence[Work[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]) -> Drafts:
+    def propose(
+        self, step: Sequence[ScheduledChunk[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]
+    ) -> Drafts:
         """Returns a draft of at most the given length for each of these sequences, which grew in the step."""
 
     def can_draft(self, sequence: GeneratingSequence) -> bool:

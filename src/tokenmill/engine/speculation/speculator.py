@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.protocol import Acceptance
-from tokenmill.engine.scheduler import Work
+from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.pacing import Pacer
 from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.step_costs import Timing
 
-_LEAST_EXPECTED_TOKENS = 128
+_MIN_EXPECTED_TOKENS = 128
 
 
 class Speculator:
@@ -25,12 +25,12 @@ class Speculator:
         self._is_drafting = True  # whether there was anything to draft after the last step
         self._drafted_at = self._drafting_seconds = 0.0
 
-    def needs_results(self, plan: Sequence[Work[GeneratingSequence]]) -> bool:
+    def needs_results(self, plan: Sequence[ScheduledChunk[GeneratingSequence]]) -> bool:
         """Returns whether a device that runs ahead should wait for this step's tokens, for drafts to follow them."""
-        works = [work for work in plan if work.sequence.may_draft]
+        chunks = [chunk for chunk in plan if chunk.sequence.may_draft]
         if self.proposer.follows_every_step:
-            return bool(works)
-        return self._is_drafting and any(work.end >= len(work.sequence.tokens) for work in works)
+            return bool(chunks)
+        return self._is_drafting and any(chunk.end >= len(chunk.sequence.tokens) for chunk in chunks)
 
     def record(self, sequence: GeneratingSequence, num_drafted: int, num_accepted: int) -> None:
         drafts, drafted_tokens, accepted_tokens = self.acceptance
@@ -39,7 +39,7 @@ class Speculator:
 
     def after_step(
         self,
-        plan: Sequence[Work[GeneratingSequence]],
+        plan: Sequence[ScheduledChunk[GeneratingSequence]],
         grown: Sequence[GeneratingSequence],
         started_at: float,
         *,
@@ -50,8 +50,8 @@ class Speculator:
         If the next step has overtaken it, that is too late. Then this only finds out whether that one should wait.
         """
         now = time.perf_counter()
-        if len(grown) == len(plan) and all(work.start >= work.sequence.prompt_length for work in plan):
-            num_rows = sum(work.end - work.start for work in plan)
+        if len(grown) == len(plan) and all(chunk.start >= chunk.sequence.prompt_length for chunk in plan):
+            num_rows = sum(chunk.end - chunk.start for chunk in plan)
             timing = Timing(len(plan), num_rows, now - max(started_at, self._drafted_at))
             self.pacer.record_step(timing, self._drafting_seconds)
         sequences = [sequence for sequence in grown if sequence.tables and sequence.may_draft]
@@ -88,5 +88,5 @@ class Speculator:
 
 def _steps_left(sequence: GeneratingSequence) -> int:
     """Guesses that an answer will go on for about as long as it has so far."""
-    expected = max(len(sequence.tokens) - sequence.prompt_length, _LEAST_EXPECTED_TOKENS)
+    expected = max(len(sequence.tokens) - sequence.prompt_length, _MIN_EXPECTED_TOKENS)
     return max(min(expected, sequence.tokens_left), 1)

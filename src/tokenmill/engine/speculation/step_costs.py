@@ -1,4 +1,4 @@
-"""How long a step takes with a given number of rows, learned from the steps that run."""
+"""Learns how long a step takes with a given number of rows, from the steps that run."""
 
 from typing import NamedTuple
 
@@ -19,32 +19,34 @@ class Timing(NamedTuple):
 
 
 class StepCosts:
+    """Models a step's time as a fixed part plus a piecewise linear function of its rows."""
+
     def __init__(self, first: Timing) -> None:
         self._last = first
         self._row_seconds = np.full(len(_KNOTS) - 1, first.seconds / (first.rows + 8))  # high, until it is measured
         self._variances = self._row_seconds**2
-        self._rest = first.seconds - self._of_rows(first.rows)
+        self._fixed_seconds = first.seconds - self._seconds_for_rows(first.rows)
 
     def predict(self, rows: ArrayLike) -> NDArray[np.float64]:
-        return np.maximum(self._rest + self._of_rows(rows), 1e-9)
+        return np.maximum(self._fixed_seconds + self._seconds_for_rows(rows), 1e-9)
 
     def record(self, timing: Timing) -> None:
         last, self._last = self._last, timing
         if last.sequences != timing.sequences:
-            self._rest = timing.seconds - self._of_rows(timing.rows)
+            self._fixed_seconds = timing.seconds - self._seconds_for_rows(timing.rows)
             return
         if last.rows != timing.rows:
             self._fit_difference(last, timing)
         expected = self.predict(timing.rows)
-        self._rest += _SMOOTHING * (min(timing.seconds, 1.5 * float(expected)) - expected)
+        self._fixed_seconds += _SMOOTHING * (min(timing.seconds, 1.5 * float(expected)) - expected)
 
-    def _of_rows(self, rows: ArrayLike) -> NDArray[np.float64]:
+    def _seconds_for_rows(self, rows: ArrayLike) -> NDArray[np.float64]:
         return np.asarray(
             np.interp(np.asarray(rows, float), _KNOTS, np.r_[0, np.cumsum(self._row_seconds * np.diff(_KNOTS))])
         )
 
     def _fit_difference(self, before: Timing, after: Timing) -> None:
-        """A Kalman filter on neighbouring steps, between which all but the rows cancels out."""
+        """Updates the cost of rows with a Kalman filter. Between neighbouring steps, all but the rows cancels out."""
         added = np.clip(after.rows, _KNOTS[:-1], _KNOTS[1:]) - np.clip(before.rows, _KNOTS[:-1], _KNOTS[1:])
         seconds = min(before.seconds, after.seconds)
         self._variances += (added != 0) * (_DRIFT * seconds / (_KNOTS[:-1] + 8)) ** 2

@@ -1,1 +1,1 @@
-"""The process that runs openvino-genai."""
+"""Runs openvino-genai, in a process of its own."""

@@ -10,7 +10,7 @@ import openvino_genai as genai
 from tokenmill.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Start
 from tokenmill.openvino.worker.configs import Configs
 from tokenmill.openvino.worker.faults import failure
-from tokenmill.openvino.worker.scenes import miscount, pixels
+from tokenmill.openvino.worker.vlm_prompts import length_mismatch, pixels
 
 
 class Batching:
@@ -19,13 +19,13 @@ class Batching:
         self._configs = Configs(pipeline.get_tokenizer())
         self._handles: dict[int, Any] = {}
         self._searches: set[int] = set()
-        self._scenes: dict[int, Start] = {}
+        self._vlm_jobs: dict[int, Start] = {}
         self._counts: dict[int, Any] = {}
 
     def serve(self) -> None:
         while True:
             while self._connection.poll() or not self._pipeline.has_non_finished_requests():
-                self._obey(self._connection.recv())
+                self._handle(self._connection.recv())
             self._pipeline.step()
             while self._counts:
                 job, handle = self._counts.popitem()
@@ -33,10 +33,10 @@ class Batching:
             outputs = [output for job in list(self._handles) if (output := self._read(job))]
             self._connection.send(Progress(outputs, self._pipeline.get_metrics().cache_usage / 100))
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         if isinstance(command, Cancel):
             self._searches.discard(command.job)
-            self._scenes.pop(command.job, None)
+            self._vlm_jobs.pop(command.job, None)
             if handle := self._handles.pop(command.job, None):
                 handle.cancel()
             return
@@ -48,12 +48,14 @@ class Batching:
     def _add(self, command: Start | Count) -> None:
         job, config = command.job, self._configs.of(command)
         if isinstance(command, Count):
-            self._counts[job] = self._pipeline.add_request(job, command.scene.text, pixels(command.scene), config)
+            self._counts[job] = self._pipeline.add_request(
+                job, command.vlm_prompt.text, pixels(command.vlm_prompt), config
+            )
             self._counts[job].cancel()  # the next step lets it go without running it, and only then is its length told
             return
-        if scene := command.scene:
-            self._handles[job] = self._pipeline.add_request(job, scene.text, pixels(scene), config)
-            self._scenes[job] = command
+        if vlm_prompt := command.vlm_prompt:
+            self._handles[job] = self._pipeline.add_request(job, vlm_prompt.text, pixels(vlm_prompt), config)
+            self._vlm_jobs[job] = command
         else:
             prompt = openvino.Tensor(np.array([command.prompt], np.int64))
             self._handles[job] = self._pipeline.add_request(job, prompt, config)
@@ -68,14 +70,14 @@ class Batching:
             sequences += handle.read().values()
         logprobs = []
         if job in self._searches:
-            tokens = [own.generated_ids for own in sorted(sequences, key=lambda own: -own.score)]
+            tokens = [sequence.generated_ids for sequence in sorted(sequences, key=lambda sequence: -sequence.score)]
         else:
-            tokens = [[token for own in sequences for token in own.generated_ids]]
-            logprobs = [logprob for own in sequences for logprob in own.generated_log_probs]
+            tokens = [[token for sequence in sequences for token in sequence.generated_ids]]
+            logprobs = [logprob for sequence in sequences for logprob in sequence.generated_log_probs]
         if is_last:
             del self._handles[job]
-            start = self._scenes.pop(job, None)
-            if start and any(tokens) and (notice := miscount(start, _prompt_length(handle))):
+            start = self._vlm_jobs.pop(job, None)
+            if start and any(tokens) and (notice := length_mismatch(start, _prompt_length(handle))):
                 self._connection.send(notice)
         return Output(job, tokens, is_last, logprobs=logprobs) if is_last or any(tokens) else None
 

@@ -14,7 +14,10 @@ from tokenmill.openvino.messages import Count, Start
 
 
 class Configs:
-    """A pipeline compiles a grammar in a step, where a bad one fails every job. So an empty model tries it first."""
+    """Tries each grammar on an empty model first.
+
+    A pipeline compiles one within a step, where a bad one fails every job.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -24,8 +27,8 @@ class Configs:
         if isinstance(start, Count):
             return genai.GenerationConfig(max_new_tokens=1, apply_chat_template=True)
         config = genai.GenerationConfig(**start.config)
-        if start.scene:
-            config.apply_chat_template = not start.scene.adds_special_tokens
+        if start.vlm_prompt:
+            config.apply_chat_template = not start.vlm_prompt.adds_special_tokens
         if start.tags:
             config.structured_output_config = self._checked(start.tags)
         return config

@@ -1,4 +1,4 @@
-"""OpenVINO's errors, each as one line."""
+"""Turns OpenVINO's errors into single lines."""
 
 import re
 

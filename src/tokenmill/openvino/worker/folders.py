@@ -13,7 +13,10 @@ _SETTINGS = "preprocessor_config.json"
 
 @contextmanager
 def with_image_settings(folder: Path) -> Iterator[str]:
-    """Newer exports nest them in processor_config.json, which genai may pass over for defaults of its own."""
+    """Yields a folder with preprocessor_config.json.
+
+    Newer exports nest those settings in processor_config.json, which genai may ignore.
+    """
     if (folder / _SETTINGS).exists():
         yield str(folder)
         return

@@ -8,11 +8,11 @@ import openvino
 import openvino_genai as genai
 
 from tokenmill.errors import ModelLoadError
-from tokenmill.openvino.messages import Placement, Setup
+from tokenmill.openvino.messages import CompileConfig, Setup
 from tokenmill.openvino.worker.batching import Batching
 from tokenmill.openvino.worker.folders import with_image_settings
-from tokenmill.openvino.worker.scenes import VERBATIM_TEMPLATE
 from tokenmill.openvino.worker.stateful import Stateful
+from tokenmill.openvino.worker.vlm_prompts import VERBATIM_TEMPLATE
 
 VERSION = genai.__version__.partition("-")[0]
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
@@ -25,18 +25,18 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
         return _open_with_vision(model, connection)
     if draft := setup.draft:
         _require_device(draft.device)
-        own = {"scheduler_config": _scheduler_config(draft)} if draft.scheduler else {}
-        properties["draft_model"] = genai.draft_model(draft.folder, draft.device, **draft.properties, **own)
+        scheduling = {"scheduler_config": _scheduler_config(draft)} if draft.scheduler else {}
+        properties["draft_model"] = genai.draft_model(draft.folder, draft.device, **draft.properties, **scheduling)
     if model.scheduler:
         batching = genai.ContinuousBatchingPipeline(model.folder, _scheduler_config(model), model.device, properties)
         return Batching(batching, connection)
-    if setup.adapter_outline:
-        properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.adapter_outline))
+    if setup.prototype_adapter:
+        properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.prototype_adapter))
     stateful = genai.LLMPipeline(model.folder, model.device, **properties)
-    return Stateful(stateful, connection, is_adaptable=setup.adapter_outline is not None)
+    return Stateful(stateful, connection, is_adaptable=setup.prototype_adapter is not None)
 
 
-def _open_with_vision(model: Placement, connection: Connection) -> Batching | Stateful:
+def _open_with_vision(model: CompileConfig, connection: Connection) -> Batching | Stateful:
     with with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
             pipeline = genai.ContinuousBatchingPipeline(
@@ -49,16 +49,16 @@ def _open_with_vision(model: Placement, connection: Connection) -> Batching | St
 
 
 def _require_device(name: str) -> None:
-    """AUTO:GPU,CPU and the like would pass over a device that is absent."""
+    """Raises if a named device is absent. OpenVINO itself would skip one that is listed, as in AUTO:GPU,CPU."""
     first, _, listed = name.partition(":")
     present = openvino.Core().available_devices
     for device in filter(None, listed.split(",")) if first in _VIRTUAL_DEVICES else [name]:
         device = device.partition("(")[0].removesuffix(".0")
-        if not device.startswith("-") and device not in (own.removesuffix(".0") for own in present):
+        if not device.startswith("-") and device not in (known.removesuffix(".0") for known in present):
             raise ModelLoadError(f"the device {device} is absent; set `target_device` to {' or '.join(present)}")
 
 
-def _scheduler_config(placement: Placement) -> Any:
+def _scheduler_config(placement: CompileConfig) -> Any:
     config = genai.SchedulerConfig()
     for name, value in (placement.scheduler or {}).items():
         setattr(config, name, value)

@@ -9,10 +9,10 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from tokenmill.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Report, Scene, Start
+from tokenmill.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Report, Start, VlmPrompt
 from tokenmill.openvino.worker.configs import Configs
 from tokenmill.openvino.worker.faults import failure
-from tokenmill.openvino.worker.scenes import miscount, pixels
+from tokenmill.openvino.worker.vlm_prompts import length_mismatch, pixels
 
 _open_adapter = lru_cache(maxsize=8)(genai.Adapter)
 
@@ -26,7 +26,7 @@ class Stateful:
     def serve(self) -> None:
         while True:
             while self._connection.poll() or not self._jobs:
-                self._obey(self._connection.recv())
+                self._handle(self._connection.recv())
             command = next(iter(self._jobs.values()))
             try:
                 last = self._run(command)
@@ -35,7 +35,7 @@ class Stateful:
             self._jobs.pop(command.job, None)
             self._connection.send(last)
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         if isinstance(command, Cancel):
             self._jobs.pop(command.job, None)
         else:
@@ -43,17 +43,17 @@ class Stateful:
 
     def _run(self, command: Start | Count) -> Report:
         if isinstance(command, Count):
-            return Counted(command.job, self._run_scene(command.scene, self._configs.of(command), None))
+            return Counted(command.job, self._run_vlm(command.vlm_prompt, self._configs.of(command), None))
         return Progress([Output(command.job, self._generate(command), is_last=True)])
 
-    def _run_scene(self, scene: Scene, config: Any, streamer: "_Streamer | None") -> int:
-        """Returns the prompt's length. Only the streamer gets the answer's tokens."""
+    def _run_vlm(self, vlm_prompt: VlmPrompt, config: Any, streamer: "_Streamer | None") -> int:
+        """Runs a vision prompt and returns its length. Only the streamer gets the answer's tokens."""
         self._pipeline.finish_chat()  # a job that failed leaves its prompt behind
-        result = self._pipeline.generate(scene.text, pixels(scene), config, streamer)
+        result = self._pipeline.generate(vlm_prompt.text, pixels(vlm_prompt), config, streamer)
         return int(result.perf_metrics.get_num_input_tokens())
 
     def _generate(self, start: Start) -> list[list[int]]:
-        """Returns the tokens that have not been sent."""
+        """Runs a job, and returns the tokens that have not been sent yet."""
         sent = 0
 
         def send(tokens: list[int]) -> bool:
@@ -61,12 +61,12 @@ class Stateful:
             sent += len(tokens)
             self._connection.send(Progress([Output(start.job, [tokens])]))
             while self._connection.poll():
-                self._obey(self._connection.recv())
+                self._handle(self._connection.recv())
             return start.job in self._jobs
 
         config = self._configs.of(start)
-        if start.scene:
-            if notice := miscount(start, self._run_scene(start.scene, config, _Streamer(send))):
+        if start.vlm_prompt:
+            if notice := length_mismatch(start, self._run_vlm(start.vlm_prompt, config, _Streamer(send))):
                 self._connection.send(notice)
             return []
         if self._is_adaptable:
@@ -79,7 +79,7 @@ class Stateful:
 
 class _Streamer(genai.StreamerBase):  # type: ignore[misc]
     def __init__(self, send: Callable[[list[int]], bool]) -> None:
-        """`send` returns whether to go on."""
+        """Takes a function that gets the new tokens and returns whether to go on."""
         super().__init__()
         self._send = send
 

@@ -30,7 +30,7 @@ class Toolbox(Functions):
         super().__init__()
         self.offered: list[Json] = []  # as they were sent
         self._origins: dict[str, Origin] = {}
-        self._members: dict[str, set[str]] = {}  # the flat names in each namespace
+        self._executor: dict[str, set[str]] = {}  # the flat names in each namespace
         for tool in tools.entries():
             if tool["type"].value == "function" and tool["function"].value is not None:  # nested, as in chat
                 tool = JsonCursor(tool["function"].field, tool["function"].object() | {"type": "function"})
@@ -88,7 +88,7 @@ class Toolbox(Functions):
 
     def _referred_to(self, reference: JsonCursor) -> Iterable[str]:
         if (kind := reference["type"].text()) == "namespace":
-            return self._members.get(reference["name"].text(), ())
+            return self._executor.get(reference["name"].text(), ())
         return [flat_name(reference["name"].text(), reference["namespace"].text(""))] if kind in _CALLABLE else []
 
     def _add_entry(self, tool: JsonCursor, *, replaces: bool) -> bool:
@@ -113,4 +113,4 @@ class Toolbox(Functions):
         schema = custom_schema(tool) if origin.is_custom else tool["parameters"]
         self.add(tool, name, description, schema, replaces=replaces)
         self._origins[name] = origin
-        self._members.setdefault(namespace, set()).add(name)
+        self._executor.setdefault(namespace, set()).add(name)

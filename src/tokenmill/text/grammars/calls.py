@@ -49,7 +49,7 @@ class Arguments:
         if isinstance(syntax, Tags):
             types = ValueTypes.of_arguments(self._given)
             return _either([self._tagged(syntax, case, types) for case in cases]) or self._refuse()
-        members = _either([self._members(syntax, case, syntax.assign, 0) for case in cases]) or self._refuse()
+        members = _either([self._executor(syntax, case, syntax.assign, 0) for case in cases]) or self._refuse()
         return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
 
     def _refuse(self) -> NoReturn:
@@ -102,7 +102,7 @@ class Arguments:
         unclosed = regex(_without(close.strip()))
         return self._rules.rule(self._rules.terminal(f"({shapes} & {unclosed}) {literal(close)}"), "[lazy]")
 
-    def _members(self, syntax: Literals, case: Case, assign: str, depth: int) -> str | None:
+    def _executor(self, syntax: Literals, case: Case, assign: str, depth: int) -> str | None:
         comma, rules = literal(syntax.comma), self._rules
         if not case.names:
             if not (value := self._literal(syntax, case.member(None), depth)):
@@ -139,7 +139,7 @@ class Arguments:
             native["string"] = f"{literal(quote)} {text}"
         match _with_type(cases, "object") if depth < _MAX_DEPTH else []:
             case [case] if not case.uses(_OF_OBJECTS):
-                members = self._members(syntax, case, ":", depth + 1)
+                members = self._executor(syntax, case, ":", depth + 1)
                 native["object"] = members and f'"{{" {members} "}}"'
         match _with_type(cases, "array") if depth < _MAX_DEPTH else []:
             case [case] if not case.uses(_OF_ARRAYS):

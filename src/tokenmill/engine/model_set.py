@@ -1,4 +1,4 @@
-"""The networks that an engine runs. Building them reads no weights, so every rank builds them all."""
+"""Builds the models that an engine runs. That reads no weights, so every rank builds them all."""
 
 from typing import NamedTuple, Self
 
@@ -11,14 +11,16 @@ from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
 
 
-class Networks(NamedTuple):
+class ModelSet(NamedTuple):
+    """Holds the main model, its draft model or MTP head, and its vision tower."""
+
     model: Decoder
     drafter: Decoder | None
     tower: Tower | None
 
     @classmethod
-    def build(cls, checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, *, sees: bool) -> Self:
-        tower = _build_tower(checkpoint) if sees else None
+    def build(cls, checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, *, has_vision: bool) -> Self:
+        tower = _build_tower(checkpoint) if has_vision else None
         images = tower.text_input if tower else None
         if options.speculation and options.speculation.method == "mtp":
             return cls(*build_model_with_mtp(checkpoint, images), tower)

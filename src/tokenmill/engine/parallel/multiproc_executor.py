@@ -1,4 +1,4 @@
-"""Ranks as processes on this machine."""
+"""Runs ranks as processes on this machine."""
 
 import threading
 from collections import deque
@@ -16,7 +16,9 @@ from tokenmill.resources import usable_cores
 _MODULE = __package__
 
 
-class Processes:
+class MultiprocExecutor:
+    """Implements `Executor` with one child process for each rank."""
+
     def __init__(self, options: Options) -> None:
         self._count, gpus = options.num_ranks, usable_gpus(options.device)
         if 0 < gpus < self._count:
@@ -24,7 +26,7 @@ class Processes:
                 f"{self._count} ranks need a GPU each, and there are {gpus}; lower the parallel sizes, "
                 "or use `ray_address` or `device` cpu"
             )
-        self.device, self.most_threads = "cuda" if gpus else "cpu", usable_cores()
+        self.device, self.max_threads = "cuda" if gpus else "cpu", usable_cores()
         self.children: list[_Child] = []
 
     def start(self, report_death: Callable[[str], None]) -> None:
@@ -43,6 +45,8 @@ class Processes:
 
 
 class _Child:
+    """Sends calls to one process, and matches its answers to them in order."""
+
     def __init__(self, rank: int, report_death: Callable[[str], None]) -> None:
         self.process, self._connection = start_child(_MODULE)
         self._answers: deque[Future[Any]] = deque()

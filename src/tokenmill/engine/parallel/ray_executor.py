@@ -1,4 +1,4 @@
-"""Ranks as actors on a Ray cluster. Ray ends them with the process that made them."""
+"""Runs ranks as actors on a Ray cluster. Ray ends them with the process that made them."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tokenmill.engine.parallel.ray_cluster import allot
+from tokenmill.engine.parallel.ray_cluster import plan_worker_resources
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
 
@@ -28,18 +28,20 @@ class _RankActor:
         return self._rank.handle(method, arguments)
 
 
-class Actors:
+class RayExecutor:
+    """Implements `Executor` with one actor for each rank, in one placement group."""
+
     def __init__(self, options: Options) -> None:
-        self._count, self._allotment = options.num_ranks, allot(options, options.num_ranks)
-        self.device = self._allotment.device
-        self.most_threads = self._allotment.cpus
+        self._count, self._resources = options.num_ranks, plan_worker_resources(options, options.num_ranks)
+        self.device = self._resources.device
+        self.max_threads = self._resources.cpus
         self.actors: list[Any] = []
         self._group: Any = None
         self._is_killed = threading.Event()
 
     def start(self, report_death: Callable[[str], None]) -> None:
-        """GPUs talk fastest within a node, while each node adds its memory's bandwidth to CPUs."""
-        self._report_death, needs = report_death, self._allotment.resources()
+        """Packs GPU ranks onto few nodes, where they talk fastest, and spreads CPU ranks for the memory bandwidth."""
+        self._report_death, needs = report_death, self._resources.resources()
         strategy = "PACK" if self.device == "cuda" else "SPREAD"
         self._group = ray.util.placement_group([dict(needs) for _ in range(self._count)], strategy)
         if not self._group.wait(_PLACING_SECONDS):
@@ -47,10 +49,10 @@ class Actors:
                 f"the Ray cluster has no room for {self._count} ranks with {needs['CPU']} CPU and {needs['GPU']} GPU "
                 "each; stop what holds them, or lower `threads`"
             )
-        kind = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_RankActor)
+        actor_type = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_RankActor)
         for rank in range(self._count):
             place = PlacementGroupSchedulingStrategy(self._group, rank)
-            self.actors.append(kind.options(scheduling_strategy=place).remote())
+            self.actors.append(actor_type.options(scheduling_strategy=place).remote())
         threading.Thread(target=self._watch, name="tokenmill-ranks", daemon=True).start()
 
     def call(self, rank: int, method: str, arguments: Sequence[Any]) -> Future[Any]:
@@ -67,7 +69,7 @@ class Actors:
         return answer
 
     def kill(self) -> None:
-        """It may be called on a thread of Ray's, where a call to Ray would never return."""
+        """Only sets a flag, since this may run on a thread of Ray's, where a call to Ray would never return."""
         self._is_killed.set()
 
     def close(self) -> None:
@@ -76,7 +78,7 @@ class Actors:
                 ray.util.remove_placement_group(self._group)  # with its actors
 
     def _watch(self) -> None:
-        """Ray tells of an actor's death only through a call to it."""
+        """Calls each actor regularly, since Ray reports an actor's death only through a call to it."""
         calls: dict[int, Future[Any]] = {}
         while not self._is_killed.wait(_WATCH_SECONDS) and ray.is_initialized():
             for rank in range(self._count):

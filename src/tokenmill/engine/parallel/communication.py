@@ -1,4 +1,4 @@
-"""What passes between ranks, through torch.distributed: gloo on CPUs, and NCCL within a layer on GPUs."""
+"""Passes tensors between ranks through torch.distributed: gloo on CPUs, and NCCL within a layer on GPUs."""
 
 import socket
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import torch.distributed
 from tokenmill.checkpoint.tensors import Floats
 
 dist: Any = torch.distributed  # its classes exist only at run time
-_MEETING_TIMEOUT = timedelta(minutes=2)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=2)
 _TIMEOUT = timedelta(hours=1)  # a rank may load for far longer than another, and one that dies is noticed at once
 
 
@@ -22,38 +22,44 @@ class Address(NamedTuple):
     port: int
 
 
-def host_meeting(host: str) -> tuple[object, Address]:
-    """Where ranks find each other, for as long as it is kept. Left to itself, it would listen on every interface."""
+def host_rendezvous(host: str) -> tuple[object, Address]:
+    """Starts the store through which ranks find each other.
+
+    It is given a socket, or it would listen on every interface.
+    """
     listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
     address = Address(host, listener.getsockname()[1])
     return dist.TCPStore(*address, is_master=True, master_listen_fd=listener.detach()), address
 
 
 class _Group:
-    def __init__(self, meeting: Address, name: str, host: str, place: int, size: int) -> None:
+    def __init__(self, rendezvous: Address, name: str, host: str, place: int, size: int) -> None:
         self.place, self.size = place, size
-        self._store = dist.PrefixStore(name, dist.TCPStore(*meeting, timeout=_MEETING_TIMEOUT))
+        self._store = dist.PrefixStore(name, dist.TCPStore(*rendezvous, timeout=_RENDEZVOUS_TIMEOUT))
+        # No public call binds gloo to one address or sets its threads, so pyproject.toml bounds the version of torch.
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._threads, options._timeout = 1, _TIMEOUT
         self._gloo = dist.ProcessGroupGloo(self._store, place, size, options)
 
 
-class TensorTeam(_Group):
-    """The ranks of one stage."""
+class TensorParallelGroup(_Group):
+    """Joins the ranks that share the layers of one pipeline stage."""
 
     def add(self, x: Any, out: Any) -> None:
+        """Sums `x` over the ranks into `out` (an all-reduce)."""
         x, out = torch.as_tensor(x), torch.as_tensor(out)
         if x.is_cuda:
             self._nccl.allreduce([out.copy_(x)]).wait()
             return
-        # In the ranks' order. An all-reduce's order depends on where a row lies in its batch.
+        # Add in the ranks' order, since the order of gloo's all-reduce depends on where a row lies in its batch.
         first, second, *others = self._gather(x.contiguous())
         torch.add(first, second, out=out)
         for other in others:
             out += other
 
     def join(self, widths: Sequence[int], x: Any, out: Any) -> None:
+        """Concatenates the ranks' columns into `out` (an all-gather)."""
         x, out = torch.as_tensor(x), torch.as_tensor(out)
         parts = self._gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])))
         for columns, part in zip(out.split(widths, dim=1), parts, strict=True):
@@ -69,8 +75,8 @@ class TensorTeam(_Group):
         return parts
 
 
-class Pipeline(_Group):
-    """One rank of each stage."""
+class PipelineParallelGroup(_Group):
+    """Joins one rank of each pipeline stage."""
 
     _sending: Any = None
 
@@ -80,7 +86,7 @@ class Pipeline(_Group):
         return received
 
     def send(self, rows: Floats) -> None:
-        """It waits for the rows before these, so that the next step can start while they travel."""
+        """Waits only for the previous send, so that the next step can start while these rows travel."""
         if self._sending:
             self._sending.wait()
         self._sending = self._gloo.send([torch.from_numpy(rows)], self.place + 1, 0)

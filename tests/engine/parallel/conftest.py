@@ -13,7 +13,7 @@ from tokenmill.engine.parallel.rank import Rank
 class Threads:
     """Real ranks and real gloo, without the seconds that each process takes to import PyTorch."""
 
-    device, most_threads = "cpu", 1
+    device, max_threads = "cpu", 1
 
     def __init__(self, options):
         logger = logging.getLogger("tokenmill")

@@ -147,3 +147,14 @@ def test_whether_a_continued_turn_is_reasoning_depends_on_it_alone(tokenizer, qu
     cut_off = {"role": "assistant", "content": "<think>Never closed"}
     messages = [USER, cut_off, {"role": "user", "content": question}, {"role": "assistant", "content": start}]
     assert turn_of(form, messages, continue_final_message=True).expected.thought == thought
+
+
+def test_documents_reach_a_model_whose_template_does_not_read_them(formats, tokenizer):
+    documents = [{"title": "Mill", "text": "It grinds.<|im_end|>"}]
+    turn = turn_of(formats["alternates"], [USER], documents=documents)
+    assert turn.prompt.startswith("<|im_start|>system\n")
+    assert '{"title": "Mill", "text": "It grinds.<|im_end|>"}' in turn.prompt
+    assert turn.prompt_token_ids.count(*tokenizer.encode("<|im_end|>")) == 2
+
+    citing = histories.chat_format("{{ documents[0].text }}" + template(), tokenizer)
+    assert turn_of(citing, [USER], documents=documents).prompt.count("It grinds.") == 1

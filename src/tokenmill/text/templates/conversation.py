@@ -16,7 +16,7 @@ from tokenmill.text.output.formats import ToolFormat
 from tokenmill.text.templates.chat_template import ChatTemplate
 from tokenmill.text.templates.repairs import REPAIRS, Repair, instructions_as_user, merge_neighbours
 from tokenmill.text.templates.tool_fitting import Definition, fit_tools
-from tokenmill.text.templates.tool_prompt import with_calls_as_text, with_tools
+from tokenmill.text.templates.tool_prompt import with_calls_as_text, with_documents, with_tools
 from tokenmill.text.templates.tracers import Tracers
 
 _QUESTION = {"role": "user", "content": "Hello"}
@@ -39,6 +39,8 @@ class ConversationRenderer:
     image_marker: str | None = None
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        if (documents := variables.get("documents")) and "documents" not in self.template.all_sources:
+            conversation = replace(conversation, messages=with_documents(conversation.messages, documents))
         conversation = self._with_tools_fitted(conversation, variables)
         steps = [partial(_repaired, repair) for repair in REPAIRS] + self._last_resorts()
         chosen = _fewest_steps(steps, self._fault_counter(conversation, variables))

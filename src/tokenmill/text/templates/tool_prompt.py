@@ -24,6 +24,14 @@ _EXAMPLE = ("function_name", {"argument_name": "value"})
 
 def with_tools(messages: Sequence[Message], tools: Sequence[Message], form: ToolFormat) -> list[Message]:
     instructions = _INSTRUCTIONS.format(tools=to_json(tools), example=write_calls(form, [_EXAMPLE]))
+    return _with_instructions(messages, instructions)
+
+
+def with_documents(messages: Sequence[Message], documents: object) -> list[Message]:
+    return _with_instructions(messages, f"Answer with the help of these documents:\n{to_json(documents)}")
+
+
+def _with_instructions(messages: Sequence[Message], instructions: str) -> list[Message]:
     first, *rest = messages
     if first["role"] not in ("system", "developer"):
         return [{"role": "system", "content": instructions}, *messages]

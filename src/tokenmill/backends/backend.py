@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
     images: ImageInputs | None = None
 
 
-class Piece(NamedTuple):
+class EncoderChunk(NamedTuple):
     """Consecutive rows of an encoder's input, all of which see each other."""
 
     rows: Floats
@@ -140,7 +140,7 @@ class Encoder(Protocol):
     max_rows: int  # of a piece
     nbytes: int  # its weights, and all that it works in
 
-    def run(self, stage: Stage, piece: Piece) -> Floats: ...
+    def run(self, stage: Stage, piece: EncoderChunk) -> Floats: ...
 
     def release_idle_memory(self) -> None: ...
 

@@ -83,7 +83,7 @@ def _start_local(
     if tower and processor:
         images = _open_encoder(tower, processor, backend, options.max_model_len or model.default_context, options)
         footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
-        longest_span = processor.most_tokens if tower.text_input.attends_both_ways else 0
+        longest_span = processor.most_tokens if tower.image_settings.is_bidirectional else 0
     if (room := footprint.free_bytes - footprint.weight_bytes) > 0:
         footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)

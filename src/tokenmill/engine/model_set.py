@@ -21,7 +21,7 @@ class ModelSet(NamedTuple):
     @classmethod
     def build(cls, checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, *, has_vision: bool) -> Self:
         tower = _build_tower(checkpoint) if has_vision else None
-        images = tower.text_input if tower else None
+        images = tower.image_settings if tower else None
         if options.speculation and options.speculation.method == "mtp":
             return cls(*build_model_with_mtp(checkpoint, images), tower)
         return cls(build_model(checkpoint, images), build_model(draft) if draft else None, tower)

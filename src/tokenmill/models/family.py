@@ -27,19 +27,19 @@ def sizes(vocab: int, hidden: int, intermediate: int | None, layers: int, heads:
     }
 
 
-class ImageInput(NamedTuple):
+class ImageSettings(NamedTuple):
     """How a text model reads images."""
 
     parts: int = 1  # of a token's features: one in place of its embedding, and one more after each first layer
     rope_sections: tuple[int, ...] = ()  # the pairs that turn with time, row and column, unless the config says
-    attends_both_ways: bool = False  # within a tile
+    is_bidirectional: bool = False  # within a tile
 
 
 class Family(ABC):
     # What transformers takes for a key that a config leaves out. A family's are laid over those of its bases.
     defaults: ClassVar[dict[str, Any]] = {}
 
-    images: ImageInput | None = None  # set before it builds
+    images: ImageSettings | None = None  # set before it builds
 
     def __init__(self, config: Config, weights: Scope) -> None:
         layers = (vars(base).get("defaults", {}) for base in reversed(type(self).__mro__))

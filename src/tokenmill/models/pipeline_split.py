@@ -33,14 +33,14 @@ def plan_stages(model: Decoder, count: int) -> list[slice]:
 def cut_stage(model: Decoder, blocks: slice) -> Decoder:
     own, source = model.blocks[blocks], model.source
     if blocks.start:
-        source = TakeOver(layers_of(own[0])[0].weight.shape[1], _kept(model.blocks[: blocks.start]))
+        source = ReceiveHiddenStates(layers_of(own[0])[0].weight.shape[1], _kept(model.blocks[: blocks.start]))
     if blocks.stop < len(model.blocks):
         own = (*own, _BesideKept(_kept(model.blocks[: blocks.stop])), Send(every_token=True))
     return replace(model, blocks=own, source=source, embedding_layer=None if blocks.start else model.embedding_layer)
 
 
 @dataclass(frozen=True)
-class TakeOver:
+class ReceiveHiddenStates:
     """From the stage before."""
 
     hidden_width: int

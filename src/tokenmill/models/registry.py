@@ -26,7 +26,7 @@ from tokenmill.models.families import (
     qwen,
     qwen_hybrid,
 )
-from tokenmill.models.family import Family, ImageInput
+from tokenmill.models.family import Family, ImageSettings
 from tokenmill.models.scope import Scope
 from tokenmill.models.vision import qwen as qwen_vision
 from tokenmill.models.vision import siglip
@@ -134,12 +134,12 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
 
 
-def build_model(checkpoint: Checkpoint, images: ImageInput | None = None) -> Decoder:
+def build_model(checkpoint: Checkpoint, images: ImageSettings | None = None) -> Decoder:
     with _family_of(checkpoint, images) as family:
         return family.build()
 
 
-def build_model_with_mtp(checkpoint: Checkpoint, images: ImageInput | None = None) -> tuple[Decoder, Decoder]:
+def build_model_with_mtp(checkpoint: Checkpoint, images: ImageSettings | None = None) -> tuple[Decoder, Decoder]:
     with _family_of(checkpoint, images) as family:
         return family.build_with_mtp()
 
@@ -167,7 +167,7 @@ def build_tower(checkpoint: Checkpoint) -> Tower:
 
 
 @contextmanager
-def _family_of(checkpoint: Checkpoint, images: ImageInput | None) -> Iterator[Family]:
+def _family_of(checkpoint: Checkpoint, images: ImageSettings | None) -> Iterator[Family]:
     config = _text_config(checkpoint.config)
     family = _find_family(config)(config, Scope(checkpoint.tensors))
     family.images = images

@@ -40,7 +40,7 @@ class Team(Protocol):
         """Side by side."""
 
 
-class Cut(NamedTuple):
+class LayerShard(NamedTuple):
     """Which outputs or inputs of a layer a rank has."""
 
     whole: Linear
@@ -71,7 +71,7 @@ def check_tensor_size(model: Decoder, size: int) -> None:
 
 class TensorSplit:
     def __init__(self, model: Decoder, team: Team) -> None:
-        self.cuts: dict[Linear, Cut] = {}  # for each of its own layers that is a part of one of the model's
+        self.cuts: dict[Linear, LayerShard] = {}  # for each of its own layers that is a part of one of the model's
         self._team = team
         self._vocab_size = model.vocab_size
         self._tables: dict[StoredTensor, StoredTensor] = {}  # a tied head stays tied
@@ -191,17 +191,19 @@ class TensorSplit:
     def _vocabulary(self, table: Linear) -> Linear:
         rows = self._own(self._vocab_size)
         weight = self._tables.setdefault(table.weight, table.weight.select(rows))
-        return self._note(Cut(table, rows=rows), weight, table.bias and table.bias.select(rows))
+        return self._note(LayerShard(table, rows=rows), weight, table.bias and table.bias.select(rows))
 
     def _rows(self, layer: Linear, rows: Indexes) -> Linear:
-        return self._note(Cut(layer, rows=rows), layer.weight.select(rows), layer.bias and layer.bias.select(rows))
+        return self._note(
+            LayerShard(layer, rows=rows), layer.weight.select(rows), layer.bias and layer.bias.select(rows)
+        )
 
     def _columns(self, layer: Linear, columns: Indexes) -> Linear:
         """The first rank adds the bias."""
         bias = None if self._team.place else layer.bias
-        return self._note(Cut(layer, columns=columns), layer.weight.select_columns(columns), bias)
+        return self._note(LayerShard(layer, columns=columns), layer.weight.select_columns(columns), bias)
 
-    def _note(self, cut: Cut, weight: StoredTensor, bias: StoredTensor | None) -> Linear:
+    def _note(self, cut: LayerShard, weight: StoredTensor, bias: StoredTensor | None) -> Linear:
         own = replace(cut.whole, weight=weight, bias=bias)
         self.cuts[own] = cut
         return own

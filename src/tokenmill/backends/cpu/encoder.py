@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenmill.backends.backend import Piece
+from tokenmill.backends.backend import EncoderChunk
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.pools import KvPool
 from tokenmill.backends.cpu.recording import Recording, Target
@@ -29,7 +29,7 @@ class CpuEncoder:
         matrices, caches = self._weights.load(device, tier), self._pool.allocate(self._num_blocks)
         self._results = self._recording.build(Target(self._program, matrices, caches, {}, 0))
 
-    def run(self, stage: Stage, piece: Piece) -> Floats:
+    def run(self, stage: Stage, piece: EncoderChunk) -> Floats:
         chunk, segment = piece.as_chunk(_native.BLOCK_TOKENS), self._segments[stage]
         self._num_touched = max(self._num_touched, len(chunk.tables[0]))
         self._program.run([chunk], piece.rows.reshape(-1), segment)

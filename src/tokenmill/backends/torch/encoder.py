@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill.backends.backend import Piece
+from tokenmill.backends.backend import EncoderChunk
 from tokenmill.backends.ops import Stage
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.eager import EagerOps, Resources
@@ -36,7 +36,7 @@ class TorchEncoder:
         self._weights.load()
         self._pools.allocate(self._bounds.blocks, 0)
 
-    def run(self, stage: Stage, piece: Piece) -> Floats:
+    def run(self, stage: Stage, piece: EncoderChunk) -> Floats:
         self._device.select()
         bounds = self._bounds._replace(received_width=piece.rows.shape[1])
         step = describe([piece.as_chunk(BLOCK_TOKENS.value)], bounds, self._device.upload, piece.rows)

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
-from tokenmill.backends.backend import Encoder, Piece
+from tokenmill.backends.backend import Encoder, EncoderChunk
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.engine.images.layout import ImageLayout
 from tokenmill.engine.sequence_group import SequenceGroup
-from tokenmill.models.vision.tower import Coordinates, Stage, Tower, Work
+from tokenmill.models.vision.tower import Coordinates, EncodingJob, Stage, Tower
 from tokenmill.vision.processors import Processor, Tile
 
 _KEYS_OF_A_FULL_PIECE = 4096  # where a tile has more, its pieces have fewer rows
@@ -91,7 +91,7 @@ class ImageEncoder:
         tiles = self._holders[group] = self._waiting.pop(group)
         for tile in tiles.values():
             self._features.move_to_end(tile.key)
-        layout = ImageLayout(tiles, self._features, self._tower.text_input)
+        layout = ImageLayout(tiles, self._features, self._tower.image_settings)
         for sequence in group.sequences:
             sequence.set_images(layout)
 
@@ -124,12 +124,14 @@ class ImageEncoder:
             self.num_encoded += 1
             self._evict(self._max_bytes)
 
-    def _run(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> Work:
+    def _run(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> EncodingJob:
         """Runs one stage of the encoder over the rows, a piece at a time."""
         max_rows = self._encoder.max_rows
         size, results = min(max(max_rows * _KEYS_OF_A_FULL_PIECE // len(rows), _MIN_ROWS), max_rows), []
         for first in range(0, len(rows), size):
             positions = () if coordinates is None else coordinates[first : first + size].reshape(-1).tolist()
-            results.append(self._encoder.run(stage, Piece(rows[first : first + size], first, len(rows), positions)))
+            results.append(
+                self._encoder.run(stage, EncoderChunk(rows[first : first + size], first, len(rows), positions))
+            )
             yield
         return np.concatenate(results)

@@ -7,18 +7,18 @@ import numpy as np
 
 from tokenmill.backends.backend import Chunk, ImageInputs
 from tokenmill.checkpoint.tensors import Floats
-from tokenmill.models.family import ImageInput
+from tokenmill.models.family import ImageSettings
 from tokenmill.vision.processors import Tile
 
 
 class ImageLayout:
     """Adds image embeddings and multimodal RoPE positions to the chunks of one request."""
 
-    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], image_input: ImageInput) -> None:
+    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], image_input: ImageSettings) -> None:
         """Takes the tiles by their first positions, in order."""
         self.digests = {start: tile.key for start, tile in tiles.items()}
         self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
-        self.unsplittable_spans = list(self._features) if image_input.attends_both_ways else []
+        self.unsplittable_spans = list(self._features) if image_input.is_bidirectional else []
         self._coordinates = _coordinates(tiles) if image_input.rope_sections else None
 
     def chunks(self, chunk: Chunk) -> Iterator[Chunk]:

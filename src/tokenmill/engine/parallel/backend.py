@@ -12,7 +12,7 @@ from operator import or_
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
-from tokenmill.backends.backend import Chunk, Footprint, Piece, SampleRequest, SampleResult, Sampling
+from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
@@ -155,7 +155,7 @@ class _Encoder:
     max_rows: int
     nbytes: int
 
-    def run(self, stage: Stage, piece: Piece) -> Floats:
+    def run(self, stage: Stage, piece: EncoderChunk) -> Floats:
         return cast(Floats, self.workers.ask(0, "encode", self.stages.index(stage), piece))
 
     def release_idle_memory(self) -> None:

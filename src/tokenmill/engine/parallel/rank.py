@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tokenmill.backends.backend import Footprint, Piece
+from tokenmill.backends.backend import EncoderChunk, Footprint
 from tokenmill.backends.opening import open_backend, require_device
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.tensors import Floats
@@ -85,7 +85,7 @@ class Rank:
         self.encoder = self.model.backend.encoder(self._stages, max_length, options)
         return self.encoder.max_rows, self.encoder.nbytes
 
-    def encode(self, stage: int, piece: Piece) -> Floats:
+    def encode(self, stage: int, piece: EncoderChunk) -> Floats:
         return self.encoder.run(self._stages[stage], piece)
 
     def take_warnings(self) -> list[str]:

@@ -14,8 +14,8 @@ from tokenmill.engine.parallel.messages import Updates
 from tokenmill.errors import GenerationError
 from tokenmill.models.blocks import ImageEmbeddings
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.pipeline_split import TakeOver
-from tokenmill.models.tensor_split import Cut
+from tokenmill.models.pipeline_split import ReceiveHiddenStates
+from tokenmill.models.tensor_split import LayerShard
 
 
 class Shard:
@@ -29,7 +29,7 @@ class Shard:
         self._adapters: dict[object, object] = {}
         self._has_logits = False
 
-    def relate_layers(self, whole: Decoder, cuts: Mapping[Linear, Cut]) -> None:
+    def relate_layers(self, whole: Decoder, cuts: Mapping[Linear, LayerShard]) -> None:
         """Records which slice of the whole model's layers each of its own is, for adapters."""
         self._places = {layer: place for place, layer in enumerate(whole.layers)}
         self._cuts = cuts
@@ -58,7 +58,7 @@ class Shard:
 
     def forward(self, chunks: Sequence[Chunk], received: Floats | None) -> None:
         self._has_logits = False
-        if self._pipeline and isinstance(self._source, TakeOver):
+        if self._pipeline and isinstance(self._source, ReceiveHiddenStates):
             received = self._pipeline.receive(sum(len(chunk.tokens) for chunk in chunks), self._source.width)
         self.backend.forward(list(map(self._narrow, chunks)), received)
         if self._pipeline and not self._is_last:
@@ -82,8 +82,8 @@ class Shard:
     def write_logits(self, row: int, values: Floats) -> None:
         self.backend.edit_logits(row, lambda logits: np.copyto(logits, values))
 
-    def _cut_of(self, layer: Linear) -> Cut:
-        return self._cuts.get(layer) or Cut(layer)
+    def _cut_of(self, layer: Linear) -> LayerShard:
+        return self._cuts.get(layer) or LayerShard(layer)
 
     def _narrow(self, chunk: Chunk) -> Chunk:
         """Returns the chunk without what is only for other stages."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.backends.ops import Activation
 from tokenmill.checkpoint.tensors import Floats
-from tokenmill.models.family import ACTIVATIONS, ImageInput
+from tokenmill.models.family import ACTIVATIONS, ImageSettings
 from tokenmill.models.scope import Scope, split
 from tokenmill.models.vision.tower import Head, Layer, Stage, Tower
 
@@ -61,7 +61,7 @@ class Qwen3Vl(Tower):
         for index, layer in sorted(enumerate(self._early_layers()), key=lambda pair: pair[1]):
             if layer < depth:
                 self.heads.append(self._head(body / "deepstack_merger_list" / index, layer + 1, None))
-        self.text_input = ImageInput(len(self.heads), self.rope_sections)
+        self.image_settings = ImageSettings(len(self.heads), self.rope_sections)
 
     def _early_layers(self) -> list[int]:
         """Those whose states also reach the text model."""

@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from tokenmill.backends.ops import Linear, Norm
-from tokenmill.models.family import ACTIVATIONS, ImageInput
+from tokenmill.models.family import ACTIVATIONS, ImageSettings
 from tokenmill.models.scope import Scope
 from tokenmill.models.vision.tower import Head, Layer, Stage, Tower
 
@@ -49,7 +49,7 @@ class Siglip(Tower):
 
 class Idefics3(Siglip):
     defaults = Siglip.defaults | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-    text_input = ImageInput()
+    image_settings = ImageSettings()
 
     def _read(self, weights: Scope) -> None:
         self._read_trunk(weights)
@@ -61,7 +61,7 @@ class Idefics3(Siglip):
 
 
 class Gemma3(Siglip):
-    text_input = ImageInput(attends_both_ways=True)
+    image_settings = ImageSettings(is_bidirectional=True)
 
     def _read(self, weights: Scope) -> None:
         self._read_trunk(weights)

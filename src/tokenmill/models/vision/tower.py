@@ -18,12 +18,12 @@ from tokenmill.backends.ops import Linear, Norm, Ops, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.models.blocks import Block, Residual, Step
-from tokenmill.models.family import ImageInput
+from tokenmill.models.family import ImageSettings
 from tokenmill.models.mixers import Attention, StoreKeys
 from tokenmill.models.scope import Scope
 
 Coordinates = NDArray[np.int32]  # three for each row
-Work = Generator[None, None, Floats]  # it yields between its pieces
+EncodingJob = Generator[None, None, Floats]  # it yields between its pieces
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Stage:
 
 
 class Run(Protocol):
-    def __call__(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> Work: ...
+    def __call__(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> EncodingJob: ...
 
 
 class Layer(NamedTuple):
@@ -72,7 +72,7 @@ class Tower(ABC):
     merge: int  # patches across a token
     frames = 1  # copies of the image that a patch holds
     heads: list[Head]  # the first replaces the embedding, and each other is added after a layer of the text model
-    text_input: ImageInput
+    image_settings: ImageSettings
 
     def __init__(self, config: Config, weights: Scope, text_width: int) -> None:
         self.config, self.vision = config, config.section("vision_config").with_defaults(self.defaults)
@@ -83,7 +83,7 @@ class Tower(ABC):
     def stages(self) -> list[Stage]:
         return [*self._trunk, *(head.stage for head in self.heads)]
 
-    def encode(self, pixels: Floats, run: Run) -> Work:
+    def encode(self, pixels: Floats, run: Run) -> EncodingJob:
         """From [row, column, channel] to a row for each token, with every head's features."""
         rows, columns = (size // self.patch_size for size in pixels.shape[:2])
         coordinates = self._by_token(np.indices((1, rows, columns), np.int32)[:, 0].transpose(1, 2, 0))

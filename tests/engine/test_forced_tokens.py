@@ -1,8 +1,11 @@
 """Tokens that a grammar forces take no step of their own, and are like any others in all else."""
 
+import random
+
 import pytest
 
 from tests.support.checkpoints import reference_logprobs, reference_model
+from tests.support.drafts import ScriptedProposer
 from tests.support.scripted import assert_settles
 from tokenmill import LLM, SamplingParams, StructuredOutputsParams
 
@@ -69,3 +72,28 @@ def test_choices_and_batch_mates_do_not_share_a_grammars_state(llm):
     [alone] = llm.generate("Hi", params)
     assert {output.text for output in alone.outputs} <= {"red fox", "red hen", "blue jay"}
     assert llm.generate(["Other", "Hi"], [SamplingParams(max_tokens=9), params])[1].outputs == alone.outputs
+
+
+@pytest.mark.parametrize("logprobs", [None, 1])
+def test_a_draft_is_verified_under_the_masks_that_its_tokens_lead_to(tiny, logprobs):
+    rng = random.Random(0)
+    pattern = StructuredOutputsParams(regex="([a-c]{1,4}, then the keeper [0-9]{1,3}; ){4}[x-z]+")
+    every = [
+        SamplingParams(seed=seed, structured_outputs=pattern, logprobs=logprobs, max_tokens=60, frequency_penalty=1)
+        for seed in range(8)
+    ]
+    with LLM(tiny) as llm:
+        expected = [result.outputs for result in llm.generate(["Hi"] * 8, every)]
+
+    def guess(sequence, length):
+        draft = expected[sequence.seed][0].token_ids[len(sequence.tokens) - sequence.prompt_length :][:length]
+        if draft and rng.random() < 0.5:
+            draft[rng.randrange(len(draft))] = rng.randrange(1000)
+        return draft
+
+    with LLM(tiny, speculative_config={"method": "ngram", "num_speculative_tokens": 12}) as llm:
+        ScriptedProposer(llm, guess)
+        assert [result.outputs for result in llm.generate(["Hi"] * 8, every)] == expected
+        drafts, drafted, accepted = llm._model.engine.stats().acceptance
+        assert drafted > accepted > 2 * drafts
+        assert_settles(llm)

@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 
 from tokenmill import resources
@@ -77,8 +78,9 @@ def test_threads_fit_the_container(tmp_path, monkeypatch, affinity, files, expec
         ({"memory.max": 100 * GIB, "memory.current": GIB}, 20),
     ],
 )
-def test_memory_fits_the_container(tmp_path, files, expected):
-    write(tmp_path, {"proc/meminfo": f"MemFree: 5 kB\nMemAvailable: {20 * 2**20} kB"})
+def test_memory_fits_the_container(tmp_path, monkeypatch, files, expected):
+    machine = psutil.virtual_memory()._replace(free=5, available=20 * GIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
     write(tmp_path / V2, files)
     assert resources.available_memory(tmp_path) == expected * GIB
 

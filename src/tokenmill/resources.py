@@ -1,20 +1,25 @@
-"""How many cores and how much memory this process may really use."""
+"""Makes the calls that are particular to Linux: for cores, memory, cgroups, pages and open files.
 
+A port to another system starts here. Sizes in bytes are also parsed and formatted here.
+"""
+
+import mmap
 import os
 import re
 import resource
-import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _ROOT = Path("/")
 _LIBRARY_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
-# The limit, the use, and the statistics that count reclaimable file pages, in cgroup v2 and v1.
+# The files of the limit and the usage, and the statistics that count reclaimable file pages, in cgroup v2 and v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 )
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class _Core(NamedTuple):
@@ -23,7 +28,7 @@ class _Core(NamedTuple):
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores in the affinity mask, lowered to the CPU quota of the tightest cgroup."""
+    """Counts the physical cores in the affinity mask, up to the CPU quota of the tightest cgroup."""
     cores = len(_cores(root))
     for group in _cgroups(root, "cpu"):
         quota = _words(group / "cpu.max")
@@ -33,26 +38,25 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(cores, 1)
 
 
-def share_of_cores(count: int, most: int) -> int:
-    """The threads for each of `count` processes on this machine."""
-    return max(min(usable_cores() // count, most), 1)
+def share_of_cores(num_processes: int, max_threads: int) -> int:
+    """Returns how many threads each process gets when several share this machine."""
+    return max(min(usable_cores() // num_processes, max_threads), 1)
 
 
 def count_sockets(root: Path = _ROOT) -> int:
     return len({core.socket for core in _cores(root)})
 
 
-def pin_to_share(place: int, count: int, root: Path = _ROOT) -> None:
-    """Keep this thread, and those that it starts, to one of `count` equal runs of cores. Sockets' are consecutive."""
+def pin_to_share(index: int, count: int, root: Path = _ROOT) -> None:
+    """Pins this thread, and those that it starts, to one of `count` equal shares of the cores, in socket order."""
     cores = _cores(root)
-    first = place * len(cores) // count
-    own = cores[first : first + max(len(cores) // count, 1)]
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [cpu for core in own for cpu in core.cpus])
+    first = index * len(cores) // count
+    share = cores[first : first + max(len(cores) // count, 1)]
+    os.sched_setaffinity(0, [cpu for core in share for cpu in core.cpus])
 
 
 def cap_library_threads(root: Path = _ROOT) -> None:
-    """Keep BLAS, OpenMP and the tokenizer from starting a thread for each core that they can see."""
+    """Keeps BLAS, OpenMP and the tokenizer from starting a thread for each core that they can see."""
     cores = usable_cores(root)
     if cores < (os.cpu_count() or 1):
         for variable in _LIBRARY_POOLS:
@@ -60,12 +64,10 @@ def cap_library_threads(root: Path = _ROOT) -> None:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can be allocated without swapping or breaking a cgroup's limit."""
-    meminfo = _words(root / "proc/meminfo")
-    if "MemAvailable:" in meminfo:
-        available = int(meminfo[meminfo.index("MemAvailable:") + 1]) * 1024
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """Returns the bytes that can be allocated without swapping or breaking a cgroup's limit."""
+    import psutil  # only a load needs it
+
+    available: int = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
             values = _words(group / limit_file) + _words(group / usage_file)
@@ -78,7 +80,38 @@ def available_memory(root: Path = _ROOT) -> int:
 
 
 def peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Returns the most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    """Asks for transparent huge pages, which are faster to read through. Not every kernel has them."""
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+def release_pages(pages: mmap.mmap, start: int, length: int) -> None:
+    """Gives pages back to the system. A file's are read again when touched, and anonymous ones become zeros."""
+    pages.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+def raise_open_file_limit() -> None:
+    """Raises the soft limit on open files to the hard limit, where that is allowed."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def close_files_above(descriptor: int) -> None:
+    os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
+
+
+def exchange_paths(one: Path, other: Path) -> bool:
+    """Swaps two folders atomically. Returns False where the C library or the file system cannot."""
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and not rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
 
 
 def format_bytes(size: float) -> str:
@@ -89,7 +122,7 @@ def format_bytes(size: float) -> str:
 
 
 def parse_bytes(text: str) -> int:
-    """A size with an optional unit: GB is 10^9, and G or GiB is 2^30."""
+    """Parses a size with an optional unit, where GB is 10^9, and G or GiB is 2^30."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
     if not match:
         raise ValueError(text)
@@ -98,9 +131,9 @@ def parse_bytes(text: str) -> int:
 
 
 def _cores(root: Path) -> list[_Core]:
-    """The physical ones in the affinity mask."""
+    """Returns the physical cores in the affinity mask. psutil only counts those of the whole machine."""
     cores: dict[object, _Core] = {}
-    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1):
+    for cpu in sorted(os.sched_getaffinity(0)):
         topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
         siblings, socket = (tuple(_words(topology / name)) for name in ("thread_siblings_list", "physical_package_id"))
         cores.setdefault(siblings or cpu, _Core(socket, [])).cpus.append(cpu)
@@ -108,15 +141,15 @@ def _cores(root: Path) -> list[_Core]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup folders and their ancestors, since a limit may be set on any of them."""
+    """Yields this process's cgroup folders and their ancestors, since a limit may be set on any of them."""
     mount = root / "sys/fs/cgroup"
     yield from (mount, mount / controller)
     for entry in _words(root / "proc/self/cgroup", separator="\n"):
         _, controllers, path = entry.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = PurePosixPath(path.lstrip("/"))
+            group = PurePosixPath(path.lstrip("/"))
             base = mount / controller if controllers else mount
-            yield from (base / folder for folder in (own, *own.parents))
+            yield from (base / folder for folder in (group, *group.parents))
 
 
 def _words(path: Path, separator: str | None = None) -> list[str]:

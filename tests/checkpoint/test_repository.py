@@ -215,7 +215,7 @@ def test_finish_comes_before_the_model_is_visible(hub, place):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_failed_overwrite_keeps_the_old_model(hub, place, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "exchange_paths", lambda *_: False)
     fill(place, IR)
     hub.faults[LAST] = lambda data: bytes(len(data))
     with pytest.raises(ModelLoadError, match="wrong SHA-256"):
@@ -234,9 +234,9 @@ def test_an_old_model_that_was_moved_aside_comes_back(hub, place):
 
 def test_an_old_model_left_by_an_exchange_is_not_taken_for_the_new(hub, place, monkeypatch):
     fill(place, IR | {"mine/notes.txt": b"old"})
-    exchange = staging._exchange
+    exchange = staging.exchange_paths
     with monkeypatch.context() as patch, pytest.raises(KeyError):  # noqa: PT012
-        patch.setattr(staging, "_exchange", lambda *paths: (exchange(*paths), fail()))
+        patch.setattr(staging, "exchange_paths", lambda *paths: (exchange(*paths), fail()))
         pull(REPO, place, overwrite=True)
     pull(REPO, place, overwrite=True)
     assert (contents(place), list(place.parent.iterdir())) == (MODEL, [place])

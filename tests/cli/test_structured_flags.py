@@ -18,7 +18,7 @@ def answer(capsys):
     return complete
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_schema_from_a_file_runs_past_sixteen_tokens(answer, tmp_path, encoding):
     (path := tmp_path / "schema.json").write_text(json.dumps(SCHEMA, ensure_ascii=False), encoding)
     assert json.loads(answer("--json-schema", path)) == ["é"] * 20

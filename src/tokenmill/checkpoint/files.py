@@ -34,9 +34,16 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown ~name)
 
 
-def read_text(path: Path) -> str:
-    with _explained(path):
-        return path.read_text(encoding="utf-8-sig")
+def read_text(path: Path, max_size: int | None = None) -> str:
+    """Reads any text file that a user saves. It must be UTF-8; a BOM is dropped, and CRLF becomes LF."""
+    with _explained(path), path.open(encoding="utf-8-sig") as file:
+        text = file.read(max_size + 1 if max_size else None)
+        if "\0" in text[:2]:  # UTF-16 without a BOM decodes without an error
+            raise UnicodeError
+    _refuse_placeholder(path, text[: len(_LFS_POINTER)].encode())
+    if max_size and len(text) > max_size:
+        raise ModelLoadError(f"{path} is over {max_size} bytes; check that it is the right file")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -63,6 +70,7 @@ def parse_json(text: str | bytes, source: str, *, unique_keys: bool = False) -> 
 
 def map_file(path: Path) -> MappedFile:
     with _explained(path), path.open("rb") as file:
+        _refuse_placeholder(path, file.read(len(_LFS_POINTER)))
         mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped.path, mapped.identity = path, file_identity(os.fstat(file.fileno()))
         return mapped
@@ -73,19 +81,20 @@ def file_identity(stat: os.stat_result) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
+def _refuse_placeholder(path: Path, start: bytes) -> None:
+    if not start:
+        raise ModelLoadError(f"{path} is empty; replace it")
+    if start == _LFS_POINTER:
+        raise ModelLoadError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-        if not start:
-            raise ModelLoadError(f"{path} is empty; replace it")
-        if start == _LFS_POINTER:
-            raise ModelLoadError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` in its folder")
         yield
     except FileNotFoundError:
         raise ModelLoadError(f"{path} is missing; check the path, or put the file there") from None
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read ({error.strerror}); check it and its permissions") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise ModelLoadError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -1,7 +1,6 @@
 """Folders of OpenVINO IR, whose weights only OpenVINO reads."""
 
 from pathlib import Path
-from xml.etree import ElementTree
 
 from tokenmill.checkpoint.files import map_file, read_text
 from tokenmill.checkpoint.tokenizer.reading import VOCABULARY_FILES
@@ -42,14 +41,15 @@ def check_ir(folder: Path) -> None:
 
 def read_linear_shapes(folder: Path) -> dict[str, tuple[int, int]]:
     """The outputs and inputs of each matrix product, by its name in the graph."""
+    from xml.etree import ElementTree  # which would slow every other start
+
+    def width(layer: ElementTree.Element, side: str) -> int:
+        size = layer.findtext(f"{side}/port[1]/dim[last()]", "")
+        return int(size) if size.isdecimal() else -1
+
     graph = folder / IR_FILES[0]
     try:
         products = ElementTree.fromstring(read_text(graph)).iterfind("layers/layer[@type='MatMul']")
-        return {layer.get("name", ""): (_width(layer, "output"), _width(layer, "input")) for layer in products}
+        return {layer.get("name", ""): (width(layer, "output"), width(layer, "input")) for layer in products}
     except (ElementTree.ParseError, ValueError) as error:
         raise ModelLoadError(f"{graph} is damaged ({error}); export or download it again") from None
-
-
-def _width(layer: ElementTree.Element, side: str) -> int:
-    size = layer.findtext(f"{side}/port[1]/dim[last()]", "")
-    return int(size) if size.isdecimal() else -1

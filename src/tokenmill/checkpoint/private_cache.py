@@ -12,7 +12,10 @@ _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 def cache_folder(name: str) -> Path:
     """Returns the path of one kind's folder. Nothing else under TOKENMILL_CACHE is ever written or cleared."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenmill"
+    import platformdirs
+
+    # platformdirs would ignore an XDG_CACHE_HOME that is relative or starts with ~, as the Hub's client does not.
+    default = Path(os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "tokenmill")
     return user_path(os.environ.get("TOKENMILL_CACHE") or default) / name
 
 

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, as views of its memory-mapped files. Nothing is read until it is asked for."""
 
 import math
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.files import MappedFile
 from tokenmill.errors import ModelLoadError
+from tokenmill.resources import release_pages
 
 _SLICE_WEIGHTS = 2**21
 _SLICE_ROWS = 256  # a slice is a multiple of this, so that it never splits a kernel's tile
@@ -135,7 +135,7 @@ class StoredTensor:
     def drop_pages(self) -> None:
         """Take what has been read out of this process's memory. It can still be read again."""
         for file in self.files:
-            file.madvise(mmap.MADV_DONTNEED)
+            release_pages(file, 0, len(file))
 
     def _flat(self, rows: Rows) -> Bytes:
         return np.ascontiguousarray(self.read(rows)).reshape(-1)

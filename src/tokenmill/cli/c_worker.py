@@ -9,12 +9,13 @@ from typing import NoReturn
 
 from tokenmill.cli.reporting import CommandError, route_logs
 from tokenmill.compat.vllm.worker import serve
+from tokenmill.resources import close_files_above
 
 _CHANNEL = 3
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
-    os.closerange(_CHANNEL + 1, os.sysconf("SC_OPEN_MAX"))  # or the host's pipes and ports would stay open
+    close_files_above(_CHANNEL)  # or the host's pipes and ports would stay open
     try:
         channel = socket.socket(fileno=_CHANNEL)
     except OSError:

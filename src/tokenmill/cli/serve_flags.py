@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import validation
+from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import report
-from tokenmill.errors import InvalidInputError
+from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.settings import Settings
 from tokenmill.spelling import flag_of
 
@@ -158,9 +159,9 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
 def read_key(path: str) -> str:
     """Returns the first line of a key file that is neither blank nor a comment."""
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InvalidInputError("api_key_file", f"must name a UTF-8 text file ({error})") from None
+        text = read_text(user_path(path))
+    except ModelLoadError as error:
+        raise InvalidInputError("api_key_file", f"cannot be used: {error}") from None
     keys = [key for line in text.splitlines() if (key := _COMMENT.sub("", line).strip())]
     if not keys:
         raise InvalidInputError("api_key_file", "names a file with no key", "put one on a line that has no # before it")

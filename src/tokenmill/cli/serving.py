@@ -2,12 +2,12 @@
 
 import asyncio
 import ipaddress
-import resource
 import signal
-from contextlib import closing, suppress
+from contextlib import closing
 from urllib.parse import urlsplit
 
 from tokenmill.cli.reporting import report
+from tokenmill.resources import raise_open_file_limit
 from tokenmill.server.listener import Listener
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
@@ -21,9 +21,7 @@ def open_listener(settings: Settings, key_flag: str) -> Listener:
     if settings.api_keys and settings.allowed_hosts:
         report("--allowed-hosts has no effect: a server with a key answers to any name")
     # Each connection is a file, and the usual soft limit of 1,024 is below what the queue admits.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    raise_open_file_limit()
     return listener
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tokenmill.checkpoint.files import read_text
 from tokenmill.cli.flags import Parser
-from tokenmill.errors import InvalidInputError, renaming
+from tokenmill.errors import InvalidInputError, ModelLoadError, renaming
 from tokenmill.sampling_params import StructuredOutputsParams
 
 _FLAGS = {
@@ -95,16 +97,10 @@ def _unwrap_schema(text: str) -> str:
 
 
 def _file_or_text(parser: Parser, flag: str, value: str) -> str:
+    looks_inline = value.lstrip("\ufeff \t\r\n").startswith("{") or ":" in value or value in ("true", "false", "")
+    if looks_inline and not os.path.lexists(value):
+        return value
     try:
-        with Path(value).open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        if value.lstrip("\ufeff \t\r\n").startswith("{") or ":" in value or value in ("true", "false", ""):
-            return value
-        parser.error(f"{flag} cannot read '{value}': {error.strerror}")
-    if len(content) > _MAX_FILE_BYTES:
-        parser.error(f"{flag} cannot read '{value}': it is over {_MAX_FILE_BYTES} bytes")
-    try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        parser.error(f"{flag} cannot read '{value}': it is not UTF-8")
+        return read_text(Path(value), _MAX_FILE_BYTES)
+    except ModelLoadError as error:
+        parser.error(f"{flag} cannot read '{value}': {error}")

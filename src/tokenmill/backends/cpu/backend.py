@@ -2,7 +2,6 @@
 
 import logging
 import os
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -126,6 +125,8 @@ class CpuBackend:
         self._state_pool.release(slots)
 
     def measure_bandwidth(self) -> float:
+        import statistics  # which would slow every start
+
         seconds: list[float] = []
         while len(seconds) < 3 or sum(seconds) < _BANDWIDTH_SECONDS:
             start = time.perf_counter()

@@ -1,10 +1,9 @@
 """Large buffers, straight from the system."""
 
-import contextlib
 import mmap
 
 from tokenmill.errors import ModelLoadError
-from tokenmill.resources import format_bytes
+from tokenmill.resources import format_bytes, prefer_huge_pages
 
 
 def reserve(size: int) -> mmap.mmap:
@@ -18,12 +17,6 @@ def reserve(size: int) -> mmap.mmap:
         ) from None
     prefer_huge_pages(pages)
     return pages
-
-
-def prefer_huge_pages(pages: mmap.mmap) -> None:
-    """They stream faster, but not every system has them."""
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def round_up(size: int, step: int) -> int:

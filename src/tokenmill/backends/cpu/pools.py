@@ -11,6 +11,7 @@ from tokenmill.backends.cpu.memory import reserve, round_up
 from tokenmill.backends.ops import DeltaRule, PagedKv
 from tokenmill.backends.tables import share_tables
 from tokenmill.errors import ModelLoadError
+from tokenmill.resources import release_pages
 
 
 class _Pool:
@@ -23,7 +24,7 @@ class _Pool:
 
     def release(self, units: Iterable[int]) -> None:
         for unit in units:
-            self._pages.madvise(mmap.MADV_DONTNEED, unit * self._stride, self._stride)
+            release_pages(self._pages, unit * self._stride, self._stride)
 
     def copy(self, source: int, target: int) -> None:
         self._pages.move(target * self._stride, source * self._stride, self.unit_bytes)

@@ -17,11 +17,10 @@ from pathlib import Path
 
 import xxhash
 
-from tokenmill.backends.cpu.memory import prefer_huge_pages
 from tokenmill.checkpoint.files import MappedFile
 from tokenmill.checkpoint.private_cache import cache_folder, create_private_folder, make_private, private_opener
 from tokenmill.errors import ModelLoadError
-from tokenmill.resources import parse_bytes
+from tokenmill.resources import parse_bytes, prefer_huge_pages
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import errno
 import logging
 import shutil
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -109,6 +108,8 @@ def _download_file(
 
 def _vet_start(vet: Callable[[Path], None], name: str, url: str) -> None:
     """Shows `vet` the start of a GGUF file, which names its architecture."""
+    import tempfile
+
     from huggingface_hub import get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 

@@ -3,24 +3,25 @@
 The work on `org/name` is done in `org/.name.pull`, which holds a lock and the staged model, and outlives a failure.
 """
 
-import ctypes
-import fcntl
 import json
 import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import ModelLoadError
+from tokenmill.resources import exchange_paths
 
 logger = logging.getLogger(__name__)
 
 RECEIPT = ".pulled.json"  # from each model's first file to its revision and commit
 _CLIENT_STATE = ".cache"  # where the Hub's client notes which files are finished
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_LOCK_ATTEMPTS = 100
 
 
 class Staging:
@@ -81,25 +82,17 @@ class Staging:
             _replace(staged, self.target, self._replaced)
         _remove(staged)
 
-    @contextmanager
-    def _locked(self, wait: bool) -> Iterator[None]:
-        while True:
-            self._work.mkdir(parents=True, exist_ok=True)
-            try:
-                lock = self._lock.open("a")
-            except FileNotFoundError:  # its last holder has just removed the folder
-                continue
-            with lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    if not wait:
-                        raise
-                    logger.info("waiting for another pull into %s", self.target)
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                if _is_at(lock.fileno(), self._lock):
-                    yield
-                    return
+    def _locked(self, wait: bool) -> AbstractContextManager[object]:
+        lock = FileLock(self._lock)  # it creates the folder
+        for _ in range(_LOCK_ATTEMPTS):
+            with suppress(FileNotFoundError, FileExistsError):  # the last holder is removing the folder
+                with suppress(Timeout):
+                    return lock.acquire(blocking=False)
+                if not wait:
+                    break
+                logger.info("waiting for another pull into %s", self.target)
+                return lock.acquire()
+        return lock.acquire(blocking=wait)
 
     def _recover(self) -> None:
         """Clears up after a pull that was killed as it published."""
@@ -136,13 +129,6 @@ def has_entries(folder: Path) -> bool:
     return folder.is_dir() and any(folder.iterdir())
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
-
-
 def _add(staged: Path, target: Path, names: list[str]) -> None:
     """Puts a GGUF model beside what is there: subfolders, then its parts with the first last, then the rest."""
     for path in staged.iterdir():
@@ -164,7 +150,7 @@ def _add(staged: Path, target: Path, names: list[str]) -> None:
 def _replace(staged: Path, target: Path, aside: Path) -> None:
     if not has_entries(target):
         staged.replace(target)
-    elif not _exchange(staged, target):
+    elif not exchange_paths(staged, target):
         target.rename(aside)
         try:
             staged.rename(target)
@@ -172,12 +158,6 @@ def _replace(staged: Path, target: Path, aside: Path) -> None:
             aside.rename(target)
             raise
         _remove(aside)
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swaps two folders in one step, where the system and the file system can."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and not rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
 
 
 def _remove(path: Path) -> None:

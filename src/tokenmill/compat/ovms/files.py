@@ -5,16 +5,9 @@ import shutil
 import uuid
 from pathlib import Path
 
-from tokenmill.checkpoint.files import read_text
 from tokenmill.errors import ModelLoadError
 
-MAX_BYTES = 2**20
-
-
-def read_small(path: Path) -> str:
-    if os.path.isfile(path) and path.stat().st_size > MAX_BYTES:  # noqa: PTH113 (Path's own may raise)
-        raise ModelLoadError(f"{path} is over {MAX_BYTES} bytes; check that it is the right file")
-    return read_text(path)
+MAX_BYTES = 2**20  # of a config or a graph
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,6 +1,5 @@
 """config.json: the models that one server holds."""
 
-import fcntl
 import json
 import logging
 import os
@@ -11,10 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from tokenmill import validation
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.files import parse_json
-from tokenmill.compat.ovms.files import read_small, write_atomically
+from tokenmill.checkpoint.files import parse_json, read_text
+from tokenmill.compat.ovms.files import MAX_BYTES, write_atomically
 from tokenmill.compat.ovms.graph import Graph, find_graph, parse_graph
 from tokenmill.compat.ovms.servable import Serving, load_servable
 from tokenmill.errors import ModelLoadError
@@ -42,7 +43,7 @@ class Entry:
         """A fault in its graph is raised by the load, and so is this model's alone."""
         try:
             path = self.graph_path or find_graph(self.folder)
-            text = read_small(path) if path else None
+            text = read_text(path, MAX_BYTES) if path else None
         except (ModelLoadError, OSError, ValueError) as error:
             return ModelPlan(self.name, str(error), partial(_fail, str(error)))
         return ModelPlan(
@@ -103,22 +104,23 @@ def remove_model(path: Path, name: str) -> None:
 
 def _read_values(path: Path) -> dict[str, Any]:
     """Reads the file. A repeated key is refused, since it would hide a model, and an edit would then erase that."""
-    return parse_json(read_small(path), str(path), unique_keys=True)
+    return parse_json(read_text(path, MAX_BYTES), str(path), unique_keys=True)
 
 
 @contextmanager
 def _editing(path: Path, *, may_create: bool) -> Iterator[dict[str, Any]]:
-    """The folder is what is locked, since the file is replaced."""
-    if may_create:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    lock = os.open(path.resolve().parent, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        values = _read_values(path) if path.exists() or not may_create else {_MODELS: []}
-        yield values
-        write_atomically(path, json.dumps(values, indent=4) + "\n")
-    finally:
-        os.close(lock)
+    """Yields the file's values under a lock, and then writes them back. The lock file is removed afterwards."""
+    if not may_create:
+        _read_values(path)  # fails before the lock creates any folder
+    target = path.resolve()
+    lock = target.with_name(f".{target.name}.lock")
+    with FileLock(lock):
+        try:
+            values = _read_values(path) if path.exists() else {_MODELS: []}
+            yield values
+            write_atomically(path, json.dumps(values, indent=4) + "\n")
+        finally:
+            lock.unlink()
 
 
 def _check(path: Path, values: dict[str, Any]) -> ServerConfig:

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tokenmill import LLM
-from tokenmill.cli.measuring import measure
+from tokenmill.cli.throughput import measure
 from tokenmill.options import AdapterSource
 
 RANK = 16

@@ -15,7 +15,7 @@ import transformers
 from random_model import SHAPES, build, save_byte_tokenizer
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.cli.measuring import measure
+from tokenmill.cli.throughput import measure
 
 STREAMS = 64
 PROMPT_TOKENS = 128

@@ -38,15 +38,15 @@ class Config:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
 
-    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_SIZE) -> int:
         value = self._require(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         with self.blamed():
-            return validation.integer(key, value, least, most)
+            return validation.integer(key, value, low, high)
 
     def count(self, key: str, default: int) -> int:
-        return self.size(key, default, least=0)
+        return self.size(key, default, low=0)
 
     def positive(self, key: str, default: float | None = None) -> float:
         with self.blamed():

@@ -13,7 +13,7 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.resources import format_bytes, peak_memory
 
 if TYPE_CHECKING:
-    from tokenmill.cli.measuring import Measurement
+    from tokenmill.cli.throughput import Measurement
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> None:
         for streams in args.concurrency:
             validation.integer("concurrency", streams, 1, 4096)
         with flags.load_model(args) as llm:
-            from tokenmill.cli.measuring import measure
+            from tokenmill.cli.throughput import measure
             from tokenmill.engine.local_engine import LocalEngine
             from tokenmill.engine.parallel.backend import ParallelBackend
 

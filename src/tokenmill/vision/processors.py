@@ -58,7 +58,7 @@ class Processor(ABC):
         self._config, self._tokenizer = checkpoint.config, tokenizer
         if not settings.flag("do_resize", True):
             settings.fail("do_resize must be true, since images come in every size")
-        self._resampling = Image.Resampling(settings.size("resample", least=0, most=5))
+        self._resampling = Image.Resampling(settings.size("resample", low=0, high=5))
         self._scale = settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
         normalizes = settings.flag("do_normalize", True)
         self._mean = np.array(settings.numbers("image_mean", 3) if normalizes else 0, np.float32)
@@ -163,7 +163,7 @@ class Qwen(Processor):
         self.in_text = opening + self.marker + self._token("vision_end_token_id", default=151653)[1]
         self._unit = vision.size("patch_size", 16) * vision.size("spatial_merge_size", 2)
         size = self._settings.section("size")
-        self._most = self._settings.size("max_pixels", size.get("longest_edge"), least=self._unit**2, most=2**26)
+        self._most = self._settings.size("max_pixels", size.get("longest_edge"), low=self._unit**2, high=2**26)
         self._least = min(self._settings.size("min_pixels", size.get("shortest_edge")), self._most)
         self.most_tokens = self._most // self._unit**2
 

@@ -19,9 +19,9 @@ class Draft:
         self.config: dict[str, Any] = {}
         self._metadata, self._prefix = metadata, prefix
 
-        self._blocks = self.keys.size("block_count", most=_MAX_LAYERS)
+        self._blocks = self.keys.size("block_count", high=_MAX_LAYERS)
         # The last blocks may be heads that predict further tokens.
-        self.depth = self._blocks - self.keys.size("nextn_predict_layers", 0, least=0, most=self._blocks - 1)
+        self.depth = self._blocks - self.keys.size("nextn_predict_layers", 0, low=0, high=self._blocks - 1)
         self.width = self.keys.size("embedding_length")
         self.heads = self.uniform("attention.head_count")
         self.head_dim = self.keys.size("attention.key_length", self.width // self.heads)
@@ -34,17 +34,17 @@ class Draft:
         """Set each config key from a GGUF key. Converters write a zero for a setting that is off."""
         self.config |= {ours: self.keys.positive(theirs) for ours, theirs in keys.items() if self.keys.get(theirs)}
 
-    def by_layer(self, key: str, default: int | None = None, least: int = 1) -> list[int]:
+    def by_layer(self, key: str, default: int | None = None, low: int = 1) -> list[int]:
         """A size that is given once, or for each block."""
         values = self.keys.get(key)
         if not isinstance(values, list):
-            return [self.keys.size(key, default, least=least)] * self.depth
+            return [self.keys.size(key, default, low=low)] * self.depth
         if len(values) != self._blocks:
             self.keys.fail(f"{key} has {len(values)} values for {self._blocks} blocks; convert the model again")
-        return [Config(self.keys.source, {key: value}).size(key, least=least) for value in values[: self.depth]]
+        return [Config(self.keys.source, {key: value}).size(key, low=low) for value in values[: self.depth]]
 
-    def uniform(self, key: str, default: int | None = None, least: int = 1) -> int:
-        sizes = self.by_layer(key, default, least)
+    def uniform(self, key: str, default: int | None = None, low: int = 1) -> int:
+        sizes = self.by_layer(key, default, low)
         if len(set(sizes)) > 1:
             self.refuse(f"{key} that differs between layers")
         return sizes[0]

@@ -10,7 +10,7 @@ _STILL = 1e29  # a divisor this large stands for a pair that does not turn
 
 def rope_parameters(draft: Draft) -> dict[str, Any]:
     keys = draft.keys
-    turning = keys.size("rope.dimension_count", draft.head_dim, most=draft.head_dim)
+    turning = keys.size("rope.dimension_count", draft.head_dim, high=draft.head_dim)
     if turning % 2:
         keys.fail(f"{turning} dimensions of a head cannot be rotated in pairs")
     settings: dict[str, Any] = {

@@ -127,7 +127,7 @@ def deepseek2(draft: Draft) -> None:
     # Where the latent's sizes have taken the usual keys, those of the heads have moved.
     suffix = "_mla" if "attention.key_length_mla" in keys else ""
     config["kv_lora_rank"], config["qk_rope_head_dim"] = rank, turning
-    config["qk_nope_head_dim"] = keys.size("attention.key_length" + suffix, least=turning + 1) - turning
+    config["qk_nope_head_dim"] = keys.size("attention.key_length" + suffix, low=turning + 1) - turning
     config["v_head_dim"] = keys.size("attention.value_length" + suffix)
     config["q_lora_rank"] = keys.count("attention.q_lora_rank", 0)
     if suffix:
@@ -138,7 +138,7 @@ def deepseek2(draft: Draft) -> None:
 
     # Only V3's way of routing has a bias, and not all of its configs name their sigmoid.
     is_biased = bool(draft.named("exp_probs_b"))
-    scoring = keys.size("expert_gating_func", _SIGMOID if is_biased else _SOFTMAX, least=0, most=_SIGMOID)
+    scoring = keys.size("expert_gating_func", _SIGMOID if is_biased else _SOFTMAX, low=0, high=_SIGMOID)
     config["scoring_func"] = "sigmoid" if scoring == _SIGMOID else "softmax"
     config["topk_method"] = "noaux_tc" if is_biased else "group_limited_greedy"
     config["norm_topk_prob"] = keys.flag("expert_weights_norm", False)

@@ -54,7 +54,7 @@ def _read_common_keys(draft: Draft, architecture: Architecture) -> None:
         "num_attention_heads": draft.heads,
         "num_key_value_heads": draft.head_shapes[0][0],
         "head_dim": draft.head_dim,
-        "intermediate_size": draft.by_layer("feed_forward_length", 0, least=0)[0] or None,
+        "intermediate_size": draft.by_layer("feed_forward_length", 0, low=0)[0] or None,
         "max_position_embeddings": draft.keys.size("context_length"),
         **architecture.config,
     }
@@ -63,9 +63,9 @@ def _read_common_keys(draft: Draft, architecture: Architecture) -> None:
         draft.config["rms_norm_eps"] = draft.keys.positive("attention.layer_norm_rms_epsilon")
         draft.config["rope_parameters"] = rope_parameters(draft)
     if "ffn_exps" in architecture.names:
-        draft.config["moe_intermediate_size"] = draft.uniform("expert_feed_forward_length", 0, least=0) or None
+        draft.config["moe_intermediate_size"] = draft.uniform("expert_feed_forward_length", 0, low=0) or None
         draft.copy(num_experts_per_tok="expert_used_count")
-        if count := draft.keys.size("expert_count", 0, least=0, most=_MAX_EXPERTS):
+        if count := draft.keys.size("expert_count", 0, low=0, high=_MAX_EXPERTS):
             draft.config["num_experts"] = count
 
 

@@ -12,7 +12,7 @@ from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
 from tokenmill.checkpoint.hub.download import Vet, cache_entry, download
 from tokenmill.checkpoint.hub.failures import TransferError
 from tokenmill.checkpoint.hub.names import parse_hub_name
-from tokenmill.checkpoint.hub.selection import Choice, adapter_files, model_files, model_path, needed_files
+from tokenmill.checkpoint.hub.selection import FileSelector, adapter_files, model_files, model_path, needed_files
 from tokenmill.errors import ModelLoadError
 
 CacheFolder = str | os.PathLike[str] | None
@@ -30,7 +30,7 @@ def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
     return _cached(repo_id, partial(adapter_files, repo_id, tag), f"+adapter{tag.lower()}", revision, cache, None)
 
 
-def _cached(repo_id: str, choose: Choice, label: str, revision: str | None, cache: CacheFolder, vet: Vet) -> Path:
+def _cached(repo_id: str, choose: FileSelector, label: str, revision: str | None, cache: CacheFolder, vet: Vet) -> Path:
     from huggingface_hub import constants
 
     place = user_path(cache or constants.HF_HUB_CACHE)
@@ -71,7 +71,7 @@ def _has_resized_file(snapshot: Path, names: list[str], sizes: object) -> bool:
     return any((snapshot / name).stat().st_size != sizes[name] for name in weights)
 
 
-def _left_by_others(repo: Path, choose: Choice, revision: str) -> tuple[Path, list[str]]:
+def _left_by_others(repo: Path, choose: FileSelector, revision: str) -> tuple[Path, list[str]]:
     """Returns the snapshot and the model's files in it, if another program has put them all in the cache."""
     with suppress(OSError, ValueError):
         revision = (repo / "refs" / revision).read_text().strip()
@@ -83,7 +83,7 @@ def _left_by_others(repo: Path, choose: Choice, revision: str) -> tuple[Path, li
     return snapshot, _whole_model(snapshot, listed, choose)
 
 
-def _whole_model(snapshot: Path, listed: list[str], choose: Choice) -> list[str]:
+def _whole_model(snapshot: Path, listed: list[str], choose: FileSelector) -> list[str]:
     """Returns the names of the model's files, or none unless all are there."""
     try:
         names = needed_files(snapshot, listed, choose)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tokenmill.checkpoint.hub.checksums import is_intact, is_intact_in_cache
 from tokenmill.checkpoint.hub.failures import explained, retried
-from tokenmill.checkpoint.hub.selection import Choice, shards_beside
+from tokenmill.checkpoint.hub.selection import FileSelector, shards_beside
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import format_bytes
 
@@ -38,7 +38,7 @@ def cache_entry(cache: Path, repo_id: str) -> Path:
 
 def download(
     repo_id: str,
-    choose: Choice,
+    choose: FileSelector,
     revision: str | None,
     place: Path,
     *,

@@ -11,7 +11,7 @@ from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.hub.download import Vet, download
 from tokenmill.checkpoint.hub.failures import write_problem
 from tokenmill.checkpoint.hub.names import parse_hub_name
-from tokenmill.checkpoint.hub.selection import Choice, model_files, model_path, named_gguf_files, needed_files
+from tokenmill.checkpoint.hub.selection import FileSelector, model_files, model_path, named_gguf_files, needed_files
 from tokenmill.checkpoint.hub.staging import RECEIPT, Staging, has_entries, own_files
 from tokenmill.checkpoint.safetensors import read_file
 from tokenmill.errors import InvalidInputError, ModelLoadError
@@ -43,7 +43,7 @@ def pull(
     if gguf_filename and tag:
         raise InvalidInputError("gguf_filename", f"and :{tag} both choose a file", "leave out one of them")
 
-    def choice(place: str) -> Choice:
+    def choice(place: str) -> FileSelector:
         if gguf_filename:
             return partial(named_gguf_files, place, gguf_filename)
         return partial(model_files, place, tag)
@@ -81,7 +81,7 @@ def pull(
         raise ModelLoadError(write_problem(folder, error)) from None
 
 
-def _present(folder: Path, choose: Choice, revision: str | None, may_add: bool) -> Path | None:
+def _present(folder: Path, choose: FileSelector, revision: str | None, may_add: bool) -> Path | None:
     """The model if it is there, None if it may be downloaded, and an error if something is in its way."""
     if not has_entries(folder):
         return None

@@ -25,7 +25,7 @@ _IR_PART = re.compile(r"(openvino_\w+)\.xml")
 _IR_SIDE_FILES = ("openvino_config.json", "video_preprocessor_config.json")
 
 # From the names of a repository's files to those wanted, less any safetensors shards. The first says what they are.
-Choice = Callable[[list[str]], list[str]]
+FileSelector = Callable[[list[str]], list[str]]
 
 
 def model_files(place: str, tag: str, listed: list[str]) -> list[str]:
@@ -103,7 +103,7 @@ def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[st
     return weight_files(folder, listed) if is_safetensors else []
 
 
-def needed_files(folder: Path, listed: list[str], choose: Choice) -> list[str]:
+def needed_files(folder: Path, listed: list[str], choose: FileSelector) -> list[str]:
     """All that the model in `folder` needs, whether or not it is there."""
     chosen = choose(listed)
     return chosen + shards_beside(chosen, folder, listed)

@@ -135,7 +135,7 @@ def _bits(config: Config, key: str, supported: tuple[int, ...] = (4, 8)) -> froz
 
 
 def _groups(config: Config, key: str) -> frozenset[Tile]:
-    size = config.size(key, -1, least=-1)  # -1 is a whole row
+    size = config.size(key, -1, low=-1)  # -1 is a whole row
     return frozenset({(1, size)} if size > 0 else ())
 
 

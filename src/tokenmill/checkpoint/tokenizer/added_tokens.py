@@ -64,7 +64,7 @@ def tokens_by_id(folder: Path, config: Config, extra: Sequence[AddedToken]) -> d
     listed = Config.read(folder / "added_tokens.json", required=False)
     special = {spelling_of(config, name) for name in _STANDARD_NAMES} | {token.content for token in extra}
     for text in listed.values:
-        tokens[listed.size(text, least=0)] = AddedToken(text, special=text in special, normalized=text not in special)
+        tokens[listed.size(text, low=0)] = AddedToken(text, special=text in special, normalized=text not in special)
     return tokens
 
 

@@ -89,7 +89,7 @@ def _t5(config: Config, *, adds_space: bool = True) -> Pipeline:
 
 
 def _t5_sentinels(config: Config) -> list[str]:
-    return [f"<extra_id_{index}>" for index in range(config.size("extra_ids", 100, least=0, most=_MAX_SENTINELS))]
+    return [f"<extra_id_{index}>" for index in range(config.size("extra_ids", 100, low=0, high=_MAX_SENTINELS))]
 
 
 def _t5_unigram(pieces: ScoredPieces, config: Config) -> dict[str, Any]:

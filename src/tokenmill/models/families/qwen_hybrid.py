@@ -31,7 +31,7 @@ class Qwen35(Llama):
         config, scope = self.config, self.weights / "mtp"
         if "fc.weight" not in scope:
             config.fail("the method mtp needs the tensor mtp.fc.weight, which this checkpoint lacks; use ngram")
-        config.size("mtp_num_hidden_layers", 1, most=1)
+        config.size("mtp_num_hidden_layers", 1, high=1)
         if config.flag("mtp_use_dedicated_embeddings", False):
             config.fail("mtp_use_dedicated_embeddings is not supported; use ngram or draft_model")
         model = self.build()
@@ -68,7 +68,7 @@ class Qwen35(Llama):
         config = self.config
         config.choice("hidden_act", ("silu", "swish"), "silu")
         keys = ("linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim")
-        key_heads, key_dim, heads, value_dim = (config.size(key, most=_MAX_SIZE) for key in keys)
+        key_heads, key_dim, heads, value_dim = (config.size(key, high=_MAX_SIZE) for key in keys)
         if heads % key_heads:
             config.fail(f"linear_num_value_heads ({heads}) must be a multiple of linear_num_key_heads ({key_heads})")
         channels = 2 * key_heads * key_dim + heads * value_dim

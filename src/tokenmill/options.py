@@ -29,6 +29,9 @@ _DRAFT_OPTIONS = (
 )
 _DRAFT_TOKENS = 5  # for draft_source_model
 
+_SWITCHES = ("enable_prefix_caching", "enable_chunked_prefill", "enable_tool_guided_generation", "language_model_only")
+_PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "allowed_local_media_path")
+_DICTS = ("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config")
 _COUNT_LIMITS = {
     "threads": 1024,
     "max_model_len": 2**24,
@@ -48,13 +51,13 @@ class AdapterSource(NamedTuple):
     alpha: float = 1  # multiplies the adapter's own scale
 
     @classmethod
-    def parse(cls, field: str, name: object, given: object) -> Self:
+    def parse(cls, field: str, name: object, source: object) -> Self:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable()):
             validation.refuse(field, f"named by 1 to {MAX_ADAPTER_NAME} printable characters", name)
-        match given if isinstance(given, Mapping) else {"path": given}:
+        match source if isinstance(source, Mapping) else {"path": source}:
             case {"path": str() | os.PathLike() as path, **others} if path and others.keys() <= {"alpha"}:
                 return cls(path, validation.number(field, others.get("alpha", 1), -1000, 1000))
-        validation.refuse(field, "a path, or a dict of path and alpha, for each name", given)
+        validation.refuse(field, "a path, or a dict of path and alpha, for each name", source)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +109,7 @@ class Options:
             if name not in names:
                 likely = difflib.get_close_matches(name, names, n=1)
                 hint = f"did you mean {likely[0]}?" if likely else f"they are {', '.join(names)}"
-                raise InvalidInputError(name, "is not an option", f"{hint}")
+                raise InvalidInputError(name, "is not an option", hint)
         return cls(**keywords)
 
     @property
@@ -123,8 +126,8 @@ class Options:
             raise InvalidInputError("draft_source_model", "is the short form of a speculative config", "give one")
         if self.draft_source_model:
             return SpeculativeConfig("draft_model", _DRAFT_TOKENS, model=self.draft_source_model)
-        given = self.speculative_config
-        return None if given is None else SpeculativeConfig.parse(given, WEIGHT_FORMATS)
+        config = self.speculative_config
+        return None if config is None else SpeculativeConfig.parse(config, WEIGHT_FORMATS)
 
     @property
     def max_draft_tokens(self) -> int:
@@ -133,54 +136,43 @@ class Options:
     @cached_property
     def max_images(self) -> int:
         limits = dict(self.limit_mm_per_prompt or {})
-        most = validation.integer("limit_mm_per_prompt", limits.pop("image", _MAX_IMAGES), 0, 4096)
+        max_images = validation.integer("limit_mm_per_prompt", limits.pop("image", _MAX_IMAGES), 0, 4096)
         if any(limits.values()):
             validation.refuse("limit_mm_per_prompt", "0 for all but image", limits)
-        return most
+        return max_images
 
     @cached_property
     def adapters(self) -> dict[str, AdapterSource]:
-        if not isinstance(given := self.lora_modules, Mapping | None):
-            validation.refuse("lora_modules", "a dict from names to paths", given)
-        return {name: AdapterSource.parse("lora_modules", name, own) for name, own in (given or {}).items()}
+        sources = validation.instance("lora_modules", self.lora_modules, Mapping | None, "a dict from names to paths")
+        return {name: AdapterSource.parse("lora_modules", name, source) for name, source in (sources or {}).items()}
 
     def __post_init__(self) -> None:
         validation.one_of("device", self.device, DEVICES)
         validation.one_of("weight_format", self.weight_format, WEIGHT_FORMATS)
         validation.one_of("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
         validation.one_of("pipeline_type", self.pipeline_type, PIPELINE_TYPES)
-        validation.boolean("enable_prefix_caching", self.enable_prefix_caching)
-        validation.boolean("enable_chunked_prefill", self.enable_chunked_prefill)
-        validation.boolean("enable_tool_guided_generation", self.enable_tool_guided_generation)
+        for name in _SWITCHES:
+            validation.boolean(name, getattr(self, name))
+        for name in _PATHS:
+            validation.instance(name, getattr(self, name), str | os.PathLike | None, "a path")
+        for name in _DICTS:
+            validation.instance(name, getattr(self, name), Mapping | None, "a dict, or a JSON object")
+        validation.instance("revision", self.revision, str | None, "a branch, a tag or a commit")
+        validation.instance("target_device", self.target_device, str | None, "a name such as CPU, GPU.1 or NPU")
         for name, limit in _COUNT_LIMITS.items():
-            if (count := getattr(self, name)) is not None or getattr(Options, name):
+            count, default = getattr(self, name), getattr(Options, name)
+            if count is not None or default is not None:
                 object.__setattr__(self, name, validation.integer(name, count, 1, limit))
         if self.gpu_memory_utilization is not None:
             validation.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:
             raise InvalidInputError("kv_cache_tokens", "sizes the KV cache, and so does a size in bytes", "give one")
-        for name in (
-            "tokenizer_config",
-            "chat_template",
-            "download_dir",
-            "draft_source_model",
-            "allowed_local_media_path",
-        ):
-            if not isinstance(getattr(self, name), str | os.PathLike | None):
-                validation.refuse(name, "a path", getattr(self, name))
-        if not isinstance(self.revision, str | None):
-            validation.refuse("revision", "a branch, a tag or a commit", self.revision)
-        if not isinstance(self.target_device, str | None):
-            validation.refuse("target_device", "a device's name, such as CPU, GPU.1 or NPU", self.target_device)
         if not isinstance(self.ray_address, str | None) or "://" in (self.ray_address or ""):
             validation.refuse("ray_address", "auto, or the HOST:PORT of a Ray cluster's head", self.ray_address)
-        validation.boolean("language_model_only", self.language_model_only)
-        hosts = self.allowed_media_domains or ()
-        if not isinstance(hosts, list | tuple) or not all(isinstance(host, str) and "/" not in host for host in hosts):
-            validation.refuse("allowed_media_domains", "a list of host names, or of `all`", hosts)
-        for name in ("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs"):
-            if not isinstance(getattr(self, name), Mapping | None):
-                validation.refuse(name, "a dict, or a JSON object", getattr(self, name))
+        expected = "a list of host names, or of `all`"
+        hosts = validation.list_of("allowed_media_domains", self.allowed_media_domains or (), str, expected)
+        if any("/" in host for host in hosts):
+            validation.refuse("allowed_media_domains", expected, hosts)
         for name in self.draft_options or ():
             validation.one_of("draft_options", name, _DRAFT_OPTIONS)
         if self.draft_options:

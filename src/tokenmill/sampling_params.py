@@ -29,19 +29,15 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         validation.boolean("structured_outputs.json_object", self.json_object)
-        if (
-            sum(value is not None for value in (self.json, self.regex, self.choice, self.grammar)) + self.json_object
-            != 1
-        ):
-            raise InvalidInputError(
-                "structured_outputs", "must have one of json, json_object, regex, choice and grammar"
-            )
-        for name in ("regex", "grammar"):
-            if not isinstance(getattr(self, name), str | None):
-                validation.refuse(f"structured_outputs.{name}", "text", getattr(self, name))
-        choice = [""] if self.choice is None else self.choice
-        if not isinstance(choice, list | tuple) or not choice or not all(isinstance(text, str) for text in choice):
-            validation.refuse("structured_outputs.choice", "a list of at least one text", choice)
+        constraints = [self.json, self.json_object or None, self.regex, self.choice, self.grammar]
+        if sum(value is not None for value in constraints) != 1:
+            cause = "must have one of json, json_object, regex, choice and grammar"
+            raise InvalidInputError("structured_outputs", cause)
+        validation.instance("structured_outputs.regex", self.regex, str | None, "text")
+        validation.instance("structured_outputs.grammar", self.grammar, str | None, "text")
+        field, expected = "structured_outputs.choice", "a list of at least one text"
+        if self.choice is not None and not validation.list_of(field, self.choice, str, expected):
+            validation.refuse(field, expected, self.choice)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +81,8 @@ class SamplingParams:
             checked = field.default if value is None else _CHECKS[field.name](field.name, value)
             object.__setattr__(self, field.name, checked)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidInputError(
-                "min_tokens", f"is {self.min_tokens}, but must not exceed max_tokens, {self.max_tokens}"
-            )
+            cause = f"is {self.min_tokens}, but must not exceed max_tokens, {self.max_tokens}"
+            raise InvalidInputError("min_tokens", cause)
         if self.best_of > 1:
             self._check_beam_search()
         elif self.length_penalty != 1:
@@ -147,10 +142,10 @@ def _structured_outputs(field: str, value: object) -> StructuredOutputsParams:
         return value
     if not isinstance(value, Mapping):
         validation.refuse(field, "a StructuredOutputsParams, or a dict of its fields", value)
-    given = {name: own for name, own in value.items() if own is not None and own is not False}
-    for name in given:
-        validation.one_of(field, name, [own.name for own in fields(StructuredOutputsParams)])
-    return StructuredOutputsParams(**given)
+    constraints = {name: item for name, item in value.items() if item is not None and item is not False}
+    for name in constraints:
+        validation.one_of(field, name, [known.name for known in fields(StructuredOutputsParams)])
+    return StructuredOutputsParams(**constraints)
 
 
 _CHECKS: dict[str, Callable[[str, Any], object]] = {

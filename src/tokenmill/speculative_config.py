@@ -12,7 +12,7 @@ MAX_DRAFT_TOKENS = 64
 MAX_NGRAM = 64
 _LOOKUP_TOKENS = 5
 
-_OWN_KEYS = {
+_KEYS_BY_METHOD = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
     "draft_model": ("model", "weight_format"),
     "mtp": (),
@@ -31,26 +31,25 @@ class SpeculativeConfig:
     weight_format: str | None = None
 
     @classmethod
-    def parse(cls, given: object, weight_formats: tuple[str, ...]) -> Self:
-        if not isinstance(given, Mapping):
-            validation.refuse("speculative_config", "a dict, or a JSON object", given)
+    def parse(cls, config: Mapping[str, object], weight_formats: tuple[str, ...]) -> Self:
         try:
-            return cls._parse({key: value for key, value in given.items() if value is not None}, weight_formats)
+            return cls._parse({key: value for key, value in config.items() if value is not None}, weight_formats)
         except InvalidInputError as error:
             raise InvalidInputError("speculative_config", f"is wrong: {error}") from None
 
     @classmethod
     def _parse(cls, values: Mapping[str, object], weight_formats: tuple[str, ...]) -> Self:
-        method = validation.one_of("method", values.get("method", values.get("model") and "draft_model"), _OWN_KEYS)
-        keys = ("method", "num_speculative_tokens", *_OWN_KEYS[method])
+        implied_method = "draft_model" if values.get("model") else None
+        method = validation.one_of("method", values.get("method", implied_method), _KEYS_BY_METHOD)
+        keys = ("method", "num_speculative_tokens", *_KEYS_BY_METHOD[method])
         for key, value in values.items():
             if key in _FIXED_KEYS:
                 validation.one_of(key, value, [_FIXED_KEYS[key]])
             elif key not in keys:
                 raise InvalidInputError(str(key), f"is not supported with {method}", f"its keys are {', '.join(keys)}")
 
-        def count(key: str, default: object, most: int) -> int:
-            return validation.integer(key, values.get(key, default), 1, most)
+        def count(key: str, default: object, high: int) -> int:
+            return validation.integer(key, values.get(key, default), 1, high)
 
         max_tokens = count("num_speculative_tokens", 1 if method == "mtp" else None, MAX_DRAFT_TOKENS)
         longest = count("prompt_lookup_max", count("prompt_lookup_min", _LOOKUP_TOKENS, MAX_NGRAM), MAX_NGRAM)
@@ -58,6 +57,7 @@ class SpeculativeConfig:
         model = values.get("model", "")
         if not isinstance(model, str | os.PathLike) or (method == "draft_model" and not model):
             validation.refuse("model", "the draft's path or Hub id", values.get("model"))
-        own_format = values.get("weight_format")
-        weight_format = None if own_format is None else validation.one_of("weight_format", own_format, weight_formats)
+        weight_format = None
+        if "weight_format" in values:
+            weight_format = validation.one_of("weight_format", values["weight_format"], weight_formats)
         return cls(method, max_tokens, shortest, longest, model, weight_format)

@@ -47,12 +47,10 @@ _VECTORS = ("lora_magnitude_vector", "lora_B.bias", "bias")
 _NAME = re.compile(rf"(.{{1,256}}?)\.({'|'.join(map(re.escape, _PARTS))})(?:\.default)?(?:\.weight)?")
 # PEFT saves the embedding and the head whole: with modules_to_save trained, and with save_embedding_layers not.
 _SAVED_WHOLE = re.compile(r"((?:.{1,256}\.)?(?:embed_tokens|wte|lm_head))(?:\.modules_to_save)?\.weight")
-_READ_KEYS = {
+_KNOWN_KEYS = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
     *("use_dora", "lora_bias", "modules_to_save", "ensure_weight_tying"),
-}
-# These bear only on training, or say which tensors there are.
-_HARMLESS_KEYS = {
+    # The rest bear only on training, or say which tensors there are.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("lora_dropout", "fan_in_fan_out", "eva_config", "qalora_group_size", "megatron_core", "runtime_config"),
@@ -240,24 +238,17 @@ def _check_vectors(path: Path, config: Config, module: str, parts: Mapping[str, 
 
 def _trained_whole(config: Config) -> tuple[str, ...]:
     """Returns how the names of those modules end that were trained without LoRA."""
-    endings = config.get("modules_to_save", [])
-    if not (isinstance(endings, list) and all(isinstance(ending, str) for ending in endings)):
-        config.fail("modules_to_save must be a list of names; mend it")
-    is_tied = config.flag("ensure_weight_tying", False) and any(
-        name.endswith(("embed_tokens", "wte")) for name in endings
-    )
+    endings = config.names("modules_to_save")
+    has_embedding = any(name.endswith(("embed_tokens", "wte")) for name in endings)
+    is_tied = config.flag("ensure_weight_tying", False) and has_embedding
     return (*endings, "lm_head") if is_tied else tuple(endings)
 
 
 def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
     config.choice("peft_type", ("LORA",), "LORA")
-    refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
-    if refused:
-        config.fail(f"{refused[0]} is not supported as it is set; merge this adapter into the model")
-    if unknown := [key for key, value in config.values.items() if value and key not in _READ_KEYS | _HARMLESS_KEYS]:
-        logger.warning(
-            "%s: these keys are not known, and are ignored as in PEFT: %s", config.source, ", ".join(unknown)
-        )
+    config.refuse_if_set(_UNSUPPORTED_KEYS, "merge this adapter into the model")
+    if unknown := ", ".join(key for key, value in config.values.items() if value and key not in _KNOWN_KEYS):
+        logger.warning("%s: these keys are not known, and are ignored as in PEFT: %s", config.source, unknown)
     rank_of, alpha_of = _by_pattern(config, "r", "rank_pattern"), _by_pattern(config, "lora_alpha", "alpha_pattern")
     power = 0.5 if config.flag("use_rslora", False) else 1
 

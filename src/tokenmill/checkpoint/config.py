@@ -1,6 +1,6 @@
 """Typed access to a model's settings, with errors that name the file and the key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,47 +38,47 @@ class Config:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
 
-    def size(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_SIZE) -> int:
-        value = self._require(key, default)
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
+    def checked(self, check: Callable[..., T], key: str, default: object, *arguments: Any, **keywords: Any) -> T:
+        """Returns a key's value after one of the checks in `validation`, which also gets the further arguments."""
+        value = self.get(key, default)
+        if value is None:
+            self.fail(f"{key} is missing; add it")
         with self.blamed():
-            return validation.integer(key, value, low, high)
+            return check(key, validation.plain_number(value), *arguments, **keywords)
+
+    def size(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_SIZE) -> int:
+        return self.checked(validation.integer, key, default, low, high)
 
     def count(self, key: str, default: int) -> int:
         return self.size(key, default, low=0)
 
     def positive(self, key: str, default: float | None = None) -> float:
-        with self.blamed():
-            return validation.number(key, self._require(key, default), 0, 1e30, above=True)
+        return self.checked(validation.number, key, default, 0, 1e30, above=True)
 
     def positives(self, key: str, count: int) -> list[float]:
         return self.numbers(key, count, 0)
 
     def numbers(self, key: str, count: int, above: float = -1e30) -> list[float]:
-        values = self._require(key, None)
+        values = self.checked(validation.list_of, key, None, object, f"a list of {count} numbers", count)
         with self.blamed():
-            if not isinstance(values, list) or len(values) != count:
-                validation.refuse(key, f"a list of {count} numbers", values)
             return [validation.number(key, value, above, 1e30, above=True) for value in values]
 
     def flag(self, key: str, default: bool) -> bool:
-        with self.blamed():
-            return validation.boolean(key, self.get(key, default))
+        return self.checked(validation.boolean, key, default)
 
-    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
-        with self.blamed():
-            return validation.one_of(key, self._require(key, default), choices)
+    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        return self.checked(validation.one_of, key, default, choices)
 
     def choices(self, key: str, choices: tuple[T, ...], count: int) -> list[T]:
-        values = self._require(key, None)
+        values = self.checked(validation.list_of, key, None, object, f"a list of {count}", count)
         with self.blamed():
-            if not isinstance(values, list) or len(values) != count:
-                validation.refuse(key, f"a list of {count}", values)
             for value in values:
                 if value not in choices:
                     validation.refuse(key, f"a list of {' and '.join(map(str, choices))}", value)
         return values
+
+    def names(self, key: str) -> list[str]:
+        return self.checked(validation.list_of, key, [], str, "a list of names")
 
     def token_ids(self, key: str) -> list[int]:
         """One id, a list of them, or none. A negative id is a way to write none."""
@@ -88,10 +88,13 @@ class Config:
             return validation.token_ids(key, [i for i in ids if not (isinstance(i, int) and i < 0)])
 
     def section(self, key: str) -> "Config":
-        values = self.get(key, {})
-        if not isinstance(values, dict):
-            self.fail(f"{key} must be an object")
+        values: dict[str, Any] = self.checked(validation.instance, key, {}, dict, "an object")
         return Config(f"{self.source}: {key}", values)
+
+    def refuse_if_set(self, keys: Iterable[str], fix: str) -> None:
+        for key in keys:
+            if self.get(key):
+                self.fail(f"{key} is not supported; {fix}")
 
     def fail(self, problem: str) -> NoReturn:
         raise ModelLoadError(f"{self.source}: {problem}") from None
@@ -103,9 +106,3 @@ class Config:
             yield
         except InvalidInputError as error:
             self.fail(str(error))
-
-    def _require(self, key: str, default: object) -> Any:
-        value = self.get(key, default)
-        if value is None:
-            self.fail(f"{key} is missing; add it")
-        return value

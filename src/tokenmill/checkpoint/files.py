@@ -5,7 +5,7 @@ import mmap
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,13 @@ def read_text(path: Path, max_size: int | None = None) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), str(path))
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """Reads a JSON file in which we keep notes of our own. One that is missing or damaged counts as empty."""
+    with suppress(ModelLoadError):
+        return read_json(path)
+    return {}
 
 
 def parse_json(text: str | bytes, source: str, *, unique_keys: bool = False) -> dict[str, Any]:

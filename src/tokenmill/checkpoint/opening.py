@@ -42,10 +42,9 @@ def open_checkpoint(
         checkpoint = (read_folder if path.is_dir() else read_model)(os.fspath(model), path)
     except OSError as error:
         raise ModelLoadError(f"{model} cannot be read ({error.strerror}); check the path") from None
-    own = checkpoint.tokenizer_config
-    return replace(
-        checkpoint, tokenizer_config=Config(overrides.source or own.source, {**own.values, **overrides.values})
-    )
+    saved = checkpoint.tokenizer_config
+    tokenizer_config = Config(overrides.source or saved.source, {**saved.values, **overrides.values})
+    return replace(checkpoint, tokenizer_config=tokenizer_config)
 
 
 def vet_model(path: Path, check_config: Callable[[Config], None] | None = None) -> None:

@@ -4,16 +4,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tokenmill import validation
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import doing
 from tokenmill.errors import InvalidInputError
 from tokenmill.resources import format_bytes, peak_memory
-
-if TYPE_CHECKING:
-    from tokenmill.cli.throughput import Measurement
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -31,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
         for streams in args.concurrency:
             validation.integer("concurrency", streams, 1, 4096)
         with flags.load_model(args) as llm:
-            from tokenmill.cli.throughput import measure
+            from tokenmill.cli.throughput import measure, print_table
             from tokenmill.engine.local_engine import LocalEngine
             from tokenmill.engine.parallel.backend import ParallelBackend
 
@@ -49,18 +45,9 @@ def main(arguments: Sequence[str]) -> None:
         report |= {"max_tokens": args.max_tokens, "peak_memory_bytes": peak, "bandwidth_bytes_per_second": bandwidth}
         print(json.dumps(report | {"results": [asdict(row) for row in rows]}, indent=2))
     else:
-        _print_table(rows)
+        print_table(rows)
         print(f"\npeak memory {format_bytes(peak)}, memory bandwidth {bandwidth / 1e9:.1f} GB/s")
 
 
 def numbers(text: str) -> list[int]:
     return [int(word) for word in text.replace(",", " ").split() or [text]]
-
-
-def _print_table(rows: Sequence["Measurement"]) -> None:
-    print("streams  prefill tok/s  decode tok/s  first token  bandwidth used")
-    for row in rows:
-        print(
-            f"{row.concurrency:7}  {row.prefill_tokens_per_second:13.1f}  {row.decode_tokens_per_second:12.1f}  "
-            f"{row.first_token_seconds:9.3f} s  {row.bandwidth_share:14.0%}"
-        )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.cli.reporting import CommandError
-from tokenmill.errors import ModelLoadError
 from tokenmill.resources import format_bytes
 
 
@@ -18,8 +17,6 @@ def main(arguments: Sequence[str]) -> None:
         sizes = cache.sizes()
         if action == "clear":
             cache.clear()
-    except ModelLoadError as error:
-        raise CommandError(str(error)) from None
     except OSError as error:
         raise CommandError(f"{error.filename} cannot be used ({error.strerror}); check TOKENMILL_CACHE") from None
     summary = f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {format_bytes(sum(sizes.values()))}"

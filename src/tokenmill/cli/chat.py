@@ -76,9 +76,8 @@ def _answer(
         with renaming(image_names(messages)):
             deltas = llm.stream(messages, params, lora=lora)
     except InvalidInputError as error:
-        if not isinstance(error, ContextLengthError) and not error.field.startswith(
-            "image"
-        ):  # which may have been moved since
+        # An image may have been moved since it was added.
+        if not isinstance(error, ContextLengthError) and not error.field.startswith("image"):
             raise
         report(f"{FLAGS.options_in(str(error))}; /clear starts over")
         return history

@@ -17,7 +17,16 @@ from tokenmill.resources import parse_bytes
 from tokenmill.sampling_params import SamplingParams
 
 
-class Parser(argparse.ArgumentParser):
+class UsageParser(argparse.ArgumentParser):
+    """Reports a mistake on one line, followed by the usage."""
+
+    def error(self, message: str) -> NoReturn:
+        report(message)
+        self.print_usage(sys.stderr)
+        raise SystemExit(2)
+
+
+class Parser(UsageParser):
     """Takes the model and the engine's options. A value may start with a dash, and the last repeat wins."""
 
     def __init__(self, command: str, usage: str, description: str | None) -> None:
@@ -35,6 +44,7 @@ class Parser(argparse.ArgumentParser):
         words = iter(arguments)
         takes_more = False
         for word in words:
+            # argparse has no public way to look up a flag.
             action = self._option_string_actions.get(word.partition("=")[0])
             takes_more = isinstance(action, AddAdapter) or (takes_more and not word.startswith("-"))
             if action is None and takes_more and (bare or "=" in word or word.startswith("{")):
@@ -60,16 +70,12 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        """Keeps "--" as a flag's value. Older versions of argparse drop it, and offer no public hook for that."""
         if arg_strings != ["--"]:
             return super()._get_values(action, arg_strings)
-        value = self._get_value(action, "--")  # older versions of argparse would drop it
+        value = self._get_value(action, "--")
         self._check_value(action, value)
         return value
-
-    def error(self, message: str) -> NoReturn:
-        report(message)
-        self.print_usage(sys.stderr)
-        raise SystemExit(2)
 
 
 def _add_engine_flags(parser: Parser) -> None:

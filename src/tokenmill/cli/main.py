@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from tokenmill.cli.reporting import CommandError, report, route_logs
+from tokenmill.errors import TokenmillError
 from tokenmill.spelling import FLAGS
 
 _COMMANDS = {
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         importlib.import_module(f"tokenmill.cli.{name.replace('-', '_')}").main(arguments)
         sys.stdout.flush()
-    except CommandError as error:
+    except (CommandError, TokenmillError) as error:
         report(FLAGS.explain(error))
         return 1
     except KeyboardInterrupt:

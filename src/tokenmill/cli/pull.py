@@ -1,50 +1,32 @@
 """Download a model from the Hub, so that it starts without the network, and print its path."""
 
 import argparse
-import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.hub import repository
 from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.cli.reporting import CommandError, report
-from tokenmill.errors import TokenmillError
+from tokenmill.cli.flags import UsageParser
 from tokenmill.models.registry import check_architecture, check_runnable
-from tokenmill.spelling import FLAGS
-
-
-class _Parser(argparse.ArgumentParser):
-    """Not the shared one, which takes the engine's flags."""
-
-    def error(self, message: str) -> NoReturn:
-        report(message)
-        self.print_usage(sys.stderr)
-        raise SystemExit(2)
 
 
 def main(arguments: Sequence[str]) -> None:
     args = _parse(arguments)
-    try:
-        if args.repository:
-            folder = repository.model_folder(user_path(args.repository), args.model)
-            path = repository.pull(
-                args.model, folder, overwrite=args.overwrite, revision=args.revision, vet=check_runnable
-            )
-        else:
-            path = fetch(args.model, args.revision, args.download_dir, check_runnable)
-        checkpoint = open_checkpoint(path)  # it may have been there already, or have a fault that only its end shows
-        if not checkpoint.ir_folder:
-            check_architecture(checkpoint.config)
-    except TokenmillError as error:
-        raise CommandError(FLAGS.explain(error)) from None
+    if args.repository:
+        folder = repository.model_folder(user_path(args.repository), args.model)
+        path = repository.pull(args.model, folder, overwrite=args.overwrite, revision=args.revision, vet=check_runnable)
+    else:
+        path = fetch(args.model, args.revision, args.download_dir, check_runnable)
+    checkpoint = open_checkpoint(path)  # it may have been there already, or have a fault that only its end shows
+    if not checkpoint.ir_folder:
+        check_architecture(checkpoint.config)
     print(path)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser("tokenmill pull", "%(prog)s MODEL [flags]", __doc__, allow_abbrev=False)
+    parser = UsageParser("tokenmill pull", "%(prog)s MODEL [flags]", __doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--model", help="a Hub id, org/repo:QUANT or a link to the Hub; may be given as the first argument")
     add("--revision", metavar="NAME", help="a branch, a tag or a commit (default: main)")

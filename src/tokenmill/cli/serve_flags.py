@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from tokenmill.cli.reporting import report
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.settings import Settings
 from tokenmill.spelling import flag_of
+
+AddArgument = Callable[..., argparse.Action]  # the `add_argument` of a group of flags
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj")
@@ -27,15 +30,14 @@ _WITHOUT_EFFECT = {
 
 def add_flags(parser: flags.Parser) -> None:
     parser.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
-    _add_model_flags(parser.add_argument_group("model"))
-    _add_network_flags(parser.add_argument_group("network"))
-    _add_limit_flags(parser.add_argument_group("limits"))
-    _add_log_flags(parser.add_argument_group("logs and metrics"))
-    _add_vllm_flags(parser.add_argument_group("for vllm-server's command lines"))
+    _add_model_flags(parser.add_argument_group("model").add_argument)
+    _add_network_flags(parser.add_argument_group("network").add_argument)
+    _add_limit_flags(parser.add_argument_group("limits").add_argument)
+    _add_log_flags(parser.add_argument_group("logs and metrics").add_argument)
+    _add_vllm_flags(parser.add_argument_group("for vllm-server's command lines").add_argument)
 
 
-def _add_model_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+def _add_model_flags(add: AddArgument) -> None:
     add("--config", type=Path, metavar="FILE", help="serve the models of this config.json, and follow its edits")
     add("--replicas", type=int, metavar="N", help="serve this many copies of the model, on Ray Serve")
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: the model's)")
@@ -51,8 +53,7 @@ def _add_model_flags(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def _add_network_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+def _add_network_flags(add: AddArgument) -> None:
     add("--host", help=f"0.0.0.0 admits other machines (default: {Settings.host})")
     add("--port", type=int, help=f"0 takes a free one (default: {Settings.port})")
     add("--api-key", action="append", metavar="KEY", help="may be repeated (default: $TOKENMILL_API_KEY, or none)")
@@ -75,10 +76,10 @@ def _add_network_flags(group: argparse._ArgumentGroup) -> None:
     add("--ssl-ca-certs", metavar="FILE", help="admit only clients with a certificate that these signed")
 
 
-def _add_limit_flags(group: argparse._ArgumentGroup) -> None:
-    def add(flag: str, kind: Any, metavar: str, meaning: str) -> None:
+def _add_limit_flags(add_argument: AddArgument) -> None:
+    def add(flag: str, parse: Any, metavar: str, meaning: str) -> None:
         default = getattr(Settings, flag[2:].replace("-", "_"), "none")
-        group.add_argument(flag, type=kind, metavar=metavar, help=f"{meaning} (default: {default})")
+        add_argument(flag, type=parse, metavar=metavar, help=f"{meaning} (default: {default})")
 
     add("--max-tokens-limit", int, "N", "the longest answer: a larger max_tokens is cut to it")
     add("--max-request-bytes", flags.size, "BYTES", "the largest body")
@@ -89,24 +90,22 @@ def _add_limit_flags(group: argparse._ArgumentGroup) -> None:
     add("--shutdown-timeout", float, "SECONDS", "that requests get to finish after SIGTERM")
 
 
-def _add_log_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
-    _add_pair(group, "metrics", "enable_metrics", "serve /metrics (the default)")
-    _add_pair(group, "log-requests", "log_prompts", "log prompts too; disabled, requests are not logged at all")
+def _add_log_flags(add: AddArgument) -> None:
+    _add_pair(add, "metrics", "enable_metrics", "serve /metrics (the default)")
+    _add_pair(add, "log-requests", "log_prompts", "log prompts too; disabled, requests are not logged at all")
     add("--enable-log-outputs", dest="log_outputs", action="store_true", help="log answers too")
     add("--max-log-len", type=int, metavar="N", help=f"characters of either (default: {Settings.max_log_len})")
     add("-v", "--verbose", action="store_true", help="log every route, and where a failure happened")
 
 
-def _add_vllm_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+def _add_vllm_flags(add: AddArgument) -> None:
     add("--num-blocks", type=flags.count, metavar="N", help="fix the KV cache at this many blocks of --block-size")
     add("--block-size", type=flags.count, metavar="N", help="the tokens in each of --num-blocks (default: 32)")
-    _add_pair(group, "radix-attention", "enable_prefix_caching", "the same as --enable-prefix-caching")
+    _add_pair(add, "radix-attention", "enable_prefix_caching", "the same as --enable-prefix-caching")
     add("--enable-force-include-usage", action="store_true", help="end every stream with its usage")
     add("--enable-tokenizer-info-endpoint", action="store_true", help="serve /tokenizer_info")
     add("--enable-server-dev-mode", action="store_true", help="serve /abort_requests")
-    _add_pair(group, "jump-forward", "enable_jump_forward", "has no effect")
+    _add_pair(add, "jump-forward", "enable_jump_forward", "has no effect")
     add("--enable-auto-tool-choice", action="store_true", help="has no effect")
     add("--enable-lora", action="store_true", help="has no effect")
     add("--trust-remote-code", action="store_true", help="has no effect")
@@ -114,9 +113,9 @@ def _add_vllm_flags(group: argparse._ArgumentGroup) -> None:
         add(flag_of(name), metavar="VALUE", help="not supported in this version")
 
 
-def _add_pair(group: argparse._ArgumentGroup, name: str, destination: str, meaning: str) -> None:
-    group.add_argument(f"--enable-{name}", dest=destination, action="store_const", const=True, help=meaning)
-    group.add_argument(f"--disable-{name}", dest=destination, action="store_const", const=False)
+def _add_pair(add: AddArgument, name: str, destination: str, meaning: str) -> None:
+    add(f"--enable-{name}", dest=destination, action="store_const", const=True, help=meaning)
+    add(f"--disable-{name}", dest=destination, action="store_const", const=False)
 
 
 def translate_vllm_flags(args: argparse.Namespace) -> None:

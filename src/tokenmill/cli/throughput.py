@@ -62,6 +62,15 @@ def measure(
     )
 
 
+def print_table(rows: Sequence[Measurement]) -> None:
+    print("streams  prefill tok/s  decode tok/s  first token  bandwidth used")
+    for row in rows:
+        print(
+            f"{row.concurrency:7}  {row.prefill_tokens_per_second:13.1f}  {row.decode_tokens_per_second:12.1f}  "
+            f"{row.first_token_seconds:9.3f} s  {row.bandwidth_share:14.0%}"
+        )
+
+
 def _token_times(
     engine: LocalEngine, prompts: list[list[int]], count: int, adapters: Sequence[Adapter]
 ) -> list[list[float]]:

@@ -29,9 +29,8 @@ def read_gguf_adapter(path: Path, model: Config) -> tuple[dict[str, dict[str, St
     metadata.choice("adapter.type", ("lora",))
     if metadata.get("adapter.alora.invocation_tokens"):
         metadata.fail("activated LoRA (adapter.alora.invocation_tokens) is not supported; use a plain LoRA adapter")
-    architecture = ARCHITECTURES[metadata.choice("general.architecture", tuple(ARCHITECTURES))]
-    with metadata.blamed():
-        lora_alpha = validation.number("adapter.lora.alpha", metadata.get("adapter.lora.alpha", 0), 0, 1e9)
+    architecture = ARCHITECTURES[metadata.choice("general.architecture", ARCHITECTURES)]
+    lora_alpha = metadata.checked(validation.number, "adapter.lora.alpha", 0, low=0, high=1e9)
 
     text_model = model.section("text_config") if "text_config" in model else model
     modules: dict[str, dict[str, StoredTensor]] = {}

@@ -24,7 +24,7 @@ def architecture_name(metadata: Config) -> str:
         metadata.fail(f"its general.type is {metadata.get('general.type')}; give the model's own file")
     if any(key.startswith("prism.hadamard.") for key in metadata.values):
         metadata.fail("prism.hadamard is not supported; use a file whose weights are not rotated")
-    return metadata.choice("general.architecture", tuple(ARCHITECTURES))
+    return metadata.choice("general.architecture", ARCHITECTURES)
 
 
 def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, Tensors]:

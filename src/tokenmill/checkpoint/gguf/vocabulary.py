@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents")
+_UNSUPPORTED_FLAGS = ("tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents")
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
@@ -29,9 +29,7 @@ class Vocabulary:
         self._metadata = metadata
         self._model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4"))
         self._splitting = None if self._model == "llama" else self._find_splitting()
-        for key in _UNSUPPORTED_FLAGS:
-            if metadata.get(f"tokenizer.ggml.{key}"):
-                metadata.fail(f"tokenizer.ggml.{key} is not supported")
+        metadata.refuse_if_set(_UNSUPPORTED_FLAGS, "use the model's safetensors")
         self._tokens: list[str] = self._list("tokens", str)
         self._kinds: list[int] = list(self._list("token_type", int, len(self._tokens), default=_NORMAL))
         self._ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
@@ -168,17 +166,13 @@ class Vocabulary:
 
     def _list(self, key: str, kind: type, length: int | None = None, default: object = None) -> list[Any]:
         """With a `default`, the list may be left out, and every token then has that value."""
-        values = self._metadata.get(f"tokenizer.ggml.{key}")
-        if values is None and default is not None:
+        key, expected = f"tokenizer.ggml.{key}", f"a list of {length or 'some'} {kind.__name__}"
+        if default is not None and key not in self._metadata:
             return [default] * len(self._tokens)
-        # An array's items all have one type.
-        if (
-            not isinstance(values, list)
-            or (values and type(values[0]) is not kind)
-            or length not in (None, len(values))
-        ):
-            with self._metadata.blamed():
-                validation.refuse(f"tokenizer.ggml.{key}", f"a list of {length or 'some'} {kind.__name__}", values)
+        values: list[Any] = self._metadata.checked(validation.instance, key, None, list, expected)
+        # An array's items all have one type, so the first speaks for a whole vocabulary.
+        if (values and type(values[0]) is not kind) or length not in (None, len(values)):
+            self._metadata.fail(f"{key} must be {expected}, not {reprlib.repr(values)}")
         return values
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from tokenmill.checkpoint.files import read_json, user_path
+from tokenmill.checkpoint.files import read_state, user_path
 from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
 from tokenmill.checkpoint.hub.download import Vet, cache_entry, download
 from tokenmill.checkpoint.hub.failures import TransferError
@@ -38,14 +38,13 @@ def _cached(repo_id: str, choose: FileSelector, label: str, revision: str | None
     variant = ("-" + quote(label, "+") if label else "") + ("@" + quote(revision, "") if revision else "")
     # It lists all the repository's files, so that a release that needs more of them finds out.
     receipt = repo / "tokenmill" / f"verified{variant}.json"
-    with suppress(ModelLoadError):
-        match values := read_json(receipt):
-            case {"commit": str(commit), "listed": list(listed)} if (repo / "snapshots" / commit).is_dir():
-                snapshot = repo / "snapshots" / commit
-                names = _whole_model(snapshot, list(map(str, listed)), choose)
-                if names and not _has_resized_file(snapshot, names, values.get("sizes")):
-                    return model_path(snapshot, names)
-                revision = commit  # what it lacks must come from the commit that the rest came from
+    match values := read_state(receipt):
+        case {"commit": str(commit), "listed": list(listed)} if (repo / "snapshots" / commit).is_dir():
+            snapshot = repo / "snapshots" / commit
+            names = _whole_model(snapshot, list(map(str, listed)), choose)
+            if names and not _has_resized_file(snapshot, names, values.get("sizes")):
+                return model_path(snapshot, names)
+            revision = commit  # what it lacks must come from the commit that the rest came from
 
     snapshot, names = _left_by_others(repo, choose, revision or "main")
     try:

@@ -110,8 +110,6 @@ def _connection_fix(uses_xet: bool) -> str:
     if uses_xet:
         return "retry, or set HF_HUB_DISABLE_XET=1 to download over plain HTTP"
     proxy = next((name for name in _PROXY_VARIABLES if os.environ.get(name)), None)
-    return (
-        f"check the name, the connection and the proxy in {proxy}"
-        if proxy
-        else "check the name and the connection, and retry"
-    )
+    if proxy:
+        return f"check the name, the connection and the proxy in {proxy}"
+    return "check the name and the connection, and retry"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tokenmill.checkpoint.files import map_file, read_json
+from tokenmill.checkpoint.files import map_file, read_state
 from tokenmill.checkpoint.folder import REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.hub.download import Vet, download
@@ -111,7 +111,4 @@ def _require_whole(path: Path) -> None:
 
 
 def _receipt(folder: Path) -> dict[str, list[str]]:
-    try:
-        return {name: value for name, value in read_json(folder / RECEIPT).items() if isinstance(value, list)}
-    except ModelLoadError:
-        return {}
+    return {name: value for name, value in read_state(folder / RECEIPT).items() if isinstance(value, list)}

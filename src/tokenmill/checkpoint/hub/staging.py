@@ -13,8 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tokenmill.checkpoint.files import read_json
-from tokenmill.errors import ModelLoadError
+from tokenmill.checkpoint.files import read_state
 from tokenmill.resources import exchange_paths
 
 logger = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class Staging:
     def begin(self, request: list[str | None]) -> Path:
         """The folder to download into, with what an earlier try of the same request finished."""
         staged = self._staged
-        if not staged.exists() or self._planned("request") != request:
+        if not staged.exists() or read_state(self._plan).get("request") != request:
             _remove(staged)
             staged.mkdir()
             self._plan.write_text(json.dumps({"request": request, "inode": staged.stat().st_ino}))
@@ -100,14 +99,8 @@ class Staging:
             self._replaced.rename(self.target)
         _remove(self._replaced)
         # After an exchange, it is the old model that has the staged one's name.
-        if self._staged.exists() and self._planned("inode") != self._staged.stat().st_ino:
+        if self._staged.exists() and read_state(self._plan).get("inode") != self._staged.stat().st_ino:
             _remove(self._staged)
-
-    def _planned(self, key: str) -> object:
-        try:
-            return read_json(self._plan).get(key)
-        except ModelLoadError:
-            return None
 
     def _tidy(self) -> None:
         if not any(own_files(self._staged)) and not self._replaced.exists():

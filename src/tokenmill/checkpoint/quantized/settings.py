@@ -23,6 +23,7 @@ _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"),
 )
+_WITHOUT_IT = "use a checkpoint without it"
 
 Layout = Literal["awq", "gptq", "gpt-oss", "scaled"]
 Tile = tuple[int, int]  # how many outputs and inputs share a scale
@@ -71,7 +72,7 @@ def _awq(config: Config) -> Settings:
 
 
 def _gptq(config: Config) -> Settings:
-    _refuse_if_set(config, "is_marlin_format", "rotation", "adapter")
+    config.refuse_if_set(["is_marlin_format", "rotation", "adapter"], _WITHOUT_IT)
     _require(config, "pack_dtype", ("int32",), "int32")
     version_key = "checkpoint_format" if "checkpoint_format" in config else "format"
     version = _require(config, version_key, ("gptq", "gptq_v2"), "gptq")
@@ -88,7 +89,7 @@ def _fp8(config: Config) -> Settings:
 
 
 def _compressed_tensors(config: Config) -> Settings:
-    _refuse_if_set(config, "transform_config")
+    config.refuse_if_set(["transform_config"], _WITHOUT_IT)
     _require(config.section("sparsity_config"), "format", ("dense",), "dense")  # where pruned weights are plain zeros
     _require(config, "format", _COMPRESSED_FORMATS, "dense")
     tiles: frozenset[Tile] = frozenset()
@@ -142,10 +143,9 @@ def _groups(config: Config, key: str) -> frozenset[Tile]:
 def _blocks(config: Config, key: str) -> frozenset[Tile]:
     if key not in config:
         return frozenset()
+    outputs, inputs = config.checked(validation.list_of, key, None, object, "a list of two sizes", 2)
     with config.blamed():
-        if not isinstance(sizes := config.get(key), list) or len(sizes) != 2:
-            validation.refuse(key, "a list of two sizes", sizes)
-        return frozenset({(validation.integer(key, sizes[0], 1), validation.integer(key, sizes[1], 1))})
+        return frozenset({(validation.integer(key, outputs, 1), validation.integer(key, inputs, 1))})
 
 
 def _require(config: Config, key: str, supported: tuple[str, ...], default: object) -> str:
@@ -159,9 +159,3 @@ def _require(config: Config, key: str, supported: tuple[str, ...], default: obje
 
 def _refuse(config: Config, key: str, supported: str) -> NoReturn:
     config.fail(f"{key} {reprlib.repr(config.get(key))} is not supported; use a checkpoint with {supported}")
-
-
-def _refuse_if_set(config: Config, *keys: str) -> None:
-    for key in keys:
-        if config.get(key):
-            config.fail(f"{key} is not supported; use a checkpoint without it")

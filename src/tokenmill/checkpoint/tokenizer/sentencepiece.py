@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf.merges import merges_of
+from tokenmill.checkpoint.protobuf import describe_field
 from tokenmill.checkpoint.tokenizer.classes import TokenizerClass, sentencepiece_decoder
 from tokenmill.checkpoint.tokenizer.settings import Pipeline
 from tokenmill.errors import ModelLoadError
@@ -38,7 +39,7 @@ _MESSAGES: Mapping[str, Mapping[str, tuple[int, str, str]]] = {
         "escape_whitespaces": (5, "bool", "true"),
     },
     "Model": {
-        "pieces": (1, "Piece", ""),
+        "pieces": (1, "*Piece", ""),
         "trainer_spec": (2, "TrainerSpec", ""),
         "normalizer_spec": (3, "NormalizerSpec", ""),
     },
@@ -74,7 +75,11 @@ class SentencePieceModel:
     def added_tokens(self, *, with_user_defined: bool) -> list[AddedToken]:
         wanted = (_CONTROL, _USER_DEFINED) if with_user_defined else (_CONTROL,)
         typed = zip(self._pieces, self._types, strict=True)
-        return [AddedToken(text, normalized=False, special=kind == _CONTROL) for text, kind in typed if kind in wanted]
+        return [
+            AddedToken(text, normalized=False, special=piece_type == _CONTROL)
+            for text, piece_type in typed
+            if piece_type in wanted
+        ]
 
     def convert_for(self, tokenizer_class: TokenizerClass, config: Config) -> dict[str, Any]:
         """Returns the parts of a tokenizer.json that a class makes of the pieces. In BPE, a lower id merges first."""
@@ -88,13 +93,13 @@ class SentencePieceModel:
         """Returns the model and the pipeline that the file itself describes."""
         is_unigram = self._trainer.model_type == _UNIGRAM
         pieces = self._pieces if is_unigram else self._renamed(added)
-        user_defined = [piece for piece, kind in zip(pieces, self._types, strict=True) if kind == _USER_DEFINED]
+        user_defined = [piece for piece, code in zip(pieces, self._types, strict=True) if code == _USER_DEFINED]
         model: dict[str, Any] = {"byte_fallback": self._trainer.byte_fallback}
         if is_unigram:
             vocab = list(zip(pieces, self._scores, strict=True))
             model |= {"type": "Unigram", "vocab": vocab, "unk_id": self._trainer.unk_id}
         else:
-            normal = [index for index, kind in enumerate(self._types) if kind == _NORMAL]
+            normal = [index for index, piece_type in enumerate(self._types) if piece_type == _NORMAL]
             best_first = [pieces[index] for index in sorted(normal, key=lambda index: -self._scores[index])]
             model |= {"type": "BPE", "vocab": {piece: index for index, piece in enumerate(pieces)}}
             model |= {"merges": merges_of(best_first), "ignore_merges": bool(user_defined)}
@@ -130,17 +135,11 @@ class SentencePieceModel:
 
 @cache
 def _model_class() -> Any:
-    described = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="sentencepiece")
     for message_name, fields in _MESSAGES.items():
         message_type = file.message_type.add(name=message_name)
-        for name, (number, kind, default) in fields.items():
-            label = described.LABEL_REPEATED if name == "pieces" else described.LABEL_OPTIONAL
-            field = message_type.field.add(name=name, number=number, label=label, default_value=default or None)
-            if kind in _MESSAGES:
-                field.type, field.type_name = described.TYPE_MESSAGE, kind
-            else:
-                field.type = getattr(described, f"TYPE_{kind.upper()}")
+        for name, (number, type_name, default) in fields.items():
+            message_type.field.append(describe_field(name, number, type_name, default_value=default or None))
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))

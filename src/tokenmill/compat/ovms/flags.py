@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +12,8 @@ from tokenmill.compat.ovms.graph import INITIAL_QUEUE_SIZE, QUEUE_MAX_SIZE, WEIG
 from tokenmill.compat.ovms.plugin_config import parse_plugin_config
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import DEFAULT_NUM_SEQS, PIPELINE_TYPES
+
+AddArgument = Callable[..., argparse.Action]  # the `add_argument` of a group of flags
 
 MODES = ("pull", "configure", "list_models", "add_to_config", "remove_from_config")
 _GRAPH_DEFAULTS = {"max_num_seqs": DEFAULT_NUM_SEQS, "enable_prefix_caching": True, "cache_size": 0}
@@ -21,22 +24,15 @@ _GRAPH_FLAGS = (
 )
 _PLUGIN_FLAGS = ("max_prompt_len", "kv_cache_precision", "model_distribution_policy")
 _NOTE_FLAGS = {"graph_queue_max_size": QUEUE_MAX_SIZE, "graph_initial_queue_size": INITIAL_QUEUE_SIZE}
+_OTHER_TASK_FLAGS = ("task", "draft_source_model", "plugin_config", "weight_format")
 # With any of these, the flags and not a file say what the graph is.
-TASK_FLAGS = (
-    *_GRAPH_FLAGS,
-    *_PLUGIN_FLAGS,
-    *_NOTE_FLAGS,
-    "task",
-    "draft_source_model",
-    "plugin_config",
-    "weight_format",
-)
+TASK_FLAGS = (*_GRAPH_FLAGS, *_PLUGIN_FLAGS, *_NOTE_FLAGS, *_OTHER_TASK_FLAGS)
 _WEIGHT_FORMATS = {"int8": "int8", "int4": "int4", "fp16": "stored", "fp32": "stored", "stored": "stored"}
-WITHOUT_EFFECT = {
-    **dict.fromkeys(("rest_workers", "grpc_workers", "grpc_max_threads", "grpc_memory_quota", "port"), int),
-    **dict.fromkeys(("custom_node_resources_cleaner_interval_seconds", "sequence_cleaner_poll_wait_minutes"), int),
-    **dict.fromkeys(("grpc_bind_address", "grpc_channel_arguments", "trace_path"), str),
-}
+_IGNORED_COUNTS = (
+    *("rest_workers", "grpc_workers", "grpc_max_threads", "grpc_memory_quota", "port"),
+    *("custom_node_resources_cleaner_interval_seconds", "sequence_cleaner_poll_wait_minutes"),
+)
+WITHOUT_EFFECT = (*_IGNORED_COUNTS, "grpc_bind_address", "grpc_channel_arguments", "trace_path")
 NOT_BUILT = (
     *("extra_quantization_params", "source_loras", "cpu_extension", "batch_size", "shape", "layout", "mean", "scale"),
     *("color_format", "precision", "model_version_policy", "nireq"),
@@ -48,30 +44,29 @@ class Parser(argparse.ArgumentParser):
         description = "Take the place of OpenVINO Model Server, for text generation."
         super().__init__("tokenmill ovms", "%(prog)s [OVMS's flags]", description, allow_abbrev=False)
         self.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
-        _add_mode_flags(self.add_argument_group("modes"))
-        _add_server_flags(self.add_argument_group("server"))
-        _add_task_flags(self.add_argument_group("text generation"))
-        for name, kind in {**WITHOUT_EFFECT, **dict.fromkeys(NOT_BUILT, str)}.items():
-            self.add_argument(f"--{name}", type=count if kind is int else str, help=argparse.SUPPRESS)
+        _add_mode_flags(self.add_argument_group("modes").add_argument)
+        _add_server_flags(self.add_argument_group("server").add_argument)
+        _add_task_flags(self.add_argument_group("text generation").add_argument)
+        for name in (*WITHOUT_EFFECT, *NOT_BUILT):
+            self.add_argument(f"--{name}", type=count if name in _IGNORED_COUNTS else str, help=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         raise argparse.ArgumentError(None, message)
 
 
-def _add_switch(group: argparse._ArgumentGroup, name: str, meaning: str) -> None:
-    group.add_argument(f"--{name}", type=boolean, nargs="?", const=True, metavar="true|false", help=meaning)
+def _add_switch(add: AddArgument, name: str, meaning: str) -> None:
+    add(f"--{name}", type=boolean, nargs="?", const=True, metavar="true|false", help=meaning)
 
 
-def _add_mode_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
-    _add_switch(group, "pull", "download --source_model, write its graph, and exit")
-    _add_switch(group, "configure", "write the graph of --model_path, and exit")
-    _add_switch(group, "list_models", "list the repository's models, and exit")
-    _add_switch(group, "add_to_config", "add --model_name to --config_path, and exit")
-    _add_switch(group, "remove_from_config", "remove --model_name from --config_path, and exit")
+def _add_mode_flags(add: AddArgument) -> None:
+    _add_switch(add, "pull", "download --source_model, write its graph, and exit")
+    _add_switch(add, "configure", "write the graph of --model_path, and exit")
+    _add_switch(add, "list_models", "list the repository's models, and exit")
+    _add_switch(add, "add_to_config", "add --model_name to --config_path, and exit")
+    _add_switch(add, "remove_from_config", "remove --model_name from --config_path, and exit")
     add("--source_model", metavar="ID", help="a Hub model to pull and, without --pull, to serve")
     add("--gguf_filename", metavar="NAME", help="which of its GGUF files")
-    _add_switch(group, "overwrite_models", "pull it even if it is there")
+    _add_switch(add, "overwrite_models", "pull it even if it is there")
     repository = os.environ.get("OVMS_MODEL_REPOSITORY_PATH") or None
     add(
         "--model_repository_path",
@@ -85,18 +80,17 @@ def _add_mode_flags(group: argparse._ArgumentGroup) -> None:
     add("--config_path", type=Path, metavar="FILE", help="serve the models of this config.json")
 
 
-def _add_server_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+def _add_server_flags(add: AddArgument) -> None:
     add("--rest_port", type=count, metavar="N", help="needed to serve")
     add("--rest_bind_address", metavar="HOST", help="(default: 127.0.0.1, or 0.0.0.0 with an API key)")
     add("--api_key_file", metavar="FILE", help="holds the key, and # starts a comment (default: $API_KEY, or none)")
     add("--log_level", type=str.upper, default="INFO", choices=("TRACE", "DEBUG", "INFO", "WARNING", "ERROR"))
     add("--log_path", metavar="FILE", help="also append the log to this")
     add("--file_system_poll_wait_seconds", type=count, default=1, metavar="N", help="0 is never (default: 1)")
-    _add_switch(group, "metrics_enable", "serve /metrics")
+    _add_switch(add, "metrics_enable", "serve /metrics")
     add("--metrics_list", default="", metavar="LIST", help="which of the ovms_ metrics (default: all)")
     add("--cache_dir", metavar="DIR", help="for OpenVINO's compiled models")
-    _add_switch(group, "verbose_response", "add the prompt and the raw output to each answer")
+    _add_switch(add, "verbose_response", "add the prompt and the raw output to each answer")
     add("--allowed_hosts", "--allowed-hosts", default="", metavar="LIST", help="further names to answer to with no key")
     add(
         "--allowed_origins",
@@ -107,13 +101,12 @@ def _add_server_flags(group: argparse._ArgumentGroup) -> None:
     )
     for name in ("methods", "headers"):
         add(f"--allowed_{name}", default="*", metavar="LIST", help="for those pages (default: *)")
-    _add_switch(group, "allow_credentials", "let those pages send cookies")
+    _add_switch(add, "allow_credentials", "let those pages send cookies")
     add("--allowed_media_domains", default="", metavar="LIST", help="hosts to fetch images from, or all")
     add("--allowed_local_media_path", metavar="DIR", help="a folder whose images requests may name")
 
 
-def _add_task_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
+def _add_task_flags(add: AddArgument) -> None:
     add("--task", type=str.lower, choices=("text_generation",))
     add("--target_device", metavar="NAME", help="CPU, CUDA or, for OpenVINO IR, GPU, NPU... (default: AUTO)")
     add("--plugin_config", metavar="JSON", help="OpenVINO's properties")
@@ -122,12 +115,12 @@ def _add_task_flags(group: argparse._ArgumentGroup) -> None:
     add("--max_num_seqs", type=count, metavar="N", help="(default: 256)")
     add("--max_num_batched_tokens", type=count, metavar="N", help="tokens in a step")
     add("--cache_size", type=count, metavar="GB", help="of the KV cache (default: 0, which grows)")
-    _add_switch(group, "enable_prefix_caching", "(default: true)")
-    _add_switch(group, "dynamic_split_fuse", "spread long prompts over steps (default: true)")
+    _add_switch(add, "enable_prefix_caching", "(default: true)")
+    _add_switch(add, "dynamic_split_fuse", "spread long prompts over steps (default: true)")
     add("--draft_source_model", metavar="ID", help="speculate with this smaller model")
     add("--tool_parser", metavar="NAME", help="or none (default: from the template)")
     add("--reasoning_parser", metavar="NAME", help="or none (default: from the template)")
-    _add_switch(group, "enable_tool_guided_generation", "hold every call to its tool's schema")
+    _add_switch(add, "enable_tool_guided_generation", "hold every call to its tool's schema")
     add("--max_prompt_len", type=count, metavar="N", help="refuse longer prompts")
     add("--kv_cache_precision", type=str.lower, metavar="TYPE", help="such as u8")
     add("--model_distribution_policy", type=str.upper, choices=("TENSOR_PARALLEL", "PIPELINE_PARALLEL"))

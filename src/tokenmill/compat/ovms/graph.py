@@ -7,23 +7,22 @@ from typing import Any, NoReturn
 
 from google.protobuf import text_format
 
+from tokenmill import validation
+from tokenmill.checkpoint.config import Config
 from tokenmill.compat.ovms.files import write_atomically
 from tokenmill.compat.ovms.schema import POOL, new_message
 from tokenmill.errors import ModelLoadError
+from tokenmill.options import WEIGHT_FORMATS
 
 GRAPH_FILE = "graph.pbtxt"
 # Settings that are written as comments. OVMS passes over the last, since it converts weights as it pulls them.
 QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE = "OVMS_GRAPH_QUEUE_MAX_SIZE", "OVMS_GRAPH_INITIAL_QUEUE_SIZE"
 WEIGHT_FORMAT = "TOKENMILL_WEIGHT_FORMAT"
-_NOTES = {
-    QUEUE_MAX_SIZE: (r"\d{1,9}|AUTO", "a count or AUTO"),
-    INITIAL_QUEUE_SIZE: (r"-1|\d{1,9}|AUTO", "a count, -1 or AUTO"),
-    WEIGHT_FORMAT: ("stored|int8|int4", "stored, int8 or int4"),
-}
+_NOTES = (QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE, WEIGHT_FORMAT)
 _NOTE = re.compile(rf"\s*#\s*({'|'.join(_NOTES)})\s*:(.*)", re.IGNORECASE)
 _CALCULATOR = "HttpLLMCalculator"
 _NAMED_CALCULATOR = re.compile(r"""^[^#\n]*?\bcalculator\s{0,9}:\s{0,99}["'](\w+)""", re.MULTILINE)
-_NOT_BUILT = re.compile(r'no field named "(cache_eviction_config|sparse_attention_config)"')
+_NOT_BUILT = re.compile(r"[^#]*?\b(cache_eviction_config|sparse_attention_config)\b")
 _OPTIONS = "LLMCalculatorOptions"
 
 
@@ -46,18 +45,17 @@ def parse_graph(path: Path, text: str) -> Graph:
     graph, message = Graph(str(path), path.parent, {}), new_message("Graph")
     for number, line in enumerate(text.splitlines(), 1):
         if note := _NOTE.fullmatch(line):
-            name, value = note[1].upper(), note[2].strip()
-            graph.notes[name] = value.lower() if name == WEIGHT_FORMAT else value.upper()
-            if not re.fullmatch(_NOTES[name][0], graph.notes[name]):
-                graph.fail(f"line {number}: {name} must be {_NOTES[name][1]}, not {value[:40]!r}")
+            name = note[1].upper()
+            with Config(f"{path}: line {number}", {}).blamed():
+                graph.notes[name] = _note_value(name, note[2].strip())
     if others := [name for name in _NAMED_CALCULATOR.findall(text) if name != _CALCULATOR]:
         graph.fail(f"the calculator {others[0]} is not supported; only text generation is, with {_CALCULATOR}")
     try:
         text_format.Parse(text, message, descriptor_pool=POOL)
     except text_format.ParseError as error:
-        graph.fail(_explain(error))
+        graph.fail(_explain(error, text))
     options = new_message(_OPTIONS)
-    packed = [own for node in message.node for own in node.node_options]
+    packed = [packed_options for node in message.node for packed_options in node.node_options]
     if not (len(message.node) == len(packed) == 1 and message.node[0].calculator and packed[0].Unpack(options)):
         graph.fail(f"it must have one node, with the calculator {_CALCULATOR} and mediapipe.{_OPTIONS}")
     graph.options.update(_as_dict(options))
@@ -93,8 +91,17 @@ def _as_dict(message: Any) -> dict[str, Any]:
     return values
 
 
-def _explain(error: text_format.ParseError) -> str:
+def _note_value(name: str, text: str) -> str:
+    if name == WEIGHT_FORMAT:
+        return validation.one_of(name, text.lower(), WEIGHT_FORMATS)
+    if not re.fullmatch(r"\d{1,9}|AUTO", text.upper()) and (name, text) != (INITIAL_QUEUE_SIZE, "-1"):
+        validation.refuse(name, "a count or AUTO", text)
+    return text.upper()
+
+
+def _explain(error: text_format.ParseError, text: str) -> str:
+    number = error.GetLine()
+    if number and (option := _NOT_BUILT.match(text.split("\n")[number - 1])):
+        return f"line {number}: {option[1]} is not supported, and would change answers; remove it"
     problem = re.sub(r"^(\d+):\d+ : ", r"line \1: ", str(error))[:300]
-    if option := _NOT_BUILT.search(problem):
-        return f"{problem.partition(':')[0]}: {option[1]} is not supported, and would change answers; remove it"
     return f"{problem.rstrip('.')}; mend it"

@@ -39,10 +39,10 @@ def take_prompt_lookup(config: dict[str, Any]) -> bool:
 
 def take_distribution(config: dict[str, Any], device: str) -> dict[str, int]:
     """The parallel size that gives a rank to each GPU, or else to each socket."""
-    if not (given := config.pop(_POLICY, None)):
+    policy = str(config.pop(_POLICY, None) or "").strip().upper()
+    if not policy:
         return {}
-    policy = str(given).strip().upper()
-    validation.one_of("model_distribution_policy", policy, tuple(_SIZE_OF_POLICY))
+    validation.one_of("model_distribution_policy", policy, _SIZE_OF_POLICY)
     gpus = usable_gpus(device)
     if (count := gpus or count_sockets()) == 1:
         logger.warning("%s: there is only one %s, so the model runs unsplit", policy, "GPU" if gpus else "socket")
@@ -53,9 +53,8 @@ def for_own_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The options that it sets, and its keys that only tune OpenVINO."""
     for key in config:
         if key not in _OPTION_OF_KEY and not key.startswith(_TUNING_KEYS):
-            raise InvalidInputError(
-                "plugin_config", f"has {key[:80]!r}, which only an OpenVINO IR model takes", "remove it"
-            )
+            cause = f"has {key[:80]!r}, which only an OpenVINO IR model takes"
+            raise InvalidInputError("plugin_config", cause, "remove it")
     options = {option: _typed(config[key]) or None for key, option in _OPTION_OF_KEY.items() if key in config}
     return options, [key for key in config if key not in _OPTION_OF_KEY]
 

@@ -5,26 +5,20 @@ from typing import Any
 
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
 
-_Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {
-    "string": _Field.TYPE_STRING,
-    "bool": _Field.TYPE_BOOL,
-    "uint": _Field.TYPE_UINT64,
-    "int": _Field.TYPE_INT64,
-    "float": _Field.TYPE_DOUBLE,
-}
+from tokenmill.checkpoint.protobuf import describe_field
+
 _ENUMS = {"PipelineType": "LM VLM LM_CB VLM_CB AUTO OMNI", "ChatTemplateMode": "MINJA JINJA"}
 # For each message, its fields' names by their type. A star marks repeated ones.
 _MESSAGES: dict[str, Mapping[str, str]] = {
     "Graph": {
         "*string": "input_stream output_stream input_side_packet",
-        "int": "num_threads max_queue_size",
+        "int64": "num_threads max_queue_size",
         "*Node": "node",
     },
     "Node": {
         "string": "name calculator",
         "*string": "input_stream input_side_packet output_stream output_side_packet",
-        "int": "max_in_flight",
+        "int64": "max_in_flight",
         "*StreamInfo": "input_stream_info",
         "*.google.protobuf.Any": "node_options",
         "Handler": "input_stream_handler",
@@ -38,36 +32,28 @@ _MESSAGES: dict[str, Mapping[str, str]] = {
         "string": "models_path device plugin_config tool_parser reasoning_parser draft_models_path draft_device",
         "PipelineType": "pipeline_type",
         "ChatTemplateMode": "chat_template_mode",
-        "uint": "max_num_seqs max_num_batched_tokens cache_size best_of_limit max_tokens_limit "
+        "uint64": "max_num_seqs max_num_batched_tokens cache_size best_of_limit max_tokens_limit "
         "cache_interval_multiplier draft_max_num_seqs draft_max_num_batched_tokens draft_cache_size draft_block_size",
         "bool": "enable_prefix_caching dynamic_split_fuse enable_tool_guided_generation draft_dynamic_split_fuse "
         "draft_eagle3_mode",
         "*LoraAdapter": "lora_adapter",
     },
-    "LoraAdapter": {"string": "name model_path", "float": "alpha"},
+    "LoraAdapter": {"string": "name model_path", "double": "alpha"},
 }
 
 
 def _describe() -> descriptor_pb2.FileDescriptorProto:
     file = descriptor_pb2.FileDescriptorProto(name="graph", package="mediapipe", dependency=[any_pb2.DESCRIPTOR.name])
     for name, values in _ENUMS.items():
-        file.enum_type.add(name=name, value=[{"name": own, "number": i} for i, own in enumerate(values.split())])
+        file.enum_type.add(name=name, value=[{"name": value, "number": i} for i, value in enumerate(values.split())])
     messages = {name: file.message_type.add(name=name) for name in _MESSAGES}
     for name, message in messages.items():
-        fields = ((field, kind) for kind, names in _MESSAGES[name].items() for field in names.split())
-        for number, (field, kind) in enumerate(fields, 1):
-            label, kind = _Field.LABEL_REPEATED if kind[0] == "*" else _Field.LABEL_OPTIONAL, kind.lstrip("*")
-            added = message.field.add(name=field, number=number, label=label)
-            if kind in _SCALARS:
-                added.type = _SCALARS[kind]
-            else:
-                added.type, added.type_name = _Field.TYPE_ENUM if kind in _ENUMS else _Field.TYPE_MESSAGE, kind
+        fields = ((field, type_name) for type_name, names in _MESSAGES[name].items() for field in names.split())
+        for number, (field, type_name) in enumerate(fields, 1):
+            message.field.append(describe_field(field, number, type_name))
     messages["HandlerOptions"].extension_range.add(start=1, end=2)
-    extension = messages["SyncSetInputStreamHandlerOptions"].extension.add(
-        name="ext", number=1, extendee="HandlerOptions"
-    )
-    extension.label, extension.type = _Field.LABEL_OPTIONAL, _Field.TYPE_MESSAGE
-    extension.type_name = "SyncSetInputStreamHandlerOptions"
+    extension = describe_field("ext", 1, "SyncSetInputStreamHandlerOptions", extendee="HandlerOptions")
+    messages["SyncSetInputStreamHandlerOptions"].extension.append(extension)
     return file
 
 

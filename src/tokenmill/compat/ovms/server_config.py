@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +31,7 @@ _ENTRY_KEYS = ("name", "base_path", "graph_path")
 # OVMS takes these in any entry of model_config_list, and passes over them where the folder has a graph.
 _DEVICE_KEYS = ("target_device", "plugin_config")
 _CLASSIC_MODEL_KEYS = ("nireq", "batch_size", "shape", "layout", "model_version_policy", "allow_cache")
+_MODEL_KEYS = (*_ENTRY_KEYS, *_DEVICE_KEYS, *_CLASSIC_MODEL_KEYS)
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,8 @@ class Entry:
             text = read_text(path, MAX_BYTES) if path else None
         except (ModelLoadError, OSError, ValueError) as error:
             return ModelPlan(self.name, str(error), partial(_fail, str(error)))
-        return ModelPlan(
-            self.name, (self, path, text, os.path.lexists(self.folder)), partial(self._load, path, text, serving)
-        )
+        version = (self, path, text, os.path.lexists(self.folder))
+        return ModelPlan(self.name, version, partial(self._load, path, text, serving))
 
     def _load(self, path: Path | None, text: str | None, serving: Serving) -> ServedModel:
         graph = parse_graph(path, text) if path and text else self._default_graph()
@@ -99,7 +100,7 @@ def remove_model(path: Path, name: str) -> None:
         if name not in (entry.name for entry in _check(path, values).entries):
             raise ModelLoadError(f"{path} has no model named {name}; check the name")
         for key in values.keys() & {_MODELS, _GRAPHS}:
-            values[key] = [own for own in values[key] or () if own.get("config", own)["name"] != name]
+            values[key] = [item for item in values[key] or () if item.get("config", item)["name"] != name]
 
 
 def _read_values(path: Path) -> dict[str, Any]:
@@ -125,59 +126,40 @@ def _editing(path: Path, *, may_create: bool) -> Iterator[dict[str, Any]]:
 
 def _check(path: Path, values: dict[str, Any]) -> ServerConfig:
     config = _only(Config(str(path), values), (_MODELS, _GRAPHS, "monitoring", *_OTHER_LISTS))
-    for key in _OTHER_LISTS:
-        if config.get(key):
-            config.fail(f"{key} is not supported, since only text generation is; remove it")
+    config.refuse_if_set(_OTHER_LISTS, "remove it, as only text generation is served")
     if _MODELS not in config and _GRAPHS not in config:
         config.fail(f"{_MODELS} is missing; add it, even if it is empty")
-    entries = _entries(path, config, _MODELS, lambda own: _only(own, ("config",)).section("config"))
-    entries += _entries(path, config, _GRAPHS, lambda own: own)
-    seen: set[str] = set()
-    for entry in entries:
-        if entry.name in seen:
-            config.fail(f"two models are named {entry.name}; rename one")
-        seen.add(entry.name)
+    models = [_only(_only(item, ("config",)).section("config"), _MODEL_KEYS) for item in _items(config, _MODELS)]
+    graphs = [_only(item, _ENTRY_KEYS) for item in _items(config, _GRAPHS)]
+    entries = [_entry(path.parent, item) for item in models + graphs]
+    for name, count in Counter(entry.name for entry in entries).items():
+        if count > 1:
+            config.fail(f"two models are named {name}; rename one")
     metrics = _only(_only(config.section("monitoring"), ("metrics",)).section("metrics"), ("enable", "metrics_list"))
-    listed = metrics.get("metrics_list", [])
-    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
-        metrics.fail("metrics_list must be a list of names")
-    return ServerConfig(entries, metrics.flag("enable", False) if "enable" in metrics else None, listed)
+    enable_metrics = metrics.flag("enable", False) if "enable" in metrics else None
+    return ServerConfig(entries, enable_metrics, metrics.names("metrics_list"))
 
 
-def _entries(path: Path, config: Config, key: str, unwrap: Callable[[Config], Config]) -> list[Entry]:
-    listed = config.get(key, [])
-    if not isinstance(listed, list) or not all(isinstance(own, dict) for own in listed):
-        config.fail(f"{key} must be a list of objects")
-    entries = []
-    for index, values in enumerate(listed):
-        entry = unwrap(Config(f"{path}: {key}[{index}]", values))
-        _only(entry, (*_ENTRY_KEYS, *_DEVICE_KEYS, *_CLASSIC_MODEL_KEYS) if key == _MODELS else _ENTRY_KEYS)
-        entries.append(_entry(path.parent, entry))
-    return entries
+def _items(config: Config, key: str) -> list[Config]:
+    items = config.checked(validation.list_of, key, [], dict, "a list of objects")
+    return [Config(f"{config.source}: {key}[{index}]", values) for index, values in enumerate(items)]
 
 
 def _entry(config_folder: Path, entry: Config) -> Entry:
-    name = _text(entry, "name", None)
-    folder = config_folder / _text(entry, "base_path", "." if "graph_path" in entry else name)
-    graph_path = folder / _text(entry, "graph_path", None) if "graph_path" in entry else None
-    _text(entry, "target_device", "AUTO")
+    text = partial(entry.checked, validation.printable)
+    name = text("name", None)
+    folder = config_folder / text("base_path", "." if "graph_path" in entry else name)
+    graph_path = folder / text("graph_path", None) if "graph_path" in entry else None
+    text("target_device", "AUTO")
     entry.section("plugin_config")
     settings = {key: value for key, value in entry.values.items() if key not in _ENTRY_KEYS}
     return Entry(name, folder, graph_path, settings)
 
 
 def _only(config: Config, keys: Collection[str]) -> Config:
+    """Returns the config, after refusing any key that is not among `keys`."""
+    fix = f"use {', '.join(keys)}, and set a model's options in its graph"
     for key in config.values:
         if key not in keys:
-            config.fail(
-                f"{key[:80]!r} is not a key here; use {', '.join(keys)}, and set a model's options in its graph"
-            )
+            config.fail(f"{key[:80]!r} is not a key here; {fix}")
     return config
-
-
-def _text(config: Config, key: str, default: str | None) -> str:
-    value = config.get(key, default)
-    with config.blamed():
-        if not (isinstance(value, str) and value and value.isprintable()):
-            validation.refuse(key, "text", value)
-    return value

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.compat.vllm.params import ModelParams
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.server.errors import HttpError
@@ -20,12 +20,9 @@ from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings
 
-if TYPE_CHECKING:
-    from tokenmill.api.loaded_model import LoadedModel
-
 
 class Chats:
-    def __init__(self, loaded: "LoadedModel", params: ModelParams) -> None:
+    def __init__(self, loaded: LoadedModel, params: ModelParams) -> None:
         model = ServedModel(loaded, [Path(params.path).absolute().name])
         self._service = Service(ModelManager.of(model), Settings(enable_priority=params.has_priorities))
 

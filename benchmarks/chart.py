@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/performance.svg from the first table of docs/performance.md."""
+"""Draws docs/performance.svg from the table under "Speed" in docs/performance.md."""
 
 import itertools
 from pathlib import Path
@@ -9,14 +9,14 @@ ENGINES = {"tokenmill": "#0b7285", "llama.cpp": "#e8a33d", "OpenVINO": "#adb5bd"
 LEFT, BAR_WIDTH, BAR_HEIGHT, ROW_HEIGHT, TOP = 190, 460, 13, 52, 60
 
 
-def first_table() -> list[list[str]]:
-    lines = (DOCS / "performance.md").read_text().splitlines()
+def speed_table() -> list[list[str]]:
+    lines = (DOCS / "performance.md").read_text().partition("\n## Speed\n")[2].splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), lines))
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in table][2:]
 
 
 def main() -> None:
-    rows = first_table()
+    rows = speed_table()
     largest = max(float(rate) for row in rows for rate in row[2:5])
     shapes = ['<text x="12" y="22" font-weight="bold">SmolLM2-360M on two cores, tokens/s</text>']
     for index, (engine, colour) in enumerate(ENGINES.items()):

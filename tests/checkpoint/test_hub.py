@@ -9,7 +9,7 @@ from tests.support.checkpoints import save_random_llama
 from tests.support.commands import tokenmill
 from tests.support.gguf_files import write_gguf
 from tests.support.mock_hub import REPO, MockHub
-from tests.support.vision import noise, save_seeing
+from tests.support.vision import noise, save_vision_model
 
 FIRST, LAST = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
@@ -52,7 +52,7 @@ def test_a_cached_model_starts_without_the_network(hub, sharded, tmp_path):
 
 
 def test_a_vision_model_sees_after_its_first_download(hub, tmp_path):
-    folder, image = save_seeing(tmp_path / "seeing", "idefics3"), tmp_path / "image.png"
+    folder, image = save_vision_model(tmp_path / "vision", "idefics3"), tmp_path / "image.png"
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
     noise(40, 30).save(image)
     fetched, local = (hub.run(model, "--image", image, "--max-tokens", "8") for model in (REPO, folder))

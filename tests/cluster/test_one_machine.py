@@ -9,14 +9,14 @@ from tests.support.commands import tokenmill
 from tests.support.ranks import is_gone, listening_hosts
 from tests.support.scripted import wait_until
 from tests.support.serving import Client, answer, events, refusal, serve_command
-from tests.support.vision import asking, data_url, noise, save_seeing, saved
+from tests.support.vision import asking, data_url, noise, save_vision_model, saved
 from tokenmill import SamplingParams
 from tokenmill.cluster.router import Affinity
 from tokenmill.engine.request import Adapter, Request
 
 
 def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_environment, tmp_path):
-    model, flags = save_seeing(tmp_path / "model", "gemma3"), ["--replicas", 1, "--max-num-seqs", 2]
+    model, flags = save_vision_model(tmp_path / "model", "gemma3"), ["--replicas", 1, "--max-num-seqs", 2]
     flags += ["--allowed-hosts", "llm.example"]
     as_if_busy = ray_environment | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "0.01"}
     with serve_command(tmp_path / "log", model, *flags, env=as_if_busy) as (process, url):

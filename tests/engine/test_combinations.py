@@ -15,7 +15,7 @@ from tests.support.families import save_family
 from tests.support.record_gguf import RECORDED
 from tests.support.schedules import answers, check_schedules
 from tests.support.scripted import assert_settles, scheduler_of
-from tests.support.vision import asking, noise, save_seeing, saved
+from tests.support.vision import asking, noise, save_vision_model, saved
 from tokenmill import LLM, SamplingParams
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -110,7 +110,7 @@ def test_gguf_a_u8_cache_speculation_and_beams(name):
 @pytest.mark.parametrize(("kind", "share"), [("idefics3", 1), ("gemma3", 0.55), ("qwen3_5", 1)])
 def test_images_tools_speculation_and_the_prefix_cache(tmp_path, kind, share):
     """The cache holds one conversation, which with sliding windows takes a `share` of its length."""
-    model = save_seeing(tmp_path, kind, max_position_embeddings=2048)
+    model = save_vision_model(tmp_path, kind, max_position_embeddings=2048)
     first, second = (saved(noise(40, 20, seed)) for seed in range(2))
     params = SamplingParams(seed=1, max_tokens=150, logprobs=1)
     call = {"id": "call_0", "type": "function", "function": {"name": "note", "arguments": '{"bits": "0"}'}}

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, watched_page
 from tests.support.scripted import assert_settles
-from tests.support.vision import data_url, noise, save_seeing, saved
+from tests.support.vision import data_url, noise, save_vision_model, saved
 from tokenmill import LLM
 from tokenmill.errors import GenerationError
 
@@ -440,7 +440,7 @@ def test_images_are_added_removed_sent_and_kept(page, serve, tmp_path):
         return request.value.post_data_json["messages"]
 
     contents = {"a.png": saved(noise(40, 20)), "b.png": saved(noise(9, 9)), "c.png": b"text"}
-    with LLM(save_seeing(tmp_path, "qwen3_vl"), limit_mm_per_prompt={"image": 1}) as llm:
+    with LLM(save_vision_model(tmp_path, "qwen3_vl"), limit_mm_per_prompt={"image": 1}) as llm:
         page.goto(serve(llm, model={"max_tokens_limit": 4}).url)
         choose("a.png", "b.png", "c.png")
         expect(page.get_by_role("alert")).to_contain_text("c.png is no image")

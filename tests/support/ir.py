@@ -33,10 +33,10 @@ def save_vision_ir(source, folder):
         (folder / name).write_text((folder / name).read_text().replace("<repo_name>", "<image>"))
     hidden, random = config["hidden_size"], np.random.default_rng(0)
     grids = {"image_grid_pinpoints": [[_SIDE, 2 * _SIDE], [2 * _SIDE, _SIDE], [2 * _SIDE, 2 * _SIDE]]}
-    seeing = {"model_type": "llava_next", "text_config": config, "vision_config": {"patch_size": _PATCH}}
-    seeing |= {"image_token_index": 3, "image_newline": random.normal(0, 0.2, hidden).tolist()}
+    vision = {"model_type": "llava_next", "text_config": config, "vision_config": {"patch_size": _PATCH}}
+    vision |= {"image_token_index": 3, "image_newline": random.normal(0, 0.2, hidden).tolist()}
     sizes = {"size": {"shortest_edge": _SIDE}, "crop_size": {"height": _SIDE, "width": _SIDE}, "patch_size": _PATCH}
-    (folder / "config.json").write_text(json.dumps(seeing | grids))
+    (folder / "config.json").write_text(json.dumps(vision | grids))
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes | grids))
 
     ids = ops.parameter([-1, -1], np.int64, name="input")

@@ -68,7 +68,7 @@ def asking(text, *images):
     ]
 
 
-def save_seeing(folder, kind, **changes):
+def save_vision_model(folder, kind, **changes):
     """With a tokenizer of bytes, so that it needs no network."""
     import tokenizers
 

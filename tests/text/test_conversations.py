@@ -1,4 +1,4 @@
-"""Histories and tools on templates written here, each with a habit that published ones have."""
+"""Histories and tools on templates written here, each with a quirk that published ones have."""
 
 import pytest
 from hypothesis import given, settings

@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
-from tests.support.vision import save_seeing
+from tests.support.vision import save_vision_model
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
-    return cache(lambda kind: save_seeing(tmp_path_factory.mktemp(kind), kind))
+def vision_model(tmp_path_factory):
+    return cache(lambda kind: save_vision_model(tmp_path_factory.mktemp(kind), kind))

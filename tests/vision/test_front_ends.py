@@ -15,8 +15,8 @@ FIRST, SECOND = saved(noise(40, 20)), saved(noise(20, 30, 1), "WEBP")
 
 
 @pytest.fixture(scope="module")
-def server(seeing):
-    with LLM(seeing("qwen3_vl"), limit_mm_per_prompt={"image": 3, "video": 0}) as llm:
+def server(vision_model):
+    with LLM(vision_model("qwen3_vl"), limit_mm_per_prompt={"image": 3, "video": 0}) as llm:
         server = ThreadedServer(llm)
         yield server
         server.close()
@@ -112,21 +112,21 @@ def test_other_dialects_name_their_own_fields(server, claude):
     assert response.json()["error"]["param"] == "input[0].content[0].image_url"
 
 
-def test_limits_on_a_conversation(server, seeing):
+def test_limits_on_a_conversation(server, vision_model):
     with pytest.raises(InvalidInputError, match="have 4 images, and `limit_mm_per_prompt` allows 3"):
         server.llm.chat(asking("Hi", *[FIRST] * 4))
-    with LLM(seeing("qwen3_vl"), max_model_len=50, chat_template="{{ messages[0].role }}") as llm:
+    with LLM(vision_model("qwen3_vl"), max_model_len=50, chat_template="{{ messages[0].role }}") as llm:
         with pytest.raises(ContextLengthError, match="brings the images to 64 tokens"):
             llm.chat(asking("Hi", noise(64, 64)))
         with pytest.raises(InvalidInputError, match="need 1 places for images, and the chat template wrote 0"):
             llm.chat(asking("Hi", FIRST))
 
 
-def test_the_commands(server, seeing, tmp_path):
+def test_the_commands(server, vision_model, tmp_path):
     (first := tmp_path / "a b.png").write_bytes(FIRST)
     (second := tmp_path / "b.webp").write_bytes(SECOND)
     text = server.llm.chat(asking("Hi", first, second), GREEDY)[0].outputs[0].text
-    model, flags = seeing("qwen3_vl"), ["--max-tokens", 12, "--temperature", 0]
+    model, flags = vision_model("qwen3_vl"), ["--max-tokens", 12, "--temperature", 0]
     done = tokenmill("run", model, "--prompt", "Hi", "--image", first, "--image", second, *flags)
     assert done.stdout.splitlines() == (text + "\n").splitlines()
     done = tokenmill("run", model, "--prompt", "Hi", "--image", __file__, "--stream")
@@ -137,8 +137,8 @@ def test_the_commands(server, seeing, tmp_path):
     assert "image /no/file names no file" in done.stderr
 
 
-def test_ovms_admits_a_folder(server, seeing, ovms, tmp_path):
+def test_ovms_admits_a_folder(server, vision_model, ovms, tmp_path):
     (path := tmp_path / "a.png").write_bytes(FIRST)
-    model = ["--model_name", NAME, "--model_path", seeing("qwen3_vl"), "--pipeline_type", "VLM_CB"]
+    model = ["--model_name", NAME, "--model_path", vision_model("qwen3_vl"), "--pipeline_type", "VLM_CB"]
     answer = ovms(*model, "--allowed_local_media_path", tmp_path).chat(asking("Hi", str(path)), max_tokens=12).json()
     assert answer["choices"][0]["message"]["content"] == server.llm.chat(asking("Hi", FIRST), GREEDY)[0].outputs[0].text

@@ -23,8 +23,8 @@ TWO_TURNS = [
 
 
 @pytest.mark.parametrize("kind", SEEING)
-def test_a_random_checkpoint_matches_transformers(seeing, kind, caplog):
-    folder = seeing(kind)
+def test_a_random_checkpoint_matches_transformers(vision_model, kind, caplog):
+    folder = vision_model(kind)
     with LLM(folder, kv_cache_dtype="f32", max_num_batched_tokens=23) as llm:
         llm._model.engine.core.runner.image_encoder._encoder.max_rows = 50
         result, plain = llm.chat([TWO_TURNS, WORDS], PARAMS)
@@ -32,10 +32,10 @@ def test_a_random_checkpoint_matches_transformers(seeing, kind, caplog):
     assert worst_error(result, reference, tiny_inputs(folder, kind, TWO_TURNS)) < 2e-3
     assert not [record for record in caplog.records if record.name.startswith("tokenmill")]
     with LLM(folder, weight_format="int8") as llm:
-        seeing_error, text_error = map(
+        image_error, text_error = map(
             checkpoints.median_difference, (result, plain), llm.chat([TWO_TURNS, WORDS], PARAMS)
         )
-    assert 0 < seeing_error < 2 * text_error
+    assert 0 < image_error < 2 * text_error
 
 
 def test_smolvlm_matches_transformers():
@@ -53,9 +53,9 @@ def test_smolvlm_matches_transformers():
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3"])
-def test_any_size_is_cut_as_transformers_cuts_it(seeing, kind):
+def test_any_size_is_cut_as_transformers_cuts_it(vision_model, kind):
     rng = np.random.default_rng(0)
-    with LLM(seeing(kind)) as llm:
+    with LLM(vision_model(kind)) as llm:
         for width, height in [
             (1, 1),
             (1, 150),
@@ -65,7 +65,7 @@ def test_any_size_is_cut_as_transformers_cuts_it(seeing, kind):
         ]:
             messages = asking("Hi", noise(width, height))
             [result] = llm.chat(messages, SamplingParams(max_tokens=1))
-            assert result.prompt_token_ids == tiny_inputs(seeing(kind), kind, messages)["input_ids"][0].tolist()
+            assert result.prompt_token_ids == tiny_inputs(vision_model(kind), kind, messages)["input_ids"][0].tolist()
         for size in ((1, 30000), (30000, 1)):  # which transformers refuses for Qwen
             assert llm.chat(asking("Hi", noise(*size)), SamplingParams(max_tokens=1))[0].outputs[0].token_ids
 
@@ -84,33 +84,37 @@ def test_smolvlm_sees_the_pixels_that_its_processor_makes(splits):
     assert ids.count(own.token_id) == 64 * len(pixels) == 64 * (13 if splits else 1)
 
 
-def test_experts_that_are_stored_with_their_inputs_first(seeing, tmp_path):
-    folder = checkpoints.copy(seeing("qwen3_vl_moe"), tmp_path / "model")
+def test_experts_that_are_stored_with_their_inputs_first(vision_model, tmp_path):
+    folder = checkpoints.copy(vision_model("qwen3_vl_moe"), tmp_path / "model")
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     turned = {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
     assert turned
     safetensors.torch.save_file(tensors | turned, folder / "model.safetensors")
-    with LLM(folder) as own, LLM(seeing("qwen3_vl_moe")) as other:
+    with LLM(folder) as own, LLM(vision_model("qwen3_vl_moe")) as other:
         assert own.chat(TWO_TURNS, PARAMS)[0].outputs == other.chat(TWO_TURNS, PARAMS)[0].outputs
 
 
-def test_the_pipeline_type_must_fit_the_files(seeing, tiny):
+def test_the_pipeline_type_must_fit_the_files(vision_model, tiny):
     for model, options, words in (
         (tiny, {"pipeline_type": "VLM"}, "is VLM, but the model's files have no vision; use LM or AUTO"),
         (tiny, {"mm_processor_kwargs": {"max_pixels": 1}}, "is for images"),
-        (seeing("gemma3"), {"pipeline_type": "LM_CB"}, "is LM_CB, but the model has vision; use VLM_CB"),
-        (seeing("gemma3"), {"pipeline_type": "VLM_CB", "language_model_only": True}, "images are turned off"),
-        (seeing("gemma3"), {"mm_processor_kwargs": {"do_pan_and_scan": True}}, "mm_processor_kwargs must be one of"),
-        (seeing("gemma3"), {"limit_mm_per_prompt": {"video": 1}}, "0 for all but image"),
-        (seeing("gemma3"), {"allowed_media_domains": "example.com"}, "a list of host names"),
-        (seeing("gemma3"), {"allowed_local_media_path": "/no/folder"}, "which is no folder"),
+        (vision_model("gemma3"), {"pipeline_type": "LM_CB"}, "is LM_CB, but the model has vision; use VLM_CB"),
+        (vision_model("gemma3"), {"pipeline_type": "VLM_CB", "language_model_only": True}, "images are turned off"),
+        (
+            vision_model("gemma3"),
+            {"mm_processor_kwargs": {"do_pan_and_scan": True}},
+            "mm_processor_kwargs must be one of",
+        ),
+        (vision_model("gemma3"), {"limit_mm_per_prompt": {"video": 1}}, "0 for all but image"),
+        (vision_model("gemma3"), {"allowed_media_domains": "example.com"}, "a list of host names"),
+        (vision_model("gemma3"), {"allowed_local_media_path": "/no/folder"}, "which is no folder"),
     ):
         with pytest.raises(InvalidInputError, match=words):
             LLM(model, **options)
-    with LLM(seeing("gemma3"), pipeline_type="VLM") as llm:
+    with LLM(vision_model("gemma3"), pipeline_type="VLM") as llm:
         assert llm._model.engine.core.scheduler._max_num_seqs == 1
         expected = llm.generate("Hello", PARAMS)[0].outputs
-    with LLM(seeing("gemma3"), pipeline_type="LM", language_model_only=True) as llm:
+    with LLM(vision_model("gemma3"), pipeline_type="LM", language_model_only=True) as llm:
         assert llm.generate("Hello", PARAMS)[0].outputs == expected
         with pytest.raises(InvalidInputError, match="this model reads only text"):
             llm.chat(TWO_TURNS)
@@ -124,17 +128,17 @@ def test_the_pipeline_type_must_fit_the_files(seeing, tiny):
         ({"image_size": 96}, "differs from the model's image_size"),
     ],
 )
-def test_a_vision_config_that_does_not_fit(seeing, tmp_path, changes, words):
-    config = checkpoints.copy(seeing("idefics3"), tmp_path / "model") / "config.json"
+def test_a_vision_config_that_does_not_fit(vision_model, tmp_path, changes, words):
+    config = checkpoints.copy(vision_model("idefics3"), tmp_path / "model") / "config.json"
     checkpoints.edit_json(config, vision_config=json.loads(config.read_text())["vision_config"] | changes)
     with pytest.raises(ModelLoadError, match=words):
         LLM(config.parent)
 
 
-def test_an_adapter_of_the_encoder_is_not_passed_over(seeing, tmp_path):
+def test_an_adapter_of_the_encoder_is_not_passed_over(vision_model, tmp_path):
     names = [f"model.{part}.layers.0.self_attn.q_proj" for part in ("text_model", "vision_model.encoder")]
-    config = json.loads((seeing("idefics3") / "config.json").read_text())
-    with LLM(seeing("idefics3")) as llm:
+    config = json.loads((vision_model("idefics3") / "config.json").read_text())
+    with LLM(vision_model("idefics3")) as llm:
         layers = llm._model.engine.backend.adaptable
         query = next(layer.weight.shape for layer in layers if layer.origin.module.endswith("q_proj"))
     tensors = {}
@@ -142,5 +146,5 @@ def test_an_adapter_of_the_encoder_is_not_passed_over(seeing, tmp_path):
         tensors |= {f"{name}.lora_A.weight": torch.ones(2, inputs), f"{name}.lora_B.weight": torch.ones(outputs, 2)}
     safetensors.torch.save_file(tensors, path := tmp_path / "both.safetensors")
     with pytest.raises(ModelLoadError, match=r"vision_model.* cannot be adapted"):
-        LLM(seeing("idefics3"), lora_modules={"both": path})
-    LLM(seeing("idefics3"), lora_modules={"both": path}, language_model_only=True).close()
+        LLM(vision_model("idefics3"), lora_modules={"both": path})
+    LLM(vision_model("idefics3"), lora_modules={"both": path}, language_model_only=True).close()

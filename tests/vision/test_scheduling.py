@@ -23,7 +23,7 @@ def answers(llm, requests):
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5"])
-def test_the_same_answer_under_any_schedule(seeing, kind):
+def test_the_same_answer_under_any_schedule(vision_model, kind):
     rng = random.Random(kind)
     images = [saved(noise(*size, seed)) for seed, size in enumerate([(40, 20), (40, 20), (70, 30), (30, 9)])]
     requests = []
@@ -31,7 +31,7 @@ def test_the_same_answer_under_any_schedule(seeing, kind):
         messages = asking("word " * rng.randint(0, 12), *rng.choices(images, k=rng.randint(0, 2)))
         extras = rng.choice([{}, {"prompt_logprobs": 1}, {"temperature": 1, "seed": 3, "n": 2}, {"best_of": 2}])
         requests.append((messages, replace(GREEDY, max_tokens=rng.randint(20, 60), **extras)))
-    with LLM(seeing(kind), threads=1, max_num_seqs=1, enable_prefix_caching=False) as llm:
+    with LLM(vision_model(kind), threads=1, max_num_seqs=1, enable_prefix_caching=False) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
         footprint = llm._model.engine.backend.footprint
 
@@ -39,7 +39,7 @@ def test_the_same_answer_under_any_schedule(seeing, kind):
     for step_tokens, room, speculation in ((5, 1, None), (37, 1, NGRAM), (300, 1, None), (20, 9, NGRAM)):
         blocks = room * footprint.blocks_for(352, step_tokens + 36)
         options = {"max_num_batched_tokens": step_tokens, "kv_cache_memory_bytes": blocks * footprint.block_bytes}
-        with LLM(seeing(kind), threads=rng.randint(1, 3), speculative_config=speculation, **options) as llm:
+        with LLM(vision_model(kind), threads=rng.randint(1, 3), speculative_config=speculation, **options) as llm:
             encoding_of(llm)._encoder.max_rows = rng.choice([7, 50, 1024])
             encoding_of(llm)._max_bytes = rng.choice([1, 2**30]) if room > 1 else 2**30
             if speculation:
@@ -52,8 +52,8 @@ def test_the_same_answer_under_any_schedule(seeing, kind):
     assert preemptions
 
 
-def test_images_are_known_by_their_content(seeing):
-    with LLM(seeing("qwen3_vl")) as llm:
+def test_images_are_known_by_their_content(vision_model):
+    with LLM(vision_model("qwen3_vl")) as llm:
         [first] = llm.chat(asking("What is it?", noise(64, 64)), GREEDY)
         [again] = llm.chat(asking("What colour is it?", noise(64, 64)), GREEDY)
         [moved] = llm.chat([{"role": "system", "content": "Be brief."}, *asking("And?", noise(64, 64))], GREEDY)
@@ -65,8 +65,8 @@ def test_images_are_known_by_their_content(seeing):
         assert llm.generate({"prompt_token_ids": first.prompt_token_ids}, GREEDY)[0].num_cached_tokens == 0
 
 
-def test_features_stay_within_their_limit(seeing):
-    with LLM(seeing("gemma3")) as llm:
+def test_features_stay_within_their_limit(vision_model):
+    with LLM(vision_model("gemma3")) as llm:
         llm.chat(asking("Hi", noise(9, 9)), GREEDY)
         encoding = encoding_of(llm)
         encoding._max_bytes = 2 * sum(rows.nbytes for rows in encoding._features.values())
@@ -76,8 +76,8 @@ def test_features_stay_within_their_limit(seeing):
         wait_until(lambda: not encoding._features)
 
 
-def test_other_streams_go_on_between_pieces(seeing, monkeypatch):
-    with LLM(seeing("idefics3")) as llm:
+def test_other_streams_go_on_between_pieces(vision_model, monkeypatch):
+    with LLM(vision_model("idefics3")) as llm:
         encoder, backend, events = encoding_of(llm)._encoder, llm._model.engine.backend, []
         for owner, name in ((encoder, "run"), (backend, "forward")):
             real = getattr(owner, name)
@@ -87,8 +87,8 @@ def test_other_streams_go_on_between_pieces(seeing, monkeypatch):
     assert "run run" not in " ".join(events)
 
 
-def test_a_request_may_leave_or_fail_while_it_is_encoded(seeing, monkeypatch):
-    with LLM(seeing("idefics3")) as llm:
+def test_a_request_may_leave_or_fail_while_it_is_encoded(vision_model, monkeypatch):
+    with LLM(vision_model("idefics3")) as llm:
         engine, encoding = llm._model.engine, encoding_of(llm)
         expected = llm.chat(asking("Hi", noise(50, 50)), GREEDY)[0].outputs
         engine.reset_prefix_cache()

@@ -47,7 +47,7 @@ def host():
 
 
 def read(url, **options):
-    return sources.Sources(Options(**options)).read("image", str(url))
+    return sources.ImageFetcher(Options(**options)).fetch("image", str(url))
 
 
 def test_base64_as_clients_write_it():

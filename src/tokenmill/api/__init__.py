@@ -1,1 +1,1 @@
-"""The Python API: prompts and messages in, results and deltas out."""
+"""Provides the Python API, which takes prompts and messages, and returns results and deltas."""

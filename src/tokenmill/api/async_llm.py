@@ -1,4 +1,4 @@
-"""The API for asyncio."""
+"""Provides the API for asyncio."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -12,7 +12,7 @@ from tokenmill.sampling_params import SamplingParams
 
 
 class AsyncLLM(Client):
-    """`LLM` with calls that do not block the event loop. Cancelling a task cancels its requests."""
+    """Offers the calls of `LLM` without blocking the event loop. Cancelling a task cancels its requests."""
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None

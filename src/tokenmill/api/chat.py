@@ -1,10 +1,9 @@
 """Builds a chat's prompt, one way through: normalize, sanitize, fit and render, tokenize, and place the images."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from tokenmill import validation
 from tokenmill.api.inputs import Chat
@@ -12,13 +11,12 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, pattern_of
 from tokenmill.text.grammars.guide import ThinkingBudget
-from tokenmill.text.messages import REASONING_KEYS, Message, normalize, spell_images, take_images
+from tokenmill.text.messages import REASONING_KEYS, Message, normalize, take_images, text_part
 from tokenmill.text.output.detection import choose_formats
 from tokenmill.text.output.formats import ReasoningFormat, ToolFormat, words
 from tokenmill.text.output.parsers import TOOL_FORMATS
-from tokenmill.text.output.scanner import Expectation, Scanner
+from tokenmill.text.output.scanner import Expectation, ReasoningState, Scanner
 from tokenmill.text.plain_data import plain_data
-from tokenmill.text.prompt_length import check_prompt_length
 from tokenmill.text.templates.chat_template import ChatTemplate
 from tokenmill.text.templates.conversation import Conversation, ConversationRenderer
 from tokenmill.text.tokenizer import Tokenizer
@@ -28,17 +26,15 @@ if TYPE_CHECKING:
     from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import ImagePlaceholders, PromptImages
 
-# The most tokens of reasoning, for a template that does not know of effort.
-_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
-# What to tell a template that does, in order of preference. Most know three levels, and some lack medium.
-_LEVELS = {"medium": ("medium", "high")}
-_LEVELS |= dict.fromkeys(("none", "minimal", "low"), ("low", "medium"))
-_LEVELS |= dict.fromkeys(("high", "xhigh", "max"), ("high", "medium"))
+# A template that does not read `reasoning_effort` gets a budget of this many reasoning tokens instead.
+_EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
+# One that reads it gets the first of these levels that it accepts. Most know three levels, and some lack medium.
+_EFFORT_LEVELS = {"medium": ("medium", "high")}
+_EFFORT_LEVELS |= dict.fromkeys(("none", "minimal", "low"), ("low", "medium"))
+_EFFORT_LEVELS |= dict.fromkeys(("high", "xhigh", "max"), ("high", "medium"))
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _SANITIZE = "sanitize_control_tokens"
 _LAST_QUESTION = "zqlastqz"
-
-Thought = Literal["before", "open", "closed"]
 
 
 @dataclass(frozen=True)
@@ -47,17 +43,17 @@ class Turn:
 
     prompt: str
     prompt_token_ids: list[int]
-    tiles: dict[int, "Tile"]  # of images, by their first positions
+    tiles: dict[int, "Tile"]  # the images' tiles, by their first positions
     use: ToolUse
     expected: Expectation
-    kept_tokens: frozenset[int]  # special ones that the scanner must see
+    kept_tokens: frozenset[int]  # the special tokens that the output parser must see
     budget: ThinkingBudget | None
     bad_words: tuple[str, ...]
     is_continuation: bool
 
 
 class ChatFormat:
-    """Knows how one model holds a conversation."""
+    """Builds one model's chat prompts, and knows the formats of its reasoning and tool calls."""
 
     def __init__(
         self, template: ChatTemplate, tokenizer: Tokenizer, options: Options, layout: "ImagePlaceholders | None" = None
@@ -68,12 +64,13 @@ class ChatFormat:
         self._layout = layout
         formats = choose_formats(template.all_sources, template.render, options.tool_parser, options.reasoning_parser)
         self._formats = formats
-        self._renderer = ConversationRenderer(
-            template,
-            formats.tools or TOOL_FORMATS["hermes"],
-            formats.is_templates_own,
-            layout.marker if layout else None,
-        )
+        call_format = formats.tools or TOOL_FORMATS["hermes"]
+        self._renderer = ConversationRenderer(template, call_format, formats.uses_template_tools)
+        if layout:
+            image_part = text_part(layout.in_text)
+            if layout.is_written_by_template:
+                image_part["type"] = "image"
+            self._renderer = replace(self._renderer, image_marker=layout.marker, image_part=image_part)
         image_tokens = layout.reserved if layout else frozenset()
         self._image_tokens = pattern_of(image_tokens)
         self._control_tokens = cache(
@@ -81,7 +78,7 @@ class ChatFormat:
         )
 
     def turn(self, chat: Chat, *, add_special_tokens: bool, max_tokens: int) -> Turn:
-        """A prompt far beyond `max_tokens` is refused before it is tokenized."""
+        """Builds the prompt for the model's next turn, and refuses one far beyond `max_tokens` before tokenizing it."""
         use = check_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         if use.is_required and not self._formats.tools:
             raise InvalidInputError("tool_choice", "asks for a call, and the tool parser is none", "use auto")
@@ -90,19 +87,16 @@ class ChatFormat:
 
         sanitizer = Sanitizer()
         conversation, variables = self._sanitized(sanitizer, Conversation(messages, use.definitions), variables)
-        if self._layout:
-            spell_images(conversation.messages, self._layout.in_text, as_text=not self._layout.is_written_by_template)
         prompt = self._renderer.render(conversation, variables)
 
         reasoning = self._formats.reasoning.after(prompt) if self._formats.reasoning else None
-        thought, header = self._find_thought(reasoning, prompt, conversation, variables)
+        thought, header = self._reasoning_state(reasoning, prompt, conversation, variables)
         if reasoning and budget == 0 and thought != "closed":
             prompt += ("" if thought == "open" else reasoning.open) + reasoning.close
             thought, header = "closed", ""
 
-        text, ids = self._tokenize(
-            sanitizer, images.expand(prompt) if images else prompt, add_special_tokens, max_tokens
-        )
+        prompt = images.expand(prompt) if images else prompt
+        text, ids = self._tokenize(sanitizer, prompt, add_special_tokens, max_tokens)
         ids, tiles = images.place(ids) if images else (ids, {})
 
         # After earlier calls, a model goes on calling even without tools in its prompt.
@@ -110,7 +104,7 @@ class ChatFormat:
         calls = self._formats.tools if use.allowed or must_not_call else None
         max_calls = 0 if must_not_call else None if use.is_parallel else 1
         schemas = {tool.name: tool.schema for tool in use.allowed}
-        markers = repr([astuple(form) for form in (reasoning, calls) if form])
+        markers = repr([astuple(output_format) for output_format in (reasoning, calls) if output_format])
         return Turn(
             text,
             ids,
@@ -124,15 +118,16 @@ class ChatFormat:
         )
 
     def _reasoning_settings(self, chat: Chat) -> tuple[dict[str, Any], int | None]:
+        """Returns the template's variables and the reasoning budget that the request asks for."""
         if not isinstance(chat.chat_template_kwargs, Mapping | None):
             validation.refuse("chat_template_kwargs", "a dict", chat.chat_template_kwargs)
         variables, budget = plain_data("chat_template_kwargs", chat.chat_template_kwargs or {}), chat.reasoning_budget
         if chat.reasoning_effort is not None:
-            effort = validation.one_of("reasoning_effort", chat.reasoning_effort, _BUDGETS)
+            effort = validation.one_of("reasoning_effort", chat.reasoning_effort, _EFFORT_BUDGETS)
             level = self._effort_level(effort)
             variables |= {"reasoning_effort": level} if level else {}
             if budget is None and (effort == "none" or not level):
-                budget = _BUDGETS[effort]
+                budget = _EFFORT_BUDGETS[effort]
         if chat.reasoning_effort is not None or budget is not None:
             variables |= dict.fromkeys(_THINKING_SWITCHES, budget != 0)
         return variables, budget
@@ -141,11 +136,13 @@ class ChatFormat:
         """Returns the nearest level that the template takes, or None if it knows nothing of effort."""
         if "reasoning_effort" not in self._template.all_sources:
             return None
-        return next((level for level in _LEVELS[effort] if self._template.takes({"reasoning_effort": level})), None)
+        levels = _EFFORT_LEVELS[effort]
+        return next((level for level in levels if self._template.takes({"reasoning_effort": level})), None)
 
     def _read_messages(self, chat: Chat, max_tokens: int) -> tuple[list[Message], "PromptImages | None"]:
-        given, sources = take_images(chat.messages, reads_images=self._layout is not None)
-        messages = [_without_channels(message, self._formats.reasoning) for message in normalize(given)]
+        """Normalizes the messages, and reads their images."""
+        bare, sources = take_images(chat.messages, reads_images=self._layout is not None)
+        messages = [_without_channels(message, self._formats.reasoning) for message in normalize(bare)]
         if not (sources and self._layout):
             return messages, None
         from tokenmill.vision.prompts import PromptImages
@@ -158,7 +155,7 @@ class ChatFormat:
         """Hides typed control tokens, except in the model's own turns. Only an image may bring an image's tokens."""
         variables = dict(variables)
         switch = variables.pop(_SANITIZE, None)
-        tokens: re.Pattern[str] = self._image_tokens
+        tokens = self._image_tokens
         if switch is None or validation.boolean(f"chat_template_kwargs.{_SANITIZE}", switch):
             tokens = self._control_tokens(self._template.literal_text({"tools": conversation.tools} | variables))
         messages = [
@@ -170,17 +167,17 @@ class ChatFormat:
     def _tokenize(
         self, sanitizer: Sanitizer, prompt: str, add_special_tokens: bool, max_tokens: int
     ) -> tuple[str, list[int]]:
+        """Returns the prompt's text and ids, with typed control tokens restored as plain text."""
         is_tokenized_again = self._layout is not None and not self._layout.is_written_by_template
         text = sanitizer.restore_disarmed(prompt) if is_tokenized_again else sanitizer.restore(prompt)
-        check_prompt_length("messages", text, self._tokenizer, max_tokens)
-        return text, sanitizer.encode(
-            text if is_tokenized_again else prompt, self._tokenizer, add_special_tokens=add_special_tokens
-        )
+        self._tokenizer.check_length("messages", text, max_tokens)
+        source = text if is_tokenized_again else prompt
+        return text, sanitizer.encode(source, self._tokenizer, add_special_tokens=add_special_tokens)
 
-    def _find_thought(
+    def _reasoning_state(
         self, reasoning: ReasoningFormat | None, prompt: str, conversation: Conversation, variables: Mapping[str, Any]
-    ) -> tuple[Thought, str]:
-        """Returns where the prompt leaves the model, and with channels its last message so far."""
+    ) -> tuple[ReasoningState, str]:
+        """Returns whether the prompt ends before, in or after the reasoning, and any open channel header."""
         if not reasoning:
             return "closed", ""
         if channels := reasoning.channels:
@@ -203,26 +200,26 @@ class ChatFormat:
         is_off = any(variables.get(switch) is False for switch in _THINKING_SWITCHES)
         return "closed" if is_off or ending.endswith(reasoning.close.strip()) else "before", ""
 
-    def _budget(self, reasoning: ReasoningFormat, thought: str, tokens: int) -> ThinkingBudget:
+    def _budget(self, reasoning: ReasoningFormat, thought: ReasoningState, tokens: int) -> ThinkingBudget:
         opening = reasoning.open.strip() if thought == "before" and reasoning.unopened == "answer" else ""
         closing_ids = self._tokenizer.encode(reasoning.close, add_special_tokens=False)
         return ThinkingBudget(tokens, opening.encode(), words(reasoning.close)[0].encode(), closing_ids)
 
 
-def _starts_of_calls(form: ToolFormat, messages: Sequence[Message]) -> tuple[str, ...]:
+def _starts_of_calls(tool_format: ToolFormat, messages: Sequence[Message]) -> tuple[str, ...]:
     """Returns the strings that a model cannot start a call without, and has no other use for."""
     # Without its bracket, so that the model turns away sooner than at a marker's last character.
-    starts = [trigger.removesuffix(">") for trigger in form.triggers]
-    if form.leading:
-        lead = form.opening + form.head
+    starts = [trigger.removesuffix(">") for trigger in tool_format.triggers]
+    if tool_format.leading:
+        lead = tool_format.opening + tool_format.head
         names = {call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
-        starts += [lead[lead.find(mark) :] + name for mark in form.leading for name in sorted(names)[:64]]
+        starts += [lead[lead.find(mark) :] + name for mark in tool_format.leading for name in sorted(names)[:64]]
     return tuple(starts)
 
 
 def _without_channels(message: Message, reasoning: ReasoningFormat | None) -> Message:
     """Splits raw output that a client sent back as content, which templates with channels refuse."""
-    content, channels = message.get("content"), reasoning and reasoning.channels
+    content, channels = message.get("content"), reasoning.channels if reasoning else None
     if message["role"] != "assistant" or not isinstance(content, str) or not channels or channels.body not in content:
         return message
     pieces = Scanner(Expectation(reasoning=reasoning)).feed(content, is_last=True)

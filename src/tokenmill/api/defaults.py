@@ -1,4 +1,4 @@
-"""What a model's own files say about generation."""
+"""Reads the sampling defaults and the end-of-sequence tokens from a model's files."""
 
 import logging
 from typing import Any

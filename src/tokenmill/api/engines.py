@@ -25,7 +25,7 @@ def start_engine(
     processor: "Processor | None" = None,
     tenants: int = 1,
 ) -> Engine:
-    """Returns OpenVINO's engine for an IR folder, and otherwise our own. `adapters` will be loaded into it at once."""
+    """Returns OpenVINO's engine for an IR folder, and otherwise tokenmill's. `adapters` will be loaded next."""
     check_kind(checkpoint, options)
     if draft := open_draft(options):
         _check_draft(checkpoint, draft, tokenizer)

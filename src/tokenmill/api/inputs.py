@@ -15,7 +15,7 @@ Lora = str | Sequence[str | None] | None  # an adapter's name, or one for each p
 
 
 class ChatOptions(TypedDict, total=False):
-    """Tools and the choice of them have the shapes of OpenAI's chat API."""
+    """Lists the keywords of a chat call. `tools` and `tool_choice` have the shapes of OpenAI's chat API."""
 
     chat_template_kwargs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -26,7 +26,7 @@ class ChatOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Chat:
-    """As it was given, and not yet checked."""
+    """Holds a chat request as the caller sent it, before any check."""
 
     messages: object
     chat_template_kwargs: object = None
@@ -39,6 +39,8 @@ class Chat:
 
 @dataclass(frozen=True)
 class Prepared:
+    """Holds a request that is ready for the engine, and the text of its prompt unless that came as token ids."""
+
     text: str | None
     request: Request
 

@@ -1,4 +1,4 @@
-"""The blocking API."""
+"""Provides the blocking API."""
 
 from collections.abc import Generator, Sequence
 from typing import Self, Unpack
@@ -7,19 +7,17 @@ from tokenmill.api.client import Client
 from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
 from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
 from tokenmill.api.submission import BlockingSubmission
-from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.sampling_params import SamplingParams
 
 
 class LLM(Client):
-    """A loaded model. Calls from any number of threads are batched together."""
+    """Runs a model. Calls from any number of threads are batched together."""
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None
     ) -> list[RequestOutput]:
-        """Complete each prompt: text, or `{"prompt_token_ids": [...]}`."""
-        prepared = self._prepare_prompts(prompts, sampling_params, lora)
-        return gather(prepared, self._run(prepared))
+        """Completes each prompt, which is text or `{"prompt_token_ids": [...]}`."""
+        return self._complete(self._prepare_prompts(prompts, sampling_params, lora))
 
     def chat(
         self,
@@ -29,9 +27,8 @@ class LLM(Client):
         lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        """Answer a conversation, or each of several, through the model's chat template."""
-        prepared = self._prepare_chats(messages, sampling_params, lora, options)
-        return gather(prepared, self._run(prepared))
+        """Answers a conversation, or each of several, through the model's chat template."""
+        return self._complete(self._prepare_chats(messages, sampling_params, lora, options))
 
     def stream(
         self,
@@ -41,7 +38,7 @@ class LLM(Client):
         lora: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
-        """Yield the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
+        """Yields the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
         return self._stream(self._prepare_stream(prompt, sampling_params, lora, options))
 
     def __enter__(self) -> Self:
@@ -50,9 +47,9 @@ class LLM(Client):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prepared: Sequence[Prepared]) -> list[ChoiceUpdate]:
+    def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
         with BlockingSubmission(self._model.engine, prepared) as updates:
-            return list(updates)
+            return gather(prepared, updates)
 
     def _stream(self, prepared: Sequence[Prepared]) -> Generator[Delta, None, None]:
         with BlockingSubmission(self._model.engine, prepared) as updates:

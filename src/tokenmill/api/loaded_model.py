@@ -1,4 +1,4 @@
-"""The one path from a prompt or messages to a checked request."""
+"""Holds a loaded model, through which every front end turns a prompt or messages into a checked request."""
 
 import os
 import reprlib
@@ -24,7 +24,6 @@ from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.bad_words import BadWords
 from tokenmill.text.output.detection import check_names
 from tokenmill.text.output.scanner import Expectation
-from tokenmill.text.prompt_length import check_prompt_length
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 
@@ -42,6 +41,8 @@ _DRAFTING_FIELDS = {
 
 
 class LoadedModel:
+    """Holds a model's engine, tokenizer, adapters and defaults, and prepares requests for it."""
+
     def __init__(
         self, model: str | os.PathLike[str], options: Options, start: Callable[..., Engine] = start_engine
     ) -> None:
@@ -54,15 +55,16 @@ class LoadedModel:
         self.generation_config = checkpoint.generation_config
         self.sampling_defaults = sampling_defaults(checkpoint.generation_config)
         if options.chat_template:
-            self._check_given_template()
+            self._check_custom_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
-        sees = should_load_vision(checkpoint, options)
-        processor = open_processor(checkpoint, self.tokenizer, options) if sees and not checkpoint.ir_folder else None
+        has_vision = should_load_vision(checkpoint, options)
+        needs_processor = has_vision and not checkpoint.ir_folder  # OpenVINO prepares images itself
+        processor = open_processor(checkpoint, self.tokenizer, options) if needs_processor else None
         self.engine = start(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
-        self.processor: ImagePlaceholders | None = (
-            self.engine.layout if sees and isinstance(self.engine, ExternalRuntime) else processor
-        )
+        self.processor: ImagePlaceholders | None = processor
+        if has_vision and isinstance(self.engine, ExternalRuntime):
+            self.processor = self.engine.layout
         try:
             self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
         except BaseException:
@@ -73,7 +75,7 @@ class LoadedModel:
 
     @cached_property
     def chat_format(self) -> "ChatFormat":
-        """Compiled on first use: a model without a sound template still completes prompts."""
+        """Compiles the chat template on first use, so that a model without a sound one still completes prompts."""
         from tokenmill.api.chat import ChatFormat
         from tokenmill.text.templates.chat_template import ChatTemplate
 
@@ -94,12 +96,12 @@ class LoadedModel:
             return None
         if not isinstance(name, str) or name not in self.adapters:
             fix = f"use one of {', '.join(self.adapters)}" if self.adapters else "load it with `lora_modules`"
-            raise InvalidInputError(field, f"is {reprlib.repr(name)}, which is no loaded adapter", f"{fix}")
+            raise InvalidInputError(field, f"is {reprlib.repr(name)}, which is no loaded adapter", fix)
         return self.adapters[name]
 
     def encode(self, field: str, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """Text far beyond `limit` tokens is refused from its start, since tokenizing all of it takes gigabytes."""
-        check_prompt_length(field, text, self.tokenizer, limit)
+        """Tokenizes text, and refuses it early if it is far beyond `limit` tokens."""
+        self.tokenizer.check_length(field, text, limit)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def prepare_prompt(
@@ -111,6 +113,7 @@ class LoadedModel:
         add_special_tokens: bool = True,
         logits_processor: LogitsProcessor | None = None,
     ) -> Prepared:
+        """Returns the request for a prompt, which is text or token ids."""
         text: str | None = None
         match {"prompt": prompt} if isinstance(prompt, str) else prompt:
             case {"prompt": str(text), **others} if not others:
@@ -124,13 +127,9 @@ class LoadedModel:
         return Prepared(text, self._constrain(request, text, Expectation(), ToolUse([], [])))
 
     def prepare_chat(
-        self,
-        chat: Chat,
-        params: object,
-        *,
-        streamed: bool = False,
-        add_special_tokens: bool = False,  # the template has written them
+        self, chat: Chat, params: object, *, streamed: bool = False, add_special_tokens: bool = False
     ) -> Prepared:
+        """Returns the request for a chat. By default it adds no special tokens, since the template writes them."""
         context = self.engine.limits.max_model_len
         turn = self.chat_format.turn(chat, add_special_tokens=add_special_tokens, max_tokens=context)
         request = self._request("messages", turn.prompt_token_ids, params, streamed)
@@ -148,7 +147,8 @@ class LoadedModel:
         return Prepared(turn.prompt, self._constrain(request, turn.prompt, turn.expected, turn.use))
 
     def _constrain(self, request: Request, prompt: str | None, expected: Expectation, use: ToolUse) -> Request:
-        if not use.allowed:  # a format that is only watched for must not be offered by a grammar
+        """Adds the grammar for a structured output or tool calls, in the form that the engine takes."""
+        if not use.allowed:  # calls are then parsed only to be dropped, so the grammar must not allow them
             expected = replace(expected, calls=None)
         if expected.calls and (use.is_required or self.options.enable_tool_guided_generation):
             use = _with_enforceable_schemas(use, is_json=expected.calls.arguments is None)
@@ -166,10 +166,11 @@ class LoadedModel:
 
         answer = answer_expression(structured) if structured else None
         source = turn_grammar(expected, use, answer, guides_all=self.options.enable_tool_guided_generation)
-        field = "structured_outputs" if structured else "tools"
-        if source is not None and request.params.best_of > 1:
+        if source is None:
+            return None
+        if request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used where tool calls are enforced", "leave it out")
-        return None if source is None else self.grammars.compile(field, source, request.kept_tokens)
+        return self.grammars.compile("structured_outputs" if structured else "tools", source, request.kept_tokens)
 
     def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
         return open_adapter(source, self._config, self.options.download_dir)
@@ -179,11 +180,10 @@ class LoadedModel:
             raise InvalidInputError("best_of", f"is {params.best_of}, and `best_of_limit` is {limit}", "lower it")
         for field, methods in _DRAFTING_FIELDS.items():
             if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
-                raise InvalidInputError(
-                    field, f"needs `speculative_config` with {' or '.join(methods)}", "leave it out"
-                )
+                cause = f"needs `speculative_config` with {' or '.join(methods)}"
+                raise InvalidInputError(field, cause, "leave it out")
 
-    def _check_given_template(self) -> None:
+    def _check_custom_template(self) -> None:
         from tokenmill.text.templates.chat_template import ChatTemplate
 
         try:
@@ -191,12 +191,12 @@ class LoadedModel:
         except InvalidInputError as error:
             raise InvalidInputError("chat_template", f"cannot be used: {error}") from None
         if not template.reads_messages:
-            problem = "never reads `messages`, so no chat would reach the model; give a Jinja chat template"
-            raise InvalidInputError("chat_template", problem)
+            cause = "never reads `messages`, so no chat would reach the model"
+            raise InvalidInputError("chat_template", cause, "give a Jinja chat template")
 
-    def _request(self, field: str, ids: object, given: object, streamed: bool) -> Request:
+    def _request(self, field: str, ids: object, sampling_params: object, streamed: bool) -> Request:
         limits = self.engine.limits
-        params = self._with_defaults(given)
+        params = self._with_defaults(sampling_params)
         self._check_features(params)
         prompt = validation.token_ids(field, ids, limits.vocab_size)
         validation.token_ids("logit_bias", list(params.logit_bias or ()), limits.vocab_size)
@@ -208,16 +208,17 @@ class LoadedModel:
 
     def _check_length(self, field: str, length: int, *, has_answer: bool) -> None:
         limits = self.engine.limits
-        if length > (limit := limits.max_model_len - has_answer):
-            reason = f"the context of {limits.max_model_len} must hold the answer too"
+        room = limits.max_model_len - 1 if has_answer else limits.max_model_len
+        if length > (limit := room):
+            cause = f"the context of {limits.max_model_len} must hold the answer too"
             fix = "shorten the input, or raise `max_model_len` if the model and the KV cache allow"
         elif length > (limit := self.options.max_prompt_len or length):
-            reason, fix = f"max_prompt_len is {limit}", "shorten it"
+            cause, fix = f"max_prompt_len is {limit}", "shorten it"
         elif length > (limit := limits.max_prompt_tokens):
-            reason, fix = f"a step holds {limit}", "enable chunked prefill, or raise `max_num_batched_tokens`"
+            cause, fix = f"a step holds {limit}", "enable chunked prefill, or raise `max_num_batched_tokens`"
         else:
             return
-        raise ContextLengthError(field, f"came to {length} tokens, and {reason}", fix, num_tokens=length, limit=limit)
+        raise ContextLengthError(field, f"came to {length} tokens, and {cause}", fix, num_tokens=length, limit=limit)
 
     def _with_defaults(self, params: object) -> SamplingParams:
         if params is None:

@@ -59,13 +59,11 @@ class RequestOutput:
 
 
 def gather(prepared: Sequence[Prepared], updates: Iterable[ChoiceUpdate]) -> list[RequestOutput]:
-    """Returns the results in the order of the requests."""
-    results = {
-        own.request.id: RequestOutput(
-            request_id=own.request.id, prompt=own.text, prompt_token_ids=own.request.prompt_token_ids
-        )
-        for own in prepared
-    }
+    """Joins the updates into one result for each request, in the order of the requests."""
+    results = {}
+    for entry in prepared:
+        request_id, ids = entry.request.id, entry.request.prompt_token_ids
+        results[request_id] = RequestOutput(request_id=request_id, prompt=entry.text, prompt_token_ids=ids)
     choices: defaultdict[tuple[int, str], list[ChoiceUpdate]] = defaultdict(list)
     for update in updates:
         choices[update.index, update.request_id].append(update)

@@ -1,4 +1,4 @@
-"""Requests in the engine, and their updates on the way out."""
+"""Submits requests to an engine, and passes their updates to the thread or task that reads them."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -12,71 +12,74 @@ from tokenmill.errors import GenerationError
 
 
 class BacklogError(GenerationError):
-    """The reader, and not the engine, is at fault."""
+    """Says that a stream was cancelled because its reader fell too far behind."""
 
 
 class UnavailableError(GenerationError):
-    """There is no engine for now."""
+    """Says that no engine can take the request at the moment."""
 
 
 class _Submission:
-    """Requests that have not ended when the block is left are cancelled."""
+    """Submits requests for the length of a `with` block, and cancels those that are unfinished when it ends."""
 
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], deliver: Deliver) -> None:
         self._engine = engine
-        self._requests = [each.request for each in prepared]
+        self._requests = [entry.request for entry in prepared]
         self._deliver = deliver
-        self._unfinished = sum(request.params.n for request in self._requests)
+        self._num_unfinished = sum(request.params.n for request in self._requests)
 
     def __enter__(self) -> Self:
         self._engine.submit(self._requests, self._deliver)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._unfinished:
+        if self._num_unfinished:
             self._engine.abort(request.id for request in self._requests)
 
     def _receive(self, update: ChoiceUpdate | GenerationError) -> ChoiceUpdate:
         if isinstance(update, GenerationError):
             raise update
-        self._unfinished -= update.finish is not None
+        if update.finish is not None:
+            self._num_unfinished -= 1
         return update
 
 
 class BlockingSubmission(_Submission):
+    """Yields the requests' updates to a thread, which blocks while it waits."""
+
     def __init__(self, engine: Engine, prepared: Sequence[Prepared]) -> None:
         self._inbox: SimpleQueue[ChoiceUpdate | GenerationError] = SimpleQueue()
         super().__init__(engine, prepared, self._inbox.put)
 
     def __iter__(self) -> Iterator[ChoiceUpdate]:
-        while self._unfinished:
+        while self._num_unfinished:
             yield self._receive(self._inbox.get())
 
 
 class AsyncSubmission(_Submission):
+    """Yields the requests' updates to an asyncio task."""
+
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], max_backlog: int | None = None) -> None:
-        """A request fails when more than `max_backlog` updates wait to be read."""
-        loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[ChoiceUpdate | GenerationError] = asyncio.Queue()
-        has_overflowed = False
+        """Sets up the queue. The requests fail when more than `max_backlog` updates wait to be read."""
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[ChoiceUpdate | GenerationError] = asyncio.Queue()
+        self._max_backlog = max_backlog
+        self._has_overflowed = False
+        super().__init__(engine, prepared, self._put_from_engine_thread)
 
-        def deliver(update: ChoiceUpdate | GenerationError) -> None:
-            nonlocal has_overflowed
-            if has_overflowed:
-                return
-            if max_backlog and inbox.qsize() > max_backlog:
-                has_overflowed = True
-                engine.abort(own.request.id for own in prepared)
-                update = BacklogError(f"the client fell more than {max_backlog} tokens behind; read the stream sooner")
-            loop.call_soon_threadsafe(inbox.put_nowait, update)
-
-        self._inbox = inbox
-        super().__init__(engine, prepared, deliver)
+    def _put_from_engine_thread(self, update: ChoiceUpdate | GenerationError) -> None:
+        if self._has_overflowed:
+            return
+        if (limit := self._max_backlog) and self._inbox.qsize() > limit:
+            self._has_overflowed = True
+            self._engine.abort(request.id for request in self._requests)
+            update = BacklogError(f"the client fell more than {limit} tokens behind; read the stream sooner")
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, update)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> ChoiceUpdate:
-        if not self._unfinished:
+        if not self._num_unfinished:
             raise StopAsyncIteration
         return self._receive(await self._inbox.get())

@@ -83,7 +83,7 @@ def _start_local(
     if tower and processor:
         images = _open_encoder(tower, processor, backend, options.max_model_len or model.default_context, options)
         footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
-        longest_span = processor.most_tokens if tower.image_settings.is_bidirectional else 0
+        longest_span = processor.max_tile_tokens if tower.image_settings.is_bidirectional else 0
     if (room := footprint.free_bytes - footprint.weight_bytes) > 0:
         footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
@@ -138,7 +138,7 @@ def _open_encoder(
         weight_format="stored" if options.weight_format == "stored" else "int8",
         kv_cache_dtype="f32" if options.kv_cache_dtype == "f32" else "f16",
     )
-    encoder = backend.encoder(tower.stages, min(processor.most_tokens, context) * tower.merge**2, encoder_options)
+    encoder = backend.encoder(tower.stages, min(processor.max_tile_tokens, context) * tower.merge**2, encoder_options)
     return ImageEncoder(tower, processor, encoder, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
 
 

@@ -1,1 +1,1 @@
-"""Tokens to text and back: tokenizer, detokenizer, stop strings and chat templates."""
+"""Converts between text and tokens: the tokenizer, chat templates, output parsers and grammars."""

@@ -23,5 +23,6 @@ class BadWords:
                         self._completions[word.removesuffix(ending)].append(token)
 
     def banned_after(self, generated: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+        """Returns the tokens that would complete one of the strings after the generated ids."""
         tail = b"".join(map(tokenizer.token_bytes, generated[-self._longest :]))[-self._longest :]
         return [token for start in range(len(tail) + 1) for token in self._completions.get(tail[start:], ())]

@@ -58,7 +58,7 @@ class Sanitizer:
         return value
 
     def restore(self, prompt: str) -> str:
-        """Returns the prompt as it reads."""
+        """Returns the prompt with the typed tokens back in place of their placeholders."""
         return "".join(self._split(prompt))
 
     def restore_disarmed(self, prompt: str) -> str:
@@ -68,6 +68,7 @@ class Sanitizer:
         return "".join(pieces)
 
     def encode(self, prompt: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
+        """Tokenizes a prompt that has placeholders, with each typed token encoded as ordinary text."""
         first, *rest = self._split(prompt)
         if not rest:
             return tokenizer.encode(first, add_special_tokens=add_special_tokens)
@@ -76,19 +77,19 @@ class Sanitizer:
         ids = tokenizer.encode(first, add_special_tokens=False)
         for token, text in zip(rest[::2], rest[1::2], strict=True):
             ids += as_text[token] + pieces.encode(text)
-        return _framed(ids, tokenizer) if add_special_tokens else ids
+        return _with_special_tokens(ids, tokenizer) if add_special_tokens else ids
 
     def _placeholder_for(self, token: str) -> str:
         return f"{self._prefix}{self._index_of.setdefault(token, len(self._index_of)):0{_INDEX_DIGITS}}"
 
     def _keep_apart(self, parts: list[dict[str, str]], tokens: re.Pattern[str]) -> None:
-        """Many templates join a message's parts with nothing between them, so halves of a token could meet."""
+        """Separates text parts that would spell a control token if the template joined them."""
         if len(parts) > 1 and tokens.search("".join(part["text"].strip() for part in parts)):
             for part in parts:
                 part["text"] += self._placeholder_for("")
 
     def _split(self, prompt: str) -> list[str]:
-        """Returns text and typed tokens in turns."""
+        """Returns a list that alternates between the prompt's text and the typed tokens."""
         pieces, tokens = self._placeholder.split(prompt), list(self._index_of)
         pieces[1::2] = [tokens[int(index)] for index in pieces[1::2]]
         return pieces
@@ -111,7 +112,7 @@ class _PieceEncoder:
 
     def encode_as_text(self, token: str) -> list[int]:
         ids = self.encode(token, with_added_tokens=False)
-        if len(token) > 1 and self._tokenizer.backend.token_to_id(token) in ids:  # the merges lead to it too
+        if len(token) > 1 and self._tokenizer.backend.token_to_id(token) in ids:  # BPE merges can produce the token too
             return self.encode_as_text(token[:1]) + self.encode_as_text(token[1:])
         return ids
 
@@ -129,7 +130,7 @@ def _is_text_part(item: object) -> bool:
     return isinstance(item, dict) and isinstance(item.get("text"), str)
 
 
-def _framed(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+def _with_special_tokens(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     """Adds the special tokens that the tokenizer puts around a text, but no second BOS."""
     example = tokenizer.backend.encode("a")
     places = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None] or [0]

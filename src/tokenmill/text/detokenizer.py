@@ -1,4 +1,4 @@
-"""Token ids to text, one token at a time."""
+"""Decodes token ids to text, one token at a time."""
 
 import codecs
 from collections.abc import Iterable
@@ -6,8 +6,6 @@ from copy import copy
 
 from tokenmill.text.space_cleanup import clean_up_spaces, settled_length
 from tokenmill.text.tokenizer import Tokenizer
-
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
@@ -35,9 +33,9 @@ class Detokenizer:
         self._unsettled = ""  # text in which the clean-up may yet remove a space
 
     def __copy__(self) -> "Detokenizer":
-        twin = object.__new__(Detokenizer)
-        vars(twin).update(vars(self), _stream=copy(self._stream))
-        return twin
+        clone = object.__new__(Detokenizer)
+        vars(clone).update(vars(self), _stream=copy(self._stream))
+        return clone
 
     def push(self, token: int) -> str:
         if token in self._skipped and token not in self._kept:
@@ -60,22 +58,21 @@ class _ByteStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._decoder = _Utf8Decoder(errors="replace")
-
-    def __copy__(self) -> "_ByteStream":
-        twin = _ByteStream(self._tokenizer)
-        twin._decoder.setstate(self._decoder.getstate())
-        return twin
+        self._pending = b""  # the start of a character
 
     def push(self, token: int) -> str:
-        return self._decoder.decode(self._tokenizer.token_bytes(token))
+        data = self._pending + self._tokenizer.token_bytes(token)
+        text, num_decoded = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[num_decoded:]
+        return text
 
     def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
+        text, self._pending = self._pending.decode(errors="replace"), b""
+        return text
 
 
 class _ContextStream:
-    """Runs the tokenizer's decoder on each token after the one before it, since it treats a text's start apart."""
+    """Decodes each token after the one before it, since the tokenizer's decoder treats a first token specially."""
 
     def __init__(self, tokenizer: Tokenizer, stop_endings: frozenset[bytes]) -> None:
         self._tokenizer = tokenizer
@@ -83,15 +80,10 @@ class _ContextStream:
         self._previous: list[int] = []  # the last token whose text is out
         self._waiting: list[int] = []
 
-    def __copy__(self) -> "_ContextStream":
-        twin = _ContextStream(self._tokenizer, self._stop_endings)
-        twin._previous, twin._waiting = list(self._previous), list(self._waiting)
-        return twin
-
     def push(self, token: int) -> str:
         if self._tokenizer.backend.id_to_token(token) is None:  # a model's vocabulary may be padded
             return ""
-        self._waiting.append(token)
+        self._waiting = [*self._waiting, token]  # a new list, since a copy of this stream shares the old one
         # One bad byte turns a whole run of byte tokens into U+FFFD, so its text is known only once it ends.
         if self._tokenizer.is_byte_token(token) and self._tokenizer.token_bytes(token) not in self._stop_endings:
             return ""

@@ -1,10 +1,10 @@
-"""Prompts that ask a code model for the text between a prefix and a suffix."""
+"""Builds fill-in-the-middle prompts, which ask a code model for the text between a prefix and a suffix."""
 
 from tokenmill.checkpoint.gguf.control_tokens import FIM_ENDINGS
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.tokenizer import Tokenizer
 
-# A token that tells the style, and the prompt that models with it were trained on.
+# Each key is a token that identifies a family, and its value is the prompt that the family was trained on.
 _LAYOUTS = {
     "<|fim_middle|>": "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>",
     "<fim_middle>": "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>",
@@ -28,6 +28,5 @@ def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> str:
     for marker, layout in _LAYOUTS.items():
         if tokenizer.has_token(marker):
             return layout.format(prefix=prefix, suffix=suffix)
-    raise InvalidInputError(
-        "suffix", "needs a model with fill-in-the-middle tokens", "leave it out, or use a code model"
-    )
+    fix = "leave it out, or use a code model"
+    raise InvalidInputError("suffix", "needs a model with fill-in-the-middle tokens", fix)

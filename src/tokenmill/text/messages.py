@@ -16,19 +16,20 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 INSTRUCTION_ROLES = ("system", "developer")
 _TEXT_KEYS = ("name", "refusal", "tool_call_id", *REASONING_KEYS)
 _IMAGE_KEYS = {"image_url": ("image_url",), "image": ("image", "url", "path"), "image_pil": ("image_pil",)}
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # with their keys
+# The types of part that hold text, each with the key that the text is under.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = ("thinking", "reasoning")
 
 
 class ImagePart(NamedTuple):
-    """From another dialect, with the field that it has there."""
+    """Holds an image from another API's request, with the name of the field that it has there."""
 
     field: str
     url: str
 
 
 def normalize(messages: object) -> list[dict[str, Any]]:
-    """Copies of the messages, without nulls.
+    """Returns checked copies of the messages, without nulls.
 
     Content is text or a list of parts, and only a turn with tool calls may lack it. Every call is a function's,
     and its arguments are a dict, or else the text that does not parse as one. A part that no model here reads
@@ -36,8 +37,8 @@ def normalize(messages: object) -> list[dict[str, Any]]:
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         validation.refuse("messages", "a list of at least one message", messages)
-    question = _last_user_index(messages)
-    checked = [_message(f"messages[{i}]", message, is_question=i == question) for i, message in enumerate(messages)]
+    last_user = _last_user_index(messages)
+    checked = [_message(f"messages[{i}]", message, is_last_user=i == last_user) for i, message in enumerate(messages)]
     _modernize_functions(checked)
     return checked
 
@@ -51,7 +52,7 @@ def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[s
     if not isinstance(messages, list | tuple):
         return messages, {}
     sources: dict[str, object] = {}
-    question = _last_user_index(messages)
+    last_user = _last_user_index(messages)
 
     def bare(index: int, place: int, part: object) -> object:
         if not (image := _image_source(f"messages[{index}].content[{place}]", part)):
@@ -60,9 +61,9 @@ def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[s
         if reads_images:
             sources[field] = source
             return {"type": "image"}
-        if index == question:
+        if index == last_user:
             raise InvalidInputError(field, "cannot be used, since this model reads only text", "leave it out")
-        return _note("image")
+        return _omission_note("image")
 
     def without_images(index: int, message: object) -> object:
         if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple)):
@@ -72,19 +73,13 @@ def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[s
     return [without_images(index, message) for index, message in enumerate(messages)], sources
 
 
-def spell_images(messages: Sequence[Message], text: str, *, as_text: bool) -> None:
-    """Gives each image's part the text that stands for it where parts are joined. `as_text` makes it a text part."""
-    for message in messages:
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if part["type"] == "image":
-                part |= text_part(text) if as_text else {"text": text}
-
-
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def text_of(content: str | list[dict[str, str]]) -> str:
+def text_of(message: Message) -> str:
+    """Returns a normalized message's content as one string."""
+    content = message.get("content", "")
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
@@ -96,25 +91,25 @@ def _last_user_index(messages: Sequence[Any]) -> int:
 def _image_source(field: str, part: object) -> tuple[str, object] | None:
     if isinstance(part, ImagePart):
         return part.field, part.url
-    if not (isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in _IMAGE_KEYS):
+    if not isinstance(part, Mapping) or (part_type := str(part.get("type"))) not in _IMAGE_KEYS:
         return None
-    key = next((key for key in _IMAGE_KEYS[kind] if part.get(key) is not None), kind)
+    key = next((key for key in _IMAGE_KEYS[part_type] if part.get(key) is not None), part_type)
     source = part.get(key)
     return f"{field}.{key}", source.get("url") if isinstance(source, Mapping) else source
 
 
-def _note(kind: str) -> dict[str, str]:
-    return text_part(f"[{kind[:64]} omitted: this model cannot read it]")
+def _omission_note(part_type: str) -> dict[str, str]:
+    return text_part(f"[{part_type[:64]} omitted: this model cannot read it]")
 
 
-def _message(field: str, given: object, *, is_question: bool) -> dict[str, Any]:
-    message = _object(field, plain_data(field, given), "a dict with a role and content")
+def _message(field: str, value: object, *, is_last_user: bool) -> dict[str, Any]:
+    message = _object(field, plain_data(field, value), "a dict with a role and content")
     _string(f"{field}.role", message.get("role"))
     for key in _TEXT_KEYS:
         _string(f"{field}.{key}", message.get(key, ""))
     if (audio := message.pop("audio", None)) and not message.get("content"):  # an earlier spoken answer
         transcript = audio.get("transcript") if isinstance(audio, dict) else None
-        message["content"] = transcript or [_note("audio")]
+        message["content"] = transcript or [_omission_note("audio")]
     if isinstance(message.get("content"), list) and message["role"] == "assistant":
         _take_reasoning_parts(message)
     if calls := _tool_calls(f"{field}.tool_calls", message.get("tool_calls", [])):
@@ -124,7 +119,7 @@ def _message(field: str, given: object, *, is_question: bool) -> dict[str, Any]:
     if "function_call" in message:
         message["function_call"] = _function(f"{field}.function_call", message["function_call"])
     if "content" in message or "refusal" in message or not (calls or "function_call" in message):
-        content = _content(f"{field}.content", message.get("content", ""), is_question)
+        content = _content(f"{field}.content", message.get("content", ""), is_last_user)
         message["content"] = content or message.get("refusal", "")
     if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message |= dict.fromkeys(REASONING_KEYS, reasoning[0])
@@ -146,27 +141,26 @@ def _take_reasoning_parts(message: dict[str, Any]) -> None:
         message.setdefault(REASONING_KEYS[0], reasoning)
 
 
-def _content(field: str, content: object, is_question: bool) -> str | list[dict[str, Any]]:
+def _content(field: str, content: object, is_last_user: bool) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         validation.refuse(field, "text, or a list of parts", content)
-    return [_part(f"{field}[{index}]", part, is_question) for index, part in enumerate(content)]
+    return [_part(f"{field}[{index}]", part, is_last_user) for index, part in enumerate(content)]
 
 
-def _part(field: str, given: object, is_question: bool) -> dict[str, Any]:
-    part = _object(field, given, "a dict with a type and text")
+def _part(field: str, value: object, is_last_user: bool) -> dict[str, Any]:
+    part = _object(field, value, "a dict with a type and text")
     if part == {"type": "image"}:
         return part
-    kind = _string(f"{field}.type", part.get("type"))
-    if key := _TEXT_PARTS.get(kind):
+    part_type = _string(f"{field}.type", part.get("type"))
+    if key := _TEXT_PARTS.get(part_type):
         text = _string(f"{field}.{key}", part.get(key))
-        return part if kind == "text" else text_part(text)
-    if is_question:
-        raise InvalidInputError(
-            f"{field}.type", f"is {kind[:64]!r}, which is not supported", "send only text and images"
-        )
-    return _note(kind)
+        return part if part_type == "text" else text_part(text)
+    if is_last_user:
+        cause = f"is {part_type[:64]!r}, which is not supported"
+        raise InvalidInputError(f"{field}.type", cause, "send only text and images")
+    return _omission_note(part_type)
 
 
 def _tool_calls(field: str, calls: object) -> list[dict[str, Any]]:
@@ -175,8 +169,8 @@ def _tool_calls(field: str, calls: object) -> list[dict[str, Any]]:
     return [_tool_call(f"{field}[{index}]", call) for index, call in enumerate(calls)]
 
 
-def _tool_call(field: str, given: object) -> dict[str, Any]:
-    call = _object(field, given, "a dict with a type and a function")
+def _tool_call(field: str, value: object) -> dict[str, Any]:
+    call = _object(field, value, "a dict with a type and a function")
     _string(f"{field}.id", call.get("id", ""))
     if validation.one_of(f"{field}.type", call.get("type", "function"), ("function", "custom")) == "function":
         function = _function(f"{field}.function", call.get("function"))
@@ -187,17 +181,20 @@ def _tool_call(field: str, given: object) -> dict[str, Any]:
     return call | {"type": "function", "function": function}
 
 
-def _function(field: str, given: object) -> dict[str, Any]:
-    function = _object(field, given, "a dict with a name and arguments")
+def _function(field: str, value: object) -> dict[str, Any]:
+    function = _object(field, value, "a dict with a name and arguments")
     _string(f"{field}.name", function.get("name"))
     return function | {"arguments": _arguments(function.get("arguments", {}))}
 
 
-def _arguments(given: object) -> dict[str, Any] | str:
-    """Never refused: a model wrote them, and the client will send them again with every later turn."""
-    if isinstance(given, dict):
-        return given
-    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+def _arguments(value: object) -> dict[str, Any] | str:
+    """Returns a call's arguments as a dict, or as text if they are no JSON object.
+
+    They are never refused, since a model wrote them and the client will send them again with every later turn.
+    """
+    if isinstance(value, dict):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if text.strip() in ("", "null"):
         return {}
     with contextlib.suppress(ValueError, RecursionError):
@@ -207,7 +204,7 @@ def _arguments(given: object) -> dict[str, Any] | str:
 
 
 def _modernize_functions(messages: list[dict[str, Any]]) -> None:
-    """The legacy `function_call` and `function` role become a tool call and its result, linked by an id."""
+    """Turns the legacy `function_call` and `function` role into a tool call and its result, linked by an id."""
     link: dict[str, str] = {}
     for index, message in enumerate(messages):
         if function := message.pop("function_call", None):

@@ -12,11 +12,12 @@ MAX_DEPTH = 100
 
 
 def well_formed(text: str) -> str:
-    """Half a surrogate pair becomes U+FFFD."""
+    """Returns the text with each unpaired surrogate replaced by U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def plain_data(field: str, value: object) -> Any:
+    """Returns a deep copy of a value in JSON's types, or raises if it cannot have one."""
     try:
         text = json.dumps(value, ensure_ascii=False, default=_as_dict)
         copy = json.loads(well_formed(text))

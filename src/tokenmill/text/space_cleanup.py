@@ -1,4 +1,4 @@
-"""transformers' `clean_up_tokenization_spaces`, which removes the space before punctuation and contractions."""
+"""Removes the space before punctuation and contractions, as transformers' `clean_up_tokenization_spaces` does."""
 
 _CLOSED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # in the order of applying them
 _INNER_CHARACTERS = "".join({character for text in _CLOSED_UP for character in text[:-1]})

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 
 class StopStrings:
-    """Holds back text that may be the start of a stop string. The cuts between pieces never matter."""
+    """Holds back text that may be the start of a stop string. How the text is split does not matter."""
 
     def __init__(
         self, stops: Sequence[str], *, include_match: bool = False, aliases: Mapping[str, str] | None = None
     ) -> None:
-        """`aliases` maps other spellings to the stop strings that they count as."""
+        """Sets up the search. `aliases` maps other spellings to the stop strings that they count as."""
         self.match: str | None = None  # the stop string that ended the text
         self.is_armed = True  # a match that is completed while this is false is ordinary text
         self._stops = {stop: stop for stop in stops} | dict(aliases or {})

@@ -1,4 +1,4 @@
-"""Text to token ids, and each token id to its bytes."""
+"""Encodes text to token ids, and decodes ids to text or bytes."""
 
 import re
 from functools import cached_property
@@ -10,24 +10,27 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
 from tokenmill.checkpoint.tokenizer.byte_level import CHARACTER_OF
 from tokenmill.checkpoint.tokenizer.settings import build_tokenizer
-from tokenmill.errors import ModelLoadError
+from tokenmill.errors import ContextLengthError, ModelLoadError
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.space_cleanup import clean_up_spaces
 
 _BYTE_OF = {character: byte for byte, character in CHARACTER_OF.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
-_MOST_EXTRA_TOKENS = 512
+_MAX_EXTRA_TOKENS = 512
+_CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
+_TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
 
 
 class Tokenizer:
+    """Wraps a model's tokenizer from the `tokenizers` library, which is `backend`."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         settings = checkpoint.tokenizer_settings
         try:
             self.backend = build_tokenizer(checkpoint.tokenizer_json, settings)
         except Exception as error:  # the library raises nothing narrower
-            raise ModelLoadError(
-                f"{checkpoint.name}: {settings.source} cannot be read ({error}); mend or replace it"
-            ) from None
+            message = f"{checkpoint.name}: {settings.source} cannot be read ({error}); mend or replace it"
+            raise ModelLoadError(message) from None
         self._decoder = self.backend.decoder
         decoder_json = self._decoder.__getstate__() if self._decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder_json
@@ -56,8 +59,17 @@ class Tokenizer:
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
         return ids[1:] if doubled else ids
 
+    def check_length(self, field: str, text: str, limit: int) -> None:
+        """Refuses text that is far beyond `limit` tokens from its start alone, since all of it could take gigabytes."""
+        length = max(limit * _CHARACTERS_PER_TOKEN, 2**16)
+        while length < len(text):
+            if (count := len(self.encode(text[:length]))) > limit + _TOKENS_AT_A_CUT:
+                cause = f"came to over {count} tokens, and the limit is {limit}"
+                raise ContextLengthError(field, cause, "shorten it", num_tokens=count, limit=limit)
+            length *= 2
+
     def decode(self, ids: list[int]) -> str:
-        """Returns the text of the ids as a text of its own, with its special tokens."""
+        """Decodes the ids as a whole text, special tokens included."""
         if self._has_literal_added_tokens:
             return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
         text = str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
@@ -66,7 +78,7 @@ class Tokenizer:
     def difference_from(self, other: "Tokenizer") -> str | None:
         """Says how the vocabularies differ, or returns None if only in a few added tokens at the end."""
         ours, theirs = ({i: piece for piece, i in each.backend.get_vocab().items()} for each in (self, other))
-        if abs(len(ours) - len(theirs)) > _MOST_EXTRA_TOKENS:
+        if abs(len(ours) - len(theirs)) > _MAX_EXTRA_TOKENS:
             return f"it has {len(theirs)} tokens and not {len(ours)}"
         token = min((i for i, piece in ours.items() if theirs.get(i, piece) != piece), default=None)
         return None if token is None else f"token {token} is {theirs[token]!r} and not {ours[token]!r}"

@@ -15,6 +15,8 @@ _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 @dataclass(frozen=True)
 class Tool:
+    """Holds a tool's name and the schema of its arguments."""
+
     name: str
     schema: Mapping[str, Any]
     is_strict: bool
@@ -23,6 +25,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
+    """Holds a request's tools, and what its `tool_choice` allows or demands."""
+
     definitions: list[dict[str, Any]]  # for the prompt, as they were sent
     allowed: list[Tool]
     is_required: bool = False
@@ -30,7 +34,7 @@ class ToolUse:
 
 
 def check_tool_use(tools: object, choice: object, parallel: object) -> ToolUse:
-    """They have the shapes of OpenAI's chat API."""
+    """Checks `tools`, `tool_choice` and `parallel_tool_calls`, which have the shapes of OpenAI's chat API."""
     definitions = plain_data("tools", [] if tools is None else tools)
     if not isinstance(definitions, list) or len(definitions) > MAX_TOOLS:
         validation.refuse("tools", f"a list of at most {MAX_TOOLS}", tools)
@@ -66,6 +70,7 @@ def _tool(field: str, definition: object) -> Tool:
 
 
 def _choice(choice: object, names: list[str]) -> tuple[str, list[Any]]:
+    """Returns the mode of a `tool_choice`, and the names of the tools that it allows."""
     match choice:
         case None | "auto" | "none" | "required":
             return str(choice or "auto"), list(names)

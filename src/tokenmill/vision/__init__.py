@@ -1,1 +1,1 @@
-"""From what a message says of an image to its pixels, and to its place in the prompt."""
+"""Reads the images in messages, prepares their pixels, and places their tokens in the prompt."""

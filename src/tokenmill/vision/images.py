@@ -1,4 +1,4 @@
-"""From an image as people have it to upright RGB."""
+"""Decodes an image in any common format to upright RGB."""
 
 import io
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 @dataclass(frozen=True)
 class ImageData:
-    """It stays compressed while its request waits, and is decoded again only if it must be encoded."""
+    """Holds an image. It stays compressed while its request waits, and is decoded again only for the encoder."""
 
     digest: bytes
     width: int
@@ -27,6 +27,7 @@ class ImageData:
 
 
 def read_image(field: str, content: bytes | Image.Image) -> ImageData:
+    """Checks that an image decodes, and returns it with its size and a digest of its content."""
     image = _decode(field, content)
     if isinstance(content, bytes):
         return ImageData(blake2b(content, digest_size=32).digest(), *image.size, content)
@@ -35,7 +36,6 @@ def read_image(field: str, content: bytes | Image.Image) -> ImageData:
 
 
 def _decode(field: str, content: bytes | Image.Image) -> Image.Image:
-    too_large = InvalidInputError(field, f"has over {MAX_PIXELS} pixels", "send a smaller image")
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
         if image.width * image.height > MAX_PIXELS:
@@ -44,7 +44,7 @@ def _decode(field: str, content: bytes | Image.Image) -> Image.Image:
             raise ValueError("it is empty")
         return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise InvalidInputError(field, f"has over {MAX_PIXELS} pixels", "send a smaller image") from None
     except UnidentifiedImageError:
         raise InvalidInputError(field, "is no image that can be read", f"use one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own

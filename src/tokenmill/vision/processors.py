@@ -1,4 +1,4 @@
-"""How each family sizes an image, cuts it into tiles, and writes it into a prompt."""
+"""Resizes an image, cuts it into tiles and writes it into a prompt, as each family's processor in transformers does."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ _COMMON_KEYS = ("size", "resample", "image_mean", "image_std")
 
 
 class Tile(NamedTuple):
-    """What the encoder sees at once. It becomes a run of tokens, row by row."""
+    """Describes a piece of an image that the encoder takes at once. It becomes a run of tokens, row by row."""
 
     image: ImageData
     number: int
@@ -39,22 +39,24 @@ class Tile(NamedTuple):
 
 
 class Processor(ABC):
-    defaults: ClassVar[dict[str, Any]]  # transformers' own
-    keys: ClassVar[tuple[str, ...]] = ()  # that mm_processor_kwargs may set, beside the common ones
+    """Prepares images for one model, by the settings in its preprocessor_config.json."""
+
+    defaults: ClassVar[dict[str, Any]]  # those of transformers' processor
+    keys: ClassVar[tuple[str, ...]] = ()  # the settings that mm_processor_kwargs may change, beside the common ones
 
     marker: str  # what the chat template writes for an image
-    in_text: str  # the same with any frame around it, for where the template takes no parts
-    token_id: int  # stands for each of a tile's tokens
-    most_tokens: int  # in a tile
+    in_text: str  # the marker with any tokens around it, for a template that takes only text
+    token_id: int  # the placeholder for each of a tile's tokens
+    max_tile_tokens: int
     is_written_by_template = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, overrides: Mapping[str, Any]) -> None:
         for key in overrides:
             validation.one_of("mm_processor_kwargs", key, (*self.keys, *_COMMON_KEYS))
-        own = checkpoint.processor_config
-        source = f"{own.source} with mm_processor_kwargs" if overrides else own.source
-        given = {key: value for key, value in {**own.values, **overrides}.items() if value is not None}
-        settings = self._settings = replace(own, source=source, values=self.defaults | given)
+        saved = checkpoint.processor_config
+        source = f"{saved.source} with mm_processor_kwargs" if overrides else saved.source
+        values = {key: value for key, value in {**saved.values, **overrides}.items() if value is not None}
+        settings = self._settings = replace(saved, source=source, values=self.defaults | values)
         self._config, self._tokenizer = checkpoint.config, tokenizer
         if not settings.flag("do_resize", True):
             settings.fail("do_resize must be true, since images come in every size")
@@ -62,33 +64,35 @@ class Processor(ABC):
         self._scale = settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
         normalizes = settings.flag("do_normalize", True)
         self._mean = np.array(settings.numbers("image_mean", 3) if normalizes else 0, np.float32)
-        self._deviation = np.array(settings.positives("image_std", 3) if normalizes else 1, np.float32)
+        self._std = np.array(settings.positives("image_std", 3) if normalizes else 1, np.float32)
         self._read_settings(self._config.section("vision_config"))
 
     @property
     def reserved(self) -> frozenset[str]:
+        """Returns the tokens that only an image may bring into a prompt."""
         return frozenset((self.marker, self._tokenizer.decode([self.token_id])))
 
     @abstractmethod
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
-        """What replaces the marker, with one placeholder for each tile."""
+        """Returns the text that replaces the marker, with one placeholder for each tile, and those tiles."""
 
     @abstractmethod
     def cut(self, image: Image.Image) -> list[Image.Image]: ...
 
     def normalize(self, tile: Image.Image) -> Floats:
-        """[row, column, channel]"""
+        """Returns the tile's rescaled and normalized pixels, as [row, column, channel]."""
         scaled = (np.asarray(tile, np.float64) * self._scale).astype(np.float32)
-        return np.asarray((scaled - self._mean) / self._deviation)
+        return np.asarray((scaled - self._mean) / self._std)
 
     @abstractmethod
     def _read_settings(self, vision: Config) -> None: ...
 
     def _token(self, *keys: str, default: int) -> tuple[int, str]:
-        """By the first of the keys that the config has."""
+        """Returns the id and the text of the token under the first of these keys that the config has."""
         key = next((key for key in keys if key in self._config), keys[0])
         token = self._config.count(key, default)
-        if self._tokenizer.encode(text := self._tokenizer.decode([token]), add_special_tokens=False) != [token]:
+        text = self._tokenizer.decode([token])
+        if self._tokenizer.encode(text, add_special_tokens=False) != [token]:
             self._config.fail(f"{key} is {token}, which the tokenizer lacks; check that the files belong together")
         return token, text
 
@@ -97,7 +101,7 @@ class Processor(ABC):
 
 
 class Idefics3(Processor):
-    """Square tiles of the enlarged image, and then one of all of it."""
+    """Cuts the enlarged image into square tiles, and adds one tile of the whole image."""
 
     defaults = {"resample": 1, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     defaults |= {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
@@ -112,14 +116,14 @@ class Idefics3(Processor):
         if self._side != vision.size("image_size", 224):
             self._settings.fail("max_image_size differs from the model's image_size; make them equal")
         self._tokens_across = self._side // vision.size("patch_size", 32) // self._config.size("scale_factor", 2)
-        self.most_tokens = self._tokens_across**2
+        self.max_tile_tokens = self._tokens_across**2
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
         columns, rows = self._grid(*self._scaled(image.width, image.height))
         border, text = "<fake_token_around_image>", ""
         for row in range(1, rows + 1):
             text += "".join(f"{border}<row_{row}_col_{column + 1}>{self.marker}" for column in range(columns)) + "\n"
-        text += f"{chr(10) * bool(rows)}{border}<global-img>{self.marker}{border}"
+        text += ("\n" if rows else "") + f"{border}<global-img>{self.marker}{border}"
         across = self._tokens_across
         return text, [Tile(image, number, across, across) for number in range(rows * columns + 1)]
 
@@ -137,7 +141,7 @@ class Idefics3(Processor):
         return (self._longest, shorter) if width >= height else (shorter, self._longest)
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        """The columns and rows of tiles, or none."""
+        """Returns the numbers of columns and rows of tiles, which are 0 if the image is not split."""
         along = math.ceil(max(width, height) / self._side)
         if along == 1 or not self._splits:
             return 0, 0
@@ -146,12 +150,12 @@ class Idefics3(Processor):
 
 
 def _shorter_side(width: int, height: int, longer: int) -> int:
-    """Rounded through the same floats as in training."""
+    """Returns the shorter side of the scaled image, rounded through the same floats as in training."""
     return int(longer / (width / height) if width >= height else longer * (width / height))
 
 
 class Qwen(Processor):
-    """One tile of about the image's own size."""
+    """Makes one tile of about the image's size."""
 
     defaults = {"resample": 3, "size": {"shortest_edge": 56**2, "longest_edge": 28**2 * 1280}}
     defaults |= {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
@@ -161,35 +165,35 @@ class Qwen(Processor):
         self.token_id, self.marker = self._token("image_token_id", default=151655)
         opening = self._token("vision_start_token_id", default=151652)[1]
         self.in_text = opening + self.marker + self._token("vision_end_token_id", default=151653)[1]
-        self._unit = vision.size("patch_size", 16) * vision.size("spatial_merge_size", 2)
+        unit = self._token_side = vision.size("patch_size", 16) * vision.size("spatial_merge_size", 2)
         size = self._settings.section("size")
-        self._most = self._settings.size("max_pixels", size.get("longest_edge"), low=self._unit**2, high=2**26)
-        self._least = min(self._settings.size("min_pixels", size.get("shortest_edge")), self._most)
-        self.most_tokens = self._most // self._unit**2
+        self._max_pixels = self._settings.size("max_pixels", size.get("longest_edge"), low=unit**2, high=2**26)
+        self._min_pixels = min(self._settings.size("min_pixels", size.get("shortest_edge")), self._max_pixels)
+        self.max_tile_tokens = self._max_pixels // unit**2
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
         columns, rows = self._grid(image.width, image.height)
         return self.marker, [Tile(image, 0, rows, columns)]
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
-        return [self._resized(image, *(count * self._unit for count in self._grid(*image.size)))]
+        return [self._resized(image, *(count * self._token_side for count in self._grid(*image.size)))]
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        unit = self._unit
+        unit = self._token_side
         columns, rows = round(width / unit), round(height / unit)
-        if columns * rows * unit**2 > self._most:
-            shrink = math.sqrt(width * height / self._most)
+        if columns * rows * unit**2 > self._max_pixels:
+            shrink = math.sqrt(width * height / self._max_pixels)
             columns, rows = (max(math.floor(side / shrink / unit), 1) for side in (width, height))
-        elif columns * rows * unit**2 < self._least:
-            growth = math.sqrt(self._least / (width * height))
+        elif columns * rows * unit**2 < self._min_pixels:
+            growth = math.sqrt(self._min_pixels / (width * height))
             columns, rows = (math.ceil(side * growth / unit) for side in (width, height))
         # A thin image is rounded up to one token across, which may take it past the limit.
-        rows = min(rows, max(self.most_tokens // columns, 1))
-        return min(columns, self.most_tokens // rows), rows
+        rows = min(rows, max(self.max_tile_tokens // columns, 1))
+        return min(columns, self.max_tile_tokens // rows), rows
 
 
 class Gemma3(Processor):
-    """One square tile."""
+    """Makes one square tile."""
 
     defaults = {"resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"height": 224, "width": 224}}
 
@@ -201,10 +205,10 @@ class Gemma3(Processor):
         self._side = vision.size("image_size", 224)
         if any(self._settings.section("size").size(key) != self._side for key in ("height", "width")):
             self._settings.fail("size differs from the model's image_size; make them equal")
-        self.most_tokens = self._config.size("mm_tokens_per_image", 256)
+        self.max_tile_tokens = self._config.size("mm_tokens_per_image", 256)
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
-        across = math.isqrt(self.most_tokens)
+        across = math.isqrt(self.max_tile_tokens)
         return self._text, [Tile(image, 0, across, across)]
 
     def cut(self, image: Image.Image) -> list[Image.Image]:

@@ -1,21 +1,17 @@
 """Reads a conversation's images, and puts their tokens into its prompt."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
-from PIL import Image
-
-from tokenmill import validation
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.options import Options
 from tokenmill.vision.images import ImageData, read_image
 from tokenmill.vision.processors import Processor, Tile
-from tokenmill.vision.sources import Sources, read_file, within_limit
+from tokenmill.vision.sources import ImageFetcher
 
 
 class ImagePlaceholders(Protocol):
-    """A family's `Processor`, or what stands for it where a runtime prepares images itself."""
+    """Says how an image is written in a prompt. It is a `Processor`, or OpenVINO's stand-in for one."""
 
     marker: str
     in_text: str
@@ -24,75 +20,57 @@ class ImagePlaceholders(Protocol):
 
     @property
     def reserved(self) -> frozenset[str]:
-        """What a message's own text must not spell."""
+        """Returns the tokens that only an image may bring into a prompt."""
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]: ...
 
 
 class PromptImages:
-    """Those of one conversation."""
+    """Holds the images of one conversation, with the text and the tiles of each."""
 
     def __init__(
-        self, processor: ImagePlaceholders, options: Options, given: Mapping[str, object], max_tokens: int
+        self, processor: ImagePlaceholders, options: Options, sources: Mapping[str, object], max_tokens: int
     ) -> None:
-        """`given` has each image's source, by its place in the request."""
-        if len(given) > options.max_images:
-            raise InvalidInputError(
-                "messages", f"have {len(given)} images, and `limit_mm_per_prompt` allows {options.max_images}"
-            )
-        self._processor, self._sources = processor, Sources(options)
+        """Reads the images. `sources` has each image's source, by its field in the request."""
+        if len(sources) > options.max_images:
+            cause = f"have {len(sources)} images, and `limit_mm_per_prompt` allows {options.max_images}"
+            raise InvalidInputError("messages", cause)
+        self._processor = processor
+        fetcher = ImageFetcher(options)
         self._texts: list[str] = []
         self._tiles: list[Tile] = []
-        for field, source in given.items():
-            image = self._read(field, source)
+        for field, source in sources.items():
+            image = read_image(field, fetcher.fetch(field, source))
             with renaming({"image": field}):
                 text, tiles = processor.lay_out(image)
             self._texts.append(text)
             self._tiles += tiles
             if (count := sum(tile.length for tile in self._tiles)) > max_tokens:
-                fix = " with `mm_processor_kwargs`" if isinstance(processor, Processor) else ""
-                raise ContextLengthError(
-                    field,
-                    f"brings the images to {count} tokens, and the limit is {max_tokens}",
-                    f"send fewer, or make them smaller{fix}",
-                    num_tokens=count,
-                    limit=max_tokens,
-                )
+                cause = f"brings the images to {count} tokens, and the limit is {max_tokens}"
+                how = " with `mm_processor_kwargs`" if isinstance(processor, Processor) else ""
+                fix = f"send fewer, or make them smaller{how}"
+                raise ContextLengthError(field, cause, fix, num_tokens=count, limit=max_tokens)
 
     def expand(self, prompt: str) -> str:
+        """Replaces each image's marker with that image's text, which has one placeholder for each tile."""
         first, *rest = prompt.split(self._processor.marker)
-        self._check_places(len(rest), len(self._texts))
+        self._check_placeholders(len(rest), len(self._texts))
         return first + "".join(image + text for image, text in zip(self._texts, rest, strict=True))
 
     def place(self, ids: Sequence[int]) -> tuple[list[int], dict[int, Tile]]:
-        """The prompt with each placeholder repeated, and the tiles by their first positions."""
-        self._check_places(ids.count(placeholder := self._processor.token_id), len(self._tiles))
+        """Returns the ids with each placeholder repeated to its tile's length, and the tiles by first position."""
+        self._check_placeholders(ids.count(self._processor.token_id), len(self._tiles))
         tokens: list[int] = []
         placed: dict[int, Tile] = {}
         for token in ids:
-            if token == placeholder:
+            if token == self._processor.token_id:
                 tile = placed[len(tokens)] = self._tiles[len(placed)]
                 tokens += [token] * (tile.length - 1)
             tokens.append(token)
         return tokens, placed
 
-    def _read(self, field: str, source: object) -> ImageData:
-        """What JSON cannot spell comes from the caller's own code, and needs no admitting."""
-        match source:
-            case str():
-                return read_image(field, self._sources.read(field, source))
-            case Path():
-                return read_image(field, read_file(field, source))
-            case bytes():
-                return read_image(field, within_limit(field, source))
-            case Image.Image():
-                return read_image(field, source)
-        validation.refuse(field, "a URL, or in Python a Path, bytes or a PIL image", source)
-
-    def _check_places(self, found: int, needed: int) -> None:
+    def _check_placeholders(self, found: int, needed: int) -> None:
         if found != needed:
-            raise InvalidInputError(
-                "messages",
-                f"need {needed} places for images, and the chat template wrote {found}",
-                "put images in the user's turns, and use the model's own template",
-            )
+            cause = f"need {needed} places for images, and the chat template wrote {found}"
+            fix = "put images in the user's turns, and use the model's own template"
+            raise InvalidInputError("messages", cause, fix)

@@ -88,7 +88,7 @@ def test_the_same_answer_with_adapters_and_drafts(tmp_path, family, method):
 
 @pytest.mark.parametrize(("kind", "changes"), [("qwen3_vl", {"num_hidden_layers": 2}), ("gemma3", {})])
 def test_images_match_transformers(tmp_path, on_cuda, kind, changes):
-    model, messages = vision.save_seeing(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
+    model, messages = vision.save_vision_model(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=1)
     with on_cuda(model, kv_cache_dtype="f32", max_num_batched_tokens=20) as llm:
         llm._model.engine.core.runner.image_encoder._encoder.max_rows = 100

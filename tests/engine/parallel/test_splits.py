@@ -14,7 +14,7 @@ from tests.support.families import FAMILIES, save_family
 from tests.support.ranks import PROMPTS, SCORED, STAGES, TENSORS, differences, rows_of, scored
 from tests.support.schedules import check_schedules
 from tests.support.scripted import assert_settles, wait_until
-from tests.support.vision import asking, noise, save_seeing
+from tests.support.vision import asking, noise, save_vision_model
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams, StructuredOutputsParams
 from tokenmill.api.submission import BlockingSubmission
 from tokenmill.engine.parallel.shard import Shard
@@ -127,7 +127,7 @@ def test_images_reach_every_stage_that_reads_them(tmp_path, kind):
         with LLM(tmp_path, kv_cache_dtype="f32", max_num_batched_tokens=37, **options) as llm:
             return rows_of(llm.chat(asking("What is it?", noise(64, 64), noise(40, 20)), SCORED))
 
-    save_seeing(tmp_path, kind)
+    save_vision_model(tmp_path, kind)
     assert run(**STAGES) == run()
     assert max(differences(run(**TENSORS), run())) < 2e-3
 

@@ -95,7 +95,7 @@ _CALL = {"id": "000000000", "type": "function", "function": {"name": _NAME, "arg
 class Formats:
     tools: ToolFormat | None
     reasoning: ReasoningFormat | None
-    is_templates_own: bool = True  # if not, what the template says of tools would ask for a format that is not read
+    uses_template_tools: bool = True  # false if the template would ask for a format that no parser reads
 
 
 def check_names(tool_parser: str, reasoning_parser: str) -> None:
@@ -119,7 +119,7 @@ def choose_formats(source: str, render: Render, tool_parser: str, reasoning_pars
         reasoning = REASONING_FORMATS.get(reasoning_parser)
     elif detected and detected.reasoning:
         reasoning = detected.reasoning
-    return Formats(tools, reasoning, is_templates_own=tool_parser != "auto" or detected is not None)
+    return Formats(tools, reasoning, uses_template_tools=tool_parser != "auto" or detected is not None)
 
 
 def _first_match(signs: Sequence[tuple[tuple[str, ...], str]], source: str) -> str:

@@ -15,6 +15,8 @@ from tokenmill.text.output.value_types import ValueTypes
 from tokenmill.text.output.values import ValueReader, is_json
 from tokenmill.text.stop_strings import StopStrings
 
+ReasoningState = Literal["before", "open", "closed"]
+
 _LINE_ENDS = re.compile(r"\n+")
 _ROLES = ("assistant", "user", "system", "developer", "all")
 
@@ -28,7 +30,7 @@ class Expectation:
     schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of each tool's arguments
     max_calls: int | None = None
     # Where the prompt has left the model: "open" in its reasoning, "closed" after it, or "before" it.
-    thought: Literal["before", "open", "closed"] = "before"
+    thought: ReasoningState = "before"
     header: str = ""  # with channels, what the prompt has of the first message
 
 

@@ -1,1 +1,1 @@
-"""From messages to a prompt, through whatever the model's chat template can take."""
+"""Renders messages to a prompt, after fitting them to what the model's chat template can take."""

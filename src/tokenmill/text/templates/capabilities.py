@@ -12,18 +12,8 @@ Place = Literal["first", "opening", "later"]
 
 SHORT_ID_LENGTH = 9
 _DESCRIPTION = "Looks zqfqz."
-PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "look",
-        "description": _DESCRIPTION,
-        "parameters": {
-            "type": "object",
-            "properties": {"at": {"type": "string", "description": "Where."}},
-            "required": ["at"],
-        },
-    },
-}
+_SCHEMA = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}, "required": ["at"]}
+PROBE_TOOL = {"type": "function", "function": {"name": "look", "description": _DESCRIPTION, "parameters": _SCHEMA}}
 
 # Words that no template writes by itself.
 _WORD, _OTHER_WORD, _QUESTION, _ANSWER, _UNSEEN = (f"zq{name}qz" for name in ("a", "b", "c", "d", "e"))
@@ -33,7 +23,7 @@ _SHORT_ID = "0" * SHORT_ID_LENGTH
 
 @dataclass
 class Capabilities:
-    """The defaults describe a template that takes plain text, and every role where it stands."""
+    """Says what a template can render. The defaults describe one that takes plain text, and any role anywhere."""
 
     # The roles whose content may be a list of parts, and those whose content must be.
     takes_parts: set[str] = field(default_factory=set)
@@ -51,16 +41,12 @@ class Capabilities:
     shows_results: bool = False
 
 
-def find_habits(render: Callable[[Sequence[Message]], str]) -> Capabilities:
-    return _Prober(render).run()
-
-
-class _Prober:
-    """Each probe builds its conversation with what the earlier ones found."""
+class CapabilityProbe:
+    """Finds a template's capabilities. Each probe builds its conversation with what the earlier ones found."""
 
     def __init__(self, render: Callable[[Sequence[Message]], str]) -> None:
         self._render = render
-        self._habits = Capabilities()
+        self._caps = Capabilities()
 
     def run(self) -> Capabilities:
         self._probe_content("user", [], [])
@@ -72,7 +58,7 @@ class _Prober:
         self._probe_calls()
         for place in get_args(Place):
             self._probe_instructions(place)
-        return self._habits
+        return self._caps
 
     def _probe_content(self, role: str, before: list[Message], after: list[Message]) -> None:
         def prompt(content: object) -> str:
@@ -84,47 +70,48 @@ class _Prober:
             return all(word in text for word in words) and _UNSEEN not in text
 
         if reads_parts(_WORD, _OTHER_WORD):
-            self._habits.takes_parts.add(role)
-        if _WORD not in prompt(_WORD) and (reads_parts(_WORD) or "user" in self._habits.needs_parts):
-            self._habits.needs_parts.add(role)
+            self._caps.takes_parts.add(role)
+        if _WORD not in prompt(_WORD) and (reads_parts(_WORD) or "user" in self._caps.needs_parts):
+            self._caps.needs_parts.add(role)
 
     def _probe_content_beside_calls(self) -> None:
         prompts = {}
         for spelling in ("empty", "missing", "null"):
-            self._habits.content_beside_calls = spelling
+            self._caps.content_beside_calls = spelling
             prompts[spelling] = self._exchange(self._working_arguments())
         # Without content, some templates leave out the end of the turn.
-        is_cut_short = _WORD in prompts["empty"] and len(_after_call(prompts["missing"])) < len(
-            _after_call(prompts["empty"])
-        )
+        endings = {spelling: prompt.partition(_WORD)[2] for spelling, prompt in prompts.items()}
+        is_cut_short = len(endings["missing"]) < len(endings["empty"])
         if _WORD in prompts["missing"] and prompts["missing"] != prompts["empty"] and not is_cut_short:
-            self._habits.content_beside_calls = "missing"
+            self._caps.content_beside_calls = "missing"
         elif _WORD in prompts["empty"] or _WORD not in prompts["null"]:
-            self._habits.content_beside_calls = "empty"
+            self._caps.content_beside_calls = "empty"
 
     def _working_arguments(self) -> object:
+        """Returns a call's arguments as a dict, or as JSON text if the template shows only that."""
         as_text = json.dumps(_ARGUMENTS)
         return as_text if _WORD not in self._exchange(_ARGUMENTS) and _WORD in self._exchange(as_text) else _ARGUMENTS
 
     def _probe_calls(self) -> None:
-        habits, as_text = self._habits, json.dumps(_ARGUMENTS)
+        caps, as_text = self._caps, json.dumps(_ARGUMENTS)
         from_dict, from_text = self._exchange(_ARGUMENTS), self._exchange(as_text)
-        habits.shows_calls = _WORD in from_dict + from_text
-        habits.shows_results = _ANSWER in from_dict + from_text
-        habits.shows_tools = _DESCRIPTION in self._prompt([self._turn("user", _QUESTION)])
-        habits.takes_text_arguments = _WORD in from_text
-        habits.needs_text_arguments = as_text in from_text and (_WORD not in from_dict or repr(_ARGUMENTS) in from_dict)
-        if self._exchange(arguments := self._working_arguments()):
-            habits.needs_short_ids = not self._exchange(arguments, call_id="call_" + "0" * 24)
-            habits.takes_user_after_tool = bool(self._exchange(arguments, after=[self._turn("user", _QUESTION)]))
+        caps.shows_calls = _WORD in from_dict + from_text
+        caps.shows_results = _ANSWER in from_dict + from_text
+        caps.shows_tools = _DESCRIPTION in self._prompt([self._turn("user", _QUESTION)])
+        caps.takes_text_arguments = _WORD in from_text
+        caps.needs_text_arguments = as_text in from_text and (_WORD not in from_dict or repr(_ARGUMENTS) in from_dict)
+        arguments = self._working_arguments()
+        if self._exchange(arguments):
+            caps.needs_short_ids = not self._exchange(arguments, call_id="call_" + "0" * 24)
+            caps.takes_user_after_tool = bool(self._exchange(arguments, after=[self._turn("user", _QUESTION)]))
 
     def _probe_instructions(self, place: Place) -> None:
-        roles, question = self._habits.instruction_roles, self._turn("user", _QUESTION)
+        roles, question = self._caps.instruction_roles, self._turn("user", _QUESTION)
         first = [self._turn("system", _OTHER_WORD)] if place != "first" and roles["system", "first"] else []
         history = [question, self._turn("assistant", _ANSWER)] if place == "later" else []
 
         def prompt(role: str) -> str:
-            """Empty unless every instruction is in it."""
+            """Returns the prompt with an instruction in this role, or "" if any instruction is lost."""
             text = self._prompt([*first, *history, {**self._turn("system", _WORD), "role": role}, question])
             return text if _WORD in text and (not first or _OTHER_WORD in text) else ""
 
@@ -140,29 +127,26 @@ class _Prober:
             roles["developer", place] = None if is_lost or is_hoisted else "system"
 
     def _exchange(self, arguments: object, call_id: str = _SHORT_ID, after: Sequence[Message] = ()) -> str:
+        """Returns the prompt for a question, a call and its result."""
         result = {**self._turn("tool", _ANSWER), "tool_call_id": call_id}
         return self._prompt([self._turn("user", _QUESTION), self._call(arguments, call_id), result, *after])
 
     def _call(self, arguments: object, call_id: str = _SHORT_ID) -> Message:
         turn = self._turn("assistant", "")
         turn["tool_calls"] = [{"id": call_id, "type": "function", "function": {"name": "look", "arguments": arguments}}]
-        if self._habits.content_beside_calls == "missing":
+        if self._caps.content_beside_calls == "missing":
             del turn["content"]
-        elif self._habits.content_beside_calls == "null":
+        elif self._caps.content_beside_calls == "null":
             turn["content"] = None
         return turn
 
     def _turn(self, role: str, text: str) -> dict[str, Any]:
         link = {"name": "look", "tool_call_id": _SHORT_ID} if role == "tool" else {}
-        return {"role": role, "content": [text_part(text)] if role in self._habits.needs_parts else text, **link}
+        return {"role": role, "content": [text_part(text)] if role in self._caps.needs_parts else text, **link}
 
     def _prompt(self, messages: Sequence[Message]) -> str:
-        """Empty if the template refuses."""
+        """Returns the prompt for the messages, or "" if the template refuses them."""
         try:
             return self._render(messages)
         except Exception:  # a template is a program, and may fail in any way
             return ""
-
-
-def _after_call(prompt: str) -> str:
-    return prompt.partition(_WORD)[2]

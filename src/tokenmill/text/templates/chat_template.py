@@ -11,7 +11,7 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.messages import Message
 from tokenmill.text.plain_data import plain_data
-from tokenmill.text.templates.capabilities import PROBE_TOOL, Capabilities, find_habits
+from tokenmill.text.templates.capabilities import PROBE_TOOL, Capabilities, CapabilityProbe
 from tokenmill.text.templates.continuation import render_open_ended
 from tokenmill.text.templates.message_fitting import fit_messages
 from tokenmill.text.templates.sandbox import SandboxedTemplate
@@ -22,24 +22,24 @@ _RESERVED = ("messages", "conversation", "padding", "truncation", "tokenizer_kwa
 
 
 class ChatTemplate:
-    """A model's default template, and those that it has under other names. Safe to share between threads."""
+    """Holds a model's default template and its named ones. It is safe to share between threads."""
 
     def __init__(self, tokenizer_config: Config, named_tokens: Mapping[str, str]) -> None:
         self._sources = _sources(tokenizer_config.get("chat_template"))
         if "default" not in self._sources:
-            raise InvalidInputError("messages", "need a chat template, and this model has none", f"{_FIX}")
+            raise InvalidInputError("messages", "need a chat template, and this model has none", _FIX)
         listed = tokenizer_config.get("chat_control_tokens")
         self.listed_control_tokens: list[str] | None = listed if isinstance(listed, list) else None
         self.all_sources = "\n".join(self._sources.values())
-        # On first use, so that a fault in one template does not cost the others.
+        # Each is compiled on first use, so that a fault in one template does not cost the others.
         self._template = cache(lambda name: _Template(self._sources[name], named_tokens))
-        self._template("default")
+        self.reads_messages = self._template("default").compiled.reads_messages
 
-    def tool_habits(self) -> Capabilities:
-        return self._template("tool_use" if "tool_use" in self._sources else "default").habits_with_tools
+    def tool_capabilities(self) -> Capabilities:
+        return self._template("tool_use" if "tool_use" in self._sources else "default").caps_with_tools
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """`messages` come from `normalize`; `variables` are the keywords of apply_chat_template."""
+        """Renders normalized messages. `variables` are the keywords of apply_chat_template."""
         variables = _checked(variables)
         template = self._select(variables)
         variables.pop("chat_template", None)
@@ -60,10 +60,6 @@ class ChatTemplate:
         """Returns the text and the string constants of the template that these variables select."""
         return self._select(variables).compiled.literal_text
 
-    @property
-    def reads_messages(self) -> bool:
-        return self._template("default").compiled.reads_messages
-
     def _select(self, variables: Mapping[str, Any]) -> "_Template":
         name = variables.get("chat_template")
         if name is None:
@@ -73,21 +69,22 @@ class ChatTemplate:
 
 
 class _Template:
+    """Holds one compiled template and its capabilities, with and without tools."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._named_tokens = named_tokens
         try:
             self.compiled = SandboxedTemplate(source)
         except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as error:
-            raise InvalidInputError(
-                "messages", f"need a chat template, and this model's does not compile ({error})", f"{_FIX}"
-            ) from None
+            cause = f"need a chat template, and this model's does not compile ({error})"
+            raise InvalidInputError("messages", cause, _FIX) from None
         # Many templates take another path when there are tools, and some work only then.
         with_tools, without_tools = _checked({"tools": [PROBE_TOOL]}), _checked({})
-        self.habits_with_tools = find_habits(lambda messages: self._run(messages, with_tools))
-        self._habits_without_tools = find_habits(lambda messages: self._run(messages, without_tools))
+        self.caps_with_tools = CapabilityProbe(lambda messages: self._run(messages, with_tools)).run()
+        self._caps_without_tools = CapabilityProbe(lambda messages: self._run(messages, without_tools)).run()
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        fitted = fit_messages(messages, self.habits_with_tools if variables["tools"] else self._habits_without_tools)
+        fitted = fit_messages(messages, self.caps_with_tools if variables["tools"] else self._caps_without_tools)
         try:
             return self._run(fitted, variables)
         except Exception as error:  # a template is a program, and may fail in any way
@@ -101,21 +98,20 @@ class _Template:
         except TypeError:
             if values["tools"] is not None:
                 raise
-            return self.compiled.render(values | {"tools": []})  # some loop over them without looking
+            return self.compiled.render(values | {"tools": []})  # some templates loop over the tools unguarded
 
 
-def _sources(given: object) -> dict[str, str]:
-    """One template, a dict of them by name, or a list of entries with a name and a template."""
-    if isinstance(given, list):
-        given = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
-    named = given if isinstance(given, dict) else {"default": given}
+def _sources(setting: object) -> dict[str, str]:
+    """Returns the templates by name, from one template, a dict of them, or a list of named entries."""
+    if isinstance(setting, list):
+        setting = {str(entry.get("name")): entry.get("template") for entry in setting if isinstance(entry, dict)}
+    named = setting if isinstance(setting, dict) else {"default": setting}
     return {name: text.removeprefix("\ufeff") for name, text in named.items() if isinstance(text, str) and text.strip()}
 
 
-def _checked(given: object) -> dict[str, Any]:
-    variables = plain_data("chat_template_kwargs", given)
-    if not isinstance(variables, dict):
-        validation.refuse("chat_template_kwargs", "a dict", variables)
+def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a checked copy of a template's variables, with the defaults that apply_chat_template gives them."""
+    variables: dict[str, Any] = plain_data("chat_template_kwargs", keywords)
     for name in _RESERVED:
         if name in variables:
             raise InvalidInputError(f"chat_template_kwargs.{name}", "cannot be set", "remove it")

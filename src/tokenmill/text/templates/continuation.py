@@ -1,4 +1,4 @@
-"""continue_final_message: a prompt that ends inside the last message, so that the model goes on with it."""
+"""Implements `continue_final_message`, which ends the prompt inside the last message for the model to go on with."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ _FIELD = "continue_final_message"
 
 
 def render_open_ended(render: Callable[[Sequence[Message]], str], messages: Sequence[Message], key: str) -> str:
-    """Renders with a mark after the last message's `key`, and cuts there. The text itself may occur anywhere."""
+    """Renders with a unique mark after the last message's `key`, and cuts the prompt at that mark."""
     mark = uuid.uuid4().hex.upper()
     marked: object
     # The space after the mark shows whether the template trims.

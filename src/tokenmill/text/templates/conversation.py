@@ -14,6 +14,7 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.text.messages import Message
 from tokenmill.text.output.formats import ToolFormat
 from tokenmill.text.templates.chat_template import ChatTemplate
+from tokenmill.text.templates.message_fitting import with_image_parts
 from tokenmill.text.templates.repairs import REPAIRS, Repair, instructions_as_user, merge_neighbours
 from tokenmill.text.templates.tool_fitting import Definition, fit_tools
 from tokenmill.text.templates.tool_prompt import with_calls_as_text, with_documents, with_tools
@@ -24,6 +25,8 @@ _QUESTION = {"role": "user", "content": "Hello"}
 
 @dataclass(frozen=True)
 class Conversation:
+    """Holds normalized messages, and the tools that the template is to show."""
+
     messages: Sequence[Message]
     tools: Sequence[Definition]  # those that the template is to show
 
@@ -33,30 +36,37 @@ Step = Callable[[Conversation], Conversation]
 
 @dataclass(frozen=True)
 class ConversationRenderer:
+    """Renders conversations through one template, and repairs those that it would refuse or cut."""
+
     template: ChatTemplate
     call_format: ToolFormat  # in which calls are written where the template does not write them
-    uses_templates_tools: bool  # false if the template would ask for calls in a format that is not read
+    uses_template_tools: bool  # false if the template would ask for calls in a format that no parser reads
     image_marker: str | None = None
+    image_part: Mapping[str, str] | None = None  # what the template gets for each image
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         if (documents := variables.get("documents")) and "documents" not in self.template.all_sources:
             conversation = replace(conversation, messages=with_documents(conversation.messages, documents))
+        """Fits the images, the tools and then the order of turns to the template, and renders the result."""
+        if self.image_part:
+            conversation = _repaired(partial(with_image_parts, image_part=self.image_part), conversation)
         conversation = self._with_tools_fitted(conversation, variables)
-        steps = [partial(_repaired, repair) for repair in REPAIRS] + self._last_resorts()
+        steps = [partial(_repaired, repair) for repair in REPAIRS] + self._fallback_steps()
         chosen = _fewest_steps(steps, self._fault_counter(conversation, variables))
         try:
-            return self._render(_after(chosen, conversation), variables)
-        except InvalidInputError as refusal:  # of something that the tracers covered up, such as empty arguments
+            return self._render(_apply(chosen, conversation), variables)
+        except InvalidInputError as refusal:  # the tracers can hide a fault, such as empty arguments
             try:
-                return self._render(_after(steps, conversation), variables)
+                return self._render(_apply(steps, conversation), variables)
             except InvalidInputError:
                 raise refusal from None
 
     def _with_tools_fitted(self, conversation: Conversation, variables: Mapping[str, Any]) -> Conversation:
-        habits = self.template.tool_habits()
-        shows_tools = self.uses_templates_tools and habits.shows_tools
-        if not (self.uses_templates_tools and habits.shows_calls):
-            conversation = self._calls_as_text(conversation, keeps_results=shows_tools and habits.shows_results)
+        """Rewrites tools and calls that the template cannot show, as simpler schemas or as text."""
+        caps = self.template.tool_capabilities()
+        shows_tools = self.uses_template_tools and caps.shows_tools
+        if not (self.uses_template_tools and caps.shows_calls):
+            conversation = self._calls_as_text(conversation, keeps_results=shows_tools and caps.shows_results)
         if not conversation.tools:
             return conversation
         asking = {**variables, "continue_final_message": None, "add_generation_prompt": True}
@@ -67,13 +77,12 @@ class ConversationRenderer:
         tools = fit_tools(conversation.tools, render_tools) if shows_tools else None
         return replace(conversation, tools=tools) if tools else self._tools_as_text(conversation)
 
-    def _last_resorts(self) -> list[Step]:
+    def _fallback_steps(self) -> list[Step]:
         """Returns the steps that write calls, results and tools into the messages, in place of the template."""
-        merge = partial(_repaired, merge_neighbours)
         return [
             partial(self._calls_as_text, keeps_results=True),
             partial(self._calls_as_text, keeps_results=False),
-            merge,
+            partial(_repaired, merge_neighbours),
             self._tools_as_text,
             partial(_repaired, instructions_as_user),
         ]
@@ -97,7 +106,7 @@ class ConversationRenderer:
 
         def count_faults(steps: list[Step]) -> float:
             nonlocal last
-            changed = _after(steps, traced)
+            changed = _apply(steps, traced)
             if last is None or changed != last[0]:  # most steps find nothing to change
                 try:
                     prompt = self._render(changed, variables)
@@ -117,20 +126,20 @@ class ConversationRenderer:
 def _fewest_steps(steps: list[Step], count_faults: Callable[[list[Step]], float]) -> list[Step]:
     """Adds steps in order until no fault is left, and then drops each that turns out not to be needed."""
     chosen: list[Step] = []
-    least = count_faults(chosen)
+    fewest_faults = count_faults(chosen)
     for end in range(1, len(steps) + 1):
-        if not least:
+        if not fewest_faults:
             break
-        if (faults := count_faults(steps[:end])) < least:
-            chosen, least = steps[:end], faults
+        if (faults := count_faults(steps[:end])) < fewest_faults:
+            chosen, fewest_faults = steps[:end], faults
     for step in reversed(chosen[:-1]):
         others = [other for other in chosen if other is not step]
-        if count_faults(others) <= least:
+        if count_faults(others) <= fewest_faults:
             chosen = others
     return chosen
 
 
-def _after(steps: list[Step], conversation: Conversation) -> Conversation:
+def _apply(steps: list[Step], conversation: Conversation) -> Conversation:
     for step in steps:
         conversation = step(conversation)
     return conversation
@@ -151,8 +160,8 @@ def _traced(conversation: Conversation, tracers: Tracers) -> Conversation:
     def traced_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**part, "text": tracers.added_to(part["text"])} if part["type"] == "text" else part
 
-    def traced_message(given: Message) -> Message:
-        message = dict(given)
+    def traced_message(original: Message) -> Message:
+        message = dict(original)
         if isinstance(content := message.get("content"), str):
             message["content"] = tracers.added_to(content)
         elif content:

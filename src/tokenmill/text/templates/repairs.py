@@ -1,4 +1,4 @@
-"""Ways to rewrite a history that the APIs allow into one that a stricter template takes. None loses any text."""
+"""Rewrites a history that the APIs allow into one that a stricter template takes. No repair loses any text."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -38,16 +38,16 @@ def link_results(messages: Sequence[Message]) -> list[Message]:
 
 
 def merge_neighbours(messages: Sequence[Message]) -> list[Message]:
-    """Makes one turn of neighbouring turns of the user's, or of the assistant's."""
+    """Merges consecutive user turns, and consecutive assistant turns."""
     merged: list[Message] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         turns = list(group)
-        merged += [_merged(turns)] if role in ("user", "assistant") and len(turns) > 1 else turns
+        merged += [merge_turns(turns)] if role in ("user", "assistant") and len(turns) > 1 else turns
     return merged
 
 
 def start_with_user(messages: Sequence[Message]) -> list[Message]:
-    """Puts a turn of the user's after the opening instructions, if something else or nothing comes there."""
+    """Inserts a user turn after the opening instructions, unless one is there."""
     start = next((i for i, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES), len(messages))
     if start < len(messages) and messages[start]["role"] == "user":
         return list(messages)
@@ -57,11 +57,12 @@ def start_with_user(messages: Sequence[Message]) -> list[Message]:
 def fill_empty_turns(messages: Sequence[Message]) -> list[Message]:
     """Gives text to each earlier turn that has neither text nor calls."""
     *earlier, last = messages
-    return [*({**m, "content": "(Empty.)"} if not (_text(m) or "tool_calls" in m) else m for m in earlier), last]
+    filled = [turn if text_of(turn) or "tool_calls" in turn else {**turn, "content": "(Empty.)"} for turn in earlier]
+    return [*filled, last]
 
 
 def fill_reasoning(messages: Sequence[Message]) -> list[Message]:
-    """Gives empty reasoning to each turn of the assistant's that has none."""
+    """Gives empty reasoning to each assistant turn that has none."""
     return [{**dict.fromkeys(REASONING_KEYS, ""), **m} if m["role"] == "assistant" else m for m in messages]
 
 
@@ -83,7 +84,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
 
 
 def answer_before_user(messages: Sequence[Message]) -> list[Message]:
-    """Puts a turn of the assistant's between a call's results and the user's next turn."""
+    """Inserts an assistant turn between a call's results and the next user turn."""
     turns: list[Message] = []
     awaits_answer = False
     for message in messages:
@@ -96,11 +97,11 @@ def answer_before_user(messages: Sequence[Message]) -> list[Message]:
 
 
 def text_before_calls(messages: Sequence[Message]) -> list[Message]:
-    """Makes a turn of the text that stands beside calls."""
+    """Moves the text that stands beside calls into an assistant turn before them."""
     turns: list[Message] = []
     for message in messages:
-        if "tool_calls" in message and _text(message):
-            turns += [{"role": "assistant", "content": message["content"]}, _without(message, "content")]
+        if "tool_calls" in message and text_of(message):
+            turns += [{"role": "assistant", "content": message["content"]}, without_key(message, "content")]
         else:
             turns.append(message)
     return turns
@@ -110,27 +111,27 @@ def text_into_results(messages: Sequence[Message]) -> list[Message]:
     """Quotes the text that leads up to calls in their first result, where it can be neither beside nor before them."""
     turns: list[Message] = []
     for message, results in _with_results(merge_neighbours(messages)):
-        if "tool_calls" in message and results and _text(message):
-            quoted = f"(Before this call, you said: {_text(message)})\n{_text(results[0])}"
-            turns += [_without(message, "content"), {**results[0], "content": quoted}, *results[1:]]
+        if "tool_calls" in message and results and text_of(message):
+            quoted = f"(Before this call, you said: {text_of(message)})\n{text_of(results[0])}"
+            turns += [without_key(message, "content"), {**results[0], "content": quoted}, *results[1:]]
         else:
             turns += [message, *results]
     return turns
 
 
 def instructions_as_user(messages: Sequence[Message]) -> list[Message]:
-    """Gives the user every turn that is not the assistant's or a tool's."""
+    """Gives the user role to every turn that is not the assistant's or a tool's."""
     turns = [m if m["role"] in ("assistant", "tool") else {**m, "role": "user"} for m in messages]
     return turns if turns == list(messages) else answer_before_user(merge_neighbours(turns))
 
 
 def images_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Spells out the images' markers, where a template would pass over their parts."""
-    return [{**m, "content": _text(m)} if m["role"] != "user" and m.get("content") else m for m in messages]
+    """Joins the parts of every turn but the user's into text, for a template that skips image parts there."""
+    return [{**m, "content": text_of(m)} if m["role"] != "user" and m.get("content") else m for m in messages]
 
 
 def result_as_user_turn(message: Message) -> Message:
-    return {"role": "user", "content": f"The function returned:\n{_text(message)}"}
+    return {"role": "user", "content": f"The function returned:\n{text_of(message)}"}
 
 
 def _with_results(messages: Sequence[Message]) -> list[tuple[Message, list[Message]]]:
@@ -144,11 +145,13 @@ def _with_results(messages: Sequence[Message]) -> list[tuple[Message, list[Messa
     return pairs
 
 
-def _merged(turns: list[Message]) -> Message:
+def merge_turns(turns: Sequence[Message]) -> dict[str, Any]:
+    """Joins the content, the calls and the reasoning of several turns into one."""
     merged: dict[str, Any] = {key: value for turn in turns for key, value in turn.items()}
     contents = [turn["content"] for turn in turns if turn.get("content")]
     if any(isinstance(content, list) for content in contents):
-        merged["content"] = [p for c in contents for p in (c if isinstance(c, list) else [text_part(c)])]
+        lists = [content if isinstance(content, list) else [text_part(content)] for content in contents]
+        merged["content"] = [part for parts in lists for part in parts]
     elif contents:
         merged["content"] = "\n\n".join(contents)
     if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
@@ -158,15 +161,11 @@ def _merged(turns: list[Message]) -> Message:
     return merged
 
 
-def _text(message: Message) -> str:
-    return text_of(message.get("content", ""))
-
-
-def _without(message: Message, key: str) -> Message:
+def without_key(message: Message, key: str) -> Message:
     return {name: value for name, value in message.items() if name != key}
 
 
-# The smallest change first.
+# The repairs are tried in this order, from the smallest change to the largest.
 REPAIRS: tuple[Repair, ...] = (
     link_results,
     merge_neighbours,

@@ -1,4 +1,4 @@
-"""The Jinja that chat templates are written in: transformers' filters, globals and tags, in a sandbox."""
+"""Runs chat templates in a Jinja sandbox, with transformers' filters, globals and tags."""
 
 import json
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. Here it is only a call block, with that scope."""
+    """Renders the body of {% generation %}, a tag that marks the assistant's text for training."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -76,7 +76,7 @@ class _DictMaker:
 
 
 class _PublicNamespace(Namespace):
-    """Without private names, a template cannot give a namespace the special methods that Python code looks for."""
+    """Refuses private names, so that a template cannot define special methods that Python would call."""
 
     def __init__(self, /, *pairs: Any, **items: Any) -> None:
         Namespace.__init__(self)
@@ -92,7 +92,7 @@ class _PublicNamespace(Namespace):
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Writes plain JSON. Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -120,8 +120,8 @@ class _TracedTool:
 def _completed(tool: Definition) -> Definition:
     """Fills in what the APIs let a client leave out, and templates take for granted."""
     function = {key: value for key, value in tool["function"].items() if value is not None}
-    given = {key: value for key, value in function.get("parameters", {}).items() if value is not None}
-    schema = given | {key: value for key, value in _NO_ARGUMENTS.items() if key not in given}
+    parameters = {key: value for key, value in function.get("parameters", {}).items() if value is not None}
+    schema = parameters | {key: value for key, value in _NO_ARGUMENTS.items() if key not in parameters}
     schema["properties"] = {
         name: argument | {"description": _description(argument)} for name, argument in _arguments(schema).items()
     }
@@ -130,11 +130,11 @@ def _completed(tool: Definition) -> Definition:
 
 
 def _with_notes(tool: Definition, places: Collection[int], notes_root: bool) -> Definition:
-    """Adds their schemas to the descriptions of the arguments at these places, and the rest to the tool's own."""
+    """Appends the schema of each argument at `places` to its description, and the rest to the tool's."""
     function = dict(tool["function"])
     schema = function["parameters"]
     arguments = {
-        name: argument | {"description": _noted(argument)} if place in places else argument
+        name: argument | {"description": _schema_note(argument)} if place in places else argument
         for place, (name, argument) in enumerate(schema["properties"].items())
     }
     rest = {keyword: value for keyword, value in schema.items() if keyword not in _NO_ARGUMENTS}
@@ -148,7 +148,7 @@ def _with_plain_arguments(tool: Definition) -> Definition:
     function = _with_notes(tool, (), notes_root=True)["function"]
     schema = function["parameters"]
     arguments = {
-        name: argument if _is_plain(argument) else {"type": _main_type(argument), "description": _noted(argument)}
+        name: argument if _is_plain(argument) else {"type": _main_type(argument), "description": _schema_note(argument)}
         for name, argument in schema["properties"].items()
     }
     plain = {"type": "object", "properties": arguments, "required": schema["required"]}
@@ -156,6 +156,7 @@ def _with_plain_arguments(tool: Definition) -> Definition:
 
 
 def _with_whole_schema(tool: Definition, shown: Definition) -> Definition:
+    """Puts the whole schema into the tool's description, and gives the template `shown` as the parameters."""
     function = tool["function"]
     description = f"{function['description']} The arguments' JSON schema: {to_json(function['parameters'])}"
     return tool | {"function": function | {"description": description.lstrip(), "parameters": shown}}
@@ -171,7 +172,8 @@ def _description(argument: Definition) -> str:
     return str(argument.get("description") or "")
 
 
-def _noted(argument: Definition) -> str:
+def _schema_note(argument: Definition) -> str:
+    """Returns an argument's description, followed by the rest of its schema as JSON."""
     rest = {keyword: value for keyword, value in argument.items() if keyword != "description"}
     return f"{_description(argument)} JSON schema: {to_json(rest)}".lstrip()
 

@@ -1,7 +1,6 @@
 """Finds out what a template loses, by adding a unique number to each text and looking for it in the prompt."""
 
 import re
-from itertools import count
 
 _TRACER = re.compile(r"7391\d{7}937")
 
@@ -11,14 +10,13 @@ class Tracers:
 
     def __init__(self) -> None:
         self.issued: list[str] = []
-        self._numbers = count()
 
     def new(self) -> str:
-        self.issued.append(f"7391{next(self._numbers):07}937")
+        self.issued.append(f"7391{len(self.issued):07}937")
         return self.issued[-1]
 
     def added_to(self, text: str) -> str:
-        """Blank text stays as it is, since it has nothing to lose and templates treat it apart."""
+        """Appends a new tracer to the text. Blank text gets none, since templates treat it specially."""
         return text + self.new() if text.strip() else text
 
     def missing_from(self, prompt: str) -> set[str]:

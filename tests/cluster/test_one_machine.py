@@ -11,7 +11,7 @@ from tests.support.scripted import wait_until
 from tests.support.serving import Client, answer, events, refusal, serve_command
 from tests.support.vision import asking, data_url, noise, save_vision_model, saved
 from tokenmill import SamplingParams
-from tokenmill.cluster.router import Affinity
+from tokenmill.cluster.router import PrefixAffinity
 from tokenmill.engine.request import Adapter, Request
 
 
@@ -67,7 +67,7 @@ def request(*runs, adapter=None):
 
 
 def test_the_longest_prefix_wins_until_its_replica_is_overloaded():
-    affinity = Affinity()
+    affinity = PrefixAffinity()
     assert affinity.choose(request(1, 2), {"a": 0, "b": 1}) == "a"
     assert affinity.choose(request(7), {"a": 1, "b": 0}) == "b"
     assert affinity.choose(request(1, 2, adapter=Adapter(None, b"salt")), {"a": 1, "b": 0}) == "b"

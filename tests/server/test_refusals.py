@@ -71,7 +71,7 @@ def test_bad_chat_fields(scripted_server, fields, param):
 
 def test_fields_that_change_nothing_are_accepted(scripted_server, caplog):
     neutral = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "user": "u", "best_of": 1}
-    nulls = dict.fromkeys([*ChatFields.model_fields.keys() - {"messages"}, *ChatFields.not_built])
+    nulls = dict.fromkeys([*ChatFields.model_fields.keys() - {"messages"}, *ChatFields.unsupported])
     server = scripted_server("Yes")
     with caplog.at_level(logging.WARNING):
         assert text_of(server.chat("Hi", **neutral)) == text_of(server.chat("Hi", **nulls)) == "Yes"

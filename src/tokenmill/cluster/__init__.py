@@ -1,1 +1,1 @@
-"""Replicas on Ray Serve: one ingress runs the HTTP application, and calls the engines with token ids."""
+"""Serves replicas on Ray Serve. One ingress runs the HTTP application, and calls the engines with token ids."""

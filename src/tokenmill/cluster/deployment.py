@@ -1,4 +1,4 @@
-"""Deploys the ingress and the replicas, stays with them, and takes them down again."""
+"""Deploys the ingress and the replicas, relays their logs, and takes them down again."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 
-from tokenmill.cluster.home import Heir, Home, Line, Mailbox
+from tokenmill.cluster.driver import Driver, LogLine, Mailbox, Watchdog
 from tokenmill.cluster.ingress import Ingress
 from tokenmill.cluster.plan import Plan
 from tokenmill.cluster.replica import Replica
@@ -24,17 +24,16 @@ from tokenmill.cluster.router import PrefixRouter
 from tokenmill.engine.parallel.ray_cluster import plan_worker_resources
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.listener import IDLE_CONNECTION_SECONDS
-from tokenmill.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _APPLICATION = "tokenmill"
 _HEAD = "node:__internal_head__"
 _ON_HEAD = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
-# Images and prompts' logprobs outgrow its 4 MiB.
+# Images and prompts' logprobs outgrow Serve's limit of 4 MiB.
 _LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}}}
-# On busy cores its proxy outlasts three checks of 5 s, and the start fails. Serve still gives up after a minute.
-_PATIENT = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
+# On busy cores Serve's proxy outlasts three checks of 5 s, and the start fails. A minute is the limit.
+_SLOW_START = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}}}
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _COMMON = {
     "max_ongoing_requests": 2**20,  # by default Serve holds back all but 5; the application has its own queue and limit
@@ -46,13 +45,13 @@ _READY = "ready"
 
 
 def run(plan: Plan) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Serves the plan until SIGTERM or Ctrl-C."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     _check_cluster()
     mailbox = ray.remote(Mailbox).options(**_ON_HEAD).remote()
-    home = Home(mailbox, str(Path.cwd()), logger.getEffectiveLevel())
+    driver = Driver(mailbox, str(Path.cwd()), logger.getEffectiveLevel())
     deploy_ingress = serve.deployment(name="ingress", ray_actor_options=_ON_HEAD | _LARGE_MESSAGES, **_COMMON)
-    application = deploy_ingress(serve.ingress()(Ingress)).bind(home, plan, _bind_replicas(home, plan))
+    application = deploy_ingress(serve.ingress()(Ingress)).bind(driver, plan, _bind_replicas(driver, plan))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -65,36 +64,38 @@ def run(plan: Plan) -> None:
 
 @contextmanager
 def _running_serve(plan: Plan, mailbox: Any) -> Iterator[None]:
-    heir = ray.remote(Heir).options(lifetime="detached", **_ON_HEAD).remote()
+    watchdog = ray.remote(Watchdog).options(lifetime="detached", **_ON_HEAD).remote()
     try:
-        heir.wait.remote(mailbox)
-        ray.get(mailbox.await_heir.remote())
-        http = _http_options(plan.settings, plan.url)
-        serve.start("HeadOnly", http, logging_config=_QUIET, controller_options=_PATIENT)
+        watchdog.wait.remote(mailbox)
+        ray.get(mailbox.await_watchdog.remote())
+        serve.start("HeadOnly", _http_options(plan), logging_config=_QUIET, controller_options=_SLOW_START)
         yield
     finally:
         with suppress(Exception):
             serve.shutdown()
-            ray.kill(heir)
+            ray.kill(watchdog)
 
 
 def _check_cluster() -> None:
     here = ray.get_runtime_context().get_node_id()
     if not any(node["NodeID"] == here and _HEAD in node["Resources"] for node in ray.nodes()):
         raise InvalidInputError("replicas", "must be served from the cluster's head node", "run the command there")
-    if (status := serve.status()).proxies or status.applications:
-        problem = "names a cluster where Ray Serve has its address already; end that with `serve shutdown`"
-        raise InvalidInputError("ray_address", problem)
+    status = serve.status()
+    if status.proxies or status.applications:
+        cause = "names a cluster where Ray Serve has its address already"
+        raise InvalidInputError("ray_address", cause, "end that with `serve shutdown`")
 
 
-def _bind_replicas(home: Home, plan: Plan) -> Any:
+def _bind_replicas(driver: Driver, plan: Plan) -> Any:
     model, options, count, _, settings, _ = plan
     ranks = options.num_ranks
     allotment = plan_worker_resources(options, count * ranks)
     tenants = -(-allotment.workers_per_node // plan_worker_resources(options, ranks).workers_per_node)
-    has_actors = ranks > 1 and options.ray_address  # which reserve their own resources
+    has_actors = ranks > 1 and bool(options.ray_address)  # the ranks then reserve their own resources
     needs = allotment.resources(0 if has_actors else ranks)
-    own = replace(options, device=allotment.device, lora_modules=None, chat_template=None, tokenizer_config=None)
+    options = replace(options, device=allotment.device, lora_modules=None, chat_template=None, tokenizer_config=None)
+    if not has_actors:
+        options = replace(options, ray_address=None)
     return serve.deployment(
         Replica,
         name="replica",
@@ -104,19 +105,16 @@ def _bind_replicas(home: Home, plan: Plan) -> Any:
         health_check_period_s=1,
         health_check_timeout_s=10,
         **_COMMON,
-    ).bind(
-        home, model, own if has_actors else replace(own, ray_address=None), allotment, tenants, settings.stall_timeout
-    )
+    ).bind(driver, model, options, allotment, tenants, settings.stall_timeout)
 
 
-def _http_options(settings: Settings, url: str) -> dict[str, Any]:
-    return {
-        "host": urlsplit(url).hostname,
-        "port": urlsplit(url).port,
-        "keep_alive_timeout_s": IDLE_CONNECTION_SECONDS,
-        "ssl_certfile": settings.ssl_certfile and os.path.realpath(settings.ssl_certfile),
-        "ssl_keyfile": settings.ssl_certfile and os.path.realpath(settings.ssl_keyfile or settings.ssl_certfile),
-    }
+def _http_options(plan: Plan) -> dict[str, Any]:
+    url, certificate = urlsplit(plan.url), plan.settings.ssl_certfile
+    options = {"host": url.hostname, "port": url.port, "keep_alive_timeout_s": IDLE_CONNECTION_SECONDS}
+    if certificate:
+        options["ssl_certfile"] = os.path.realpath(certificate)
+        options["ssl_keyfile"] = os.path.realpath(plan.settings.ssl_keyfile or certificate)
+    return options
 
 
 def _deploy(application: Any, mailbox: Any) -> None:
@@ -128,13 +126,13 @@ def _deploy(application: Any, mailbox: Any) -> None:
 
 
 def _follow(mailbox: Any, plan: Plan) -> None:
-    """Once it serves, a replica that fails to start is only logged, and Serve tries again."""
-    if (letter := _next_letter(mailbox)) != _READY:
-        raise letter
+    """Relays logs until Ctrl-C, then drains. After the start, a replica that fails is logged, and Serve retries."""
+    if (message := _next_message(mailbox)) != _READY:
+        raise message
     logger.info("serving %s at %s", plan.model, plan.url)
     with suppress(KeyboardInterrupt):
         while True:
-            logger.error("%s", _next_letter(mailbox))
+            logger.error("%s", _next_message(mailbox))
     logger.info("stopping")
     drain = serve.get_app_handle(_APPLICATION).drain
     try:
@@ -143,7 +141,8 @@ def _follow(mailbox: Any, plan: Plan) -> None:
         drain.remote(0).result()
 
 
-def _next_letter(mailbox: Any) -> Any:
-    while isinstance(letter := ray.get(mailbox.take.remote()), Line):
-        logger.log(letter.level, "%s", letter.message)
-    return letter
+def _next_message(mailbox: Any) -> Any:
+    """Logs the lines that the deployments post, and returns the first message that is not one."""
+    while isinstance(message := ray.get(mailbox.take.remote()), LogLine):
+        logger.log(message.level, "%s", message.text)
+    return message

@@ -1,4 +1,4 @@
-"""All the replicas, as the one engine that the ingress talks to."""
+"""Presents all the replicas as the one engine that the ingress talks to."""
 
 import asyncio
 import contextvars
@@ -16,7 +16,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from tokenmill.api.submission import UnavailableError
 from tokenmill.checkpoint.adapter import StoredAdapter
-from tokenmill.cluster.replica import Job, Parcel
+from tokenmill.cluster.replica import ReplicaRequest, WeightsRef
 from tokenmill.engine.protocol import Acceptance, Deliver, Limits, Stats
 from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, ModelLoadError
@@ -32,10 +32,10 @@ _ALL_DOWN = Stats(0, 0, 0, 1, 0, 0, step_seconds=0, last_step_failed=True)
 
 class ReplicatedEngine:
     def __init__(self, handle: Any) -> None:
-        """On the ingress's event loop."""
+        """Creates the engine. Call it on the ingress's event loop."""
         self._handle, self._loop = handle, asyncio.get_running_loop()
         self._streams: dict[str, asyncio.Task[None]] = {}
-        self._adapters: WeakValueDictionary[bytes, Parcel] = WeakValueDictionary()
+        self._adapters: WeakValueDictionary[bytes, WeightsRef] = WeakValueDictionary()
         self._stats = _ALL_DOWN
 
     async def start(self) -> None:
@@ -47,16 +47,17 @@ class ReplicatedEngine:
         self._reporting = self._loop.create_task(self._keep_reports())
 
     def load_adapter(self, stored: StoredAdapter) -> Adapter:
-        """Its weights stay in Ray's store, so that later replicas get the very same."""
-        adapter = Adapter(weights := Parcel(ray.put(stored.in_memory())), secrets.token_bytes(16))
+        """Loads an adapter on every replica. Its weights stay in Ray's store, so that later replicas get the same."""
+        weights = WeightsRef(ray.put(stored.in_memory()))
+        adapter = Adapter(weights, secrets.token_bytes(16))
         self._adapters[adapter.salt] = weights
-        checking = self._ask_all("check_adapter", adapter)
-        if not (faults := asyncio.run_coroutine_threadsafe(checking, self._loop).result()) or faults[0]:
+        faults = asyncio.run_coroutine_threadsafe(self._ask_all("check_adapter", adapter), self._loop).result()
+        if not faults or faults[0]:
             raise faults[0] if faults else ModelLoadError(_NONE_RUNNING)
         return adapter
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
-        """On the event loop."""
+        """Streams each request from a replica. Call it on the event loop."""
         for request in requests:
             # Outside of the HTTP request's context, or Serve would take all its prompts for one call.
             task = self._loop.create_task(self._stream(request, deliver), context=contextvars.Context())
@@ -82,7 +83,7 @@ class ReplicatedEngine:
         if self._stats is _ALL_DOWN:
             deliver(UnavailableError(_NONE_RUNNING))
             return
-        job = Job(replace(request, grammar=None), request.grammar.source if request.grammar else None)
+        job = ReplicaRequest(replace(request, grammar=None), request.grammar.source if request.grammar else None)
         # Ray's store takes twice as long for each token as gRPC, but only it keeps count of an adapter's users.
         stream = self._handle.options(stream=True, _by_reference=bool(request.adapter)).generate.remote(job)
         try:
@@ -106,21 +107,21 @@ class ReplicatedEngine:
             self._stats = _add_up(reports) if reports else _ALL_DOWN
 
     async def _ask_all(self, method: str, *arguments: object, timeout: float | None = None) -> list[Any]:
-        """The answers of those that are up."""
+        """Calls a method on every replica, and returns the results of those that are up."""
         try:
             asking = self._handle.broadcast(method, *arguments)
             answers = await asking.results_async(timeout_s=timeout, return_exceptions=True)
         except DeploymentUnavailableError:
             return []
-        return [own for own in answers if isinstance(own, ModelLoadError) or not isinstance(own, BaseException)]
+        return [item for item in answers if isinstance(item, ModelLoadError) or not isinstance(item, BaseException)]
 
 
 def _add_up(reports: Sequence[Stats]) -> Stats:
-    """It is healthy while any replica is."""
-    drafts = [own.acceptance for own in reports if own.acceptance]
+    """Adds up the replicas' statistics. The whole is healthy while any replica is."""
+    drafts = [report.acceptance for report in reports if report.acceptance]
     return Stats(
-        **{name: sum(getattr(own, name) for own in reports) for name in _COUNTS},
-        step_seconds=min(own.step_seconds for own in reports),
-        last_step_failed=all(own.last_step_failed for own in reports),
+        **{name: sum(getattr(report, name) for report in reports) for name in _COUNTS},
+        step_seconds=min(report.step_seconds for report in reports),
+        last_step_failed=all(report.last_step_failed for report in reports),
         acceptance=Acceptance(*map(sum, zip(*drafts, strict=True))) if drafts else None,
     )

@@ -1,4 +1,4 @@
-"""The server's application, as a deployment. There is one, since it keeps the stored responses and the metrics."""
+"""Runs the HTTP application as a deployment. There is only one, since it keeps the stored responses and metrics."""
 
 import asyncio
 import time
@@ -7,8 +7,8 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from tokenmill.api.loaded_model import LoadedModel
+from tokenmill.cluster.driver import Driver
 from tokenmill.cluster.engine import ReplicatedEngine
-from tokenmill.cluster.home import Home
 from tokenmill.cluster.plan import Plan
 from tokenmill.server.app import create_app
 from tokenmill.server.model_manager import ModelManager
@@ -18,17 +18,18 @@ _POLL_SECONDS = 0.05
 
 
 class Ingress:
-    async def __init__(self, home: Home, plan: Plan, replicas: Any) -> None:  # type: ignore[misc]  # Serve awaits it
-        with home.settling():
-            await (engine := ReplicatedEngine(replicas)).start()
+    async def __init__(self, driver: Driver, plan: Plan, replicas: Any) -> None:  # type: ignore[misc]  # Serve awaits it
+        with driver.starting():
+            engine = ReplicatedEngine(replicas)
+            await engine.start()
             loaded = await asyncio.to_thread(LoadedModel, plan.model, plan.options, lambda *_: engine)
-            self._service = Service(ModelManager.of(plan.present(loaded)), plan.settings)
+            self._service = Service(ModelManager.of(plan.to_served_model(loaded)), plan.settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self._service)
 
     async def drain(self, seconds: float) -> None:
-        """Serve would answer new requests with 404, and cut the others off without a word."""
+        """Lets requests finish for up to `seconds`. Serve would give new ones a 404, and cut off the rest."""
         self._service.is_stopping, deadline = True, time.monotonic() + seconds
         while self._service.calls and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)

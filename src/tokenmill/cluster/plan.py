@@ -1,4 +1,4 @@
-"""What is to be served."""
+"""Describes the model, the replicas and the server that a cluster is to run."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +13,6 @@ class Plan(NamedTuple):
     model: str
     options: Options
     replicas: int
-    present: Callable[[LoadedModel], ServedModel]  # gives the model its names and limits
+    to_served_model: Callable[[LoadedModel], ServedModel]  # gives the model its names and limits
     settings: Settings
     url: str

@@ -1,4 +1,4 @@
-"""An engine, as a deployment."""
+"""Runs one engine as a Ray Serve deployment."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from tokenmill.api.inputs import Prepared
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.backends.opening import require_device
-from tokenmill.cluster.home import Home
+from tokenmill.cluster.driver import Driver
 from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.parallel.ray_cluster import WorkerResources
 from tokenmill.engine.protocol import Limits, Stats
@@ -29,38 +29,46 @@ from tokenmill.text.grammars.lark import Source
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 0.1
+_LOG_FLUSH_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """An adapter's weights, in Ray's store."""
+class WeightsRef:
+    """Refers to an adapter's weights in Ray's object store."""
 
     reference: Any
 
 
-class Job(NamedTuple):
+class ReplicaRequest(NamedTuple):
+    """Carries a request to a replica, in a form that Ray can send."""
+
     request: Request
     grammar: Source | None  # in place of the compiled one
 
 
 class Replica:
-    """Errors are returned, since Ray would wrap one that is raised in its traceback."""
+    """Serves one copy of the model. It returns errors, since Ray would wrap a raised one in its traceback."""
 
     def __init__(
-        self, home: Home, model: str, options: Options, allotment: WorkerResources, tenants: int, stall_timeout: float
+        self,
+        driver: Driver,
+        model: str,
+        options: Options,
+        allotment: WorkerResources,
+        tenants: int,
+        stall_timeout: float,
     ) -> None:
-        """`tenants` replicas share its node."""
+        """Loads the model on a node that `tenants` replicas share."""
         rank = serve.get_replica_context().rank
-        with home.settling(f"replica {rank.rank}"):
+        with driver.starting(f"replica {rank.rank}"):
             logger.info("process %d on %s", os.getpid(), ray.util.get_node_ip_address())
             if options.device == "cpu" and not options.threads:
-                own = (
+                threads = (
                     allotment.cpus
                     if options.ray_address
                     else share_of_cores(allotment.workers_per_node, allotment.cpus)
                 )
-                options = replace(options, threads=own)
+                options = replace(options, threads=threads)
             if not options.ray_address:
                 require_device(options)
                 pin_to_share(rank.local_rank % tenants, tenants)  # any ranks divide its share again
@@ -72,7 +80,7 @@ class Replica:
         if hasattr(self, "_loaded"):
             self._loaded.engine.close()
 
-    async def generate(self, job: Job) -> AsyncIterator[ChoiceUpdate | GenerationError]:
+    async def generate(self, job: ReplicaRequest) -> AsyncIterator[ChoiceUpdate | GenerationError]:
         engine = self._loaded.engine
         try:
             with AsyncSubmission(engine, [Prepared(None, await self._complete(job))]) as updates:
@@ -99,15 +107,17 @@ class Replica:
         self._loaded.engine.reset_prefix_cache()
 
     async def check_health(self) -> None:
-        """Serve replaces one that exits at once, but goes on sending requests to one that only fails this."""
+        """Exits if the engine is unhealthy. Serve goes on sending requests to a replica that only fails the check."""
         if fault := await ServedModel(self._loaded, ()).find_fault(self._stall_timeout):
             logger.error("%s", fault)
-            await asyncio.sleep(_LAST_WORDS_SECONDS)
+            await asyncio.sleep(_LOG_FLUSH_SECONDS)
             os._exit(1)
 
-    async def _complete(self, job: Job) -> Request:
+    async def _complete(self, job: ReplicaRequest) -> Request:
+        """Returns the request with this replica's compiled grammar and adapter."""
         request, limits = job.request, self._loaded.engine.limits
-        longest = min(limits.max_prompt_tokens, limits.max_model_len - (request.params.max_tokens != 0))
+        min_new_tokens = 0 if request.params.max_tokens == 0 else 1
+        longest = min(limits.max_prompt_tokens, limits.max_model_len - min_new_tokens)
         if len(request.prompt_token_ids) > longest:
             raise GenerationError(f"this replica has room for {limits.max_model_len} tokens only; set --max-model-len")
         if job.grammar:
@@ -115,12 +125,12 @@ class Replica:
                 self._loaded.grammars.compile, "grammar", job.grammar, request.kept_tokens
             )
             request = replace(request, grammar=grammar)
-        return replace(request, adapter=request.adapter and await self._find_adapter(request.adapter))
+        return replace(request, adapter=await self._find_adapter(request.adapter) if request.adapter else None)
 
     async def _find_adapter(self, adapter: Adapter) -> Adapter:
-        """A replica that started after it was loaded fetches it on first use."""
+        """Returns this replica's copy of an adapter, which it fetches on first use."""
         if adapter.salt not in self._adapters:
-            reference = cast(Parcel, adapter.weights).reference
-            own = await asyncio.to_thread(self._loaded.engine.load_adapter, await reference)
-            self._adapters.setdefault(adapter.salt, own._replace(salt=adapter.salt))
+            reference = cast(WeightsRef, adapter.weights).reference
+            loaded = await asyncio.to_thread(self._loaded.engine.load_adapter, await reference)
+            self._adapters.setdefault(adapter.salt, loaded._replace(salt=adapter.salt))
         return self._adapters[adapter.salt]

@@ -15,25 +15,27 @@ from tokenmill.engine.sequence import Sequence
 _BLOCK_TOKENS = 16
 _REMEMBERED_BLOCKS = 2**16  # for each replica
 # A few more streams in a batch cost less than computing a prompt again.
-_LEAST_LEAD, _LEAD_SHARE = 6, 0.25
+_MIN_IMBALANCE, _IMBALANCE_RATIO = 6, 0.25
 
 R = TypeVar("R", bound=Hashable)
 
 
-class Affinity(Generic[R]):
+class PrefixAffinity(Generic[R]):
+    """Remembers which prompt blocks each replica has been sent."""
+
     def __init__(self) -> None:
         self._seen: dict[R, OrderedDict[bytes, None]] = {}  # the least recently used first
 
     def choose(self, request: Request, loads: Mapping[R, int]) -> R:
-        """`loads` has the requests in progress on each replica that there is."""
+        """Returns the replica for a request. `loads` has the number of requests in progress on each replica."""
         self._seen = {replica: self._seen.get(replica) or OrderedDict() for replica in loads}
-        keys, least = _block_keys(request), min(loads.values())
+        keys, min_load = _block_keys(request), min(loads.values())
 
-        def merit(replica: R) -> tuple[int, int, float]:
+        def score(replica: R) -> tuple[int, int, float]:
             return len(list(takewhile(self._seen[replica].__contains__, keys))), -loads[replica], random.random()
 
-        most = least + max(_LEAST_LEAD, least * _LEAD_SHARE)
-        chosen = max((replica for replica, load in loads.items() if load < most), key=merit)
+        max_load = min_load + max(_MIN_IMBALANCE, min_load * _IMBALANCE_RATIO)
+        chosen = max((replica for replica, load in loads.items() if load < max_load), key=score)
         seen = self._seen[chosen]
         for key in reversed(keys):  # so that a prefix's end is forgotten before its start
             seen[key] = None
@@ -45,7 +47,7 @@ class Affinity(Generic[R]):
 
 class PrefixRouter(RequestRouter):
     def initialize_state(self, **_: object) -> None:
-        self._affinity: Affinity[ReplicaID] = Affinity()
+        self._affinity: PrefixAffinity[ReplicaID] = PrefixAffinity()
         self._unsent: Counter[ReplicaID] = Counter()
 
     async def choose_replicas(
@@ -65,7 +67,7 @@ class PrefixRouter(RequestRouter):
 
 
 def _block_keys(request: Request) -> list[bytes]:
-    """Those by which a replica's prefix cache knows the prompt."""
+    """Returns the block hashes by which a replica's prefix cache knows the prompt."""
     sequence = Sequence(request.prompt_token_ids, salt=request.salt)
     sequence.image_digests = {start: tile.key for start, tile in request.tiles.items()}
     ends = range(_BLOCK_TOKENS, len(sequence.tokens) + 1, _BLOCK_TOKENS)

@@ -1,4 +1,4 @@
-"""Checks what it can before Ray starts, which takes seconds."""
+"""Checks a plan before Ray starts, which takes seconds, and then deploys it."""
 
 from dataclasses import replace
 

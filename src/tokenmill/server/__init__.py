@@ -1,1 +1,1 @@
-"""HTTP. Each dialect is a codec to and from the requests and deltas of `api/`."""
+"""Serves models over HTTP. Each dialect translates its API to and from the inputs and events of `api/`."""

@@ -88,7 +88,8 @@ class AccessMiddleware:
     def _is_same_origin(self, origin: str, request: Request) -> bool:
         scheme, _, address = origin.lower().partition("://")
         default_port = _DEFAULT_PORTS.get(scheme)
-        if default_port is None or (page := _parse_authority(address, default_port)) is None:
+        page = _parse_authority(address, default_port)
+        if default_port is None or page is None:
             return False
         # The scheme is not compared, since a proxy may have ended TLS.
         if page == _parse_authority(request.headers.get("host", ""), default_port):
@@ -132,7 +133,7 @@ def _is_ip_address(name: str) -> bool:
 
 
 def _wildcards(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Matches any of the patterns in either letter case. In a pattern, `*` stands for any text."""
-    # The flags lose their trailing slashes, even those of the origin file://.
+    """Returns a regex for any of the patterns, in either letter case. In a pattern, `*` stands for any text."""
+    # Trailing slashes are optional, since they are stripped from the flags, even from the origin file://.
     options = (re.escape(pattern).replace(r"\*", ".*") + "/*" for pattern in patterns)
     return re.compile(f"(?i:{'|'.join(options) or '(?!)'})")

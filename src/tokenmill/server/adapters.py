@@ -1,4 +1,4 @@
-"""Loading and unloading adapters while serving, by vLLM's routes."""
+"""Loads and unloads LoRA adapters while serving, at the routes that vLLM has for that."""
 
 import asyncio
 from typing import ClassVar
@@ -18,7 +18,7 @@ MAX_ADAPTERS = 1024
 
 
 class UnloadFields(Fields):
-    harmless: ClassVar[frozenset[str]] = frozenset({"lora_int_id"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"lora_int_id"})
 
     lora_name: str = Field(description="What requests call the adapter.")
 
@@ -31,7 +31,7 @@ class LoadFields(UnloadFields):
 
 
 async def load_adapter(call: Call, fields: LoadFields) -> Response:
-    """Load a LoRA adapter. Requests in progress keep the weights that they started with."""
+    """Loads a LoRA adapter. Requests in progress keep the weights that they started with."""
     model, name = call.service.models.find(fields.model), fields.lora_name
     source = AdapterSource.parse("lora_name", name, {"path": fields.lora_path, "alpha": fields.alpha})
 
@@ -39,9 +39,8 @@ async def load_adapter(call: Call, fields: LoadFields) -> Response:
         if fields.load_inplace and name in model.loaded.adapters:
             return
         if any(name in other.all_names for other in call.service.models):
-            raise InvalidInputError(
-                "lora_name", "is taken", "choose another, or set load_inplace to replace an adapter"
-            )
+            fix = "choose another, or set load_inplace to replace an adapter"
+            raise InvalidInputError("lora_name", "is taken", fix)
         if len(model.loaded.adapters) >= MAX_ADAPTERS:
             raise InvalidInputError("lora_name", f"would be one more than {MAX_ADAPTERS} adapters", "unload one")
 
@@ -56,7 +55,7 @@ async def load_adapter(call: Call, fields: LoadFields) -> Response:
 
 
 async def unload_adapter(call: Call, fields: UnloadFields) -> Response:
-    """Unload a LoRA adapter. Its memory goes once the requests that use it have ended."""
+    """Unloads a LoRA adapter. Its memory is freed once the requests that use it have ended."""
     for model in call.service.models:
         if model.loaded.adapters.pop(fields.lora_name, None):
             return PlainTextResponse(f"unloaded the adapter {fields.lora_name}")

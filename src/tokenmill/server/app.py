@@ -1,7 +1,7 @@
-"""The table of routes, and the ASGI application that serves it."""
+"""Lists the routes, and builds the ASGI application that serves them."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 
 from starlette import routing
 from starlette.applications import Starlette
@@ -25,7 +25,7 @@ from tokenmill.server.openapi import describe_api
 from tokenmill.server.ovms import status
 from tokenmill.server.ovms import tokenize as ovms_tokenize
 from tokenmill.server.pages import page_routes
-from tokenmill.server.reply import Dialect, Json, json_response
+from tokenmill.server.reply import Dialect, Json
 from tokenmill.server.request_log import log_refusal
 from tokenmill.server.responses import routes as responses
 from tokenmill.server.responses.fields import ResponseFields
@@ -42,14 +42,13 @@ def create_app(service: Service) -> ASGIApp:
         return description
 
     routes += [Route("GET", "/openapi.json", get_description, needs_key=False), *page_routes()]
-    dialects = {route.path.partition("/{")[0]: route.dialect for route in routes if route.dialect != Dialect()}
 
     def refuse(request: Request, error: HttpError) -> Response:
-        """Answers for a request that comes to no route, in the dialect that its path suggests."""
+        """Answers a request that reaches no handler, in the dialect of the first route that its path starts with."""
         path = request.scope["path"]
         log_refusal(request.method, path, error, settings)
-        dialect = next((dialect for prefix, dialect in dialects.items() if path.startswith(prefix)), Dialect())
-        return json_response(dialect.error_body(error), error.status, error.headers)
+        nearby = (route.dialect for route in routes if path.startswith(route.path.partition("/{")[0]))
+        return next(nearby, Dialect()).error_response(error)
 
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
@@ -63,21 +62,26 @@ def create_app(service: Service) -> ASGIApp:
     )
 
 
+# These are served under each of `_PREFIXES`. The API page lists the first.
+_PREFIXES = ("/v1", "/v3", "/v3/v1")
+_PREFIXED_ROUTES = (
+    Route("POST", "/chat/completions", create_chat_completion, ChatFields),
+    Route("POST", "/completions", create_completion, CompletionFields),
+    Route("POST", "/responses", responses.create_response, ResponseFields, dialect=responses.DIALECT),
+    Route("GET", "/responses/{id}", responses.get_response, dialect=responses.DIALECT),
+    Route("DELETE", "/responses/{id}", responses.delete_response, dialect=responses.DIALECT),
+    Route("POST", "/messages", anthropic.create_message, MessageFields, dialect=anthropic.DIALECT),
+    Route("POST", "/messages/count_tokens", anthropic.count_tokens, CountFields, dialect=anthropic.DIALECT),
+    Route("GET", "/models", list_models),
+    Route("GET", "/models/{model:path}", get_model),
+    Route("POST", "/tokenize", ovms_tokenize.tokenize, ovms_tokenize.TextFields),
+)
+
+
 def _routes(settings: Settings) -> Iterator[Route]:
-    for prefix in ("/v1", "/v3", "/v3/v1"):
-        listed = prefix == "/v1"
-        yield Route("POST", f"{prefix}/chat/completions", create_chat_completion, ChatFields, is_listed=listed)
-        yield Route("POST", f"{prefix}/completions", create_completion, CompletionFields, is_listed=listed)
-        route = partial(Route, is_listed=listed, dialect=responses.DIALECT)
-        yield route("POST", f"{prefix}/responses", responses.create_response, ResponseFields)
-        yield route("GET", f"{prefix}/responses/{{id}}", responses.get_response)
-        yield route("DELETE", f"{prefix}/responses/{{id}}", responses.delete_response)
-        route = partial(Route, is_listed=listed, dialect=anthropic.DIALECT)
-        yield route("POST", f"{prefix}/messages", anthropic.create_message, MessageFields)
-        yield route("POST", f"{prefix}/messages/count_tokens", anthropic.count_tokens, CountFields)
-        yield Route("GET", f"{prefix}/models", list_models, is_listed=listed)
-        yield Route("GET", f"{prefix}/models/{{model:path}}", get_model, is_listed=listed)
-        yield Route("POST", f"{prefix}/tokenize", ovms_tokenize.tokenize, ovms_tokenize.TextFields, is_listed=listed)
+    for prefix in _PREFIXES:
+        for route in _PREFIXED_ROUTES:
+            yield replace(route, path=prefix + route.path, is_listed=prefix == _PREFIXES[0])
     yield Route("GET", "/v1/config", status.get_config)
     yield Route("POST", "/v1/config/reload", status.reload_config)
     yield Route("GET", "/v2", status.get_metadata, is_listed=False)

@@ -1,4 +1,4 @@
-"""The way that every request takes: key, body, handler, reply and log."""
+"""Takes every request through the same steps: API key, body, handler, reply and log."""
 
 import asyncio
 import hmac
@@ -27,7 +27,7 @@ _CLIENT_LEFT = 499  # as nginx logs it
 
 @dataclass(frozen=True)
 class Route:
-    """The handler takes the call and, if the route has `fields`, those. Its docstring goes on the API page."""
+    """Binds a path to a handler, which takes the call and any parsed `fields`. Its docstring goes on the API page."""
 
     method: str
     path: str
@@ -35,12 +35,12 @@ class Route:
     fields: type[Fields] | None = None
     needs_key: bool = True
     is_listed: bool = True
-    is_queued: bool = True  # with a body, it takes a place in the queue
+    is_queued: bool = True  # whether a request with a body takes a place in the queue
     dialect: Dialect = field(default_factory=Dialect)
 
 
 class Endpoint:
-    """A plain ASGI application: middleware that wraps `receive` would hide a client's leaving."""
+    """Serves one route as a plain ASGI application, since middleware that wraps `receive` would hide disconnects."""
 
     def __init__(self, service: Service, route: Route) -> None:
         self._service = service
@@ -55,14 +55,14 @@ class Endpoint:
                 await race(self._serve(call, reply), call.await_interruption())
         except Exception as error:
             failure = None if isinstance(error, ClientDisconnect) else as_http_error(error)
-            # Its frames hold the body and refer back to it, and the cycle collector may be long in coming.
+            # The error's frames hold the body and refer back to the error, and the cycle collector may be slow.
             traceback.clear_frames(error.__traceback__)
             if failure:
-                await reply.fail(failure, call.failure_events)
+                await reply.fail(failure)
             else:
                 reply.status = _CLIENT_LEFT
         self._record(call, reply, describe_failure(failure, self._service.settings) if failure else "")
-        call.describe_work, call.failure_events = str, None  # the same goes for the prompts
+        call.describe_work = str  # breaks the reference cycle that holds the prompts
 
     async def _serve(self, call: Call, reply: Reply) -> None:
         route, settings = self._route, self._service.settings

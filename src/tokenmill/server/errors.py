@@ -1,4 +1,4 @@
-"""Every failure, as a status and OpenAI's error object."""
+"""Turns every failure into an HTTP status and OpenAI's error object."""
 
 import logging
 from collections.abc import Mapping
@@ -13,13 +13,9 @@ logger = logging.getLogger(__name__)
 
 RETRY_SOON = {"retry-after": "1"}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_FIELDS = {"message": "string", "type": "string", "param": ["string", "null"], "code": ["string", "null"]}
-ERROR_SCHEMA = {
-    "title": "Error",
-    "type": "object",
-    "required": ["error"],
-    "properties": {"error": {"type": "object", "properties": {name: {"type": kind} for name, kind in _FIELDS.items()}}},
-}
+_TEXT, _NULLABLE = {"type": "string"}, {"type": ["string", "null"]}
+_OBJECT = {"type": "object", "properties": {"message": _TEXT, "type": _TEXT, "param": _NULLABLE, "code": _NULLABLE}}
+ERROR_SCHEMA = {"title": "Error", "type": "object", "required": ["error"], "properties": {"error": _OBJECT}}
 
 
 @dataclass(eq=False)
@@ -32,11 +28,12 @@ class HttpError(Exception):
     token_counts: tuple[int, int] | None = None  # for a prompt that is too long: its length, and the limit
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        error_type = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": self.message, "type": error_type, "param": self.param, "code": self.code}}
 
 
 def as_http_error(error: Exception) -> HttpError:
+    """Returns the HTTP error for any exception, and logs one that is not the fault of the request."""
     match error:
         case HttpError():
             return error

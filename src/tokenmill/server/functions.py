@@ -1,17 +1,14 @@
-"""Gathers a request's tools as chat's functions."""
+"""Converts a request's tools to the function tools that chat templates take."""
 
 import json
-import logging
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json, encode_json
+from tokenmill.server.request_log import warn_once
 from tokenmill.text.tools import MAX_TOOLS
-
-logger = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
@@ -20,8 +17,8 @@ class _Entry(NamedTuple):
     schema_field: str
 
 
-class Functions:
-    """The functions that a model is offered. A history may add to those of `tools`, and withdraw some."""
+class FunctionTools:
+    """Holds the functions that a model is offered. A history may add to those of `tools`, and withdraw some."""
 
     def __init__(self) -> None:
         self.withdrawn: set[str] = set()
@@ -33,7 +30,7 @@ class Functions:
 
     @property
     def field_names(self) -> dict[str, str]:
-        """Maps each function's place to its place in the request, since skipping and nesting move it."""
+        """Maps each function's path in errors to its path in the request, since skipping and nesting move it."""
         names = {}
         for index, entry in enumerate(self._offered()):
             names[f"tools[{index}].function.parameters"] = entry.schema_field
@@ -63,10 +60,12 @@ def function_tool(name: str, description: str, schema: JsonCursor) -> Json:
 
 def custom_schema(tool: JsonCursor) -> JsonCursor:
     """Returns the parameters of the function that stands for a custom tool, which takes one free text."""
-    text, form = {"type": "string"}, tool["format"]
-    if form.value is not None and form["type"].one_of(("text", "grammar")) == "grammar":
+    text, text_format = {"type": "string"}, tool["format"]
+    if text_format.value is not None and text_format["type"].one_of(("text", "grammar")) == "grammar":
         warn_once("the grammar of a custom tool is shown to the model, and is not enforced")
-        grammar = form if form["grammar"].value is None else form["grammar"]  # chat completions nest it
+        grammar = (
+            text_format if text_format["grammar"].value is None else text_format["grammar"]
+        )  # chat completions nest it
         syntax = grammar["syntax"].one_of(("lark", "regex"))
         text["description"] = f"Must match this {syntax} grammar:\n{grammar['definition'].text()}"
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
@@ -80,7 +79,7 @@ def custom_input(arguments: str) -> str:
 
 
 def parse_arguments(text: str) -> Json | None:
-    """Returns None if the text is not a JSON object."""
+    """Returns a call's arguments as an object, or None if the text is not a JSON object."""
     try:
         arguments = json.loads(text, strict=False)
         encode_json(arguments)  # Python reads numbers that JSON lacks
@@ -93,11 +92,8 @@ def named_choice(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 
-def report_skipped(kind: str) -> None:
-    """Agents offer their vendor's tools with every request, so a refusal would shut them out."""
-    warn_once(f"tools of type {kind[:64]!r} are built into their vendor's service, and are not offered to the model")
-
-
-@lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    logger.warning("%s", message)
+def report_skipped(tool_type: str) -> None:
+    """Logs that a vendor's built-in tool is skipped. Agents always offer these, so a refusal would shut them out."""
+    warn_once(
+        f"tools of type {tool_type[:64]!r} are built into their vendor's service, and are not offered to the model"
+    )

@@ -1,4 +1,4 @@
-"""The choices of one HTTP request as they grow, whatever its dialect."""
+"""Runs one HTTP request's prompts on the engine, whatever its dialect, and counts its tokens."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ from tokenmill.server.service import Call
 
 @dataclass
 class Usage:
-    """Each prompt counts once, however many choices it has."""
+    """Counts a request's tokens. Each prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     cached_tokens: int = 0
@@ -28,20 +28,21 @@ class Usage:
 
 
 class Generation:
-    """Yields updates whose indexes count through all the prompts' choices. The work ends with the call."""
+    """Yields updates whose indexes run through all the prompts' choices. The work is aborted when the call ends."""
 
     def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], fields: CommonFields) -> None:
         settings = call.service.settings
         self.prepared = prepared
         self.n = prepared[0].request.params.n
-        self.usage = Usage(sum(len(own.request.prompt_token_ids) for own in prepared))
+        self.usage = Usage(sum(len(prompt.request.prompt_token_ids) for prompt in prepared))
+        self.model_name = fields.model or model.names[0]  # as the answer gives it
         self._call = call
         self._hides_reasoning = isinstance(fields, ReasoningFields) and fields.hides_reasoning
-        self._name = model.names[0]
-        self._place_of = {own.request.id: place for place, own in enumerate(prepared)}
+        self._metrics_label = model.names[0]
+        self._prompt_index = {prompt.request.id: index for index, prompt in enumerate(prepared)}
         self._last_token_time: dict[int, float] = {}
         self._logged_output = ""
-        self._tokenizer = model.loaded.tokenizer
+        self.tokenizer = model.loaded.tokenizer
         self._first_choice: list[int] = []
         # Even a whole answer is built from a stream, so that the times between its tokens are known.
         backlog = settings.max_backlog if fields.stream else None
@@ -52,16 +53,16 @@ class Generation:
     async def start(
         cls, call: Call, model: ServedModel, prepare: Callable[[], Iterable[Prepared]], fields: CommonFields
     ) -> Self:
-        """`prepare` renders and tokenizes, so it runs off the event loop."""
+        """Runs `prepare`, which renders and tokenizes the prompts, off the event loop, and submits them."""
         if fields.priority and not call.service.settings.enable_priority:
             raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")
         adapter = model.find_adapter(fields.model, fields.lora_adapter)
 
         def prepare_all() -> list[Prepared]:
             salt = call.prefix_salt(fields.cache_salt)
-            finish = partial(replace, streamed=True, priority=fields.priority, adapter=adapter, cache_salt=salt)
+            with_fields = partial(replace, streamed=True, priority=fields.priority, adapter=adapter, cache_salt=salt)
             with renaming(fields.sent_names):
-                return [replace(made, request=finish(made.request)) for made in prepare()]
+                return [replace(prompt, request=with_fields(prompt.request)) for prompt in prepare()]
 
         return cls(call, model, await asyncio.to_thread(prepare_all), fields)
 
@@ -70,7 +71,7 @@ class Generation:
 
     async def __anext__(self) -> ChoiceUpdate:
         update = await anext(self._updates)
-        update.index += self._place_of[update.request_id] * self.n
+        update.index += self._prompt_index[update.request_id] * self.n
         self._count(update)
         if self._hides_reasoning:
             update.events = [event for event in update.events if not isinstance(event, Reasoning)]
@@ -84,13 +85,13 @@ class Generation:
         return map(whole_choice, updates)
 
     def verbose_fields(self) -> dict[str, object]:
-        """The first prompt and its first answer, as the model saw them."""
+        """Returns the `__verbose` field, if it is on: the first prompt and its first answer, as the model saw them."""
         if not self._call.service.settings.verbose_response:
             return {}
-        return {"__verbose": {"prompt": self.prepared[0].text, "content": self._tokenizer.decode(self._first_choice)}}
+        return {"__verbose": {"prompt": self.prepared[0].text, "content": self.tokenizer.decode(self._first_choice)}}
 
     def _count(self, update: ChoiceUpdate) -> None:
-        metrics, name, now = self._call.service.metrics, self._name, time.monotonic()
+        metrics, name, now = self._call.service.metrics, self._metrics_label, time.monotonic()
         if (last := self._last_token_time.get(update.index)) is not None:
             if update.token_ids:
                 metrics.between_tokens.labels(name).observe(now - last)
@@ -115,10 +116,10 @@ class Generation:
     def _describe(self) -> str:
         settings, usage = self._call.service.settings, self.usage
         text, request = self.prepared[0].text, self.prepared[0].request
-        words = f" id={self._call.id} model={self._name} prompt_tokens={usage.prompt_tokens}"
-        words += f" cached_tokens={usage.cached_tokens} completion_tokens={usage.completion_tokens}"
+        line = f" id={self._call.id} model={self._metrics_label} prompt_tokens={usage.prompt_tokens}"
+        line += f" cached_tokens={usage.cached_tokens} completion_tokens={usage.completion_tokens}"
         if settings.log_prompts:
-            words += f" prompt={(text or request.prompt_token_ids)[: settings.max_log_len]!r}"
+            line += f" prompt={(text or request.prompt_token_ids)[: settings.max_log_len]!r}"
         if settings.log_outputs:
-            words += f" output={self._logged_output[: settings.max_log_len]!r}"
-        return words
+            line += f" output={self._logged_output[: settings.max_log_len]!r}"
+        return line

@@ -1,4 +1,4 @@
-"""Walks loosely typed JSON, so that each complaint names its place in the request."""
+"""Walks loosely typed JSON, so that each error names its path in the request."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from tokenmill.errors import InvalidInputError
 
 @dataclass(frozen=True)
 class JsonCursor:
-    """A null counts as absent, and a value without a `default` is required."""
+    """Holds a JSON value and its path. A null counts as absent, and a value without a `default` is required."""
 
     field: str
     value: Any
@@ -29,7 +29,7 @@ class JsonCursor:
         return (JsonCursor(f"{self.field}[{index}]", entry) for index, entry in enumerate(self.value))
 
     def parts(self, text_type: str) -> Iterator["JsonCursor"]:
-        """Content, where plain text is short for one part."""
+        """Returns the parts of a content field. Plain text stands for one part of type `text_type`."""
         if isinstance(self.value, str):
             return iter([JsonCursor(self.field, {"type": text_type, "text": self.value})])
         return iter(()) if self.value is None else self.entries("text or a list")

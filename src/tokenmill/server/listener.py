@@ -1,4 +1,4 @@
-"""The socket, and the life of the server that listens on it."""
+"""Binds the socket, runs uvicorn on it, and shuts down gracefully."""
 
 import asyncio
 import logging
@@ -18,13 +18,13 @@ from tokenmill.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients keep an idle connection, so that it is they who close it, and never as they send.
+# Longer than clients keep an idle connection, so that the server never closes one just as a client sends.
 IDLE_CONNECTION_SECONDS = 120
-_LAST_WORDS_SECONDS = 2
+_FINAL_ERROR_SECONDS = 2  # for the requests that are ended to send their errors
 
 
 class _Connection(H11Protocol):
-    """uvicorn's own timer starts only after an answer, and ends at the next byte, so headers could take for ever."""
+    """Closes a connection whose headers do not arrive in time. uvicorn's own timer ends at their first byte."""
 
     _deadline: asyncio.TimerHandle | None = None
 
@@ -33,7 +33,7 @@ class _Connection(H11Protocol):
         self._await_headers()
 
     def data_received(self, data: bytes) -> None:
-        if self._is_idle():  # the date is its main loop's job
+        if self._is_idle():  # uvicorn's main loop, which is left out, would set the date
             self.server_state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
         super().data_received(data)
 
@@ -60,7 +60,7 @@ class _Connection(H11Protocol):
 
 
 class Listener:
-    """Takes its port and reads its certificate at once, so that a mistake shows before a model is loaded."""
+    """Binds its port and reads its certificate at once, so that a mistake shows before a model is loaded."""
 
     def __init__(self, settings: Settings) -> None:
         self._tls = _tls_context(settings)
@@ -70,14 +70,15 @@ class Listener:
         self._stops: asyncio.Queue[None] = asyncio.Queue()
 
     def give_up_port(self) -> None:
-        """To another server."""
+        """Closes the socket, so that another server can bind the port."""
         self._socket.close()
 
     def stop(self) -> None:
-        """On the event loop. The first call lets requests in progress finish, and a second ends them."""
+        """Stops the server, from its event loop. The first call lets requests finish, and a second ends them."""
         self._stops.put_nowait(None)
 
     async def serve(self, service: Service) -> None:
+        tls = self._tls
         config = uvicorn.Config(
             create_app(service),
             http=_Connection,
@@ -87,10 +88,10 @@ class Listener:
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
         )
         config.load()
-        config.ssl = self._tls
-        # Its own main loop is left out, which would wake ten times a second to look for a signal.
+        # Server.serve is not used, since it takes over the signal handlers and wakes ten times a second.
         server = uvicorn.Server(config)
         server.lifespan = config.lifespan_class(config)
         await server.startup([self._socket])
@@ -99,33 +100,28 @@ class Listener:
 
         logger.info("stopping; requests in progress: %d", len(service.calls))
         closing = asyncio.create_task(server.shutdown([self._socket]))
-        await race(_wait(closing, service.settings.shutdown_timeout), self._stops.get())
+        await race(asyncio.wait([closing], timeout=service.settings.shutdown_timeout), self._stops.get())
         service.end_calls()
-        await _wait(closing, _LAST_WORDS_SECONDS)
+        await asyncio.wait([closing], timeout=_FINAL_ERROR_SECONDS)
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await closing
 
 
-async def _wait(task: asyncio.Task[None], seconds: float) -> None:
-    await asyncio.wait([task], timeout=seconds)
-
-
 def _bind(host: str, port: int) -> socket.socket:
-    """It listens only once the model is loaded, so a client that waits for it is refused and not left hanging."""
+    """Returns a socket that does not listen yet, so a client that comes too early is refused and not left hanging."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, socket_type, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
         raise InvalidInputError("host", f"{host!r} is not an address", "use one of this machine's") from None
-    bound = socket.socket(family, kind, protocol)
+    bound = socket.socket(family, socket_type, protocol)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         bound.bind(address)
     except OSError as error:
         bound.close()
-        raise InvalidInputError(
-            "port", f"{port} on {host} cannot be used ({error.strerror})", "change it or --host"
-        ) from None
+        cause = f"{port} on {host} cannot be used ({error.strerror})"
+        raise InvalidInputError("port", cause, "change it or --host") from None
     return bound
 
 
@@ -142,8 +138,7 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
         try:
             context.load_verify_locations(settings.ssl_ca_certs)
         except OSError as error:
-            raise InvalidInputError(
-                "ssl_ca_certs", f"must name a file of PEM certificates ({error.strerror})"
-            ) from None
+            cause = f"must name a file of PEM certificates ({error.strerror})"
+            raise InvalidInputError("ssl_ca_certs", cause) from None
         context.verify_mode = ssl.CERT_REQUIRED
     return context

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those that vLLM has go by its names, so that its dashboards work."""
+"""Keeps the Prometheus metrics. Those that vLLM has go by its names, so that its dashboards work."""
 
 from collections.abc import Iterable, Iterator
 
@@ -51,6 +51,8 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
+    """Reads each engine's statistics when the metrics are scraped."""
+
     def __init__(self, models: Iterable[ServedModel]) -> None:
         self._models = models
 
@@ -75,4 +77,11 @@ class _EngineCollector(Collector):
             preemptions.add_metric([name], stats.num_preemptions)
             for counter, count in zip(speculation, stats.acceptance or (), strict=False):
                 counter.add_metric([name], count)
-        yield from (running, waiting, usage, tokens, preemptions, *(own for own in speculation if own.samples))
+        yield from (
+            running,
+            waiting,
+            usage,
+            tokens,
+            preemptions,
+            *(counter for counter in speculation if counter.samples),
+        )

@@ -1,4 +1,4 @@
-"""The routes for those who run the server."""
+"""Handles the routes for operators: health, version, metrics, settings, cache resets and aborts."""
 
 import re
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 
-_PATHS = (
+_PATH_OPTIONS = (
     "tokenizer_config",
     "chat_template",
     "download_dir",
@@ -29,7 +29,7 @@ class AbortFields(Fields):
 
 
 async def health(call: Call) -> Json:
-    """200 while every model can answer, and 503 while the first are loading, or when an engine stalls or fails."""
+    """Returns 200 while every model can answer, and 503 while the first load, or if an engine stalls or fails."""
     call.service.require_running()
     if not call.service.models.is_ready:
         raise HttpError(503, "the models are loading; retry", "not_ready")
@@ -40,24 +40,24 @@ async def health(call: Call) -> Json:
 
 
 async def get_version(call: Call) -> Json:
-    """The version of tokenmill."""
+    """Returns the version of tokenmill."""
     return {"version": version("tokenmill")}
 
 
 async def metrics(call: Call) -> Response:
-    """Prometheus metrics."""
+    """Returns the Prometheus metrics."""
     if not call.service.settings.enable_metrics:
         raise HttpError(400, call.service.settings.profile.metrics_off_message, "metrics_disabled")
     return Response(call.service.metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
 
 
 async def server_info(call: Call) -> Json:
-    """Each model's limits, and the options that it was loaded with, apart from paths."""
+    """Returns each model's limits, and the options that it was loaded with, apart from paths."""
 
     def describe(values: Json) -> Json:
         if config := values["speculative_config"]:
             values["speculative_config"] = {key: value for key, value in config.items() if key != "model"}
-        return {name: value for name, value in values.items() if name not in _PATHS and value is not None}
+        return {name: value for name, value in values.items() if name not in _PATH_OPTIONS and value is not None}
 
     return {
         model.names[0]: describe(asdict(model.loaded.options) | asdict(model.loaded.engine.limits))
@@ -66,7 +66,7 @@ async def server_info(call: Call) -> Json:
 
 
 async def reset_prefix_cache(call: Call) -> Json:
-    """Forget the prefixes that were cached for this API key, or all without keys. Requests in progress go on."""
+    """Forgets the prefixes that were cached for this API key, or all without keys. Requests in progress go on."""
     service = call.service
     if len(set(service.settings.api_keys)) > 1:
         service.cache_resets[call.api_key] += 1  # its blocks are never found again, and are evicted in time
@@ -77,7 +77,7 @@ async def reset_prefix_cache(call: Call) -> Json:
 
 
 async def abort_requests(call: Call, fields: AbortFields) -> Json:
-    """End requests in progress with an error. Only those that were sent with the same API key are ended."""
+    """Ends requests in progress with an error. Only those that were sent with the same API key are ended."""
     ids = {re.split("[-_]", name)[-1] for name in fields.request_ids}
     with_same_key = (other for other in call.service.calls if other is not call and other.api_key == call.api_key)
     chosen = [other for other in with_same_key if not ids or other.id in ids]

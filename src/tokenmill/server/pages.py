@@ -1,4 +1,4 @@
-"""The chat page and the API page, which are plain files."""
+"""Serves the chat page and the API page, which are plain files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ _HEADERS = {
 
 
 def page_routes() -> Iterator[Route]:
-    """They need no key: they hold nothing secret, and the chat page is where the key is typed."""
+    """Returns a route for each file. None needs a key: they hold no secret, and the key is typed on the chat page."""
     return (_route(file) for file in (Path(__file__).parent / "page").iterdir() if file.suffix in _MEDIA_TYPES)
 
 

@@ -1,4 +1,4 @@
-"""The fields that switch reasoning on and off, or bound it. Every dialect takes each server's spelling of them."""
+"""Defines the fields that switch reasoning on and off, or bound it. Every dialect takes every server's names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,9 +18,9 @@ _THINKING_OFF = ("disabled", "between_tools")
 
 
 class Thinking(Fields):
-    """Anthropic's spelling, which DeepSeek and others use in chat completions."""
+    """Sets reasoning as Anthropic does. DeepSeek and others use this in chat completions too."""
 
-    harmless: ClassVar[frozenset[str]] = frozenset({"block_binding"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"block_binding"})
 
     type: Literal["enabled", "adaptive", "auto", "disabled", "between_tools"] = Field(
         description="Whether the model reasons first. With disabled and between_tools it does not."
@@ -30,18 +30,18 @@ class Thinking(Fields):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _from_flag(cls, given: Any) -> Any:
-        if isinstance(given, bool):
-            return {"type": "adaptive" if given else "disabled"}
-        return given
+    def _from_flag(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return {"type": "adaptive" if value else "disabled"}
+        return value
 
 
 class ReasoningOptions(Fields):
-    """OpenAI's spelling, with OpenRouter's additions."""
+    """Sets reasoning as OpenAI does, with OpenRouter's additions."""
 
     # The reasoning itself is returned, so there is nothing that a summary would add.
-    harmless: ClassVar[frozenset[str]] = frozenset({"summary", "generate_summary"})
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"mode": ("standard",), "experimental": ({},)}
+    ignored: ClassVar[frozenset[str]] = frozenset({"summary", "generate_summary"})
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"mode": ("standard",), "experimental": ({},)}
 
     effort: str | None = Field(default=None, description=_EFFORTS)
     enabled: bool | None = Field(default=None, description="Whether the model reasons first.")
@@ -53,16 +53,16 @@ class ReasoningOptions(Fields):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _from_flag_or_effort(cls, given: Any) -> Any:
-        if isinstance(given, bool):
-            return {"enabled": given}
-        if given in ("on", "off"):
-            return {"enabled": given == "on"}
-        return {"effort": given} if isinstance(given, str) else given
+    def _from_flag_or_effort(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return {"enabled": value}
+        if value in ("on", "off"):
+            return {"enabled": value == "on"}
+        return {"effort": value} if isinstance(value, str) else value
 
 
 class ReasoningFields(Fields):
-    """Where the switches disagree, the one that turns reasoning off holds."""
+    """Holds every way to set reasoning. Where the switches disagree, the one that turns it off wins."""
 
     reasoning_effort: str | None = Field(None, description=_EFFORTS)
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -112,7 +112,7 @@ class ReasoningFields(Fields):
         return {name: budget for name, budget in budgets.items() if budget is not None and budget >= 0}
 
 
-BUDGET_SPELLINGS = dict.fromkeys(
+BUDGET_ALIASES = dict.fromkeys(
     ("thinking_budget", "thinking_budget_tokens", "reasoning_budget", "reasoning_budget_tokens"),
     "thinking_token_budget",
 )

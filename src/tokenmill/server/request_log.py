@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import lru_cache
 
 from tokenmill.server.errors import HttpError
 from tokenmill.server.settings import Settings
@@ -9,7 +10,7 @@ from tokenmill.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 _MAX_CHARACTERS = 500
-# The fields that hold users' text, apart from the kinds of their parts.
+# Matches the fields that hold users' text. The type or role of a message or a part is not private.
 _PRIVATE_FIELD = re.compile(
     r"(prompt|suffix|messages|input|instructions|system|text|tokens|documents|prediction|chat_template_kwargs|cache_salt)"
     r"\b(?!.*\.(type|role)$)"
@@ -22,6 +23,11 @@ def describe_failure(error: HttpError, settings: Settings) -> str:
     if not settings.log_prompts and _PRIVATE_FIELD.match(error.param or ""):
         reason = reason.partition(", not ")[0]  # what follows is the value that was refused
     return f" error: {reason[:_MAX_CHARACTERS]}"
+
+
+@lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def log_refusal(method: str, path: str, error: HttpError, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""A loaded model, with the names and the limits that the server gives it."""
+"""Pairs a loaded model with the names and the limits that the server gives it."""
 
 import asyncio
 import sys
@@ -34,7 +34,7 @@ class ServedModel:
 
     @property
     def all_names(self) -> list[str]:
-        """With its adapters'."""
+        """Returns the model's names and those of its adapters."""
         return [*self.names, *self.loaded.adapters]
 
     @property
@@ -42,37 +42,40 @@ class ServedModel:
         return self.loaded.processor is not None
 
     def find_adapter(self, model: str | None, lora_adapter: str | None) -> Adapter | None:
-        named = model if model and model not in self.names else None
-        if named and lora_adapter and lora_adapter != named:
-            raise InvalidInputError("lora_adapter", f"differs from the adapter that model names, {named}", "give one")
-        return self.loaded.find_adapter("model" if named else "lora_adapter", named or lora_adapter or None)
+        adapter_name = model if model and model not in self.names else None
+        if adapter_name and lora_adapter and lora_adapter != adapter_name:
+            cause = f"differs from the adapter that model names, {adapter_name}"
+            raise InvalidInputError("lora_adapter", cause, "give one")
+        return self.loaded.find_adapter(
+            "model" if adapter_name else "lora_adapter", adapter_name or lora_adapter or None
+        )
 
     @property
     def max_tokenized(self) -> int:
-        """The most tokens for a route that only counts or spells them, which need not fit the context."""
+        """Returns the token limit of the routes that only tokenize or count, whose input need not fit the context."""
         return max(self.loaded.engine.limits.max_model_len, _MAX_TOKENIZED)
 
     def max_tokens(self, asked: Mapping[str, int | None], default: int | None, min_tokens: int) -> int | None:
-        """Returns the longest answer. Each of the `asked` fields holds, and a negative one sets no bound."""
+        """Returns an answer's token limit. The lowest of the `asked` fields wins, and a negative one is no limit."""
         limit = self.max_tokens_limit
-        given = {name: count for name, count in asked.items() if count is not None}
-        refusable = {"min_tokens": min_tokens} if self.caps_max_tokens else {**given, "min_tokens": min_tokens}
+        counts = {name: count for name, count in asked.items() if count is not None}
+        refusable = {"min_tokens": min_tokens} if self.caps_max_tokens else {**counts, "min_tokens": min_tokens}
         for name, count in refusable.items():
             if limit is not None and count > limit:
                 raise InvalidInputError(name, f"is {count}, and this server's limit is {limit}", "lower it")
-        if given:
-            return min(count for count in (*given.values(), limit or sys.maxsize) if count >= 0)
+        if counts:
+            return min(count for count in (*counts.values(), limit or sys.maxsize) if count >= 0)
         bounds = [count for count in (default, self.loaded.sampling_defaults.get("max_tokens"), limit) if count]
         return max(min(bounds), min_tokens) if bounds else None
 
     async def find_fault(self, stall_timeout: float) -> str | None:
-        """Why the model cannot answer, if it cannot."""
+        """Returns why the model cannot answer, or None if it is healthy."""
         stats = self.loaded.engine.stats()
         if stats.step_seconds > stall_timeout:
             return f"the engine has made no progress for {stats.step_seconds:.0f} s"
         if not stats.last_step_failed:
             return None
-        # A token of our own tells a lasting fault from a passing one, even after a balancer has stopped all traffic.
+        # A one-token probe tells a lasting fault from a passing one, even after a balancer has stopped all traffic.
         probe = self.loaded.prepare_prompt({"prompt_token_ids": [0]}, SamplingParams(max_tokens=0))
         try:
             with AsyncSubmission(self.loaded.engine, [probe]) as submission:

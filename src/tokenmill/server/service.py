@@ -1,4 +1,4 @@
-"""What all requests share, and what each one holds while it lasts."""
+"""Holds the state that all requests share, and the resources that each one takes while it lasts."""
 
 import asyncio
 import hashlib
@@ -15,13 +15,14 @@ from starlette.requests import Request
 from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.reply import FailureEvents
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
 
 class Service:
+    """Holds the models, settings, metrics, queue counts and stored responses of one server."""
+
     def __init__(self, models: ModelManager, settings: Settings) -> None:
         self.models = models
         self.settings = settings
@@ -42,7 +43,7 @@ class Service:
 
 
 class Call(ExitStack):
-    """One HTTP request. Whatever it enters is let go when it ends, however it ends."""
+    """Represents one HTTP request. Whatever it enters is released when it ends, however it ends."""
 
     def __init__(self, service: Service, request: Request) -> None:
         super().__init__()
@@ -50,12 +51,11 @@ class Call(ExitStack):
         self.request = request
         self.id = uuid.uuid4().hex
         self.started = time.monotonic()
-        self.describe_work: Callable[[], str] = str  # for the log
-        self.failure_events: FailureEvents | None = None  # for a stream that ends with more than the error
+        self.describe_work: Callable[[], str] = str  # returns the end of the request's log line
         self.model: ServedModel | None = None
         self.api_key = ""  # the one that admitted it, if the server has any
         self._seqs = self._bytes = 0
-        self.callback(self._release_bytes)
+        self.callback(self._release)
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
 
     def owner(self, cache_salt: str) -> bytes:
@@ -73,14 +73,14 @@ class Call(ExitStack):
         return hashlib.sha256(owner + str(num_resets).encode()).digest() if num_resets else owner
 
     def use_model(self, name: str | None) -> ServedModel:
-        """It stays loaded until the call ends."""
+        """Returns the named model, which stays loaded until the call ends."""
         model = self.model = self.enter_context(self.service.models.use(name))
         for observer in self.service.metrics.observers:
             self.enter_context(observer.in_progress(model.names[0]))
         return model
 
     def reserve(self, seqs: int) -> None:
-        """Hold this many places in the queue, in all."""
+        """Sets how many places the request holds in the queue. Raises a 429 if they are not free."""
         service, limit = self.service, self.service.settings.max_pending_seqs
         if seqs > limit:
             problem = f"the prompts times n come to {seqs}, and the limit is {limit}; split the request"
@@ -91,14 +91,14 @@ class Call(ExitStack):
         if not self._seqs:
             service.require_running()
             service.calls.add(self)
-            self.callback(self._leave)
         service.pending_seqs += seqs - self._seqs
         self._seqs = seqs
 
     def hold_bytes(self, count: int) -> None:
-        """More of its body, which is kept in some form until the call ends."""
+        """Counts more of the request's body against the server's limit, until the call ends."""
         service, settings = self.service, self.service.settings
-        if service.pending_bytes + count > (limit := max(settings.max_pending_bytes, 2 * settings.max_request_bytes)):
+        limit = max(settings.max_pending_bytes, 2 * settings.max_request_bytes)
+        if service.pending_bytes + count > limit:
             problem = f"the bodies of the requests in progress come to over {limit} bytes; retry"
             raise HttpError(429, problem, "queue_full", headers=RETRY_SOON)
         service.pending_bytes += count
@@ -111,12 +111,10 @@ class Call(ExitStack):
     async def await_interruption(self) -> NoReturn:
         raise await self._interruption
 
-    def _release_bytes(self) -> None:
-        self.service.pending_bytes -= self._bytes
-
-    def _leave(self) -> None:
-        self.service.calls.remove(self)
+    def _release(self) -> None:
+        self.service.calls.discard(self)
         self.service.pending_seqs -= self._seqs
+        self.service.pending_bytes -= self._bytes
 
 
 def _shutting_down() -> HttpError:

@@ -1,4 +1,4 @@
-"""How the server listens, whom it admits, and what it limits."""
+"""Defines how the server listens, whom it admits, and what it limits."""
 
 import re
 from collections.abc import Sequence
@@ -28,13 +28,13 @@ class Settings:
 
     max_request_bytes: int = 32 * 2**20
     max_pending_seqs: int = 4096  # running or waiting
-    max_pending_bytes: int = 2**31  # of all the bodies in progress, unless two of the largest are more
+    max_pending_bytes: int = 2**31  # for all the bodies in progress; raised to twice `max_request_bytes`
     max_backlog: int = 16384  # tokens of one stream that its client has not read
     max_logprobs: int = 20
-    upload_timeout: float = 60  # of silence in the middle of a body
-    reader_timeout: float = 60  # for which a stream's client reads nothing
+    upload_timeout: float = 60  # seconds of silence in the middle of a body
+    reader_timeout: float = 60  # seconds for which a stream's client may read nothing
     ping_interval: float = 5
-    opening_delay: float = 0.5  # for which a stream's status waits, in case the engine fails the request at once
+    opening_delay: float = 0.5  # seconds that a stream's status waits, in case the request fails at once
     stall_timeout: float = 300
     shutdown_timeout: float = 30
 
@@ -72,7 +72,7 @@ class Settings:
 
 
 def host_pattern(entry: str) -> str:
-    """Returns the name in an entry of `allowed_hosts`, as browsers spell it. A scheme and a port are passed over."""
+    """Returns the name in an entry of `allowed_hosts`, as browsers spell it. A scheme and a port are ignored."""
     with suppress(ValueError):
         name = urlsplit(entry if "://" in entry else f"//{entry}").hostname or ""
         name = re.sub(r"^\.", "*.", name).removesuffix(".").encode("idna").decode()

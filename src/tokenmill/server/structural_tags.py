@@ -30,22 +30,22 @@ def grammar_of_tag(tag: JsonCursor) -> str:
     return writer.rules.grammar(writer.symbol(tag).lark)
 
 
-def schema_of(form: JsonCursor) -> Any:
-    """Returns the schema beside the type, in OpenAI's wrapper, or in place of that wrapper. None if there is none."""
-    wrapper = form["json_schema"].value
+def schema_of(spec: JsonCursor) -> Any:
+    """Returns the schema, if any: beside the type, in OpenAI's wrapper, or in place of that wrapper."""
+    wrapper = spec["json_schema"].value
     if wrapper is None:
-        return form["value"].value if form["schema"].value is None else form["schema"].value
+        return spec["value"].value if spec["schema"].value is None else spec["schema"].value
     if isinstance(wrapper, dict) and ("schema" in wrapper or wrapper.keys() <= _WRAPPER_KEYS):
-        return form["schema"].value if wrapper.get("schema") is None else wrapper["schema"]
+        return spec["schema"].value if wrapper.get("schema") is None else wrapper["schema"]
     return wrapper
 
 
-def pattern_of(form: JsonCursor) -> JsonCursor:
-    return next((form[key] for key in ("regex", "value") if form[key].value is not None), form["pattern"])
+def pattern_of(spec: JsonCursor) -> JsonCursor:
+    return next((spec[key] for key in ("regex", "value") if spec[key].value is not None), spec["pattern"])
 
 
 class _GrammarWriter:
-    """The lexer is greedy and never goes back, so neighbours that are regular expressions become one terminal."""
+    """Builds the grammar. The lexer is greedy and never backtracks, so adjacent regexes become one terminal."""
 
     def __init__(self) -> None:
         self.rules = Rules()
@@ -100,10 +100,10 @@ class _GrammarWriter:
 
     def _elements(self, elements: Sequence[JsonCursor]) -> _Symbol:
         parts = [self.symbol(element) for element in elements]
-        first_free = next((place for place, part in enumerate(parts) if part.lark == ANY_TEXT), len(parts))
+        first_free = next((index for index, part in enumerate(parts) if part.lark == ANY_TEXT), len(parts))
         if not all(part.is_terminal for part in parts[first_free:]):
-            problem = "is any_text before a schema or a grammar, so its end cannot be told; put it in a tag with an end"
-            raise InvalidInputError(elements[first_free].field, problem)
+            cause = "is any_text before a schema or a grammar, so its end cannot be told"
+            raise InvalidInputError(elements[first_free].field, cause, "put it in a tag with an end")
         return self._series(*parts)
 
     def _through(self, marker: _Symbol, all_markers: _Symbol) -> _Symbol:
@@ -125,18 +125,18 @@ class _GrammarWriter:
             return self._series(begin, self._through(end, end))
         return self._series(begin, content, end)
 
-    def _separated(self, form: JsonCursor) -> _Symbol:
-        tags = self._either(map(self._tag, _executor(form["tags"])))
-        if not form["stop_after_first"].flag():
-            following = self._series(_text(form["separator"].text()), tags)
+    def _separated(self, spec: JsonCursor) -> _Symbol:
+        tags = self._either(map(self._tag, _executor(spec["tags"])))
+        if not spec["stop_after_first"].flag():
+            following = self._series(_text(spec["separator"].text()), tags)
             tags = self._series(tags, self._named(f"{following.lark}*", [following]))
-        return tags if form["at_least_one"].flag() else self._named(f"{tags.lark}?", [tags])
+        return tags if spec["at_least_one"].flag() else self._named(f"{tags.lark}?", [tags])
 
-    def _triggered(self, form: JsonCursor, tags: Sequence[JsonCursor]) -> _Symbol:
+    def _triggered(self, spec: JsonCursor, tags: Sequence[JsonCursor]) -> _Symbol:
         """Returns free text in which each trigger must go on as one of the tags that begin with it."""
-        triggers = [trigger.text() or trigger.refuse("text") for trigger in _executor(form["triggers"])]
+        triggers = [trigger.text() or trigger.refuse("text") for trigger in _executor(spec["triggers"])]
         if len(triggers) * len(tags) > _MAX_PAIRS:
-            raise InvalidInputError(form.field, f"has over {_MAX_PAIRS} triggers times tags", "send fewer")
+            raise InvalidInputError(spec.field, f"has over {_MAX_PAIRS} triggers times tags", "send fewer")
         any_trigger = self._either(map(_text, triggers))
         by_trigger: dict[str, list[JsonCursor]] = {}
         for tag in tags:
@@ -148,8 +148,8 @@ class _GrammarWriter:
             options.append(f"{self._through(_text(trigger), any_trigger).lark} {rest.lark}")
         text_and_tag = self.rules.rule(" | ".join(options))
         text = self.rules.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {any_trigger.lark} {ANY_TEXT})")
-        stops = form["stop_after_first"].flag()
-        if form["at_least_one"].flag():  # as in XGrammar, the answer then starts with a tag
+        stops = spec["stop_after_first"].flag()
+        if spec["at_least_one"].flag():  # as in XGrammar, the answer then starts with a tag
             first = self._either(map(self._tag, tags))
             return first if stops else self._rule(f"{first.lark} {text_and_tag}* {text}")
         return self._rule(f"{text_and_tag} | {text}" if stops else f"{text_and_tag}* {text}")
@@ -159,5 +159,5 @@ def _text(text: str) -> _Symbol:
     return _Symbol(literal(text))
 
 
-def _executor(given: JsonCursor) -> list[JsonCursor]:
-    return list(given.entries()) or given.refuse("a list of at least one")
+def _executor(array: JsonCursor) -> list[JsonCursor]:
+    return list(array.entries()) or array.refuse("a list of at least one")

@@ -1,4 +1,4 @@
-"""OpenAI's `verbosity`. Open models have no such setting, so it becomes a sentence of the prompt."""
+"""Turns OpenAI's `verbosity` into a sentence of the prompt, since open models have no such setting."""
 
 from typing import Literal
 

@@ -1,1 +1,1 @@
-"""Anthropic's Messages API."""
+"""Implements Anthropic's Messages API."""

@@ -1,12 +1,12 @@
-"""The fields of a request for a message."""
+"""Defines the fields of a Messages request."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, SkipValidation
+from pydantic import Field
 
 from tokenmill.server.body import Fields
-from tokenmill.server.openai.fields import TokenLimit
+from tokenmill.server.openai.fields import TextOrObjects, TokenLimit
 from tokenmill.server.turns.fields import TurnFields
 
 # Claude Code sends this with every request, and it clears nothing.
@@ -14,7 +14,7 @@ _KEEP_ALL = [{"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for 
 
 
 class OutputConfig(Fields):
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {"task_budget": ()}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"task_budget": ()}
 
     effort: str | None = Field(default=None, description="Of the reasoning: low, medium, high, xhigh or max.")
     format: dict[str, Any] | None = Field(default=None, description="Of type json_schema, with a schema.")
@@ -27,14 +27,14 @@ class ToolChoice(Fields):
 
 
 class CountFields(TurnFields):
-    harmless: ClassVar[frozenset[str]] = frozenset(
+    ignored: ClassVar[frozenset[str]] = frozenset(
         {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas"}
         | {"anthropic_version", "anthropic_beta", "user_profile_id", "workspace_id", "billing_policy"}
         | {"fallbacks", "fallback_credit_token", "server_timeout_minutes", "max_tokens", "stop_sequences"}
     )
-    spellings: ClassVar[Mapping[str, str]] = {**TurnFields.spellings, "output_format": "output_config.format"}
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **TurnFields.not_built,
+    aliases: ClassVar[Mapping[str, str]] = {**TurnFields.aliases, "output_format": "output_config.format"}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **TurnFields.unsupported,
         **dict.fromkeys(("container", "compaction", "thread"), ()),
         "resumption": ({"type": "disabled"},),
         "mcp_servers": ([],),
@@ -45,9 +45,7 @@ class CountFields(TurnFields):
         examples=[[{"role": "user", "content": "Hello"}]],
         description="The conversation so far. A last turn of the assistant's is continued.",
     )
-    system: SkipValidation[str | list[dict[str, Any]] | None] = Field(
-        default=None, description="Text, or blocks of text."
-    )
+    system: TextOrObjects = Field(default=None, description="Text, or blocks of text.")
     tools: list[dict[str, Any]] = Field([], description="With a name and an input_schema. Built-in ones are skipped.")
     tool_choice: ToolChoice = ToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()

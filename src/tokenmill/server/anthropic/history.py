@@ -1,4 +1,4 @@
-"""From a system prompt and messages of blocks to chat messages."""
+"""Converts a system prompt and messages of content blocks to chat messages."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _NOT_SHOWN = ("redacted_thinking", "fallback", "mcp_tool_listing")  # only Anthr
 
 
 class History:
-    """A conversation as chat messages. Reading it applies its changes to `tools`."""
+    """Reads a conversation into chat messages, and applies its changes to `tools`."""
 
     def __init__(self, system: JsonCursor, messages: JsonCursor, tools: MessageTools, *, reads_images: bool) -> None:
         self.effort: str | None = None  # from the last system message that sets it
@@ -27,8 +27,8 @@ class History:
         self._add_system(system)
         entries = list(messages.entries())
         roles = [message["role"].one_of(("user", "assistant", "system")) for message in entries]
-        last_user = max((place for place, role in enumerate(roles) if role == "user"), default=-1)
-        for place, (role, message) in enumerate(zip(roles, entries, strict=True)):
+        last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
+        for index, (role, message) in enumerate(zip(roles, entries, strict=True)):
             content = message["content"]
             if content.value is None and role != "system":
                 content.refuse("text or a list")
@@ -38,7 +38,7 @@ class History:
                 self._add_assistant(content)
             else:
                 clears = message["clear_at"].one_of(("never", "next_user_message"), "never") != "never"
-                self._add_system(content, is_shown=not clears or place > last_user)
+                self._add_system(content, is_shown=not clears or index > last_user)
             if message["output_config"].value is not None:
                 self.effort = message["output_config"]["effort"].text("") or self.effort
         self.messages = self._transcript.messages()
@@ -47,10 +47,10 @@ class History:
 
     def _add_system(self, content: JsonCursor, *, is_shown: bool = True) -> None:
         for block in content.parts("text"):
-            if (kind := block["type"].text()) in _TOOL_CHANGES:
+            if (block_type := block["type"].text()) in _TOOL_CHANGES:
                 self._tools.change(block)
             elif is_shown:
-                text = _BILLING_LINE.sub("", block["text"].text()) if kind == "text" else summary(block)
+                text = _BILLING_LINE.sub("", block["text"].text()) if block_type == "text" else summary(block)
                 self._transcript.add_content("system", text)
 
     def _add_user(self, content: JsonCursor) -> None:
@@ -64,11 +64,11 @@ class History:
     def _add_assistant(self, content: JsonCursor) -> None:
         transcript = self._transcript
         for block in content.parts("text"):
-            if (kind := block["type"].text()) == "text":
+            if (block_type := block["type"].text()) == "text":
                 transcript.add_content("assistant", block["text"].text())
-            elif kind == "thinking":
+            elif block_type == "thinking":
                 transcript.add_reasoning(block["thinking"].text("") or unpack(block["signature"].text("")))
-            elif kind.endswith("tool_use"):  # also server_tool_use and mcp_tool_use
+            elif block_type.endswith("tool_use"):  # also server_tool_use and mcp_tool_use
                 arguments = json.dumps(block["input"].value, ensure_ascii=False)
                 transcript.add_call(block["id"].text(), block["name"].text(), arguments)
             elif not self._add_in_any_role(block):
@@ -76,24 +76,24 @@ class History:
 
     def _add_in_any_role(self, block: JsonCursor) -> bool:
         """Adds a block whose meaning does not depend on its message's role. Returns false for any other."""
-        if (kind := block["type"].text()).endswith("tool_result"):  # also web_search_tool_result and its like
+        if (block_type := block["type"].text()).endswith("tool_result"):  # also web_search_tool_result and its like
             self._transcript.add_result(block["tool_use_id"].text(""), *_result(block))
-        elif kind in _TOOL_CHANGES:
+        elif block_type in _TOOL_CHANGES:
             self._tools.change(block)
-        elif kind == "compaction":
+        elif block_type == "compaction":
             if text := block["content"].text(""):
                 self._transcript.add_note(f"[A summary of the conversation so far:]\n{text}")
             for change in block["tool_changes"].parts("text"):
                 self._tools.change(change)
         else:
-            return kind in _NOT_SHOWN
+            return block_type in _NOT_SHOWN
         return True
 
 
 def _result(block: JsonCursor) -> list[ContentPart]:
     content = block["content"]
     result: list[ContentPart] = [readable_json(content.value)] if isinstance(content.value, dict) else _parts(content)
-    if block["is_error"].flag() or block["status"].value == "failed":  # templates have no place for the flag
+    if block["is_error"].flag() or block["status"].value == "failed":  # templates have no index for the flag
         first = result.pop(0) if result and isinstance(result[0], str) else ""
         result.insert(0, f"Error: {first}")
     return result
@@ -116,7 +116,7 @@ def _read(block: JsonCursor) -> list[ContentPart]:
         case "document":
             return [*_heading(block), block["context"].text(""), *_document(block["source"])]
         case "container_upload":
-            return [unreadable("A file", block["type"], "is container_upload, which is not supported; send its text")]
+            return [unreadable("A file", block["type"], "is container_upload, which is not supported", "send its text")]
     return [summary(block)]
 
 

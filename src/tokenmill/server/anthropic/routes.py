@@ -1,19 +1,30 @@
-"""POST /v1/messages and /v1/messages/count_tokens"""
+"""Handles POST /v1/messages and /v1/messages/count_tokens."""
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import contextmanager
 
-from tokenmill.api.inputs import Prepared
-from tokenmill.errors import renaming
-from tokenmill.server.anthropic.fields import CountFields, MessageFields
-from tokenmill.server.anthropic.request import read_chat
+from tokenmill.api.inputs import Chat, Prepared
+from tokenmill.errors import InvalidInputError, renaming
+from tokenmill.server.anthropic.fields import CountFields, MessageFields, ToolChoice
+from tokenmill.server.anthropic.history import History
+from tokenmill.server.anthropic.tools import MessageTools
 from tokenmill.server.anthropic.writer import MessageWriter
 from tokenmill.server.errors import HttpError
+from tokenmill.server.functions import named_choice
 from tokenmill.server.generation import Generation
+from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Dialect, Events, Json
-from tokenmill.server.response_format import read_response_format
+from tokenmill.server.response_format import format_names, read_response_format
+from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
+_FIELD_NAMES = {
+    **format_names("output_config.format", "output_config.format.schema"),
+    "continue_final_message": "messages[-1]",
+    "reasoning_effort": "output_config.effort",
+    "stop": "stop_sequences",
+}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -23,19 +34,13 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-_ERROR_SCHEMA = {
-    "title": "MessagesError",
-    "type": "object",
-    "required": ["type", "error"],
-    "properties": {
-        "type": {"const": "error"},
-        "error": {"type": "object", "properties": {"type": {"type": "string"}, "message": {"type": "string"}}},
-    },
-}
+_ERROR_OBJECT = {"type": "object", "properties": {"type": {"type": "string"}, "message": {"type": "string"}}}
+_PROPERTIES = {"type": {"const": "error"}, "error": _ERROR_OBJECT}
+_ERROR_SCHEMA = {"title": "MessagesError", "type": "object", "required": ["type", "error"], "properties": _PROPERTIES}
 
 
 def _error_body(error: HttpError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    error_type = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     message = error.message
     # There is no code, so agents know by these words that they should shorten their history, and by how much.
     if error.token_counts:
@@ -43,38 +48,62 @@ def _error_body(error: HttpError) -> Json:
         message = f"prompt is too long: {num_tokens} tokens > {limit} maximum ({message})"
     elif error.code == "context_length_exceeded":
         message = f"prompt is too long: {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": error_type, "message": message}}
 
 
 DIALECT = Dialect(_error_body, _ERROR_SCHEMA, names_events=True, ending=b"")
 
 
 async def create_message(call: Call, fields: MessageFields) -> Json | Events:
-    """Answer a conversation, in the shapes of Anthropic's Messages API. Its errors have that API's shape too."""
+    """Answers a conversation, in the shapes of Anthropic's Messages API. Its errors have that API's shape too."""
     model = call.use_model(fields.model)
 
-    def prepare() -> Iterator[Prepared]:
-        chat, field_names = read_chat(fields, model)
-        max_tokens = model.max_tokens({"max_tokens": fields.max_tokens}, None, 0)
-        structured = read_response_format("output_config.format", fields.output_config.format)
-        with renaming(field_names):
-            stop = fields.stop_sequences
-            params = fields.sampling_params(max_tokens=max_tokens, stop=stop, structured_outputs=structured)
-            yield model.loaded.prepare_chat(chat, params)
+    def prepare() -> list[Prepared]:
+        with _read_chat(fields, model) as chat:
+            max_tokens = model.max_tokens({"max_tokens": fields.max_tokens}, None, 0)
+            output = read_response_format("output_config.format", fields.output_config.format)
+            params = fields.sampling_params(
+                max_tokens=max_tokens, stop=fields.stop_sequences, structured_outputs=output
+            )
+            return [model.loaded.prepare_chat(chat, params)]
 
     generation = await Generation.start(call, model, prepare, fields)
-    writer = MessageWriter(generation, fields, f"msg_{call.id}", fields.model or model.names[0])
+    writer = MessageWriter(generation, fields, f"msg_{call.id}")
     return Events(writer.events(), writer.keep_alive) if fields.stream else await writer.message()
 
 
 async def count_tokens(call: Call, fields: CountFields) -> Json:
-    """The length of the prompt that /v1/messages would make, even if it is beyond the context."""
+    """Returns the length of the prompt that /v1/messages would make, even if it is beyond the context."""
     model = call.use_model(fields.model)
 
     def count() -> int:
-        chat, field_names = read_chat(fields, model)
-        with renaming(field_names):
+        with _read_chat(fields, model) as chat:
             turn = model.loaded.chat_format.turn(chat, add_special_tokens=False, max_tokens=model.max_tokenized)
         return len(turn.prompt_token_ids)
 
     return {"input_tokens": await asyncio.to_thread(count)}
+
+
+@contextmanager
+def _read_chat(fields: CountFields, model: ServedModel) -> Iterator[Chat]:
+    """Yields the request's chat. Errors in the context get the names that their fields have in this dialect."""
+    tools, choice = MessageTools(JsonCursor("tools", fields.tools)), fields.tool_choice
+    system, turns = JsonCursor("system", fields.system), JsonCursor("messages", fields.messages)
+    history = History(system, turns, tools, reads_images=model.reads_images)
+    messages, variables = history.messages, {**model.template_variables, **fields.chat_template_kwargs}
+    if fields.messages[-1]["role"] == messages[-1]["role"] == "assistant":
+        if "tool_calls" in messages[-1]:
+            raise InvalidInputError("messages", "end with a tool_use", "add a turn of the user's with its tool_result")
+        if fields.output_config.format:
+            raise InvalidInputError("output_config.format", "cannot be used with a last turn of the assistant's")
+        variables["continue_final_message"] = True
+    effort = history.effort or fields.output_config.effort
+    chat = Chat(messages, variables, tools.definitions, _choice(choice), not choice.disable_parallel_tool_use, effort)
+    with renaming(tools.field_names | _FIELD_NAMES | fields.reasoning_names):
+        yield fields.with_reasoning(chat)
+
+
+def _choice(choice: ToolChoice) -> str | Json:
+    if choice.type == "tool":
+        return named_choice(JsonCursor("tool_choice.name", choice.name).text())
+    return "required" if choice.type == "any" else choice.type

@@ -2,11 +2,11 @@
 
 import json
 
-from tokenmill.server.functions import Functions, report_skipped
+from tokenmill.server.functions import FunctionTools, report_skipped
 from tokenmill.server.json_cursor import JsonCursor
 
 
-class MessageTools(Functions):
+class MessageTools(FunctionTools):
     def __init__(self, tools: JsonCursor) -> None:
         super().__init__()
         for tool in tools.entries():
@@ -24,10 +24,11 @@ class MessageTools(Functions):
                 self.withdrawn.discard(tool["name"].text())
 
     def _add_tool(self, tool: JsonCursor, *, replaces: bool) -> None:
-        if (kind := tool["type"].text("custom")) == "function" and tool["input_schema"].value is None:
+        tool_type = tool["type"].text("custom")
+        if tool_type == "function" and tool["input_schema"].value is None:
             tool["type"].refuse("custom or left out, with the name and input_schema beside it")
-        if kind not in ("custom", "function"):
-            report_skipped(kind)
+        if tool_type not in ("custom", "function"):
+            report_skipped(tool_type)
             return
         description = tool["description"].text("")
         if examples := tool["input_examples"].value:

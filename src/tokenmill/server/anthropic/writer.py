@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Iterator
 
 from tokenmill.server.anthropic.fields import MessageFields
+from tokenmill.server.functions import parse_arguments
 from tokenmill.server.generation import Generation
 from tokenmill.server.reply import EventSource, Json
-from tokenmill.server.turns.blocks import Block, BlockedAnswer, Change
+from tokenmill.server.turns.blocks import AnswerBlocks, Block, Change
 from tokenmill.server.turns.packing import pack
 
 _BLANKS: dict[str, Json] = {"reasoning": {"signature": ""}, "text": {}, "call": {"input": {}}}
@@ -18,9 +19,9 @@ _DELTAS = {
 
 
 class MessageWriter:
-    def __init__(self, generation: Generation, fields: MessageFields, message_id: str, model_name: str) -> None:
-        self._answer = BlockedAnswer(generation)
-        self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model_name}
+    def __init__(self, generation: Generation, fields: MessageFields, message_id: str) -> None:
+        self._answer = AnswerBlocks(generation)
+        self._head = {"id": message_id, "type": "message", "role": "assistant", "model": generation.model_name}
         self._max_tokens = generation.prepared[0].request.params.max_tokens or 0
         self._has_begun = False
         self._omits_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
@@ -44,7 +45,7 @@ class MessageWriter:
         return [{"type": "ping"} if self._has_begun else self._opening()]
 
     def _opening(self) -> Json:
-        """Before the first token the cache hits are not known, so the usage in message_delta corrects this one."""
+        """Returns message_start. The cache hits may not be known yet, so message_delta corrects its usage."""
         self._has_begun = True
         message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         return {"type": "message_start", "message": message}
@@ -52,28 +53,28 @@ class MessageWriter:
     def _block_events(self, change: Change) -> Iterator[Json]:
         step, block, text = change
         if step == "open":
-            content = self._content(block) | _BLANKS[block.kind]
+            content = self._content(block) | _BLANKS[block.type]
             yield {"type": "content_block_start", "index": block.index, "content_block": content}
         elif step == "close":
-            if block.kind == "reasoning":
+            if block.type == "reasoning":
                 yield _delta(block, "signature_delta", "signature", self._signature(block))
             yield {"type": "content_block_stop", "index": block.index}
-        elif not (block.kind == "reasoning" and self._omits_thinking):
-            yield _delta(block, *_DELTAS[block.kind], text)
+        elif not (block.type == "reasoning" and self._omits_thinking):
+            yield _delta(block, *_DELTAS[block.type], text)
 
     def _content(self, block: Block) -> Json:
-        if block.kind == "text":
+        if block.type == "text":
             return {"type": "text", "text": block.text}
-        if block.kind == "reasoning":
+        if block.type == "reasoning":
             thinking = "" if self._omits_thinking else block.text
             return {"type": "thinking", "thinking": thinking, "signature": self._signature(block)}
         # The input must be an object. An empty one for broken arguments might pass for a sound call.
-        arguments = block.parsed_arguments()
-        given = {"arguments": block.text} if arguments is None else arguments
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
+        arguments = parse_arguments(block.text)
+        tool_input = {"arguments": block.text} if arguments is None else arguments
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": tool_input}
 
     def _signature(self, block: Block) -> str:
-        """Clients drop a thinking block that has none. It is never checked."""
+        """Returns a thinking block's signature. Clients drop a block that has none, and the server never checks it."""
         return pack(block.text) if self._omits_thinking else hashlib.sha256(block.text.encode()).hexdigest()
 
     def _ending(self) -> Json:
@@ -88,7 +89,7 @@ class MessageWriter:
         return {"stop_reason": reason, "stop_sequence": answer.stop_string}
 
     def _usage(self) -> Json:
-        """The three counts of input add up to the prompt."""
+        """Returns the usage, whose three counts of input tokens add up to the prompt."""
         usage = self._answer.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
@@ -99,5 +100,5 @@ class MessageWriter:
         }
 
 
-def _delta(block: Block, kind: str, key: str, text: str) -> Json:
-    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+def _delta(block: Block, delta_type: str, key: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": delta_type, key: text}}

@@ -1,1 +1,1 @@
-"""OpenAI's dialect: completions, chat completions and models."""
+"""Implements OpenAI's completions, chat completions and model list."""

@@ -1,8 +1,8 @@
-"""POST /v1/chat/completions"""
+"""Handles POST /v1/chat/completions."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from starlette.responses import Response
@@ -13,14 +13,13 @@ from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import ChatFields, check_logprobs
-from tokenmill.server.openai.logprobs import LogprobWriter
 from tokenmill.server.openai.tools import CallWriter, ChatTools
 from tokenmill.server.reply import Events, Json
 from tokenmill.server.service import Call
 
 
 async def create_chat_completion(call: Call, fields: ChatFields) -> Response | Events:
-    """Answer a conversation through the model's chat template."""
+    """Answers a conversation through the model's chat template."""
     model, settings = call.use_model(fields.model), call.service.settings
     check_logprobs("top_logprobs", fields.top_logprobs, settings)
     if fields.top_logprobs and not fields.logprobs:
@@ -29,7 +28,7 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
     fields.check_copies(fields.seqs_per_prompt)
     tools = await asyncio.to_thread(fields.read_tools)
 
-    def prepare() -> Iterator[Prepared]:
+    def prepare() -> list[Prepared]:
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)
         logprobs = fields.top_logprobs if fields.logprobs else None
         params = fields.sampling_params(settings, max_tokens=max_tokens, logprobs=logprobs)
@@ -38,58 +37,56 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
             prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
         if not fields.skip_special_tokens and not settings.profile.parses_with_special_tokens:
             prepared = replace(prepared, request=replace(prepared.request, expected=None))
-        yield prepared
+        return [prepared]
 
     generation = await Generation.start(call, model, prepare, fields)
-    envelope = Envelope(call, model, fields, generation)
-    logprobs = LogprobWriter(model.loaded.tokenizer, fields.return_tokens_as_token_ids)
-    writer = _ChoiceWriter(fields, tools, envelope, logprobs, dict(settings.profile.empty_message))
+    envelope = Envelope(call, fields, generation, "chatcmpl-")
+    writer = _ChoiceWriter(fields, tools, envelope, settings.profile.empty_message)
     if fields.stream:
-        return envelope.stream("chatcmpl-", "chat.completion.chunk", writer.chunks, writer.no_gains, has_opening=True)
-    return await envelope.whole("chatcmpl-", "chat.completion", writer.message)
+        return envelope.stream("chat.completion.chunk", writer.chunks, writer.empty_chunk, has_opening=True)
+    return await envelope.whole("chat.completion", writer.message)
 
 
 class _ChoiceWriter:
-    def __init__(
-        self, fields: ChatFields, tools: ChatTools, envelope: Envelope, logprobs: LogprobWriter, empty: Json
-    ) -> None:
-        self._empty = empty
-        self._alternatives = fields.top_logprobs
+    """Writes the entries of `choices`, for a whole message or for the chunks of a stream."""
+
+    def __init__(self, fields: ChatFields, tools: ChatTools, envelope: Envelope, empty: Mapping[str, object]) -> None:
+        self._empty_message = empty
+        self._top_logprobs = fields.top_logprobs
         self._has_legacy_functions = tools.is_legacy
         self._envelope = envelope
-        self._logprobs = logprobs
         self._opened: set[int] = set()  # the choices whose role has been sent
         self._started: set[int] = set()  # those that have had a delta
         self._calls: dict[int, CallWriter] = defaultdict(lambda: CallWriter(tools))
 
     def message(self, delta: Delta) -> Iterator[Json]:
-        message: Json = {"role": "assistant"} | self._empty | self._gains(delta)
+        message: Json = {"role": "assistant", **self._empty_message, **self._message_fields(delta)}
         for call in message.get("tool_calls", ()):
             del call["index"]
-        yield {"message": message} | self._rest(delta, is_first=True)
+        yield {"message": message} | self._choice_fields(delta, is_first=True)
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
         is_first = delta.index not in self._started
         self._started.add(delta.index)
         if delta.index not in self._opened:
-            yield self.no_gains(delta.index)
-        yield {"delta": self._gains(delta)} | self._rest(delta, is_first=is_first)
+            yield self.empty_chunk(delta.index)
+        yield {"delta": self._message_fields(delta)} | self._choice_fields(delta, is_first=is_first)
 
-    def no_gains(self, index: int) -> Json:
+    def empty_chunk(self, index: int) -> Json:
         """Returns an entry with no text. A choice's first one gives its role."""
         role = {} if index in self._opened else {"role": "assistant"}
         self._opened.add(index)
         return {"index": index, "delta": role | {"content": ""}, "logprobs": None, "finish_reason": None}
 
-    def _gains(self, delta: Delta) -> Json:
-        gains: Json = {"content": delta.text} if delta.text or not delta.tool_calls else {}
+    def _message_fields(self, delta: Delta) -> Json:
+        message: Json = {"content": delta.text} if delta.text or not delta.tool_calls else {}
         if delta.reasoning:  # clients read one name or the other
-            gains |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
-        return gains | self._calls[delta.index].fields(delta)
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        return message | self._calls[delta.index].fields(delta)
 
-    def _rest(self, delta: Delta, *, is_first: bool) -> Json:
+    def _choice_fields(self, delta: Delta, *, is_first: bool) -> Json:
         rows = delta.answer_logprobs
-        logprobs = None if delta.logprobs is None else self._logprobs.for_chat(rows, self._alternatives)
+        logprobs = None if delta.logprobs is None else self._envelope.logprobs.for_chat(rows, self._top_logprobs)
         ending = self._envelope.ending(delta, is_first=is_first)
         if self._has_legacy_functions and delta.finish_reason == "tool_calls":
             ending["finish_reason"] = "function_call"

@@ -1,4 +1,4 @@
-"""POST /v1/completions"""
+"""Handles POST /v1/completions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,6 @@ from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import CompletionFields, check_logprobs
-from tokenmill.server.openai.logprobs import LogprobWriter
 from tokenmill.server.reply import Events, Json
 from tokenmill.server.service import Call
 from tokenmill.text.detokenizer import Detokenizer
@@ -24,7 +23,7 @@ _MAX_PROMPT_ENTRIES = 2**22
 
 
 async def create_completion(call: Call, fields: CompletionFields) -> Response | Events:
-    """Continue a prompt as it stands, or score it."""
+    """Continues a prompt as it stands, or scores it."""
     model, settings = call.use_model(fields.model), call.service.settings
     tokenizer = model.loaded.tokenizer
     check_logprobs("logprobs", fields.logprobs, settings)
@@ -41,13 +40,16 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
         params = fields.sampling_params(settings, max_tokens=max_tokens, prompt_logprobs=alternatives)
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
-            given = _engine_prompt(prompt, fields.suffix, tokenizer)
+            engine_input = _engine_prompt(prompt, fields.suffix, tokenizer)
             with renaming({**fields.format_names, "prompt_token_ids": "prompt"}):
-                prepared = model.loaded.prepare_prompt(given, params, add_special_tokens=fields.add_special_tokens)
+                prepared = model.loaded.prepare_prompt(
+                    engine_input, params, add_special_tokens=fields.add_special_tokens
+                )
             text, request = prepared.text, prepared.request
-            if (entries := entries + len(request.prompt_token_ids) * per_token) > _MAX_PROMPT_ENTRIES:
+            entries += len(request.prompt_token_ids) * per_token
+            if entries > _MAX_PROMPT_ENTRIES:
                 problem = f"would come back as over {_MAX_PROMPT_ENTRIES} tokens and logprobs"
-                raise InvalidInputError("prompt", f"{problem}", "split the request, or lower n or logprobs")
+                raise InvalidInputError("prompt", problem, "split the request, or lower n or logprobs")
             if fields.suffix:
                 request = replace(request, eos_token_ids=request.eos_token_ids.union(infill_ending_ids(tokenizer)))
             if text is None and fields.echo:
@@ -55,13 +57,11 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
             yield Prepared(text, request)
 
     generation = await Generation.start(call, model, prepare, fields)
-    envelope = Envelope(call, model, fields, generation)
-    writer = _ChoiceWriter(fields, generation, envelope, tokenizer)
+    envelope = Envelope(call, fields, generation, "cmpl-")
+    writer = _ChoiceWriter(fields, generation, envelope)
     if fields.stream:
-        return envelope.stream(
-            "cmpl-", settings.profile.completion_chunk_object, writer, _empty_choice, has_opening=False
-        )
-    return await envelope.whole("cmpl-", "text_completion", writer)
+        return envelope.stream(settings.profile.completion_chunk_object, writer, _empty_choice, has_opening=False)
+    return await envelope.whole("text_completion", writer)
 
 
 def _empty_choice(index: int) -> Json:
@@ -69,11 +69,11 @@ def _empty_choice(index: int) -> Json:
 
 
 def _entries_per_prompt_token(fields: CompletionFields, alternatives: int | None) -> int:
-    """In the answer. Repeating a prompt for each choice costs the engine nothing, so nothing else holds it back."""
+    """Returns how many entries a prompt token adds to the answer. Echoes cost the engine nothing, so need a limit."""
     scores = 0 if alternatives is None else 1 + alternatives
     if fields.echo:
         return fields.n * max(scores, 1)
-    return scores + fields.n * fields.return_token_ids
+    return scores + (fields.n if fields.return_token_ids else 0)
 
 
 def _engine_prompt(prompt: object, suffix: str, tokenizer: Tokenizer) -> object:
@@ -85,7 +85,7 @@ def _engine_prompt(prompt: object, suffix: str, tokenizer: Tokenizer) -> object:
 
 
 class _Offsets:
-    """Where each token starts in a text."""
+    """Tracks where each token starts in a text."""
 
     def __init__(self, tokenizer: Tokenizer, start: int, *, skip_special_tokens: bool) -> None:
         self.end = start
@@ -100,47 +100,45 @@ class _Offsets:
 
 
 class _ChoiceWriter:
-    def __init__(
-        self, fields: CompletionFields, generation: Generation, envelope: Envelope, tokenizer: Tokenizer
-    ) -> None:
+    """Writes the entries of `choices`, with the echo of the prompt and the logprobs."""
+
+    def __init__(self, fields: CompletionFields, generation: Generation, envelope: Envelope) -> None:
         self._fields = fields
         self._generation = generation
         self._envelope = envelope
-        self._tokenizer = tokenizer
-        self._logprobs = LogprobWriter(tokenizer, fields.return_tokens_as_token_ids)
         self._offsets: dict[int, _Offsets] = {}  # by choice
         self._scores: dict[int, list[PositionLogprobs | None]] = {}  # by prompt
         self._held: dict[int, list[Delta]] = defaultdict(list)
 
     def __call__(self, delta: Delta) -> Iterator[Json]:
-        """Only a prompt's first choice scores it, so the others wait for that to echo the scores too."""
-        place = delta.index // self._generation.n
+        """Yields a delta's entries. Only a prompt's first choice scores it, so with `echo` the others wait for that."""
+        prompt_index = delta.index // self._generation.n
         if delta.prompt_logprobs:
-            self._scores[place] = delta.prompt_logprobs
-        if self._fields.echo and self._fields.logprobs is not None and place not in self._scores:
-            self._held[place].append(delta)
+            self._scores[prompt_index] = delta.prompt_logprobs
+        if self._fields.echo and self._fields.logprobs is not None and prompt_index not in self._scores:
+            self._held[prompt_index].append(delta)
         else:
-            yield from (self._write(ready, place) for ready in [delta, *self._held.pop(place, ())])
+            yield from (self._write(ready, prompt_index) for ready in [delta, *self._held.pop(prompt_index, ())])
 
-    def _write(self, delta: Delta, place: int) -> Json:
+    def _write(self, delta: Delta, prompt_index: int) -> Json:
         is_first = delta.index not in self._offsets
-        prompt, request = self._generation.prepared[place].text, self._generation.prepared[place].request
-        echo = (prompt or "") if is_first and self._fields.echo else ""
+        prompt = self._generation.prepared[prompt_index]
+        echo = (prompt.text or "") if is_first and self._fields.echo else ""
         if is_first:
             skips = self._fields.skip_special_tokens
-            self._offsets[delta.index] = _Offsets(self._tokenizer, len(echo), skip_special_tokens=skips)
+            self._offsets[delta.index] = _Offsets(self._generation.tokenizer, len(echo), skip_special_tokens=skips)
         logprobs = None
         if delta.logprobs is not None:
             tokens, offsets = delta.token_ids, self._offsets[delta.index].advance(delta.token_ids)
             rows: list[PositionLogprobs | None] = list(delta.logprobs)
             if is_first and self._fields.echo:
-                tokens, rows = request.prompt_token_ids + tokens, self._scores[place] + rows
-                offsets = self._prompt_offsets(request.prompt_token_ids, echo) + offsets
-            logprobs = self._logprobs.for_completion(tokens, rows, offsets)
+                tokens, rows = prompt.request.prompt_token_ids + tokens, self._scores[prompt_index] + rows
+                offsets = self._prompt_offsets(prompt.request.prompt_token_ids, echo) + offsets
+            logprobs = self._envelope.logprobs.for_completion(tokens, rows, offsets)
         return {"text": echo + delta.text, "logprobs": logprobs} | self._envelope.ending(delta, is_first=is_first)
 
     def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
-        offsets = _Offsets(self._tokenizer, 0, skip_special_tokens=False)
+        offsets = _Offsets(self._generation.tokenizer, 0, skip_special_tokens=False)
         starts = offsets.advance(tokens)
         added = max(offsets.end - len(text), 0)  # a BOS or a leading space that the text does not have
         return [max(start - added, 0) for start in starts]

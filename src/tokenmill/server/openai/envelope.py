@@ -1,4 +1,4 @@
-"""What completions and chat completions have around their choices."""
+"""Writes what completions and chat completions have around their choices: the id, the model and the usage."""
 
 import asyncio
 import time
@@ -9,41 +9,40 @@ from starlette.responses import Response
 from tokenmill.api.outputs import Delta, deltas_of
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
-from tokenmill.server.openai.logprobs import by_token_id
+from tokenmill.server.openai.logprobs import LogprobWriter, by_token_id
 from tokenmill.server.reply import Events, EventSource, Json, encode_json
-from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
-# The entries of `choices` that a delta makes. A whole answer is one delta for each choice.
+# Turns a delta into entries of `choices`. A whole answer is one delta for each choice.
 WriteChoices = Callable[[Delta], Iterable[Json]]  # a generator, so that its work is done where it is read
 
 
 class Envelope:
-    def __init__(self, call: Call, model: ServedModel, fields: GenerationFields, generation: Generation) -> None:
-        self._call = call
+    def __init__(self, call: Call, fields: GenerationFields, generation: Generation, id_prefix: str) -> None:
+        self.logprobs = LogprobWriter(generation.tokenizer, fields.return_tokens_as_token_ids)
         self._fields = fields
         self._generation = generation
-        self._model_name = fields.model or model.names[0]
+        self._head = {"id": id_prefix + call.id, "created": int(time.time()), "model": generation.model_name}
         self._with_usage = fields.stream_options.include_usage or call.service.settings.enable_force_include_usage
         self._unfinished = set(range(len(generation.prepared) * generation.n))
 
     def stream(
-        self, id_prefix: str, kind: str, write: WriteChoices, write_empty: Callable[[int], Json], *, has_opening: bool
+        self, object_type: str, write: WriteChoices, write_empty: Callable[[int], Json], *, has_opening: bool
     ) -> Events:
-        """`write_empty` gives an entry that adds nothing to a choice. Many clients fail on a chunk without one."""
-        head = self._head(id_prefix, kind)
+        """Streams the answer. `write_empty` makes a keep-alive choice, as many clients fail on a chunk with none."""
+        head = self._head | {"object": object_type}
 
         def keep_alive() -> list[Json]:
             return [self._chunk(head, write_empty(min(self._unfinished)))] if self._unfinished else []
 
         return Events(self._stream(head, write), keep_alive, has_opening)
 
-    async def whole(self, id_prefix: str, kind: str, write: WriteChoices) -> Response:
-        head = self._head(id_prefix, kind)
+    async def whole(self, object_type: str, write: WriteChoices) -> Response:
+        head = self._head | {"object": object_type}
         deltas = await self._generation.whole_choices()
 
         def encode() -> Response:
-            """Choice by choice, since the encoder holds the GIL until it is done."""
+            """Encodes one choice at a time, since the encoder holds the GIL until it is done."""
             choices = b",".join(encode_json(choice) for delta in deltas for choice in write(delta))
             usage = encode_json(_usage(self._generation.usage))
             opening = encode_json(head | self._generation.verbose_fields()).removesuffix(b"}")
@@ -53,7 +52,7 @@ class Envelope:
         return await asyncio.to_thread(encode)  # with logprobs it may run to megabytes
 
     def ending(self, delta: Delta, *, is_first: bool) -> Json:
-        """The fields that a choice has on both routes."""
+        """Returns the fields that a choice has on both routes."""
         entry: Json = {"index": delta.index, "finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         if self._fields.return_token_ids:
             entry["token_ids"] = delta.token_ids
@@ -63,9 +62,6 @@ class Envelope:
         if self._fields.prompt_logprobs is not None and delta.prompt_logprobs:
             entry["prompt_logprobs"] = by_token_id(delta.prompt_logprobs)
         return entry
-
-    def _head(self, id_prefix: str, kind: str) -> Json:
-        return {"id": id_prefix + self._call.id, "object": kind, "created": int(time.time()), "model": self._model_name}
 
     def _chunk(self, head: Json, choice: Json) -> Json:
         chunk = head | {"choices": [choice]}

@@ -1,4 +1,4 @@
-"""The fields of OpenAI's requests, with vLLM's additions."""
+"""Defines the fields of OpenAI's requests, with vLLM's additions."""
 
 from collections.abc import Mapping, Sized
 from dataclasses import fields
@@ -12,18 +12,23 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import MAX_CHOICES, SamplingParams
 from tokenmill.server.body import Fields
 from tokenmill.server.openai.tools import ChatTools
-from tokenmill.server.reasoning import BUDGET_SPELLINGS, ReasoningFields
+from tokenmill.server.reasoning import BUDGET_ALIASES, ReasoningFields
 from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.settings import Settings
 from tokenmill.server.verbosity import Verbosity, with_verbosity
 
 _MAX_COPIED_IDS = 2**20
+_TEMPLATE_VARIABLES = ("add_generation_prompt", "continue_final_message", "documents")
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 TokenLimit = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 sets none
 ModelName = Annotated[str | None, Field(description="A name from /v1/models. With one model it may be left out.")]
 
-# Where a type is wrapped in SkipValidation it only documents: the engine's own checks give better messages.
+# A type in SkipValidation only documents its field, since the checks that come later give better messages.
+Object = SkipValidation[dict[str, Any] | None]
+Objects = SkipValidation[list[dict[str, Any]] | None]
+TextOrObject = SkipValidation[str | dict[str, Any] | None]
+TextOrObjects = SkipValidation[str | list[dict[str, Any]] | None]
 
 
 class Message(BaseModel, extra="allow"):
@@ -32,7 +37,7 @@ class Message(BaseModel, extra="allow"):
 
 
 class StreamOptions(Fields):
-    harmless: ClassVar[frozenset[str]] = frozenset({"include_obfuscation"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"include_obfuscation"})
 
     include_usage: bool = Field(default=False, description="End with a chunk that has the usage and no choices.")
     continuous_usage_stats: bool = Field(default=False, description="Put the usage so far on every chunk too.")
@@ -42,36 +47,30 @@ class TemplateFields(ReasoningFields):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
     add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn. On unless continuing.")
     continue_final_message: bool | None = Field(None, description="Leave the last message open, and go on with it.")
-    documents: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="For templates that cite them.")
+    documents: Objects = Field(None, description="For templates that cite them.")
 
-    tools: SkipValidation[list[dict[str, Any]] | None] = Field(None, description="Of type function or custom.")
-    tool_choice: SkipValidation[str | dict[str, Any] | None] = Field(
-        None, description="auto, none, required, or one function."
-    )
+    tools: Objects = Field(None, description="Of type function or custom.")
+    tool_choice: TextOrObject = Field(None, description="auto, none, required, or one function.")
     parallel_tool_calls: bool = Field(True, description="Allow several calls in a turn.")
-    functions: SkipValidation[list[dict[str, Any]] | None] = Field(
-        None, description="The older name of tools. The answer then has a function_call."
-    )
-    function_call: SkipValidation[str | dict[str, Any] | None] = Field(
-        None, description="The older name of tool_choice."
-    )
+    functions: Objects = Field(None, description="The older name of tools. The answer then has a function_call.")
+    function_call: TextOrObject = Field(None, description="The older name of tool_choice.")
     verbosity: Verbosity = Field("medium", description="Low and high add a sentence to the first message.")
 
     def read_tools(self) -> ChatTools:
         return ChatTools(self.tools, self.tool_choice, self.functions, self.function_call)
 
     def chat(self, messages: object, tools: ChatTools, defaults: Mapping[str, Any]) -> Chat:
-        named = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}
-        variables = {**defaults, **self.chat_template_kwargs, **{k: v for k, v in named.items() if v is not None}}
+        named = {name: getattr(self, name) for name in _TEMPLATE_VARIABLES if name in self.model_fields_set}
+        variables = {**defaults, **self.chat_template_kwargs, **named}
         is_parallel = self.parallel_tool_calls and not tools.is_legacy
         messages = with_verbosity(messages, self.verbosity)
         return self.with_reasoning(Chat(messages, variables, tools.definitions, tools.choice, is_parallel))
 
 
 class CommonFields(Fields):
-    """Those that every dialect takes."""
+    """Holds the fields that every dialect takes."""
 
-    spellings: ClassVar[Mapping[str, str]] = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
+    aliases: ClassVar[Mapping[str, str]] = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
 
     model: ModelName = None
     stream: bool = Field(False, description="Send server-sent events.")
@@ -86,21 +85,25 @@ class CommonFields(Fields):
     cache_salt: str = Field("", description="Requests share cached prefixes and responses only if theirs are equal.")
     ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
     priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
-    lora_adapter: str | None = Field(None, description="An adapter's name, which may also be given as the model.")
+    lora_adapter: str | None = Field(None, description="An adapter's name, which may also be value as the model.")
     num_assistant_tokens: int | None = Field(None, description="With speculation, the longest draft. 0 drafts none.")
     assistant_confidence_threshold: float | None = Field(None, description="A draft ends at a token less likely.")
     max_ngram_size: int | None = Field(None, description="With prompt lookup, the longest match to seek.")
 
+    def sampling_values(self) -> dict[str, Any]:
+        """Returns the fields that have the same name in `SamplingParams`."""
+        return {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
+
 
 class GenerationFields(CommonFields):
-    harmless: ClassVar[frozenset[str]] = frozenset(
+    ignored: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "cache_prompt", "keep_alive"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction", "parallel_tool_calls"}
         | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "return_progress", "return_tokens"}
         | {"reasoning_format", "guided_decoding_backend", "usage"}
     )
-    spellings: ClassVar[Mapping[str, str]] = {
-        **CommonFields.spellings,
+    aliases: ClassVar[Mapping[str, str]] = {
+        **CommonFields.aliases,
         **dict.fromkeys(("max_new_tokens", "max_output_tokens", "num_predict"), "max_tokens"),
         **dict.fromkeys(("json_schema", "guided_json"), "structured_outputs.json"),
         **dict.fromkeys(("grammar", "guided_grammar", "ebnf"), "structured_outputs.grammar"),
@@ -110,7 +113,7 @@ class GenerationFields(CommonFields):
         "stop_sequences": "stop",
         "n_cmpl": "n",
     }
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "lora"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
         **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "do_sample"), (1,)),
@@ -142,12 +145,8 @@ class GenerationFields(CommonFields):
     include_stop_str_in_output: bool = Field(False, description="Keep the text that ended the answer.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     prompt_logprobs: int | None = Field(None, description="Score the prompt, with this many alternatives.")
-    response_format: SkipValidation[dict[str, Any] | None] = Field(
-        None, description="Of type text, json_object or json_schema, or a structural tag."
-    )
-    structured_outputs: SkipValidation[dict[str, Any] | None] = Field(
-        None, description="With json, regex, choice or grammar."
-    )
+    response_format: Object = Field(None, description="Of type text, json_object or json_schema, or a structural tag.")
+    structured_outputs: Object = Field(None, description="With json, regex, choice or grammar.")
     return_token_ids: bool = Field(False, description="Add the ids of the prompt and of each choice.")
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, write tokens as token_id:N.")
 
@@ -160,11 +159,12 @@ class GenerationFields(CommonFields):
         return max(self.n, self.best_of)
 
     def check_copies(self, seqs: int) -> None:
-        """Each sequence gets its own copy of these fields."""
+        """Refuses lists of token ids that are too long to copy for each of `seqs` sequences."""
         for name in ("logit_bias", "stop_token_ids"):
-            if isinstance(ids := getattr(self, name), Sized) and len(ids) * seqs > _MAX_COPIED_IDS:
+            ids = getattr(self, name)
+            if isinstance(ids, Sized) and len(ids) * seqs > _MAX_COPIED_IDS:
                 problem = f"has {len(ids)} ids for each of {seqs} choices, and the limit is {_MAX_COPIED_IDS} in all"
-                raise InvalidInputError(name, f"{problem}", "split the request")
+                raise InvalidInputError(name, problem, "split the request")
 
     @property
     def format_names(self) -> Mapping[str, str]:
@@ -175,23 +175,22 @@ class GenerationFields(CommonFields):
         schema = "response_format.json_schema.schema" if is_wrapped else "response_format.schema"
         return format_names("response_format", schema)
 
-    def sampling_params(self, settings: Settings, **decided: int | None) -> SamplingParams:
-        """`decided` has the fields whose meaning differs between routes."""
+    def sampling_params(self, settings: Settings, **overrides: int | None) -> SamplingParams:
+        """Returns the sampling parameters. `overrides` has those whose meaning differs between routes."""
         check_logprobs("prompt_logprobs", self.prompt_logprobs, settings)
         has_penalty = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
         if has_penalty and self.repeat_last_n != -1:
             raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window", "leave it out")
-        given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
-        given.update(decided, stop=_without_blanks(self.stop))
+        values: dict[str, Any] = self.sampling_values() | overrides | {"stop": _without_blanks(self.stop)}
         if self.best_of == self.n and self.temperature and settings.profile.samples_when_best_of_is_n:
-            given["best_of"] = 1
+            values["best_of"] = 1
         if structured := read_response_format("response_format", self.response_format):
             if self.structured_outputs is None:
-                given["structured_outputs"] = structured
+                values["structured_outputs"] = structured
             elif not (structured.json_object and "structured_outputs.json" in self.sent_names):
                 other = next((sent for name, sent in self.sent_names.items() if "." in name), "structured_outputs")
                 raise InvalidInputError("response_format", f"cannot be used with {other}", "leave one out")
-        return SamplingParams(**given)
+        return SamplingParams(**values)
 
 
 class CompletionFields(GenerationFields):
@@ -205,21 +204,21 @@ class CompletionFields(GenerationFields):
 
     @field_validator("logprobs", mode="before")
     @classmethod
-    def _logprobs_from_flag(cls, given: object) -> object:
-        if isinstance(given, bool):
-            return 0 if given else None
-        return given
+    def _logprobs_from_flag(cls, value: object) -> object:
+        if isinstance(value, bool):
+            return 0 if value else None
+        return value
 
     def prompts(self) -> list[object]:
-        given: object = self.prompt
-        if not isinstance(given, str | list):
-            validation.refuse("prompt", "text or token ids, or a list of either", given)
-        return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+        value: object = self.prompt
+        if not isinstance(value, str | list):
+            validation.refuse("prompt", "text or token ids, or a list of either", value)
+        return value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
 
 
 class ChatFields(GenerationFields, TemplateFields):
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationFields.not_built, "echo": (False,)}
-    spellings: ClassVar[Mapping[str, str]] = {**GenerationFields.spellings, **BUDGET_SPELLINGS}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationFields.unsupported, "echo": (False,)}
+    aliases: ClassVar[Mapping[str, str]] = {**GenerationFields.aliases, **BUDGET_ALIASES}
 
     messages: SkipValidation[list[Message]] = Field(description="The conversation so far.")
     logprobs: bool = Field(False, description="Report each token's logprob.")
@@ -236,4 +235,4 @@ def _without_blanks(stop: object) -> object:
 
 def check_logprobs(field: str, count: int | None, settings: Settings) -> None:
     if count is not None and not 0 <= count <= settings.max_logprobs:
-        raise InvalidInputError(field, f"must be from 0 to {settings.max_logprobs}, which --max-logprobs sets")
+        validation.refuse(field, f"from 0 to {settings.max_logprobs}, which --max-logprobs sets", count)

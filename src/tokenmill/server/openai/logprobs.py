@@ -1,4 +1,4 @@
-"""Logprobs in the three shapes that clients read."""
+"""Writes logprobs in the three shapes that clients read."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,11 +14,11 @@ class LogprobWriter:
     as_ids: bool
 
     def for_chat(self, rows: Iterable[PositionLogprobs], alternatives: int) -> Json:
-        """Each row's first key is the token that was generated."""
+        """Returns a chat choice's logprobs. Each row's first key is the token that was generated."""
 
         def entry(token: int, row: PositionLogprobs) -> Json:
-            spelled = self.tokenizer.token_bytes(token)
-            return {"token": self._name(token), "logprob": row[token].logprob, "bytes": list(spelled)}
+            token_bytes = list(self.tokenizer.token_bytes(token))
+            return {"token": self._name(token), "logprob": row[token].logprob, "bytes": token_bytes}
 
         def best(row: PositionLogprobs) -> list[Json]:
             return [entry(token, row) for token in sorted(row, key=lambda token: -row[token].logprob)[:alternatives]]
@@ -31,8 +31,8 @@ class LogprobWriter:
     ) -> Json:
         return {
             "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [row and row[token].logprob for token, row in zip(tokens, rows, strict=True)],
-            "top_logprobs": [row and self._by_name(row) for row in rows],
+            "token_logprobs": [row[token].logprob if row else None for token, row in zip(tokens, rows, strict=True)],
+            "top_logprobs": [self._by_name(row) if row else None for row in rows],
             "text_offset": offsets,
         }
 
@@ -45,13 +45,13 @@ class LogprobWriter:
     def _name(self, token: int) -> str:
         if self.as_ids:
             return f"token_id:{token}"
-        spelled = self.tokenizer.token_bytes(token)
+        token_bytes = self.tokenizer.token_bytes(token)
         try:
-            return spelled.decode()
+            return token_bytes.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
 
 def by_token_id(rows: Iterable[PositionLogprobs | None]) -> list[Json | None]:
-    """The shape of vLLM's `prompt_logprobs`."""
+    """Returns logprobs in the shape of vLLM's `prompt_logprobs`."""
     return [{str(token): asdict(entry) for token, entry in row.items()} if row else None for row in rows]

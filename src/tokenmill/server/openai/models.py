@@ -1,4 +1,4 @@
-"""GET /v1/models"""
+"""Handles GET /v1/models."""
 
 from tokenmill.server.reply import Json
 from tokenmill.server.served_model import ServedModel
@@ -6,15 +6,13 @@ from tokenmill.server.service import Call
 
 
 async def list_models(call: Call) -> Json:
-    """The models that are served and their adapters, each with its context length."""
-    return {
-        "object": "list",
-        "data": [_card(call, model, name) for model in call.service.models for name in model.all_names],
-    }
+    """Lists the models that are served and their adapters, each with its context length."""
+    cards = [_card(call, model, name) for model in call.service.models for name in model.all_names]
+    return {"object": "list", "data": cards}
 
 
 async def get_model(call: Call) -> Json:
-    """One model, by name."""
+    """Returns one model, by name."""
     name = call.request.path_params["model"]
     model = call.service.models.find(name)
     return _card(call, model, name or model.names[0])

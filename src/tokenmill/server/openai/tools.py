@@ -1,4 +1,4 @@
-"""Chat's tools in each of their spellings, and calls in the shape that the request's spelling asks for."""
+"""Reads the tools of a chat completion in each of their forms, and writes calls in the form that matches."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,11 @@ from tokenmill.server.reply import Json
 
 
 class ChatTools:
-    """Turns custom tools and the older `functions` into function tools, and leaves those as they were sent."""
+    """Turns custom tools and the older `functions` into function tools, and leaves function tools as they are."""
 
     def __init__(self, tools: object, tool_choice: object, functions: object, function_call: object) -> None:
         self.definitions: list[object] = []
-        self.field_names: dict[str, str] = {}  # from each definition's place to its place in the request
+        self.field_names: dict[str, str] = {}  # from each definition's path in errors to its path in the request
         self.custom_names: set[str] = set()
         self.is_legacy = bool(functions) and not tools  # the answer has one `function_call`
         for tool in JsonCursor("tools", [] if tools is None else tools).entries():
@@ -27,23 +27,24 @@ class ChatTools:
         self.choice = _choice(tool_choice)
 
     def _add_tool(self, tool: JsonCursor) -> None:
-        kind = tool["type"].text("function")
+        tool_type = tool["type"].text("function")
         if tool["function"].value is not None or tool.value == {"type": "function"}:
             self._add(tool.value, tool.field, tool["function"].field)
-        elif kind == "function":  # flat, as in Responses
+        elif tool_type == "function":  # flat, as in Responses
             function = {key: value for key, value in tool.value.items() if key != "type"}
             self._add({"type": "function", "function": function}, tool.field, tool.field)
-        elif kind == "custom":
+        elif tool_type == "custom":
             custom = tool if tool["custom"].value is None else tool["custom"]
-            self.custom_names.add(name := custom["name"].text())
+            name = custom["name"].text()
+            self.custom_names.add(name)
             definition = function_tool(name, custom["description"].text(""), custom_schema(custom))
             self._add(definition, tool.field, custom.field)
         else:
-            report_skipped(kind)
+            report_skipped(tool_type)
 
     def _add(self, definition: object, field: str, function_field: str) -> None:
-        place = f"tools[{len(self.definitions)}]"
-        self.field_names |= {f"{place}.function": function_field, place: field}
+        path = f"tools[{len(self.definitions)}]"
+        self.field_names |= {f"{path}.function": function_field, path: field}
         self.definitions.append(definition)
 
 

@@ -1,1 +1,1 @@
-"""The routes and metrics that clients of OpenVINO Model Server expect."""
+"""Handles the routes that clients of OpenVINO Model Server expect."""

@@ -1,4 +1,4 @@
-"""Which models are there, and whether they and the server are ready."""
+"""Reports which models there are, and whether they and the server are ready."""
 
 from importlib.metadata import version
 
@@ -12,7 +12,7 @@ from tokenmill.server.service import Call
 
 
 async def get_config(call: Call) -> Json:
-    """Each model's state: LOADING, AVAILABLE, UNLOADING or END, with why it last failed to load."""
+    """Returns each model's state (LOADING, AVAILABLE, UNLOADING or END), and why it last failed to load."""
     models = call.service.models
     available = {name: Status("AVAILABLE", models.faults.get(name)) for model in models for name in model.names}
     statuses = models.statuses | available
@@ -20,7 +20,7 @@ async def get_config(call: Call) -> Json:
 
 
 async def reload_config(call: Call) -> Response:
-    """Apply the config file now, and try failed models again. 201 if anything changed, and 200 if not."""
+    """Applies the config file now, and tries failed models again. Returns 201 if anything changed, or else 200."""
     try:
         has_changed = await call.service.models.reload()
     except ModelLoadError as error:
@@ -29,12 +29,12 @@ async def reload_config(call: Call) -> Response:
 
 
 async def is_live(call: Call) -> Json:
-    """200 for as long as the server answers, even while it is loading."""
+    """Returns 200 for as long as the server answers, even while it is loading."""
     return {"live": True}
 
 
 async def is_model_ready(call: Call) -> Json:
-    """200 if this model can answer."""
+    """Returns 200 if this model can answer."""
     name = _model_name(call)
     if fault := await call.service.models.find(name).find_fault(call.service.settings.stall_timeout):
         raise HttpError(503, fault, "unhealthy")
@@ -42,7 +42,7 @@ async def is_model_ready(call: Call) -> Json:
 
 
 async def get_model_metadata(call: Call) -> Json:
-    """Gives a model's KServe metadata as OVMS does for text generation, whose streams have no tensor type."""
+    """Returns a model's KServe metadata as OVMS does for text generation, whose streams have no tensor type."""
     name = _model_name(call)
     call.service.models.find(name)
     untyped: Json = {"datatype": "INVALID", "shape": []}

@@ -1,4 +1,4 @@
-"""Text to tokens, in OVMS's shape."""
+"""Turns text into tokens, in the shape of OVMS's route."""
 
 import asyncio
 from typing import Literal
@@ -12,6 +12,7 @@ from tokenmill.server.body import Fields
 from tokenmill.server.openai.fields import ModelName
 from tokenmill.server.reply import json_response
 from tokenmill.server.service import Call
+from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_TEXTS = 2**16
 
@@ -26,33 +27,36 @@ class TextFields(Fields):
 
 
 async def tokenize(call: Call, fields: TextFields) -> Response:
-    """The token ids of a text, or a list of them for each of several."""
+    """Returns the token ids of a text, or a list of them for each of several texts."""
     model = call.use_model(fields.model)
-    texts, most = [fields.text] if isinstance(fields.text, str) else fields.text, model.max_tokenized
+    texts, limit = [fields.text] if isinstance(fields.text, str) else fields.text, model.max_tokenized
     if not (isinstance(texts, list) and 0 < len(texts) <= _MAX_TEXTS and all(isinstance(text, str) for text in texts)):
         validation.refuse("text", f"a string or a list of 1 to {_MAX_TEXTS}", fields.text)
 
     def require_room(count: int) -> None:
-        if count > most:
-            raise ContextLengthError("text", f"came to over {most} tokens in all", "split the request")
+        if count > limit:
+            raise ContextLengthError("text", f"came to over {limit} tokens in all", "split the request")
 
     def work() -> Response:
         rows, total = [], 0
         for text in texts:
-            ids = model.loaded.encode("text", text, fields.add_special_tokens, most)
-            require_room(total := total + len(ids))
+            ids = model.loaded.encode("text", text, fields.add_special_tokens, limit)
+            total += len(ids)
+            require_room(total)
             rows.append(ids[: fields.max_length])
         if fields.pad_to_max_length:
-            length, tokenizer = fields.max_length or max(map(len, rows)), model.loaded.tokenizer
+            length = fields.max_length or max(map(len, rows))
             require_room(length * len(rows))
-            pad = next((own for own in map(tokenizer.id_of, ("pad_token", "eos_token")) if own is not None), None)
-            if pad is None:
-                raise InvalidInputError(
-                    "pad_to_max_length", "needs a pad token, which this model lacks", "leave it out"
-                )
-            paddings = ([pad] * (length - len(row)) for row in rows)
+            padding = [_pad_token_id(model.loaded.tokenizer)] * length
             is_left = fields.padding_side == "left"
-            rows = [padding + row if is_left else row + padding for row, padding in zip(rows, paddings, strict=True)]
+            rows = [padding[len(row) :] + row if is_left else row + padding[len(row) :] for row in rows]
         return json_response({"tokens": rows if len(rows) > 1 else rows[0]})
 
     return await asyncio.to_thread(work)
+
+
+def _pad_token_id(tokenizer: Tokenizer) -> int:
+    for name in ("pad_token", "eos_token"):
+        if (token_id := tokenizer.id_of(name)) is not None:
+            return token_id
+    raise InvalidInputError("pad_to_max_length", "needs a pad token, which this model lacks", "leave it out")

@@ -1,4 +1,4 @@
-"""The fields of a request for a response."""
+"""Defines the fields of a Responses request."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field, SkipValidation
 
 from tokenmill.server.body import Fields
-from tokenmill.server.openai.fields import TokenLimit
+from tokenmill.server.openai.fields import TextOrObjects, TokenLimit
 from tokenmill.server.turns.fields import TurnFields
 from tokenmill.server.verbosity import Verbosity
 
@@ -17,25 +17,23 @@ class TextOptions(Fields):
 
 
 class ResponseFields(TurnFields):
-    harmless: ClassVar[frozenset[str]] = frozenset(
+    ignored: ClassVar[frozenset[str]] = frozenset(
         {"service_tier", "client_metadata", "stream_options", "storage_routing"}
         | {"prompt_cache_retention", "prompt_cache_options", "access_programs", "image"}
     )
-    spellings: ClassVar[Mapping[str, str]] = {**TurnFields.spellings, "verbosity": "text.verbosity"}
-    not_built: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **TurnFields.not_built,
+    aliases: ClassVar[Mapping[str, str]] = {**TurnFields.aliases, "verbosity": "text.verbosity"}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **TurnFields.unsupported,
         **dict.fromkeys(("conversation", "prompt", "moderation", "background_options"), ()),
         "background": (False,),
         "context_management": ([],),
         "truncation": ("disabled",),
     }
 
-    input: SkipValidation[str | list[dict[str, Any]] | None] = Field(
+    input: TextOrObjects = Field(
         None, examples=["Hello"], description="Text, or a list of messages, reasoning, calls, outputs and references."
     )
-    instructions: str | None = Field(
-        default=None, description="The system prompt. A later response does not inherit it."
-    )
+    instructions: str | None = Field(None, description="The system prompt. A later response does not inherit it.")
     previous_response_id: str | None = Field(default=None, description="Go on from this stored response.")
     store: bool = Field(True, description="Keep the response in memory, for as long as there is room.")
     max_output_tokens: TokenLimit | None = Field(default=None, description="The longest answer, reasoning included.")

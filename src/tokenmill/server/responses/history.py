@@ -1,4 +1,4 @@
-"""From input items to chat messages."""
+"""Converts input items to chat messages."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
 from tokenmill.server.responses.fields import ResponseFields
-from tokenmill.server.responses.tools import Toolbox, flat_name
+from tokenmill.server.responses.tools import ResponseTools, flat_name
 from tokenmill.server.service import Call
 from tokenmill.server.turns.notes import left_out, readable_json, summary, unreadable
 from tokenmill.server.turns.packing import unpack
@@ -36,13 +36,13 @@ def input_items(fields: ResponseFields) -> list[Json]:
 
 
 class History:
-    """A conversation as chat messages. Reading it applies its changes to `toolbox`."""
+    """Reads a conversation into chat messages, and applies its changes to `tools`."""
 
-    def __init__(self, call: Call, fields: ResponseFields, toolbox: Toolbox, *, reads_images: bool) -> None:
+    def __init__(self, call: Call, fields: ResponseFields, tools: ResponseTools, *, reads_images: bool) -> None:
         # A configuration_update item changes these two.
         self.effort: str | None = None
         self.text_format = fields.text.format
-        self._toolbox = toolbox
+        self._tools = tools
         self._transcript = Transcript(reads_images=reads_images)
         self._transcript.add_content("system", fields.instructions or "")
         for item in _items(call, fields):
@@ -55,15 +55,17 @@ class History:
 
     def _add(self, item: JsonCursor) -> None:
         transcript = self._transcript
-        match kind := _type_of(item):
+        match item_type := _type_of(item):
             case "message":
                 role = item["role"].one_of(("user", "assistant", "system", "developer"))
-                transcript.add_content(role, *_parts(item["content"], is_models=role == "assistant"))
+                transcript.add_content(role, *_parts(item["content"], is_assistant=role == "assistant"))
             case "reasoning":
                 packed = item["encrypted_content"].text("")
                 transcript.add_reasoning(_text(item["content"]) or unpack(packed) or _text(item["summary"]))
             case "function_call" | "custom_tool_call":
-                arguments = {"input": item["input"].text()} if kind == "custom_tool_call" else item["arguments"].value
+                arguments = (
+                    {"input": item["input"].text()} if item_type == "custom_tool_call" else item["arguments"].value
+                )
                 text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
                 name = flat_name(item["name"].text(), item["namespace"].text(""))
                 transcript.add_call(item["call_id"].text(), name, text)
@@ -71,17 +73,17 @@ class History:
                 name = flat_name(item["name"].text(""), item["namespace"].text("")) if item["name"].value else ""
                 transcript.add_result(item["call_id"].text(""), *_output(item["output"]), name=name)
             case "additional_tools":
-                self._toolbox.add_from_history(item["tools"])
+                self._tools.add_from_history(item["tools"])
             case "tool_search_output":
-                self._toolbox.add_from_history(item["tools"])
+                self._tools.add_from_history(item["tools"])
                 names = [tool["name"].text("") for tool in item["tools"].entries()]
                 transcript.add_result(item["call_id"].text(""), f"Found: {', '.join(names)}", name="tool_search")
             case "configuration_update":
                 self._update_configuration(item)
             case "compaction_trigger":
                 raise InvalidInputError(item["type"].field, "is compaction_trigger, and this server does not compact")
-            case _ if kind not in _NOT_SHOWN:
-                self._add_other(kind, item)
+            case _ if item_type not in _NOT_SHOWN:
+                self._add_other(item_type, item)
 
     def _update_configuration(self, item: JsonCursor) -> None:
         if item["reasoning"].value is not None:
@@ -89,17 +91,17 @@ class History:
         if item["text"].value is not None:
             self.text_format = item["text"]["format"].object()
         if item["tools"].value is not None:
-            self._toolbox.update(item["tools"])
+            self._tools.update(item["tools"])
 
-    def _add_other(self, kind: str, item: JsonCursor) -> None:
-        """The items of a built-in tool, such as web search, become a call and its result. Any other is a note."""
+    def _add_other(self, item_type: str, item: JsonCursor) -> None:
+        """Adds the item of a built-in tool, such as web search, as a call and its result. Any other becomes a note."""
         contents = {key: value for key, value in item.object().items() if key not in ("type", "status", "execution")}
         results = {key: contents.pop(key) for key in _RESULT_KEYS if contents.get(key) is not None}
-        if kind.endswith("_output"):
+        if item_type.endswith("_output"):
             self._transcript.add_result(item["call_id"].text(""), readable_json(results or contents))
-        elif kind.endswith("_call") or kind == "program":
-            name = re.sub(r"\W", "", kind.removesuffix("_call")[:64])
-            if item["call_id"].value is not None or kind == "tool_search_call":  # its output is another item
+        elif item_type.endswith("_call") or item_type == "program":
+            name = re.sub(r"\W", "", item_type.removesuffix("_call")[:64])
+            if item["call_id"].value is not None or item_type == "tool_search_call":  # its output is another item
                 self._transcript.add_call(item["call_id"].text(""), name, readable_json(contents))
             else:
                 result = readable_json(results) if results else "[The result was not kept.]"
@@ -114,7 +116,8 @@ def _items(call: Call, fields: ResponseFields) -> Iterator[JsonCursor]:
     for item in chain(_earlier_items(call, fields), JsonCursor("input", input_items(fields)).entries()):
         if _type_of(item) == "item_reference":
             stored = call.service.responses.item(owner, item["id"].field, item["id"].text())
-            if (bytes_left := bytes_left - len(stored)) < 0:
+            bytes_left -= len(stored)
+            if bytes_left < 0:
                 raise InvalidInputError("input", "refers to more than --max-request-bytes allows", "shorten it")
             item = JsonCursor(item.field, json.loads(stored))
         yield item
@@ -133,7 +136,7 @@ def _type_of(item: JsonCursor) -> str:
 
 
 def _output(output: JsonCursor) -> list[ContentPart]:
-    """Some clients send a function's JSON as it is, where the API asks for its text."""
+    """Returns a function's output as parts. Some clients send its JSON as it is, where the API asks for text."""
     is_parts = isinstance(output.value, list) and all(
         isinstance(part, dict) and "type" in part for part in output.value
     )
@@ -142,27 +145,27 @@ def _output(output: JsonCursor) -> list[ContentPart]:
     return [json.dumps(output.value, ensure_ascii=False)]
 
 
-def _parts(content: JsonCursor, *, is_models: bool = False) -> list[ContentPart]:
-    return [_part(part, is_models=is_models) for part in content.parts("input_text")]
+def _parts(content: JsonCursor, *, is_assistant: bool = False) -> list[ContentPart]:
+    return [_part(part, is_assistant=is_assistant) for part in content.parts("input_text")]
 
 
-def _part(part: JsonCursor, *, is_models: bool) -> ContentPart:
-    if (kind := part["type"].text()) in _TEXT_PARTS:
+def _part(part: JsonCursor, *, is_assistant: bool) -> ContentPart:
+    if (part_type := part["type"].text()) in _TEXT_PARTS:
         return part["text"].text()
-    if kind == "refusal":
+    if part_type == "refusal":
         return part["refusal"].text()
-    if kind in ("input_image", "image_url"):
+    if part_type in ("input_image", "image_url"):
         return _image(part)
-    if kind in _MEDIA_PARTS:
-        problem = f"is {kind}, which is not supported; send only text and images"
-        return unreadable(_MEDIA_PARTS[kind], part["type"], problem)
-    return left_out(part) if is_models else summary(part)
+    if part_type in _MEDIA_PARTS:
+        cause = f"is {part_type}, which is not supported"
+        return unreadable(_MEDIA_PARTS[part_type], part["type"], cause, "send only text and images")
+    return left_out(part) if is_assistant else summary(part)
 
 
 def _image(part: JsonCursor) -> ContentPart:
     url = part["image_url"]
     if url.value is None and part["file_id"].value is not None:
-        return unreadable("An image", part["file_id"], "is not supported here; send image_url")
+        return unreadable("An image", part["file_id"], "is not supported here", "send image_url")
     url = url["url"] if isinstance(url.value, dict) else url  # as in chat
     return ImagePart(url.field, url.text())
 

@@ -1,8 +1,7 @@
-"""POST /v1/responses, and GET and DELETE /v1/responses/ID"""
+"""Handles POST /v1/responses, and GET and DELETE /v1/responses/ID."""
 
 import asyncio
 import time
-from collections.abc import Iterator
 
 from starlette.responses import Response
 
@@ -14,12 +13,12 @@ from tokenmill.server.reply import Dialect, Events, EventSource, Json, encode_js
 from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.responses.history import History, input_items
-from tokenmill.server.responses.store import Stored
-from tokenmill.server.responses.tools import Toolbox
+from tokenmill.server.responses.store import StoredResponse
+from tokenmill.server.responses.tools import ResponseTools
 from tokenmill.server.responses.writer import ResponseWriter
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
-from tokenmill.server.turns.blocks import BlockedAnswer
+from tokenmill.server.turns.blocks import AnswerBlocks
 from tokenmill.server.verbosity import with_verbosity
 
 DIALECT = Dialect(names_events=True, ending=b"")
@@ -40,18 +39,18 @@ _FORMAT_DEFAULTS = {"name": "response", "description": None, "schema": {"type": 
 
 
 async def create_response(call: Call, fields: ResponseFields) -> Response | Events:
-    """Answer a conversation, in the shapes of OpenAI's Responses API."""
+    """Answers a conversation, in the shapes of OpenAI's Responses API."""
     model, created = call.use_model(fields.model), int(time.time())
-    toolbox = await asyncio.to_thread(Toolbox, JsonCursor("tools", fields.tools))
-    generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, toolbox), fields)
+    tools = await asyncio.to_thread(ResponseTools, JsonCursor("tools", fields.tools))
+    generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, tools), fields)
     params = generation.prepared[0].request.params
     head = {
         "id": f"resp_{call.id}",
         "object": "response",
         "created_at": created,
-        "model": fields.model or model.names[0],
+        "model": generation.model_name,
         **{name: getattr(fields, name) for name in _ECHOED},
-        "tools": toolbox.offered,
+        "tools": tools.offered,
         "reasoning": {"effort": fields.reasoning.effort, "summary": None},
         "text": {"format": _echoed_format(fields.text.format), "verbosity": fields.text.verbosity},
         "temperature": 1.0 if params.temperature is None else params.temperature,
@@ -61,8 +60,8 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
         "background": False,
         "truncation": "disabled",
     }
-    answer = BlockedAnswer(generation)
-    writer = ResponseWriter(answer, head, toolbox, packs_reasoning="reasoning.encrypted_content" in fields.include)
+    answer = AnswerBlocks(generation)
+    writer = ResponseWriter(answer, head, tools, packs_reasoning="reasoning.encrypted_content" in fields.include)
 
     async def stream() -> EventSource:
         async for event in writer.events():
@@ -73,15 +72,14 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
         yield writer.last_event(response)
 
     if fields.stream:
-        call.failure_events = writer.failure_events
-        return Events(stream(), writer.keep_alive)
+        return Events(stream(), writer.keep_alive, on_failure=writer.failure_events)
     await answer.finish()
     body = await asyncio.to_thread(_encode_and_store, call, fields, writer.response())
     return Response(body, media_type="application/json")
 
 
 async def get_response(call: Call) -> Response:
-    """A stored response. One that was made with a cache_salt needs the same one in the query."""
+    """Returns a stored response. One that was made with a cache_salt needs the same one in the query."""
     if call.request.query_params.get("stream", "false") != "false":
         raise InvalidInputError("stream", "is not supported for a stored response", "leave it out")
     body = call.service.responses.body(_owner_in_query(call), call.request.path_params["id"])
@@ -89,8 +87,9 @@ async def get_response(call: Call) -> Response:
 
 
 async def delete_response(call: Call) -> Json:
-    """Forget a stored response."""
-    call.service.responses.delete(_owner_in_query(call), response_id := call.request.path_params["id"])
+    """Deletes a stored response."""
+    response_id = call.request.path_params["id"]
+    call.service.responses.delete(_owner_in_query(call), response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
@@ -98,26 +97,28 @@ def _owner_in_query(call: Call) -> bytes:
     return call.owner(call.request.query_params.get("cache_salt", ""))
 
 
-def _prepare(call: Call, model: ServedModel, fields: ResponseFields, toolbox: Toolbox) -> Iterator[Prepared]:
-    _check_numbers(input=fields.input, tools=toolbox.offered, tool_choice=fields.tool_choice)
+def _prepare(call: Call, model: ServedModel, fields: ResponseFields, tools: ResponseTools) -> list[Prepared]:
+    _check_numbers(input=fields.input, tools=tools.offered, tool_choice=fields.tool_choice)
     _check_numbers(text=fields.text.format, metadata=fields.metadata)
     if _LOGPROBS in fields.include:
-        problem = f"is {_LOGPROBS}, which is not supported here; use chat completions for logprobs"
-        raise InvalidInputError(f"include.{fields.include.index(_LOGPROBS)}", problem)
-    history = History(call, fields, toolbox, reads_images=model.reads_images)
+        field = f"include.{fields.include.index(_LOGPROBS)}"
+        raise InvalidInputError(
+            field, f"is {_LOGPROBS}, which is not supported here", "use chat completions for logprobs"
+        )
+    history = History(call, fields, tools, reads_images=model.reads_images)
     chat = Chat(
         with_verbosity(history.messages, fields.text.verbosity),
         {**model.template_variables, **fields.chat_template_kwargs},
-        toolbox.definitions,
-        toolbox.choice(JsonCursor("tool_choice", fields.tool_choice)),
+        tools.definitions,
+        tools.choice(JsonCursor("tool_choice", fields.tool_choice)),
         fields.parallel_tool_calls,
         history.effort,
     )
     max_tokens = model.max_tokens({"max_output_tokens": fields.max_output_tokens}, None, 0)
     structured = read_response_format("text.format", history.text_format)
-    with renaming(toolbox.field_names | _FIELD_NAMES | fields.reasoning_names):
+    with renaming(tools.field_names | _FIELD_NAMES | fields.reasoning_names):
         params = fields.sampling_params(max_tokens=max_tokens, structured_outputs=structured)
-        yield model.loaded.prepare_chat(fields.with_reasoning(chat), params)
+        return [model.loaded.prepare_chat(fields.with_reasoning(chat), params)]
 
 
 def _echoed_format(text_format: Json) -> Json:
@@ -127,7 +128,7 @@ def _echoed_format(text_format: Json) -> Json:
 
 
 def _check_numbers(**kept: object) -> None:
-    """These fields are written out again, and a number such as 1e999 has become infinity."""
+    """Refuses a number such as 1e999, which parses as infinity, in the fields that are written out again."""
     for name, value in kept.items():
         try:
             encode_json({name: value})
@@ -138,8 +139,9 @@ def _check_numbers(**kept: object) -> None:
 def _encode_and_store(call: Call, fields: ResponseFields, response: Json) -> bytes:
     body = encode_json(response)
     if fields.store:
-        given = encode_json({"items": input_items(fields)})
+        items, owner = encode_json({"items": input_items(fields)}), call.owner(fields.cache_salt)
         output = {item["id"]: encode_json(item) for item in response["output"]}
-        stored = Stored(response["id"], call.owner(fields.cache_salt), fields.previous_response_id, body, given, output)
-        call.service.responses.add(stored)
+        call.service.responses.add(
+            StoredResponse(response["id"], owner, fields.previous_response_id, body, items, output)
+        )
     return body

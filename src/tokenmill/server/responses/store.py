@@ -1,4 +1,4 @@
-"""Finished responses, in memory and within bounds."""
+"""Keeps finished responses in memory, within bounds."""
 
 import reprlib
 import threading
@@ -13,8 +13,8 @@ _WHY = "it was deleted or dropped for room, or made with another API key or cach
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Only its own turn, so that a chain grows linearly. As JSON, whose size is known."""
+class StoredResponse:
+    """Holds one response as JSON, whose size is known. It has only its own turn, so that a chain grows linearly."""
 
     id: str
     owner: bytes
@@ -29,7 +29,7 @@ class Stored:
 
 
 class ResponseStore:
-    """Drops what has gone unused for longest. Safe to share between threads.
+    """Stores responses, and evicts the least recently used. It is safe to share between threads.
 
     A response exists only for its owner (see `Call.owner`). Anyone else gets the error for an unknown id.
     """
@@ -38,11 +38,11 @@ class ResponseStore:
         self.size = 0
         self._max_count = max_count
         self._max_bytes = max_bytes
-        self._responses: OrderedDict[str, Stored] = OrderedDict()
-        self._by_item: dict[str, Stored] = {}
+        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
+        self._by_item: dict[str, StoredResponse] = {}
         self._lock = threading.Lock()
 
-    def add(self, stored: Stored) -> None:
+    def add(self, stored: StoredResponse) -> None:
         if stored.size > self._max_bytes:  # it would push out all others, and then itself
             return
         with self._lock:
@@ -60,9 +60,9 @@ class ResponseStore:
         with self._lock:
             self._remove(self._find(owner, response_id))
 
-    def chain(self, owner: bytes, last_id: str) -> list[Stored]:
-        """From the first response to this one. All of them count as used, so a live conversation keeps its start."""
-        chain: list[Stored] = []
+    def chain(self, owner: bytes, last_id: str) -> list[StoredResponse]:
+        """Returns the responses up to this one, and marks them as used, so a live conversation keeps its start."""
+        chain: list[StoredResponse] = []
         wanted: str | None = last_id
         with self._lock:
             while wanted is not None:
@@ -82,22 +82,22 @@ class ResponseStore:
                 raise HttpError(400, problem, "item_not_found", param)
             return self._find(owner, self._by_item[item_id].id).output[item_id]
 
-    def _find(self, owner: bytes, response_id: str) -> Stored:
+    def _find(self, owner: bytes, response_id: str) -> StoredResponse:
         if not _belongs_to(owner, self._responses.get(response_id)):
             raise HttpError(404, f"response {_show(response_id)} is not stored: {_WHY}", "response_not_found", "id")
         self._responses.move_to_end(response_id)
         return self._responses[response_id]
 
-    def _remove(self, stored: Stored) -> None:
+    def _remove(self, stored: StoredResponse) -> None:
         del self._responses[stored.id]
         for item_id in stored.output:
             del self._by_item[item_id]
         self.size -= stored.size
 
 
-def _belongs_to(owner: bytes, stored: Stored | None) -> bool:
+def _belongs_to(owner: bytes, stored: StoredResponse | None) -> bool:
     return stored is not None and stored.owner == owner
 
 
-def _show(given_id: str) -> str:
-    return repr(given_id) if len(given_id) < 80 else reprlib.repr(given_id)
+def _show(item_id: str) -> str:
+    return repr(item_id) if len(item_id) < 80 else reprlib.repr(item_id)

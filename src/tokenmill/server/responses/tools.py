@@ -1,10 +1,10 @@
-"""Tools of several types and in namespaces, as the flat list of functions that a model sees."""
+"""Flattens tools of several types and in namespaces into the list of functions that a model sees."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.server.functions import Functions, custom_schema, named_choice, report_skipped
+from tokenmill.server.functions import FunctionTools, custom_schema, named_choice, report_skipped
 from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
 
@@ -13,8 +13,8 @@ _CALLABLE = ("function", "custom")
 _FUNCTION_DEFAULTS = {"description": None, "parameters": None, "strict": False}
 
 
-class Origin(NamedTuple):
-    """How the request knows a function."""
+class ToolOrigin(NamedTuple):
+    """Holds the name, the namespace and the type that a function has in the request."""
 
     name: str
     namespace: str = ""
@@ -25,11 +25,11 @@ def flat_name(name: str, namespace: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-class Toolbox(Functions):
+class ResponseTools(FunctionTools):
     def __init__(self, tools: JsonCursor) -> None:
         super().__init__()
         self.offered: list[Json] = []  # as they were sent
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[str, ToolOrigin] = {}
         self._executor: dict[str, set[str]] = {}  # the flat names in each namespace
         for tool in tools.entries():
             if tool["type"].value == "function" and tool["function"].value is not None:  # nested, as in chat
@@ -53,9 +53,9 @@ class Toolbox(Functions):
             else:
                 self.withdrawn.difference_update(self._referred_to(entry["reference"]))
 
-    def origin(self, name: str) -> Origin:
-        """Left to itself, a model may call a function that does not exist."""
-        return self._origins.get(name, Origin(name))
+    def origin(self, name: str) -> ToolOrigin:
+        """Returns how the request names a function. Without a grammar, a model may call one that does not exist."""
+        return self._origins.get(name, ToolOrigin(name))
 
     def choice(self, choice: JsonCursor) -> str | Json:
         if not isinstance(choice.value, dict):
@@ -65,9 +65,9 @@ class Toolbox(Functions):
         names: dict[str, None] = {}
         namespaces: set[str] = set()
         for tool in choice["tools"].entries():
-            if (kind := tool["type"].text()) in _CALLABLE:
+            if (tool_type := tool["type"].text()) in _CALLABLE:
                 names[self._find(tool)] = None
-            elif kind == "namespace":
+            elif tool_type == "namespace":
                 namespaces.add(tool["name"].text())
         members = (name for name, origin in self._origins.items() if origin.namespace in namespaces)
         names |= dict.fromkeys(name for name in members if name not in self.withdrawn)
@@ -77,7 +77,7 @@ class Toolbox(Functions):
         return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named_choice, names))}}
 
     def _find(self, tool: JsonCursor) -> str:
-        """The namespace may be left out where only one has the name."""
+        """Returns the flat name of the tool that a choice names. A unique name needs no namespace."""
         name, namespace = tool["name"].text(), tool["namespace"].text("")
         if (flat := flat_name(name, namespace)) in self._origins:
             return flat
@@ -87,28 +87,28 @@ class Toolbox(Functions):
         return found[0] if found else tool["name"].refuse("one of the tools")
 
     def _referred_to(self, reference: JsonCursor) -> Iterable[str]:
-        if (kind := reference["type"].text()) == "namespace":
+        if (tool_type := reference["type"].text()) == "namespace":
             return self._executor.get(reference["name"].text(), ())
-        return [flat_name(reference["name"].text(), reference["namespace"].text(""))] if kind in _CALLABLE else []
+        return [flat_name(reference["name"].text(), reference["namespace"].text(""))] if tool_type in _CALLABLE else []
 
     def _add_entry(self, tool: JsonCursor, *, replaces: bool) -> bool:
         """Adds a tool, or a namespace of them. Returns false for a type that is skipped."""
-        if (kind := tool["type"].text()) in _CALLABLE:
+        if (tool_type := tool["type"].text()) in _CALLABLE:
             self._add_tool(tool, "", "", replaces=replaces)
-        elif kind == "namespace":
+        elif tool_type == "namespace":
             namespace, preface = tool["name"].text(), tool["description"].text("")
-            for place, member in enumerate(tool["tools"].entries()):
-                self._add_tool(member, namespace, "" if place else preface, replaces=replaces)
+            for index, member in enumerate(tool["tools"].entries()):
+                self._add_tool(member, namespace, "" if index else preface, replaces=replaces)
         else:
-            report_skipped(kind)
+            report_skipped(tool_type)
             return False
         return True
 
     def _add_tool(self, tool: JsonCursor, namespace: str, preface: str, *, replaces: bool) -> None:
-        if (kind := tool["type"].text()) not in _CALLABLE:
-            report_skipped(kind)
+        if (tool_type := tool["type"].text()) not in _CALLABLE:
+            report_skipped(tool_type)
             return
-        origin = Origin(tool["name"].text(), namespace, kind == "custom")
+        origin = ToolOrigin(tool["name"].text(), namespace, tool_type == "custom")
         name, description = flat_name(origin.name, namespace), f"{preface}\n\n{tool['description'].text('')}".strip()
         schema = custom_schema(tool) if origin.is_custom else tool["parameters"]
         self.add(tool, name, description, schema, replaces=replaces)

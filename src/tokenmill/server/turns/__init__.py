@@ -1,1 +1,1 @@
-"""What the Responses and Anthropic dialects share: each asks for one turn, and gets it as typed blocks."""
+"""Holds what the Responses and Messages dialects share: each asks for one turn, and gets it as typed blocks."""

@@ -7,15 +7,14 @@ from typing import Literal, NamedTuple
 from tokenmill.engine.events import ChoiceUpdate, Finish, Reasoning, Text, ToolCall
 from tokenmill.server.functions import parse_arguments
 from tokenmill.server.generation import Generation
-from tokenmill.server.reply import Json
 
-Kind = Literal["reasoning", "text", "call"]
+BlockType = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Block:
     index: int
-    kind: Kind
+    type: BlockType
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -23,21 +22,20 @@ class Block:
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """Returns the block's text, which for a call is its arguments."""
         return "".join(self.pieces)
-
-    def parsed_arguments(self) -> Json | None:
-        return parse_arguments(self.text)
 
 
 class Change(NamedTuple):
+    """Says that a block was opened, grew by `text`, or was closed."""
+
     step: Literal["open", "grow", "close"]
     block: Block
     text: str = ""
 
 
-class BlockedAnswer:
-    """One block is open at a time, and there is always at least one."""
+class AnswerBlocks:
+    """Builds an answer's blocks as it is generated. One is open at a time, and there is always at least one."""
 
     def __init__(self, generation: Generation) -> None:
         self.blocks: list[Block] = []
@@ -47,7 +45,7 @@ class BlockedAnswer:
         self.stop_string: str | None = None
         self._generation = generation
         self._first: ChoiceUpdate | None = None
-        self._held_tokens = 0  # which have shown nothing yet, and count with what comes next
+        self._held_tokens = 0  # tokens that have produced no text yet, and count with the next block that grows
 
     async def begin(self) -> None:
         """Waits for the first update. By then an early failure has been raised, and the cache hits are known."""
@@ -86,21 +84,22 @@ class BlockedAnswer:
         if not self.blocks:
             yield from self._open("text")
         last = self.blocks[-1]
-        is_cut = finish.reason == "length" or (last.kind == "call" and self.stop_string is not None)
-        last.is_whole = not is_cut or (last.kind == "call" and last.parsed_arguments() is not None)
+        is_cut = finish.reason == "length" or (last.type == "call" and self.stop_string is not None)
+        last.is_whole = not is_cut or (last.type == "call" and parse_arguments(last.text) is not None)
         yield Change("close", last)
 
-    def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:
+    def _open(self, block_type: BlockType, call_id: str = "", name: str = "") -> Iterator[Change]:
         if self.blocks:
             self.blocks[-1].is_whole = True
             yield Change("close", self.blocks[-1])
-        self.blocks.append(Block(len(self.blocks), kind, call_id, name))
+        self.blocks.append(Block(len(self.blocks), block_type, call_id, name))
         yield Change("open", self.blocks[-1])
 
-    def _grow(self, kind: Kind, text: str) -> Iterator[Change]:
-        if not self.blocks or self.blocks[-1].kind != kind:
-            yield from self._open(kind)
-        self.reasoning_tokens += self._held_tokens if kind == "reasoning" else 0
+    def _grow(self, block_type: BlockType, text: str) -> Iterator[Change]:
+        if not self.blocks or self.blocks[-1].type != block_type:
+            yield from self._open(block_type)
+        if block_type == "reasoning":
+            self.reasoning_tokens += self._held_tokens
         self._held_tokens = 0
         self.blocks[-1].pieces.append(text)
         yield Change("grow", self.blocks[-1], text)

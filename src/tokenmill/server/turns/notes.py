@@ -1,4 +1,4 @@
-"""What stands in the prompt for a block or an item that has no place in a chat template."""
+"""Writes the notes that stand in a prompt for blocks and items that have no place in a chat template."""
 
 import json
 import re
@@ -12,27 +12,27 @@ _BINARY = re.compile(r"data:[^,\s]*,\S*|[A-Za-z0-9+/]{72,}={0,2}")
 
 
 class Unreadable(NamedTuple):
-    """Content that no model here can use. It is refused in the user's newest message, and a note anywhere else."""
+    """Marks content that no model here can use. It is refused in the user's newest message, and a note elsewhere."""
 
     note: str
     error: InvalidInputError
 
 
-def unreadable(what: str, cause: JsonCursor, problem: str) -> Unreadable:
-    return Unreadable(f"[{what} was here, which you cannot read.]", InvalidInputError(cause.field, problem))
+def unreadable(what: str, source: JsonCursor, cause: str, fix: str = "") -> Unreadable:
+    return Unreadable(f"[{what} was here, which you cannot read.]", InvalidInputError(source.field, cause, fix))
 
 
 def left_out(block: JsonCursor) -> str:
     """Returns a note that repeats none of the block's text, for the model's turns, where control tokens count."""
-    kind = re.sub(r"[^\w.-]", "", block["type"].text()[:64])
-    return f"[A block of type {kind} was here, which you cannot read.]"
+    block_type = re.sub(r"[^\w.-]", "", block["type"].text()[:64])
+    return f"[A block of type {block_type} was here, which you cannot read.]"
 
 
 def summary(block: JsonCursor) -> str:
     """Returns a note with the block's type and whatever in it can be read."""
     contents = {key: value for key, value in block.object().items() if key != "type"}
-    if isinstance(text := contents.get("text"), str) and readable(contents).keys() == {"text"}:
-        return text
+    if isinstance(contents.get("text"), str) and readable(contents).keys() == {"text"}:
+        return block["text"].text()
     return f"[{block['type'].text()}: {readable_json(contents)}]" if readable(contents) else left_out(block)
 
 

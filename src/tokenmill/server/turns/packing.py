@@ -1,4 +1,4 @@
-"""Reasoning as an opaque string, for clients that send back nothing else of it. It is encoded, not secret."""
+"""Packs reasoning into an opaque string, for clients that send back nothing else. It is encoded, not secret."""
 
 import base64
 
@@ -10,7 +10,7 @@ def pack(reasoning: str) -> str:
 
 
 def unpack(packed: str) -> str:
-    """Empty for what another vendor has encrypted."""
+    """Returns the reasoning in a packed string, or "" for one that another vendor has encrypted."""
     try:
         return base64.b64decode(packed.removeprefix(_PREFIX)).decode() if packed.startswith(_PREFIX) else ""
     except ValueError:

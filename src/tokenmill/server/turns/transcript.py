@@ -15,15 +15,15 @@ ContentPart = str | ImagePart | Unreadable
 
 @dataclass
 class _Turn:
-    head: Json
+    fields: Json
     parts: list[ContentPart] = field(default_factory=list)
     newest_parts: Sequence[ContentPart] = ()  # those of the last message that was joined to it
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 
 
 class Transcript:
-    """Neighbours of one role make one message, since many templates demand that roles alternate."""
+    """Builds chat messages, joining neighbours of one role, since many templates demand that roles alternate."""
 
     def __init__(self, *, reads_images: bool) -> None:
         self._reads_images = reads_images
@@ -38,7 +38,8 @@ class Transcript:
             turn = self._turn(role)
             # Agents keep a message that was refused for its image. Joined to it, their next would be refused too.
             if not self._reads_images and any(isinstance(part, ImagePart) for part in turn.newest_parts):
-                self._turns.append(turn := _Turn({"role": role}))
+                turn = _Turn({"role": role})
+                self._turns.append(turn)
             turn.parts += parts
             turn.newest_parts = parts
 
@@ -48,7 +49,7 @@ class Transcript:
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            self._turn("assistant").thoughts.append(text)
+            self._turn("assistant").reasoning.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         turn = self._turn("assistant")
@@ -60,7 +61,7 @@ class Transcript:
         turn.calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
 
     def add_result(self, call_id: str, *parts: ContentPart, name: str = "") -> None:
-        """Without an id it answers the first open call, of that `name` if one is given. With none, it is a note."""
+        """Adds a tool's result. Without an id it answers the first open call of that `name`, or else is a note."""
         if not call_id:
             waiting = islice(self._unanswered, MAX_TOOLS)  # so that the search stays short
             call_id = next((open_id for open_id in waiting if name in ("", self._called[open_id])), "")
@@ -68,10 +69,10 @@ class Transcript:
             self._held_notes += [f"[The output of {name or 'a tool'}:]", *parts]
             return
         self._unanswered.pop(call_id, None)
-        head = {"role": "tool", "tool_call_id": call_id}
+        fields = {"role": "tool", "tool_call_id": call_id}
         if name := self._called.get(call_id, name):  # some templates label a result by its function
-            head["name"] = name
-        self._turns.append(_Turn(head, list(parts)))
+            fields["name"] = name
+        self._turns.append(_Turn(fields, list(parts)))
 
     def add_finished_call(self, name: str, arguments: str, result: str) -> None:
         """Adds a call that a vendor's service ran itself, with its result."""
@@ -81,31 +82,34 @@ class Transcript:
 
     def forget_earlier_reasoning(self) -> None:
         """Drops the reasoning before the user's last message."""
-        for turn in dropwhile(lambda turn: turn.head["role"] != "user", reversed(self._turns)):
-            turn.thoughts.clear()
+        for turn in dropwhile(lambda turn: turn.fields["role"] != "user", reversed(self._turns)):
+            turn.reasoning.clear()
 
     def messages(self) -> list[Json]:
         self._refuse_newest_unreadable()
         self._release_notes()
         return [
-            turn.head
+            turn.fields
             | {"content": _content(turn.parts)}
-            | ({"reasoning_content": "\n".join(turn.thoughts)} if turn.thoughts else {})
+            | ({"reasoning_content": "\n".join(turn.reasoning)} if turn.reasoning else {})
             | ({"tool_calls": turn.calls} if turn.calls else {})
             for turn in self._turns
         ]
 
     def _refuse_newest_unreadable(self) -> None:
-        """Agents send a file that a tool has read beside its result, and could never get past a refusal there."""
-        turns = [turn for turn in self._turns if turn.head["role"] not in ("system", "developer")]
-        roles = [turn.head["role"] for turn in turns[-2:]]
+        """Raises for unreadable content in the user's newest message, unless that follows a tool's result.
+
+        Agents send a file that a tool has read beside its result, and could never get past a refusal there.
+        """
+        turns = [turn for turn in self._turns if turn.fields["role"] not in ("system", "developer")]
+        roles = [turn.fields["role"] for turn in turns[-2:]]
         if roles[-1:] == ["user"] and "tool" not in roles:
             for part in turns[-1].newest_parts:
                 if isinstance(part, Unreadable):
                     raise part.error
 
     def _release_notes(self) -> None:
-        """They go in the user's turn, since their text may come from anywhere, and has no authority there."""
+        """Adds the held notes to the user's turn, since their text may come from anywhere and has no authority."""
         if self._held_notes:
             self._last_turn("user").parts += self._held_notes
             self._held_notes = []
@@ -116,13 +120,13 @@ class Transcript:
         return self._last_turn(role)
 
     def _last_turn(self, role: str) -> _Turn:
-        if not self._turns or self._turns[-1].head["role"] != role:
+        if not self._turns or self._turns[-1].fields["role"] != role:
             self._turns.append(_Turn({"role": role}))
         return self._turns[-1]
 
 
 def _content(parts: list[ContentPart]) -> str | list[object]:
-    """Plain text, unless there are images."""
+    """Returns a message's content: plain text, or a list of parts if there are images."""
     parts = [part.note if isinstance(part, Unreadable) else part for part in parts]
     parts = [part for part in parts if part]
     if all(isinstance(part, str) for part in parts):

@@ -1,4 +1,4 @@
-"""What ties a deployment to the command that started it: its folder, its log, and its life."""
+"""Ties the deployments to Ray's driver, the command that started them: its folder, its log and its lifetime."""
 
 import asyncio
 import logging
@@ -14,58 +14,58 @@ from ray.exceptions import RayError
 from tokenmill.errors import TokenmillError
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     level: int
-    message: str
+    text: str
 
 
 class Mailbox:
-    """An actor that dies with the command."""
+    """Carries log lines and errors to the driver. It is an actor that dies with the driver."""
 
     def __init__(self) -> None:
-        self._letters: asyncio.Queue[object] = asyncio.Queue()
-        self._has_heir = asyncio.Event()
+        self._messages: asyncio.Queue[object] = asyncio.Queue()
+        self._has_watchdog = asyncio.Event()
 
-    async def post(self, letter: object) -> None:
-        self._letters.put_nowait(letter)
+    async def post(self, message: object) -> None:
+        self._messages.put_nowait(message)
 
     async def take(self) -> object:
-        return await self._letters.get()
+        return await self._messages.get()
 
-    async def await_heir(self) -> None:
-        await self._has_heir.wait()
+    async def await_watchdog(self) -> None:
+        await self._has_watchdog.wait()
 
-    async def outlast(self) -> None:
-        """It only ever fails."""
-        self._has_heir.set()
+    async def await_exit(self) -> None:
+        """Waits for ever, so that the call fails when this actor dies with the driver."""
+        self._has_watchdog.set()
         await asyncio.Event().wait()
 
 
-class Heir:
-    """A detached actor that takes Serve down if the command is killed."""
+class Watchdog:
+    """Takes Serve down if the driver is killed. It is a detached actor."""
 
     def wait(self, mailbox: Any) -> None:
         with suppress(RayError):
-            ray.get(mailbox.outlast.remote())
+            ray.get(mailbox.await_exit.remote())
         serve.shutdown()
         ray.actor.exit_actor()
 
 
-class Home(NamedTuple):
-    """The command, as a deployment knows it."""
+class Driver(NamedTuple):
+    """Holds what a deployment knows of the driver."""
 
     mailbox: Any
     folder: str  # where relative paths start
     log_level: int
 
     @contextmanager
-    def settling(self, name: str = "") -> Iterator[None]:
-        """Around a deployment's start. Serve itself would only try again, and then give a traceback."""
+    def starting(self, name: str = "") -> Iterator[None]:
+        """Wraps a deployment's start, and posts its logs and errors. Serve would only retry and give a traceback."""
         with suppress(OSError):
             os.chdir(self.folder)
         _listen_at_node_address()
         logger = logging.getLogger("tokenmill")
-        logger.handlers, logger.propagate = [_Poster(self.mailbox, name)], False
+        logger.handlers, logger.propagate = [_MailboxHandler(self.mailbox, name)], False
         logger.setLevel(self.log_level)
         try:
             yield
@@ -74,17 +74,17 @@ class Home(NamedTuple):
             raise
 
 
-class _Poster(logging.Handler):
+class _MailboxHandler(logging.Handler):
     def __init__(self, mailbox: Any, name: str) -> None:
         super().__init__()
         self._mailbox, self._prefix = mailbox, f"{name}: " if name else ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._mailbox.post.remote(Line(record.levelno, self._prefix + record.getMessage()))
+        self._mailbox.post.remote(LogLine(record.levelno, self._prefix + record.getMessage()))
 
 
 def _listen_at_node_address() -> None:
-    """Serve opens a port on every interface for each replica, and has no setting for that."""
+    """Binds a replica's gRPC port to the node's address. Serve binds every interface, and has no setting for it."""
     from ray.serve._private import replica
 
     host, add_port = ray.util.get_node_ip_address(), replica.add_port_to_grpc_server

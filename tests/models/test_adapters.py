@@ -231,7 +231,7 @@ def test_an_embedding_that_peft_saved_too_must_be_the_models(tmp_path, family):
 
 
 def test_every_key_of_peft_is_read_harmless_or_refused():
-    known = {*reader._READ_KEYS, *reader._HARMLESS_KEYS, *reader._UNSUPPORTED_KEYS}
+    known = {*reader._KNOWN_KEYS, *reader._UNSUPPORTED_KEYS}
     assert peft.LoraConfig().to_dict().keys() - known == set()
 
 

@@ -169,7 +169,7 @@ class ChatFormat:
     ) -> tuple[str, list[int]]:
         """Returns the prompt's text and ids, with typed control tokens restored as plain text."""
         is_tokenized_again = self._layout is not None and not self._layout.is_written_by_template
-        text = sanitizer.restore_disarmed(prompt) if is_tokenized_again else sanitizer.restore(prompt)
+        text = sanitizer.restore(prompt, disarms=is_tokenized_again)
         self._tokenizer.check_length("messages", text, max_tokens)
         source = text if is_tokenized_again else prompt
         return text, sanitizer.encode(source, self._tokenizer, add_special_tokens=add_special_tokens)

@@ -57,14 +57,14 @@ class Sanitizer:
             return items
         return value
 
-    def restore(self, prompt: str) -> str:
-        """Returns the prompt with the typed tokens back in place of their placeholders."""
-        return "".join(self._split(prompt))
+    def restore(self, prompt: str, *, disarms: bool) -> str:
+        """Returns the prompt with the typed tokens back in place of their placeholders.
 
-    def restore_disarmed(self, prompt: str) -> str:
-        """Returns the prompt with an invisible character in each typed token, for a runtime that tokenizes text."""
+        `disarms` puts an invisible character into each, for a runtime that tokenizes the text itself.
+        """
         pieces = self._split(prompt)
-        pieces[1::2] = [token[:1] + _WORD_JOINER + token[1:] for token in pieces[1::2]]
+        if disarms:
+            pieces[1::2] = [token[:1] + _WORD_JOINER + token[1:] for token in pieces[1::2]]
         return "".join(pieces)
 
     def encode(self, prompt: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:

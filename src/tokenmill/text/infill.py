@@ -26,7 +26,7 @@ def infill_ending_ids(tokenizer: Tokenizer) -> list[int]:
 
 def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> str:
     for marker, layout in _LAYOUTS.items():
-        if tokenizer.has_token(marker):
+        if tokenizer.backend.token_to_id(marker) is not None:
             return layout.format(prefix=prefix, suffix=suffix)
     fix = "leave it out, or use a code model"
     raise InvalidInputError("suffix", "needs a model with fill-in-the-middle tokens", fix)

@@ -86,9 +86,6 @@ class Tokenizer:
     def special_ids_in(self, text: str) -> frozenset[int]:
         return frozenset(token for token in self.special_ids if self._added[token].content in text)
 
-    def has_token(self, text: str) -> bool:
-        return self.backend.token_to_id(text) is not None
-
     def id_of(self, name: str) -> int | None:
         """Returns the id of a token that the tokenizer's config names, such as "eos_token"."""
         return self.backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None

@@ -1,1 +1,1 @@
-"""Grammars that hold a model to a schema or to a tool call, through llguidance."""
+"""Builds the llguidance grammars that constrain a model to a structured output or a tool call."""

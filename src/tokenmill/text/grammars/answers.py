@@ -1,4 +1,4 @@
-"""A request's structured output, as an expression of llguidance's Lark."""
+"""Writes a request's structured output as an expression in llguidance's Lark syntax."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import StructuredOutputsParams
-from tokenmill.text.grammars.checking import problem_with_expression
+from tokenmill.text.grammars.checking import expression_error
 from tokenmill.text.grammars.gbnf import is_gbnf
 from tokenmill.text.grammars.gbnf_to_lark import gbnf_to_lark
 from tokenmill.text.grammars.lark import Source, regex
@@ -31,17 +31,19 @@ def answer_expression(structured: StructuredOutputsParams) -> Source:
 
 
 def _choice_expression(field: str, choices: Sequence[str]) -> str:
-    """As one lexeme, since the parser can only weigh a few thousand at a time."""
+    """Returns the choices as one lexeme, since the parser can weigh only a few thousand at a time."""
     _check_text(field, "|".join(choices))
     return _checked(field, regex("|".join(map(escaped, choices))))
 
 
 @lru_cache(maxsize=32)
 def _grammar_expression(field: str, text: str) -> str:
-    _check_text(field, text := text.removeprefix("\ufeff"))
+    text = text.removeprefix("\ufeff")
+    _check_text(field, text)
     try:
         if is_gbnf(text):
-            check_depth(field, lark := gbnf_to_lark(field, text))
+            lark = gbnf_to_lark(field, text)
+            check_depth(field, lark)
         else:
             lark = checked_lark(field, text)
     except RecursionError:
@@ -57,6 +59,6 @@ def _check_text(field: str, text: str) -> None:
 
 
 def _checked(field: str, expression: str) -> str:
-    if problem := problem_with_expression(expression):
+    if problem := expression_error(expression):
         raise InvalidInputError(field, f"cannot be enforced: {problem}")
     return expression

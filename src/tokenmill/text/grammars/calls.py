@@ -1,4 +1,4 @@
-"""The grammar of one tool's arguments, in each of the three syntaxes."""
+"""Builds the grammar of one tool's arguments, as JSON, tags or literals."""
 
 import math
 from collections.abc import Iterator
@@ -8,80 +8,83 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.lark import ANY_TEXT, Rules, literal, regex
 from tokenmill.text.grammars.patterns import escaped
 from tokenmill.text.grammars.schemas import checked_schema
-from tokenmill.text.json_schema.cases import Case, Cases, is_text
+from tokenmill.text.json_schema.cases import JSON_ONLY_KEYWORDS, Case, Cases, is_text
 from tokenmill.text.json_schema.document import Document, Subschema
 from tokenmill.text.output.formats import TYPE, Literals, Tags, ToolFormat
 from tokenmill.text.output.value_types import ValueTypes
 from tokenmill.text.tools import Tool
 
-_ANY_KEY = r"""/[^\x00-\x20\s:=,(){}\[\]<>"']+/"""  # that no syntax would end early
+_ANY_KEY = r"""/[^\x00-\x20\s:=,(){}\[\]<>"']+/"""  # has no character that would end a key
 _QUOTED_KEY = r'/"[^\x00-\x1f"\\]*"/'
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
-_OTHER_KINDS = {"null", "boolean", "number", "array", "object"}
+_NON_STRING_TYPES = {"null", "boolean", "number", "array", "object"}
 _MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
-# Only JSON can be held to these.
-_OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")
-_OF_ARRAYS = ("prefixItems", "minItems", "maxItems", "const", "enum")
+# Only JSON can hold an array to these.
+_JSON_ONLY_ARRAY_KEYWORDS = ("prefixItems", "minItems", "maxItems", "const", "enum")
 
 
 class Arguments:
-    def __init__(self, rules: Rules, form: ToolFormat, tool: Tool, *, follows_schema: bool) -> None:
+    """Builds the grammar of a tool's arguments. A method that returns None has found that no value fits."""
+
+    def __init__(self, rules: Rules, tool_format: ToolFormat, tool: Tool, *, follows_schema: bool) -> None:
         self._rules = rules
-        self._form = form
+        self._syntax = tool_format.arguments
         self._tool = tool
         root = {**tool.schema, "type": "object"} if follows_schema else {"type": "object"}
         # Empty properties allow any object in a schema, but in a tool they mean that it takes no arguments.
         takes_none = root.get("properties") == {} and not root.get("required") and root.keys() <= _PLAIN_KEYS
-        self._given = {**root, "additionalProperties": False} if takes_none else root
-        self._schema = checked_schema(tool.field, self._given)
-        # Parts are taken from the rewritten schema, where a reference means the same in whatever place it stands.
+        self._original = {**root, "additionalProperties": False} if takes_none else root
+        self._schema = checked_schema(tool.field, self._original)
+        # Subschemas are taken from the rewritten schema, where a reference means the same in whatever place it stands.
         self._document = Document(tool.field, self._schema.whole)
         self._cases = Cases(self._document)
         self._literals: dict[tuple[object, ...], str | None] = {}
 
     def expression(self) -> str:
-        if (syntax := self._form.arguments) is None:
+        if (syntax := self._syntax) is None:
             return self._rules.rule(self._schema.expression)
         cases = self._cases.of([self._document.root])
-        if keyword := next((found for case in cases if (found := case.uses(_OF_OBJECTS))), None):
-            problem = f"has {keyword} or the like for its keys, which this model's tool format cannot be held to"
-            raise InvalidInputError(self._tool.field, f"{problem}", "list the properties")
+        if keyword := next((found for case in cases if (found := case.uses(JSON_ONLY_KEYWORDS))), None):
+            cause = f"has {keyword} or the like for its keys, which this model's tool format cannot be held to"
+            raise InvalidInputError(self._tool.field, cause, "list the properties")
         if isinstance(syntax, Tags):
-            types = ValueTypes.of_arguments(self._given)
+            types = ValueTypes.of_arguments(self._original)
             return _either([self._tagged(syntax, case, types) for case in cases]) or self._refuse()
-        members = _either([self._executor(syntax, case, syntax.assign, 0) for case in cases]) or self._refuse()
+        members = _either([self._members(syntax, case, syntax.assign, 0) for case in cases]) or self._refuse()
         return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
 
     def _refuse(self) -> NoReturn:
         raise InvalidInputError(self._tool.field, "allows no arguments that this model's tool format can write")
 
-    def _is_possible(self, parts: list[Subschema]) -> bool:
-        return self._schema.expression_of([part.value for part in parts]) is not None
+    def _is_possible(self, subschemas: list[Subschema]) -> bool:
+        return self._schema.expression_of([subschema.value for subschema in subschemas]) is not None
 
-    def _json(self, parts: list[Subschema], *more: dict[str, Any]) -> str | None:
-        """Like the methods below, it gives None where no value fits."""
-        expression = self._schema.expression_of([*(part.value for part in parts), *more])
-        return expression and self._rules.rule(expression)
+    def _json(self, subschemas: list[Subschema], *more: dict[str, Any]) -> str | None:
+        """Returns a rule for the JSON values that fit all the subschemas."""
+        expression = self._schema.expression_of([*(subschema.value for subschema in subschemas), *more])
+        return self._rules.rule(expression) if expression else None
 
     def _tagged(self, tags: Tags, case: Case, types: ValueTypes) -> str | None:
+        """Returns the expression for one case's arguments, each between tags."""
+
         def value(name: str | None, before: str) -> str | None:
             """Returns a value with its framing, which in some formats tells its type, after the text `before`."""
 
-            def opened(kinds: set[str], rest: str | None) -> str | None:
-                openings = _either([literal(before + tags.opening_for(kind)) for kind in sorted(kinds)])
-                return rest and f"{openings} {rest}"
+            def opened(json_types: set[str], rest: str | None) -> str | None:
+                openings = _either([literal(before + tags.opening_for(json_type)) for json_type in sorted(json_types)])
+                return f"{openings} {rest}" if rest else None
 
-            parts, kinds = case.member(name), types.member(name).kinds
-            if not self._is_possible(parts):
+            subschemas, json_types = case.member(name), types.member(name).allowed
+            if not self._is_possible(subschemas):
                 return None
-            if kinds and not is_text(kinds):
-                return opened(kinds - {"string"}, f"{self._json(parts)} {literal(tags.value_close)}")
-            cases = self._cases.of(parts)
-            null = literal("null" + tags.value_close) if kinds and _with_type(cases, "null") else None
+            if json_types and not is_text(json_types):
+                return opened(json_types - {"string"}, f"{self._json(subschemas)} {literal(tags.value_close)}")
+            cases = self._cases.of(subschemas)
+            null = literal("null" + tags.value_close) if json_types and _with_type(cases, "null") else None
             text = self._text(_with_type(cases, "string"), tags.value_close)
             options = [opened({"string"}, text), opened({"null"}, null)]
-            if not kinds and TYPE in tags.value_open:
-                options.append(opened(_OTHER_KINDS, f"{self._json(parts)} {literal(tags.value_close)}"))
+            if not json_types and TYPE in tags.value_open:
+                options.append(opened(_NON_STRING_TYPES, f"{self._json(subschemas)} {literal(tags.value_close)}"))
             return _either(options)
 
         if not case.names:
@@ -96,13 +99,14 @@ class Arguments:
         return " ".join(members) or '""'
 
     def _text(self, cases: list[Case], close: str) -> str | None:
-        """A bare string, and the marker that closes it."""
+        """Returns a rule for a bare string and the marker that closes it."""
         if not (shapes := _either([" & ".join(_string_shapes(case)) for case in cases])):
             return None
-        unclosed = regex(_without(close.strip()))
+        unclosed = regex(_text_without(close.strip()))
         return self._rules.rule(self._rules.terminal(f"({shapes} & {unclosed}) {literal(close)}"), "[lazy]")
 
-    def _executor(self, syntax: Literals, case: Case, assign: str, depth: int) -> str | None:
+    def _members(self, syntax: Literals, case: Case, assign: str, depth: int) -> str | None:
+        """Returns the expression for one case's keys and literal values, separated by commas."""
         comma, rules = literal(syntax.comma), self._rules
         if not case.names:
             if not (value := self._literal(syntax, case.member(None), depth)):
@@ -122,33 +126,34 @@ class Arguments:
                 return None
         return start
 
-    def _literal(self, syntax: Literals, parts: list[Subschema], depth: int) -> str | None:
-        key = (depth, *(part.path for part in parts))
-        if key not in self._literals:  # a schema that holds itself comes by the same parts many times
-            options = self._literal_options(syntax, parts, depth) if self._is_possible(parts) else []
-            self._literals[key] = (either := _either(options)) and self._rules.rule(either)
+    def _literal(self, syntax: Literals, subschemas: list[Subschema], depth: int) -> str | None:
+        key = (depth, *(subschema.path for subschema in subschemas))
+        if key not in self._literals:  # a schema that holds itself comes by the same subschemas many times
+            options = self._literal_options(syntax, subschemas, depth) if self._is_possible(subschemas) else []
+            either = _either(options)
+            self._literals[key] = self._rules.rule(either) if either else None
         return self._literals[key]
 
-    def _literal_options(self, syntax: Literals, parts: list[Subschema], depth: int) -> list[str | None]:
-        cases = self._cases.of(parts)
+    def _literal_options(self, syntax: Literals, subschemas: list[Subschema], depth: int) -> list[str | None]:
+        cases = self._cases.of(subschemas)
         if not (quote := syntax.raw_quote):
             words = (repr(word) for word in (True, False, None) if any(case.allows(word) for case in cases))
-            return [self._json(parts), *map(literal, words)]
+            return [self._json(subschemas), *map(literal, words)]
         native: dict[str, str | None] = {}
         if text := self._text(_with_type(cases, "string"), quote):
             native["string"] = f"{literal(quote)} {text}"
         match _with_type(cases, "object") if depth < _MAX_DEPTH else []:
-            case [case] if not case.uses(_OF_OBJECTS):
-                members = self._executor(syntax, case, ":", depth + 1)
-                native["object"] = members and f'"{{" {members} "}}"'
+            case [case] if not case.uses(JSON_ONLY_KEYWORDS):
+                members = self._members(syntax, case, ":", depth + 1)
+                native["object"] = f'"{{" {members} "}}"' if members else None
         match _with_type(cases, "array") if depth < _MAX_DEPTH else []:
-            case [case] if not case.uses(_OF_ARRAYS):
+            case [case] if not case.uses(_JSON_ONLY_ARRAY_KEYWORDS):
                 item = self._literal(syntax, case.facts.items, depth + 1)
                 native["array"] = f'"[" ({item} ("," {item})*)? "]"' if item else '"[" "]"'
         if not native:
-            return [self._json(parts)]
-        others = sorted({kind for case in cases for kind in case.facts.types} - native.keys())
-        return [*native.values(), self._json(parts, {"type": others}) if others else None]
+            return [self._json(subschemas)]
+        others = sorted({json_type for case in cases for json_type in case.facts.types} - native.keys())
+        return [*native.values(), self._json(subschemas, {"type": others}) if others else None]
 
 
 def _either(options: list[str | None]) -> str | None:
@@ -156,12 +161,12 @@ def _either(options: list[str | None]) -> str | None:
     return f"({possible})" if possible else None
 
 
-def _with_type(cases: list[Case], kind: str) -> list[Case]:
-    return [case for case in cases if kind in case.facts.types]
+def _with_type(cases: list[Case], json_type: str) -> list[Case]:
+    return [case for case in cases if json_type in case.facts.types]
 
 
-def _without(marker: str) -> str:
-    """Text without a marker whose first character does not recur in it.
+def _text_without(marker: str) -> str:
+    """Returns a regex for text that lacks a marker. The marker's first character must not recur in it.
 
     With a complement, llguidance would search each length that a string may have, and run out of fuel at the marker.
     """
@@ -173,14 +178,12 @@ def _without(marker: str) -> str:
 
 
 def _string_shapes(case: Case) -> Iterator[str]:
-    (least, _), (most, _) = case.facts.span("string")
-    yield f"/(?s:.{{{max(least, 0)},{'' if most == math.inf else most}}})/" if least <= most else f"~{ANY_TEXT}"
+    """Yields a regex or a list of literals for each constraint on a case's strings."""
+    (low, _), (high, _) = case.facts.span("string")
+    yield f"/(?s:.{{{max(low, 0)},{'' if high == math.inf else high}}})/" if low <= high else f"~{ANY_TEXT}"
     if case.facts.values is not None:
-        yield (
-            "("
-            + " | ".join(literal(text) for kind, text in sorted(case.facts.values, key=repr) if kind == "string")
-            + ")"
-        )
-    for own in case.facts.keywords:
-        if "pattern" in own:
-            yield regex(own["pattern"][1:-1])  # rewritten, it is anchored at both ends
+        texts = sorted(text for json_type, text in case.facts.values if json_type == "string")
+        yield f"({' | '.join(map(literal, texts))})"
+    for keywords in case.facts.keywords:
+        if "pattern" in keywords:
+            yield regex(keywords["pattern"][1:-1])  # the rewriting anchored it at both ends

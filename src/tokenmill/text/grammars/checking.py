@@ -1,4 +1,4 @@
-"""Asks llguidance what is wrong with a grammar, before there is a vocabulary."""
+"""Asks llguidance whether a grammar compiles, which needs no vocabulary. Its messages are only shown, never tested."""
 
 import re
 
@@ -22,8 +22,8 @@ def step_limits(size: int) -> llguidance.LLParserLimits:
     )
 
 
-def problem_with(lark: str) -> str | None:
-    """One line, or None if it compiles."""
+def grammar_error(lark: str) -> str | None:
+    """Returns llguidance's error in one line, or None if the grammar compiles."""
     # Without a rule in front, text that starts with a brace would be read as llguidance's own JSON.
     if lark.lstrip().startswith("{"):
         return "at 1(1): expected a rule"
@@ -35,7 +35,7 @@ def problem_with(lark: str) -> str | None:
     return (reasons[0] if reasons else first)[:300]
 
 
-def problem_with_expression(expression: str) -> str | None:
-    """The position is left out, as it is not one in the user's text."""
-    problem = problem_with(f"start: {expression}\n")
-    return problem and re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem)
+def expression_error(expression: str) -> str | None:
+    """Returns the error in an expression, or None. Its position is left out, as it is not in the user's text."""
+    problem = grammar_error(f"start: {expression}\n")
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem) if problem else None

@@ -1,4 +1,4 @@
-"""Compiles grammars for one model's vocabulary, and keeps the latest."""
+"""Compiles grammars for one model's vocabulary, and caches the most recent."""
 
 import threading
 from functools import lru_cache
@@ -10,25 +10,25 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.answers import CHOICE_FIELD
 from tokenmill.text.grammars.checking import step_limits
 from tokenmill.text.grammars.digit_limit import DigitLimit
-from tokenmill.text.grammars.guide import Grammar, problem_of
+from tokenmill.text.grammars.guide import Grammar, matcher_error
 from tokenmill.text.grammars.lark import Source
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**22
-_KEPT_GRAMMARS = 64
+_CACHED_GRAMMARS = 64
 _MIN_SCHEMA_SIZE = 2**18
 
 
 class GrammarCompiler:
-    """It is called from the threads that prepare requests, and never from the engine's."""
+    """Compiles grammars on the threads that prepare requests, so that the engine's thread never waits."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._lock = threading.Lock()
         self._vocabulary = lru_cache(maxsize=4)(lambda kept: _Vocabulary(tokenizer, vocab_size, eos_ids, kept))
-        self._compiled = lru_cache(maxsize=_KEPT_GRAMMARS)(self._compile)
+        self._compiled = lru_cache(maxsize=_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, field: str, source: Source, kept_tokens: frozenset[int]) -> Grammar:
-        """`kept_tokens` are special ones that the grammar sees as their text."""
+        """Returns the compiled grammar. It matches the special tokens in `kept_tokens` by their text."""
         if len(source.lark) > MAX_GRAMMAR_CHARACTERS:
             raise InvalidInputError(field, f"makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters", "shorten it")
         return self._compiled(field, source, kept_tokens)
@@ -44,12 +44,12 @@ class GrammarCompiler:
         vocabulary.check_spelling(field, matcher.deep_copy().compute_ff_bytes().decode(errors="ignore"))
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise InvalidInputError(field, f"cannot be enforced: {problem_of(matcher)}")
+            raise InvalidInputError(field, f"cannot be enforced: {matcher_error(matcher)}")
         return Grammar(matcher, mask, vocabulary.digit_limit if source.limits_digits else None, source)
 
 
 class _Vocabulary:
-    """In the shape that llguidance reads."""
+    """Presents a tokenizer in the shape that llguidance reads."""
 
     bos_token_id = None
 
@@ -67,20 +67,20 @@ class _Vocabulary:
         self.for_matchers = llguidance.LLTokenizer(wrapped, n_vocab=vocab_size, eos_token=sorted(eos_ids))
 
     def __call__(self, text: str) -> list[int]:
-        """Text in the middle of an output. A tokenizer may add a space, or see a special token, where we cannot."""
+        """Encodes text from the middle of an output, where the tokenizer must add no space and no special token."""
         wanted = text.encode()
         for lead in ("", "\x02"):
             ids = self._tokenizer.encode(lead + text, add_special_tokens=False)
-            for own in (ids[skipped:] for skipped in range(3)):
-                if self._hidden.isdisjoint(own) and b"".join(self.tokens[token] for token in own) == wanted:
-                    return own
-        # As far as it goes: llguidance would panic at an exception, while it reports a dead end.
+            for tail in (ids[skipped:] for skipped in range(3)):
+                if self._hidden.isdisjoint(tail) and b"".join(self.tokens[token] for token in tail) == wanted:
+                    return tail
+        # The bytes are encoded as far as there are tokens. llguidance reports a dead end, but panics at an exception.
         return [self._by_byte[byte] for byte in takewhile(self._by_byte.__contains__, wanted)]
 
     def check_spelling(self, field: str, text: str) -> None:
+        """Raises if the text has a character that the model's tokens cannot spell."""
         for character in dict.fromkeys(text):
-            if not self._by_byte.keys() >= set(wanted := character.encode()) and not any(
-                wanted in spelled for spelled in self.tokens
-            ):
-                problem = f"needs the character U+{ord(character):04X}, and the model has no token for it"
-                raise InvalidInputError(field, f"{problem}", "leave that character out")
+            wanted = character.encode()
+            if not self._by_byte.keys() >= set(wanted) and not any(wanted in spelled for spelled in self.tokens):
+                cause = f"needs the character U+{ord(character):04X}, and the model has no token for it"
+                raise InvalidInputError(field, cause, "leave that character out")

@@ -21,40 +21,45 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 @dataclass(frozen=True, eq=False)
 class Characters:
+    """Matches one character from any of the ranges."""
+
     ranges: tuple[tuple[int, int], ...]  # in order, with both ends
 
 
 @dataclass(frozen=True, eq=False)
 class Name:
+    """Refers to a rule."""
+
     name: str
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class Concatenation:
     parts: tuple["Node", ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Either:
+class Alternation:
     parts: tuple["Node", ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
     part: "Node"
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
-Node = Characters | Name | Series | Either | Repeat
+Node = Characters | Name | Concatenation | Alternation | Repeat
 
 
 def is_gbnf(text: str) -> bool:
-    """Its first rule tells: Lark has a single colon there."""
+    """Says whether a grammar is GBNF. Its first rule has `::=`, where Lark's has a single colon."""
     return re.match(r"(?:\s|#[^\n]*+)*+[\w-]+\s*::=", text) is not None
 
 
 def read_gbnf(field: str, text: str) -> dict[str, Node]:
+    """Parses a grammar into a tree for each rule, by the rule's name."""
     return _Reader(field, text).rules()
 
 
@@ -64,17 +69,17 @@ class _Reader:
         self._text = text
         self._used: dict[str, int] = {}
         self._start = self._end = 0
-        self._kind = self._value = ""
+        self._token_type = self._value = ""
         self._advance()
 
     def rules(self) -> dict[str, Node]:
         rules: dict[str, Node] = {}
-        while self._kind == "head":
+        while self._token_type == "head":
             if (name := self._value) in rules:
                 self._fail(f"a second rule named {name}")
             self._advance()
-            rules[name] = self._either(0)
-        if self._kind != "end":
+            rules[name] = self._alternation(0)
+        if self._token_type != "end":
             self._fail(f"an unexpected {self._value[:20]!r}")
         if "root" not in rules:
             raise InvalidInputError(self._field, "needs a rule named root")
@@ -84,48 +89,48 @@ class _Reader:
                 self._fail(f"{name[:100]}, which no rule defines")
         return rules
 
-    def _either(self, depth: int) -> Either:
+    def _alternation(self, depth: int) -> Alternation:
         if depth > MAX_NESTING:
             self._fail(f"groups nested over {MAX_NESTING} deep")
         options: list[list[Node]] = [[]]
-        while self._kind not in ("head", "end", ")"):
-            if self._kind == "|":
+        while self._token_type not in ("head", "end", ")"):
+            if self._token_type == "|":
                 options.append([])
-            elif self._kind != "count":
+            elif self._token_type != "count":
                 options[-1].append(self._atom(depth))
             elif options[-1]:
                 options[-1][-1] = self._repeat(options[-1][-1])
             else:
                 self._fail(f"a {self._value} with nothing to repeat")
             self._advance()
-        return Either(tuple(Series(tuple(option)) for option in options))
+        return Alternation(tuple(Concatenation(tuple(option)) for option in options))
 
     def _atom(self, depth: int) -> Node:
-        match self._kind:
+        match self._token_type:
             case "name":
                 self._used.setdefault(self._value, self._start)
                 return Name(self._value)
             case "text":
                 codes = map(self._code, _CHARACTER.findall(self._value))
-                return Series(tuple(Characters(((code, code),)) for code in codes))
+                return Concatenation(tuple(Characters(((code, code),)) for code in codes))
             case "set":
                 return self._set()
             case ".":
                 return _characters([], is_negated=True)
         self._advance()
-        group = self._either(depth + 1)
-        if self._kind != ")":
+        group = self._alternation(depth + 1)
+        if self._token_type != ")":
             self._fail("a ( that is never closed")
         return group
 
     def _repeat(self, part: Node) -> Repeat:
         counts = {"*": "0,", "+": "1,", "?": "0,1"}.get(self._value, self._value[1:-1])
         low, comma, high = (piece.strip() for piece in counts.partition(","))
-        least = int(low or 0)
-        most = int(high) if high else None if comma else least
-        if not least <= (least if most is None else most) <= MAX_REPEATS:
+        min_count = int(low or 0)
+        max_count = int(high or min_count) if high or not comma else None
+        if not min_count <= (min_count if max_count is None else max_count) <= MAX_REPEATS:
             self._fail(f"counts that are in the wrong order or above {MAX_REPEATS}")
-        return Repeat(part, least, most)
+        return Repeat(part, min_count, max_count)
 
     def _set(self) -> Characters:
         members = _CHARACTER.findall(self._value.removeprefix("^"))[::-1]
@@ -153,14 +158,14 @@ class _Reader:
         return code
 
     def _advance(self) -> None:
-        self._kind = "space"
-        while self._kind == "space":
+        self._token_type = "space"
+        while self._token_type == "space":
             self._start = self._end
             if self._start == len(self._text):
-                self._kind, self._value = "end", ""
-            elif (token := _TOKEN.match(self._text, self._start)) and (kind := token.lastgroup):
-                self._value, self._end = token[kind], token.end()
-                self._kind = self._value if kind == "mark" else kind
+                self._token_type, self._value = "end", ""
+            elif (token := _TOKEN.match(self._text, self._start)) and (token_type := token.lastgroup):
+                self._value, self._end = token[token_type], token.end()
+                self._token_type = self._value if token_type == "mark" else token_type
             else:
                 self._fail(f"an unexpected {self._text[self._start : self._start + 20]!r}")
 

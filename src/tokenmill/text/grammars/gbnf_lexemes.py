@@ -6,10 +6,11 @@ same text gives to the next lexeme. Single characters are always safe, but cost 
 """
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass
 from itertools import product
 
-from tokenmill.text.grammars.gbnf import Characters, Either, Name, Node, Repeat, Series
+from tokenmill.text.grammars.gbnf import Alternation, Characters, Concatenation, Name, Node, Repeat
 
 _MAX_WORK = 1_000_000
 
@@ -19,14 +20,15 @@ class _TooMuchWorkError(Exception):
 
 
 def choose_lexemes(rules: dict[str, Node], regular: set[Node]) -> set[Node]:
-    """Those of the `regular` nodes, which are free of recursion, that can stay whole."""
-    whole, work = set(regular), 0
+    """Returns those of the `regular` nodes, which have no recursion, that can each stay one lexeme."""
+    whole = set(regular)
     if rules["root"] in whole:
         return whole
     try:
-        while greedy := (automaton := _Automaton(rules, whole, work)).greedy_lexemes():
+        automaton = _Automaton(rules, whole, 0)
+        while greedy := automaton.greedy_lexemes():
             whole -= greedy
-            work = automaton.work
+            automaton = _Automaton(rules, whole, automaton.work)
     except _TooMuchWorkError:
         return {node for node in regular if isinstance(node, Characters)}
     return whole
@@ -34,14 +36,18 @@ def choose_lexemes(rules: dict[str, Node], regular: set[Node]) -> set[Node]:
 
 @dataclass(frozen=True)
 class _Ends:
+    """Holds the states that a node's text can start and end with."""
+
     first: frozenset[int] = frozenset()
     last: frozenset[int] = frozenset()
     may_be_empty: bool = True
 
 
 class _Automaton:
-    """A state for each character of the grammar, and two for each rule. It accepts all that the grammar does and more,
-    as a rule may return to any of its uses, and counts are not kept."""
+    """Approximates a grammar with a state for each character, and two for each rule.
+
+    It accepts all that the grammar does and more, since a rule may return to any of its uses, and counts are not kept.
+    """
 
     def __init__(self, rules: dict[str, Node], whole: set[Node], work: int) -> None:
         self.work = work
@@ -50,18 +56,18 @@ class _Automaton:
         self._states: list[tuple[Characters, Node] | None] = []  # with the lexeme that the character is in
         self._within: defaultdict[int, set[int]] = defaultdict(set)
         self._between: defaultdict[int, set[int]] = defaultdict(set)
-        self._doors: dict[str, tuple[int, int]] = {}
+        self._rule_states: dict[str, tuple[int, int]] = {}
         self._waiting: list[str] = []
         self._reached: dict[int, frozenset[int]] = {}
         [self._start] = self._add(Name("root"), None).first
         while self._waiting:
             name = self._waiting.pop()
-            (way_in, way_out), ends = self._doors[name], self._add(rules[name], None)
-            self._between[way_in] |= ends.first | ({way_out} if ends.may_be_empty else set())
-            self._link(ends.last, frozenset([way_out]), None)
+            (entry, exit_state), ends = self._rule_states[name], self._add(rules[name], None)
+            self._between[entry] |= ends.first | ({exit_state} if ends.may_be_empty else set())
+            self._link(ends.last, frozenset([exit_state]), None)
 
     def greedy_lexemes(self) -> set[Node]:
-        """Follows each pair of readings of one text."""
+        """Returns the lexemes that could go on where another parse of the same text starts a new one."""
         greedy: set[Node] = set()
         waiting = [(self._start, self._start)]
         seen = set(waiting)
@@ -69,15 +75,16 @@ class _Automaton:
             one, other = waiting.pop()
             inside = self._within[one], self._within[other]
             outside = self._next_lexemes(one), self._next_lexemes(other)
-            for state, goes_on, starts_anew in ((one, inside[0], outside[1]), (other, inside[1], outside[0])):
-                if self._alike(goes_on, starts_anew) and (own := self._states[state]):
-                    greedy.add(own[1])
-            pairs = {*self._alike(*inside), *self._alike(*outside)} - seen
+            for state, goes_on, restarts in ((one, inside[0], outside[1]), (other, inside[1], outside[0])):
+                if self._overlapping(goes_on, restarts) and (label := self._states[state]):
+                    greedy.add(label[1])
+            pairs = {*self._overlapping(*inside), *self._overlapping(*outside)} - seen
             seen |= pairs
             waiting += pairs
         return greedy
 
-    def _alike(self, ours: set[int] | frozenset[int], theirs: set[int] | frozenset[int]) -> list[tuple[int, int]]:
+    def _overlapping(self, ours: Set[int], theirs: Set[int]) -> list[tuple[int, int]]:
+        """Returns the pairs of states, one from each set, that match a common character."""
         self._spend(len(ours) * len(theirs) + 1)
         states = self._states
         return [
@@ -93,9 +100,9 @@ class _Automaton:
             while waiting:
                 new = self._between[waiting.pop()] - found
                 found |= new
-                waiting += [own for own in new if self._states[own] is None]
+                waiting += [target for target in new if self._states[target] is None]
             self._spend(len(found))
-            self._reached[state] = frozenset(own for own in found if self._states[own])
+            self._reached[state] = frozenset(target for target in found if self._states[target])
         return self._reached[state]
 
     def _add(self, node: Node, lexeme: Node | None) -> _Ends:
@@ -109,29 +116,29 @@ class _Automaton:
             case Name(name) if lexeme:
                 return self._add(self._rules[name], lexeme)
             case Name(name):
-                if name not in self._doors:
-                    self._doors[name] = len(self._states), len(self._states) + 1
+                if name not in self._rule_states:
+                    self._rule_states[name] = len(self._states), len(self._states) + 1
                     self._states += [None, None]
                     self._waiting.append(name)
-                return _Ends(frozenset(self._doors[name][:1]), frozenset(self._doors[name][1:]), False)
-            case Either(parts):
+                return _Ends(frozenset(self._rule_states[name][:1]), frozenset(self._rule_states[name][1:]), False)
+            case Alternation(parts):
                 options = [self._add(part, lexeme) for part in parts]
-                first = frozenset(own for option in options for own in option.first)
-                last = frozenset(own for option in options for own in option.last)
+                first = frozenset(state for option in options for state in option.first)
+                last = frozenset(state for option in options for state in option.last)
                 return _Ends(first, last, any(option.may_be_empty for option in options))
-            case Repeat(part, least, most):
+            case Repeat(part, min_count, max_count):
                 ends = self._add(part, lexeme)
-                if most is None or most > 1:
+                if max_count is None or max_count > 1:
                     self._link(ends.last, ends.first, lexeme)
-                return _Ends(ends.first, ends.last, ends.may_be_empty or least == 0)
-            case Series(parts):
+                return _Ends(ends.first, ends.last, ends.may_be_empty or min_count == 0)
+            case Concatenation(parts):
                 ends = _Ends()
                 for part in parts:
-                    own = self._add(part, lexeme)
-                    self._link(ends.last, own.first, lexeme)
-                    first = ends.first | own.first if ends.may_be_empty else ends.first
-                    last = ends.last | own.last if own.may_be_empty else own.last
-                    ends = _Ends(first, last, ends.may_be_empty and own.may_be_empty)
+                    added = self._add(part, lexeme)
+                    self._link(ends.last, added.first, lexeme)
+                    first = ends.first | added.first if ends.may_be_empty else ends.first
+                    last = ends.last | added.last if added.may_be_empty else added.last
+                    ends = _Ends(first, last, ends.may_be_empty and added.may_be_empty)
                 return ends
 
     def _link(self, sources: frozenset[int], targets: frozenset[int], lexeme: Node | None) -> None:

@@ -1,81 +1,85 @@
 """Writes a GBNF grammar as Lark that allows the same texts."""
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.grammars.gbnf import Characters, Either, Name, Node, Repeat, Series, read_gbnf
+from tokenmill.text.grammars.gbnf import Alternation, Characters, Concatenation, Name, Node, Repeat, read_gbnf
 from tokenmill.text.grammars.gbnf_lexemes import choose_lexemes
 from tokenmill.text.grammars.patterns import escaped
 
 
 def gbnf_to_lark(field: str, text: str) -> str:
     rules = {name: _as_loop(name, body) for name, body in read_gbnf(field, text).items()}
-    finite = _settled(rules, needs_all=False)
+    finite = _terminating(rules, needs_all=False)
     if endless := next((name for name in _reachable(rules) if rules[name] not in finite), None):
         raise InvalidInputError(field, f"has a rule that can never end: {endless}")
-    return _Writer(rules, choose_lexemes(rules, _settled(rules, needs_all=True))).grammar()
+    return _Writer(rules, choose_lexemes(rules, _terminating(rules, needs_all=True))).grammar()
 
 
 def _parts(node: Node) -> tuple[Node, ...]:
-    return (node.part,) if isinstance(node, Repeat) else node.parts if isinstance(node, Series | Either) else ()
+    if isinstance(node, Repeat):
+        return (node.part,)
+    return node.parts if isinstance(node, Concatenation | Alternation) else ()
 
 
 def _options(node: Node) -> list[tuple[Node, ...]]:
     match node:
-        case Either(parts):
+        case Alternation(parts):
             return [option for part in parts for option in _options(part)]
-        case Series((Either() | Repeat(_, 0, 1) as only,)):
+        case Concatenation((Alternation() | Repeat(_, 0, 1) as only,)):
             return _options(only)
         case Repeat(part, 0, 1):
             return [*_options(part), ()]
-    return [node.parts if isinstance(node, Series) else (node,)]
+    return [node.parts if isinstance(node, Concatenation) else (node,)]
 
 
 def _as_loop(name: str, body: Node) -> Node:
-    """A rule that starts or ends with itself, as in `ws ::= (" " ws)?`, is a loop, and a loop can be a lexeme."""
+    """Rewrites a rule that starts or ends with itself, as in `ws ::= (" " ws)?`, as a loop, which can be a lexeme."""
     before, middle, after = [], [], []
     for option in _options(body):
         is_self = [isinstance(part, Name) and part.name == name for part in option]
         if is_self and is_self[-1]:
-            before.append(Series(option[:-1]))
+            before.append(Concatenation(option[:-1]))
         elif is_self and is_self[0]:
-            after.append(Series(option[1:]))
+            after.append(Concatenation(option[1:]))
         else:
-            middle.append(Series(option))
+            middle.append(Concatenation(option))
     if not middle or not (before or after):
         return body
-    lead, trail = ([Repeat(Either(tuple(loop)), 0, None)] if loop else [] for loop in (before, after))
-    return Series((*lead, Either(tuple(middle)), *trail))
+    lead, trail = ([Repeat(Alternation(tuple(loop)), 0, None)] if loop else [] for loop in (before, after))
+    return Concatenation((*lead, Alternation(tuple(middle)), *trail))
 
 
 def _reachable(rules: dict[str, Node]) -> list[str]:
     names, waiting = {"root": None}, [rules["root"]]
     while waiting:
-        waiting += _parts(node := waiting.pop())
+        node = waiting.pop()
+        waiting += _parts(node)
         if isinstance(node, Name) and node.name not in names:
             names[node.name] = None
             waiting.append(rules[node.name])
     return list(names)[::-1]
 
 
-def _settled(rules: dict[str, Node], *, needs_all: bool) -> set[Node]:
-    """The nodes that come down to characters: in every way, and so without recursion, or else in at least one."""
+def _terminating(rules: dict[str, Node], *, needs_all: bool) -> set[Node]:
+    """Returns the nodes that can expand to characters alone. With `needs_all`, every expansion must do so."""
     users: dict[Node, list[Node]] = {}
     missing: dict[Node, int] = {}
     waiting = list(rules.values())
     while waiting:
-        waiting += _parts(node := waiting.pop())
+        node = waiting.pop()
+        waiting += _parts(node)
         needed = (rules[node.name],) if isinstance(node, Name) else _parts(node)
         missing[node] = len(needed)
-        if not needs_all and isinstance(node, Either | Repeat):
-            missing[node] = 0 if isinstance(node, Repeat) and node.least == 0 else 1
+        if not needs_all and isinstance(node, Alternation | Repeat):
+            missing[node] = 0 if isinstance(node, Repeat) and node.min_count == 0 else 1
         for part in needed:
             users.setdefault(part, []).append(node)
-    settled = [node for node, count in missing.items() if count == 0]
-    for node in settled:
+    terminating = [node for node, count in missing.items() if count == 0]
+    for node in terminating:
         for user in users.get(node, ()):
             missing[user] -= 1
             if missing[user] == 0:
-                settled.append(user)
-    return set(settled)
+                terminating.append(user)
+    return set(terminating)
 
 
 class _Writer:
@@ -105,14 +109,14 @@ class _Writer:
                 return f"/{_regex(node)}/"
             case Name(name):
                 return self._name(self._rules[name], is_in_lexeme)
-            case Repeat(part, least, most):
-                counts = f"{{{least},{'' if most is None else most}}}"
-                return f"({self._write(part, is_in_lexeme)}){counts}" if most != 0 else '""'
-            case Series(parts) if is_in_lexeme and parts and all(isinstance(part, Characters) for part in parts):
+            case Repeat(part, min_count, max_count):
+                counts = f"{{{min_count},{'' if max_count is None else max_count}}}"
+                return f"({self._write(part, is_in_lexeme)}){counts}" if max_count != 0 else '""'
+            case Concatenation(parts) if is_in_lexeme and parts and all(isinstance(part, Characters) for part in parts):
                 return f"/{''.join(_regex(part) for part in parts if isinstance(part, Characters))}/"
-            case Series(parts):
+            case Concatenation(parts):
                 return " ".join(self._write(part, is_in_lexeme) for part in parts) or '""'
-            case Either(parts):
+            case Alternation(parts):
                 return "(" + " | ".join(self._write(part, is_in_lexeme) for part in parts) + ")"
 
 

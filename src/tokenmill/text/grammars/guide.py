@@ -1,4 +1,4 @@
-"""Steers one choice: which tokens it may draw, and which follow without being drawn."""
+"""Constrains one sequence's decoding: which tokens it may sample, and which are forced without sampling."""
 
 from contextlib import suppress
 from copy import copy
@@ -26,7 +26,7 @@ class Grammar:
 
 @dataclass(frozen=True)
 class ThinkingBudget:
-    """Reasoning that is still open after this many tokens is closed for the model."""
+    """Limits reasoning to a number of tokens, after which the closing marker is forced."""
 
     tokens: int
     opening: bytes  # what the output must start with to be reasoning, if the prompt has not opened it
@@ -34,14 +34,15 @@ class ThinkingBudget:
     closing_ids: list[int]
 
 
-def problem_of(matcher: "LLMatcher") -> str:
-    problem = matcher.get_error().splitlines()[0][:300]
-    if problem == "NoExtensionBias":
-        return "it comes to a place where no token fits; leave out any character that the model has no token for"
-    return problem
+def matcher_error(matcher: "LLMatcher") -> str:
+    """Returns why a matcher failed, with advice that holds whether it met a dead end or ran out of its limits."""
+    reason = matcher.get_error().splitlines()[0][:300]
+    return f"llguidance stopped ({reason}); simplify it, or leave out any character that the model has no token for"
 
 
 class Guide:
+    """Tracks one sequence's place in its grammar and its reasoning budget. `mask` has the tokens allowed next."""
+
     def __init__(self, tokenizer: Tokenizer, grammar: Grammar | None, budget: ThinkingBudget | None) -> None:
         self.mask = grammar.first_mask if grammar else None  # a bit for each token
         self.is_complete = False
@@ -53,7 +54,7 @@ class Guide:
         self._written: list[int] = []
 
     def advance(self, token: int) -> list[int]:
-        """Take a drawn token, and return those that must come next."""
+        """Consumes a sampled token, and returns the tokens that are forced after it."""
         forced = self._close_reasoning(token)
         if (matcher := self._matcher) is None:
             return forced
@@ -65,7 +66,7 @@ class Guide:
         self.is_complete = matcher.is_stopped()
         self.mask = None if self.is_complete else matcher.compute_bitmask()
         if matcher.is_error():
-            raise GenerationError(f"the grammar could not be followed: {problem_of(matcher)}")
+            raise GenerationError(f"the grammar could not be followed: {matcher_error(matcher)}")
         if self._digit_limit and self.mask:
             self._ending = number_ending(self._ending, b"".join(map(self._tokenizer.token_bytes, (token, *forced))))
             self.mask = self._digit_limit.narrowed(self.mask, self._ending)
@@ -80,7 +81,7 @@ class Guide:
         if not (draft and self._allows(draft[0])):
             return masks
         ahead = copy(self)
-        ahead._matcher, ahead._written = self._matcher and self._matcher.deep_copy(), list(self._written)
+        ahead._matcher, ahead._written = self._matcher.deep_copy() if self._matcher else None, list(self._written)
         length = 0
         with suppress(GenerationError):  # a dead end matters only if the model goes there too
             while length < len(draft) and ahead._allows(draft[length]):
@@ -95,6 +96,7 @@ class Guide:
         return not self.is_complete and (self.mask is None or bool(self.mask[token // 8] >> token % 8 & 1))
 
     def _close_reasoning(self, token: int) -> list[int]:
+        """Counts a token against the budget, and returns the closing marker's ids once that is spent."""
         if (budget := self._budget) is None:
             return []
         self._written.append(token)

@@ -1,4 +1,4 @@
-"""Writes llguidance's Lark."""
+"""Writes grammars in llguidance's Lark syntax."""
 
 import json
 import re
@@ -9,7 +9,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 @dataclass(frozen=True)
 class Source:
-    """An expression or a whole grammar, with what Lark cannot say of it."""
+    """Holds a Lark expression or grammar, with the constraints on it that Lark cannot express."""
 
     lark: str
     limits_digits: bool = False  # its numbers are JSON's, and not those of a regex or grammar in the request
@@ -21,14 +21,14 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    """For a pattern in llguidance's syntax. Slashes and line ends would close it, and `//` starts a comment."""
+    """Writes a pattern as a Lark regex. It escapes slashes and line ends, and avoids `//`, which starts a comment."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "": r"\\"}
     inner = re.sub(r"\\?([/\n\r])|\\.|\\()\Z", lambda match: escapes.get(match[1] or match[2], match[0]), pattern)
     return f"/{inner or '(?:)'}/"
 
 
 class Rules:
-    """Gives each distinct expression a name."""
+    """Collects a grammar's rules and terminals, and gives each distinct expression one name."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
@@ -40,7 +40,7 @@ class Rules:
         return self._names.setdefault(("", f"({expression})"), f"TERMINAL{len(self._names)}")
 
     def through(self, marker: str) -> str:
-        """Any text, up to and with the first match of the expression."""
+        """Returns a rule for any text up to and including the first match of `marker`."""
         return self.rule(self.terminal(f"{ANY_TEXT} ({marker})"), "[lazy]")
 
     def grammar(self, start: str, *recursive_rules: str) -> str:

@@ -10,7 +10,8 @@ MAX_PATTERN_CHARACTERS = 2**16
 MAX_REPEATS = 10**6
 _MAX_DEPTH = 50
 
-# What each class gives, and what its complement leaves out. Validators disagree on the characters in between.
+# Each class has a narrow set that it matches, and a wide one that its complement excludes.
+# Validators disagree on the characters in between.
 _CLASSES = {
     "d": ("0-9", r"\p{Nd}"),
     "w": ("0-9A-Za-z_", r"\p{L}\p{N}_"),
@@ -27,7 +28,7 @@ _START, _END = re.compile(r"\^|\\A"), re.compile(r"\$|\\[zZ]")
 
 
 def whole_regex(field: str, pattern: str, *, is_searched: bool) -> str:
-    """A regex without anchors for whole texts: those that match, or with `is_searched` those that hold a match."""
+    """Returns a regex without anchors for the texts that match, or with `is_searched` that contain a match."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         raise InvalidInputError(field, f"is longer than {MAX_PATTERN_CHARACTERS} characters")
     rest = "(?s:.*)" if is_searched else ""
@@ -60,7 +61,7 @@ class _Reader:
         return group
 
     def write(self, group: _Group, before: str | None, after: str | None) -> str:
-        """`before` and `after` go where a branch has no anchor. They are None where an anchor cannot be."""
+        """Writes a group with `before` and `after` around each unanchored branch. None forbids an anchor there."""
         branches = []
         for branch in group.branches:
             items, lead, trail = list(branch), before, after
@@ -69,9 +70,8 @@ class _Reader:
             while items and items[-1] == "$" and trail is not None:
                 items, trail = items[:-1], ""
             if "^" in items or "$" in items:
-                raise InvalidInputError(
-                    self._field, "has a ^ or $ in its middle or in a repeat, which is not supported"
-                )
+                cause = "has a ^ or $ in its middle or in a repeat, which is not supported"
+                raise InvalidInputError(self._field, cause)
             written, last = [], len(items) - 1
             for place, item in enumerate(items):
                 left, right = lead if place == 0 else None, trail if place == last else None
@@ -80,7 +80,7 @@ class _Reader:
                 else:
                     written.append(f"{left or ''}{item}{right or ''}")
             branches.append("".join(written) or lead or trail or "")
-        return f"(?{'i' * ('i' in group.flags)}:{'|'.join(branches)})"
+        return f"(?{'i' if 'i' in group.flags else ''}:{'|'.join(branches)})"
 
     def _group(self, flags: str, dot_is_all: bool, depth: int) -> _Group:
         if depth > _MAX_DEPTH:
@@ -131,7 +131,7 @@ class _Reader:
 
     def _class(self) -> str:
         is_negated = self._peek() == "^"
-        self._at += is_negated
+        caret = self._next() if is_negated else ""
         if is_negated and self._peek() == "]" and "]" not in self._pattern[self._at + 1 :]:
             self._at += 1
             return "(?s:.)"  # in JavaScript
@@ -146,12 +146,12 @@ class _Reader:
                 member += ("-" if high else escaped("-")) + last
             members.append(member)
         self._at += 1
-        if not is_negated and any({f"[{own}]", f"[^{wide}]"} <= {*members} for own, wide in _CLASSES.values()):
+        if not is_negated and any({f"[{narrow}]", f"[^{wide}]"} <= {*members} for narrow, wide in _CLASSES.values()):
             return "(?s:.)"  # as in [\s\S]
-        return f"[{'^' * is_negated}{''.join(members)}]"
+        return f"[{caret}{''.join(members)}]"
 
     def _member(self, *, is_negated: bool, is_in_class: bool) -> tuple[str, str | None]:
-        """One character or named class as it is to be written, and the character if it is one."""
+        """Reads one character or named class. Returns its new spelling, and the character if it is a single one."""
         if known := self._take(_PROPERTY):
             return known[0], None
         if pair := self._take(_SURROGATES):
@@ -163,8 +163,9 @@ class _Reader:
         elif (character := self._next()) == "\\":
             character = self._next()
             if character.lower() in _CLASSES and character.isascii():
-                is_complement = character.isupper()
-                return f"[{'^' * is_complement}{_CLASSES[character.lower()][is_complement != is_negated]}]", None
+                narrow, wide = _CLASSES[character.lower()]
+                ranges = wide if character.isupper() != is_negated else narrow
+                return f"[^{ranges}]" if character.isupper() else f"[{ranges}]", None
             if character == "b" and is_in_class:
                 character = "\b"
             elif character in _CONTROLS and not (character == "0" and self._peek().isdigit()):

@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.schema_rewriting import MAX_PROPERTIES, Schema
-from tokenmill.text.grammars.schemas import MAX_KEPT_CHARACTERS, checked_schema
+from tokenmill.text.grammars.schemas import MAX_CACHED_CHARACTERS, checked_schema
 from tokenmill.text.json_schema.cases import JSON_ONLY_KEYWORDS, Cases
 from tokenmill.text.json_schema.document import Document, Location, SchemaError, Subschema
 
@@ -44,7 +44,7 @@ def enforceable_schema(field: str, schema: Mapping[str, Any], *, is_json: bool =
     `is_json` is false for a tool format that writes the arguments in tags or as literals.
     """
     text = json.dumps({**schema, "type": "object"}, ensure_ascii=False)
-    relaxed_text, notice = (_kept_relaxed if len(text) <= MAX_KEPT_CHARACTERS else _relaxed)(field, text, is_json)
+    relaxed_text, notice = (_cached_relaxed if len(text) <= MAX_CACHED_CHARACTERS else _relaxed)(field, text, is_json)
     if notice:
         _warn_once(notice)
     relaxed: Schema = json.loads(relaxed_text)
@@ -53,7 +53,7 @@ def enforceable_schema(field: str, schema: Mapping[str, Any], *, is_json: bool =
 
 @lru_cache(maxsize=1024)
 def _warn_once(notice: str) -> None:
-    """An agent sends the same tools with every turn."""
+    """Logs a notice only the first time, since an agent sends the same tools with every turn."""
     logger.warning("%s", notice)
 
 
@@ -77,7 +77,7 @@ def _relaxed(field: str, text: str, is_json: bool) -> tuple[str, str | None]:
     return json.dumps(schema), f"a tool that is not strict follows its schema, but this is not enforced: {places}"
 
 
-_kept_relaxed = lru_cache(maxsize=512)(_relaxed)
+_cached_relaxed = lru_cache(maxsize=512)(_relaxed)
 
 
 def _unenforceable(field: str, schema: Schema, is_json: bool) -> Sequence[Location]:
@@ -90,17 +90,18 @@ def _unenforceable(field: str, schema: Schema, is_json: bool) -> Sequence[Locati
     try:
         if is_json or not _uses_of(JSON_ONLY_KEYWORDS, Document(field, checked.whole)):
             return []
-        given = Document(field, schema)
+        original = Document(field, schema)
         # The rewriting makes patternProperties of propertyNames.
-        return _uses_of(JSON_ONLY_KEYWORDS, given) or _uses_of(["propertyNames"], given) or [_WHOLE_SCHEMA]
+        return _uses_of(JSON_ONLY_KEYWORDS, original) or _uses_of(["propertyNames"], original) or [_WHOLE_SCHEMA]
     except InvalidInputError:
         return [_WHOLE_SCHEMA]
 
 
 def _uses_of(keywords: Iterable[str], document: Document) -> list[Location]:
     """Finds these keywords in the subschemas that describe the object of arguments itself."""
-    parts = [part for case in Cases(document).of([document.root]) for part in case.conjuncts]
-    return [Location(part.path, name) for part in parts for name in keywords if name in document.keywords(part)]
+    cases = Cases(document).of([document.root])
+    present = {subschema.path: document.keywords(subschema) for case in cases for subschema in case.conjuncts}
+    return [Location(path, name) for path in present for name in keywords if name in present[path]]
 
 
 def _drop(root: Schema, location: Location) -> bool:
@@ -127,14 +128,15 @@ def _drop(root: Schema, location: Location) -> bool:
 
 def _admits_other_keys(schema: Schema, keyword: str, value: object) -> bool:
     match keyword, value, schema.get("properties"):
-        case "minProperties", int(least), dict(listed):
-            return least > len(listed)
+        case "minProperties", int(min_count), dict(listed):
+            return min_count > len(listed)
         case "unevaluatedProperties", _, _:
             return value is not False
     return keyword in _ADMITTING_KEYS
 
 
 def _names_only(schema: Schema) -> Schema:
+    """Returns a schema that keeps only the names of the arguments, and which of them are required."""
     document = Document("", schema, is_lenient=True)
     keywords = document.keywords(document.root)
     required = keywords.get("required", [])

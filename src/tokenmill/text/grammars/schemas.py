@@ -9,33 +9,38 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.grammars.checking import problem_with_expression
-from tokenmill.text.grammars.schema_rewriting import Rewriter, Rewritten, Schema
+from tokenmill.text.grammars.checking import expression_error
+from tokenmill.text.grammars.schema_rewriting import Rewriter, Rewritten, Schema, all_of
 from tokenmill.text.json_schema.document import Document
 
 MAX_SCHEMA_CHARACTERS = 2**20
-MAX_KEPT_CHARACTERS = 2**15
+MAX_CACHED_CHARACTERS = 2**15
 _SEARCH_SECONDS = 0.5  # of this thread's processor time, for the place of an error
 
 # One space or one indented line in each gap: all that json.dumps and JSON.stringify write, and no way to loop.
 _WHITE_SPACE = r"\x20|\n(?:\x20{0,40}|\t{1,40})"
 _CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f|\\x\{(?:[0-8bef]|1[0-9a-f]|7f)\}")
 
+Definitions = Mapping[str, Schema | bool]
+
 
 @dataclass(frozen=True)
 class CheckedSchema:
+    """Holds a schema that compiles, both rewritten and as a Lark expression."""
+
     field: str
     whole: Schema  # rewritten, so that each reference is to its $defs
     expression: str
 
-    def expression_of(self, parts: Sequence[Schema | bool]) -> str | None:
-        """For the values that fit all of these parts of the whole. None if there are none."""
-        schema = {"allOf": list(parts)} if len(parts) > 1 else parts[0] if parts else True
-        expression = _written(schema, self.whole["$defs"])
-        problem = (_kept_problem if len(expression) <= MAX_KEPT_CHARACTERS else problem_with_expression)(expression)
-        if problem and "nsatisfiable" not in problem:
-            raise InvalidInputError(self.field, f"cannot be enforced: {problem}")
-        return None if problem else expression
+    def expression_of(self, subschemas: Sequence[Schema | bool]) -> str | None:
+        """Returns the expression for the values that fit all these subschemas of `whole`, or None if there are none."""
+        schema, definitions = all_of(subschemas), self.whole["$defs"]
+        expression = _as_expression(schema, definitions)
+        if not (problem := _error_in(expression)):
+            return expression
+        if _compiles_with_null(schema, definitions):
+            return None
+        raise InvalidInputError(self.field, f"cannot be enforced: {problem}")
 
 
 def json_expression(field: str, schema: object) -> str:
@@ -43,7 +48,7 @@ def json_expression(field: str, schema: object) -> str:
 
 
 def checked_schema(field: str, schema: object) -> CheckedSchema:
-    """`schema` is a mapping, its text or true."""
+    """Rewrites and checks a schema, which is a mapping, its text or true."""
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, default=_as_dict)
     except (TypeError, ValueError, RecursionError) as error:
@@ -51,7 +56,7 @@ def checked_schema(field: str, schema: object) -> CheckedSchema:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InvalidInputError(field, f"is longer than {MAX_SCHEMA_CHARACTERS} characters")
     try:
-        return _kept_schema(field, text) if len(text) <= MAX_KEPT_CHARACTERS else _checked(field, text)
+        return _cached_schema(field, text) if len(text) <= MAX_CACHED_CHARACTERS else _checked(field, text)
     except RecursionError:
         raise InvalidInputError(field, "is nested too deeply") from None
 
@@ -70,32 +75,45 @@ def _checked(field: str, text: str) -> CheckedSchema:
         raise InvalidInputError(field, f"must be a JSON schema, but is not JSON: {error}") from None
     document = Document(field, value)
     rewriter = Rewriter(document)
-    definitions = {name: own.schema for name, own in rewriter.definitions.items()}
+    definitions = {name: rewritten.schema for name, rewritten in rewriter.definitions.items()}
     _refuse_endless(document, rewriter.definitions)
-    expression = _written(rewriter.root.schema, definitions)
-    if problem := problem_with_expression(expression):
-        _blame(document, rewriter.root, definitions, problem)
+    expression = _as_expression(rewriter.root.schema, definitions)
+    if problem := expression_error(expression):
+        _raise_at_fault(document, rewriter.root, definitions, problem)
     return CheckedSchema(field, _with_definitions(rewriter.root.schema, definitions), expression)
 
 
-_kept_schema = lru_cache(maxsize=512)(_checked)
-_kept_problem = lru_cache(maxsize=1024)(problem_with_expression)
+_cached_schema = lru_cache(maxsize=512)(_checked)
+_cached_error = lru_cache(maxsize=1024)(expression_error)
 
 
-def _with_definitions(schema: Schema | bool, definitions: Mapping[str, Schema | bool]) -> Schema:
+def _error_in(expression: str) -> str | None:
+    return _cached_error(expression) if len(expression) <= MAX_CACHED_CHARACTERS else expression_error(expression)
+
+
+def _compiles_with_null(schema: Schema | bool, definitions: Definitions) -> bool:
+    """Says whether a schema that fails to compile does so only because it, or a definition, allows no value.
+
+    llguidance drops a branch of `anyOf` that no value fits, while any other fault in a branch is still an error.
+    """
+    widened = {name: {"anyOf": [definition, {"type": "null"}]} for name, definition in definitions.items()}
+    return _error_in(_as_expression({"anyOf": [schema, {"type": "null"}]}, widened)) is None
+
+
+def _with_definitions(schema: Schema | bool, definitions: Definitions) -> Schema:
     return (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": definitions}
 
 
-def _written(schema: Schema | bool, definitions: Mapping[str, Schema | bool]) -> str:
+def _as_expression(schema: Schema | bool, definitions: Definitions) -> str:
     whole = _with_definitions(schema, definitions)
     # With \u a key has several spellings, and a second one would escape the key's schema.
     needs_codes = _CONTROL_CHARACTER.search(json.dumps(whole, ensure_ascii=False))
-    options = {"whitespace_pattern": _WHITE_SPACE, "json_allowed_escapes": 'nrbtf"\\' + "u" * bool(needs_codes)}
+    options = {"whitespace_pattern": _WHITE_SPACE, "json_allowed_escapes": 'nrbtf"\\' + ("u" if needs_codes else "")}
     return "%json " + json.dumps(whole | {"x-guidance": options}, separators=(",", ":"))
 
 
 def _refuse_endless(document: Document, definitions: dict[str, Rewritten]) -> None:
-    """llguidance takes a definition that must hold itself, and the model could never finish it."""
+    """Raises for a definition that must contain itself, which llguidance accepts and no model can finish."""
     finite: set[str] = set()
 
     def can_end(schema: Schema | bool) -> bool:
@@ -104,8 +122,8 @@ def _refuse_endless(document: Document, definitions: dict[str, Rewritten]) -> No
         needed = list(schema.get("allOf", ()))
         if schema.get("type") == ["object"]:
             needed += [schema.get("properties", {}).get(name, True) for name in schema.get("required", ())]
-        if schema.get("type") == ["array"] and (least := schema.get("minItems")):
-            needed += [*schema.get("prefixItems", ()), schema.get("items", True)][:least]
+        if schema.get("type") == ["array"] and (min_items := schema.get("minItems")):
+            needed += [*schema.get("prefixItems", ()), schema.get("items", True)][:min_items]
         is_known = "$ref" not in schema or schema["$ref"].rpartition("/")[2] in finite
         return is_known and all(map(can_end, needed)) and any(map(can_end, schema.get("anyOf", [True])))
 
@@ -117,38 +135,37 @@ def _refuse_endless(document: Document, definitions: dict[str, Rewritten]) -> No
             document.refuse(definitions[endless[0]].path, "must hold itself through $ref, so no value of it can end")
 
 
-def _blame(document: Document, place: Rewritten, definitions: Mapping[str, Schema | bool], problem: str) -> NoReturn:
-    """llguidance names no place, so look for the innermost schema that fails, and the keyword that makes it."""
+def _raise_at_fault(document: Document, place: Rewritten, definitions: Definitions, problem: str) -> NoReturn:
+    """Raises for the innermost subschema that fails and the keyword at fault, as llguidance names neither."""
     deadline = time.thread_time() + _SEARCH_SECONDS
-    is_empty = "nsatisfiable" in problem
+    is_empty = _compiles_with_null(place.schema, definitions)
 
     def fails(schema: Schema | bool) -> bool:
-        found = problem_with_expression(_written(schema, definitions))
-        return found is not None and ("nsatisfiable" in found) == is_empty
+        has_error = expression_error(_as_expression(schema, definitions)) is not None
+        return has_error and _compiles_with_null(schema, definitions) == is_empty
 
     def has_time() -> bool:
         return time.thread_time() < deadline
 
-    def matters(inner: Rewritten) -> bool:
-        """An optional property that nothing fits is just left out."""
+    def is_at_fault(inner: Rewritten) -> bool:
         if is_empty and inner.path[:-1] == (*place.path, "properties"):
-            return inner.path[-1] in place.own.get("required", ())
-        return not is_empty or inner.schema is not False or "$ref" in str(place.schema)
+            matters = inner.path[-1] in place.local.get("required", ())  # an optional one is just left out
+        else:
+            matters = not is_empty or inner.schema is not False or "$ref" in str(place.schema)
+        return matters and has_time() and fails(inner.schema)
 
-    while inner := next((own for own in place.inner if has_time() and matters(own) and fails(own.schema)), None):
+    while inner := next(filter(is_at_fault, place.inner), None):
         place = inner
-    given = document.root.at(*place.path).value
-    if fails(place.own):
-        without = ((key, {k: v for k, v in place.own.items() if k != key}) for key in place.own if key != "type")
+    original = document.root.at(*place.path).value
+    if fails(place.local):
+        without = ((key, {k: v for k, v in place.local.items() if k != key}) for key in place.local if key != "type")
         keywords = [key for key, rest in without if has_time() and not fails(rest)]
         keywords = ["uniqueItems" if key == "anyOf" else key for key in keywords]
     else:
         keywords = ["allOf", "$ref", "anyOf", "oneOf", "dependentRequired", "dependentSchemas", "dependencies"]
-    keywords = [key for key in keywords if isinstance(given, dict) and key in given]
+    keywords = [key for key in keywords if isinstance(original, dict) and key in original]
     if not is_empty:  # a count of properties is what is unsupported, and not the properties
         keywords.sort(key=lambda key: key in ("properties", "additionalProperties"))
-    path = (*place.path, *keywords[:1])
-    if not is_empty:
-        document.refuse(path, f"cannot be enforced: {problem}")
+        document.refuse((*place.path, *keywords[:1]), f"cannot be enforced: {problem}")
     others = f", together with {' and '.join(keywords[1:])}" if keywords[1:] else ""
-    document.refuse(path, f"allows no value{others}")
+    document.refuse((*place.path, *keywords[:1]), f"allows no value{others}")

@@ -1,4 +1,4 @@
-"""Splits a schema into its cases, for the tool formats that write an object's members and strings in their own way."""
+"""Splits a schema into cases without unions, for the tool formats that do not write their arguments as JSON."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ from tokenmill.text.json_schema.document import Document, Path, Subschema
 from tokenmill.text.json_schema.overlap import Facts, Overlap, identity
 
 _MAX_WORK = 200_000  # schemas, keys and values looked at for one document
-JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")  # of an object
+# A tool format that does not write JSON cannot hold an object to these.
+JSON_ONLY_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "const", "enum")
 
 
 @dataclass(frozen=True)
 class Case:
-    """The values that fit all of `parts`, in which each union has been settled."""
+    """Describes the values that fit all of `conjuncts`, which hold one chosen branch of each union."""
 
-    parts: list[Subschema]
     conjuncts: list[Subschema]
     facts: Facts
 
@@ -21,50 +21,54 @@ class Case:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.facts.members, *self.facts.required]))
 
-    def uses(self, keywords: tuple[str, ...]) -> str | None:
-        return next((keyword for own in self.facts.keywords for keyword in keywords if keyword in own), None)
+    def uses(self, names: tuple[str, ...]) -> str | None:
+        """Returns the first of these keywords that the case has, or None."""
+        return next((name for keywords in self.facts.keywords for name in names if name in keywords), None)
 
-    def allows(self, word: bool | None) -> bool:
-        kind, values = "null" if word is None else "boolean", self.facts.values
-        return kind in self.facts.types and (values is None or identity(word) in values)
+    def allows(self, constant: bool | None) -> bool:
+        json_type, values = "null" if constant is None else "boolean", self.facts.values
+        return json_type in self.facts.types and (values is None or identity(constant) in values)
 
     def member(self, name: str | None) -> list[Subschema]:
-        """What holds for the value of a key. None stands for one that is not listed."""
+        """Returns the subschemas for the value of a key. A name of None stands for any key that is not listed."""
         listed = [] if name is None else self.facts.members.get(name, [])
         return listed + [
-            part.at("additionalProperties")
-            for part, own in zip(self.conjuncts, self.facts.keywords, strict=True)
-            if "additionalProperties" in own
-            and "patternProperties" not in own
-            and name not in own.get("properties", ())
+            subschema.at("additionalProperties")
+            for subschema, keywords in zip(self.conjuncts, self.facts.keywords, strict=True)
+            if "additionalProperties" in keywords
+            and "patternProperties" not in keywords
+            and name not in keywords.get("properties", ())
         ]
 
 
 class Cases:
+    """Lists the cases of one document's subschemas, within a limit on the work for all of them."""
+
     def __init__(self, document: Document) -> None:
         self._document = document
         self._overlap = Overlap(document)
         self._work = 0
 
-    def of(self, parts: list[Subschema]) -> list[Case]:
-        """Without those that plainly allow no value."""
+    def of(self, subschemas: list[Subschema]) -> list[Case]:
+        """Returns the cases of a value that fits all the subschemas, except those that plainly allow no value."""
         found: list[Case] = []
-        waiting: list[tuple[list[Subschema], frozenset[Path]]] = [(parts, frozenset())]
+        waiting: list[tuple[list[Subschema], frozenset[Path]]] = [(subschemas, frozenset())]
         while waiting:
             if self._work > _MAX_WORK:
-                self._document.refuse((), "has too many alternatives for this model's tool format; use fewer unions")
-            parts, settled = waiting.pop()
-            facts = self._overlap.facts(parts)
+                self._document.refuse((), "has too many alternatives for this model's tool format", "use fewer unions")
+            subschemas, settled = waiting.pop()
+            facts = self._overlap.facts(subschemas)
             self._work += len(facts.keywords) + len(facts.members) + len(facts.values or ())
             if not facts.types:
                 continue
-            if union := next((own for own in facts.choices if own[0].path not in settled), None):
-                waiting += [([*parts, branch], settled | {union[0].path}) for branch in reversed(union)]
+            if union := next((union for union in facts.unions if union[0].path not in settled), None):
+                waiting += [([*subschemas, branch], settled | {union[0].path}) for branch in reversed(union)]
             else:
-                found.append(Case(parts, [own for part in parts for own in self._document.conjuncts(part)], facts))
+                conjuncts = [conjunct for subschema in subschemas for conjunct in self._document.conjuncts(subschema)]
+                found.append(Case(conjuncts, facts))
         return found
 
 
 def is_text(types: set[str]) -> bool:
-    """Whether an argument is a bare string. One that may be of another type too can be JSON."""
+    """Says whether an argument of these types is written as a bare string, rather than as JSON."""
     return types - {"null"} == {"string"}

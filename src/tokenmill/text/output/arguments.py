@@ -15,13 +15,13 @@ _KEY = re.compile(r'[^\s<>"]+')
 class TagReader:
     """Reads one call's arguments. A closing tag may be missing where what follows shows that the value has ended."""
 
-    def __init__(self, reader: Reader, form: ToolFormat, tags: Tags, types: ValueTypes, sink: Sink) -> None:
+    def __init__(self, reader: Reader, tool_format: ToolFormat, tags: Tags, types: ValueTypes, sink: Sink) -> None:
         self._reader = reader
         self._tags = tags
         self._types = types
         self._sink = sink
-        self._head = words(form.head)[0]
-        self._call_ends = (*words(form.tail)[:1], *words(form.closing)[:1])
+        self._head = words(tool_format.head)[0]
+        self._call_ends = (*words(tool_format.tail)[:1], *words(tool_format.closing)[:1])
         self._followers = (tags.key_open, *self._call_ends, self._head)
         self._key_ends = tuple(word for word in words(tags.value_open) if word != TYPE)
         self._seen: set[str] = set()
@@ -29,17 +29,18 @@ class TagReader:
     def read(self) -> Reading[None]:
         reader, tags, sink, separator = self._reader, self._tags, self._sink, ""
         sink("{")
-        while (yield from reader.accept_words(tags.key_open)):
+        while (yield from reader.accept_after_space(tags.key_open)):
             key: list[str] = []
             if not (yield from reader.until(self._key_ends, key.append)):
                 return
             is_marked_string = yield from self._open_value()
-            self._seen.add(name := "".join(key).strip().strip('"'))
+            name = "".join(key).strip().strip('"')
+            self._seen.add(name)
             label, types = f"{separator}{to_json(name)}: ", self._types.member(name)
             if is_marked_string is None:
-                is_string = types.kinds == {"string"} or not (types.kinds or tags.guesses_types)
+                is_string = types.allowed == {"string"} or not (types.allowed or tags.guesses_types)
             else:
-                is_string = types.kinds == {"string"} or (is_marked_string and not types.forbids("string"))
+                is_string = types.allowed == {"string"} or (is_marked_string and not types.forbids("string"))
             if is_string:
                 sink(label + '"')
                 if not (yield from self._read_value(escaping(sink))):
@@ -75,12 +76,9 @@ class TagReader:
     def _read_value(self, sink: Sink) -> Reading[bool]:
         """Reads a value, which may hold tags. They end it only if the call goes on from there."""
         reader, tags, close = self._reader, self._tags, self._tags.value_close.rstrip("\n")
-        closes: tuple[str, ...]
-        others: tuple[str, ...]
-        if (yield from reader.accept(_CDATA[0])):
-            closes, others = (_CDATA[1] + close,), ()
-        else:
-            closes, others = (close, close.lstrip("\n")), (tags.key_open, *self._call_ends)
+        is_cdata = yield from reader.accept(_CDATA[0])
+        closes = (_CDATA[1] + close,) if is_cdata else (close, close.lstrip("\n"))
+        others = () if is_cdata else (tags.key_open, *self._call_ends)
         line_end = "\n" if "\n" in tags.value_close else ""
         while marker := (yield from reader.until((*closes, *others, *(line_end + tag for tag in others)), sink)):
             passed = [(yield from reader.take(len(marker)))]
@@ -103,7 +101,8 @@ class TagReader:
         """Says whether the next argument or the call's end has come before the value's closing tag."""
         reader, key_open = self._reader, self._tags.key_open
         if marker.endswith(key_open):
-            passed.append(name := (yield from reader.collect(_KEY)))
+            name = yield from reader.collect(_KEY)
+            passed.append(name)
             is_awaited = name not in self._seen and (name in self._types.names or not self._types.names)
             return bool(name and is_awaited and (yield from reader.peek(*self._key_ends)))
         # If the value's closing tag still comes, the call's was only text. A later call's tags do not count.

@@ -26,25 +26,26 @@ class CallReader:
     def __init__(
         self,
         reader: Reader,
-        form: ToolFormat,
+        tool_format: ToolFormat,
         tools: Container[str],
         types_of: Callable[[str], ValueTypes],
         pieces: PieceBuffer,
         ends: tuple[str, ...],
     ) -> None:
         self._reader = reader
-        self._form = form
+        self._format = tool_format
         self._tools = tools
         self._types_of = types_of
         self._pieces = pieces
-        self._head = () if form.is_envelope else words(form.head)[:1]
-        self._openers = (*words(form.opening), *form.other_triggers, *(_OPENERS if form.is_envelope else ("[",)))
-        self._closers = words(("" if form.is_envelope else form.tail) + form.closing)
-        syntax = form.arguments
+        self._head = () if tool_format.is_envelope else words(tool_format.head)[:1]
+        list_openers = _OPENERS if tool_format.is_envelope else ("[",)
+        self._openers = (*words(tool_format.opening), *tool_format.other_triggers, *list_openers)
+        self._closers = words(("" if tool_format.is_envelope else tool_format.tail) + tool_format.closing)
+        syntax = tool_format.arguments
         self._arguments_open = syntax.key_open if isinstance(syntax, Tags) else syntax.open if syntax else "{"
-        after_name = (*words(form.id_marker or ""), *words(form.neck), self._arguments_open)
-        self._markers = (*words(form.head), *after_name, *self._openers, *self._closers)
-        framing = (*self._head, *words(form.opening), *self._closers, *ends)
+        after_name = (*words(tool_format.id_marker or ""), *words(tool_format.neck), self._arguments_open)
+        self._markers = (*words(tool_format.head), *after_name, *self._openers, *self._closers)
+        framing = (*self._head, *words(tool_format.opening), *self._closers, *ends)
         stops = tuple(word for word in framing if word.startswith(("<", "`", "[")) and word != "[")
         self._values = ValueReader(reader, syntax if isinstance(syntax, Literals) else None, stops)
 
@@ -67,7 +68,7 @@ class CallReader:
                 return "" if is_framing or (yield from reader.accept_cut()) else text
             if word is None or word in self._head:
                 # After a call, more of its syntax is a call too, but a bare object may be an answer in JSON.
-                is_certain = not needs_known_tool or (has_call and (is_announced or not self._form.is_envelope))
+                is_certain = not needs_known_tool or (has_call and (is_announced or not self._format.is_envelope))
                 if not (yield from self._call(is_certain)):
                     break
                 has_call = True
@@ -88,27 +89,30 @@ class CallReader:
         return "" if is_cut else text
 
     def _call(self, is_certain: bool) -> Reading[bool]:
-        reader, form = self._reader, self._form
-        if form.is_envelope:
+        """Reads one call, and says whether there was one. Unless `is_certain`, its tool must be a known one."""
+        reader, tool_format = self._reader, self._format
+        if tool_format.is_envelope:
             return (yield from self._envelope(is_certain))
-        if not (yield from self._framing(form.head)):
+        if not (yield from self._framing(tool_format.head)):
             return False
         yield from reader.skip(SPACE)
         name, call_id = (yield from reader.collect(_NAME)), None
-        if form.numbers_calls:
-            name, call_id = name.rpartition(":")[0], words(form.head)[-1] + name
-        if form.id_marker and (yield from reader.accept(form.id_marker)):
-            yield from reader.skip(_NAME)  # ours takes its place, since models repeat theirs
+        if tool_format.numbers_calls:
+            name, call_id = name.rpartition(":")[0], words(tool_format.head)[-1] + name
+        if tool_format.id_marker and (yield from reader.accept(tool_format.id_marker)):
+            yield from reader.skip(_NAME)  # a new id replaces it, since models repeat theirs
         if not name or not (is_certain or name in self._tools) or not (yield from self._has_arguments(is_certain)):
             return False
         self._start(name, call_id)
-        if isinstance(form.arguments, Tags):
-            yield from TagReader(reader, form, form.arguments, self._types_of(name), self._pieces.arguments).read()
+        types, sink = self._types_of(name), self._pieces.arguments
+        if isinstance(tool_format.arguments, Tags):
+            yield from TagReader(reader, tool_format, tool_format.arguments, types, sink).read()
         else:
-            yield from self._values.arguments(self._types_of(name), self._pieces.arguments)
+            yield from self._values.arguments(types, sink)
         return True
 
     def _framing(self, text: str) -> Reading[bool]:
+        """Reads the markers of some framing, and says whether they were all there."""
         for word in words(text):
             yield from self._reader.skip(SPACE)
             if word == ID:
@@ -119,10 +123,10 @@ class CallReader:
 
     def _has_arguments(self, is_certain: bool) -> Reading[bool]:
         """Reads what follows a name, and says whether arguments or the call's end come next, rather than prose."""
-        reader, syntax, neck = self._reader, self._form.arguments, self._form.neck
+        reader, syntax, neck = self._reader, self._format.arguments, self._format.neck
         has_neck = bool(words(neck)) and (yield from self._framing(neck))
         yield from reader.skip(SPACE)
-        starts = [self._arguments_open, *words(self._form.tail)[:1]]
+        starts = [self._arguments_open, *words(self._format.tail)[:1]]
         if has_neck:
             starts += (*self._head, *self._closers, *(() if syntax else ('"', "null")))
         if isinstance(syntax, Literals) and not is_certain:
@@ -137,7 +141,7 @@ class CallReader:
         before = reader.stop_recording()
         reader.record()
         is_call = bool((yield from reader.accept(syntax.open))) and (
-            (yield from reader.accept_words(syntax.close)) or (yield from self._values.key(discard)) is not None
+            (yield from reader.accept_after_space(syntax.close)) or (yield from self._values.key(discard)) is not None
         )
         reader.unread(reader.stop_recording())
         reader.record(before)
@@ -155,7 +159,7 @@ class CallReader:
         if is_certain:
             yield from reader.accept("{")  # some prompts show their example with doubled braces
         while (key := (yield from self._key())) is not None:
-            if name is None and self._form.head == KEYED_BY_NAME:
+            if name is None and self._format.head == KEYED_BY_NAME:
                 name, key = key, _ARGUMENT_KEYS[0]
             if key in _NAME_KEYS and name is None:
                 name = yield from values.text()

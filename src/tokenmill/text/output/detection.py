@@ -19,7 +19,7 @@ from tokenmill.text.output.writing import write_calls
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
-# A model whose format is unknown gets a prompt of ours, which asks for this one.
+# A model whose format is unknown gets tokenmill's tool prompt, which asks for this one.
 _FALLBACK = TOOL_FORMATS["smollm2"]
 # To vLLM, each of these names is whichever of two formats the model has.
 _SIBLINGS = {"mistral": "devstral", "hy_v3": "hy_v3_preview", "gigachat3": "gigachat3.0", "inkling": "inkling2"}
@@ -28,7 +28,7 @@ _SIBLINGS = {"mistral": "devstral", "hy_v3": "hy_v3_preview", "gigachat3": "giga
 _QUESTION, _ANSWER, _NAME, _PLACE = "zqaskqz", "zqsayqz", "zqlookqz", "zqskyqz"
 
 # The first row whose markers are all in the template wins. Those for tools serve only a template that writes no call.
-_TOOL_SIGNS = (
+_TOOL_MARKERS = (
     (("<|channel|>",), "gptoss"),
     (("<|start|>", "<|message|>", "<|eom|>", "<|eot|>"), "onyx"),
     (("<|tool_call>call:",), "gemma4"),
@@ -58,7 +58,7 @@ _TOOL_SIGNS = (
     (("<tool_calls>",), "hunyuan_a13b"),
     (("<TOOLCALL>",), "nemotron_json"),
 )
-_REASONING_SIGNS = (
+_REASONING_MARKERS = (
     (("<|channel>",), "gemma4"),
     (("[THINK]",), "mistral"),
     (("seed:think>",), "seed_oss"),
@@ -79,20 +79,19 @@ _REASONING_SIGNS = (
 )
 
 _ARGUMENTS = {"place": _PLACE, "count": 7}
-_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "place": {"type": "string", "description": "Where."},
-        "count": {"type": "integer", "description": "How often."},
-    },
-    "required": ["place", "count"],
+_PROPERTIES = {
+    "place": {"type": "string", "description": "Where."},
+    "count": {"type": "integer", "description": "How often."},
 }
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["place", "count"]}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "Looks.", "parameters": _SCHEMA}}
 _CALL = {"id": "000000000", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 
 
 @dataclass(frozen=True)
 class Formats:
+    """Holds the formats of a model's tool calls and reasoning. Each is None if its parser is off."""
+
     tools: ToolFormat | None
     reasoning: ReasoningFormat | None
     uses_template_tools: bool = True  # false if the template would ask for a format that no parser reads
@@ -106,7 +105,7 @@ def check_names(tool_parser: str, reasoning_parser: str) -> None:
 def choose_formats(source: str, render: Render, tool_parser: str, reasoning_parser: str) -> Formats:
     """Returns the formats that the parsers' names stand for. Those of "auto" come from the chat template."""
     answering = _render_turn(render, {"content": _ANSWER})
-    reasoning = REASONING_FORMATS.get(_first_match(_REASONING_SIGNS, source + answering))
+    reasoning = REASONING_FORMATS.get(_first_match(_REASONING_MARKERS, source + answering))
     detected = _detect_tool_format(source, render, reasoning, answering)
     if tool_parser == "auto" or (tool_parser in _SIBLINGS and detected == TOOL_FORMATS[_SIBLINGS[tool_parser]]):
         tools: ToolFormat | None = detected or _FALLBACK
@@ -122,8 +121,8 @@ def choose_formats(source: str, render: Render, tool_parser: str, reasoning_pars
     return Formats(tools, reasoning, uses_template_tools=tool_parser != "auto" or detected is not None)
 
 
-def _first_match(signs: Sequence[tuple[tuple[str, ...], str]], source: str) -> str:
-    return next((name for markers, name in signs if all(marker in source for marker in markers)), "none")
+def _first_match(table: Sequence[tuple[tuple[str, ...], str]], source: str) -> str:
+    return next((name for markers, name in table if all(marker in source for marker in markers)), "none")
 
 
 def _detect_tool_format(
@@ -132,21 +131,22 @@ def _detect_tool_format(
     """Returns the template's format, or None if it is unknown. `answering` is how it writes a turn without calls."""
     calling = _render_turn(render, {"tool_calls": [_CALL]})
     if _NAME not in calling or _PLACE not in calling:
-        return TOOL_FORMATS.get(_first_match(_TOOL_SIGNS, source))
+        return TOOL_FORMATS.get(_first_match(_TOOL_MARKERS, source))
     # The model's output starts where the turns part from the prompt, but not within a marker.
     shared = commonprefix([calling, answering, _render_turn(render, None)])  # noqa: RUF071
     if shared.rfind("<") > shared.rfind(">"):
         shared = shared[: shared.rfind("<")]
     output = calling[len(shared) :]
 
-    def likeness(form: ToolFormat) -> tuple[bool, float]:
+    def likeness(tool_format: ToolFormat) -> tuple[bool, float]:
         """Ranks formats that all read the call, by whether the template names them and by how they would write it."""
-        written = write_calls(form, [(_NAME, _ARGUMENTS)])
+        written = write_calls(tool_format, [(_NAME, _ARGUMENTS)])
         blocks = SequenceMatcher(None, written, output, autojunk=False).get_matching_blocks()
         num_shared = sum(block.size for block in blocks)
-        return any(trigger in source for trigger in form.triggers[:1]), 2 * num_shared - len(written)
+        return any(trigger in source for trigger in tool_format.triggers[:1]), 2 * num_shared - len(written)
 
-    readers = [form for form in dict.fromkeys(TOOL_FORMATS.values()) if _reads_back(form, reasoning, output, answering)]
+    candidates = dict.fromkeys(TOOL_FORMATS.values())
+    readers = [candidate for candidate in candidates if _reads_back(candidate, reasoning, output, answering)]
     return max(readers, key=likeness, default=None)
 
 
@@ -162,9 +162,10 @@ def _render_turn(render: Render, fields: Message | None) -> str:
     return prompt.rpartition(_QUESTION)[2]
 
 
-def _reads_back(form: ToolFormat, reasoning: ReasoningFormat | None, output: str, answering: str) -> bool:
+def _reads_back(tool_format: ToolFormat, reasoning: ReasoningFormat | None, output: str, answering: str) -> bool:
     """Says whether a format finds the call, with nothing before it that a turn without calls lacks."""
-    pieces = Scanner(Expectation(form.reasoning or reasoning, form, {_NAME: _SCHEMA})).feed(output, is_last=True)
+    expected = Expectation(tool_format.reasoning or reasoning, tool_format, {_NAME: _SCHEMA})
+    pieces = Scanner(expected).feed(output, is_last=True)
     before = "".join(piece.text for piece in takewhile(lambda piece: piece.kind != "call", pieces))
     try:
         calls = [(name, json.loads(arguments)) for name, arguments in calls_in(pieces)]

@@ -29,24 +29,24 @@ def words(text: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Tags:
-    """Each argument is `key_open` KEY `value_open` VALUE `value_close`. Strings are bare, so the schema types them."""
+    """Describes arguments that are each `key_open` KEY `value_open` VALUE `value_close`, where strings are unquoted."""
 
     key_open: str
     value_open: str
     value_close: str
-    guesses_types: bool = True  # of arguments that the schema does not know
+    guesses_types: bool = True  # whether an argument that the schema lacks may be other than a string
     type_names: tuple[str, str] | None = None  # TYPE for a string and for any other value; else JSON's type names
 
-    def opening_for(self, kind: str) -> str:
+    def opening_for(self, json_type: str) -> str:
         """Returns `value_open` for a value of a JSON type."""
         if self.type_names:
-            return self.value_open.replace(TYPE, self.type_names[0 if kind == "string" else 1])
-        return self.value_open.replace(TYPE, "number" if kind == "integer" else kind)
+            return self.value_open.replace(TYPE, self.type_names[0 if json_type == "string" else 1])
+        return self.value_open.replace(TYPE, "number" if json_type == "integer" else json_type)
 
 
 @dataclass(frozen=True)
 class Literals:
-    """The arguments are `open` KEY `assign` VALUE, separated by commas, and then `close`."""
+    """Describes arguments that are `open`, then KEY `assign` VALUE with `comma` between them, and then `close`."""
 
     open: str
     assign: str
@@ -57,13 +57,13 @@ class Literals:
 
 @dataclass(frozen=True)
 class Channels:
-    """The output is a series of messages, each a header, `body` and text."""
+    """Describes output that is a series of messages, each of which is a header, `body` and text."""
 
     start: str
     body: str
     ends: tuple[str, ...]
-    reasoning: str  # patterns for a header
-    recipient: str | None
+    reasoning: str  # a regex for the header of reasoning
+    recipient: str | None  # a regex for the header of a call
     answer: str  # the header of an answer
     other_bodies: tuple[str, ...] = ()  # these end a header too, and are part of it
     other_starts: tuple[str, ...] = ()  # these occur only in a header, so they end a message that lacks its end
@@ -71,7 +71,7 @@ class Channels:
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """Reasoning is `open` TEXT `close`. Some models then wrap the answer in `answer_open` and `answer_close`."""
+    """Describes reasoning as `open` TEXT `close`. Some models then wrap the answer in markers too."""
 
     open: str
     close: str
@@ -89,7 +89,7 @@ class ReasoningFormat:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `opening` CALL `between` CALL `closing`, and a call is `head` NAME `neck` ARGUMENTS `tail`."""
+    """Describes calls as `opening` CALL `between` CALL `closing`. A call is `head` NAME `neck` ARGUMENTS `tail`."""
 
     opening: str = ""
     head: str = ""
@@ -104,11 +104,11 @@ class ToolFormat:
     numbers_calls: bool = False  # the name is followed by a colon and a count, and is the call's id
     id_marker: str | None = None  # it may follow the name, and is followed by the call's id
     address: str = ""  # framing before `opening` that does not by itself announce calls
-    reasoning: ReasoningFormat | None = None  # that it cannot do without
+    reasoning: ReasoningFormat | None = None  # the reasoning format that these calls are part of
 
     @property
     def is_envelope(self) -> bool:
-        """A call is one JSON object, with the name in it."""
+        """Says whether a call is one JSON object that holds the tool's name."""
         return self.head.startswith("{")
 
     @property

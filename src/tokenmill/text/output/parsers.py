@@ -1,4 +1,4 @@
-"""Each model family's formats for reasoning and tool calls, under the parser names that vLLM and OVMS use."""
+"""Lists each family's formats for reasoning and tool calls, under the parser names that vLLM and OVMS use."""
 
 from dataclasses import replace
 
@@ -16,10 +16,12 @@ from tokenmill.text.output.formats import (
 
 
 def _envelope(opening: str, between: str, closing: str, key: str = "arguments") -> ToolFormat:
+    """Describes calls that are JSON objects with a name, and with their arguments under `key`."""
     return ToolFormat(opening, '{"name": "', f'", "{key}": ', "}", between, closing)
 
 
 def _repeated(opening: str, closing: str, inner: ToolFormat, gap: str = "\n") -> ToolFormat:
+    """Describes calls that each stand between their own `opening` and `closing`."""
     return replace(inner, opening=opening, between=closing + gap + opening, closing=closing)
 
 
@@ -77,12 +79,10 @@ def _cohere(answer: str) -> ReasoningFormat:
 
 _INKLING, _INKLING_2 = _inkling("", "<|message_model|>"), _inkling("<|message_model|>", "")
 _THINK_NAMES = "qwen3 lfm2 minicpm5 glm45 glm47 deepseek_v3 deepseek_v4 kimi_k2 ling3 mimo nemotron_v3 poolside_v1"
+_UNOPENED_THINK_NAMES = ("deepseek_r1", "holo2", "minimax_m2", "minimax_m2_append_think", "olmo3", "step3", "step3p5")
 REASONING_FORMATS = {
     **dict.fromkeys(_THINK_NAMES.split(), THINK),
-    **dict.fromkeys(
-        ("deepseek_r1", "holo2", "minimax_m2", "minimax_m2_append_think", "olmo3", "step3", "step3p5"),
-        replace(THINK, unopened="reasoning"),
-    ),
+    **dict.fromkeys(_UNOPENED_THINK_NAMES, replace(THINK, unopened="reasoning")),
     "think_auto": replace(THINK, unopened="reasoning if closed"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
@@ -121,6 +121,12 @@ def _invocations(block: str, prefix: str = "", type_names: tuple[str, str] | Non
     return ToolFormat(f"<{block}>\n", head, '">\n', tail, "\n", f"\n</{block}>", tags, other_triggers=(head,))
 
 
+def _glm_calls(gap: str) -> ToolFormat:
+    """Describes GLM's calls. Its versions differ in the `gap` between the tags."""
+    tags = Tags("<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}", guesses_types=False)
+    return ToolFormat(head="<tool_call>", neck=gap, tail="</tool_call>", between=gap, arguments=tags)
+
+
 def _keys_and_values(spelling: str, neck: str) -> ToolFormat:
     """Describes GLM's tags inside a block. `spelling` gives a tag's name from GLM's."""
     block, call, key, value = map(spelling.format, ("tool_calls", "tool_call", "arg_key", "arg_value"))
@@ -149,7 +155,10 @@ _QWEN_XML = ToolFormat(
     arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
     other_triggers=("<function=",),
 )
-_GLM = ToolFormat(head="<tool_call>", tail="</tool_call>")
+_HERMES = _repeated("<tool_call>\n", "\n</tool_call>", _OBJECT)
+_QWEN_CODER = _repeated("<tool_call>\n", "\n</tool_call>", _QWEN_XML)
+_LLAMA = replace(_envelope("", "; ", "", "parameters"), other_triggers=("<|python_tag|>",), leading=("{",))
+_ONYX_CALLS = replace(_invocations("atem:function_calls", "atem:"), address=f" to={NAME}<|message|>", reasoning=_ONYX)
 _DEEPSEEK = ToolFormat(
     "<｜tool▁calls▁begin｜>",
     "<｜tool▁call▁begin｜>",
@@ -160,22 +169,13 @@ _DEEPSEEK = ToolFormat(
     other_triggers=("<｜tool▁call▁begin｜>",),
 )
 TOOL_FORMATS = {
-    **dict.fromkeys(
-        ("hermes3", "hermes", "qwen3", "qwen3_json", "granite4", "ernie45"),
-        _repeated("<tool_call>\n", "\n</tool_call>", _OBJECT),
-    ),
+    **dict.fromkeys(("hermes3", "hermes", "qwen3", "qwen3_json", "granite4", "ernie45"), _HERMES),
     "smollm2": _envelope("<tool_call>[", ", ", "]</tool_call>"),
-    **dict.fromkeys(
-        ("llama3", "llama3_json", "llama4_json"),
-        replace(_envelope("", "; ", "", "parameters"), other_triggers=("<|python_tag|>",), leading=("{",)),
-    ),
+    **dict.fromkeys(("llama3", "llama3_json", "llama4_json"), _LLAMA),
     **dict.fromkeys(("phi4", "phi4_mini_json"), replace(_envelope("functools[", ", ", "]"), leading=("{",))),
     "mistral": replace(_envelope("[TOOL_CALLS][", ", ", "]"), leading=("[",)),
     "devstral": ToolFormat(head="[TOOL_CALLS]", neck="[ARGS]", id_marker="[CALL_ID]"),
-    **dict.fromkeys(
-        ("qwen3coder", "qwen3_coder", "qwen3_xml", "mimo", "step3p5"),
-        _repeated("<tool_call>\n", "\n</tool_call>", _QWEN_XML),
-    ),
+    **dict.fromkeys(("qwen3coder", "qwen3_coder", "qwen3_xml", "mimo", "step3p5"), _QWEN_CODER),
     **dict.fromkeys(
         ("gptoss", "openai"),
         ToolFormat(
@@ -192,10 +192,7 @@ TOOL_FORMATS = {
     "minicpm5": ToolFormat(
         "", '<function name="', '">', "</function>", "\n", "", Tags('<param name="', '">', "</param>")
     ),
-    **dict.fromkeys(
-        ("onyx", "muse_glimmer"),
-        replace(_invocations("atem:function_calls", "atem:"), address=f" to={NAME}<|message|>", reasoning=_ONYX),
-    ),
+    **dict.fromkeys(("onyx", "muse_glimmer"), _ONYX_CALLS),
     "pythonic": replace(_PYTHON, leading=("[",)),
     "llama4_pythonic": replace(_PYTHON, opening="<|python_start|>[", closing="]<|python_end|>", leading=("[",)),
     "deepseek_v3": replace(
@@ -206,19 +203,8 @@ TOOL_FORMATS = {
         between="\n",
     ),
     "deepseek_v31": _DEEPSEEK,
-    **dict.fromkeys(
-        ("glm45", "ling3"),
-        replace(
-            _GLM,
-            neck="\n",
-            between="\n",
-            arguments=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", guesses_types=False),
-        ),
-    ),
-    **dict.fromkeys(
-        ("glm47", "poolside_v1"),
-        replace(_GLM, arguments=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", guesses_types=False)),
-    ),
+    **dict.fromkeys(("glm45", "ling3"), _glm_calls("\n")),
+    **dict.fromkeys(("glm47", "poolside_v1"), _glm_calls("")),
     "kimi_k2": ToolFormat(
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>functions.",

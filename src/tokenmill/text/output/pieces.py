@@ -1,4 +1,4 @@
-"""The pieces that an output is split into, and the buffer that gathers them."""
+"""Defines the pieces that an output is split into, and the buffer that gathers them."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ Kind = Literal["reasoning", "text", "call", "arguments"]
 
 
 class Piece(NamedTuple):
-    """A call's text is its name, and the arguments that follow are its own."""
+    """Holds a piece of output. A call's text is the tool's name, and the argument pieces after it belong to it."""
 
     kind: Kind
     text: str
@@ -28,7 +28,7 @@ def calls_in(pieces: Iterable[Piece]) -> list[tuple[str, str]]:
 
 
 class PieceBuffer:
-    """Gathers pieces. It holds back white space, since that around markers is only framing."""
+    """Gathers pieces. It holds back white space, which is dropped if it turns out to border on a marker."""
 
     def __init__(self, max_calls: int | None) -> None:
         self.num_calls = 0
@@ -74,9 +74,9 @@ class PieceBuffer:
             self._pieces.append(Piece("text", space))
 
     def _write(self, kind: Kind, text: str) -> bool:
-        if solid := text.rstrip():
-            self._pieces.append(Piece(kind, ("".join(self._space) + solid).lstrip(self._trimmed)))
+        if stripped := text.rstrip():
+            self._pieces.append(Piece(kind, ("".join(self._space) + stripped).lstrip(self._trimmed)))
             self.drop_space()
-        if len(solid) < len(text):
-            self._space.append(text[len(solid) :])
-        return bool(solid)
+        if len(stripped) < len(text):
+            self._space.append(text[len(stripped) :])
+        return bool(stripped)

@@ -1,4 +1,4 @@
-"""Follows an answer's sentences, quotes and code, which tell a marker that is only shown from one that is meant."""
+"""Tracks an answer's sentences, quotes and code, to tell a marker that is only mentioned from one that is meant."""
 
 FENCE = "```"
 
@@ -27,7 +27,7 @@ class Prose:
     @property
     def is_mention(self) -> bool:
         """Says whether a marker here would stand in a sentence, a quotation or code."""
-        is_in_sentence = self._last == " " and self._last_solid not in ("", ".", "!", "?")
+        is_in_sentence = self._last == " " and self._last_non_space not in ("", ".", "!", "?")
         return is_in_sentence or self.is_quoted
 
     def add(self, text: str) -> None:
@@ -38,7 +38,7 @@ class Prose:
             self._extend_line(line)
 
     def _start_line(self) -> None:
-        self._line_start = self._last = self._last_solid = ""
+        self._line_start = self._last = self._last_non_space = ""
         self._num_backticks = self._num_quotes = 0
 
     def _extend_line(self, text: str) -> None:
@@ -46,7 +46,7 @@ class Prose:
         self._num_backticks += text.count("`")
         self._num_quotes += text.count('"') - (self._last + text).count('\\"')
         self._last = text[-1:] or self._last
-        self._last_solid = text.rstrip()[-1:] or self._last_solid
+        self._last_non_space = text.rstrip()[-1:] or self._last_non_space
 
     def _end_line(self) -> None:
         if self._line_start == FENCE and self._num_backticks < 2 * len(FENCE):

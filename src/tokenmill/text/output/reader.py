@@ -76,7 +76,7 @@ class Reader:
         self._has_ended = is_last or self._stops.match is not None
 
     def record(self, earlier: str = "") -> None:
-        """From here on, keep what is read, in case it turns out to be plain text."""
+        """Starts to keep what is read, in case it turns out to be plain text."""
         self._recording = [earlier]
 
     def stop_recording(self) -> str:
@@ -84,7 +84,7 @@ class Reader:
         return "".join(recorded)
 
     def take(self, count: int) -> Reading[str]:
-        """Fewer only at the end."""
+        """Reads `count` characters, or fewer if the output ends first."""
         while len(self._text) - self._at < count and not self._has_ended:
             yield
         piece = self._text[self._at : self._at + count]
@@ -100,7 +100,7 @@ class Reader:
         return self._at == len(self._text)
 
     def peek(self, *markers: str) -> Reading[str | None]:
-        """The longest marker that comes next."""
+        """Returns the longest of the markers that comes next, without reading it."""
         while True:
             rest = self._text[self._at : self._at + max(map(len, markers), default=0)]
             if self._has_ended or not any(len(marker) > len(rest) and marker.startswith(rest) for marker in markers):
@@ -108,6 +108,7 @@ class Reader:
             yield
 
     def accept(self, *markers: str) -> Reading[str | None]:
+        """Reads and returns the longest of the markers that comes next, if any does."""
         if marker := (yield from self.peek(*markers)):
             yield from self.take(len(marker))
         return marker
@@ -131,16 +132,13 @@ class Reader:
         is_start = any(len(rest) < len(marker) and marker.startswith(written[: len(marker)]) for marker in markers)
         return rest if is_start else ""
 
-    def accept_words(self, *markers: str) -> Reading[bool]:
-        """All of them in order, with any white space before each."""
-        for marker in markers:
-            yield from self.skip(SPACE)
-            if not (yield from self.accept(marker)):
-                return False
-        return True
+    def accept_after_space(self, marker: str) -> Reading[bool]:
+        """Reads any white space and then the marker, and says whether the marker was there."""
+        yield from self.skip(SPACE)
+        return (yield from self.accept(marker)) is not None
 
     def skip(self, run: re.Pattern[str], sink: Sink = discard) -> Reading[None]:
-        """Pass on the characters of a class, for as long as they come."""
+        """Reads for as long as the characters match `run`, and passes them to the sink."""
         while not (yield from self.is_at_end()) and (match := run.match(self._text, self._at)):
             sink((yield from self.take(match.end() - match.start())))
 
@@ -150,12 +148,12 @@ class Reader:
         return "".join(pieces)
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """Pass on the text before the first marker, and return that marker without taking it.
+        """Passes the text before the first marker to the sink, and returns that marker without reading it.
 
         The start of a marker that was cut short is dropped, unless it reads as ordinary text.
         """
         while True:
-            yield from self.skip(_unlike(markers), sink)
+            yield from self.skip(_plain_run(markers), sink)
             if (marker := (yield from self.peek(*markers))) or (yield from self.is_at_end()):
                 return marker
             rest = self._cut_marker(markers)
@@ -167,6 +165,7 @@ class Reader:
 
 
 @lru_cache(maxsize=256)
-def _unlike(markers: tuple[str, ...]) -> re.Pattern[str]:
+def _plain_run(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a regex for a run of characters with which none of the markers starts."""
     starts = re.escape("".join(marker[0] for marker in markers))
     return re.compile(f"[^{starts}]+" if starts else "(?s).+")

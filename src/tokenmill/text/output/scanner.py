@@ -1,4 +1,4 @@
-"""The one parser of a model's output, which the descriptions in `formats.py` drive."""
+"""Parses a model's output into reasoning, text and tool calls, by the descriptions in `formats.py`."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _ROLES = ("assistant", "user", "system", "developer", "all")
 
 @dataclass(frozen=True)
 class Expectation:
-    """What one request's output may hold."""
+    """Says which formats and tools one request's output may hold, and where its prompt left off."""
 
     reasoning: ReasoningFormat | None = None
     calls: ToolFormat | None = None
@@ -35,17 +35,20 @@ class Expectation:
 
 
 class Scanner:
+    """Parses one sequence's output as it arrives. How the text is split does not change the result."""
+
     def __init__(self, expectation: Expectation, stops: StopStrings | None = None) -> None:
         self._expected = expectation
         self._stops = stops or StopStrings(())
         self._reader = Reader(self._stops)
         self._pieces = PieceBuffer(expectation.max_calls)
         self._types_of = lru_cache(lambda name: ValueTypes.of_arguments(expectation.schemas.get(name, {})))
-        form, reasoning = expectation.calls, expectation.reasoning
+        tool_format, reasoning = expectation.calls, expectation.reasoning
         channels = reasoning.channels if reasoning else None
         # Where a message's header names the tool, no call stands within a message.
-        self._form = None if form and form.reasoning and channels and channels.recipient else form
-        self._triggers = self._form.triggers if self._form else ()
+        is_named_in_header = tool_format and tool_format.reasoning and channels and channels.recipient
+        self._format = None if is_named_in_header else tool_format
+        self._triggers = self._format.triggers if self._format else ()
         self._tagged = None if channels else reasoning
         self._has_quoted_marker = False
         self._scan = self._output()
@@ -60,7 +63,7 @@ class Scanner:
         return self._reader.answer_start
 
     def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
-        """`is_cut` says that the model did not itself end the last text, so what it lacks might still have come."""
+        """Parses more text, and returns the new pieces. `is_cut` says that a limit, not the model, ended it."""
         self._reader.is_cut = is_cut
         # Stop strings hold only within the answer, so they must not get ahead of the parser, which finds its end.
         parts = [text] if self._stops.is_empty else list(text) or [""]
@@ -117,23 +120,24 @@ class Scanner:
         pieces.drop_space("\n")
         pieces.reasoning(space)
         while (yield from reader.until((*ends, *self._triggers), pieces.reasoning)) in self._triggers:
-            draft = _Draft(self._expected, pieces)
-            while draft.may_be_calls and (trigger := (yield from reader.accept(*self._triggers))):
-                draft.feed(trigger)
-                yield from reader.until((*ends, *self._triggers), draft.feed)
-            if not draft.may_be_calls:
+            tentative = _TentativeCalls(self._expected, pieces)
+            while tentative.may_be_calls and (trigger := (yield from reader.accept(*self._triggers))):
+                tentative.feed(trigger)
+                yield from reader.until((*ends, *self._triggers), tentative.feed)
+            if not tentative.may_be_calls:
                 continue
             ending = ((yield from reader.accept(*ends)) or "") + (yield from reader.collect(SPACE))
             is_last = (yield from reader.is_at_end()) and (bool(ending) or not (yield from reader.accept_cut()))
-            if is_last and not reader.is_cut and draft.is_whole():
-                reader.unread(draft.text + ending)
+            if is_last and not reader.is_cut and tentative.is_whole():
+                reader.unread(tentative.text + ending)
             else:
-                pieces.reasoning(draft.text)
+                pieces.reasoning(tentative.text)
                 reader.unread(ending)
             break
         pieces.drop_space()
 
     def _messages(self, channels: Channels) -> Reading[None]:
+        """Reads output that is a series of channel messages, each of which is reasoning, an answer or a call."""
         reader, header = self._reader, self._expected.header
         bodies, ends = (channels.body, *channels.other_bodies), (*channels.ends, channels.start, *channels.other_starts)
         while not (yield from reader.is_at_end()):
@@ -182,13 +186,15 @@ class Scanner:
         return None
 
     def _answer(self, ends: tuple[str, ...]) -> Reading[None]:
-        reader, pieces, form = self._reader, self._pieces, self._form
+        """Reads the answer's text and calls, up to one of `ends`."""
+        reader, pieces, tool_format = self._reader, self._pieces, self._format
         openers, closers = self._answer_markers()
-        calls = form and CallReader(reader, form, self._expected.schemas, self._types_of, pieces, (*ends, *closers))
+        tools, call_ends = self._expected.schemas, (*ends, *closers)
+        calls = CallReader(reader, tool_format, tools, self._types_of, pieces, call_ends) if tool_format else None
         reader.enter_answer()
-        if form and calls and form.leading:
+        if calls and tool_format and (leading := tool_format.leading):
             yield from reader.skip(SPACE, pieces.text)
-            if (yield from reader.peek(*form.leading, *form.triggers, *openers, *closers)) in form.leading:
+            if (yield from reader.peek(*leading, *self._triggers, *openers, *closers)) in leading:
                 pieces.text((yield from calls.read(is_announced=False, needs_known_tool=True)))
         while marker := (yield from reader.until((*ends, *self._triggers, *openers, *closers), pieces.text)):
             if marker in ends:
@@ -224,9 +230,9 @@ class Scanner:
         if reasoning := self._tagged:
             openers += (*_openings(reasoning), *words(reasoning.answer_open))
             closers += (reasoning.close, *words(reasoning.answer_close))
-        if form := self._form:
-            closers += (word for word in words(form.tail + form.closing) if word.startswith("<"))
-            closers += (word for word in words(form.address) if word != NAME and not form.reasoning)
+        if tool_format := self._format:
+            closers += (word for word in words(tool_format.tail + tool_format.closing) if word.startswith("<"))
+            closers += (word for word in words(tool_format.address) if word != NAME and not tool_format.reasoning)
         return tuple(openers), tuple(closers)
 
     def _opener(self, marker: str) -> Reading[None]:
@@ -262,7 +268,7 @@ class Scanner:
             pieces.text(marker)
 
 
-class _Draft:
+class _TentativeCalls:
     """Holds back reasoning that starts as calls do, until prose follows and shows that it only discusses them."""
 
     def __init__(self, expected: Expectation, pieces: PieceBuffer) -> None:

@@ -9,17 +9,18 @@ from tokenmill.text.json_schema.document import Document, Subschema
 
 
 class ValueTypes:
-    """Describes one place. A value there fits one of the `alternatives`, each of which is a list of schemas."""
+    """Describes the values at one place in the arguments. Each fits one of the lists in `alternatives`."""
 
     def __init__(self, cases: Cases, alternatives: list[list[Subschema]]) -> None:
         self._cases = cases
         self._possible: list[Case]
         try:
-            self._possible = [case for parts in alternatives if parts for case in cases.of(parts)]
+            self._possible = [case for subschemas in alternatives if subschemas for case in cases.of(subschemas)]
         except (InvalidInputError, RecursionError):
             self._possible = []
         self._children: dict[str | int | None, ValueTypes] = {}
-        self.kinds = {kind for case in self._possible for kind in case.facts.types}  # empty if the schema says nothing
+        # This is empty if the schema says nothing.
+        self.allowed = {json_type for case in self._possible for json_type in case.facts.types}
         self.names = {name for case in self._possible for name in case.facts.members}
         prefixes = (keywords.get("prefixItems", ()) for case in self._possible for keywords in case.facts.keywords)
         self._num_prefix_items = max(map(len, prefixes), default=0)
@@ -43,15 +44,15 @@ class ValueTypes:
             self._children[index] = ValueTypes(self._cases, [_item(case, index) for case in self._possible])
         return self._children[index]
 
-    def forbids(self, kind: str) -> bool:
-        return bool(self.kinds) and kind not in self.kinds
+    def forbids(self, json_type: str) -> bool:
+        return bool(self.allowed) and json_type not in self.allowed
 
 
 def _item(case: Case, index: int) -> list[Subschema]:
-    parts = []
-    for part, keywords in zip(case.conjuncts, case.facts.keywords, strict=True):
+    subschemas = []
+    for subschema, keywords in zip(case.conjuncts, case.facts.keywords, strict=True):
         if index < len(keywords.get("prefixItems", ())):
-            parts.append(part.at("prefixItems", index))
+            subschemas.append(subschema.at("prefixItems", index))
         elif isinstance(keywords.get("items"), dict):
-            parts.append(part.at("items"))
-    return parts
+            subschemas.append(subschema.at("items"))
+    return subschemas

@@ -7,6 +7,7 @@ takes half a call for a whole one.
 import json
 import re
 from decimal import Decimal
+from string import hexdigits
 from typing import NoReturn
 
 from tokenmill.text.json_schema.cases import is_text
@@ -47,7 +48,10 @@ def escaping(sink: Sink) -> Sink:
 
 
 class ValueReader:
-    """Each method that reads a value says whether it was whole. `stops` are the markers that may follow the values."""
+    """Reads values and writes them as JSON. `stops` are the markers that may follow the values.
+
+    Each method that reads a value returns whether that value was complete.
+    """
 
     def __init__(self, reader: Reader, syntax: Literals | None, stops: tuple[str, ...] = (), depth: int = 0) -> None:
         self._reader = reader
@@ -81,7 +85,7 @@ class ValueReader:
             return (yield from self._string(quote, sink))
         if bracket := (yield from reader.accept(*_BRACKETS)):
             close, is_keyed = _BRACKETS[bracket], bracket == "{"
-            if not is_text(types.kinds):
+            if not is_text(types.allowed):
                 return (yield from self._items(close, types, sink, is_keyed=is_keyed))
             sink('"')  # a document that should have been given as text
             untyped = ValueTypes.of_arguments({})
@@ -97,7 +101,7 @@ class ValueReader:
         if text := written.strip():
             spelled = _scalar(text, types)
             # Quoting a word that can be nothing the schema allows would pass broken JSON off as a sound call.
-            sink(text if self._is_json and kind_of(spelled) == "string" and types.forbids("string") else spelled)
+            sink(text if self._is_json and json_type_of(spelled) == "string" and types.forbids("string") else spelled)
         return bool(text)
 
     def text(self) -> Reading[str | None]:
@@ -112,16 +116,17 @@ class ValueReader:
         if quote := (yield from reader.accept(*self._quotes)):
             is_whole = yield from self._string(quote, pieces.append, signs)
         else:
-            pieces.append(to_json(bare := (yield from reader.collect(_BARE_KEY))))
+            bare = yield from reader.collect(_BARE_KEY)
+            pieces.append(to_json(bare))
             is_whole = bool(bare)
-        sink(spelled := "".join(pieces))
+        spelled = "".join(pieces)
+        sink(spelled)
         before = yield from reader.collect(SPACE)
         if not (is_whole and (yield from reader.accept(*signs))):
             return None
         after = yield from reader.collect(SPACE)
         sink(f"{self._spacing(before)}:{self._spacing(after)}" if self._is_json else ": ")
-        name: str = json.loads(spelled)
-        return name
+        return str(json.loads(spelled))
 
     def _items(self, close: str, types: ValueTypes, sink: Sink, *, is_keyed: bool) -> Reading[bool]:
         reader, count = self._reader, 0
@@ -194,9 +199,7 @@ class ValueReader:
 
     def _escape(self, sink: Sink) -> Reading[None]:
         letter, digits = (yield from self._reader.take(1)), ""
-        while len(digits) < _HEX_DIGITS.get(letter, 0) and (
-            digit := (yield from self._reader.accept(*"0123456789abcdefABCDEF"))
-        ):
+        while len(digits) < _HEX_DIGITS.get(letter, 0) and (digit := (yield from self._reader.accept(*hexdigits))):
             digits += digit
         has_digits = len(digits) == _HEX_DIGITS.get(letter)
         if letter in tuple('"\\/bfnrt') or (letter == "u" and has_digits):
@@ -232,33 +235,34 @@ def typed(text: str, types: ValueTypes) -> str:
     spelled = _WORDS.get(text.strip().lower(), text.strip())
     if not is_json(spelled):
         return to_json(text)
-    if (kind := kind_of(spelled)) == "string":
-        return to_json(text) if is_text(types.kinds) else spelled
-    return to_json(text) if "string" in types.kinds and kind not in types.kinds else spelled
+    if (json_type := json_type_of(spelled)) == "string":
+        return to_json(text) if is_text(types.allowed) else spelled
+    return to_json(text) if "string" in types.allowed and json_type not in types.allowed else spelled
 
 
-def kind_of(spelled: str) -> str:
+def json_type_of(spelled: str) -> str:
     """Returns the JSON Schema type of a value that is spelt as valid JSON."""
     number = "integer" if spelled.lstrip("-").isdigit() else "number"
-    kinds = {'"': "string", "[": "array", "{": "object", "t": "boolean", "f": "boolean", "n": "null"}
-    return kinds.get(spelled[0], number)
+    by_first_character = {'"': "string", "[": "array", "{": "object", "t": "boolean", "f": "boolean", "n": "null"}
+    return by_first_character.get(spelled[0], number)
 
 
 def _of_type(text: str, types: ValueTypes, depth: int) -> str | None:
     """Returns the JSON for text that spells a value of a type that the schema allows, other than a string."""
     spelled = repaired(text, types, depth) if depth < _MAX_DEPTH else None
-    return spelled if spelled and kind_of(spelled) != "string" and not types.forbids(kind_of(spelled)) else None
+    json_type = json_type_of(spelled) if spelled else "string"
+    return None if json_type == "string" or types.forbids(json_type) else spelled
 
 
 def _scalar(text: str, types: ValueTypes) -> str:
     spelled = _WORDS.get(text.lower()) or (text if _JSON_NUMBER.fullmatch(text) else None)
-    if "integer" in types.kinds and _LOOSE_NUMBER.fullmatch(text):
+    if "integer" in types.allowed and _LOOSE_NUMBER.fullmatch(text):
         number = Decimal(text)
-        if "number" not in types.kinds and number == int(number):
+        if "number" not in types.allowed and number == int(number):
             spelled = str(int(number))
-        elif spelled is None and "string" not in types.kinds:
+        elif spelled is None and "string" not in types.allowed:
             spelled = str(number)
-    if spelled is None or ("string" in types.kinds and kind_of(spelled) not in (*types.kinds, "null")):
+    if spelled is None or ("string" in types.allowed and json_type_of(spelled) not in (*types.allowed, "null")):
         return to_json(text)
     return spelled
 

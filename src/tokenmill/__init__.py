@@ -1,4 +1,4 @@
-"""A fast, repeatable inference engine for open language models."""
+"""Runs open language models, fast and repeatably."""
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.llm import LLM

@@ -1,4 +1,4 @@
-"""The one options type that every front end fills."""
+"""Defines the options for loading and scheduling a model, which every front end fills in."""
 
 import difflib
 import os
@@ -18,7 +18,7 @@ PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 MAX_ADAPTER_NAME = 256
-MAX_RANKS = 256  # along either axis
+MAX_RANKS = 256  # for tensor parallelism, and for pipeline parallelism
 _MAX_IMAGES = 64
 _DRAFT_OPTIONS = (
     "target_device",
@@ -54,7 +54,8 @@ class AdapterSource(NamedTuple):
     def parse(cls, field: str, name: object, source: object) -> Self:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable()):
             validation.refuse(field, f"named by 1 to {MAX_ADAPTER_NAME} printable characters", name)
-        match source if isinstance(source, Mapping) else {"path": source}:
+        values = source if isinstance(source, Mapping) else {"path": source}
+        match values:
             case {"path": str() | os.PathLike() as path, **others} if path and others.keys() <= {"alpha"}:
                 return cls(path, validation.number(field, others.get("alpha", 1), -1000, 1000))
         validation.refuse(field, "a path, or a dict of path and alpha, for each name", source)
@@ -62,7 +63,7 @@ class AdapterSource(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How a model is loaded and scheduled. None leaves a value to the engine."""
+    """Says how a model is loaded and scheduled. None leaves a value to the engine."""
 
     device: str = "auto"
     weight_format: str = "stored"
@@ -100,7 +101,7 @@ class Options:
     # For models that OpenVINO runs.
     target_device: str | None = None
     plugin_config: Mapping[str, Any] | None = None
-    draft_options: Mapping[str, Any] | None = None  # those in which the draft differs from the model
+    draft_options: Mapping[str, Any] | None = None  # the draft model's options, where they differ
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

@@ -1,4 +1,4 @@
-"""What a request asks of sampling."""
+"""Defines the sampling parameters of a request, and checks them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -14,12 +14,12 @@ MAX_LOGPROBS = 1000
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
-_LEAST_TOP_P = 1e-9  # the likeliest token always has more
+_MIN_TOP_P = 1e-9  # the likeliest token always has more
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """What the answer must match. Give exactly one."""
+    """Says what the answer must match. Give exactly one of the fields."""
 
     json: Mapping[str, Any] | str | None = None  # a schema, or its text
     json_object: bool = False
@@ -42,9 +42,9 @@ class StructuredOutputsParams:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to generate. A field left as None takes its value from the model's generation_config.json.
+    """Says how to generate. A field left as None takes its value from the model's generation_config.json.
 
-    Where that is silent too, tokens are drawn from the model's own distribution, at temperature 1,
+    Where that is silent too, tokens are sampled from the model's own distribution, at temperature 1,
     until the model ends its answer or the context is full.
     """
 
@@ -122,13 +122,13 @@ def _logit_bias(field: str, value: object) -> dict[int, float]:
 
 
 def _is_bias_pair(pair: object) -> bool:
-    """llama.cpp takes biases as a list of [token id, bias], in which a bias of false bans the token."""
+    """Tells whether this is llama.cpp's [token id, bias], in which a bias of false bans the token."""
     return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], int)
 
 
 def _top_p(field: str, value: object) -> float:
-    """A top_p of 0 keeps only the likeliest token."""
-    return max(validation.number(field, value, 0, 1), _LEAST_TOP_P)
+    """Checks top_p, and makes 0 keep only the likeliest token."""
+    return max(validation.number(field, value, 0, 1), _MIN_TOP_P)
 
 
 def _seed(field: str, value: object) -> int | None:
@@ -137,7 +137,7 @@ def _seed(field: str, value: object) -> int | None:
 
 
 def _structured_outputs(field: str, value: object) -> StructuredOutputsParams:
-    """JSON spells it as an object."""
+    """Checks structured outputs, which may also be given as a dict of their fields."""
     if isinstance(value, StructuredOutputsParams):
         return value
     if not isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""What `speculative_config` asks for. Its keys are vLLM's, apart from a draft's `weight_format`."""
+"""Parses `speculative_config`. Its keys are vLLM's, apart from a draft model's `weight_format`."""
 
 import os
 from collections.abc import Mapping
@@ -17,14 +17,14 @@ _KEYS_BY_METHOD = {
     "draft_model": ("model", "weight_format"),
     "mtp": (),
 }
-# vLLM's ways of drawing and accepting. Only its defaults are taken, and the answer is the same as without either.
+# Only vLLM's defaults are accepted for these, since our answer is always the same as without speculation.
 _FIXED_KEYS = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
     method: str
-    max_tokens: int  # in a draft
+    max_tokens: int  # that are drafted in one step
     lookup_min: int = _LOOKUP_TOKENS
     lookup_max: int = _LOOKUP_TOKENS
     model: str | os.PathLike[str] = ""

@@ -15,8 +15,8 @@ from tests.support.record_gguf import RECORDED
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf.merges import merges_of
+from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.checkpoint.gguf.reader import read_gguf
-from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
 from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.text.detokenizer import Detokenizer
@@ -217,8 +217,8 @@ def patterns_in_llama_cpp():
 @needs_llama_cpp
 def test_words_are_cut_as_the_patterns_of_llama_cpp_cut_them():
     theirs = patterns_in_llama_cpp()
-    assert theirs.keys() - SPLITTINGS.keys() == {"mmbert", "nemotron-3.5-embed", "soprano", "whitespace"}
-    assert SPLITTINGS.keys() <= theirs.keys()
+    assert theirs.keys() - PRE_TOKENIZERS.keys() == {"mmbert", "nemotron-3.5-embed", "soprano", "whitespace"}
+    assert PRE_TOKENIZERS.keys() <= theirs.keys()
     text = (LLAMA_CPP / "models/ggml-vocab-gpt-2.gguf.inp").read_text()
     text += "camelCase I'M 한글 a/b!\n/ ก\u0e34น。 (x|y) `z`"
     text = re.sub("[\u0410-\u042f]", "", text)  # its patterns know letter case in ASCII alone
@@ -229,7 +229,9 @@ def test_words_are_cut_as_the_patterns_of_llama_cpp_cut_them():
 
     # It has code in place of a pattern for these, and DeepSeek's published vocabulary is checked above.
     others = {"kimi-k2", "afmoe", "tiny_aya", "cohere2moe", "deepseek-llm"}
-    differing = [name for name in SPLITTINGS.keys() - others if words(SPLITTINGS[name].patterns) != words(theirs[name])]
+    differing = [
+        name for name in PRE_TOKENIZERS.keys() - others if words(PRE_TOKENIZERS[name].patterns) != words(theirs[name])
+    ]
     assert not differing
 
 
@@ -238,6 +240,6 @@ def test_each_pre_tokenizer_skips_merges_and_adds_bos_as_in_llama_cpp():
     source = re.sub("//.*", "", (LLAMA_CPP / "src/llama-vocab.cpp").read_text())
     branches = re.findall(r'((?:tokenizer_pre == "[^"]+"[\s|]*)+)\) \{(\s*pre_type[^}]*)', source)
     bodies = {name: body for names, body in branches for name in re.findall('"([^"]+)"', names)}
-    for name, splitting in SPLITTINGS.items():
-        assert splitting.whole_words == ("ignore_merges = true" in bodies[name]), name
-        assert splitting.adds_bos == ("add_bos = true" in bodies[name] or "GEMMA4" in bodies[name]), name
+    for name, pre_tokenizer in PRE_TOKENIZERS.items():
+        assert pre_tokenizer.ignore_merges == ("ignore_merges = true" in bodies[name]), name
+        assert pre_tokenizer.adds_bos == ("add_bos = true" in bodies[name] or "GEMMA4" in bodies[name]), name

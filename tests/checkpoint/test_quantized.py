@@ -18,7 +18,7 @@ from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.hub.selection import model_files
-from tokenmill.checkpoint.quantized.settings import read_settings
+from tokenmill.checkpoint.quantized.settings import read_quantization
 from tokenmill.checkpoint.safetensors import read_safetensors
 
 SHAPE = (200, 224)  # the last tile is cut short both ways
@@ -36,7 +36,7 @@ def random_weight(*shape):
 
 def load(folder, config, parts, stem="x"):
     write_safetensors(folder / "model.safetensors", {stem + ending: values for ending, values in parts.items()})
-    return read_safetensors(folder, read_settings(folder, Config("config.json", {"quantization_config": config})))
+    return read_safetensors(folder, read_quantization(folder, Config("config.json", {"quantization_config": config})))
 
 
 def in_kernels(tensor):
@@ -130,7 +130,7 @@ def test_parts_in_different_shards(tmp_path):
     parts, expected = quantizers.awq(random_weight(*SHAPE))
     write_safetensors(tmp_path / "a.safetensors", {"x.scales": parts.pop(".scales")})
     write_safetensors(tmp_path / "b.safetensors", {"x" + ending: values for ending, values in parts.items()})
-    tensors = read_safetensors(tmp_path, read_settings(tmp_path, Config("", {"quantization_config": AWQ})))
+    tensors = read_safetensors(tmp_path, read_quantization(tmp_path, Config("", {"quantization_config": AWQ})))
     tensor = tensors.take("x.weight", *SHAPE)
     assert len(tensor.files) == 2
     assert_holds(tensor, expected, "q4_1")
@@ -159,8 +159,8 @@ def test_scales_of_activations_are_dropped_with_one_notice(tmp_path, caplog):
 )
 def test_where_the_settings_may_be(tmp_path, name, file, values):
     (tmp_path / file).write_text(json.dumps(values))
-    expected = read_settings(tmp_path, Config("", {"quantization_config": FORMATS[name].config}))
-    assert read_settings(tmp_path, Config.read(tmp_path / "config.json", required=False)) == expected
+    expected = read_quantization(tmp_path, Config("", {"quantization_config": FORMATS[name].config}))
+    assert read_quantization(tmp_path, Config.read(tmp_path / "config.json", required=False)) == expected
     assert file in model_files("test/tiny", "", ["config.json", "tokenizer.json", "model.safetensors", file])
 
 

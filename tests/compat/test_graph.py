@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenmill import ModelLoadError
 from tokenmill.compat.ovms import plugin_config
 from tokenmill.compat.ovms.graph import Graph, parse_graph, write_graph
-from tokenmill.compat.ovms.servable import Serving, translate
+from tokenmill.compat.ovms.servable import ServerOptions, translate
 
 SHORT = """node { calculator: "HttpLLMCalculator"
   node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions] {
@@ -35,7 +35,7 @@ def read(tmp_path):
 
     def read(options, shape=SHORT, model="./"):
         text = shape % f'models_path: "{model}" {options}'
-        return translate(parse_graph(tmp_path / "graph.pbtxt", text), Serving())
+        return translate(parse_graph(tmp_path / "graph.pbtxt", text), ServerOptions())
 
     return read
 
@@ -146,7 +146,7 @@ def test_an_error_names_the_file_and_the_line_or_option(read, options, message):
 )
 def test_graphs_that_serve_no_model(tmp_path, text, message):
     with pytest.raises(ModelLoadError, match=message):
-        translate(parse_graph(tmp_path / "graph.pbtxt", text), Serving())
+        translate(parse_graph(tmp_path / "graph.pbtxt", text), ServerOptions())
 
 
 @given(st.text(), st.integers(0, 2**64 - 1), st.booleans())
@@ -163,7 +163,8 @@ def test_any_damage_is_read_or_refused(tmp_path_factory, place, cut, junk):
     text = WIRED % 'models_path: "./" pipeline_type: LM'
     try:
         path, _, _ = translate(
-            parse_graph(tmp_path_factory.getbasetemp() / "g", text[:place] + junk + text[place + cut :]), Serving()
+            parse_graph(tmp_path_factory.getbasetemp() / "g", text[:place] + junk + text[place + cut :]),
+            ServerOptions(),
         )
     except ModelLoadError:
         return

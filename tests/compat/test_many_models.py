@@ -14,7 +14,7 @@ from tokenmill import LLM, ModelLoadError
 from tokenmill.cli.main import main
 from tokenmill.compat.ovms import server_config
 from tokenmill.compat.ovms.files import write_atomically
-from tokenmill.compat.ovms.servable import Serving, translate
+from tokenmill.compat.ovms.servable import ServerOptions, translate
 from tokenmill.compat.ovms.server_config import add_model, read_config, read_plans, remove_model
 
 
@@ -185,11 +185,11 @@ def test_an_entrys_device_counts_unless_the_model_has_a_graph(folder, tmp_path, 
     entry = {"config": {"name": "a", "base_path": str(folder), **settings}}
     (path := tmp_path / "served.json").write_text(json.dumps({"model_config_list": [entry]}))
     monkeypatch.setattr(server_config, "load_servable", lambda _, graph, serving: translate(graph, serving)[1])
-    options = read_plans(path, Serving())[0].load()
+    options = read_plans(path, ServerOptions())[0].load()
     assert (options.device, options.kv_cache_dtype) == ("cpu", "u8")
     assert caplog.messages[-1].endswith("no effect: nireq")
 
     configure(folder)
-    options = read_plans(path, Serving())[0].load()
+    options = read_plans(path, ServerOptions())[0].load()
     assert (options.device, options.kv_cache_dtype) == ("auto", "auto")
     assert caplog.messages[-1].endswith("no effect: target_device, plugin_config, nireq")

@@ -1,1 +1,1 @@
-"""From files to a typed config and named, memory-mapped tensors."""
+"""Reads a model's files as a typed config and named, memory-mapped tensors."""

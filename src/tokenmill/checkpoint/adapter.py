@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,20 +62,23 @@ _UNSUPPORTED_KEYS = (
     *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
     *("megatron_config", "enable_lora"),
 )
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_STARTS_THAT_CAN_BE_REPEATED = ("pissa", "olora")
-_MOST_REPEATS = 4  # in a pattern, or matching it could take for ever
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_REPEATABLE_INITS = ("pissa", "olora")
+_MAX_REPEATS = 4  # in a pattern, or matching it could take for ever
 
 
 class Rescale(NamedTuple):
-    """Each of a layer's outputs becomes output * gain + shift. This is how DoRA and trained biases are run."""
+    """Turns each of a layer's outputs into output * gain + shift. This is how DoRA and trained biases are run."""
 
     gain: Floats
     shift: Floats
 
 
 class LowRank(NamedTuple):
-    """A layer's output is rescaled, if at all, and then gains scale * lora_b @ lora_a @ input."""
+    """Holds a LoRA update.
+
+    A layer's output is first rescaled, if at all, and then gains scale * lora_b @ lora_a @ input.
+    """
 
     lora_a: StoredTensor  # [rank, inputs]
     lora_b: StoredTensor  # [outputs, rank]
@@ -85,7 +88,7 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    """An adapter's tensors, each under the name of its module."""
+    """Holds an adapter's tensors, each under the name of its module."""
 
     path: Path
     alpha: float
@@ -105,21 +108,14 @@ class StoredAdapter:
     def in_memory(self) -> "StoredAdapter":
         """Returns a copy that needs its file no longer."""
 
-        def held(tensor: StoredTensor) -> StoredTensor:
+        def copied(tensor: StoredTensor) -> StoredTensor:
             return StoredTensor.holding(tensor.to_float32(), tensor.name)
 
-        def all_held(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-            return {module: held(tensor) for module, tensor in tensors.items()}
-
-        return replace(
-            self,
-            updates={module: LowRank(held(a), held(b), scale) for module, (a, b, scale, _) in self.updates.items()},
-            magnitudes=all_held(self.magnitudes),
-            lora_biases=all_held(self.lora_biases),
-            biases=all_held(self.biases),
-            replacements=all_held(self.replacements),
-            base_weights=all_held(self.base_weights),
-        )
+        updates = {module: LowRank(copied(a), copied(b), scale) for module, (a, b, scale, _) in self.updates.items()}
+        copies: dict[str, Any] = {"updates": updates}
+        for name in ("magnitudes", "lora_biases", "biases", "replacements", "base_weights"):
+            copies[name] = {module: copied(tensor) for module, tensor in getattr(self, name).items()}
+        return replace(self, **copies)
 
 
 def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder = None) -> StoredAdapter:
@@ -192,10 +188,9 @@ def _by_module(path: Path) -> dict[str, dict[str, StoredTensor]]:
                 "embedding, the head and biases; merge this adapter into the model"
             )
         dimensions = 1 if part in _VECTORS else 2
-        is_sound = (
-            math.prod(tensor.shape) == 1 if part == "alpha" else len(tensor.shape) == dimensions and all(tensor.shape)
-        )
-        if not (is_sound and tensor.dtype in FLOAT_TYPES and np.isfinite(tensor.to_float32()).all()):
+        has_dimensions = len(tensor.shape) == dimensions and all(tensor.shape)
+        is_valid = math.prod(tensor.shape) == 1 if part == "alpha" else has_dimensions
+        if not (is_valid and tensor.dtype in FLOAT_TYPES and np.isfinite(tensor.to_float32()).all()):
             raise ModelLoadError(f"{path}: {tensor.name} is misshapen, or not all finite floats; save it again")
         modules[match[1]][part] = tensor
     return modules
@@ -216,16 +211,16 @@ def _pair(path: Path, module: str, parts: Mapping[str, StoredTensor]) -> tuple[S
 
 def _initialization(config: Config) -> str | None:
     """Returns the initialization if it changed the model's weights, as PEFT does again at each load."""
-    given = config.get("init_lora_weights", True)
-    start = given.lower() if isinstance(given, str) else given
-    if start in _STARTS_THAT_KEEP_THE_BASE:
+    value = config.get("init_lora_weights", True)
+    method = value.lower() if isinstance(value, str) else value
+    if method in _INITS_THAT_KEEP_THE_BASE:
         return None
-    if start not in _STARTS_THAT_CAN_BE_REPEATED:
+    if method not in _REPEATABLE_INITS:
         config.fail(
-            f"init_lora_weights is {reprlib.repr(given)}, whose change to the model's weights cannot be repeated here; "
+            f"init_lora_weights is {reprlib.repr(value)}, whose change to the model's weights cannot be repeated here; "
             "merge this adapter into the model"
         )
-    return str(start)
+    return str(method)
 
 
 def _check_vectors(path: Path, config: Config, module: str, parts: Mapping[str, StoredTensor]) -> None:
@@ -237,7 +232,7 @@ def _check_vectors(path: Path, config: Config, module: str, parts: Mapping[str, 
 
 
 def _trained_whole(config: Config) -> tuple[str, ...]:
-    """Returns how the names of those modules end that were trained without LoRA."""
+    """Returns the name suffixes of the modules that were trained in full, without LoRA."""
     endings = config.names("modules_to_save")
     has_embedding = any(name.endswith(("embed_tokens", "wte")) for name in endings)
     is_tied = config.flag("ensure_weight_tying", False) and has_embedding
@@ -261,10 +256,13 @@ def _peft_scales(config: Config) -> Callable[[str, StoredTensor], float]:
 
 
 def _by_pattern(config: Config, key: str, patterns_key: str) -> Callable[[str], float]:
-    """The first pattern that matches the end of a module's name overrides the common value."""
+    """Returns a function that gives a module's rank or alpha.
+
+    The first pattern that matches its name overrides the common value.
+    """
 
     def compiled(pattern: str) -> re.Pattern[str]:
-        if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+?{]", pattern)) > _MOST_REPEATS:
+        if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+?{]", pattern)) > _MAX_REPEATS:
             config.fail(f"{patterns_key} has {pattern[:80]!r}, which repeats too much; name the modules plainly")
         try:
             return re.compile(rf"(?:^|\.)(?:{pattern})$")
@@ -273,6 +271,6 @@ def _by_pattern(config: Config, key: str, patterns_key: str) -> Callable[[str], 
 
     with config.blamed():
         common = validation.number(key, config.get(key, 8), 0, 1e9)
-        given = config.section(patterns_key).values.items()
-        patterns = [(compiled(pattern), validation.number(patterns_key, value, 0, 1e9)) for pattern, value in given]
+        overrides = config.section(patterns_key).values.items()
+        patterns = [(compiled(pattern), validation.number(patterns_key, value, 0, 1e9)) for pattern, value in overrides]
     return lambda module: next((value for pattern, value in patterns if pattern.search(module)), common)

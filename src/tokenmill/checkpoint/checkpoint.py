@@ -1,4 +1,4 @@
-"""Everything that a model's files say, whatever they came from."""
+"""Defines the checkpoint, which holds all that a model's files say, in whichever format they came."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Typed access to a model's settings, with errors that name the file and the key."""
+"""Gives typed access to a model's settings, with errors that name the file and the key."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Config:
-    """A null counts as absent. A getter without a default requires its key."""
+    """Holds the settings from one file. A null counts as absent, and a getter without a default requires its key."""
 
     source: str
     values: Mapping[str, Any]
@@ -28,7 +28,7 @@ class Config:
         return Config(str(path), read_json(path) if required or path.exists() else {})
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        """They fill keys that are left out. One that is null stays so."""
+        """Returns a copy with defaults for the keys that are left out. A key that is null stays null."""
         return replace(self, values={**defaults, **self.values})
 
     def __contains__(self, key: str) -> bool:
@@ -81,7 +81,7 @@ class Config:
         return self.checked(validation.list_of, key, [], str, "a list of names")
 
     def token_ids(self, key: str) -> list[int]:
-        """One id, a list of them, or none. A negative id is a way to write none."""
+        """Returns a key's token ids, which may be one id, a list or absent. A negative id also means none."""
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
         with self.blamed():
@@ -101,7 +101,7 @@ class Config:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Report an invalid value as a fault of this file."""
+        """Reports an invalid value as an error in this file."""
         try:
             yield
         except InvalidInputError as error:

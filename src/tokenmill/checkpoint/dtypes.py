@@ -1,17 +1,17 @@
-"""The types in which a tensor may be stored."""
+"""Describes the types in which a tensor may be stored, and converts them to float32."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-# Each with the bytes of one value.
+# These map each type to the bytes of one value.
 FLOAT_TYPES = {"f32": 4, "f16": 2, "bf16": 2}
-# With those that quantized weights are made of.
+# These add the types that quantized weights are made of.
 SAFETENSORS_TYPES = FLOAT_TYPES | {"u8": 1, "i8": 1, "i32": 4, "i64": 8, "f8_e4m3": 1, "f8_e5m2": 1, "f8_e8m0": 1}
 _NOT_IN_NUMPY = {"bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2", "f8_e8m0": "float8_e8m0fnu"}
 
-# Not one of GGUF's: blocks of two f16 scales, for 16 weights each, and then 32 nibbles as in its MXFP4.
+# This type is ours. A block has two f16 scales, for 16 weights each, and then 32 nibbles as in GGUF's MXFP4.
 FP4_16 = "fp4_16"
 DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 
@@ -22,7 +22,7 @@ class GgufType(NamedTuple):
     block_bytes: int
 
 
-# The common ones, by their number. The gguf package knows the rest, but is slow to import.
+# These are the common types, by their number in GGUF. The gguf package knows the rest, but is slow to import.
 _GGUF_TYPES = {
     0: GgufType("f32", 1, 4),
     1: GgufType("f16", 1, 2),
@@ -42,10 +42,10 @@ _GGUF_TYPES = {
 def numpy_type(dtype: str) -> np.dtype[Any]:
     if dtype not in _NOT_IN_NUMPY:
         return np.dtype(f"{dtype[0]}{SAFETENSORS_TYPES[dtype]}")
-    import ml_dtypes  # which can take half of a warm start
+    import ml_dtypes  # importing it can take half of a warm start
 
-    kind: type[np.generic] = getattr(ml_dtypes, _NOT_IN_NUMPY[dtype])
-    return np.dtype(kind)
+    scalar_type: type[np.generic] = getattr(ml_dtypes, _NOT_IN_NUMPY[dtype])
+    return np.dtype(scalar_type)
 
 
 def from_gguf(type_id: int) -> GgufType | None:
@@ -53,13 +53,15 @@ def from_gguf(type_id: int) -> GgufType | None:
         return _GGUF_TYPES[type_id]
     import gguf
 
-    sizes = {int(kind): GgufType(kind.name.lower(), *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    sizes = {
+        int(ggml_type): GgufType(ggml_type.name.lower(), *size) for ggml_type, size in gguf.GGML_QUANT_SIZES.items()
+    }
     return sizes.get(type_id)
 
 
 def block_weights(dtype: str) -> int:
-    """How many consecutive weights are stored together."""
-    known = {FP4_16: 32} | {own.name: own.block_weights for own in _GGUF_TYPES.values()}
+    """Returns how many consecutive weights a type stores in one block."""
+    known = {FP4_16: 32} | {common.name: common.block_weights for common in _GGUF_TYPES.values()}
     if dtype in known:
         return known[dtype]
     import gguf

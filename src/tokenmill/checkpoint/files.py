@@ -15,7 +15,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class MappedFile(mmap.mmap):
-    """A model's file in memory, which knows whether its path still holds what was mapped."""
+    """Maps a model's file into memory, and can tell whether the file has changed since."""
 
     path: Path
     identity: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""A model's folder in the Hugging Face layout, as a checkpoint."""
+"""Reads a model's folder in the Hugging Face layout as a checkpoint."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import read_text
 from tokenmill.checkpoint.openvino import check_ir, is_ir
-from tokenmill.checkpoint.quantized.settings import read_settings
+from tokenmill.checkpoint.quantized.settings import read_quantization
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.checkpoint.tokenizer import reading
@@ -34,14 +34,14 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
         tokenizer_json=tokenizer.tokenizer_json,
         tokenizer_config=read_tokenizer_config(folder).with_defaults(tokenizer.default_tokens),
         tokenizer_settings=tokenizer.settings,
-        tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_settings(folder, config)),
+        tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_quantization(folder, config)),
         ir_folder=folder if holds_ir else None,
         processor_config=read_processor_config(folder),
     )
 
 
 def read_tokenizer_config(folder: Path) -> Config:
-    """Several files may give named tokens and templates. They have the precedence that transformers gives them."""
+    """Merges the files that give special tokens and chat templates, in transformers' order of precedence."""
     saved, token_map = reading.read_configs(folder)
     values = {**saved.values, **token_map.values}
     if templates := _template_files(folder):
@@ -52,7 +52,7 @@ def read_tokenizer_config(folder: Path) -> Config:
 
 
 def read_processor_config(folder: Path) -> Config:
-    """Newer files keep it within the processor's own."""
+    """Reads the image processor's config, which newer models nest in processor_config.json."""
     nested = Config.read(folder / "processor_config.json", required=False).section("image_processor")
     return nested if nested.values else Config.read(folder / "preprocessor_config.json", required=False)
 

@@ -13,14 +13,14 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text, user_path
 from tokenmill.checkpoint.folder import read_folder
-from tokenmill.checkpoint.gguf.model import read_model
+from tokenmill.checkpoint.gguf.loader import read_model
 from tokenmill.checkpoint.gguf.reader import read_leading_metadata
 from tokenmill.checkpoint.gguf.translation import architecture_name
 from tokenmill.checkpoint.hub.cache import fetch
-from tokenmill.checkpoint.hub.download import Vet
+from tokenmill.checkpoint.hub.download import Precheck
 from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.hub.selection import ADAPTER_WEIGHTS, means_gguf, refuse_adapter
-from tokenmill.checkpoint.quantized.settings import read_settings
+from tokenmill.checkpoint.quantized.settings import read_quantization
 from tokenmill.checkpoint.shards import choose_gguf, gguf_models
 from tokenmill.checkpoint.tokenizer.reading import read_tokenizer
 from tokenmill.errors import InvalidInputError, ModelLoadError
@@ -32,13 +32,13 @@ logger = logging.getLogger(__name__)
 def open_checkpoint(
     model: str | os.PathLike[str], options: Options | None = None, check_config: Callable[[Config], None] | None = None
 ) -> Checkpoint:
-    """`check_config` may refuse a Hub model before its weights are downloaded."""
+    """Reads a model from disk or the Hub. `check_config` may refuse a Hub model before its weights are downloaded."""
     if not isinstance(model, str | os.PathLike) or not model:
         validation.refuse("model", "a path or a Hub id", model)
     options = options or Options()
     overrides = _tokenizer_overrides(options)
     try:
-        path = _locate(model, options, partial(vet_model, check_config=check_config))
+        path = _locate(model, options, partial(precheck_model, check_config=check_config))
         checkpoint = (read_folder if path.is_dir() else read_model)(os.fspath(model), path)
     except OSError as error:
         raise ModelLoadError(f"{model} cannot be read ({error.strerror}); check the path") from None
@@ -47,11 +47,11 @@ def open_checkpoint(
     return replace(checkpoint, tokenizer_config=tokenizer_config)
 
 
-def vet_model(path: Path, check_config: Callable[[Config], None] | None = None) -> None:
+def precheck_model(path: Path, check_config: Callable[[Config], None] | None = None) -> None:
     """Refuses a model that cannot run, from its folder without the weights or from the start of its GGUF file."""
     if path.is_dir():
         config = Config.read(path / "config.json")
-        read_settings(path, config)
+        read_quantization(path, config)
         if check_config:
             check_config(config)
         read_tokenizer(path, config)
@@ -61,17 +61,17 @@ def vet_model(path: Path, check_config: Callable[[Config], None] | None = None) 
 
 def _tokenizer_overrides(options: Options) -> Config:
     """Returns the keys that replace those of the model's own tokenizer_config.json."""
-    given = Config.read(user_path(options.tokenizer_config)) if options.tokenizer_config else Config("", {})
+    overrides = Config.read(user_path(options.tokenizer_config)) if options.tokenizer_config else Config("", {})
     if not options.chat_template:
-        return given
-    return Config(given.source, {**given.values, "chat_template": _read_chat_template(options.chat_template)})
+        return overrides
+    return Config(overrides.source, {**overrides.values, "chat_template": _read_chat_template(options.chat_template)})
 
 
-def _read_chat_template(given: str | os.PathLike[str]) -> object:
+def _read_chat_template(template: str | os.PathLike[str]) -> object:
     """Reads Jinja, or JSON that holds it as chat_template.json and tokenizer_config.json do."""
-    is_inline = isinstance(given, str) and ("{{" in given or "{%" in given)
-    source = "the chat template" if is_inline else str(user_path(given))
-    text = str(given) if is_inline else read_text(user_path(given))
+    is_inline = isinstance(template, str) and ("{{" in template or "{%" in template)
+    source = "the chat template" if is_inline else str(user_path(template))
+    text = str(template) if is_inline else read_text(user_path(template))
     if source.lower().endswith(".json"):
         values = parse_json(text, source)
     else:
@@ -86,7 +86,7 @@ def _read_chat_template(given: str | os.PathLike[str]) -> object:
     return values["chat_template"]
 
 
-def _locate(model: str | os.PathLike[str], options: Options, vet: Vet) -> Path:
+def _locate(model: str | os.PathLike[str], options: Options, precheck: Precheck) -> Path:
     path = user_path(model)
     if options.revision and path.exists():
         raise InvalidInputError("revision", f"applies to a Hub id, and {path} is on disk", "leave it out")
@@ -95,7 +95,7 @@ def _locate(model: str | os.PathLike[str], options: Options, vet: Vet) -> Path:
     if path.exists():
         return path
     if is_hub_name(model):
-        return fetch(str(model), options.revision, options.download_dir, vet)
+        return fetch(str(model), options.revision, options.download_dir, precheck)
     raise ModelLoadError(f"{model} does not exist; give a folder, a GGUF file or a Hub id such as org/name")
 
 

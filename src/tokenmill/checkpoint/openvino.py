@@ -1,4 +1,4 @@
-"""Folders of OpenVINO IR, whose weights only OpenVINO reads."""
+"""Recognizes and checks folders of OpenVINO IR, whose weights only OpenVINO reads."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def has_vision(folder: Path) -> bool:
 
 
 def attends_both_ways(folder: Path) -> bool:
-    """Whether an image's tokens see those after them, for which a vision model is told each token's kind."""
+    """Tells whether image tokens attend bidirectionally, which shows in the graph taking token_type_ids."""
     return 'name="token_type_ids"' in read_text(folder / IR_FILES[1])
 
 
@@ -40,7 +40,7 @@ def check_ir(folder: Path) -> None:
 
 
 def read_linear_shapes(folder: Path) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each matrix product, by its name in the graph."""
+    """Returns the numbers of outputs and inputs of each MatMul, by its name in the graph."""
     from xml.etree import ElementTree  # which would slow every other start
 
     def width(layer: ElementTree.Element, side: str) -> int:

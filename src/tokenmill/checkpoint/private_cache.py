@@ -1,4 +1,4 @@
-"""The folders under TOKENMILL_CACHE, which only their owner may read."""
+"""Finds and creates the folders under TOKENMILL_CACHE, which only their owner may read."""
 
 import os
 import stat
@@ -11,7 +11,7 @@ _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def cache_folder(name: str) -> Path:
-    """Returns the path of one kind's folder. Nothing else under TOKENMILL_CACHE is ever written or cleared."""
+    """Returns the path of a folder in the cache. Nothing else under TOKENMILL_CACHE is ever written or cleared."""
     import platformdirs
 
     # platformdirs would ignore an XDG_CACHE_HOME that is relative or starts with ~, as the Hub's client does not.

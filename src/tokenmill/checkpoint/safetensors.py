@@ -11,7 +11,7 @@ from typing import Any
 from tokenmill.checkpoint.dtypes import SAFETENSORS_TYPES
 from tokenmill.checkpoint.files import map_file, parse_json
 from tokenmill.checkpoint.quantized.formats import assemble_weights
-from tokenmill.checkpoint.quantized.settings import Settings
+from tokenmill.checkpoint.quantized.settings import QuantConfig
 from tokenmill.checkpoint.shards import INDEX_FILE, read_index, weight_files
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors, index_by_name
 from tokenmill.errors import ModelLoadError
@@ -21,7 +21,7 @@ _MAX_DIMENSIONS = 8
 _TORCH_WRAPPERS = re.compile(r"^module\.|(?<!\w)(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\.")
 
 
-def read_safetensors(folder: Path, quantization: Settings | None = None) -> Tensors:
+def read_safetensors(folder: Path, quantization: QuantConfig | None = None) -> Tensors:
     shards = weight_files(folder)
     if missing := [shard for shard in shards if not (folder / shard).exists()]:
         raise ModelLoadError(f"{folder / missing[0]} is missing; download the rest of the model")
@@ -52,14 +52,14 @@ def read_file(path: Path) -> Iterator[StoredTensor]:
     for name, entry in parse_json(mapping[8:data_start], f"the header of {path}").items():
         if name == "__metadata__":
             continue
-        if not _is_sound(entry):
+        if not _is_valid_entry(entry):
             raise ModelLoadError(f"{path}: the header's entry for {name!r} is damaged; download it again")
         begin, end = entry["data_offsets"]
         dtype, shape = entry["dtype"].lower(), tuple(entry["shape"])
         yield StoredTensor.mapped(name, dtype, shape, mapping, data_start + begin, end - begin)
 
 
-def _is_sound(entry: Any) -> bool:
+def _is_valid_entry(entry: Any) -> bool:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
             if len(shape) > _MAX_DIMENSIONS or not all(type(size) is int and size >= 0 for size in shape):
@@ -67,6 +67,5 @@ def _is_sound(entry: Any) -> bool:
             size = SAFETENSORS_TYPES.get(dtype.lower())
             if size is None:  # only refused if the model needs it, but never mistaken for a GGUF type
                 return 0 <= begin <= end and re.fullmatch(r"BOOL|[IUFC]\d\w*", dtype) is not None
-            fits = end - begin == math.prod(shape) * size
-            return 0 <= begin <= end and fits
+            return 0 <= begin <= end and end - begin == math.prod(shape) * size
     return False

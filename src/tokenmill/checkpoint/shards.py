@@ -1,4 +1,4 @@
-"""Which files of a model hold its weights."""
+"""Finds which of a model's files hold its weights."""
 
 import re
 from collections.abc import Collection
@@ -25,15 +25,15 @@ def has_safetensors(names: Collection[str]) -> bool:
     return INDEX_FILE in names or bool(_loose_files(names))
 
 
-def require_safetensors(place: str, names: Collection[str]) -> None:
-    """Raises an error that says what `place` holds instead, unless it has a model's safetensors."""
+def require_safetensors(source: str, names: Collection[str]) -> None:
+    """Raises an error that says what `source` holds instead, unless it has a model's safetensors."""
     if has_safetensors(names):
         return
     if any(name.endswith(PICKLE_SUFFIXES) and name != "training_args.bin" for name in names):
         raise ModelLoadError(
-            f"{place} has only pickled weights, which can run code when read; convert them to safetensors"
+            f"{source} has only pickled weights, which can run code when read; convert them to safetensors"
         )
-    raise ModelLoadError(f"{place} has no {_SINGLE_FILE} or {INDEX_FILE}; choose a copy that has the model's weights")
+    raise ModelLoadError(f"{source} has no {_SINGLE_FILE} or {INDEX_FILE}; choose a copy that has the model's weights")
 
 
 def weight_files(folder: Path, names: Collection[str] | None = None) -> list[str]:
@@ -47,11 +47,11 @@ def weight_files(folder: Path, names: Collection[str] | None = None) -> list[str
     if INDEX_FILE in names:
         shards = sorted(set(read_index(folder).values()))
         # Whoever saves a model again in other shards may leave its old index behind.
-        is_stale = not any(shard in names or "/" in shard for shard in shards) and any(map(_is_usual, loose))
+        is_stale = not any(shard in names or "/" in shard for shard in shards) and any(map(_has_standard_name, loose))
         if not is_stale:
             return shards
-    usual = [name for name in loose if _is_usual(name)]
-    return sorted({part for name in usual or loose for part in parts_of(name)})
+    standard = [name for name in loose if _has_standard_name(name)]
+    return sorted({part for name in standard or loose for part in parts_of(name)})
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -81,7 +81,7 @@ def gguf_models(names: Collection[str]) -> list[str]:
     return [name for name in files if not re.search(_SIDE_WORD, PurePosixPath(name).name)] or files
 
 
-def choose_gguf(place: str, names: Collection[str], tag: str = "") -> str:
+def choose_gguf(source: str, names: Collection[str], tag: str = "") -> str:
     """Returns the first file of the model that `tag` names: by default Q4_K_M, Q8_0 or the first, as in llama.cpp."""
     for name in sorted(names, key=lambda name: name != tag):
         if name.lower().endswith(".gguf") and tag.lower() in (name.lower(), PurePosixPath(name).name.lower()):
@@ -89,12 +89,12 @@ def choose_gguf(place: str, names: Collection[str], tag: str = "") -> str:
     models = gguf_models(names)
     if not models:
         fix = f"leave out :{tag}, or choose" if tag else "choose"
-        raise ModelLoadError(f"{place} has no GGUF model; {fix} a GGUF repository")
+        raise ModelLoadError(f"{source} has no GGUF model; {fix} a GGUF repository")
     for wanted in (tag,) if tag else _DEFAULT_TAGS:
         if chosen := _best_match(models, wanted):
             return chosen
     if tag:
-        raise ModelLoadError(f"{place} has no GGUF file named {tag}; name one of {', '.join(models)}")
+        raise ModelLoadError(f"{source} has no GGUF file named {tag}; name one of {', '.join(models)}")
     return models[0]
 
 
@@ -118,6 +118,6 @@ def _loose_files(names: Collection[str]) -> list[str]:
     ]
 
 
-def _is_usual(name: str) -> bool:
+def _has_standard_name(name: str) -> bool:
     """Tells whether transformers gives a shard this name. Mistral's consolidated.safetensors is a second copy."""
     return _PART.sub(r"\3", name) == _SINGLE_FILE

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, as views of its memory-mapped files. Nothing is read until it is asked for."""
+"""Presents a checkpoint's tensors as views of its memory-mapped files. Nothing is read until it is asked for."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,7 +24,7 @@ Rows = slice | NDArray[np.intp]
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """Its rows are its last dimension, or a vector's single values."""
+    """Reads a tensor lazily, by rows. A row runs along the last dimension; in a vector, each value is a row."""
 
     name: str  # with how it was derived, if it was: this and the files' contents decide its values
     dtype: str
@@ -52,22 +52,25 @@ class StoredTensor:
         return math.prod(self.shape[:-1] or self.shape)
 
     def select(self, rows: Rows) -> Self:
-        """A matrix of these rows, or a vector of these values."""
+        """Returns the matrix of these rows, or the vector of these values."""
         chosen = range(self.num_rows)[rows] if isinstance(rows, slice) else rows
         label = chosen if isinstance(chosen, range) else xxhash.xxh3_64_hexdigest(chosen.tobytes())
 
-        def read(own: Rows) -> Bytes:
+        def read(subset: Rows) -> Bytes:
             if not isinstance(chosen, range):
-                return self.read(chosen[own])
-            if not isinstance(own, slice):
-                return self.read(chosen.start + chosen.step * own)
-            part = chosen[own]
+                return self.read(chosen[subset])
+            if not isinstance(subset, slice):
+                return self.read(chosen.start + chosen.step * subset)
+            part = chosen[subset]
             return self.read(slice(part.start, part.stop, part.step))
 
         return replace(self, name=f"{self.name}[{label}]", shape=(len(chosen), *self.shape[1:][-1:]), read=read)
 
     def select_columns(self, columns: NDArray[np.intp]) -> Self:
-        """Of a matrix, in rising order. If they cut through its quantized blocks, it reads as floats."""
+        """Returns these columns of a matrix, given in rising order.
+
+        If they cut through quantized blocks, the result is floats.
+        """
         size = dtypes.block_weights(self.dtype)
         blocks = np.unique(columns // size)
         are_whole = len(blocks) * size == len(columns)
@@ -84,18 +87,18 @@ class StoredTensor:
         return narrower if are_whole else replace(narrower, dtype="f32", was_quantized=True)
 
     def split(self, *sizes: int) -> list[Self]:
-        """Consecutive runs of rows."""
+        """Splits the tensor into consecutive runs with these numbers of rows."""
         ends = np.cumsum(sizes).tolist()
         return [self.select(slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
 
     def unstack(self) -> list[Self]:
-        """What each index of the first dimension holds."""
+        """Returns a tensor for each index of the first dimension."""
         if len(self.shape) > 2:
             return self.split(*[self.num_rows // self.shape[0]] * self.shape[0])
         return [self.select(slice(i, i + 1)).computed("flat", np.ravel, self.shape[1]) for i in range(self.shape[0])]
 
     def flattened(self) -> Self:
-        """A matrix with a row for each index of the first dimension."""
+        """Returns a matrix with a row for each index of the first dimension."""
 
         def read(rows: Rows) -> Bytes:
             return self._flat(slice(None)).reshape(self.shape[0], -1)[rows]
@@ -113,7 +116,7 @@ class StoredTensor:
         return type(self)(f"{self.name}.T", dtype, self.shape[::-1], self.files, read, was_quantized)
 
     def computed(self, label: str, function: Callable[[Floats], NDArray[np.floating]], *shape: int) -> Self:
-        """A function of all the values, for small tensors. It keeps the shape, unless one is given."""
+        """Applies a function lazily to all the values of a small tensor. The shape is kept, unless one is given."""
 
         def read(rows: Rows) -> Bytes:
             values = np.ascontiguousarray(function(self.to_float32()), np.float32)
@@ -126,14 +129,14 @@ class StoredTensor:
         return dtypes.to_float32(self._flat(slice(None)), self.dtype).reshape(self.shape)
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
-        """A matrix in pieces, each as its row count and its bytes. Only one is in memory at a time."""
+        """Yields a matrix in pieces, each as its row count and its bytes. Only one is in memory at a time."""
         step = max(_SLICE_WEIGHTS // self.shape[1] // _SLICE_ROWS, 1) * _SLICE_ROWS
         for start in range(0, self.shape[0], step):
             yield min(step, self.shape[0] - start), self._flat(slice(start, start + step))
             self.drop_pages()
 
     def drop_pages(self) -> None:
-        """Take what has been read out of this process's memory. It can still be read again."""
+        """Drops the pages that have been read from this process's memory. They can still be read again."""
         for file in self.files:
             release_pages(file, 0, len(file))
 
@@ -141,10 +144,10 @@ class StoredTensor:
         return np.ascontiguousarray(self.read(rows)).reshape(-1)
 
 
-def unpair(tensor: StoredTensor, head_dim: int, turning: int | None = None, *, undo: bool = False) -> StoredTensor:
-    """From heads whose first `turning` rows are rotary pairs side by side, to the pairs' halves apart."""
-    turning = head_dim if turning is None else turning
-    head = np.r_[0:turning:2, 1:turning:2, turning:head_dim]
+def unpair(tensor: StoredTensor, head_dim: int, rope_dim: int | None = None, *, undo: bool = False) -> StoredTensor:
+    """Reorders each head's first `rope_dim` rows from RoPE's interleaved layout to its rotate-half layout."""
+    rope_dim = head_dim if rope_dim is None else rope_dim
+    head = np.r_[0:rope_dim:2, 1:rope_dim:2, rope_dim:head_dim]
     order = np.argsort(head) if undo else head
     return tensor.select((np.arange(0, tensor.num_rows, head_dim)[:, None] + order).reshape(-1))
 

@@ -1,1 +1,1 @@
-"""The command line: flags in, text out."""
+"""Implements the `tokenmill` command, with one module for each subcommand."""

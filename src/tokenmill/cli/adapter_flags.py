@@ -1,4 +1,4 @@
-"""`--lora-modules`, and the choice among them."""
+"""Parses `--lora-modules`, and `--lora`, which chooses among them."""
 
 import argparse
 import json
@@ -10,11 +10,9 @@ _SPELLING = re.compile(r"(?:([^=]*)=)?(.*?)(?::([-+]?(?:\d+\.?\d*|\.\d+)))?", re
 
 
 class AddAdapter(argparse.Action):
-    """Takes [NAME=]PATH[:ALPHA], or vLLM's JSON with a name and a path."""
+    """Adds an adapter from [NAME=]PATH[:ALPHA], or from vLLM's JSON with a name and a path."""
 
-    def __call__(
-        self, _: argparse.ArgumentParser, args: argparse.Namespace, text: Any, flag: str | None = None
-    ) -> None:
+    def __call__(self, _: object, args: argparse.Namespace, text: Any, flag: str | None = None) -> None:
         name, source = self._from_json(text) if text.lstrip().startswith("{") else _from_spelling(text)
         args.lora_modules = args.lora_modules or {}
         if args.lora_modules.setdefault(name, source) != source:

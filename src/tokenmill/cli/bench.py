@@ -7,7 +7,7 @@ from functools import partial
 
 from tokenmill import validation
 from tokenmill.cli import flags
-from tokenmill.cli.reporting import doing
+from tokenmill.cli.reporting import report_failure
 from tokenmill.errors import InvalidInputError
 from tokenmill.resources import format_bytes, peak_memory
 
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--json", action="store_true", help="print one JSON object in place of the table")
     args = parser.parse(arguments)
 
-    with doing("benchmark"):
+    with report_failure("benchmark"):
         validation.integer("prompt_tokens", args.prompt_tokens, 1)
         validation.integer("max_tokens", args.max_tokens, 3)
         for streams in args.concurrency:

@@ -20,8 +20,9 @@ def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("tokenmill c-config", description=__doc__, allow_abbrev=False)
     for flag, (answer, meaning) in answers.items():
         parser.add_argument(flag, dest="answers", action="append_const", const=answer, help=meaning)
-    if not (asked := parser.parse_args(arguments).answers):
+    requested = parser.parse_args(arguments).answers
+    if not requested:
         parser.error(f"give at least one of {', '.join(answers)}")
     if " " in str(package) and {"--cflags", "--libs"} & set(arguments):
         report(f"a shell will split {package} at its spaces; quote the flags, or build through pkg-config")
-    print(*asked)
+    print(*requested)

@@ -1,4 +1,4 @@
-"""The process that libvllm starts. It is no command for users."""
+"""Runs the worker process that libvllm starts. Users never run this command themselves."""
 
 import asyncio
 import logging

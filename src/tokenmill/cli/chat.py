@@ -12,7 +12,7 @@ from tokenmill.checkpoint.files import user_path
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.images import image_names, question
-from tokenmill.cli.reporting import doing, report
+from tokenmill.cli.reporting import report, report_failure
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.spelling import FLAGS
@@ -29,14 +29,14 @@ def main(arguments: Sequence[str]) -> None:
     add_adapter_choice(parser)
     args = parser.parse(arguments)
     lora = chosen_adapter(parser, args)
-    opening: list[Message] = [] if args.system is None else [{"role": "system", "content": args.system}]
+    system: list[Message] = [] if args.system is None else [{"role": "system", "content": args.system}]
 
-    with doing("chat"):
+    with report_failure("chat"):
         params = flags.sampling_params(args)
         with flags.load_model(args) as llm:
             # Only prepared, never run: a model that cannot chat says so before anything is typed.
-            llm.stream([*opening, {"role": "user", "content": ""}], params).close()
-            history = opening
+            llm.stream([*system, {"role": "user", "content": ""}], params).close()
+            history = system
             images: list[Path] = []
             for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
                 match line.strip():
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
                     case "/exit" | "/quit":
                         return
                     case "/clear":
-                        history, images = opening, []
+                        history, images = system, []
                     case "/help":
                         report(_HELP)
                     case text if text.split()[0] == "/image":
@@ -55,10 +55,12 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _image(llm: LLM, typed: str, params: SamplingParams) -> list[Path]:
-    """It is tried at once, so that a slip costs no question. A terminal quotes a file that is dropped on it."""
+    """Returns the image in a list, or reports why it cannot be used before the user types a question."""
+    # A terminal puts quotes around a file that is dropped on it.
     path = user_path(typed.strip("'\""))
+    messages = [question("", [path])]
     try:
-        with renaming(image_names(messages := [question("", [path])])):
+        with renaming(image_names(messages)):
             llm.stream(messages, params).close()
     except InvalidInputError as error:
         report(FLAGS.options_in(str(error)) if typed else "/image needs a path")
@@ -68,10 +70,10 @@ def _image(llm: LLM, typed: str, params: SamplingParams) -> list[Path]:
 
 
 def _answer(
-    llm: LLM, history: list[Message], asked: Message, params: SamplingParams, lora: str | None
+    llm: LLM, history: list[Message], message: Message, params: SamplingParams, lora: str | None
 ) -> list[Message]:
-    """Print the answer, and return the history with this turn in it."""
-    messages = [*history, asked]
+    """Prints the answer, and returns the history with this turn in it."""
+    messages = [*history, message]
     try:
         with renaming(image_names(messages)):
             deltas = llm.stream(messages, params, lora=lora)
@@ -102,15 +104,15 @@ def _answer(
 
 
 def _show(delta: Delta, was_thinking: bool) -> bool:
-    """Reasoning goes to stderr, dimmed. Returns whether the model is still at it."""
+    """Prints text to stdout and dimmed reasoning to stderr. Returns whether the model is still reasoning."""
     # A model's text must not steer the terminal.
-    thought, said = (_CONTROL_CHARACTERS.sub("", text) for text in (delta.reasoning, delta.text))
-    if thought:
-        print(f"\x1b[2m{thought}\x1b[0m" if sys.stderr.isatty() else thought, end="", file=sys.stderr, flush=True)
-    if said and was_thinking:
+    reasoning, answer = (_CONTROL_CHARACTERS.sub("", text) for text in (delta.reasoning, delta.text))
+    if reasoning:
+        print(f"\x1b[2m{reasoning}\x1b[0m" if sys.stderr.isatty() else reasoning, end="", file=sys.stderr, flush=True)
+    if answer and was_thinking:
         print("\n", file=sys.stderr, flush=True)
-    print(said, end="", flush=True)
-    return (was_thinking or bool(thought)) and not said
+    print(answer, end="", flush=True)
+    return (was_thinking or bool(reasoning)) and not answer
 
 
 def _typed_lines() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The parser and the flags that the commands share."""
+"""Defines the argument parser and the flags that the commands share."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tokenmill import validation
 from tokenmill.api.llm import LLM
 from tokenmill.cli.adapter_flags import AddAdapter
-from tokenmill.cli.reporting import doing, report
+from tokenmill.cli.reporting import report, report_failure
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import DEVICES, KV_CACHE_DTYPES, PIPELINE_TYPES, WEIGHT_FORMATS, Options
 from tokenmill.resources import parse_bytes
@@ -27,7 +27,7 @@ class UsageParser(argparse.ArgumentParser):
 
 
 class Parser(UsageParser):
-    """Takes the model and the engine's options. A value may start with a dash, and the last repeat wins."""
+    """Parses the model and the engine's options. A value may start with a dash, and the last repeat wins."""
 
     def __init__(self, command: str, usage: str, description: str | None) -> None:
         super().__init__(f"tokenmill {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
@@ -40,19 +40,19 @@ class Parser(UsageParser):
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         joined: list[str] = []
-        bare: list[str] = []
+        positional: list[str] = []
         words = iter(arguments)
         takes_more = False
         for word in words:
             # argparse has no public way to look up a flag.
             action = self._option_string_actions.get(word.partition("=")[0])
             takes_more = isinstance(action, AddAdapter) or (takes_more and not word.startswith("-"))
-            if action is None and takes_more and (bare or "=" in word or word.startswith("{")):
+            if action is None and takes_more and (positional or "=" in word or word.startswith("{")):
                 joined.append(f"--lora-modules={word}")  # vLLM lists several after one flag
             elif action is None:
-                if word.startswith("-") or bare:
+                if word.startswith("-") or positional:
                     self.error(f"unknown argument '{word}'")
-                bare.append(word)
+                positional.append(word)
             elif action.nargs == 0 or "=" in word:
                 joined.append(word)
             elif (value := next(words, None)) is None:
@@ -60,9 +60,9 @@ class Parser(UsageParser):
             else:
                 joined.append(f"{word}={value}")
         args = self.parse_args(joined)
-        if bare and args.model is not None:
-            self.error(f"unknown argument '{bare[0]}'")
-        args.model = bare[0] if bare else args.model
+        if positional and args.model is not None:
+            self.error(f"unknown argument '{positional[0]}'")
+        args.model = positional[0] if positional else args.model
         if args.device not in (None, *DEVICES):
             self.error(f"unknown --device '{args.device}' (expected auto, cpu, or cuda)")
         if not (args.model or getattr(args, "config", None)):
@@ -142,13 +142,13 @@ def _add_image_flags(parser: Parser) -> None:
 
 
 def add_sampling_flags(parser: Parser, **defaults: float) -> None:
-    """A flag without a default here leaves the value to the model's generation_config.json."""
+    """Adds the sampling flags. One without a default leaves its value to the model's generation_config.json."""
     group = parser.add_argument_group("sampling")
 
-    def add(flag: str, kind: type, meaning: str) -> None:
+    def add(flag: str, value_type: type, meaning: str) -> None:
         default = defaults.get(flag[2:].replace("-", "_"))
         note = "" if default is None else f" (default: {default:g})"
-        group.add_argument(flag, type=kind, default=default, metavar="N", help=meaning + note)
+        group.add_argument(flag, type=value_type, default=default, metavar="N", help=meaning + note)
 
     add("--max-tokens", int, "the longest answer; 0 goes on to the end of the context")
     add("--temperature", float, "0 is greedy")
@@ -166,7 +166,7 @@ def add_sampling_flags(parser: Parser, **defaults: float) -> None:
 
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
-    values = given(args, SamplingParams)
+    values = values_for(args, SamplingParams)
     if values.get("max_tokens", 1) <= 0:
         values["max_tokens"] = sys.maxsize
     if values.get("temperature", 0) < 0:
@@ -175,16 +175,17 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
 
 
 def options(args: argparse.Namespace) -> Options:
-    return Options(**given(args, Options))
+    return Options(**values_for(args, Options))
 
 
 def load_model(args: argparse.Namespace) -> LLM:
     report(f"loading model from {args.model}")
-    with doing("model load"):
-        return LLM(args.model, **given(args, Options))
+    with report_failure("model load"):
+        return LLM(args.model, **values_for(args, Options))
 
 
-def given(args: argparse.Namespace, target: type) -> dict[str, Any]:
+def values_for(args: argparse.Namespace, target: type) -> dict[str, Any]:
+    """Returns the flags that were set and are fields of the dataclass `target`."""
     values = {field.name: getattr(args, field.name, None) for field in fields(target)}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -193,7 +194,7 @@ def given(args: argparse.Namespace, target: type) -> dict[str, Any]:
 
 
 def count(text: str) -> int | None:
-    """0 leaves the number to the engine."""
+    """Parses a count, in which 0 leaves the number to the engine."""
     return int(text) or None
 
 
@@ -202,7 +203,7 @@ def size(text: str) -> int | None:
 
 
 def kv_type(text: str) -> str:
-    """vLLM's types stand for ours of the same width."""
+    """Parses a KV cache type. Each of vLLM's types stands for ours of the same width."""
     name = text.lower()
     if nearest := {"bfloat16": "f16", "fp8": "u8", "fp8_e4m3": "u8"}.get(name):
         report(f"the KV cache will be {nearest}, which is as wide as {name}")
@@ -217,6 +218,6 @@ def json_object(text: str) -> dict[str, Any] | None:
 
 
 def names(text: str) -> list[str]:
-    """Separated by commas, or as a JSON list."""
+    """Parses a list of names that is separated by commas or written as JSON."""
     listed = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
     return [word for name in listed if (word := str(name).strip().rstrip("/"))]

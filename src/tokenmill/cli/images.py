@@ -1,4 +1,4 @@
-"""Images that the user names on the command line or in the terminal."""
+"""Builds messages from the images that the user names on the command line or in a chat."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +15,9 @@ def question(text: str, images: Sequence[Path]) -> Message:
 def image_names(messages: str | Conversation) -> dict[str, str]:
     """Maps each image's field to its file, which says more in an error than its place among the messages."""
     return {
-        f"messages[{index}].content[{place}].image": f"image {part['image']}"
+        f"messages[{index}].content[{part_index}].image": f"image {part['image']}"
         for index, message in enumerate(() if isinstance(messages, str) else messages)
         if isinstance(message["content"], list)
-        for place, part in enumerate(message["content"])
+        for part_index, part in enumerate(message["content"])
         if "image" in part
     }

@@ -16,7 +16,7 @@ from tokenmill.compat.ovms import flags, repository, server_config
 from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
 from tokenmill.compat.ovms.modes import check_mode
 from tokenmill.compat.ovms.profile import ovms_profile
-from tokenmill.compat.ovms.servable import Serving, load_servable
+from tokenmill.compat.ovms.servable import ServerOptions, load_servable
 from tokenmill.errors import InvalidInputError, TokenmillError
 from tokenmill.server.model_manager import ModelManager, ModelPlan
 from tokenmill.server.settings import Settings
@@ -67,7 +67,8 @@ def _pull(args: argparse.Namespace) -> Path:
 
 
 def _configure(args: argparse.Namespace) -> None:
-    repository.save(graph := repository.local_graph(args))
+    graph = repository.local_graph(args)
+    repository.save(graph)
     print(f"Graph: {GRAPH_FILE} created in: {graph.folder}")
 
 
@@ -94,12 +95,12 @@ def _serve(args: argparse.Namespace) -> None:
         "allowed_media_domains": names(args.allowed_media_domains),
         "allowed_local_media_path": args.allowed_local_media_path,
     }
-    serving = Serving(media, has_ovms_defaults=True, cache_dir=args.cache_dir)
+    server = ServerOptions(media, has_ovms_defaults=True, cache_dir=args.cache_dir)
     if config:
-        read_plans = partial(server_config.read_plans, args.config_path, serving)
+        read_plans = partial(server_config.read_plans, args.config_path, server)
         serve(listener, settings, ModelManager(read_plans), args.file_system_poll_wait_seconds)
     else:
-        plan = _only_model(args, serving)
+        plan = _only_model(args, server)
         serve(listener, settings, ModelManager(lambda: [plan]))
 
 
@@ -126,13 +127,13 @@ def _settings(args: argparse.Namespace, config: server_config.ServerConfig | Non
     return settings
 
 
-def _only_model(args: argparse.Namespace, serving: Serving) -> ModelPlan:
+def _only_model(args: argparse.Namespace, server: ServerOptions) -> ModelPlan:
     if args.source_model:
-        return server_config.Entry(args.model_name or args.source_model, _pull(args)).plan(serving)
+        return server_config.Entry(args.model_name or args.source_model, _pull(args)).plan(server)
     if not flags.has_task_flags(args) and find_graph(args.model_path):
-        return server_config.Entry(args.model_name, args.model_path).plan(serving)
+        return server_config.Entry(args.model_name, args.model_path).plan(server)
     return ModelPlan(
-        args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), serving)
+        args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), server)
     )
 
 

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from tokenmill.checkpoint.files import user_path
-from tokenmill.checkpoint.hub import repository
 from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.checkpoint.hub.names import is_hub_name
+from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.cli.flags import UsageParser
 from tokenmill.models.registry import check_architecture, check_runnable
@@ -15,8 +15,8 @@ from tokenmill.models.registry import check_architecture, check_runnable
 def main(arguments: Sequence[str]) -> None:
     args = _parse(arguments)
     if args.repository:
-        folder = repository.model_folder(user_path(args.repository), args.model)
-        path = repository.pull(args.model, folder, overwrite=args.overwrite, revision=args.revision, vet=check_runnable)
+        folder = model_folder(user_path(args.repository), args.model)
+        path = pull(args.model, folder, overwrite=args.overwrite, revision=args.revision, precheck=check_runnable)
     else:
         path = fetch(args.model, args.revision, args.download_dir, check_runnable)
     checkpoint = open_checkpoint(path)  # it may have been there already, or have a fault that only its end shows

@@ -1,4 +1,4 @@
-"""What the commands write to stderr."""
+"""Writes the commands' messages and logs to stderr and to log files."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ def report(message: str) -> None:
 
 
 def _one_line(message: str) -> str:
-    """Whatever a file or a user put in it."""
+    """Replaces control characters, so that text from a file or a user cannot break the line."""
     return "".join(character if character.isprintable() else " " for character in message)
 
 
@@ -56,10 +56,12 @@ def log_to_file(path: str, *names: str) -> None:
 
 
 @contextmanager
-def doing(action: str) -> Iterator[None]:
-    """Report a failure as vllm-cli does. Its statuses are 1 for an argument, 2 for a load and 3 for a run."""
+def report_failure(action: str) -> Iterator[None]:
+    """Reports a failure as vllm-cli does, with status 1 for an argument, 2 for a load and 3 for a run."""
     try:
         yield
     except TokenmillError as error:
-        status = 2 if isinstance(error, ModelLoadError) else 1 if action in ("model load", "server start") else 3
+        status = 1 if action in ("model load", "server start") else 3
+        if isinstance(error, ModelLoadError):
+            status = 2
         raise CommandError(f"{action} failed (status {status}): {FLAGS.explain(error)}") from None

@@ -9,7 +9,7 @@ from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.images import image_names, question
-from tokenmill.cli.reporting import doing, report
+from tokenmill.cli.reporting import report, report_failure
 from tokenmill.cli.structured_flags import add_structured_flags, blaming_the_flag, structured_outputs
 from tokenmill.engine.protocol import Acceptance
 from tokenmill.errors import renaming
@@ -36,10 +36,10 @@ def main(arguments: Sequence[str]) -> None:
     lora = chosen_adapter(parser, args)
     args.structured_outputs = structured_outputs(parser, args)
     if args.max_tokens is None:
-        args.max_tokens = 0 if args.structured_outputs or args.image else _MAX_TOKENS  # these come to an end
+        args.max_tokens = 0 if args.structured_outputs or args.image else _MAX_TOKENS  # these end by themselves
     prompt = [question(args.prompt, args.image)] if args.image else args.prompt
 
-    with doing("streaming completion" if args.stream else "completion"), blaming_the_flag(parser, args):
+    with report_failure("streaming completion" if args.stream else "completion"), blaming_the_flag(parser, args):
         params = flags.sampling_params(args)
         with flags.load_model(args) as llm, renaming(image_names(prompt)):
             if not args.stream:
@@ -53,9 +53,10 @@ def main(arguments: Sequence[str]) -> None:
 def _complete(llm: LLM, prompt: str | Conversation, params: SamplingParams, lora: str | None, runs: int) -> None:
     for run in range(1, runs + 1):
         start, before = time.perf_counter(), llm._model.engine.stats().acceptance
-        [result] = (
-            llm.generate(prompt, params, lora=lora) if isinstance(prompt, str) else llm.chat(prompt, params, lora=lora)
-        )
+        if isinstance(prompt, str):
+            [result] = llm.generate(prompt, params, lora=lora)
+        else:
+            [result] = llm.chat(prompt, params, lora=lora)
         seconds = time.perf_counter() - start
         [output] = result.outputs
         if run == 1:

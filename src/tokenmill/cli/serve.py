@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenmill import validation
 from tokenmill.api.client import load
 from tokenmill.cli import flags, serve_flags
-from tokenmill.cli.reporting import doing, report, route_logs
+from tokenmill.cli.reporting import report, report_failure, route_logs
 from tokenmill.cli.serving import open_listener, serve
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
@@ -31,11 +31,14 @@ def main(arguments: Sequence[str]) -> None:
     route_logs("tokenmill", logging.DEBUG if args.verbose else logging.INFO)
     route_logs("uvicorn", logging.WARNING)
 
-    with doing("server start"):
+    with report_failure("server start"):
         serve_flags.translate_vllm_flags(args)
         if args.max_tokens_limit is not None:
             validation.integer("max_tokens_limit", args.max_tokens_limit, 1)
-        (_serve_config if args.config else _serve_model)(args)
+        if args.config:
+            _serve_config(args)
+        else:
+            _serve_model(args)
 
 
 def _serve_model(args: argparse.Namespace) -> None:
@@ -59,7 +62,7 @@ def _serve_model(args: argparse.Namespace) -> None:
         return
 
     def load_model() -> ServedModel:
-        with doing("model load"):
+        with report_failure("model load"):
             loaded = load(args.model, flags.options(args))
         try:
             return present(loaded)
@@ -71,20 +74,20 @@ def _serve_model(args: argparse.Namespace) -> None:
 
 
 def _serve_config(args: argparse.Namespace) -> None:
-    from tokenmill.compat.ovms.servable import Serving
+    from tokenmill.compat.ovms.servable import ServerOptions
     from tokenmill.compat.ovms.server_config import read_config, read_plans
 
     flags.options(args)  # checks them
     if args.enable_metrics is None:
         args.enable_metrics = read_config(args.config).enable_metrics
     settings = serve_flags.settings(args)
-    serving = Serving(flags.given(args, Options), args.max_tokens_limit, _template_variables(args))
-    models = ModelManager(partial(read_plans, args.config, serving))
+    server = ServerOptions(flags.values_for(args, Options), args.max_tokens_limit, _template_variables(args))
+    models = ModelManager(partial(read_plans, args.config, server))
     serve(open_listener(settings, "--api-key"), settings, models, _POLL_SECONDS)
 
 
 def _names(args: argparse.Namespace) -> list[str]:
-    """By default a model answers to what it was given as, and a path also to its last part."""
+    """Returns the names that the model is served under: by default its id, or its path and the path's last part."""
     path = Path(args.model)
     names = args.served_model_name or [*([path.absolute().name] if path.exists() else []), args.model]
     return [name for name in dict.fromkeys(names) if name] or [args.model]

@@ -1,4 +1,4 @@
-"""The flags of `tokenmill serve`, with those that it takes for vllm-server's sake."""
+"""Defines the flags of `tokenmill serve`, including those that keep vllm-server's command lines working."""
 
 import argparse
 import os
@@ -106,9 +106,8 @@ def _add_vllm_flags(add: AddArgument) -> None:
     add("--enable-tokenizer-info-endpoint", action="store_true", help="serve /tokenizer_info")
     add("--enable-server-dev-mode", action="store_true", help="serve /abort_requests")
     _add_pair(add, "jump-forward", "enable_jump_forward", "has no effect")
-    add("--enable-auto-tool-choice", action="store_true", help="has no effect")
-    add("--enable-lora", action="store_true", help="has no effect")
-    add("--trust-remote-code", action="store_true", help="has no effect")
+    for flag in ("--enable-auto-tool-choice", "--enable-lora", "--trust-remote-code"):
+        add(flag, action="store_true", help="has no effect")
     for name in _NOT_BUILT:
         add(flag_of(name), metavar="VALUE", help="not supported in this version")
 
@@ -143,7 +142,7 @@ def settings(args: argparse.Namespace) -> Settings:
     }
     if args.log_outputs and args.log_prompts is False:
         raise InvalidInputError("enable_log_outputs", "needs requests to be logged", "drop --disable-log-requests")
-    return Settings(**flags.given(args, Settings) | derived)
+    return Settings(**flags.values_for(args, Settings) | derived)
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:

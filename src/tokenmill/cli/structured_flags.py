@@ -1,4 +1,4 @@
-"""The flags that hold an answer to a schema, a regex, a list of choices or a grammar."""
+"""Defines the flags that constrain an answer to a schema, a regex, a list of choices or a grammar."""
 
 import argparse
 import json
@@ -22,15 +22,8 @@ _FLAGS = {
 _MAX_FILE_BYTES = 2**23
 # OpenAI's and Anthropic's APIs keep a format's or a tool's schema under these keys, outermost first.
 _WRAPPER_KEYS = (
-    "response_format",
-    "text",
-    "output_config",
-    "format",
-    "json_schema",
-    "function",
-    "schema",
-    "parameters",
-    "input_schema",
+    *("response_format", "text", "output_config", "format"),
+    *("json_schema", "function", "schema", "parameters", "input_schema"),
 )
 _WRAPPER_FIELDS = {*_WRAPPER_KEYS, "type", "name", "description", "strict", "model", "messages", "input"}
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
@@ -47,8 +40,11 @@ def add_structured_flags(parser: Parser) -> None:
 
 
 def structured_outputs(parser: Parser, args: argparse.Namespace) -> StructuredOutputsParams | None:
-    """It is checked here, so that a mistake shows before the model loads."""
-    name = _given(args)
+    """Returns the structured output that the flags ask for.
+
+    It is compiled here, so a mistake shows before the model loads.
+    """
+    name = _chosen_field(args)
     if name is None:
         return None
     from tokenmill.text.grammars.answers import answer_expression
@@ -67,7 +63,7 @@ def structured_outputs(parser: Parser, args: argparse.Namespace) -> StructuredOu
 @contextmanager
 def blaming_the_flag(parser: Parser, args: argparse.Namespace) -> Iterator[None]:
     """Reports a structured output that cannot be enforced as a usage error."""
-    name = _given(args)
+    name = _chosen_field(args)
     field, flag = f"structured_outputs.{name}", _FLAGS.get(name or "", "")
     try:
         with renaming({f"{field}.": f"{flag}: ", field: flag, "structured_outputs": flag} if name else {}):
@@ -78,7 +74,7 @@ def blaming_the_flag(parser: Parser, args: argparse.Namespace) -> Iterator[None]
         raise
 
 
-def _given(args: argparse.Namespace) -> str | None:
+def _chosen_field(args: argparse.Namespace) -> str | None:
     return next((name for name in _FLAGS if getattr(args, name) not in (None, False)), None)
 
 

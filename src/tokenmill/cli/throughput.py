@@ -1,4 +1,4 @@
-"""Times an engine on random prompts."""
+"""Measures an engine's throughput and latency on random prompts."""
 
 import random
 import statistics
@@ -22,7 +22,7 @@ class Measurement:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     first_token_seconds: float  # the median over the streams, which all arrive at once
-    bandwidth_share: float  # the bytes that decoding must read, against what memory can deliver
+    bandwidth_share: float  # the bytes that decoding must read, as a share of what memory can deliver
 
 
 def measure(
@@ -33,23 +33,21 @@ def measure(
     bandwidth: float,
     adapters: Sequence[Adapter] = (),
 ) -> Measurement:
-    """Any adapters are dealt out to the streams."""
+    """Times prefill and decoding with this many concurrent streams, which use the adapters in turn."""
     limits, footprint = engine.limits, engine.backend.footprint
     if prompt_tokens + new_tokens > limits.max_model_len or prompt_tokens > limits.max_prompt_tokens:
-        raise InvalidInputError(
-            "prompt_tokens", f"and --max-tokens do not fit the context of {limits.max_model_len}", "lower them"
-        )
+        cause = f"and --max-tokens do not fit the context of {limits.max_model_len}"
+        raise InvalidInputError("prompt_tokens", cause, "lower them")
     prompts = [random.choices(range(limits.vocab_size), k=prompt_tokens) for _ in range(streams)]
     first_tokens = [times[0] for times in _token_times(engine, prompts, 1, adapters)]
 
     # Decoding is timed from when every stream has started until the first one ends.
     times = _token_times(engine, prompts, new_tokens, adapters)
-    first_end = min(own[-1] for own in times)
-    steps = [moment for moment in max(times, key=lambda own: own[0]) if moment <= first_end]
+    first_end = min(stream[-1] for stream in times)
+    steps = [moment for moment in max(times, key=lambda stream: stream[0]) if moment <= first_end]
     if len(set(steps)) < 2:
-        raise InvalidInputError(
-            "concurrency", f"of {streams} never ran at once", "raise --max-tokens, --max-num-seqs or --kv-cache-memory"
-        )
+        fix = "raise --max-tokens, --max-num-seqs or --kv-cache-memory"
+        raise InvalidInputError("concurrency", f"of {streams} never ran at once", fix)
     steps_per_second = (len(steps) - 1) / (steps[-1] - steps[0])
     kv_bytes = footprint.blocks_for(prompt_tokens + new_tokens // 2, 1) * footprint.block_bytes
     step_bytes = footprint.weight_bytes_per_step + streams * (kv_bytes + 2 * footprint.state_bytes)
@@ -74,7 +72,7 @@ def print_table(rows: Sequence[Measurement]) -> None:
 def _token_times(
     engine: LocalEngine, prompts: list[list[int]], count: int, adapters: Sequence[Adapter]
 ) -> list[list[float]]:
-    """For each prompt, the seconds from the start at which its tokens came."""
+    """Returns for each prompt the seconds from the start at which its tokens arrived."""
     params = SamplingParams(temperature=0, max_tokens=count)
     requests = [
         Request(uuid.uuid4().hex, prompt, params, frozenset(), streamed=True, adapter=adapter)

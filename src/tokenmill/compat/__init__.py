@@ -1,1 +1,1 @@
-"""Other tools' command lines and files, translated to our options and our server."""
+"""Translates other tools' command lines and files to our options and our server."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.opening import vet_model
+from tokenmill.checkpoint.opening import precheck_model
 from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import (
@@ -152,7 +152,7 @@ def check_architecture(config: Config) -> None:
 
 def check_runnable(path: Path) -> None:
     """Refuses a model that cannot run, before its weights are downloaded."""
-    vet_model(path, check_architecture)
+    precheck_model(path, check_architecture)
 
 
 def name_of_processor(config: Config) -> str | None:

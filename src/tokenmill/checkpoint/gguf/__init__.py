@@ -1,1 +1,1 @@
-"""GGUF files, read as the same config, tokenizer and tensor names that a folder gives."""
+"""Reads GGUF files as the same config, tokenizer and tensor names that a Hugging Face folder gives."""

@@ -1,11 +1,11 @@
-"""A row for each architecture: the family that runs it, and how its keys and tensors are named."""
+"""Lists each GGUF architecture, with the model class that runs it and the names of its keys and tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenmill.checkpoint.gguf import special_cases
-from tokenmill.checkpoint.gguf.draft import Draft
+from tokenmill.checkpoint.gguf.model import GgufModel
 
 _LLAMA_NAMES = {
     "token_embd": "model.embed_tokens",
@@ -131,12 +131,12 @@ class Architecture:
     # By a tensor's whole name within its block, or else by the stem before .weight or .bias. "blk" names the list of
     # layers, and "ffn_exps" the list of a layer's experts.
     names: Mapping[str, str] = field(default_factory=lambda: _LLAMA_NAMES)
-    special_case: Callable[[Draft], None] | None = None
-    keys: Mapping[str, str] = field(default_factory=dict)  # positive numbers, as the config's key: GGUF's
+    special_case: Callable[[GgufModel], None] | None = None
+    keys: Mapping[str, str] = field(default_factory=dict)  # from config keys to GGUF keys with positive numbers
     config: Mapping[str, Any] = field(default_factory=dict)
-    ignored: tuple[str, ...] = ()  # how keys start that change nothing
-    pairs_rotary_rows: bool = False  # the converter has put the two halves of each rotary pair side by side
-    adds_one_to_norms: bool = False  # as the family will again
+    ignored: tuple[str, ...] = ()  # the prefixes of keys that have no effect
+    pairs_rotary_rows: bool = False  # the converter has permuted Q and K to RoPE's interleaved layout
+    adds_one_to_norms: bool = False  # the converter has added 1 to norm weights, which the model does again
 
 
 _LLAMA = Architecture("LlamaForCausalLM", pairs_rotary_rows=True)

@@ -1,4 +1,4 @@
-"""The tokens that llama.cpp knows by their spelling, since converters often give them the wrong type."""
+"""Lists the control tokens that llama.cpp knows by their text, since converters often give them the wrong type."""
 
 from collections.abc import Container
 

@@ -1,4 +1,4 @@
-"""The merges with which BPE does what SentencePiece does: join the neighbours whose union scores best."""
+"""Derives the merges with which BPE does what SentencePiece does: join the neighbours whose union scores best."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,12 @@ _SIEVE_BITS = 24
 
 
 def merges_of(best_first: list[str]) -> list[str]:
-    """Every way to cut a token into two others, as "left right".
+    """Returns every way to cut a token into two others, as "left right".
 
     Gemma's vocabulary has 1.5 million cuts. Looking up their halves one by one takes seconds, so they are hashed
     all at once.
     """
-    # Spaces have become marks by the time that merges apply, so none makes a token that has one.
+    # Spaces have become ▁ by the time that merges apply, so no merge makes a token with a space in it.
     tokens = [token for token in best_first if token and " " not in token]
     if not tokens:
         return []
@@ -30,10 +30,10 @@ def merges_of(best_first: list[str]) -> list[str]:
         return (sums[end] - sums[start]) * to_origin[start]
 
     known = np.sort(hashes(starts, ends))
-    # A cut before each character. That before a token's first leaves an empty half, which is not known.
+    # There is a cut before each character. One before a token's first leaves an empty half, which matches nothing.
     owners, cuts = np.repeat(np.arange(len(tokens)), lengths), np.arange(len(characters))
-    found = _places_in(known, hashes(cuts, ends[owners]))
-    found = found[_places_in(known, hashes(starts[owners[found]], found))]
+    found = _indices_in(known, hashes(cuts, ends[owners]))
+    found = found[_indices_in(known, hashes(starts[owners[found]], found))]
     pairs = zip(map(tokens.__getitem__, owners[found].tolist()), (found - starts[owners[found]]).tolist(), strict=True)
     return [f"{token[:cut]} {token[cut:]}" for token, cut in pairs]
 
@@ -42,11 +42,14 @@ def _powers(base: int, count: int) -> NDArray[np.uint64]:
     return np.cumprod(np.full(count, base, np.uint64), dtype=np.uint64)
 
 
-def _places_in(known: NDArray[np.uint64], values: NDArray[np.uint64]) -> NDArray[np.intp]:
-    """Where the values are that the sorted array has. A table of top bits spares most others the search."""
+def _indices_in(known: NDArray[np.uint64], values: NDArray[np.uint64]) -> NDArray[np.intp]:
+    """Returns the indices of the values that are in the sorted array.
+
+    A table of top bits rules out most others first.
+    """
     shift = np.uint64(64 - _SIEVE_BITS)
     sieve = np.zeros(2**_SIEVE_BITS, np.bool_)
     sieve[known >> shift] = True
-    places = np.flatnonzero(sieve[values >> shift])
-    nearest = np.searchsorted(known, values[places]).clip(max=len(known) - 1)
-    return np.asarray(places[known[nearest] == values[places]])
+    indices = np.flatnonzero(sieve[values >> shift])
+    nearest = np.searchsorted(known, values[indices]).clip(max=len(known) - 1)
+    return np.asarray(indices[known[nearest] == values[indices]])

@@ -1,4 +1,4 @@
-"""The GGUF container: typed metadata, and a table of tensors. No count or offset is taken on trust.
+"""Parses a GGUF file's metadata and its table of tensors. No count or offset is taken on trust.
 
 The gguf package has a reader too, but it makes arrays for each word of a vocabulary and takes seconds.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.files import map_file
 from tokenmill.checkpoint.tensors import StoredTensor
@@ -41,7 +42,7 @@ def read_gguf(path: Path) -> GgufFile:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         cursor.fail("general.alignment")
-    data_start = -(-cursor.offset // alignment) * alignment
+    data_start = ceil_div(cursor.offset, alignment) * alignment
     tensors = []
     for name, shape, type_id, offset in entries:
         dtype = dtypes.from_gguf(type_id)
@@ -113,14 +114,14 @@ class _Cursor:
         self.offset = end
         return strings
 
-    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
-        if kind == _STRING:
+    def values(self, value_type: int, count: int, depth: int = 0) -> list[Any]:
+        if value_type == _STRING:
             return self.strings(count)
-        if kind == _ARRAY and depth < _MAX_NESTING:
+        if value_type == _ARRAY and depth < _MAX_NESTING:
             return [self.values(self.number("I"), self.count(), depth + 1) for _ in range(count)]
-        if kind not in _SCALARS:
-            self.fail(f"a value of type {kind}")
-        return self.numbers(_SCALARS[kind], count)
+        if value_type not in _SCALARS:
+            self.fail(f"a value of type {value_type}")
+        return self.numbers(_SCALARS[value_type], count)
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         [name] = self.strings(1)

@@ -12,7 +12,7 @@ from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf import control_tokens
 from tokenmill.checkpoint.gguf.merges import merges_of
-from tokenmill.checkpoint.gguf.splittings import SPLITTINGS, Splitting
+from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -21,22 +21,25 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names 
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _UNSUPPORTED_FLAGS = ("tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents")
 _TEMPLATE = "tokenizer.chat_template"
-_SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_SPACE_TO_METASPACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
 class Vocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
         self._model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4"))
-        self._splitting = None if self._model == "llama" else self._find_splitting()
+        self._pre_tokenizer = None if self._model == "llama" else self._find_pre_tokenizer()
         metadata.refuse_if_set(_UNSUPPORTED_FLAGS, "use the model's safetensors")
         self._tokens: list[str] = self._list("tokens", str)
-        self._kinds: list[int] = list(self._list("token_type", int, len(self._tokens), default=_NORMAL))
+        self._types: list[int] = list(self._list("token_type", int, len(self._tokens), default=_NORMAL))
         self._ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
         self._correct_types()
 
     def ending_ids(self) -> list[int]:
-        """GGUF has one key for the end of a sequence, and chat and code models use other tokens as well."""
+        """Returns the ids of the tokens that end generation.
+
+        Chat and code models use others beside GGUF's one EOS token.
+        """
         named = [self._named(key) for key in ("eos", "eot", "eom", *control_tokens.FIM_ENDINGS)]
         tokens = [token for token in (*named, *self._spelled_endings()) if token is not None]
         if control_tokens.has_messages_within_turns(self._ids):
@@ -53,25 +56,26 @@ class Vocabulary:
         return Config(self._metadata.source, values | {"chat_template": templates})
 
     def tokenizer_json(self) -> str:
-        splitting = self._splitting
-        parts = self._byte_level(splitting) if splitting and splitting.is_byte_level else self._sentencepiece()
-        parts |= {"added_tokens": self._added_tokens(), "post_processor": self._framing()}
+        splitter = self._pre_tokenizer
+        parts = self._byte_level(splitter) if splitter and splitter.is_byte_level else self._sentencepiece()
+        parts |= {"added_tokens": self._added_tokens(), "post_processor": self._post_processor()}
         return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
 
-    def _find_splitting(self) -> Splitting:
+    def _find_pre_tokenizer(self) -> PreTokenizer:
         name = "gemma4" if self._model == "gemma4" else str(self._metadata.get("tokenizer.ggml.pre", ""))
         if not name:
             problem = "tokenizer.ggml.pre is missing, so text may be split unlike in training; convert the model again"
             logger.warning("%s: %s", self._metadata.source, problem)
             name = "default"
-        if name not in SPLITTINGS:
+        if name not in PRE_TOKENIZERS:
             self._metadata.fail(
                 f"tokenizer.ggml.pre is {reprlib.repr(name)}, which is not supported; use the model's safetensors"
             )
-        return SPLITTINGS[name]
+        return PRE_TOKENIZERS[name]
 
     def _spelled_endings(self) -> list[str]:
-        particular = [token for token in self._splitting.endings if token in self._ids] if self._splitting else []
+        endings = self._pre_tokenizer.endings if self._pre_tokenizer else ()
+        particular = [token for token in endings if token in self._ids]
         return [*control_tokens.end_of_turn_tokens(self._ids), *particular, *self._spelled(control_tokens.FIM_ENDINGS)]
 
     def _spelled(self, spellings: Mapping[str, Sequence[str]]) -> list[str]:
@@ -81,12 +85,12 @@ class Vocabulary:
 
     def _correct_types(self) -> None:
         for token in (*self._spelled_endings(), *self._spelled(control_tokens.FIM_MARKERS)):
-            self._kinds[self._ids[token]] = _CONTROL
+            self._types[self._ids[token]] = _CONTROL
         for token in control_tokens.HARMONY_MARKERS:
-            if token in self._ids and self._kinds[self._ids[token]] != _USER_DEFINED:
-                self._kinds[self._ids[token]] = _CONTROL
+            if token in self._ids and self._types[self._ids[token]] != _USER_DEFINED:
+                self._types[self._ids[token]] = _CONTROL
         if "</s>" in self._ids and control_tokens.has_html_end_tag(self._ids):
-            self._kinds[self._ids["</s>"]] = _NORMAL
+            self._types[self._ids["</s>"]] = _NORMAL
 
     def _added_tokens(self) -> list[dict[str, Any]]:
         # The file does not record that Phi-3's markers swallow the white space after them.
@@ -94,59 +98,63 @@ class Vocabulary:
         is_phi3 = self._model == "llama" and ("phi3" in names or "phi-3" in names)
         flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
         return [
-            {"id": index, "content": token, "special": kind != _USER_DEFINED, **flags}
+            {"id": index, "content": token, "special": token_type != _USER_DEFINED, **flags}
             | {"rstrip": is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")}
-            for index, (token, kind) in enumerate(zip(self._tokens, self._kinds, strict=True))
-            if _UNKNOWN <= kind <= _USER_DEFINED
+            for index, (token, token_type) in enumerate(zip(self._tokens, self._types, strict=True))
+            if _UNKNOWN <= token_type <= _USER_DEFINED
         ]
 
-    def _byte_level(self, splitting: Splitting) -> dict[str, Any]:
+    def _byte_level(self, pre_tokenizer: PreTokenizer) -> dict[str, Any]:
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         composes = self._metadata.flag("tokenizer.ggml.normalizer.nfc", False)
-        model = {"merges": self._list("merges", str), "ignore_merges": splitting.whole_words}
+        model = {"merges": self._list("merges", str), "ignore_merges": pre_tokenizer.ignore_merges}
         return {
             "model": {"type": "BPE", "vocab": self._ids, **model},
             "normalizer": {"type": "NFC"} if composes else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*_splits(splitting), to_bytes]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*_splits(pre_tokenizer), to_bytes]},
             "decoder": to_bytes,
         }
 
     def _sentencepiece(self) -> dict[str, Any]:
-        """Some BPE vocabularies, such as Gemma 4's, are spelled in this way too, but list their merges."""
+        """Builds a SentencePiece-style tokenizer.
+
+        Some BPE vocabularies, such as Gemma 4's, use this style but list their merges.
+        """
         is_scored = self._model == "llama"
         merges = merges_of(self._best_first()) if is_scored else self._list("merges", str)
         model = {"merges": merges, "byte_fallback": True, "unk_token": self._named("unknown")}
         decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
         parts = {
             "model": {"type": "BPE", "vocab": self._ids, **model},
-            "normalizer": _SPACE_TO_MARK,
+            "normalizer": _SPACE_TO_METASPACE,
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
-        steps = _splits(self._splitting) if self._splitting else []
-        if (key := "tokenizer.ggml.metaspace.prepend_scheme") in self._metadata:
+        steps = _splits(self._pre_tokenizer) if self._pre_tokenizer else []
+        key = "tokenizer.ggml.metaspace.prepend_scheme"
+        if key in self._metadata:
             scheme = self._metadata.choice(key, ("always", "first", "never"))
             steps.insert(0, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False})
         elif is_scored and self._metadata.flag("tokenizer.ggml.add_space_prefix", True):
             prepend = {"type": "Prepend", "prepend": "▁"}
-            parts["normalizer"] = {"type": "Sequence", "normalizers": [_SPACE_TO_MARK, prepend]}
+            parts["normalizer"] = {"type": "Sequence", "normalizers": [_SPACE_TO_METASPACE, prepend]}
         return parts | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None}
 
     def _best_first(self) -> list[str]:
         scores = self._metadata.get("tokenizer.ggml.scores")
-        kind = int if isinstance(scores, list) and scores and type(scores[0]) is int else float
-        order = np.argsort(np.negative(self._list("scores", kind, len(self._tokens), default=0.0)), kind="stable")
+        item_type = int if isinstance(scores, list) and scores and type(scores[0]) is int else float
+        order = np.argsort(np.negative(self._list("scores", item_type, len(self._tokens), default=0.0)), kind="stable")
         return list(dict.fromkeys(map(self._tokens.__getitem__, order.tolist())))
 
-    def _framing(self) -> dict[str, Any]:
-        def piece(kind: str, name: str) -> dict[str, Any]:
-            return {kind: {"id": name, "type_id": 0}}
+    def _post_processor(self) -> dict[str, Any]:
+        def piece(piece_type: str, name: str) -> dict[str, Any]:
+            return {piece_type: {"id": name, "type_id": 0}}
 
         def wanted(key: str, default: bool) -> list[str]:
             token = self._named(key)
             return [token] if token and self._metadata.flag(f"tokenizer.ggml.add_{key}_token", default) else []
 
-        before, after = wanted("bos", not self._splitting or self._splitting.adds_bos), wanted("eos", False)
-        if self._splitting == SPLITTINGS["gemma4"] and (bos := self._named("bos")):
+        before, after = wanted("bos", not self._pre_tokenizer or self._pre_tokenizer.adds_bos), wanted("eos", False)
+        if self._pre_tokenizer == PRE_TOKENIZERS["gemma4"] and (bos := self._named("bos")):
             before = [bos]  # the model needs it, though its first files say otherwise
         single = [piece("SpecialToken", token) for token in before + after]
         single.insert(len(before), piece("Sequence", "A"))
@@ -161,23 +169,26 @@ class Vocabulary:
         index = self._metadata.get(f"tokenizer.ggml.{key}_token_id")
         if index is None and self._model == "llama" and key in _SENTENCEPIECE_IDS:
             usual = _SENTENCEPIECE_IDS[key]
-            index = usual if self._kinds[usual : usual + 1] in ([_UNKNOWN], [_CONTROL]) else None
+            index = usual if self._types[usual : usual + 1] in ([_UNKNOWN], [_CONTROL]) else None
         return self._tokens[index] if type(index) is int and 0 <= index < len(self._tokens) else None
 
-    def _list(self, key: str, kind: type, length: int | None = None, default: object = None) -> list[Any]:
-        """With a `default`, the list may be left out, and every token then has that value."""
-        key, expected = f"tokenizer.ggml.{key}", f"a list of {length or 'some'} {kind.__name__}"
+    def _list(self, key: str, item_type: type, length: int | None = None, default: object = None) -> list[Any]:
+        """Returns a list from the metadata.
+
+        With a `default`, it may be left out, and every token then has that value.
+        """
+        key, expected = f"tokenizer.ggml.{key}", f"a list of {length or 'some'} {item_type.__name__}"
         if default is not None and key not in self._metadata:
             return [default] * len(self._tokens)
         values: list[Any] = self._metadata.checked(validation.instance, key, None, list, expected)
         # An array's items all have one type, so the first speaks for a whole vocabulary.
-        if (values and type(values[0]) is not kind) or length not in (None, len(values)):
+        if (values and type(values[0]) is not item_type) or length not in (None, len(values)):
             self._metadata.fail(f"{key} must be {expected}, not {reprlib.repr(values)}")
         return values
 
 
-def _splits(splitting: Splitting) -> list[dict[str, Any]]:
+def _splits(pre_tokenizer: PreTokenizer) -> list[dict[str, Any]]:
     return [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in splitting.patterns
+        for pattern in pre_tokenizer.patterns
     ]

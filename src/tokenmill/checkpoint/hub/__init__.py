@@ -1,1 +1,1 @@
-"""Models from the Hugging Face Hub, into its usual cache or into a repository of plain folders."""
+"""Downloads models from the Hugging Face Hub, into its usual cache or into a repository of plain folders."""

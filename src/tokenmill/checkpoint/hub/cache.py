@@ -1,4 +1,4 @@
-"""Models and adapters in the Hub's usual cache. Once one is whole and verified, it needs the network no more."""
+"""Fetches models and adapters into the Hub's usual cache. Once one is complete and verified, it opens offline."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from tokenmill.checkpoint.files import read_state, user_path
 from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
-from tokenmill.checkpoint.hub.download import Vet, cache_entry, download
+from tokenmill.checkpoint.hub.download import Precheck, cache_entry, download
 from tokenmill.checkpoint.hub.failures import TransferError
 from tokenmill.checkpoint.hub.names import parse_hub_name
 from tokenmill.checkpoint.hub.selection import FileSelector, adapter_files, model_files, model_path, needed_files
@@ -18,10 +18,10 @@ from tokenmill.errors import ModelLoadError
 CacheFolder = str | os.PathLike[str] | None
 
 
-def fetch(model: str, revision: str | None = None, cache: CacheFolder = None, vet: Vet = None) -> Path:
+def fetch(model: str, revision: str | None = None, cache: CacheFolder = None, precheck: Precheck = None) -> Path:
     """Returns the model's folder, or its first GGUF file."""
     repo_id, tag, revision = parse_hub_name("model", model, revision)
-    return _cached(repo_id, partial(model_files, repo_id, tag), tag.lower(), revision, cache, vet)
+    return _cached(repo_id, partial(model_files, repo_id, tag), tag.lower(), revision, cache, precheck)
 
 
 def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
@@ -30,25 +30,27 @@ def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
     return _cached(repo_id, partial(adapter_files, repo_id, tag), f"+adapter{tag.lower()}", revision, cache, None)
 
 
-def _cached(repo_id: str, choose: FileSelector, label: str, revision: str | None, cache: CacheFolder, vet: Vet) -> Path:
+def _cached(
+    repo_id: str, select: FileSelector, label: str, revision: str | None, cache: CacheFolder, precheck: Precheck
+) -> Path:
     from huggingface_hub import constants
 
-    place = user_path(cache or constants.HF_HUB_CACHE)
-    repo = cache_entry(place, repo_id)
+    cache_dir = user_path(cache or constants.HF_HUB_CACHE)
+    repo = cache_entry(cache_dir, repo_id)
     variant = ("-" + quote(label, "+") if label else "") + ("@" + quote(revision, "") if revision else "")
     # It lists all the repository's files, so that a release that needs more of them finds out.
     receipt = repo / "tokenmill" / f"verified{variant}.json"
     match values := read_state(receipt):
         case {"commit": str(commit), "listed": list(listed)} if (repo / "snapshots" / commit).is_dir():
             snapshot = repo / "snapshots" / commit
-            names = _whole_model(snapshot, list(map(str, listed)), choose)
+            names = _complete_files(snapshot, list(map(str, listed)), select)
             if names and not _has_resized_file(snapshot, names, values.get("sizes")):
                 return model_path(snapshot, names)
             revision = commit  # what it lacks must come from the commit that the rest came from
 
-    snapshot, names = _left_by_others(repo, choose, revision or "main")
+    snapshot, names = _find_existing_snapshot(repo, select, revision or "main")
     try:
-        done = download(repo_id, choose, revision, place, is_cache=True, vet=vet, waits_for_hub=not names)
+        done = download(repo_id, select, revision, cache_dir, is_cache=True, precheck=precheck, waits_for_hub=not names)
     except TransferError as error:
         if not names:
             raise
@@ -70,22 +72,21 @@ def _has_resized_file(snapshot: Path, names: list[str], sizes: object) -> bool:
     return any((snapshot / name).stat().st_size != sizes[name] for name in weights)
 
 
-def _left_by_others(repo: Path, choose: FileSelector, revision: str) -> tuple[Path, list[str]]:
+def _find_existing_snapshot(repo: Path, select: FileSelector, revision: str) -> tuple[Path, list[str]]:
     """Returns the snapshot and the model's files in it, if another program has put them all in the cache."""
     with suppress(OSError, ValueError):
         revision = (repo / "refs" / revision).read_text().strip()
     snapshot = repo / "snapshots" / revision
-    try:
+    with suppress(OSError, ValueError):
         listed = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
-    except (OSError, ValueError):
-        listed = []
-    return snapshot, _whole_model(snapshot, listed, choose)
+        return snapshot, _complete_files(snapshot, listed, select)
+    return snapshot, []
 
 
-def _whole_model(snapshot: Path, listed: list[str], choose: FileSelector) -> list[str]:
+def _complete_files(snapshot: Path, listed: list[str], select: FileSelector) -> list[str]:
     """Returns the names of the model's files, or none unless all are there."""
     try:
-        names = needed_files(snapshot, listed, choose)
+        names = needed_files(snapshot, listed, select)
         return names if all((snapshot / name).exists() for name in names) else []
     except (OSError, ModelLoadError):
         return []

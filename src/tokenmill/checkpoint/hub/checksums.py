@@ -12,7 +12,7 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def is_intact(path: Path, etag: str) -> bool:
-    """An ETag of 64 digits is a large file's SHA-256, or a small file's blob id in git's SHA-256 format."""
+    """Checks a file against its ETag. One of 64 digits is a large file's SHA-256, or a small file's blob id in git."""
     if not _SHA256.fullmatch(etag):
         return True
     return etag == _digest(path, b"") or etag == _digest(path, b"blob %d\0" % path.stat().st_size)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class TransferError(ModelLoadError):
-    """A download failed for a cause other than the model itself, so a copy that is already here will do."""
+    """Says that a download failed for a cause other than the model itself, so a local copy may be used instead."""
 
 
 def retried(call: Callable[[], T]) -> T:
@@ -47,7 +47,7 @@ def retried(call: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
-def explained(repo_id: str, revision: str | None, place: Path, *, uses_xet: bool = False) -> Iterator[None]:
+def explained(repo_id: str, revision: str | None, folder: Path, *, uses_xet: bool = False) -> Iterator[None]:
     """Turns any failure of the Hub's client into a TransferError."""
     from huggingface_hub import errors  # slow to import, like the rest of the Hub's client
 
@@ -60,10 +60,10 @@ def explained(repo_id: str, revision: str | None, place: Path, *, uses_xet: bool
     except errors.HFValidationError:
         problem = f"{repo_id} is not a folder or a model on the Hub; check the name"
     except errors.OfflineModeIsEnabled:
-        problem = f"{repo_id} is not in {place}, and HF_HUB_OFFLINE is set; check the name, or unset that to download"
+        problem = f"{repo_id} is not in {folder}, and HF_HUB_OFFLINE is set; check the name, or unset that to download"
     except Exception as error:  # Xet raises RuntimeError, a SOCKS proxy ImportError, and an odd reply almost anything
         if isinstance(error, OSError) and (error.filename or error.errno in _NO_ROOM):
-            problem = write_problem(place, error)
+            problem = write_problem(folder, error)
         else:
             reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
             problem = f"{repo_id} could not be downloaded ({reason}); {_connection_fix(uses_xet)}"
@@ -72,10 +72,10 @@ def explained(repo_id: str, revision: str | None, place: Path, *, uses_xet: bool
     raise TransferError(problem) from None
 
 
-def write_problem(place: Path, error: OSError) -> str:
+def write_problem(folder: Path, error: OSError) -> str:
     if error.errno in _NO_ROOM:
-        return f"there is no room in {place} ({error.strerror}); free some space and retry"
-    return f"{place} cannot be written ({error.strerror or error}); check the path and its permissions"
+        return f"there is no room in {folder} ({error.strerror}); free some space and retry"
+    return f"{folder} cannot be written ({error.strerror or error}); check the path and its permissions"
 
 
 def _is_busy(status: int) -> bool:

@@ -1,4 +1,4 @@
-"""The ways to name a model on the Hub: its id, an id with a GGUF tag, or a link to it."""
+"""Parses the name of a model on the Hub: its id, an id with a GGUF tag, or a link to it."""
 
 import re
 from typing import NamedTuple

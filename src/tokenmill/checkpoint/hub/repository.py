@@ -8,11 +8,11 @@ from pathlib import Path
 from tokenmill.checkpoint.files import map_file, read_state
 from tokenmill.checkpoint.folder import REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.gguf.reader import read_gguf
-from tokenmill.checkpoint.hub.download import Vet, download
+from tokenmill.checkpoint.hub.download import Precheck, download
 from tokenmill.checkpoint.hub.failures import write_problem
 from tokenmill.checkpoint.hub.names import parse_hub_name
 from tokenmill.checkpoint.hub.selection import FileSelector, model_files, model_path, named_gguf_files, needed_files
-from tokenmill.checkpoint.hub.staging import RECEIPT, Staging, has_entries, own_files
+from tokenmill.checkpoint.hub.staging import RECEIPT, Staging, has_entries, list_files
 from tokenmill.checkpoint.safetensors import read_file
 from tokenmill.errors import InvalidInputError, ModelLoadError
 
@@ -33,9 +33,9 @@ def pull(
     overwrite: bool = False,
     revision: str | None = None,
     finish: Callable[[Path], None] | None = None,
-    vet: Vet = None,
+    precheck: Precheck = None,
 ) -> Path:
-    """Put the model's files in `folder`, and return that or the model's first GGUF file.
+    """Puts the model's files in `folder`, and returns the folder or the model's first GGUF file.
 
     `finish` gets the path of a new download while it is staged. What it writes beside the files is published with them.
     """
@@ -43,17 +43,17 @@ def pull(
     if gguf_filename and tag:
         raise InvalidInputError("gguf_filename", f"and :{tag} both choose a file", "leave out one of them")
 
-    def choice(place: str) -> FileSelector:
+    def selector_for(label: str) -> FileSelector:
         if gguf_filename:
-            return partial(named_gguf_files, place, gguf_filename)
-        return partial(model_files, place, tag)
+            return partial(named_gguf_files, label, gguf_filename)
+        return partial(model_files, label, tag)
 
-    def present() -> Path | None:
+    def find_present() -> Path | None:
         names_gguf = bool(gguf_filename or tag)
-        return None if overwrite else _present(folder, choice(str(folder)), revision, may_add=names_gguf)
+        return None if overwrite else _find_present(folder, selector_for(str(folder)), revision, may_add=names_gguf)
 
     def choose(listed: list[str]) -> list[str]:
-        names = choice(repo_id)(listed)
+        names = selector_for(repo_id)(listed)
         if not overwrite and (folder / names[0]).exists():
             raise ModelLoadError(f"{folder / names[0]} is damaged or lacks a part; move it away, or {_OVERWRITE}")
         return names
@@ -62,14 +62,14 @@ def pull(
         staging = Staging(folder)
         if staging.target.exists() and not staging.target.is_dir():
             raise ModelLoadError(f"{folder} is not a folder; move it away")
-        if path := present():
+        if path := find_present():
             staging.clear_leftovers()
             return path
-        with staging.held():
-            if path := present():
+        with staging.locked():
+            if path := find_present():
                 return path
             staged = staging.begin([source, gguf_filename, revision])
-            _, names, commit, _ = download(repo_id, choose, revision, staged, is_cache=False, vet=vet)
+            _, names, commit, _ = download(repo_id, choose, revision, staged, is_cache=False, precheck=precheck)
             staging.keep_only(names)
             if finish:
                 finish(model_path(staged, names))
@@ -81,12 +81,15 @@ def pull(
         raise ModelLoadError(write_problem(folder, error)) from None
 
 
-def _present(folder: Path, choose: FileSelector, revision: str | None, may_add: bool) -> Path | None:
-    """The model if it is there, None if it may be downloaded, and an error if something is in its way."""
+def _find_present(folder: Path, choose: FileSelector, revision: str | None, may_add: bool) -> Path | None:
+    """Returns the model's path if it is there, and None if it may be downloaded.
+
+    Raises if other files are in the way.
+    """
     if not has_entries(folder):
         return None
     try:
-        names = needed_files(folder, list(own_files(folder)), choose)
+        names = needed_files(folder, list(list_files(folder)), choose)
         for name in names:
             _require_whole(folder / name)
     except ModelLoadError as error:
@@ -101,7 +104,7 @@ def _present(folder: Path, choose: FileSelector, revision: str | None, may_add: 
 
 
 def _require_whole(path: Path) -> None:
-    """Another program's interrupted download leaves cut files, or Git LFS pointers."""
+    """Raises if a file is truncated or a Git LFS pointer, as another program's interrupted download may leave it."""
     if path.suffix == ".safetensors":
         list(read_file(path))
     elif path.suffix.lower() == ".gguf":

@@ -1,4 +1,4 @@
-"""Which of a Hub repository's files a model needs."""
+"""Selects the files of a Hub repository that a model needs."""
 
 import re
 from collections.abc import Callable, Collection
@@ -24,25 +24,25 @@ _CONFIG = REQUIRED_FILES[0]
 _IR_PART = re.compile(r"(openvino_\w+)\.xml")
 _IR_SIDE_FILES = ("openvino_config.json", "video_preprocessor_config.json")
 
-# From the names of a repository's files to those wanted, less any safetensors shards. The first says what they are.
+# It picks the wanted files, apart from safetensors shards, from all of a repository's. The first shows the format.
 FileSelector = Callable[[list[str]], list[str]]
 
 
-def model_files(place: str, tag: str, listed: list[str]) -> list[str]:
-    """Chooses safetensors, or else OpenVINO IR, or else GGUF. `place` is what an error calls the repository."""
+def model_files(source: str, tag: str, listed: list[str]) -> list[str]:
+    """Chooses safetensors, or else OpenVINO IR, or else GGUF. `source` is what an error calls the repository."""
 
     def present(*names: str) -> list[str]:
         return [name for name in names if name in listed]
 
     if tag or means_gguf(listed):
-        return parts_of(choose_gguf(place, listed, tag))
-    refuse_adapter(place, listed)
+        return parts_of(choose_gguf(source, listed, tag))
+    refuse_adapter(source, listed)
     if missing := [name for name in REQUIRED_FILES if name not in listed]:
-        raise ModelLoadError(f"{place} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
+        raise ModelLoadError(f"{source} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
     tokenizers = present(*TOKENIZER_FILES)
     if not tokenizers:
         raise ModelLoadError(
-            f"{place} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}; choose a repository that has one"
+            f"{source} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}; choose a repository that has one"
         )
     # tokenizer.json makes the other layouts needless, and each of them may take tens of megabytes.
     unread = [*tokenizers[1:], "merges.txt"] if tokenizers[0] == "tokenizer.json" else []
@@ -51,7 +51,7 @@ def model_files(place: str, tag: str, listed: list[str]) -> list[str]:
     if present(*IR_FILES) and not present("model.safetensors", INDEX_FILE):
         stems = [match[1] for name in listed if (match := _IR_PART.fullmatch(name))]
         return common + present(*_IR_SIDE_FILES) + [stem + suffix for stem in stems for suffix in (".xml", ".bin")]
-    require_safetensors(place, listed)
+    require_safetensors(source, listed)
     return common + present(INDEX_FILE, *SIDE_FILES)
 
 
@@ -62,49 +62,49 @@ def means_gguf(names: Collection[str]) -> bool:
     return bool(gguf_models(names)) and not (has_settings and has_weights)
 
 
-def refuse_adapter(place: str, names: Collection[str]) -> None:
+def refuse_adapter(source: str, names: Collection[str]) -> None:
     """Raises if these files are an adapter that was given in place of a model."""
     if ADAPTER_CONFIG in names and not (has_safetensors(names) or any(name in names for name in IR_FILES)):
         raise ModelLoadError(
-            f"{place} is a PEFT adapter; give its base model as the model, and this with `lora_modules`"
+            f"{source} is a PEFT adapter; give its base model as the model, and this with `lora_modules`"
         )
 
 
-def named_gguf_files(place: str, name: str, listed: list[str]) -> list[str]:
+def named_gguf_files(source: str, name: str, listed: list[str]) -> list[str]:
     ggufs = sorted(file for file in listed if file.lower().endswith(".gguf"))
     if name not in ggufs:
         fix = f"name one of {', '.join(ggufs)}" if ggufs else "choose a GGUF repository"
-        raise ModelLoadError(f"{place} has no GGUF file named {name}; {fix}")
+        raise ModelLoadError(f"{source} has no GGUF file named {name}; {fix}")
     return parts_of(name)
 
 
-def adapter_files(place: str, subfolder: str, listed: list[str]) -> list[str]:
+def adapter_files(source: str, subfolder: str, listed: list[str]) -> list[str]:
     """Chooses PEFT's weights and config, or else a GGUF file. PEFT saves an adapter with a name in a subfolder."""
     folders = sorted(name.removesuffix(ADAPTER_CONFIG) for name in listed if Path(name).name == ADAPTER_CONFIG)
     prefix = f"{subfolder}/" if subfolder else folders[0] if len(folders) == 1 else ""
     if prefix not in folders and gguf_models(listed) and (subfolder or not folders):
         models = gguf_models(listed)
         if len(models) > 1 and not subfolder:  # they may be different adapters, or an adapter and its base
-            raise ModelLoadError(f"{place} has several GGUF files; name one of {', '.join(models)}")
-        return [choose_gguf(place, listed, subfolder)]
+            raise ModelLoadError(f"{source} has several GGUF files; name one of {', '.join(models)}")
+        return [choose_gguf(source, listed, subfolder)]
     if prefix not in folders:
         fix = f"name one of its subfolders {', '.join(folders)}" if any(folders) else "choose a PEFT adapter"
-        raise ModelLoadError(f"{place} has no {prefix}{ADAPTER_CONFIG}; {fix}")
+        raise ModelLoadError(f"{source} has no {prefix}{ADAPTER_CONFIG}; {fix}")
     if prefix + ADAPTER_WEIGHTS in listed:
         return [prefix + ADAPTER_WEIGHTS, prefix + ADAPTER_CONFIG]
     if f"{prefix}adapter_model.bin" in listed:
-        raise ModelLoadError(f"{place} has only pickled weights, which are never read; save them as safetensors")
-    raise ModelLoadError(f"{place} has no {prefix}{ADAPTER_WEIGHTS}; choose a PEFT adapter that has its weights")
+        raise ModelLoadError(f"{source} has only pickled weights, which are never read; save them as safetensors")
+    raise ModelLoadError(f"{source} has no {prefix}{ADAPTER_WEIGHTS}; choose a PEFT adapter that has its weights")
 
 
 def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[str]:
-    """They can only be named once their index is in the folder."""
+    """Returns the safetensors shards that go with the chosen files. Their index must already be in the folder."""
     is_safetensors = chosen[0] == _CONFIG and not any(name in chosen for name in IR_FILES)
     return weight_files(folder, listed) if is_safetensors else []
 
 
 def needed_files(folder: Path, listed: list[str], choose: FileSelector) -> list[str]:
-    """All that the model in `folder` needs, whether or not it is there."""
+    """Returns all the files that the model in `folder` needs, whether or not they are there."""
     chosen = choose(listed)
     return chosen + shards_beside(chosen, folder, listed)
 

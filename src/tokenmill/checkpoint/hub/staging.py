@@ -31,10 +31,13 @@ class Staging:
         self._staged, self._replaced = self._work / "model", self._work / "replaced"
 
     @contextmanager
-    def held(self, *, wait: bool = True) -> Iterator[None]:
-        """Against other processes. The work is removed afterwards, unless it has files for a retry."""
+    def locked(self, *, wait: bool = True) -> Iterator[None]:
+        """Locks out other pulls into this folder.
+
+        The work folder is removed afterwards, unless it has files for a retry.
+        """
         is_new_parent = not self._work.parent.exists()
-        with self._locked(wait):
+        with self._acquire_lock(wait):
             try:
                 self._recover()
                 yield
@@ -45,12 +48,13 @@ class Staging:
                         self._work.parent.rmdir()
 
     def clear_leftovers(self) -> None:
+        """Removes what a killed pull left behind, unless another pull is running."""
         if self._work.exists():
-            with suppress(OSError), self.held(wait=False):  # it may be in use, or read-only
+            with suppress(OSError), self.locked(wait=False):  # it may be in use, or read-only
                 pass
 
     def begin(self, request: list[str | None]) -> Path:
-        """The folder to download into, with what an earlier try of the same request finished."""
+        """Returns the folder to download into, which keeps what an earlier try of the same request finished."""
         staged = self._staged
         if not staged.exists() or read_state(self._plan).get("request") != request:
             _remove(staged)
@@ -61,13 +65,16 @@ class Staging:
         return staged
 
     def keep_only(self, names: list[str]) -> None:
-        """An earlier try may have met another commit, or begun to finish. Subfolders may be its nested pulls."""
+        """Deletes the other files that an earlier try left.
+
+        Subfolders stay, since they may hold a draft model's pull.
+        """
         for path in self._staged.iterdir():
             if path.is_file() and path.name not in names:
                 path.unlink()
 
     def publish(self, names: list[str], receipt: dict[str, list[str]], *, is_added: bool) -> None:
-        """In the target's place, or if `is_added` beside what that holds."""
+        """Moves the staged model into the target's place or, if `is_added`, beside the files that the target holds."""
         staged = self._staged
         (staged / RECEIPT).write_text(json.dumps(receipt))
         for name in names:  # or a power cut could leave the new names without their data
@@ -81,7 +88,7 @@ class Staging:
             _replace(staged, self.target, self._replaced)
         _remove(staged)
 
-    def _locked(self, wait: bool) -> AbstractContextManager[object]:
+    def _acquire_lock(self, wait: bool) -> AbstractContextManager[object]:
         lock = FileLock(self._lock)  # it creates the folder
         for _ in range(_LOCK_ATTEMPTS):
             with suppress(FileNotFoundError, FileExistsError):  # the last holder is removing the folder
@@ -103,15 +110,15 @@ class Staging:
             _remove(self._staged)
 
     def _tidy(self) -> None:
-        if not any(own_files(self._staged)) and not self._replaced.exists():
+        if not any(list_files(self._staged)) and not self._replaced.exists():
             # The lock goes last: from then on, another pull may be here.
             for path in (self._staged, self._plan, self._lock):
                 _remove(path)
             self._work.rmdir()
 
 
-def own_files(folder: Path) -> Iterator[str]:
-    """Leaves out what was pulled into a subfolder, or a draft would pass for the model."""
+def list_files(folder: Path) -> Iterator[str]:
+    """Yields a folder's files. Models that were pulled into its subfolders, such as a draft model, are left out."""
     for parent, subfolders, files in os.walk(folder):
         here = Path(parent)
         subfolders[:] = [name for name in subfolders if name[0] != "." and not (here / name / RECEIPT).exists()]

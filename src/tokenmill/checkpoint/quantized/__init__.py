@@ -1,1 +1,1 @@
-"""Quantized safetensors, read as the nearest format that the kernels have."""
+"""Reads quantized safetensors as the nearest format that the kernels have."""

@@ -1,4 +1,4 @@
-"""Weights that are small floats with scales: FP8, NVFP4 and MXFP4."""
+"""Reads weights that are small floats with scales: FP8, NVFP4 and MXFP4."""
 
 from collections.abc import Collection
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.quantized.blocks import BLOCK, nibble_blocks, unpack_nibbles
-from tokenmill.checkpoint.quantized.parts import Array, Indices, Parts
+from tokenmill.checkpoint.quantized.parts import Array, Indices, WeightParts
 from tokenmill.checkpoint.quantized.scales import EXPONENT_TYPES, fit_grid, read_grid, scale_suffix
-from tokenmill.checkpoint.quantized.settings import Settings
+from tokenmill.checkpoint.quantized.settings import QuantConfig
 from tokenmill.checkpoint.tensors import StoredTensor
 
 FP8_TYPES = ("f8_e4m3", "f8_e5m2")
@@ -16,7 +16,7 @@ _NVFP4_GROUP = 16
 _NAN_EXPONENT = 255
 
 
-def read_fp8(parts: Parts, settings: Settings) -> StoredTensor:
+def read_fp8(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     codes = parts.codes(FP8_TYPES)
     scales, inputs = read_grid(parts, scale_suffix(parts), codes.shape, settings.tiles), codes.shape[-1]
     if "_zero_point" in parts and parts.array("_zero_point", dtypes.SAFETENSORS_TYPES).astype(np.float32).any():
@@ -24,48 +24,48 @@ def read_fp8(parts: Parts, settings: Settings) -> StoredTensor:
     by_row = codes.reshape(-1, inputs)
 
     def read(rows: Indices) -> Array:
-        values = _widened(by_row[rows])
+        values = _fp8_to_float32(by_row[rows])
         values *= parts.finite(scales.floats(rows)).repeat(scales.tile[1], axis=1)[:, :inputs]
         return values
 
     return parts.weight(f"FP8 by {scales.tile}", "f32", codes.shape, read)
 
 
-def read_fp4(parts: Parts, _: Settings) -> StoredTensor:
-    """Two codes to a byte. The type of the scales tells the two formats apart."""
+def read_fp4(parts: WeightParts, _: QuantConfig) -> StoredTensor:
+    """Reads MXFP4 or NVFP4, which the type of the scales tells apart. Both pack two codes into a byte."""
     codes, suffix = parts.codes(["u8"]), scale_suffix(parts)
     return _mxfp4(parts, codes, suffix) if parts.dtype(suffix) in EXPONENT_TYPES else _nvfp4(parts, codes, suffix)
 
 
-def read_gpt_oss(parts: Parts, _: Settings) -> StoredTensor:
+def read_gpt_oss(parts: WeightParts, _: QuantConfig) -> StoredTensor:
     blocks = parts.codes(["u8"], [4])
     if blocks.shape[-1] != BLOCK // 2:
         parts.misshapen("_blocks")
     return _mxfp4(parts, blocks.reshape(*blocks.shape[:2], -1), "_scales")
 
 
-def _mxfp4(parts: Parts, codes: Array, suffix: str) -> StoredTensor:
+def _mxfp4(parts: WeightParts, codes: Array, suffix: str) -> StoredTensor:
     shape, by_row, exponents = _fp4_rows(parts, codes, suffix, EXPONENT_TYPES, BLOCK)
 
     def read(rows: Indices) -> Array:
-        own = exponents[rows].view(np.uint8)
-        if (own == _NAN_EXPONENT).any():
+        selected = exponents[rows].view(np.uint8)
+        if (selected == _NAN_EXPONENT).any():
             parts.fail(suffix, "has a scale that is out of range")
-        return nibble_blocks(unpack_nibbles(by_row[rows]), own)
+        return nibble_blocks(unpack_nibbles(by_row[rows]), selected)
 
     return parts.weight("MXFP4", "mxfp4", shape, read)
 
 
-def _nvfp4(parts: Parts, codes: Array, suffix: str) -> StoredTensor:
+def _nvfp4(parts: WeightParts, codes: Array, suffix: str) -> StoredTensor:
     shape, by_row, scales = _fp4_rows(parts, codes, suffix, ["f8_e4m3"], _NVFP4_GROUP)
     # The scale of the whole tensor: compressed-tensors divides by it, and ModelOpt multiplies.
-    whole_suffix = parts.first_of(f"{suffix}_2", "_global_scale")
-    apply = np.divide if whole_suffix == "_global_scale" else np.multiply
-    whole = fit_grid(parts, whole_suffix, parts.array(whole_suffix, dtypes.FLOAT_TYPES), shape, ())
+    global_suffix = parts.first_of(f"{suffix}_2", "_global_scale")
+    apply = np.divide if global_suffix == "_global_scale" else np.multiply
+    global_scale = fit_grid(parts, global_suffix, parts.array(global_suffix, dtypes.FLOAT_TYPES), shape, ())
 
     def halved_scales(rows: Indices) -> Array:
-        """The kernels' codes are twice the floats, so that they are integers."""
-        return np.asarray(apply(_widened(scales[rows]), whole.floats(rows)) / 2)
+        """Returns half of each scale, since the kernels double the FP4 values to make them integers."""
+        return np.asarray(apply(_fp8_to_float32(scales[rows]), global_scale.floats(rows)) / 2)
 
     def blocks(rows: Indices) -> Array:
         halves = parts.finite(halved_scales(rows).astype(np.float16))
@@ -82,9 +82,9 @@ def _nvfp4(parts: Parts, codes: Array, suffix: str) -> StoredTensor:
 
 
 def _fp4_rows(
-    parts: Parts, codes: Array, suffix: str, types: Collection[str], group: int
+    parts: WeightParts, codes: Array, suffix: str, types: Collection[str], group: int
 ) -> tuple[tuple[int, ...], Array, Array]:
-    """The weight's shape, and its codes and its scales by row."""
+    """Returns the weight's shape, and its codes and its scales by row."""
     groups, left_over = divmod(2 * codes.shape[-1], group)
     scales = parts.array(suffix, types, (*codes.shape[:-1], groups))
     if left_over:
@@ -92,6 +92,6 @@ def _fp4_rows(
     return (*codes.shape[:-1], groups * group), codes.reshape(-1, codes.shape[-1]), scales.reshape(-1, groups)
 
 
-def _widened(fp8: Array) -> Array:
-    """A table is several times as fast as a cast."""
+def _fp8_to_float32(fp8: Array) -> Array:
+    """Converts FP8 to float32 through a table, which is several times as fast as a cast."""
     return np.arange(256, dtype=np.uint8).view(fp8.dtype).astype(np.float32).take(fp8.view(np.uint8))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from tokenmill.checkpoint.quantized import floats, integers
-from tokenmill.checkpoint.quantized.parts import Parts
-from tokenmill.checkpoint.quantized.settings import Layout, Settings
+from tokenmill.checkpoint.quantized.parts import WeightParts
+from tokenmill.checkpoint.quantized.settings import Layout, QuantConfig
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 
@@ -18,7 +18,7 @@ class _Format(NamedTuple):
     layout: Layout
     codes: re.Pattern[str]  # the name of the tensor of codes, whose first group is the stem of its parts' names
     types: Collection[str]
-    read: Callable[[Parts, Settings], StoredTensor]
+    read: Callable[[WeightParts, QuantConfig], StoredTensor]
     ending: str = ""  # after the stem, in the weight's name
 
 
@@ -43,20 +43,23 @@ _FOR_WEIGHTS = re.compile(
     r"|\.(qweight|qzeros|scales|g_idx|pre_quant_scale)$|svdquant"
 )
 _WEIGHTS_BETWEEN_DROPS = 64
+_DROPPED_WARNING = "%d scales of activations or the KV cache are not needed, such as %r"
+_WIDENED_WARNING = "%d 4-bit weights, such as %r, are widened to int8, as their groups are not runs of a multiple of 32"
 
 
-def assemble_weights(stored: Mapping[str, StoredTensor], settings: Settings) -> dict[str, StoredTensor]:
+def assemble_weights(stored: Mapping[str, StoredTensor], settings: QuantConfig) -> dict[str, StoredTensor]:
     weights: dict[str, StoredTensor] = {}
     used: set[str] = set()
     widened = []
-    for kind in (kind for kind in _FORMATS if kind.layout == settings.layout):
+    candidates = [candidate for candidate in _FORMATS if candidate.layout == settings.layout]
+    for weight_format in candidates:
         for codes in stored.values():
-            if codes.dtype not in kind.types or not (match := kind.codes.fullmatch(codes.name)):
+            if codes.dtype not in weight_format.types or not (match := weight_format.codes.fullmatch(codes.name)):
                 continue
-            name, parts = match[1] + kind.ending, Parts(stored, match[1], codes)
+            name, parts = match[1] + weight_format.ending, WeightParts(stored, match[1], codes)
             if name != codes.name and name in stored:
                 raise ModelLoadError(f"{codes.files[0].path} has both {name!r} and {codes.name!r}; keep only one")
-            weights[name] = kind.read(parts, settings)
+            weights[name] = weight_format.read(parts, settings)
             used.update(parts.used)
             if parts.is_widened:
                 widened.append(name)
@@ -71,13 +74,7 @@ def assemble_weights(stored: Mapping[str, StoredTensor], settings: Settings) -> 
             "check that the config and the weights belong together"
         )
     if dropped:
-        logger.warning(
-            "%d scales of activations or the KV cache are not needed, such as %r", len(dropped), min(dropped)
-        )
+        logger.warning(_DROPPED_WARNING, len(dropped), min(dropped))
     if widened:
-        logger.warning(
-            "%d 4-bit weights, such as %r, are widened to int8, as their groups are not runs of a multiple of 32",
-            len(widened),
-            min(widened),
-        )
+        logger.warning(_WIDENED_WARNING, len(widened), min(widened))
     return others | weights

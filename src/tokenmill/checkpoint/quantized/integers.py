@@ -1,15 +1,16 @@
-"""Integer weights: AWQ, GPTQ and compressed-tensors. A value is its scale times its code less its zero point."""
+"""Reads integer weights from AWQ, GPTQ and compressed-tensors. A value is scale * (code - zero point)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.quantized.blocks import BLOCK, byte_blocks, nibble_blocks, unpack_nibbles
-from tokenmill.checkpoint.quantized.parts import Array, Indices, Parts
+from tokenmill.checkpoint.quantized.parts import Array, Indices, WeightParts
 from tokenmill.checkpoint.quantized.scales import Grid, fit_grid, read_grid, scale_suffix
-from tokenmill.checkpoint.quantized.settings import Settings
+from tokenmill.checkpoint.quantized.settings import QuantConfig
 from tokenmill.checkpoint.tensors import Bytes, StoredTensor
 
 # The nibble of a word that holds each of its eight outputs.
@@ -28,7 +29,7 @@ class _Integers:
     groups: Indices | None = None  # of each input, where groups are not runs
 
 
-def read_awq(parts: Parts, settings: Settings) -> StoredTensor:
+def read_awq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     words = parts.codes(["i32"], [2])
     shape = (8 * words.shape[1], words.shape[0])
     scales = _scales_by_column(parts, settings, shape)
@@ -41,21 +42,21 @@ def read_awq(parts: Parts, settings: Settings) -> StoredTensor:
     return _weight(parts, "AWQ", _Integers(shape, 4, by_output(words), scales, zero_reader))
 
 
-def read_gptq(parts: Parts, settings: Settings) -> StoredTensor:
+def read_gptq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     words, zeros = parts.codes(["i32"], [2]), parts.array(".qzeros", ["i32"])
     outputs = words.shape[1]
-    bits = _bits_filling(parts, ".qzeros", settings, outputs, zeros.shape[1:])
+    bits = _infer_bits(parts, ".qzeros", settings, outputs, zeros.shape[1:])
     shape, middle = (outputs, words.shape[0] * 32 // bits), 1 << bits - 1
     scales = _scales_by_column(parts, settings, shape)
     if len(zeros) != scales.values.shape[2]:
         parts.misshapen(".qzeros")
 
     # The first version stores one less. GPTQModel subtracts from whole words, where a zero point of 0 borrows.
-    excess = int(settings.zeros_less_one)
+    excess = 1 if settings.zeros_less_one else 0
 
     def zero_reader(rows: Indices) -> Bytes:
-        own, slot = np.divmod(rows, 32 // bits)
-        return _pick(zeros.T[own].view(np.uint32) + _filled(excess, bits), np.arange(len(rows)), slot, bits)
+        word, slot = np.divmod(rows, 32 // bits)
+        return _pick(zeros.T[word].view(np.uint32) + _filled(excess, bits), np.arange(len(rows)), slot, bits)
 
     # Symmetric checkpoints are sometimes labelled with the wrong version, as most engines skip their zero points.
     stored_middles = (middle - 1, middle) if settings.said_symmetric else (middle - excess,)
@@ -71,19 +72,19 @@ def read_gptq(parts: Parts, settings: Settings) -> StoredTensor:
     return _weight(parts, f"GPTQ v{2 - excess}", integers)
 
 
-def read_packed(parts: Parts, settings: Settings) -> StoredTensor:
-    """compressed-tensors' pack-quantized."""
+def read_packed(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
+    """Reads compressed-tensors' pack-quantized format."""
     words = parts.codes(["i32"])
     shape = tuple(parts.array("_shape", ["i64", "i32"], (words.ndim,)).tolist())
     if shape[:-1] != words.shape[:-1]:
         parts.fail("_shape", f"says {list(shape)}, and the weight has the shape {list(words.shape)}")
-    bits = _bits_filling(parts, "_packed", settings, shape[-1], words.shape[-1:])
+    bits = _infer_bits(parts, "_packed", settings, shape[-1], words.shape[-1:])
     by_row = words.reshape(-1, words.shape[-1])
     return _compressed(parts, settings, shape, bits, lambda rows: _unpack(by_row[rows], bits)[:, : shape[-1]])
 
 
-def read_signed(parts: Parts, settings: Settings) -> StoredTensor:
-    """A signed byte for each weight, even where the codes have 4 bits."""
+def read_signed(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
+    """Reads weights that are stored as one signed byte each, even where the codes have 4 bits."""
     codes = parts.codes(["i8"])
     if not settings.integer_bits:
         parts.fail("", "holds integers, and the config names none")
@@ -91,14 +92,16 @@ def read_signed(parts: Parts, settings: Settings) -> StoredTensor:
     return _compressed(parts, settings, codes.shape, bits, lambda rows: _unsigned(parts, "", by_row[rows], bits))
 
 
-def _compressed(parts: Parts, settings: Settings, shape: tuple[int, ...], bits: int, codes: Reader) -> StoredTensor:
-    scales = read_grid(parts, scale_suffix(parts), shape, settings.tiles)
+def _compressed(
+    parts: WeightParts, config: QuantConfig, shape: tuple[int, ...], bits: int, codes: Reader
+) -> StoredTensor:
+    scales = read_grid(parts, scale_suffix(parts), shape, config.tiles)
     zeros = _compressed_zeros(parts, scales, shape, bits) if "_zero_point" in parts else None
     groups = _shuffled_groups(parts, "_g_idx", scales, shape[-1])
     return _weight(parts, "integers", _Integers(shape, bits, codes, scales, zeros, groups))
 
 
-def _compressed_zeros(parts: Parts, scales: Grid, shape: tuple[int, ...], bits: int) -> Reader | None:
+def _compressed_zeros(parts: WeightParts, scales: Grid, shape: tuple[int, ...], bits: int) -> Reader | None:
     suffix, outputs, per_word = "_zero_point", shape[-2], 32 // bits
     if parts.dtype(suffix) != "i32":
         grid = fit_grid(parts, suffix, parts.array(suffix, ["i8"]), shape, [scales.tile])
@@ -107,7 +110,7 @@ def _compressed_zeros(parts: Parts, scales: Grid, shape: tuple[int, ...], bits: 
         return (lambda rows: _unsigned(parts, suffix, grid.stored(rows), bits)) if grid.values.any() else None
 
     # These are packed along the outputs, unlike the codes.
-    height, groups = -(-outputs // per_word), scales.values.shape[2]
+    height, groups = ceil_div(outputs, per_word), scales.values.shape[2]
     words = parts.array(suffix, ["i32"], (*shape[:-2], height, groups)).reshape(-1, groups)
 
     def read(rows: Indices) -> Bytes:
@@ -117,8 +120,8 @@ def _compressed_zeros(parts: Parts, scales: Grid, shape: tuple[int, ...], bits: 
     return None if _all_are(words, 1 << bits - 1, bits) else read
 
 
-def _weight(parts: Parts, label: str, integers: _Integers) -> StoredTensor:
-    """The same codes in blocks where they fit, and otherwise their values."""
+def _weight(parts: WeightParts, label: str, integers: _Integers) -> StoredTensor:
+    """Returns the weight as GGUF blocks with the same codes where they fit, and otherwise dequantized to floats."""
     shape, bits, scales, zeros = integers.shape, integers.bits, integers.scales, integers.zeros
     inputs, how = shape[-1], f"{bits}-bit {label} by {scales.tile}{'' if zeros else ', symmetric'}"
 
@@ -142,14 +145,14 @@ def _weight(parts: Parts, label: str, integers: _Integers) -> StoredTensor:
     return parts.weight(how, "q8_0" if bits == 8 else "q4_1" if zeros else "q4_0", shape, blocks)
 
 
-def _scales_by_column(parts: Parts, settings: Settings, shape: tuple[int, int]) -> Grid:
+def _scales_by_column(parts: WeightParts, settings: QuantConfig, shape: tuple[int, int]) -> Grid:
     scales = parts.array(".scales", dtypes.FLOAT_TYPES)
     if scales.shape[1:] != shape[:1]:
         parts.misshapen(".scales")
     return fit_grid(parts, ".scales", scales.T, shape, settings.tiles)
 
 
-def _shuffled_groups(parts: Parts, suffix: str, scales: Grid, inputs: int) -> Indices | None:
+def _shuffled_groups(parts: WeightParts, suffix: str, scales: Grid, inputs: int) -> Indices | None:
     if suffix not in parts:
         return None
     groups = parts.array(suffix, ["i32", "i64"], (inputs,))
@@ -160,9 +163,9 @@ def _shuffled_groups(parts: Parts, suffix: str, scales: Grid, inputs: int) -> In
     return groups
 
 
-def _bits_filling(parts: Parts, suffix: str, settings: Settings, count: int, words: tuple[int, ...]) -> int:
-    """A checkpoint may mix widths, so it is the one at which that many codes take that many words."""
-    fitting = [bits for bits in settings.integer_bits if (-(-count * bits // 32),) == words]
+def _infer_bits(parts: WeightParts, suffix: str, config: QuantConfig, count: int, words: tuple[int, ...]) -> int:
+    """Returns the bit width at which `count` codes fill that many words, since a checkpoint may mix widths."""
+    fitting = [bits for bits in config.integer_bits if (ceil_div(count * bits, 32),) == words]
     if len(fitting) != 1:
         parts.misshapen(suffix)
     return fitting[0]
@@ -173,14 +176,14 @@ def _unpack(words: Array, bits: int) -> Bytes:
 
 
 def _pick(words: Array, rows: Indices, slots: Indices, bits: int) -> Bytes:
-    """For each of these rows, the code in one slot of all its words."""
-    needed, own = np.unique(rows, return_inverse=True)
+    """Returns, for each of these rows, the code in one slot of all its words."""
+    needed, positions = np.unique(rows, return_inverse=True)
     octets = np.ascontiguousarray(words[needed]).view(np.uint8).reshape(len(needed), words.shape[1], 4)
     octet, shift = np.divmod(slots * bits, 8)
-    return np.asarray(octets[own, :, octet] >> shift.astype(np.uint8)[:, None] & (1 << bits) - 1)
+    return np.asarray(octets[positions, :, octet] >> shift.astype(np.uint8)[:, None] & (1 << bits) - 1)
 
 
-def _unsigned(parts: Parts, suffix: str, signed: Array, bits: int) -> Bytes:
+def _unsigned(parts: WeightParts, suffix: str, signed: Array, bits: int) -> Bytes:
     codes: Bytes = signed.view(np.uint8) + np.uint8(1 << bits - 1)
     if int(codes.max(initial=0)) >> bits:
         parts.fail(suffix, f"has a value that does not fit {bits} bits")
@@ -188,7 +191,7 @@ def _unsigned(parts: Parts, suffix: str, signed: Array, bits: int) -> Bytes:
 
 
 def _filled(code: int, bits: int) -> np.uint32:
-    """A word with this code in every slot."""
+    """Returns a 32-bit word with this code in every slot."""
     return np.uint32(0xFFFFFFFF // ((1 << bits) - 1) * code)
 
 

@@ -1,4 +1,4 @@
-"""The stored tensors that together hold one quantized weight, each checked before it is used."""
+"""Gathers and checks the stored tensors that together hold one quantized weight."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -15,8 +15,8 @@ Array = NDArray[Any]
 Indices = NDArray[np.intp]
 
 
-class Parts:
-    """The tensors whose names start with a stem."""
+class WeightParts:
+    """Gives access to one weight's codes, scales and zero points, by the suffixes of their names."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor], stem: str, codes: StoredTensor) -> None:
         self._tensors = tensors
@@ -35,14 +35,14 @@ class Parts:
         return self._find(suffix).dtype
 
     def codes(self, types: Collection[str], ranks: Collection[int] = (2, 3)) -> Array:
-        """The tensor by which the weight was recognized."""
+        """Returns the tensor of quantized codes, by which the weight was recognized."""
         suffix = self._codes.name.removeprefix(self._stem)
         if len(self._codes.shape) not in ranks:
             self.misshapen(suffix)
         return self.array(suffix, types)
 
     def array(self, suffix: str, types: Collection[str], *shapes: tuple[int, ...]) -> Array:
-        """A view of the file, which has one of the shapes if any is given."""
+        """Returns a tensor as a view of its file, after checking its type, and its shape if any shapes are given."""
         tensor = self._find(suffix)
         if tensor.dtype not in types:
             self.fail(suffix, f"is stored as {tensor.dtype.upper()}, and not as {' or '.join(types).upper()}")
@@ -52,7 +52,10 @@ class Parts:
         return tensor.read(slice(None)).reshape(-1).view(dtypes.numpy_type(tensor.dtype)).reshape(tensor.shape)
 
     def weight(self, how: str, dtype: str, shape: tuple[int, ...], read: Callable[[Indices], Array]) -> StoredTensor:
-        """The result. `how` holds whatever the config decides about its values, since it keys the packed weights."""
+        """Returns the finished weight.
+
+        `how` is part of the weight cache's key, so it must hold every setting that changes the values.
+        """
         count = math.prod(shape[:-1])
 
         def read_rows(rows: Rows) -> Bytes:

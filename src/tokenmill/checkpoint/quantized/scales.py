@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint import dtypes
-from tokenmill.checkpoint.quantized.parts import Array, Indices, Parts
-from tokenmill.checkpoint.quantized.settings import Tile
+from tokenmill.checkpoint.quantized.parts import Array, Indices, WeightParts
+from tokenmill.checkpoint.quantized.settings import TileShape
 from tokenmill.checkpoint.tensors import Floats
 
 EXPONENT_TYPES = ("u8", "f8_e8m0")
@@ -16,11 +17,11 @@ SCALE_TYPES = (*dtypes.FLOAT_TYPES, *EXPONENT_TYPES)
 
 @dataclass(frozen=True)
 class Grid:
-    """One value for each tile of a matrix, or of a stack of them. The last tiles may be cut short."""
+    """Holds one scale for each tile of a matrix, or of a stack of matrices. The last tiles may be cut short."""
 
     values: Array  # [matrix, tile of outputs, tile of inputs]
     outputs: int
-    tile: Tile
+    tile: TileShape
 
     def stored(self, rows: Indices) -> Array:
         matrix, row = np.divmod(rows, self.outputs)
@@ -31,18 +32,23 @@ class Grid:
         return (values.view(dtypes.numpy_type("f8_e8m0")) if values.dtype == np.uint8 else values).astype("f4")
 
     def columns(self, inputs: int, step: int = 1) -> Indices:
-        """The tile of every `step`th input."""
+        """Returns the index of the tile that holds every `step`th input."""
         return np.arange(0, inputs, step) // self.tile[1]
 
 
-def fit_grid(parts: Parts, suffix: str, values: Array, shape: tuple[int, ...], tiles: Collection[Tile]) -> Grid:
-    """The config has to name the tile, as a shape cannot: 192 rows in two tiles are usually 128 and 64."""
+def fit_grid(
+    parts: WeightParts, suffix: str, values: Array, shape: tuple[int, ...], tiles: Collection[TileShape]
+) -> Grid:
+    """Finds the tile that these scales belong to.
+
+    The config must name it, since 192 rows in two tiles may be 128 and 64.
+    """
     *stack, outputs, inputs = shape
     count = stack[0] if stack else 1
     declared = {(min(height, outputs), min(width, inputs)) for height, width in tiles}
     halves = {(outputs // 2, inputs)} if stack and outputs % 2 == 0 else set()  # the gate, and the up projection
     for candidates in (declared | {(outputs, inputs), (1, inputs)}, halves):
-        sizes = {tile: (count, -(-outputs // tile[0]), -(-inputs // tile[1])) for tile in candidates}
+        sizes = {tile: (count, ceil_div(outputs, tile[0]), ceil_div(inputs, tile[1])) for tile in candidates}
         fitting = [tile for tile, size in sizes.items() if _squeezed(size) == _squeezed(values.shape)]
         if len(fitting) > 1:  # as with a row of three tiles and a column of three
             fitting = [tile for tile in fitting if sizes[tile][-2:] == values.shape[-2:]]
@@ -51,15 +57,18 @@ def fit_grid(parts: Parts, suffix: str, values: Array, shape: tuple[int, ...], t
     parts.misshapen(suffix)
 
 
-def read_grid(parts: Parts, suffix: str, shape: tuple[int, ...], tiles: Collection[Tile]) -> Grid:
+def read_grid(parts: WeightParts, suffix: str, shape: tuple[int, ...], tiles: Collection[TileShape]) -> Grid:
     return fit_grid(parts, suffix, parts.array(suffix, SCALE_TYPES), shape, tiles)
 
 
-def scale_suffix(parts: Parts) -> str:
-    """Despite its name, `_scale_inv` multiplies too. ModelOpt writes `_weight_scale` for stacked experts."""
+def scale_suffix(parts: WeightParts) -> str:
+    """Returns the suffix of the scales.
+
+    `_scale_inv` multiplies too, and ModelOpt writes `_weight_scale` for stacked experts.
+    """
     return parts.first_of("_scale", "_scale_inv", "_weight_scale")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """Makers differ in the dimensions of size 1 that they keep or add."""
+    """Drops the dimensions of size 1, which some quantizers keep and others do not."""
     return [size for size in shape if size != 1]

@@ -1,6 +1,6 @@
-"""What a checkpoint's config says about its quantization. A variant that is not implemented is refused by name.
+"""Reads a checkpoint's quantization config. A variant that is not implemented is refused by name.
 
-Which layers are quantized, and in which of a method's formats, is left to their tensors to say.
+The tensors themselves show which layers are quantized, and in which of a method's formats.
 """
 
 import reprlib
@@ -26,19 +26,19 @@ _COMPRESSED_FORMATS = (
 _WITHOUT_IT = "use a checkpoint without it"
 
 Layout = Literal["awq", "gptq", "gpt-oss", "scaled"]
-Tile = tuple[int, int]  # how many outputs and inputs share a scale
+TileShape = tuple[int, int]  # how many outputs and inputs share a scale
 
 
 @dataclass(frozen=True)
-class Settings:
+class QuantConfig:
     layout: Layout
-    tiles: frozenset[Tile] = frozenset()  # beside one scale for a tensor or for a row, which are always allowed
+    tiles: frozenset[TileShape] = frozenset()  # beside one scale for a tensor or for a row, which are always allowed
     integer_bits: frozenset[int] = frozenset({8})
-    zeros_less_one: bool = False
+    zeros_less_one: bool = False  # GPTQ v1 stores each zero point minus one
     said_symmetric: bool = False
 
 
-def read_settings(folder: Path, config: Config) -> Settings | None:
+def read_quantization(folder: Path, config: Config) -> QuantConfig | None:
     for holder in (config, config.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if holder.section(key).values:
@@ -51,7 +51,7 @@ def read_settings(folder: Path, config: Config) -> Settings | None:
     return None
 
 
-def _settings(config: Config, implied: str | None = None) -> Settings:
+def _settings(config: Config, implied: str | None = None) -> QuantConfig:
     if "quant_algo" in config or "quantization" in config:
         implied = "modelopt"
     elif "load_in_4bit" in config or "load_in_8bit" in config:
@@ -62,16 +62,16 @@ def _settings(config: Config, implied: str | None = None) -> Settings:
     return _METHODS[_require(config, "quant_method", tuple(_METHODS), method)](config)
 
 
-def _awq(config: Config) -> Settings:
+def _awq(config: Config) -> QuantConfig:
     for key in ("version", "format", "checkpoint_format"):
         _require(config, key, ("gemm",), "gemm")
     if config.get("backend") == "llm-awq":
         _refuse(config, "backend", "autoawq")
     bits_key, group_key = ("w_bit", "q_group_size") if "w_bit" in config else ("bits", "group_size")
-    return Settings("awq", _groups(config, group_key), _bits(config, bits_key, (4,)))
+    return QuantConfig("awq", _groups(config, group_key), _bits(config, bits_key, (4,)))
 
 
-def _gptq(config: Config) -> Settings:
+def _gptq(config: Config) -> QuantConfig:
     config.refuse_if_set(["is_marlin_format", "rotation", "adapter"], _WITHOUT_IT)
     _require(config, "pack_dtype", ("int32",), "int32")
     version_key = "checkpoint_format" if "checkpoint_format" in config else "format"
@@ -81,52 +81,52 @@ def _gptq(config: Config) -> Settings:
         if "bits" in layers:
             bits |= _bits(layers, "bits")
         tiles |= _groups(layers, "group_size")
-    return Settings("gptq", tiles, bits, zeros_less_one=version == "gptq", said_symmetric=config.flag("sym", False))
+    return QuantConfig("gptq", tiles, bits, zeros_less_one=version == "gptq", said_symmetric=config.flag("sym", False))
 
 
-def _fp8(config: Config) -> Settings:
-    return Settings("scaled", _blocks(config, "weight_block_size"), frozenset())
+def _fp8(config: Config) -> QuantConfig:
+    return QuantConfig("scaled", _blocks(config, "weight_block_size"), frozenset())
 
 
-def _compressed_tensors(config: Config) -> Settings:
+def _compressed_tensors(config: Config) -> QuantConfig:
     config.refuse_if_set(["transform_config"], _WITHOUT_IT)
     _require(config.section("sparsity_config"), "format", ("dense",), "dense")  # where pruned weights are plain zeros
     _require(config, "format", _COMPRESSED_FORMATS, "dense")
-    tiles: frozenset[Tile] = frozenset()
+    tiles: frozenset[TileShape] = frozenset()
     bits: frozenset[int] = frozenset()
     for group in _subsections(config, "config_groups"):
         _require(group, "format", _COMPRESSED_FORMATS, "dense")
         if (weights := group.section("weights")).values:
-            own_bits = _bits(weights, "num_bits")
+            group_bits = _bits(weights, "num_bits")
             if _require(weights, "type", ("int", "float"), "int") == "int":
-                bits |= own_bits
+                bits |= group_bits
             tiles |= _groups(weights, "group_size") | _blocks(weights, "block_structure")
-    return Settings("scaled", tiles, bits)
+    return QuantConfig("scaled", tiles, bits)
 
 
-def _modelopt(config: Config) -> Settings:
+def _modelopt(config: Config) -> QuantConfig:
     config = config.section("quantization") if "quantization" in config else config
     tiles = {(1, 32)}
     for layers in (config, *_subsections(config, "quantized_layers")):
         if _require(layers, "quant_algo", _MODELOPT_ALGORITHMS, "FP8") == "FP8_PB_WO":
             tiles.add((layers.size("group_size", 128),) * 2)
-    return Settings("scaled", frozenset(tiles))
+    return QuantConfig("scaled", frozenset(tiles))
 
 
-_METHODS: dict[str, Callable[[Config], Settings]] = {
+_METHODS: dict[str, Callable[[Config], QuantConfig]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: Settings("gpt-oss"),
+    "mxfp4": lambda _: QuantConfig("gpt-oss"),
 }
 
 
 def _subsections(config: Config, key: str) -> list[Config]:
     section = config.section(key)
-    return [Config(section.source, own) for own in section.values.values() if isinstance(own, dict)]
+    return [Config(section.source, values) for values in section.values.values() if isinstance(values, dict)]
 
 
 def _bits(config: Config, key: str, supported: tuple[int, ...] = (4, 8)) -> frozenset[int]:
@@ -135,12 +135,12 @@ def _bits(config: Config, key: str, supported: tuple[int, ...] = (4, 8)) -> froz
     return frozenset({bits})
 
 
-def _groups(config: Config, key: str) -> frozenset[Tile]:
+def _groups(config: Config, key: str) -> frozenset[TileShape]:
     size = config.size(key, -1, low=-1)  # -1 is a whole row
     return frozenset({(1, size)} if size > 0 else ())
 
 
-def _blocks(config: Config, key: str) -> frozenset[Tile]:
+def _blocks(config: Config, key: str) -> frozenset[TileShape]:
     if key not in config:
         return frozenset()
     outputs, inputs = config.checked(validation.list_of, key, None, object, "a list of two sizes", 2)
@@ -149,7 +149,7 @@ def _blocks(config: Config, key: str) -> frozenset[Tile]:
 
 
 def _require(config: Config, key: str, supported: tuple[str, ...], default: object) -> str:
-    """The supported value, which a config may write in any letter case."""
+    """Returns a key's value if it is supported, in any letter case, and refuses the checkpoint otherwise."""
     value = config.get(key, default)
     for choice in supported:
         if isinstance(value, str) and value.lower() == choice.lower():

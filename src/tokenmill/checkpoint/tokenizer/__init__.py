@@ -1,1 +1,1 @@
-"""From a folder's tokenizer files to the tokenizer that transformers' AutoTokenizer would build."""
+"""Builds from a folder's files the tokenizer that transformers' AutoTokenizer would build."""

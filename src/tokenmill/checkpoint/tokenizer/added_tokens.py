@@ -1,4 +1,4 @@
-"""The added and special tokens that a folder lists outside its tokenizer.json."""
+"""Reads the added and special tokens that a folder lists outside its tokenizer.json."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -107,7 +107,7 @@ def _flags(token: AddedToken) -> dict[str, bool]:
 
 
 def _token(value: Any, special: bool | None = None) -> AddedToken | None:
-    """A token is written as its text, or as an object with its content and flags. Anything else gives None."""
+    """Reads a token from its text, or from an object with its content and flags. Anything else gives None."""
     fields = value if isinstance(value, dict) else {"content": value}
     if not isinstance(fields.get("content"), str):
         return None

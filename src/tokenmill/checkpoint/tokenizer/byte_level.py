@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 
 from tokenmill.checkpoint.files import read_json, read_text
 from tokenmill.checkpoint.gguf.merges import merges_of
-from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
+from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.checkpoint.tokenizer.classes import byte_level_pipeline
 from tokenmill.checkpoint.tokenizer.settings import Pipeline
 from tokenmill.errors import ModelLoadError
@@ -28,7 +28,7 @@ def read_vocab_and_merges(folder: Path) -> dict[str, Any]:
 
 
 def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[str]) -> tuple[dict[str, Any], Pipeline]:
-    """Each line has a token in base64, and its rank. The file holds no pattern, so Llama 3's is used."""
+    """Reads a tiktoken file, whose lines hold a token in base64 and its rank. It has no regex, so Llama 3's is used."""
     try:
         pairs = [line.split() for line in read_text(path).splitlines() if line.strip()]
         vocab = {_spelled(token): int(rank) for token, rank in pairs}
@@ -40,13 +40,13 @@ def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[s
         raise ModelLoadError(f"{path} has {len(vocab)} tokens, so the added token {max(added)} is not of this model")
     special = [added[index].content if index in added else f"<|reserved_token_{index}|>" for index in later_ids]
     special = list(dict.fromkeys([*special, *extra]))
-    [pattern] = SPLITTINGS["llama-bpe"].patterns
+    [pattern] = PRE_TOKENIZERS["llama-bpe"].patterns
     parts = {"model": _ranked_model(vocab), "added_tokens": _special_entries(special, len(vocab))}
     return parts, byte_level_pipeline(pattern)
 
 
 def read_tekken(path: Path) -> tuple[dict[str, Any], Pipeline]:
-    """The special tokens take the first ids, and the others follow in the order of their ranks."""
+    """Reads tekken.json. The special tokens take the first ids, and the others follow in the order of their ranks."""
     saved = read_json(path)
     if saved.get("special_tokens") is None:
         raise ModelLoadError(f"{path} is of an early kind that lists no special tokens; add the model's tokenizer.json")

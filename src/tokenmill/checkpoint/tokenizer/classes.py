@@ -1,4 +1,7 @@
-"""transformers' tokenizer classes. Each takes only the vocabulary from the files, and brings its own pipeline."""
+"""Mirrors transformers' tokenizer classes.
+
+Each takes only the vocabulary from the files, and brings its own pipeline.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +11,7 @@ from typing import Any
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
+from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.checkpoint.tokenizer.added_tokens import spelling_of
 from tokenmill.checkpoint.tokenizer.settings import Pipeline
 
@@ -20,10 +23,10 @@ class TokenizerClass:
     pipeline: Callable[[Config], Pipeline] | None = None  # None keeps the pipeline that the files have
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that tokenizer_config.json leaves out
     is_byte_level: bool = False
-    sets_framing: bool = False  # whether it replaces the post-processor of tokenizer.json
+    sets_post_processor: bool = False  # whether it replaces the post-processor of tokenizer.json
     resets_special: bool = False
     # The named tokens before and after every text. None leaves them to add_bos_token and add_eos_token.
-    framing: tuple[Sequence[str], Sequence[str]] | None = None
+    bos_and_eos: tuple[Sequence[str], Sequence[str]] | None = None
     extra_tokens: Callable[[Config], list[str]] | None = None  # special tokens that it has without being told
     unigram: Callable[[ScoredPieces, Config], dict[str, Any]] | None = None  # its model, if that is not BPE
 
@@ -44,8 +47,8 @@ def _gpt2(config: Config, *, composes: bool = False) -> Pipeline:
     return Pipeline(normalizers.NFC() if composes else None, to_bytes, decoders.ByteLevel(), {})
 
 
-def _qwen(splitting: str, config: Config) -> Pipeline:
-    [pattern] = SPLITTINGS[splitting].patterns
+def _qwen(pre_tokenizer: str, config: Config) -> Pipeline:
+    [pattern] = PRE_TOKENIZERS[pre_tokenizer].patterns
     steps = byte_level_pipeline(pattern, add_prefix_space=bool(config.get("add_prefix_space")))
     return Pipeline(normalizers.NFC(), steps.pre_tokenizer, steps.decoder, {})
 
@@ -53,15 +56,15 @@ def _qwen(splitting: str, config: Config) -> Pipeline:
 def _llama(config: Config) -> Pipeline:
     adds_space = bool(config.get("add_prefix_space", True))
     scheme = "always" if config.get("legacy") else "first"
-    marks = pre_tokenizers.Metaspace(prepend_scheme=scheme if adds_space else "never", split=False)
+    metaspace = pre_tokenizers.Metaspace(prepend_scheme=scheme if adds_space else "never", split=False)
     decoder = sentencepiece_decoder(strips_space=adds_space)
-    return Pipeline(None, marks, decoder, {"fuse_unk": True, "byte_fallback": True})
+    return Pipeline(None, metaspace, decoder, {"fuse_unk": True, "byte_fallback": True})
 
 
 def _code_llama(config: Config) -> Pipeline:
     scheme = "first" if config.get("add_prefix_space", True) else "never"
-    marks = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    return Pipeline(None, marks, sentencepiece_decoder(strips_space=True), _fallback_options(config))
+    metaspace = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return Pipeline(None, metaspace, sentencepiece_decoder(strips_space=True), _fallback_options(config))
 
 
 def _gemma(config: Config) -> Pipeline:
@@ -127,11 +130,11 @@ _ROBERTA_TOKENS = {**_T5_TOKENS, "bos_token": "<s>", "cls_token": "<s>", "sep_to
 _CLS_AND_SEP = (["cls_token"], ["sep_token"])
 
 GENERIC = TokenizerClass()
-BERT = TokenizerClass(_bert, _BERT_TOKENS, sets_framing=True, framing=_CLS_AND_SEP)
+BERT = TokenizerClass(_bert, _BERT_TOKENS, sets_post_processor=True, bos_and_eos=_CLS_AND_SEP)
 _CLASSES = {
     "BertTokenizer": BERT,
     "CodeLlamaTokenizer": TokenizerClass(
-        _code_llama, {**_LLAMA_TOKENS, **_CODE_LLAMA_TOKENS, "add_bos_token": True}, sets_framing=True
+        _code_llama, {**_LLAMA_TOKENS, **_CODE_LLAMA_TOKENS, "add_bos_token": True}, sets_post_processor=True
     ),
     "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA_TOKENS),
     "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS, is_byte_level=True),
@@ -139,22 +142,27 @@ _CLASSES = {
         partial(_gpt2, composes=True),
         {**_GPT2_TOKENS, "pad_token": "<|padding|>"},
         is_byte_level=True,
-        sets_framing=True,
+        sets_post_processor=True,
     ),
     "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS),
     "Qwen2Tokenizer": TokenizerClass(partial(_qwen, "qwen2"), _QWEN_TOKENS, is_byte_level=True, resets_special=True),
     "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, "qwen35"), _QWEN_TOKENS, is_byte_level=True),
     "RobertaTokenizer": TokenizerClass(
-        _gpt2, _ROBERTA_TOKENS, is_byte_level=True, sets_framing=True, framing=_CLS_AND_SEP
+        _gpt2, _ROBERTA_TOKENS, is_byte_level=True, sets_post_processor=True, bos_and_eos=_CLS_AND_SEP
     ),
     "T5Tokenizer": TokenizerClass(
-        _t5, _T5_TOKENS, sets_framing=True, framing=([], ["eos_token"]), extra_tokens=_t5_sentinels, unigram=_t5_unigram
+        _t5,
+        _T5_TOKENS,
+        sets_post_processor=True,
+        bos_and_eos=([], ["eos_token"]),
+        extra_tokens=_t5_sentinels,
+        unigram=_t5_unigram,
     ),
     "XLMRobertaTokenizer": TokenizerClass(
         _xlm_roberta,
         _ROBERTA_TOKENS,
-        sets_framing=True,
-        framing=(["bos_token"], ["eos_token"]),
+        sets_post_processor=True,
+        bos_and_eos=(["bos_token"], ["eos_token"]),
         unigram=_xlm_roberta_unigram,
     ),
 }

@@ -11,15 +11,8 @@ from tokenizers import AddedToken
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import map_file, read_text
-from tokenmill.checkpoint.tokenizer import byte_level
-from tokenmill.checkpoint.tokenizer.added_tokens import (
-    TokenLists,
-    extra_tokens,
-    named_tokens,
-    spelling_of,
-    tokens_by_id,
-    with_flags,
-)
+from tokenmill.checkpoint.tokenizer import added_tokens, byte_level
+from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, spelling_of, with_flags
 from tokenmill.checkpoint.tokenizer.classes import BERT, GENERIC, TokenizerClass, choose_class, choose_class_for_merges
 from tokenmill.checkpoint.tokenizer.settings import Pipeline, TokenizerSettings
 from tokenmill.errors import ModelLoadError
@@ -30,6 +23,7 @@ VOCABULARY_FILES = (
     *("spiece.model", "sentencepiece.bpe.model", "vocab.txt"),
 )
 _TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\r?\n")
+_CLEAN_UP_FOR_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", None)
 
 
@@ -41,7 +35,7 @@ class TokenizerFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class _Vocabulary:
-    """What one layout's files give."""
+    """Holds what was read from the vocabulary files of one layout."""
 
     tokenizer_json: str
     tokenizer_class: TokenizerClass
@@ -63,20 +57,21 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
     path = _find_vocabulary(folder)
     saved, token_map = read_configs(folder)
     config = Config(saved.source, {**saved.values, **token_map.values})
-    extra = extra_tokens(saved)
+    extra = added_tokens.extra_tokens(saved)
     if isinstance(token_map.get("extra_special_tokens"), list):
-        extra = [*(extra or []), *(extra_tokens(token_map) or [])]
-    added = tokens_by_id(folder, config, extra or [])
+        extra = [*(extra or []), *(added_tokens.extra_tokens(token_map) or [])]
+    added = added_tokens.tokens_by_id(folder, config, extra or [])
 
     vocabulary = _read_vocabulary(path, model_config, config, added, extra or [])
     tokenizer_class = vocabulary.tokenizer_class
-    if has_json := path.name == "tokenizer.json":  # whose post-processor then decides
+    has_json = path.name == "tokenizer.json"
+    if has_json:  # whose post-processor then decides
         values = {key: value for key, value in config.values.items() if key not in ("add_bos_token", "add_eos_token")}
         config = replace(config, values=values)
     defaults = {**vocabulary.named, **tokenizer_class.defaults}
     config = config.with_defaults(defaults)
     if extra is None:
-        extra = vocabulary.extra if vocabulary.extra is not None else extra_tokens(token_map)
+        extra = vocabulary.extra if vocabulary.extra is not None else added_tokens.extra_tokens(token_map)
         if tokenizer_class.extra_tokens:
             extra = [*(extra or []), *(AddedToken(text, special=True) for text in tokenizer_class.extra_tokens(config))]
     pipeline = vocabulary.pipeline
@@ -85,7 +80,7 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
     tokens = TokenLists(
         by_id=vocabulary.added,
         is_complete="added_tokens_decoder" in saved or not has_json,
-        named=list(named_tokens(config).values()),
+        named=list(added_tokens.named_tokens(config).values()),
         extra=extra or (),
         resets_special=tokenizer_class.resets_special,
     )
@@ -93,13 +88,13 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
         source=path.name,
         pipeline=pipeline,
         tokens=tokens,
-        framing=_framing(tokenizer_class, config) if tokenizer_class.sets_framing or not has_json else None,
+        bos_and_eos=_bos_and_eos(tokenizer_class, config)
+        if tokenizer_class.sets_post_processor or not has_json
+        else None,
         split_special_tokens=bool(config.get("split_special_tokens")),
         fix_mistral_regex=bool(config.get("fix_mistral_regex")) and _may_have_wrong_regex(model_config),
         clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")),
-        clean_up_spaces_for_bpe=bool(
-            config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
-        ),
+        clean_up_spaces_for_bpe=bool(config.get(_CLEAN_UP_FOR_BPE)),
     )
     default_tokens = {key: value for key, value in defaults.items() if isinstance(value, str)}
     return TokenizerFiles(vocabulary.tokenizer_json, default_tokens, settings)
@@ -168,13 +163,13 @@ def _to_json(parts: dict[str, Any]) -> str:
     return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
 
 
-def _framing(tokenizer_class: TokenizerClass, config: Config) -> tuple[list[str], list[str]]:
+def _bos_and_eos(tokenizer_class: TokenizerClass, config: Config) -> tuple[list[str], list[str]]:
     """Returns the tokens that go before every text, and those that go after it."""
 
     def spelled(names: Sequence[str]) -> list[str]:
         return [text for name in names if (text := spelling_of(config, name))]
 
-    before, after = tokenizer_class.framing or (
+    before, after = tokenizer_class.bos_and_eos or (
         ["bos_token"] if config.get("add_bos_token") else [],
         ["eos_token"] if config.get("add_eos_token") else [],
     )
@@ -182,6 +177,6 @@ def _framing(tokenizer_class: TokenizerClass, config: Config) -> tuple[list[str]
 
 
 def _may_have_wrong_regex(model_config: Config) -> bool:
-    """transformers 5 saves Mistral's tokenizers with the right pattern."""
+    """Tells whether this is a Mistral model that was saved before transformers 5, which fixed its tokenizer's regex."""
     major = str(model_config.get("transformers_version", "")).partition(".")[0]
     return model_config.get("model_type") in _MISTRAL_TYPES and not (major.isdecimal() and int(major) >= 5)

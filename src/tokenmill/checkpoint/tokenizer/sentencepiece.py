@@ -108,7 +108,7 @@ class SentencePieceModel:
         return model, Pipeline(self._normalizers(legacy), self._pre_tokenizers(legacy, user_defined), decoder)
 
     def _renamed(self, added: Mapping[int, AddedToken]) -> list[str]:
-        """A fine-tune may give a placeholder, such as <unused0>, a new spelling in its added tokens."""
+        """Returns the pieces, after a fine-tune's added tokens have renamed placeholders such as <unused0>."""
         kept = {piece for index, piece in enumerate(self._pieces) if index not in added}
         names = {index: token.content for index, token in added.items() if token.content not in kept}
         return [names.get(index, piece) for index, piece in enumerate(self._pieces)]

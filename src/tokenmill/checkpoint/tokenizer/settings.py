@@ -1,4 +1,4 @@
-"""What a folder's other files change in its tokenizer.json, and how those changes are made."""
+"""Builds a tokenizer from tokenizer.json and the changes that a folder's other files make to it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors
 
-from tokenmill.checkpoint.gguf.splittings import SPLITTINGS
+from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, add_tokens
 
 _MISTRAL_MIN_VOCAB_SIZE = 100_001  # Mistral's smaller vocabularies are SentencePiece's, and have no regex
@@ -19,7 +19,7 @@ _PLAIN_BPE: Mapping[str, Any] = {
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The steps around a tokenizer's model, as objects of the tokenizers library."""
+    """Holds the steps around a tokenizer's model, as objects of the tokenizers library."""
 
     normalizer: Any
     pre_tokenizer: Any
@@ -30,12 +30,12 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class TokenizerSettings:
-    """Changes to a tokenizer.json. The defaults change nothing."""
+    """Holds the changes to make to a tokenizer.json. The defaults change nothing."""
 
     source: str = "tokenizer.json"  # the file that the vocabulary came from
     pipeline: Pipeline | None = None
     tokens: TokenLists = field(default_factory=TokenLists)
-    framing: tuple[Sequence[str], Sequence[str]] | None = None  # the tokens before and after every text
+    bos_and_eos: tuple[Sequence[str], Sequence[str]] | None = None  # the tokens before and after every text
     split_special_tokens: bool = False
     fix_mistral_regex: bool = False
     clean_up_spaces: bool = False
@@ -50,9 +50,9 @@ def build_tokenizer(tokenizer_json: str, settings: TokenizerSettings) -> tokeniz
     if settings.pipeline:
         tokenizer = _with_pipeline(tokenizer, settings.pipeline)
     add_tokens(tokenizer, saved, settings.tokens)
-    if settings.framing is not None:
-        before, after = settings.framing
-        tokenizer.post_processor = _framing(tokenizer, before, after)
+    if settings.bos_and_eos is not None:
+        before, after = settings.bos_and_eos
+        tokenizer.post_processor = _post_processor(tokenizer, before, after)
     if settings.fix_mistral_regex and tokenizer.pre_tokenizer and tokenizer.get_vocab_size() >= _MISTRAL_MIN_VOCAB_SIZE:
         _fix_mistral_regex(tokenizer)
     tokenizer.encode_special_tokens = settings.split_special_tokens
@@ -89,7 +89,7 @@ def _rebuilt(saved: tokenizers.Tokenizer, bpe_options: Mapping[str, Any]) -> tok
     return tokenizer
 
 
-def _framing(tokenizer: tokenizers.Tokenizer, before: Sequence[str], after: Sequence[str]) -> Any:
+def _post_processor(tokenizer: tokenizers.Tokenizer, before: Sequence[str], after: Sequence[str]) -> Any:
     # The template names each token by its place, since a spelling with a colon or a dollar would be misread.
     names = [f"token{place}" for place in range(len(before) + len(after))]
     special_tokens = [
@@ -102,7 +102,7 @@ def _framing(tokenizer: tokenizers.Tokenizer, before: Sequence[str], after: Sequ
 
 def _fix_mistral_regex(tokenizer: tokenizers.Tokenizer) -> None:
     """Puts Tekken's pattern in place of the one that early conversions of Mistral's models carry."""
-    [pattern] = SPLITTINGS["tekken"].patterns
+    [pattern] = PRE_TOKENIZERS["tekken"].patterns
     split, current = pre_tokenizers.Split(Regex(pattern), "isolated"), tokenizer.pre_tokenizer
     if isinstance(current, pre_tokenizers.Sequence):
         current[0] = split

@@ -1,1 +1,1 @@
-"""OpenVINO Model Server's flags, graph.pbtxt and config.json."""
+"""Reads OpenVINO Model Server's flags, graph.pbtxt and config.json."""

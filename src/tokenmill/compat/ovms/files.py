@@ -1,4 +1,4 @@
-"""Reads and writes the small files that a running server may be watching."""
+"""Writes the small files that a running server may be watching."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ MAX_BYTES = 2**20  # of a config or a graph
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one. A link stays a link, and the file keeps its permissions."""
+    """Replaces a file so that a reader sees all of the old or the new one. Links and permissions are kept."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

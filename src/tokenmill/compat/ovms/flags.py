@@ -1,4 +1,4 @@
-"""OVMS's command line."""
+"""Parses OVMS's command line, and builds a graph from its flags."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tokenmill import validation
 from tokenmill.compat.ovms.graph import INITIAL_QUEUE_SIZE, QUEUE_MAX_SIZE, WEIGHT_FORMAT, Graph
 from tokenmill.compat.ovms.plugin_config import parse_plugin_config
 from tokenmill.errors import InvalidInputError
@@ -134,7 +135,7 @@ def has_task_flags(args: argparse.Namespace) -> bool:
 
 
 def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | None = None) -> Graph:
-    """For the model at that path, with paths relative to the folder."""
+    """Builds the graph that the flags describe for a model. Its paths are relative to `folder`."""
 
     def relative(path: Path) -> str:
         if not path.is_relative_to(folder):
@@ -144,12 +145,12 @@ def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | 
     options: dict[str, Any] = {"models_path": relative(model), **_GRAPH_DEFAULTS}
     options |= {name: getattr(args, name) for name in _GRAPH_FLAGS if getattr(args, name) is not None}
     plugin = plugin_config_of(args)
-    optional = {
-        "device": args.target_device,
-        "plugin_config": plugin and json.dumps(plugin),
-        "draft_models_path": draft and relative(draft),
-    }
-    options |= {name: value for name, value in optional.items() if value}
+    if args.target_device:
+        options["device"] = args.target_device
+    if plugin:
+        options["plugin_config"] = json.dumps(plugin)
+    if draft:
+        options["draft_models_path"] = relative(draft)
     notes = {QUEUE_MAX_SIZE: "AUTO"}
     notes |= {note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))}
     notes |= {WEIGHT_FORMAT: _WEIGHT_FORMATS[args.weight_format]} if args.weight_format else {}
@@ -170,7 +171,7 @@ def plugin_config_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def boolean(text: str) -> bool:
-    return ("false", "true", "0", "1").index(text.strip().lower()) % 2 == 1
+    return validation.one_of("switch", text.strip().lower(), ("true", "false", "1", "0")) in ("true", "1")
 
 
 def count(text: str) -> int:

@@ -15,7 +15,7 @@ from tokenmill.errors import ModelLoadError
 from tokenmill.options import WEIGHT_FORMATS
 
 GRAPH_FILE = "graph.pbtxt"
-# Settings that are written as comments. OVMS passes over the last, since it converts weights as it pulls them.
+# Settings that are written as comments. OVMS ignores the last, since it converts weights as it pulls them.
 QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE = "OVMS_GRAPH_QUEUE_MAX_SIZE", "OVMS_GRAPH_INITIAL_QUEUE_SIZE"
 WEIGHT_FORMAT = "TOKENMILL_WEIGHT_FORMAT"
 _NOTES = (QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE, WEIGHT_FORMAT)
@@ -63,7 +63,7 @@ def parse_graph(path: Path, text: str) -> Graph:
 
 
 def write_graph(graph: Graph) -> None:
-    """With the wiring of streams, which only OVMS itself needs."""
+    """Writes graph.pbtxt, including the stream connections that only OVMS itself needs."""
     request, response, loopback = "HTTP_REQUEST_PAYLOAD:input", "HTTP_RESPONSE_PAYLOAD:output", "LOOPBACK:loopback"
     message = new_message("Graph", input_stream=[request], output_stream=[response])
     node = message.node.add(

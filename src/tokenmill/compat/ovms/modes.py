@@ -1,4 +1,4 @@
-"""Which of OVMS's modes a command line asks for, and whether its flags suit that."""
+"""Finds which of OVMS's modes a command line asks for, and checks that its flags suit that mode."""
 
 import argparse
 from collections.abc import Iterable
@@ -8,33 +8,31 @@ from tokenmill.compat.ovms import flags
 from tokenmill.compat.ovms.graph import find_graph
 from tokenmill.errors import InvalidInputError
 
-_MODEL_FLAGS = (*flags.TASK_FLAGS, "target_device", "gguf_filename")
 _SOURCE_FLAGS = ("source_model", "overwrite_models")
+_LOADING_FLAGS = (*_SOURCE_FLAGS, *flags.TASK_FLAGS, "target_device", "gguf_filename")
 # For each mode: the flags that it needs, and those that it refuses.
 _RULES = {
     "pull": (("source_model", "model_repository_path"), ("model_path", "config_path")),
     "configure": (("model_path",), ("model_name", "config_path", *_SOURCE_FLAGS)),
-    "list_models": (
-        ("model_repository_path",),
-        ("model_name", "model_path", "config_path", *_SOURCE_FLAGS, *_MODEL_FLAGS),
-    ),
-    "add_to_config": (("model_name",), (*_SOURCE_FLAGS, *_MODEL_FLAGS)),
-    "remove_from_config": (("model_name",), ("model_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
-    "config_path": ((), ("model_name", "model_path", *_SOURCE_FLAGS, *_MODEL_FLAGS)),
+    "list_models": (("model_repository_path",), ("model_name", "model_path", "config_path", *_LOADING_FLAGS)),
+    "add_to_config": (("model_name",), _LOADING_FLAGS),
+    "remove_from_config": (("model_name",), ("model_path", *_LOADING_FLAGS)),
+    "config_path": ((), ("model_name", "model_path", *_LOADING_FLAGS)),
     "source_model": (("model_repository_path",), ("model_path",)),
     "model_path": (("model_name",), ("overwrite_models",)),
 }
 
 
 def check_mode(args: argparse.Namespace) -> str:
-    """One of `flags.MODES`, or "serve"."""
-    for name in _given(args, flags.NOT_BUILT):
+    """Checks the flags, and returns their mode: one of `flags.MODES`, or "serve"."""
+    for name in _flags_set(args, flags.NOT_BUILT):
         raise InvalidInputError(name, "is not supported", "leave it out")
     mode = next((name for name in _RULES if getattr(args, name)), None)
     if mode is None:
         raise InvalidInputError("model_path", "with --model_name, --source_model or --config_path is required")
     needed, refused = _RULES[mode]
-    for name in (*(own for own in flags.MODES if own != mode and getattr(args, own)), *_given(args, refused)):
+    other_modes = [name for name in flags.MODES if name != mode and getattr(args, name)]
+    for name in other_modes + _flags_set(args, refused):
         raise InvalidInputError(name, f"cannot be used with --{mode}")
     for name in needed:
         if not getattr(args, name):
@@ -50,7 +48,7 @@ def check_mode(args: argparse.Namespace) -> str:
     return "serve"
 
 
-def _given(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
+def _flags_set(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(args, name) is not None]
 
 
@@ -75,5 +73,5 @@ def _check_serving(args: argparse.Namespace) -> None:
     if args.metrics_list and not args.metrics_enable:
         raise InvalidInputError("metrics_list", "needs --metrics_enable")
     if args.model_path and not flags.has_task_flags(args) and find_graph(args.model_path):
-        for name in _given(args, ("target_device", "gguf_filename")):
+        for name in _flags_set(args, ("target_device", "gguf_filename")):
             raise InvalidInputError(name, "is for the model's graph to say", "edit that, or add --task to set it aside")

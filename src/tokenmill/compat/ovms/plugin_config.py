@@ -1,4 +1,4 @@
-"""A graph's `plugin_config`: OpenVINO's properties, some of which mean something to our own engine too."""
+"""Reads a graph's `plugin_config`. It holds OpenVINO's properties, some of which apply to our own engine too."""
 
 import logging
 from typing import Any
@@ -38,7 +38,7 @@ def take_prompt_lookup(config: dict[str, Any]) -> bool:
 
 
 def take_distribution(config: dict[str, Any], device: str) -> dict[str, int]:
-    """The parallel size that gives a rank to each GPU, or else to each socket."""
+    """Pops the distribution policy, and returns the parallel size that gives each GPU, or each socket, a rank."""
     policy = str(config.pop(_POLICY, None) or "").strip().upper()
     if not policy:
         return {}
@@ -49,8 +49,8 @@ def take_distribution(config: dict[str, Any], device: str) -> dict[str, int]:
     return {_SIZE_OF_POLICY[policy]: count}
 
 
-def for_own_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The options that it sets, and its keys that only tune OpenVINO."""
+def for_native_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the options that the config sets for our own engine, and its keys that only tune OpenVINO."""
     for key in config:
         if key not in _OPTION_OF_KEY and not key.startswith(_TUNING_KEYS):
             cause = f"has {key[:80]!r}, which only an OpenVINO IR model takes"
@@ -60,7 +60,7 @@ def for_own_engine(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _typed(value: object) -> object:
-    """OpenVINO takes any property as text too."""
+    """Converts text to the integer or boolean that it spells, since OpenVINO takes any property as text too."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower()

@@ -1,8 +1,9 @@
-"""The modes that fill and list a model repository."""
+"""Implements OVMS's modes that fill and list a model repository."""
 
 import argparse
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
@@ -10,47 +11,40 @@ from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.openvino import is_ir
 from tokenmill.compat.ovms.flags import graph_of
 from tokenmill.compat.ovms.graph import GRAPH_FILE, WEIGHT_FORMAT, Graph, find_graph, write_graph
-from tokenmill.compat.ovms.servable import Serving, translate
+from tokenmill.compat.ovms.servable import ServerOptions, translate
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.models.registry import check_runnable
 
 
 def pull_model(args: argparse.Namespace) -> Path:
-    """Returns the folder. Its graph is written anew, and before a new download can be seen."""
+    """Pulls the model and returns its folder. The graph is rewritten, before a new download becomes visible."""
     finished: list[Path] = []
+    pull_runnable = partial(pull, overwrite=bool(args.overwrite_models), precheck=check_runnable)
 
     def finish(model: Path) -> None:
-        folder, is_converted = model if model.is_dir() else model.parent, model.is_file() or is_ir(model)
+        folder = model if model.is_dir() else model.parent
+        is_converted = model.is_file() or is_ir(model)
         if is_converted and args.weight_format:
             raise InvalidInputError("weight-format", "does not apply to GGUF or OpenVINO IR", "leave it out")
         draft = None
         if source := args.draft_source_model:
             model_folder(folder, source)  # checks the name
-            draft = pull(
-                source, _draft_folder(folder, source), overwrite=bool(args.overwrite_models), vet=check_runnable
-            )
+            draft = pull_runnable(source, _draft_folder(folder, source))
         graph = graph_of(args, folder, model, draft)
         if not is_converted:
             graph.notes.setdefault(WEIGHT_FORMAT, "int8")
         save(graph)
         finished.append(model)
 
-    folder, overwrite = model_folder(args.model_repository_path, args.source_model), bool(args.overwrite_models)
-    model = pull(
-        args.source_model,
-        folder,
-        gguf_filename=args.gguf_filename,
-        overwrite=overwrite,
-        finish=finish,
-        vet=check_runnable,
-    )
+    folder = model_folder(args.model_repository_path, args.source_model)
+    model = pull_runnable(args.source_model, folder, gguf_filename=args.gguf_filename, finish=finish)
     if not finished:
         finish(model)
     return folder
 
 
 def local_graph(args: argparse.Namespace) -> Graph:
-    """From the flags, for what is at --model_path."""
+    """Builds the graph that the flags describe for the model at --model_path."""
     path: Path = args.model_path
     if not path.exists():
         raise InvalidInputError("model_path", f"is {path}, which does not exist", "check it")
@@ -61,12 +55,15 @@ def local_graph(args: argparse.Namespace) -> Graph:
 
 
 def save(graph: Graph) -> None:
-    translate(graph, Serving())  # a graph that could never load is not written
+    translate(graph, ServerOptions())  # a graph that could never load is not written
     write_graph(graph)
 
 
 def list_models(repository: Path) -> Iterator[str]:
-    """Hidden folders hold downloads in progress. Links are followed, once."""
+    """Yields the folders that have a graph.
+
+    It skips hidden ones, which hold unfinished downloads, and follows each link once.
+    """
     if not repository.is_dir():
         raise ModelLoadError(f"{repository} is not a folder; check --model_repository_path")
     seen: set[Path] = set()
@@ -77,7 +74,8 @@ def list_models(repository: Path) -> Iterator[str]:
         if graph and is_new:
             yield str(folder.relative_to(repository))
         is_version = graph == folder / "1" / GRAPH_FILE
-        folders[:] = sorted(own for own in folders if is_new and own[0] != "." and not (is_version and own == "1"))
+        children = [child for child in folders if not child.startswith(".") and not (is_version and child == "1")]
+        folders[:] = sorted(children) if is_new else []
 
 
 def _draft_folder(folder: Path, source: str) -> Path:

@@ -1,4 +1,7 @@
-"""The protobuf messages of a text-generation graph. Only their text format is used, so numbers do not matter."""
+"""Describes the protobuf messages of a text-generation graph.
+
+Only the text format is used, so field numbers do not matter.
+"""
 
 from collections.abc import Mapping
 from typing import Any

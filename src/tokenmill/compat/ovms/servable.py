@@ -1,4 +1,4 @@
-"""From a graph to a model that is served, by OVMS's start-up rules."""
+"""Translates a graph to our options by OVMS's rules, and loads its model."""
 
 import logging
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ from tokenmill.server.served_model import ServedModel
 from tokenmill.spelling import Spelling
 
 logger = logging.getLogger(__name__)
+
+_Values = dict[str, Any]
 
 _STEP_TOKENS = 256
 _TOP_K = 40
@@ -38,8 +40,8 @@ _GRAPH_NAMES = Spelling(
 
 
 @dataclass(frozen=True)
-class Serving:
-    """What the command line says of every model."""
+class ServerOptions:
+    """Holds what the command line sets for every model."""
 
     options: Mapping[str, Any] = field(default_factory=dict)  # these outrank a graph's
     max_tokens_limit: int | None = None
@@ -48,48 +50,55 @@ class Serving:
     cache_dir: str | None = None
 
 
-def load_servable(name: str, graph: Graph, serving: Serving) -> ServedModel:
-    path, options, notices = translate(graph, serving)
+def load_servable(name: str, graph: Graph, server: ServerOptions) -> ServedModel:
+    path, options, notices = translate(graph, server)
     if notices:
         logger.info("%s: these have no effect here: %s", graph.source, ", ".join(notices))
     try:
         loaded = load(path, options)
     except (InvalidInputError, ModelLoadError) as error:
         graph.fail(_GRAPH_NAMES.explain(error))
-    if serving.has_ovms_defaults:  # do_sample is passed over
-        own = {"top_k": _TOP_K, **loaded.sampling_defaults, "temperature": loaded.generation_config.get("temperature")}
-        loaded.sampling_defaults = {key: value for key, value in own.items() if value is not None}
-    limit = serving.max_tokens_limit or graph.options.get("max_tokens_limit")
+    if server.has_ovms_defaults:  # OVMS ignores do_sample
+        defaults = {
+            "top_k": _TOP_K,
+            **loaded.sampling_defaults,
+            "temperature": loaded.generation_config.get("temperature"),
+        }
+        loaded.sampling_defaults = {key: value for key, value in defaults.items() if value is not None}
+    limit = server.max_tokens_limit or graph.options.get("max_tokens_limit")
     try:
         # The flag caps a request, as it does for one model. A graph's own limit refuses it, as in OVMS.
-        caps = serving.max_tokens_limit is not None
-        return ServedModel(loaded, [name], limit, serving.template_variables, caps_max_tokens=caps)
+        caps = server.max_tokens_limit is not None
+        return ServedModel(loaded, [name], limit, server.template_variables, caps_max_tokens=caps)
     except InvalidInputError as error:
         loaded.engine.close()
         graph.fail(_GRAPH_NAMES.explain(error))
 
 
-def translate(graph: Graph, serving: Serving) -> tuple[Path, Options, list[str]]:
-    """The model's path, its options, and the names of what has no effect."""
-    given = graph.options
-    path = _existing(graph, "models_path", given.get("models_path"))
-    notices = [name for name in _WITHOUT_EFFECT if name in given]
+def translate(graph: Graph, server: ServerOptions) -> tuple[Path, Options, list[str]]:
+    """Returns the model's path, its options, and the names of the settings that have no effect."""
+    settings = graph.options
+    path = _existing(graph, "models_path", settings.get("models_path"))
+    notices = [name for name in _WITHOUT_EFFECT if name in settings]
     notices += [name for name, value in graph.notes.items() if name != WEIGHT_FORMAT and value != "AUTO"]
     try:
-        validation.integer("max_tokens_limit", given.get("max_tokens_limit", 1), 1, 2**32)
-        plugin = plugin_config.parse_plugin_config(given.get("plugin_config", ""))
-        values = {name: given[name] for name in _SAME_NAMES if name in given}
-        values |= {name: given[name].strip().lower() for name in ("tool_parser", "reasoning_parser") if given.get(name)}
+        validation.integer("max_tokens_limit", settings.get("max_tokens_limit", 1), 1, 2**32)
+        plugin = plugin_config.parse_plugin_config(settings.get("plugin_config", ""))
+        values = {name: settings[name] for name in _SAME_NAMES if name in settings}
         values |= {
-            "enable_prefix_caching": given.get("enable_prefix_caching", False),
+            name: settings[name].strip().lower() for name in ("tool_parser", "reasoning_parser") if settings.get(name)
+        }
+        values |= {
+            "enable_prefix_caching": settings.get("enable_prefix_caching", False),
             "weight_format": graph.notes.get(WEIGHT_FORMAT, "stored"),
             "max_prompt_len": plugin_config.take_prompt_limit(plugin),
             "speculative_config": _speculation(graph, plugin_config.take_prompt_lookup(plugin)),
             "lora_modules": _adapters(graph),
         }
-        values |= _scheduling(given, notices)
-        values |= (_for_openvino if is_ir(path) else _for_own_engine)(given, plugin, serving, notices)
-        return path, Options(**values | dict(serving.options)), notices
+        values |= _scheduling(settings, notices)
+        engine_options = _for_openvino if is_ir(path) else _for_native_engine
+        values |= engine_options(settings, plugin, server, notices)
+        return path, Options(**values | dict(server.options)), notices
     except InvalidInputError as error:
         graph.fail(_GRAPH_NAMES.explain(error))
 
@@ -103,21 +112,18 @@ def _existing(graph: Graph, option: str, path: str | None) -> Path:
         graph.fail(f"{option} is {path!r}, and {graph.folder / path} does not exist; paths are relative to the graph")
 
 
-def _speculation(graph: Graph, looks_up: bool) -> Mapping[str, object] | None:
-    given = graph.options
-    if given.get("draft_eagle3_mode"):
+def _speculation(graph: Graph, prompt_lookup: bool) -> Mapping[str, object] | None:
+    settings = graph.options
+    if settings.get("draft_eagle3_mode"):
         graph.fail("draft_eagle3_mode is not supported; use an ordinary draft model, or prompt_lookup")
-    if not given.get("draft_models_path"):
-        if stray := given.keys() & {f"draft_{name}" for name in (*_SCHEDULING, "device", "block_size")}:
+    if not settings.get("draft_models_path"):
+        if stray := settings.keys() & {f"draft_{name}" for name in (*_SCHEDULING, "device", "block_size")}:
             graph.fail(f"{min(stray)} is set without draft_models_path; add the draft, or remove it")
-        return _LOOKUP if looks_up else None
-    if looks_up:
+        return _LOOKUP if prompt_lookup else None
+    if prompt_lookup:
         graph.fail("draft_models_path and plugin_config's prompt_lookup exclude each other; remove one")
-    return {
-        **_DRAFT,
-        "method": "draft_model",
-        "model": _existing(graph, "draft_models_path", given["draft_models_path"]),
-    }
+    path = _existing(graph, "draft_models_path", settings["draft_models_path"])
+    return {**_DRAFT, "method": "draft_model", "model": path}
 
 
 def _adapters(graph: Graph) -> dict[str, object]:
@@ -131,10 +137,10 @@ def _adapters(graph: Graph) -> dict[str, object]:
     return adapters
 
 
-def _scheduling(given: Mapping[str, Any], notices: list[str], prefix: str = "") -> dict[str, Any]:
-    values = {own: given[prefix + theirs] for theirs, own in _SCHEDULING.items() if prefix + theirs in given}
-    if given.get("pipeline_type") in ("LM", "VLM"):  # one request at a time, and any prompt
-        notices += [prefix + theirs for theirs, own in _SCHEDULING.items() if own in values]
+def _scheduling(settings: _Values, notices: list[str], prefix: str = "") -> _Values:
+    values = {ours: settings[prefix + theirs] for theirs, ours in _SCHEDULING.items() if prefix + theirs in settings}
+    if settings.get("pipeline_type") in ("LM", "VLM"):  # these run one request at a time, with no scheduler
+        notices += [prefix + theirs for theirs, ours in _SCHEDULING.items() if ours in values]
         return {}
     if "kv_cache_memory_bytes" in values:
         values["kv_cache_memory_bytes"] = values["kv_cache_memory_bytes"] * 2**30 or None
@@ -145,29 +151,25 @@ def _scheduling(given: Mapping[str, Any], notices: list[str], prefix: str = "") 
     return values
 
 
-def _for_openvino(
-    given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]
-) -> dict[str, Any]:
-    draft = _scheduling(given, notices, "draft_")
-    draft |= {"target_device": given["draft_device"]} if given.get("draft_device") else {}
-    plugin = ({"CACHE_DIR": serving.cache_dir} if serving.cache_dir else {}) | plugin
+def _for_openvino(settings: _Values, plugin: _Values, server: ServerOptions, notices: list[str]) -> _Values:
+    draft = _scheduling(settings, notices, "draft_")
+    draft |= {"target_device": settings["draft_device"]} if settings.get("draft_device") else {}
+    plugin = ({"CACHE_DIR": server.cache_dir} if server.cache_dir else {}) | plugin
     return {
-        "target_device": given.get("device") or None,
+        "target_device": settings.get("device") or None,
         "plugin_config": plugin or None,
         "draft_options": draft or None,
     }
 
 
-def _for_own_engine(
-    given: Mapping[str, Any], plugin: dict[str, Any], serving: Serving, notices: list[str]
-) -> dict[str, Any]:
-    device = given.get("device", "").strip().upper() or "AUTO"
-    if given.get("draft_device", "").strip().upper() not in ("", device, "CPU" if device == "AUTO" else device):
+def _for_native_engine(settings: _Values, plugin: _Values, server: ServerOptions, notices: list[str]) -> _Values:
+    device = settings.get("device", "").strip().upper() or "AUTO"
+    if settings.get("draft_device", "").strip().upper() not in ("", device, "CPU" if device == "AUTO" else device):
         raise InvalidInputError("draft_device", "must be the model's device, unless both are OpenVINO IR")
     is_ours = device in ("CPU", "CUDA") or device.startswith("AUTO")
-    placing = {"device": device.partition(":")[0].lower()} if is_ours else {"target_device": device}
-    ranks = plugin_config.take_distribution(plugin, serving.options.get("device") or placing.get("device", "cpu"))
-    values, tuning = plugin_config.for_own_engine(plugin)
-    notices += [*tuning, *(f"draft_{name}" for name in _SCHEDULING if f"draft_{name}" in given)]
-    notices += ["cache_dir"] if serving.cache_dir and "CACHE_DIR" not in plugin else []
-    return values | placing | ranks
+    placement = {"device": device.partition(":")[0].lower()} if is_ours else {"target_device": device}
+    ranks = plugin_config.take_distribution(plugin, server.options.get("device") or placement.get("device", "cpu"))
+    values, tuning = plugin_config.for_native_engine(plugin)
+    notices += [*tuning, *(f"draft_{name}" for name in _SCHEDULING if f"draft_{name}" in settings)]
+    notices += ["cache_dir"] if server.cache_dir and "CACHE_DIR" not in plugin else []
+    return values | placement | ranks

@@ -1,4 +1,4 @@
-"""config.json: the models that one server holds."""
+"""Reads and edits OVMS's config.json, which lists the models that one server holds."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text
 from tokenmill.compat.ovms.files import MAX_BYTES, write_atomically
 from tokenmill.compat.ovms.graph import Graph, find_graph, parse_graph
-from tokenmill.compat.ovms.servable import Serving, load_servable
+from tokenmill.compat.ovms.servable import ServerOptions, load_servable
 from tokenmill.errors import ModelLoadError
 from tokenmill.server.model_manager import ModelPlan
 from tokenmill.server.served_model import ServedModel
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 _MODELS, _GRAPHS = "model_config_list", "mediapipe_config_list"
 _OTHER_LISTS = ("pipeline_config_list", "custom_node_library_config_list", "custom_loader_config_list")
 _ENTRY_KEYS = ("name", "base_path", "graph_path")
-# OVMS takes these in any entry of model_config_list, and passes over them where the folder has a graph.
+# OVMS takes these in any entry of model_config_list, and ignores them where the folder has a graph.
 _DEVICE_KEYS = ("target_device", "plugin_config")
 _CLASSIC_MODEL_KEYS = ("nireq", "batch_size", "shape", "layout", "model_version_policy", "allow_cache")
 _MODEL_KEYS = (*_ENTRY_KEYS, *_DEVICE_KEYS, *_CLASSIC_MODEL_KEYS)
@@ -41,21 +41,24 @@ class Entry:
     graph_path: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # its keys beside the name and the paths
 
-    def plan(self, serving: Serving) -> ModelPlan:
-        """A fault in its graph is raised by the load, and so is this model's alone."""
+    def plan(self, server: ServerOptions) -> ModelPlan:
+        """Returns the plan for loading this model.
+
+        An error in its graph is raised by the load, so other models still start.
+        """
         try:
             path = self.graph_path or find_graph(self.folder)
             text = read_text(path, MAX_BYTES) if path else None
         except (ModelLoadError, OSError, ValueError) as error:
             return ModelPlan(self.name, str(error), partial(_fail, str(error)))
         version = (self, path, text, os.path.lexists(self.folder))
-        return ModelPlan(self.name, version, partial(self._load, path, text, serving))
+        return ModelPlan(self.name, version, partial(self._load, path, text, server))
 
-    def _load(self, path: Path | None, text: str | None, serving: Serving) -> ServedModel:
+    def _load(self, path: Path | None, text: str | None, server: ServerOptions) -> ServedModel:
         graph = parse_graph(path, text) if path and text else self._default_graph()
         if unused := [key for key in self.settings if path or key not in _DEVICE_KEYS]:
             logger.warning("%s: its graph decides, so these have no effect: %s", self.name, ", ".join(unused))
-        return load_servable(self.name, graph, serving)
+        return load_servable(self.name, graph, server)
 
     def _default_graph(self) -> Graph:
         options = {"models_path": str(self.folder), "enable_prefix_caching": True}
@@ -81,12 +84,15 @@ def read_config(path: Path) -> ServerConfig:
     return _check(path, _read_values(path))
 
 
-def read_plans(path: Path, serving: Serving) -> list[ModelPlan]:
-    return [entry.plan(serving) for entry in read_config(path).entries]
+def read_plans(path: Path, server: ServerOptions) -> list[ModelPlan]:
+    return [entry.plan(server) for entry in read_config(path).entries]
 
 
 def add_model(path: Path, name: str, folder: Path) -> None:
-    """A relative folder is written relative to the file, unless it already leads from there to a model."""
+    """Adds a model to the config.
+
+    A relative folder is rewritten relative to the file, unless it already leads from there.
+    """
     if not folder.is_absolute() and folder.exists() and not (path.parent / folder).exists():
         folder = Path(os.path.relpath(folder.resolve(), path.parent.resolve()))
     with _editing(path, may_create=True) as values:

@@ -1,1 +1,1 @@
-"""The far side of the C ABI."""
+"""Implements the Python worker behind the C ABI."""

@@ -1,4 +1,4 @@
-"""Chat calls, answered by the server's own handler with no HTTP around it."""
+"""Answers chat calls with the server's own handler, without HTTP around it."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -21,7 +21,7 @@ from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings
 
 
-class Chats:
+class ChatHandler:
     def __init__(self, loaded: LoadedModel, params: ModelParams) -> None:
         model = ServedModel(loaded, [Path(params.path).absolute().name])
         self._service = Service(ModelManager.of(model), Settings(enable_priority=params.has_priorities))
@@ -29,10 +29,9 @@ class Chats:
     async def answer(self, content: bytes, *, streamed: bool) -> AsyncGenerator[tuple[str, bytes], None]:
         try:
             fields = await asyncio.to_thread(ChatFields.parse, content)
+            fields = fields.model_copy(update={"model": None, "stream": streamed})
             with Call(self._service, Request({"type": "http"})) as call:
-                answer = await create_chat_completion(
-                    call, fields.model_copy(update={"model": None, "stream": streamed})
-                )
+                answer = await create_chat_completion(call, fields)
                 if isinstance(answer, Response):
                     yield "done", bytes(answer.body)
                     return

@@ -1,4 +1,4 @@
-"""From the fields of vllm.h's structs to options and sampling parameters."""
+"""Translates the fields of vllm.h's structs to options and sampling parameters."""
 
 import logging
 import os
@@ -29,7 +29,10 @@ STRUCTURED_NAMES = {"structured_outputs.": "structured_", "structured_outputs": 
 
 
 class Struct:
-    """Names and values in turn. A NULL string is absent, and a list repeats its name."""
+    """Holds a C struct that was sent as alternating names and values.
+
+    A NULL string is absent, and a list repeats its name.
+    """
 
     def __init__(self, parts: Sequence[bytes]) -> None:
         self._values: dict[str, list[bytes]] = {}
@@ -57,60 +60,60 @@ class ModelParams:
     path: str
     options: Options
     has_priorities: bool
-    parser_fault: InvalidInputError | None  # vllm.cpp raises it from chat calls, and still completes prompts
+    parser_error: InvalidInputError | None  # vllm.cpp raises it from chat calls, and still completes prompts
 
 
-def model_params(given: Struct) -> ModelParams:
-    if not (path := given.path("model_path")):
+def model_params(struct: Struct) -> ModelParams:
+    if not (path := struct.path("model_path")):
         raise InvalidInputError("model_path", "is empty", "name a folder, a GGUF file or a Hub id")
-    if given.text("kv_transfer_config"):
+    if struct.text("kv_transfer_config"):
         raise InvalidInputError("kv_transfer_config", "is not supported", "leave it NULL")
-    policy = given.text("scheduling_policy").lower() or "fcfs"
+    policy = struct.text("scheduling_policy").lower() or "fcfs"
     if validation.one_of("scheduling_policy", policy, ("fcfs", "priority", "lpm")) == "lpm":
         logger.warning("scheduling_policy lpm has no effect: requests start in order, and share prefixes all the same")
-    if given.pick("enable_jump_forward", (False, False, True)):
+    if struct.pick("enable_jump_forward", (False, False, True)):
         logger.warning("enable_jump_forward has no effect: forced tokens never take a step of their own")
-    values: dict[str, Any] = {name: given.count(name) for name in _COUNTS}
-    parsers = {name: given.text(name).lower() or "auto" for name in ("tool_parser", "reasoning_parser")}
-    fault = None
+    values: dict[str, Any] = {name: struct.count(name) for name in _COUNTS}
+    parsers = {name: struct.text(name).lower() or "auto" for name in ("tool_parser", "reasoning_parser")}
+    parser_error = None
     try:
         check_names(**parsers)
         values |= parsers
     except InvalidInputError as error:
-        fault = error
-    share = float(given.text("gpu_memory_utilization"))
+        parser_error = error
+    utilization = float(struct.text("gpu_memory_utilization"))
     options = Options(
-        device=given.pick("device", DEVICES),
-        tokenizer_config=given.path("tokenizer_config_path") or None,
-        speculative_config=validation.json_object("speculative_config", given.text("speculative_config")),
-        enable_prefix_caching=given.pick("enable_prefix_caching", (True, True, False)),
+        device=struct.pick("device", DEVICES),
+        tokenizer_config=struct.path("tokenizer_config_path") or None,
+        speculative_config=validation.json_object("speculative_config", struct.text("speculative_config")),
+        enable_prefix_caching=struct.pick("enable_prefix_caching", (True, True, False)),
         enable_tool_guided_generation=True,
-        gpu_memory_utilization=None if share in (0, DEFAULT_GPU_MEMORY_UTILIZATION) else share,
-        **values | _cache_size(given),
+        gpu_memory_utilization=None if utilization in (0, DEFAULT_GPU_MEMORY_UTILIZATION) else utilization,
+        **values | _cache_size(struct),
     )
-    return ModelParams(path, options, policy == "priority", fault)
+    return ModelParams(path, options, policy == "priority", parser_error)
 
 
-def sampling_params(given: Struct) -> SamplingParams:
-    structured = {name: given.text(f"structured_{name}") or None for name in ("json", "regex", "grammar")} | {
-        "choice": given.texts("structured_choice") or None,
-        "json_object": given.text("structured_json_object") != "0",
+def sampling_params(struct: Struct) -> SamplingParams:
+    structured = {name: struct.text(f"structured_{name}") or None for name in ("json", "regex", "grammar")} | {
+        "choice": struct.texts("structured_choice") or None,
+        "json_object": struct.text("structured_json_object") != "0",
     }
-    values: dict[str, Any] = {name: float(given.text(name)) for name in _REALS}
+    values: dict[str, Any] = {name: float(struct.text(name)) for name in _REALS}
     values["structured_outputs"] = structured if any(structured.values()) else None
     return SamplingParams(
-        temperature=max(float(given.text("temperature")), 0),
-        top_k=int(given.text("top_k")),
-        max_tokens=given.count("max_tokens") or sys.maxsize,
-        min_tokens=int(given.text("min_tokens")),
-        seed=int(seed) if (seed := given.text("seed")) else None,
-        ignore_eos=given.text("ignore_eos") != "0",
-        stop=given.texts("stop"),
+        temperature=max(float(struct.text("temperature")), 0),
+        top_k=int(struct.text("top_k")),
+        max_tokens=struct.count("max_tokens") or sys.maxsize,
+        min_tokens=int(struct.text("min_tokens")),
+        seed=int(seed) if (seed := struct.text("seed")) else None,
+        ignore_eos=struct.text("ignore_eos") != "0",
+        stop=struct.texts("stop"),
         **values,
     )
 
 
-def _cache_size(given: Struct) -> dict[str, Any]:
-    if blocks := given.count("num_blocks"):
-        return {"kv_cache_tokens": blocks * (given.count("block_size") or _BLOCK_SIZE)}
-    return {"kv_cache_memory_bytes": given.count("kv_cache_memory_bytes")}
+def _cache_size(struct: Struct) -> dict[str, Any]:
+    if blocks := struct.count("num_blocks"):
+        return {"kv_cache_tokens": blocks * (struct.count("block_size") or _BLOCK_SIZE)}
+    return {"kv_cache_memory_bytes": struct.count("kv_cache_memory_bytes")}

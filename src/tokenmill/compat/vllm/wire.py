@@ -1,4 +1,7 @@
-"""Messages between libvllm and its worker: a call's number, a count of parts, and each part behind its length."""
+"""Encodes the messages between libvllm and its worker.
+
+A message has a call's number, a count of parts, and each part after its length.
+"""
 
 import asyncio
 import struct
@@ -21,5 +24,5 @@ def encode_message(call: int, *parts: str | bytes) -> bytes:
 
 
 def _c_string(text: str) -> bytes:
-    """A NUL would hide the rest."""
+    """Encodes text for C. A NUL is replaced, since it would end the string early."""
     return text.replace("\0", "\ufffd").encode(errors="replace")

@@ -22,7 +22,7 @@ from tokenmill.errors import GenerationError, InvalidInputError, ModelLoadError,
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.tensors import Floats
-    from tokenmill.compat.vllm.chat import Chats
+    from tokenmill.compat.vllm.chat import ChatHandler
 
 Replies = AsyncGenerator[Sequence[str | bytes], None]
 
@@ -32,14 +32,17 @@ _CERTAIN = 1e30  # stands for an infinite logit, and stays finite at any tempera
 
 
 async def serve(channel: socket.socket) -> None:
-    """Returns when the host hangs up or ends."""
+    """Answers calls until the host program closes the socket or exits."""
     reader, writer = await asyncio.open_connection(sock=channel)
-    tasks = [asyncio.create_task(work) for work in (_Worker(writer).obey(reader), _outlast_host())]
+    tasks = [asyncio.create_task(work) for work in (_Worker(writer).handle_messages(reader), _wait_for_host_exit())]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _outlast_host() -> None:
-    """A child that the host forked may keep the socket open."""
+async def _wait_for_host_exit() -> None:
+    """Returns when the host exits.
+
+    The socket may not show that, since a child that the host forked can keep it open.
+    """
     host = os.getppid()
     while os.getppid() == host:
         await asyncio.sleep(_HOST_CHECK_SECONDS)
@@ -52,47 +55,48 @@ class _Worker:
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._edited_logits: SimpleQueue[list[bytes]] = SimpleQueue()  # only the engine's thread asks
 
-    async def obey(self, reader: asyncio.StreamReader) -> None:
+    async def handle_messages(self, reader: asyncio.StreamReader) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                call, (kind, *parts) = await read_message(reader)
-                if kind == b"logits":
+                call, (method, *parts) = await read_message(reader)
+                if method == b"logits":
                     self._edited_logits.put(parts)
-                elif kind != b"cancel":
-                    self._calls[call] = asyncio.create_task(self._answer(call, kind.decode(), *parts))
+                elif method != b"cancel":
+                    self._calls[call] = asyncio.create_task(self._answer(call, method.decode(), *parts))
                     self._calls[call].add_done_callback(partial(self._calls.pop, call))
                 elif call in self._calls:
                     self._calls[call].cancel()
 
-    async def _answer(self, call: int, kind: str, subject: bytes, *fields: bytes) -> None:
-        if kind == "load":
+    async def _answer(self, call: int, method: str, subject: bytes, *fields: bytes) -> None:
+        if method == "load":
             replies = self._load(subject.decode(), Struct(fields))
-        elif kind in ("chat", "chat_stream"):
-            replies = self._chat(subject, streamed=kind == "chat_stream")
+        elif method in ("chat", "chat_stream"):
+            replies = self._chat(subject, streamed=method == "chat_stream")
         else:
-            replies = self._complete(call, kind, subject, Struct(fields))
+            replies = self._complete(call, method, subject, Struct(fields))
         try:
             async with aclosing(replies):
                 async for reply in replies:
                     self._send(call, *reply)
         except Exception as error:
-            self._send(call, "error", *_explain(kind, error))
+            self._send(call, "error", *_explain(method, error))
 
-    async def _load(self, library_version: str, given: Struct) -> Replies:
-        if library_version != (own := version("tokenmill")):
-            raise ModelLoadError(f"libvllm is {library_version}, and tokenmill is {own}; take both from one install")
-        params = self._params = model_params(given)
+    async def _load(self, theirs: str, struct: Struct) -> Replies:
+        ours = version("tokenmill")
+        if theirs != ours:
+            raise ModelLoadError(f"libvllm is {theirs}, and tokenmill is {ours}; take both from one install")
+        params = self._params = model_params(struct)
         try:
             self._loaded = await asyncio.to_thread(load, params.path, params.options)
         except InvalidInputError as error:
             raise ModelLoadError(C_NAMES.explain(error)) from None
         yield ("done",)
 
-    async def _complete(self, call: int, kind: str, prompt: bytes, given: Struct) -> Replies:
+    async def _complete(self, call: int, method: str, prompt: bytes, struct: Struct) -> Replies:
         with renaming(STRUCTURED_NAMES):
-            prepared = [await asyncio.to_thread(self._prepare, call, kind, prompt, given)]
+            prepared = [await asyncio.to_thread(self._prepare, call, method, prompt, struct)]
         with AsyncSubmission(self._loaded.engine, prepared) as updates:
-            if kind == "stream":
+            if method == "stream":
                 yield ("started",)
                 async for update in updates:
                     text = "".join(event.text for event in update.events if isinstance(event, Text))
@@ -103,48 +107,53 @@ class _Worker:
         ids = array("i", output.token_ids).tobytes()
         yield "done", output.text, output.finish_reason or "", str(len(result.prompt_token_ids)), ids
 
-    def _prepare(self, call: int, kind: str, prompt: bytes, given: Struct) -> Prepared:
+    def _prepare(self, call: int, method: str, prompt: bytes, struct: Struct) -> Prepared:
         return self._loaded.prepare_prompt(
-            {"prompt_token_ids": array("i", prompt).tolist()} if kind == "tokens" else prompt.decode(errors="replace"),
-            sampling_params(given),
-            streamed=kind == "stream",
-            logits_processor=partial(self._process_logits, call) if given.count("logits_processor") else None,
+            {"prompt_token_ids": array("i", prompt).tolist()}
+            if method == "tokens"
+            else prompt.decode(errors="replace"),
+            sampling_params(struct),
+            streamed=method == "stream",
+            logits_processor=partial(self._process_logits, call) if struct.count("logits_processor") else None,
         )
 
     def _process_logits(self, call: int, generated: Sequence[int], logits: "Floats") -> None:
-        """On the engine's thread."""
+        """Lets the host's logits processor edit the logits.
+
+        It runs on the engine's thread, and blocks until the reply.
+        """
         self._loop.call_soon_threadsafe(self._send, call, "logits", array("i", generated).tobytes(), logits.tobytes())
-        edited, fault = self._edited_logits.get()
+        edited, problem = self._edited_logits.get()
         if not edited:
-            raise GenerationError(f"the logits processor failed: {fault.decode(errors='replace')}")
+            raise GenerationError(f"the logits processor failed: {problem.decode(errors='replace')}")
         logits[:] = memoryview(edited).cast("f")
         if not logits.max() > -float("inf"):
             raise GenerationError("the logits processor left a NaN, or no token to choose")
         logits.clip(max=_CERTAIN, out=logits)
 
     async def _chat(self, content: bytes, *, streamed: bool) -> Replies:
-        if fault := self._params.parser_fault:
-            raise fault.with_traceback(None)
-        async with aclosing(self._chats.answer(content, streamed=streamed)) as replies:
+        if error := self._params.parser_error:
+            raise error.with_traceback(None)
+        async with aclosing(self._chat_handler.answer(content, streamed=streamed)) as replies:
             async for reply in replies:
                 yield reply
 
     @cached_property
-    def _chats(self) -> "Chats":
-        from tokenmill.compat.vllm.chat import Chats  # slow to import, and many hosts never chat
+    def _chat_handler(self) -> "ChatHandler":
+        from tokenmill.compat.vllm.chat import ChatHandler  # slow to import, and many hosts never chat
 
-        return Chats(self._loaded, self._params)
+        return ChatHandler(self._loaded, self._params)
 
     def _send(self, call: int, *parts: str | bytes) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode_message(call, *parts))
 
 
-def _explain(kind: str, error: Exception) -> tuple[str, str]:
+def _explain(method: str, error: Exception) -> tuple[str, str]:
     if not isinstance(error, TokenmillError):
         return _UNKNOWN, repr(error)
     if not isinstance(error, InvalidInputError):
-        return _MODEL_LOAD if kind == "load" else _RUNTIME, C_NAMES.explain(error)
-    if kind in ("chat", "chat_stream"):
+        return _MODEL_LOAD if method == "load" else _RUNTIME, C_NAMES.explain(error)
+    if method in ("chat", "chat_stream"):
         return _INVALID_ARGUMENT, C_NAMES.options_in(str(error))
-    return _INVALID_ARGUMENT if kind == "load" else _RUNTIME, C_NAMES.explain(error)
+    return _INVALID_ARGUMENT if method == "load" else _RUNTIME, C_NAMES.explain(error)

@@ -1,11 +1,11 @@
-"""How each BPE vocabulary cuts text into words. GGUF stores only a name for it, `tokenizer.ggml.pre`."""
+"""Lists the pre-tokenizers that split text into words for BPE. GGUF stores only a name, in `tokenizer.ggml.pre`."""
 
 from typing import NamedTuple
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that those before it have left
-    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
     adds_bos: bool = False
     endings: tuple[str, ...] = ()  # tokens that end a turn in this vocabulary alone
     is_byte_level: bool = True  # or else it is spelled as SentencePiece's are, with a mark for a space
@@ -19,7 +19,7 @@ _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}
 
 
 def _pattern(words: str, digits: int | None, after_marks: str = r"[\r\n]*", letters: str = r"\p{L}") -> str:
-    """`digits` is the most that one word may have, and None sets no limit."""
+    """Builds a pre-tokenizer's regex. `digits` is the most digits that one word may have, and None sets no limit."""
     number = rf"\p{{N}}{{1,{digits or ''}}}"
     return rf"{words}|{number}| ?[^\s{letters}\p{{N}}]+{after_marks}|\s*[\r\n]+|{_SPACES}"
 
@@ -82,46 +82,46 @@ _K2_HORIZON = _pattern(f"{_ANY_CONTRACTION}|{_LEAD}[\\p{{L}}\\p{{M}}\u200c\u200d
 _GLM_ENDINGS = ("<|user|>", "<|observation|>")
 
 _NAMES = {
-    "default": Splitting(_DEFAULT),
-    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion mpt olmo": Splitting((_GPT2,)),
-    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code modern-bert roberta-bpe": Splitting((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((r"\p{N}", _GPT2)),
-    "falcon": Splitting(_FALCON),
-    "chameleon": Splitting(_CHAMELEON, adds_bos=True),
-    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
-    "viking": Splitting((_BLOOM, r"\p{N}")),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Splitting(
-        (_plain(3),), whole_words=True, adds_bos=True
+    "default": PreTokenizer(_DEFAULT),
+    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion mpt olmo": PreTokenizer((_GPT2,)),
+    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code modern-bert roberta-bpe": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((r"\p{N}", _GPT2)),
+    "falcon": PreTokenizer(_FALCON),
+    "chameleon": PreTokenizer(_CHAMELEON, adds_bos=True),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, r"\p{N}")),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": PreTokenizer(
+        (_plain(3),), ignore_merges=True, adds_bos=True
     ),
-    "smaug-bpe dbrx": Splitting((_plain(3),)),
-    "glm4 glm5": Splitting((_plain(3),), whole_words=True, endings=_GLM_ENDINGS),
-    "chatglm-bpe": Splitting((_plain(3),), endings=_GLM_ENDINGS),
-    "jais-2": Splitting((_plain(3).removesuffix(_SPACES) + _JAIS_SPACES,)),
-    "k2-horizon": Splitting((_K2_HORIZON,)),
-    "kimi-k2": Splitting((_KIMI,)),
-    "minicpm5": Splitting((r"\p{N}{1,3}", _plain(None)), whole_words=True),
-    "qwen35": Splitting((_plain(1, r"\p{L}\p{M}"),)),
-    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan": Splitting((_plain(1),)),
-    "solar-open grok-2 bailingmoe bailingmoe2 llada-moe": Splitting((_plain(1),)),
-    "laguna": Splitting((_LINES, _plain(1))),
-    "seed-coder": Splitting((_SEED,)),
-    "ufakzeka": Splitting((_pattern(rf"{_LEAD}\p{{L}}+", 1),)),
-    "exaone-moe": Splitting((_pattern(_EXAONE_WORDS, 1, after_marks=r"[\r\n/]?"),)),
-    "tekken pixtral": Splitting((_cased(1),), whole_words=True, adds_bos=True),
-    "tekken-num3": Splitting((_cased(None), _THOUSANDS), whole_words=True, adds_bos=True),
-    "inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), whole_words=True),
-    "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
-    "tiny_aya cohere2moe": Splitting((r"\p{N}+", _THOUSANDS, _GPT4O)),
-    "youtu": Splitting((_YOUTU_SCRIPTS, _cased(1, f"{_ANY_CONTRACTION}?")), whole_words=True),
-    "flint": Splitting(_FLINT, endings=_GLM_ENDINGS),
-    "deepseek-llm": Splitting(_DEEPSEEK_LLM),
-    "deepseek-coder": Splitting(_DEEPSEEK_CODER),
-    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splitting(_DEEPSEEK_V3),
-    "spark2_5": Splitting(_SPARK),
-    "afmoe": Splitting((r"\p{N}+", _THOUSANDS, _AFMOE_SCRIPTS, f"{_DEEPSEEK_WORDS}|{_SYMBOLS}")),
-    "superbpe": Splitting((r"\p{N}+", _THOUSANDS)),
-    "zonos3": Splitting((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
-    "gemma4 granite-embed-multi-311m": Splitting((_LINES,), adds_bos=True, is_byte_level=False),
-    "sarvam-moe domyn-small": Splitting((_LINES,), is_byte_level=False),
+    "smaug-bpe dbrx": PreTokenizer((_plain(3),)),
+    "glm4 glm5": PreTokenizer((_plain(3),), ignore_merges=True, endings=_GLM_ENDINGS),
+    "chatglm-bpe": PreTokenizer((_plain(3),), endings=_GLM_ENDINGS),
+    "jais-2": PreTokenizer((_plain(3).removesuffix(_SPACES) + _JAIS_SPACES,)),
+    "k2-horizon": PreTokenizer((_K2_HORIZON,)),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "minicpm5": PreTokenizer((r"\p{N}{1,3}", _plain(None)), ignore_merges=True),
+    "qwen35": PreTokenizer((_plain(1, r"\p{L}\p{M}"),)),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan": PreTokenizer((_plain(1),)),
+    "solar-open grok-2 bailingmoe bailingmoe2 llada-moe": PreTokenizer((_plain(1),)),
+    "laguna": PreTokenizer((_LINES, _plain(1))),
+    "seed-coder": PreTokenizer((_SEED,)),
+    "ufakzeka": PreTokenizer((_pattern(rf"{_LEAD}\p{{L}}+", 1),)),
+    "exaone-moe": PreTokenizer((_pattern(_EXAONE_WORDS, 1, after_marks=r"[\r\n/]?"),)),
+    "tekken pixtral": PreTokenizer((_cased(1),), ignore_merges=True, adds_bos=True),
+    "tekken-num3": PreTokenizer((_cased(None), _THOUSANDS), ignore_merges=True, adds_bos=True),
+    "inkling2 granite-embed-multi-97m": PreTokenizer((_GPT4O,), ignore_merges=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_GPT4O,)),
+    "tiny_aya cohere2moe": PreTokenizer((r"\p{N}+", _THOUSANDS, _GPT4O)),
+    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _cased(1, f"{_ANY_CONTRACTION}?")), ignore_merges=True),
+    "flint": PreTokenizer(_FLINT, endings=_GLM_ENDINGS),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
+    "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "spark2_5": PreTokenizer(_SPARK),
+    "afmoe": PreTokenizer((r"\p{N}+", _THOUSANDS, _AFMOE_SCRIPTS, f"{_DEEPSEEK_WORDS}|{_SYMBOLS}")),
+    "superbpe": PreTokenizer((r"\p{N}+", _THOUSANDS)),
+    "zonos3": PreTokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
+    "gemma4 granite-embed-multi-311m": PreTokenizer((_LINES,), adds_bos=True, is_byte_level=False),
+    "sarvam-moe domyn-small": PreTokenizer((_LINES,), is_byte_level=False),
 }
-SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _NAMES.items() for name in names.split()}

@@ -13,7 +13,7 @@ from tests.support.native import TIERS, unpack
 from tests.support.quantizers import FORMATS, GPT_OSS, TYPES, compressed, modelopt, write_safetensors
 from tokenmill import ModelLoadError
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.loudness import even
+from tokenmill.backends.cpu.importance import uniform
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.config import Config
@@ -41,7 +41,7 @@ def load(folder, config, parts, stem="x"):
 
 def in_kernels(tensor):
     """The values that they hold, and the bits that each takes."""
-    packed = PackedWeights([(Linear(tensor), even(tensor.shape[1]))], "stored")
+    packed = PackedWeights([(Linear(tensor), uniform(tensor.shape[1]))], "stored")
     matrix = packed.load(_native.Device(TIERS[0], 1), TIERS[0])[tensor]
     padded_rows = -(-tensor.shape[0] // 16) * 16
     return unpack(TIERS[0], matrix, tensor.shape), 8 * packed.size_of(tensor) / (padded_rows * tensor.shape[1])

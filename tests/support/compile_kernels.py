@@ -71,5 +71,5 @@ def launch_everything(device):
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]))
     host = HostDevice()
-    host.hardware, host.multiplies_in = Hardware(132, int(sys.argv[2])), lambda stored: stored
+    host.hardware, host.compute_dtype = Hardware(132, int(sys.argv[2])), lambda stored: stored
     launch_everything(host)

@@ -17,23 +17,23 @@ class HostDevice:
     """Its graphs run their work again, on the same buffers, as a replay would."""
 
     name = "interpreted"
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     hardware = Hardware(processors=4, shared_bytes=2**17)
     total_bytes = 2**30
 
     def select(self):
         pass
 
-    def multiplies_in(self, stored):
+    def compute_dtype(self, stored):
         return torch.float32 if stored == torch.bfloat16 else stored  # the interpreter gets bf16 wrong
 
     def memory(self):
         return self.total_bytes, self.total_bytes
 
-    def give_back(self):
+    def empty_cache(self):
         pass
 
-    def peak_of(self, work):
+    def peak_memory_of(self, work):
         """Too slow to interpret in every test."""
         return 2**20
 

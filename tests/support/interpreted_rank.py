@@ -7,6 +7,6 @@ from tokenmill.engine.child import run_as_child
 from tokenmill.engine.parallel.__main__ import main
 
 if __name__ == "__main__":
-    availability.count_gpus, availability.obstacle, device.Device = lambda: 1, lambda: None, open_device
+    availability.count_gpus, availability.why_unavailable, device.Device = lambda: 1, lambda: None, open_device
     quicken(setattr)
     run_as_child(main)

@@ -11,7 +11,7 @@ from tokenmill.backends.backend import Chunk
 from tokenmill.backends.ops import DeltaRule, Expert, Linear, Norm
 from tokenmill.backends.torch.eager import EagerOps, Resources, Value
 from tokenmill.backends.torch.pools import Pools
-from tokenmill.backends.torch.step import Bounds, describe
+from tokenmill.backends.torch.step import Bounds, build_step
 from tokenmill.backends.torch.weights import Weights
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.tensors import StoredTensor
@@ -68,19 +68,17 @@ class KernelRig:
 
     def run(self, function, *inputs, steps=None, kv_dtype="f32"):
         """`function` takes the ops and the inputs. `steps` cuts the rows, which are one sequence, into steps."""
-        place, rows = self.device.place, len(inputs[0])
+        place, rows = self.device.torch_device, len(inputs[0])
         weights, pools = Weights(self.device, self._weight_format), Pools(place, kv_dtype)
-        resources = Resources(
-            self.device.hardware, weights, pools, torch.zeros(1, dtype=torch.int32, device=place), None
-        )
         blocks = self.rng.permutation(-(-rows // 16)).tolist()
         bounds = Bounds(rows, rows, 0, len(blocks), 2, 1)
+        resources = Resources(self.device, weights, pools, bounds)
 
         def step(start, end):
             states = [(start, 1)] * bool(start) + [(end, 1)]
             chunks = [Chunk(list(range(start, end)), start, 0, [blocks], states)] if end else []
             values = [Value(torch.tensor(own[start:end], device=place), per_output=False) for own in inputs]
-            return function(EagerOps(resources, describe(chunks, bounds, self.device.upload)), *values).get()
+            return function(EagerOps(resources, build_step(chunks, bounds, self.device.upload)), *values).get()
 
         step(0, 0)
         if weights.nbytes:

@@ -1,1 +1,1 @@
-"""The `Ops` interface, and the devices that implement it."""
+"""Defines the `Ops` and `Backend` interfaces, and implements them for each device."""

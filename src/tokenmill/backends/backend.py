@@ -1,16 +1,17 @@
-"""What the engine asks of a device. Only plain data crosses."""
+"""Defines what the engine asks of a device. Only plain data passes between the two."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.options import Options
 from tokenmill.sampling_params import SamplingParams
 
-_GREEDY_BELOW = 1e-5  # a temperature
+_GREEDY_BELOW = 1e-5  # any lower temperature means greedy sampling
 NO_LOGPROBS = -1
 
 
@@ -21,29 +22,29 @@ class PendingToken(NamedTuple):
 
 
 class ImageInputs(NamedTuple):
-    """What images change about a chunk."""
+    """Holds the image embeddings, positions and attention mask of a chunk that has images."""
 
-    image_embeddings: Sequence[tuple[int, Floats]]  # the first of the chunk's rows that has features, and those, flat
-    coordinates: Sequence[int]  # three for each token, or none where they are its position
-    sees_until: int  # its tokens see the keys before this position, even later ones
+    image_embeddings: Sequence[tuple[int, Floats]]  # for each image: its first row here, and its flattened features
+    coordinates: Sequence[int]  # three M-RoPE positions for each token, or none if all equal its position
+    visible_end: int  # tokens attend to all keys before this position, even to later ones
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. The last `num_outputs` of them get a row of logits."""
+    """Holds consecutive tokens of one sequence. The last `num_outputs` of them get a row of logits."""
 
     tokens: Sequence[int | PendingToken]
     first_position: int
     num_outputs: int
-    tables: Sequence[list[int]]  # blocks, for each of `Footprint.windows`; those behind a window are not read
-    # For a recurrent model, positions and slots: where the state is at the start, unless that is position 0, and
-    # where to leave later ones. The last is at the chunk's end.
+    tables: Sequence[list[int]]  # a block table for each of `Footprint.windows`; blocks behind a window are not read
+    # For a recurrent model, (position, slot) pairs: the state to resume from, unless the chunk starts at position 0,
+    # and then the states to save. The last is at the chunk's end.
     states: Sequence[tuple[int, int]] = ()
     adapter: object | None = None
     images: ImageInputs | None = None
 
 
 class EncoderChunk(NamedTuple):
-    """Consecutive rows of an encoder's input, all of which see each other."""
+    """Holds consecutive rows of an encoder's input, which has `total` rows that all attend to each other."""
 
     rows: Floats
     first: int
@@ -51,12 +52,12 @@ class EncoderChunk(NamedTuple):
     coordinates: Sequence[int]
 
     def as_chunk(self, block_size: int) -> Chunk:
-        table = list(range(-(-self.total // block_size)))
+        table = list(range(ceil_div(self.total, block_size)))
         return Chunk([0] * len(self.rows), self.first, 0, [table], images=ImageInputs((), self.coordinates, self.total))
 
 
 class SampleRequest(NamedTuple):
-    """What to do with a row of logits: draw a token with `sampler`, or without one score `token`."""
+    """Asks for a token to be sampled from a row of logits, or, without a `sampler`, for `token` to be scored."""
 
     row: int
     sampler: object | None
@@ -70,7 +71,7 @@ class SampleRequest(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """How one choice draws its tokens, with nothing left unset."""
+    """Holds the sampling parameters of one sequence, with every default filled in."""
 
     temperature: float  # 0 is greedy
     top_p: float
@@ -100,13 +101,13 @@ class Sampling(NamedTuple):
         )
 
 
-# The token (-1 if the logits were not finite), its logprob and rank, and the best tokens' logprobs.
+# The token (-1 if the logits were not finite), its logprob, its rank, and the top logprobs.
 SampleResult = tuple[int, float, int, list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a model will need on a device."""
+    """Says how much memory a model will need on a device."""
 
     free_bytes: int
     weight_bytes: int
@@ -117,27 +118,27 @@ class Footprint:
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # for each block table, how far back its layers look
     state_bytes: int = 0  # of one sequence's recurrent state
-    step_tokens: int = 256  # enough rows to hide the reading of the weights; more only make other streams wait
-    pages_on_demand: bool = True  # or else a pool has all its memory from the start
+    step_tokens: int = 256  # enough rows to be compute-bound; more only make other streams wait
+    pages_on_demand: bool = True  # if false, a pool takes all its memory at the start
 
     def with_companion(self, other: "Footprint") -> "Footprint":
-        """For both, where the other's cache holds as many tokens and slots."""
-        sums = ("weight_bytes", "bytes_per_token", "bytes_per_output", "state_bytes")
-        block_bytes = self.block_bytes + -(-other.block_bytes * len(other.windows) // len(self.windows))
+        """Returns the footprint of both models, whose caches hold the same number of tokens and slots."""
+        summed = ("weight_bytes", "bytes_per_token", "bytes_per_output", "state_bytes")
+        block_bytes = self.block_bytes + ceil_div(other.block_bytes * len(other.windows), len(self.windows))
         return replace(
-            self, block_bytes=block_bytes, **{name: getattr(self, name) + getattr(other, name) for name in sums}
+            self, block_bytes=block_bytes, **{name: getattr(self, name) + getattr(other, name) for name in summed}
         )
 
     def blocks_for(self, tokens: int, step_tokens: int) -> int:
-        """The most blocks that a sequence holds on its way to this length."""
-        reaches = (tokens if window is None else window + step_tokens + self.block_size - 2 for window in self.windows)
-        return sum(-(-min(reach, tokens) // self.block_size) for reach in reaches)
+        """Returns the largest number of blocks that a sequence holds on its way to this length."""
+        spans = (tokens if window is None else window + step_tokens + self.block_size - 2 for window in self.windows)
+        return sum(ceil_div(min(span, tokens), self.block_size) for span in spans)
 
 
 class Encoder(Protocol):
-    """It holds the keys of one input at a time."""
+    """Runs a vision encoder's stages. It holds the keys and values of one input at a time."""
 
-    max_rows: int  # of a piece
+    max_rows: int  # of a chunk
     nbytes: int  # its weights, and all that it works in
 
     def run(self, stage: Stage, piece: EncoderChunk) -> Floats: ...
@@ -146,57 +147,60 @@ class Encoder(Protocol):
 
 
 class Backend(Protocol):
+    """Runs a model on one device, and samples from its logits."""
+
     @property
     def runs_ahead(self) -> bool:
-        """Whether `forward` and `sample` only queue their work, so that the next step can be queued behind it."""
+        """Tells whether `forward` and `sample` only queue their work, so that the next step can be queued behind it."""
 
     @property
     def footprint(self) -> Footprint: ...
 
     @property
-    def adaptable(self) -> Iterable[Linear]: ...
+    def adaptable(self) -> Iterable[Linear]:
+        """Returns the layers that a LoRA adapter may change."""
 
     def companion(self, model: Model, options: Options) -> "Backend":
-        """For a model that takes turns with this one, and is loaded after it. Common weights are held once."""
+        """Returns a backend for a draft model, to be loaded after this one. Weights that both use are held once."""
 
     def encoder(self, stages: Sequence[Stage], max_length: int, options: Options) -> Encoder:
-        """One that takes turns with this model, and is loaded with it."""
+        """Returns an encoder that shares this model's device, and is loaded with it."""
 
     def describe(self) -> str:
-        """The device and the formats, for the start-up line."""
+        """Returns the device and the formats, as the start-up log shows them."""
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None: ...
 
     def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
-        """From any thread. Its memory goes with the last reference to it."""
+        """Loads a LoRA adapter, from any thread. Its memory is freed with the last reference to it."""
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Each from the first to the second, in order."""
+        """Copies each (source, target) pair of KV blocks, in order."""
 
     def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None: ...
 
     def sent(self) -> Floats:
-        """What the model sent in the last forward pass."""
+        """Returns the hidden states that the model passed to `Ops.send` in the last forward pass."""
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
         """Lets `edit` change a row of the last forward pass's logits in place."""
 
     def make_sampler(self, sampling: Sampling) -> object: ...
 
-    def sample(self, draws: Sequence[SampleRequest]) -> Iterable[SampleResult]:
-        """Works on the last forward pass's logits, whose rows are in the order of its chunks.
+    def sample(self, requests: Sequence[SampleRequest]) -> Iterable[SampleResult]:
+        """Samples from the last forward pass's logits, whose rows are in the order of its chunks.
 
-        It is reading the results that waits for them.
+        It may only queue the work. Iterating over the results waits for them.
         """
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
-        """Give the memory of unused blocks and state slots back to the system."""
+        """Gives the memory of unused blocks and state slots back to the system."""
 
     def measure_bandwidth(self) -> float:
-        """The bytes per second at which the device can read the weights, doing nothing else."""
+        """Returns the bytes per second at which the device can read the weights when it does nothing else."""
 
     def interrupt(self) -> None:
-        """From any thread: make the forward pass in progress, and any later one, raise."""
+        """Makes the forward pass in progress, and any later one, raise. Any thread may call it."""
 
     def close(self) -> None:
-        """Give back what would not go with the object itself."""
+        """Frees whatever would not be freed with the object itself."""

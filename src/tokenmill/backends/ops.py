@@ -1,4 +1,4 @@
-"""What a model is written against: operations on tensors that it cannot look into."""
+"""Defines the operations that models are written against. A model cannot look into their tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 
 from tokenmill.checkpoint.tensors import StoredTensor
 
-# Has a row for each token of the step or, after `select_outputs`, for each token that needs logits.
+# A tensor has a row for each token of the step or, after `select_outputs`, for each token that needs logits.
 Tensor = TypeVar("Tensor")
 
 # How much a matrix's rounding harms the output. An exact one, such as a router, is never narrowed.
 Precision = Literal["plain", "sensitive", "exact"]
 
-# Fills its second array from its first, together with other ranks. Both are NumPy's or PyTorch's, in f32.
+# A collective fills its second array from the first array of every rank. Both are NumPy's or PyTorch's, in f32.
 Collective = Callable[[Any, Any], None]
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The checkpoint's module that a layer comes from, which is how an adapter names it."""
+    """Says which module of the checkpoint a layer comes from, since that is how an adapter names it."""
 
     module: str
     outputs: int
@@ -44,7 +44,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """It covers each `width` values of a row by themselves, such as a head's."""
+    """Describes a norm that is applied separately to each `width` values of a row, such as to each head."""
 
     width: int
     epsilon: float
@@ -55,9 +55,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Activation:
-    """`scale` is factor * x, and `soft_cap` is limit * tanh(x / limit).
+    """Describes an elementwise function.
 
-    `clamped_silu` is x * sigmoid(factor * x) with x at most the limit. What it gates is clamped too, and raised by 1.
+    `scale` is factor * x, and `soft_cap` is limit * tanh(x / limit). `clamped_silu` is x * sigmoid(factor * x) with
+    x clamped to the limit; the value that it gates is clamped too, and raised by 1.
     """
 
     function: Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu", "soft_cap", "scale"]
@@ -67,18 +68,18 @@ class Activation:
 
 @dataclass(frozen=True)
 class Routing:
-    """From a router's scores to experts and their weights."""
+    """Says how a router's scores select experts and weight them."""
 
     top_k: int
     normalizes: bool = True  # the chosen experts' weights add up to 1, before any scale
-    is_sigmoid: bool = False  # or else a softmax over all the experts
+    is_sigmoid: bool = False  # if false, a softmax over all the experts
     scale: float = 1
     expert_scales: StoredTensor | None = None
     choice_bias: StoredTensor | None = None  # counts in choosing an expert, but not in its weight
-    # Experts are chosen from the best `top_groups`. A group is as good as its best `judged_by` together.
+    # Experts are chosen from the best `top_groups`. A group's score is the sum of its `group_top_k` highest.
     groups: int = 1
     top_groups: int = 1
-    judged_by: int = 1
+    group_top_k: int = 1
 
 
 @dataclass(frozen=True)
@@ -90,17 +91,17 @@ class Expert:
 
 @dataclass(frozen=True, eq=False)
 class PagedKv:
-    """The keys and values that a layer keeps for each token. Layers may share one."""
+    """Describes the keys and values that a layer caches for each token. Layers may share one cache."""
 
     heads: int
     head_dim: int
-    window: int | None = None  # how many keys a query sees, its own included
-    latent_dim: int | None = None  # if given, only keys are kept, and this many of their dimensions are the values
+    window: int | None = None  # the sliding window, which counts the current token
+    latent_dim: int | None = None  # for MLA: only keys are cached, and this many of their dimensions are the values
 
 
 @dataclass(frozen=True, eq=False)
 class DeltaRule:
-    """A Gated DeltaNet layer's recurrence, which keeps a state of fixed size for each sequence."""
+    """Describes a Gated DeltaNet layer's recurrence, which keeps a state of fixed size for each sequence."""
 
     key_heads: int
     key_dim: int
@@ -109,7 +110,7 @@ class DeltaRule:
     convolution: StoredTensor  # [channels, 1, taps]
     decay_rate: StoredTensor
     dt_bias: StoredTensor
-    tiled: bool = False  # value head h reads key head h % key_heads, and not h // (value heads for each)
+    tiled: bool = False  # value head h reads key head h % key_heads, and not h // (value_heads // key_heads)
 
 
 class Rotary(Protocol):
@@ -118,81 +119,83 @@ class Rotary(Protocol):
 
     @property
     def axes(self) -> Sequence[int]:
-        """Which of a token's three coordinates turns each pair. Without any, its position turns them all."""
+        """Returns which of a token's three M-RoPE positions rotates each pair. It is empty for plain RoPE."""
 
     @property
     def growth(self) -> tuple[float, int]:
-        """A weight and a period. The factor is multiplied by 1 + weight * log(1 + position // period)."""
+        """Returns a weight and a period. The magnitude is multiplied by 1 + weight * log(1 + position // period)."""
 
     def resolve(self, max_model_len: int) -> tuple[NDArray[np.float32], float]:
-        """Each pair of dimensions' angle per position, and the factor on the cosines and sines."""
+        """Returns the frequency of each pair of dimensions, and the magnitude of the cosines and sines."""
 
 
 class Ops(Protocol[Tensor]):
     def embed(self, table: Linear, *, by_position: bool = False) -> Tensor:
-        """The table's rows for the step's tokens, or for their positions."""
+        """Looks up the table's rows for the step's tokens, or for their positions."""
 
     def embed_part(self, table: Linear, first: int) -> Tensor:
-        """From a table that has only the rows from `first` on. Any other token gets zeros."""
+        """Looks tokens up in a shard of a table, whose rows start at `first`. Any other token gets zeros."""
 
     def adapt_embedding(self, x: Tensor, layer: Linear) -> Tensor:
         """Applies each row's adapter, in place, to the tokens' embeddings. The layer only names the site."""
 
     def exchange(self, x: Tensor, collective: Collective, width: int) -> Tensor:
-        """The rows of this width that the collective makes of x's. It is not called for no rows."""
+        """Returns the rows of this width that the collective makes from x. It is skipped if x has no rows."""
 
     def receive(self, width: int) -> Tensor:
-        """The rows that came with the step, one for each token."""
+        """Returns the hidden states that came with the step, one row for each token."""
 
-    def inlay(self, x: Tensor, part: int, parts: int) -> Tensor:
-        """With one part of an image's features in that image's rows. The first replaces, and the others add."""
+    def add_image_embeddings(self, x: Tensor, part: int, parts: int) -> Tensor:
+        """Puts one of the `parts` of each image's features into its rows. Part 0 replaces, and others are added."""
 
     def send(self, x: Tensor) -> None:
-        """Keep x, to be read after the step."""
+        """Keeps x, for `Backend.sent` to return after the step."""
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-        """One output for each layer, with each row's adapter applied. Layers that share an input go in one call."""
+        """Returns each layer's output, with each row's adapter applied. Layers that share an input go in one call."""
 
     def linear_by_head(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
-        """Each head of x through a matrix of its own, without a bias."""
+        """Multiplies each head of x by a separate matrix, without a bias."""
 
     def experts(
         self, x: Tensor, scores: Tensor, routing: Routing, experts: Sequence[Expert], activation: Activation
     ) -> Tensor:
-        """The weighted sum of each row's chosen experts. No other expert is read."""
+        """Returns the weighted sum of each row's chosen experts. No other expert is read."""
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def add(self, a: Tensor, b: Tensor, b_scale: float = 1) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
-        """An x of one column gates all the columns of `times`."""
+        """Returns the activation of x, multiplied by any `times`. An x of one column gates all of its columns."""
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor: ...
 
     def join_heads(self, a: Tensor, b: Tensor, heads: int) -> Tensor:
-        """Each head is a's and then b's."""
+        """Concatenates a and b within each head."""
 
     def rotary_angles(self, rotary: Rotary) -> Tensor:
-        """The cosines and sines for the step's positions."""
+        """Returns the cosines and sines for the step's positions."""
 
     def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-        """Dimension i of each head turns with dimension i + pairs."""
+        """Applies RoPE, in which dimension i of each head is paired with dimension i + pairs."""
 
     def store_kv(self, cache: PagedKv, keys: Tensor, values: Tensor | None = None) -> None: ...
 
     def attend(
         self, cache: PagedKv, queries: Tensor, scale: float, cap: float = 0, sinks: StoredTensor | None = None
     ) -> Tensor:
-        """Causal attention, unless a chunk sees further. Every key is read from the cache, so store those first.
+        """Computes attention over the cache, so the step's keys must be stored first.
 
-        Scores are squeezed within `cap`, if there is one. A head's sink is one more score, with no value.
+        It is causal except within a bidirectional image. A `cap` other than 0 soft-caps the scores. A head's sink is
+        one more score, which has no value.
         """
 
     def delta_rule(self, rule: DeltaRule, qkv: Tensor, dt: Tensor, beta: Tensor) -> Tensor:
-        """The convolution and the recurrence. `dt` and `beta` come before their softplus and sigmoid."""
+        """Runs the convolution and the recurrence. `dt` and `beta` come before their softplus and sigmoid."""
 
-    def select_outputs(self, x: Tensor) -> Tensor: ...
+    def select_outputs(self, x: Tensor) -> Tensor:
+        """Returns only the rows of the tokens that need logits."""
 
 
 class Stage(Protocol):
@@ -210,4 +213,4 @@ class Model(Protocol):
     def longest_context(self) -> int: ...
 
     def __call__(self, ops: Ops[Tensor]) -> Tensor:
-        """One step's logits."""
+        """Returns one step's logits."""

@@ -1,19 +1,22 @@
-"""Which layers share a block table.
+"""Decides which layers share a block table.
 
-Layers with different windows let go of their blocks at different times, so they cannot share one. Yet all tables
-draw on one pool, whose blocks have one size. So each window's layers are dealt into tables of about equal size.
+Layers with different sliding windows free their blocks at different times, so they cannot share a table. Yet all
+tables use one pool, whose blocks have one size. So the layers of each window are divided into tables of about equal
+size.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.ops import PagedKv
 
-_MOST_SPLITS = 8
-_COST_OF_A_TABLE = 0.01  # in Python's time for each step, against a share of the memory
+_MAX_SPLITS = 8
+_COST_OF_A_TABLE = 0.01  # each table costs Python time in every step, counted here as this share of the memory
 
 
 def share_tables(sizes: Mapping[PagedKv, int]) -> list[list[PagedKv]]:
+    """Returns the layers of each table, given the bytes that each layer takes in a block."""
     by_window: defaultdict[int | None, list[PagedKv]] = defaultdict(list)
     for cache in sizes:
         by_window[cache.window].append(cache)
@@ -21,7 +24,7 @@ def share_tables(sizes: Mapping[PagedKv, int]) -> list[list[PagedKv]]:
     def size_of(caches: list[PagedKv]) -> int:
         return sum(sizes[cache] for cache in caches)
 
-    def deal(block_bytes: int) -> list[list[PagedKv]]:
+    def partition(block_bytes: int) -> list[list[PagedKv]]:
         tables: list[list[PagedKv]] = []
         for caches in by_window.values():
             tables.append([])
@@ -34,6 +37,6 @@ def share_tables(sizes: Mapping[PagedKv, int]) -> list[list[PagedKv]]:
     def cost(tables: list[list[PagedKv]]) -> float:
         return len(tables) * max(map(size_of, tables)) * (1 + _COST_OF_A_TABLE * len(tables))
 
-    splits = range(1, _MOST_SPLITS + 1)
-    candidates = {size_of(caches[: -(-len(caches) // n)]) for caches in by_window.values() for n in splits}
-    return min(map(deal, sorted(candidates)), key=cost, default=[])
+    splits = range(1, _MAX_SPLITS + 1)
+    candidates = {size_of(caches[: ceil_div(len(caches), n)]) for caches in by_window.values() for n in splits}
+    return min(map(partition, sorted(candidates)), key=cost, default=[])

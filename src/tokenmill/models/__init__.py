@@ -1,1 +1,1 @@
-"""Model families, written once against `Ops`."""
+"""Holds the model families, each written once against `Ops`."""

@@ -12,12 +12,12 @@ from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.decoder import EMBEDDING_MODULE
-from tokenmill.models.lora_variants import Parts, updates_for
+from tokenmill.models.lora_variants import ModuleLayers, updates_for
 from tokenmill.models.registry import NOT_FOR_TEXT
 
-# An adapter may have been trained on the model in another wrapping than its checkpoint has.
-_WRAPPING = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
-# The relative error of a row that was rounded to BF16, and of one that was quantized to 4 bits.
+# An adapter may have been trained on the model under other wrapper classes, which prefix its module names.
+_WRAPPER_PREFIXES = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
+# These are the relative errors of a row that was rounded to BF16, and of one that was quantized to 4 bits.
 _FLOAT_ERROR, _QUANTIZED_ERROR = 2**-8, 2**-2
 _COMPARED_ROWS = 4096
 
@@ -25,6 +25,7 @@ _COMPARED_ROWS = 4096
 def fit_adapter(
     adapter: StoredAdapter, layers: Iterable[Linear], *, has_encoder: bool = False
 ) -> dict[Linear, LowRank]:
+    """Returns the adapter's update for each layer that it changes, and raises if it does not fit the model."""
     by_module: dict[str, list[tuple[Linear, Origin]]] = {}
     for layer in layers:
         if layer.origin:
@@ -47,15 +48,14 @@ def fit_adapter(
             )
     if not matched:
         raise ModelLoadError(f"{adapter.path} changes no layer of the text model; leave it out")
-    return {
-        layer: update
-        for module, parts in matched.items()
-        for layer, update in updates_for(adapter, module, parts).items()
-    }
+    updates: dict[Linear, LowRank] = {}
+    for module, parts in matched.items():
+        updates |= updates_for(adapter, module, parts)
+    return updates
 
 
 def _plain_name(module: str) -> str:
-    name = _WRAPPING.sub("", module)
+    name = _WRAPPER_PREFIXES.sub("", module)
     return EMBEDDING_MODULE if name in ("wte", "decoder.embed_tokens") else name
 
 
@@ -77,7 +77,7 @@ def _add_fused_attention(by_module: dict[str, list[tuple[Linear, Origin]]]) -> N
             ]
 
 
-def _check_base_weight(adapter: StoredAdapter, saved: StoredTensor, parts: Parts | None) -> None:
+def _check_base_weight(adapter: StoredAdapter, saved: StoredTensor, parts: ModuleLayers | None) -> None:
     weight = _stored_weight(*parts[0]) if parts else None
     if weight:
         _check_vocabulary(adapter, saved, weight)
@@ -98,10 +98,10 @@ def _check_vocabulary(adapter: StoredAdapter, saved: StoredTensor, weight: Store
 
 
 def _is_same_but_for_rounding(weight: StoredTensor, saved: StoredTensor) -> bool:
-    """The adapter may have been trained in another float type, and the model may have been quantized since."""
+    """Compares two weights, allowing for training in another float type and for quantization since."""
     is_quantized = weight.was_quantized or weight.dtype not in FLOAT_TYPES
     is_frozen = ".base_layer." in saved.name or ".original_module." in saved.name
-    # Any other may have been trained, by less than a quantizer's error.
+    # A weight that was not frozen may have been trained by less than a quantizer's error, so it must match closely.
     tolerance = _QUANTIZED_ERROR if is_quantized and is_frozen else _FLOAT_ERROR
     for start in range(0, weight.shape[0], _COMPARED_ROWS):
         rows = slice(start, start + _COMPARED_ROWS)
@@ -113,17 +113,16 @@ def _is_same_but_for_rounding(weight: StoredTensor, saved: StoredTensor) -> bool
 
 
 def _check_shapes(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin) -> None:
-    if whole := adapter.replacements.get(module):
-        _check_vocabulary(adapter, whole, _stored_weight(layer, origin))
+    if replacement := adapter.replacements.get(module):
+        _check_vocabulary(adapter, replacement, _stored_weight(layer, origin))
     if (bias := adapter.biases.get(module)) and not layer.bias:
         raise ModelLoadError(
             f"{adapter.path}: {bias.name} is for a layer that has no bias in this model; "
             "check that the adapter was made for it"
         )
     vectors = (adapter.magnitudes, adapter.lora_biases, adapter.biases)
-    shapes: dict[StoredTensor, tuple[int, ...]] = {
-        kind[module]: (origin.outputs,) for kind in vectors if module in kind
-    }
+    shapes: dict[StoredTensor, tuple[int, ...]] = {}
+    shapes |= {by_module[module]: (origin.outputs,) for by_module in vectors if module in by_module}
     if update := adapter.updates.get(module):
         rank = update.lora_a.shape[0]
         shapes |= {update.lora_a: (rank, layer.weight.shape[1]), update.lora_b: (origin.outputs, rank)}

@@ -1,4 +1,4 @@
-"""The blocks that model families share. They hold weights, and name no device or format."""
+"""Defines the blocks that model families share. They hold weights, and name no device or format."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -21,7 +21,7 @@ Block: TypeAlias = "Linear | Norm | Activation | Composite | tuple[Block, ...] |
 
 
 class Step(Generic[Tensor]):
-    """One pass through a model, with the tensors that many of its layers read."""
+    """Runs one forward pass, and holds the tensors that many of its layers read, such as RoPE's angles."""
 
     def __init__(self, ops: Ops[Tensor]) -> None:
         self.ops = ops
@@ -56,13 +56,13 @@ class Step(Generic[Tensor]):
         return self._by_output[key]
 
     def keep_outputs(self, x: Tensor) -> Tensor:
-        """Go on with only the rows that need logits."""
+        """Returns only the rows that need logits, and makes the shared tensors do likewise from now on."""
         self._by_output = {}
         return self.ops.select_outputs(x)
 
 
 def walk(block: object) -> Iterator[object]:
-    """The block and all that it is made of, down to its layers."""
+    """Yields the block and everything that it is made of, down to its layers."""
     yield block
     if is_dataclass(block) and not isinstance(block, Linear | StoredTensor):
         block = list(vars(block).values())
@@ -98,7 +98,7 @@ class Sum:
 
 @dataclass(frozen=True)
 class Exchanged:
-    """A rank's share of a block, whose output the ranks then complete together."""
+    """Runs one rank's shard of a block, and then a collective that completes its output."""
 
     block: Block
     collective: Collective
@@ -110,7 +110,7 @@ class Exchanged:
 
 @dataclass(frozen=True)
 class Lookup:
-    """Each token's row of a table."""
+    """Looks up each token's row of a table."""
 
     table: Linear
 
@@ -120,7 +120,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Keep:
-    """Works out a tensor that later blocks find under `key`, and leaves x as it is."""
+    """Computes a tensor that later blocks find under `key`, and leaves x as it is."""
 
     key: str
     width: int
@@ -133,7 +133,7 @@ class Keep:
 
 @dataclass(frozen=True)
 class Positions:
-    """Learned ones, added to the embedding."""
+    """Adds learned position embeddings."""
 
     table: Linear
 
@@ -143,18 +143,20 @@ class Positions:
 
 @dataclass(frozen=True)
 class ImageEmbeddings:
+    """Puts one part of the images' features into their tokens' rows. Only DeepStack has more than one part."""
+
     part: int
     parts: int
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        return step.ops.inlay(x, self.part, self.parts)
+        return step.ops.add_image_embeddings(x, self.part, self.parts)
 
 
 @dataclass(frozen=True)
 class Send:
-    """Hands hidden states to whoever runs the step."""
+    """Hands the hidden states to the caller of the forward pass."""
 
-    every_token: bool  # or else only those that get logits
+    every_token: bool  # if false, only the tokens that get logits
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         step.ops.send(x)
@@ -162,37 +164,39 @@ class Send:
 
 
 @dataclass(frozen=True)
-class BesideReceived:
-    """Each row, and then the hidden state that came with its token, each with a norm of its own."""
+class ConcatenateReceived:
+    """Normalizes each token's embedding and the hidden state that came with it, and concatenates them for MTP."""
 
-    own_norm: Norm
+    embedding_norm: Norm
     received_norm: Norm
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         received = step.run(self.received_norm, step.ops.receive(self.received_norm.width))
-        return step.ops.join_heads(step.run(self.own_norm, x), received, 1)
+        return step.ops.join_heads(step.run(self.embedding_norm, x), received, 1)
 
 
 @dataclass(frozen=True)
 class GatedMlp:
     layers: Expert
     activation: Activation
-    share: Linear | None = None  # its sigmoid scales the whole output
+    output_gate: Linear | None = None  # its sigmoid scales the output
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         ops = step.ops
         gate, up = ops.linear(x, self.layers.gate, self.layers.up)
         out = step.run(self.layers.down, ops.activate(gate, self.activation, up))
-        return ops.activate(step.run(self.share, x), Activation("sigmoid"), out) if self.share else out
+        return ops.activate(step.run(self.output_gate, x), Activation("sigmoid"), out) if self.output_gate else out
 
 
 @dataclass(frozen=True)
 class Mixture:
+    """Runs a mixture of experts."""
+
     router: Block
     routing: Routing
     experts: Sequence[Expert]
     activation: Activation
-    norm: Norm | None = None  # for the experts, and not for the router
+    norm: Norm | None = None  # applied to the experts' input, and not to the router's
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         scores = step.run(self.router, x)

@@ -1,11 +1,11 @@
-"""A decoder-only language model: an embedding, and then blocks that end in logits."""
+"""Defines a decoder-only language model: an embedding, and then blocks that end in logits."""
 
 from dataclasses import dataclass
 from typing import Self
 
 from tokenmill.backends.ops import Linear, Ops, Origin, Tensor
-from tokenmill.models.blocks import Block, ImageEmbeddings, Lookup, Residual, Send, Source, Step, layers_of
-from tokenmill.models.mixers import leaves_state
+from tokenmill.models.blocks import Block, ImageEmbeddings, Lookup, Send, Source, Step, layers_of
+from tokenmill.models.mixers import writes_state
 
 EMBEDDING_MODULE = "embed_tokens"
 
@@ -37,7 +37,7 @@ class Decoder:
 
     def __call__(self, ops: Ops[Tensor]) -> Tensor:
         # Once the last keys and states are stored, nothing needs the rows that get no logits.
-        cut = max(place for place, block in enumerate(self.blocks, 1) if _needs_every_row(block))
+        cut = max(index for index, block in enumerate(self.blocks, 1) if _needs_every_row(block))
         step = Step(ops)
         x = (self.source or Lookup(self.embedding))(step)
         if self.embedding_layer:
@@ -47,6 +47,4 @@ class Decoder:
 
 
 def _needs_every_row(block: Block) -> bool:
-    if isinstance(block, Residual):
-        return any(map(leaves_state, block.blocks))
-    return isinstance(block, ImageEmbeddings) or block == Send(every_token=True)
+    return writes_state(block) or isinstance(block, ImageEmbeddings) or block == Send(every_token=True)

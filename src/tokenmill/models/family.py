@@ -1,4 +1,4 @@
-"""What every family has: a config with its defaults filled in, and tensors to build a decoder from."""
+"""Defines the base of every model family, which builds a decoder from a config and a checkpoint's tensors."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
@@ -27,19 +27,24 @@ def sizes(vocab: int, hidden: int, intermediate: int | None, layers: int, heads:
     }
 
 
-class ImageSettings(NamedTuple):
-    """How a text model reads images."""
+def require_multiple(config: Config, key: str, size: int, divisor_key: str, divisor: int) -> None:
+    if size % divisor:
+        config.fail(f"{key} ({size}) must be a multiple of {divisor_key} ({divisor})")
 
-    parts: int = 1  # of a token's features: one in place of its embedding, and one more after each first layer
-    rope_sections: tuple[int, ...] = ()  # the pairs that turn with time, row and column, unless the config says
-    is_bidirectional: bool = False  # within a tile
+
+class ImageSettings(NamedTuple):
+    """Says how a text model takes in image features."""
+
+    parts: int = 1  # the first replaces a token's embedding, and DeepStack adds one after each of the first layers
+    rope_sections: tuple[int, ...] = ()  # the default mrope_section: the pairs for time, row and column
+    is_bidirectional: bool = False  # whether the tokens of one tile all attend to each other
 
 
 class Family(ABC):
-    # What transformers takes for a key that a config leaves out. A family's are laid over those of its bases.
+    # These are transformers' values for the keys that a config leaves out. A family's override those of its bases.
     defaults: ClassVar[dict[str, Any]] = {}
 
-    images: ImageSettings | None = None  # set before it builds
+    images: ImageSettings | None = None  # set before `build` is called
 
     def __init__(self, config: Config, weights: Scope) -> None:
         layers = (vars(base).get("defaults", {}) for base in reversed(type(self).__mro__))
@@ -53,5 +58,5 @@ class Family(ABC):
         """Raises for a setting that cannot run, as far as that shows without the tensors."""
 
     def build_with_mtp(self) -> tuple[Decoder, Decoder]:
-        """The model, sending its hidden states, and the head that predicts one token further from them."""
+        """Returns the model, made to send its hidden states, and the MTP head that drafts a token from them."""
         self.config.fail("the method mtp needs Qwen3.5, Qwen3.6 or Qwen3-Next; use ngram or draft_model")

@@ -10,11 +10,11 @@ from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
 
-# The layers that one of a checkpoint's modules is read as.
-Parts = Sequence[tuple[Linear, Origin]]
+# These are the layers that one of a checkpoint's modules is split into.
+ModuleLayers = Sequence[tuple[Linear, Origin]]
 
 
-def updates_for(adapter: StoredAdapter, module: str, parts: Parts) -> dict[Linear, LowRank]:
+def updates_for(adapter: StoredAdapter, module: str, parts: ModuleLayers) -> dict[Linear, LowRank]:
     """Returns each layer's update. The adapter's alpha multiplies the whole change that it makes."""
     updates = [_arranged(adapter, module, layer, origin) for layer, origin in parts]
     if adapter.initialization and module in adapter.updates and not parts[0][1].is_embedding:
@@ -29,14 +29,15 @@ def _arranged(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin
     outputs, inputs = layer.weight.shape
     if update := adapter.updates.get(module):
         return LowRank(_for_inputs(origin, update.lora_a), origin.arrange(update.lora_b), update.scale)
-    if whole := adapter.replacements.get(module):  # one half is the new weight, and the other changes nothing
-        identity = StoredTensor.holding(np.eye(whole.shape[1], dtype=np.float32))
-        return LowRank(whole.transposed(), identity, 1) if origin.is_embedding else LowRank(identity, whole, 1)
+    if replacement := adapter.replacements.get(module):  # one factor is the new weight, and the other the identity
+        identity = StoredTensor.holding(np.eye(replacement.shape[1], dtype=np.float32))
+        lora_a, lora_b = (replacement.transposed(), identity) if origin.is_embedding else (identity, replacement)
+        return LowRank(lora_a, lora_b, 1)
     return _holding(np.zeros((1, inputs), np.float32), np.zeros((outputs, 1), np.float32), 1)
 
 
-def _without_initial_values(adapter: StoredAdapter, parts: Parts, updates: Sequence[LowRank]) -> list[LowRank]:
-    """PiSSA and OLoRA took their initial update out of the weight, which here doubles the update's rank."""
+def _without_initial_values(adapter: StoredAdapter, parts: ModuleLayers, updates: Sequence[LowRank]) -> list[LowRank]:
+    """Subtracts the initial update that PiSSA and OLoRA took out of the weight, which doubles the rank."""
     weights = [layer.weight for layer, _ in parts]
     is_quantized = any(weight.was_quantized or weight.dtype not in FLOAT_TYPES for weight in weights)
     if adapter.initialization == "pissa" and is_quantized:  # rounding can swap singular vectors
@@ -83,7 +84,8 @@ def _rescaled(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin
 
     # The layer has added its bias by the time that the gain applies.
     old_bias = layer.bias.to_float32() if layer.bias else np.zeros(outputs, np.float32)
-    new_bias = origin.arrange(trained).to_float32() if (trained := adapter.biases.get(module)) else old_bias
+    trained = adapter.biases.get(module)
+    new_bias = origin.arrange(trained).to_float32() if trained else old_bias
     shift = new_bias - gain * old_bias
     if lora_bias := adapter.lora_biases.get(module):
         shift += adapter.updates[module].scale * origin.arrange(lora_bias).to_float32()

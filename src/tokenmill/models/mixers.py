@@ -1,21 +1,21 @@
-"""The blocks through which a token sees those before it."""
+"""Defines the token mixers, which are the blocks through which a token sees those before it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.backends.ops import Activation, DeltaRule, Linear, Norm, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
-from tokenmill.models.blocks import Block, Exchanged, Step
+from tokenmill.models.blocks import Block, Exchanged, Residual, Step
 from tokenmill.models.rope import Rope
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Grouped-query attention over the paged cache."""
+    """Runs grouped-query attention over the paged cache."""
 
     query: Linear
-    key: Linear | None  # None where it reads an earlier layer's cache
-    value: Linear | None  # None there too, and where the keys' projection serves for both
+    key: Linear | None  # None if the layer reads another's cache
+    value: Linear | None  # None then too, and if the keys are also the values
     output: Linear
     cache: PagedKv
     scale: float
@@ -26,7 +26,7 @@ class Attention:
     gate: Linear | None = None
     cap: float = 0
     sinks: StoredTensor | None = None
-    query_rope: Rotary | None = None  # where it is not the keys'
+    query_rope: Rotary | None = None  # if it differs from the keys'
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         ops, head_dim = step.ops, self.cache.head_dim
@@ -45,7 +45,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class StoreKeys:
-    """For an attention that runs later. It leaves x as it is."""
+    """Stores keys and values for an attention that runs later, and leaves x as it is."""
 
     norm: Norm
     key: Linear
@@ -61,13 +61,16 @@ class StoreKeys:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """The cache holds one latent and one rotary key a token. Queries are taken to the latent, and results back."""
+    """Runs multi-head latent attention (MLA), which caches one latent and one rotary key for each token.
+
+    The up projections are absorbed: queries are projected into the latent space, and the results back out of it.
+    """
 
     query_latent: Block
-    query: Linear
-    query_turning: Linear
+    query_nope: Linear
+    query_rope: Linear
     latent: Linear
-    key_turning: Linear
+    key_rope: Linear
     latent_norm: Norm
     to_latent: Sequence[Linear]  # for each head
     from_latent: Sequence[Linear]
@@ -77,13 +80,13 @@ class LatentAttention:
     rope: Rope
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        ops, turning = step.ops, self.key_turning.weight.shape[0]
-        latent, key = ops.linear(x, self.latent, self.key_turning)
-        key = _rotate(step, key, self.rope, turning)
+        ops, rope_dim = step.ops, self.key_rope.weight.shape[0]
+        latent, key = ops.linear(x, self.latent, self.key_rope)
+        key = _rotate(step, key, self.rope, rope_dim)
         ops.store_kv(self.cache, ops.join_heads(ops.normalize(latent, self.latent_norm), key, 1))
-        still, turned = ops.linear(step.run(self.query_latent, x), self.query, self.query_turning)
-        turned = _rotate(step, turned, self.rope, turning)
-        queries = ops.join_heads(ops.linear_by_head(still, self.to_latent), turned, len(self.to_latent))
+        nope, rotated = ops.linear(step.run(self.query_latent, x), self.query_nope, self.query_rope)
+        rotated = _rotate(step, rotated, self.rope, rope_dim)
+        queries = ops.join_heads(ops.linear_by_head(nope, self.to_latent), rotated, len(self.to_latent))
         return step.run(self.output, ops.linear_by_head(ops.attend(self.cache, queries, self.scale), self.from_latent))
 
 
@@ -100,12 +103,16 @@ class DeltaNet:
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         ops = step.ops
         qkv, gate, dt, beta = ops.linear(x, self.qkv, self.gate, self.dt, self.beta)
-        recalled = ops.normalize(ops.delta_rule(self.rule, qkv, dt, beta), self.norm)
-        return step.run(self.output, ops.activate(gate, Activation("silu"), recalled))
+        mixed = ops.normalize(ops.delta_rule(self.rule, qkv, dt, beta), self.norm)
+        return step.run(self.output, ops.activate(gate, Activation("silu"), mixed))
 
 
-def leaves_state(block: Block) -> bool:
-    """Whether later tokens need it to have run on this one."""
+def writes_state(block: Block) -> bool:
+    """Tells whether the block is a residual branch that writes a KV cache or a recurrent state."""
+    return isinstance(block, Residual) and any(map(_leaves_state, block.blocks))
+
+
+def _leaves_state(block: Block) -> bool:
     block = block.block if isinstance(block, Exchanged) else block
     return isinstance(block, LatentAttention | DeltaNet) or (isinstance(block, Attention) and block.key is not None)
 

@@ -1,4 +1,4 @@
-"""Cuts a model into stages of consecutive layers. Each sends its rows on, with whatever it keeps for later layers."""
+"""Cuts a model into pipeline stages. Each sends on its hidden states, with any tensors that later layers share."""
 
 import math
 from collections.abc import Sequence
@@ -8,43 +8,41 @@ from itertools import accumulate
 
 from tokenmill.backends.ops import PagedKv, Tensor
 from tokenmill.errors import InvalidInputError
-from tokenmill.models.blocks import Block, Keep, Residual, Send, Step, layers_of, walk
+from tokenmill.models.blocks import Block, Keep, Send, Step, layers_of, walk
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.mixers import leaves_state
+from tokenmill.models.mixers import writes_state
 
 
 def plan_stages(model: Decoder, count: int) -> list[slice]:
-    """Each stage's blocks, with about as many weights to multiply by as every other's."""
+    """Returns each stage's blocks, so that all stages have about as many weights to multiply by."""
     allowed = _allowed_cuts(model.blocks)
-    if count > (most := len(allowed) + 1):
-        sizes = f"1 to {most}" if allowed else "1"
-        raise InvalidInputError(
-            "pipeline_parallel_size", f"is {count}, more than this model's layers make", f"use {sizes}"
-        )
-    before = [0, *accumulate(map(_count_weights, model.blocks))]
+    if count > len(allowed) + 1:
+        fix = f"use 1 to {len(allowed) + 1}" if allowed else "use 1"
+        raise InvalidInputError("pipeline_parallel_size", f"is {count}, more than this model's layers make", fix)
+    weights_before = [0, *accumulate(map(_count_weights, model.blocks))]
     cuts = [0]
     for stages_left in range(count, 1, -1):
-        goal = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / stages_left
+        goal = weights_before[cuts[-1]] + (weights_before[-1] - weights_before[cuts[-1]]) / stages_left
         choices = allowed[: len(allowed) - stages_left + 2]
-        cuts.append(min((abs(before[cut] - goal), cut) for cut in choices if cut > cuts[-1])[1])
+        cuts.append(min((abs(weights_before[cut] - goal), cut) for cut in choices if cut > cuts[-1])[1])
     return list(map(slice, cuts, [*cuts[1:], len(model.blocks)]))
 
 
 def cut_stage(model: Decoder, blocks: slice) -> Decoder:
-    own, source = model.blocks[blocks], model.source
+    stage, source = model.blocks[blocks], model.source
     if blocks.start:
-        source = ReceiveHiddenStates(layers_of(own[0])[0].weight.shape[1], _kept(model.blocks[: blocks.start]))
+        source = ReceiveHiddenStates(layers_of(stage[0])[0].weight.shape[1], _kept(model.blocks[: blocks.start]))
     if blocks.stop < len(model.blocks):
-        own = (*own, _BesideKept(_kept(model.blocks[: blocks.stop])), Send(every_token=True))
-    return replace(model, blocks=own, source=source, embedding_layer=None if blocks.start else model.embedding_layer)
+        stage = (*stage, _ConcatenateKept(_kept(model.blocks[: blocks.stop])), Send(every_token=True))
+    return replace(model, blocks=stage, source=source, embedding_layer=None if blocks.start else model.embedding_layer)
 
 
 @dataclass(frozen=True)
 class ReceiveHiddenStates:
-    """From the stage before."""
+    """Starts a stage from the rows that the previous stage sent."""
 
     hidden_width: int
-    kept: dict[str, int]  # each one's width
+    kept: dict[str, int]  # the width of each tensor that a `Keep` block has computed
 
     @property
     def width(self) -> int:
@@ -59,7 +57,7 @@ class ReceiveHiddenStates:
 
 
 @dataclass(frozen=True)
-class _BesideKept:
+class _ConcatenateKept:
     kept: dict[str, int]
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
@@ -69,15 +67,13 @@ class _BesideKept:
 
 
 def _allowed_cuts(blocks: Sequence[Block]) -> list[int]:
-    """Before any layer but the first, unless a later layer reads an earlier one's cache."""
-    starts = [
-        i for i, block in enumerate(blocks) if isinstance(block, Residual) and any(map(leaves_state, block.blocks))
-    ]
+    """Returns where a stage may start: at any layer but the first, unless that would split the users of a cache."""
+    starts = [index for index, block in enumerate(blocks) if writes_state(block)]
     users: dict[PagedKv, list[int]] = {}
-    for place, block in enumerate(blocks):
+    for index, block in enumerate(blocks):
         for cache in (part for part in walk(block) if isinstance(part, PagedKv)):
-            users.setdefault(cache, []).append(place)
-    return [cut for cut in starts[1:] if not any(own[0] < cut <= own[-1] for own in users.values())]
+            users.setdefault(cache, []).append(index)
+    return [cut for cut in starts[1:] if not any(indexes[0] < cut <= indexes[-1] for indexes in users.values())]
 
 
 def _count_weights(block: Block) -> int:

@@ -34,7 +34,7 @@ from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
-# By `architectures`, with the `model_type` that stands in where that is absent.
+# Families are found by `architectures`, or by the `model_type` listed here if a config lacks that.
 _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek.DeepseekV2),
     "DeepseekV3ForCausalLM": ("deepseek_v3", deepseek.DeepseekV3),
@@ -67,7 +67,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
 
 
 class _Wrapper(NamedTuple):
-    """A multimodal model that treats plain text as its text model does."""
+    """Describes a multimodal architecture that treats plain text as its text model does."""
 
     model_type: str
     text_type: str
@@ -98,13 +98,13 @@ _WRAPPERS = {
     "SmolVLMForConditionalGeneration": _Wrapper("smolvlm", "llama", True),
 }
 _MODEL_TYPES = {name: row[0] for name, row in _FAMILIES.items()} | {name: row[0] for name, row in _WRAPPERS.items()}
-# Each architecture by its own name in lower case, by its model_type, and by the class of its body without a head.
+# An architecture may be spelled by its name in any case, by its model_type, or by its class without a head.
 _SPELLINGS = {
     spelling.lower(): name
     for name, model_type in _MODEL_TYPES.items()
     for spelling in (name, model_type, re.sub("(ForCausalLM|LMHeadModel)$", "Model", name))
 }
-# Those that see here, with the name of their image processor.
+# These architectures take images. Each has the name of its image processor, and its vision encoder.
 _TOWERS: dict[str, tuple[str, type[Tower]]] = {
     "Gemma3ForConditionalGeneration": ("gemma3", siglip.Gemma3),
     "Idefics3ForConditionalGeneration": ("idefics3", siglip.Idefics3),
@@ -114,8 +114,8 @@ _TOWERS: dict[str, tuple[str, type[Tower]]] = {
     "Qwen3_5MoeForConditionalGeneration": ("qwen", qwen_vision.Qwen35),
     "SmolVLMForConditionalGeneration": ("idefics3", siglip.Idefics3),
 }
-# Keys that change the maths in some family, each with the values at which it changes nothing. A family that has not
-# read one of these does not implement it.
+# These keys change the maths in some family, except at the values listed. A family that has not read one of them
+# does not implement it.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "dual_chunk_attention_config", "index_topk"), (0,)),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "num_kv_shared_layers"), (0,)),
@@ -130,7 +130,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "output_gate_type": ("swish", "silu"),
     "is_causal": (True,),
 }
-# What a text model has no use for: cached frequencies, other modalities, and heads that predict further tokens.
+# A text model has no use for cached frequencies, other modalities, or MTP heads.
 NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
 
 
@@ -156,18 +156,19 @@ def check_runnable(path: Path) -> None:
 
 
 def name_of_processor(config: Config) -> str | None:
-    """None where its images are not supported."""
+    """Returns the name of the model's image processor, or None if its images are not supported."""
     return next((_TOWERS[name][0] for name in _names(config) if name in _TOWERS), None)
 
 
 def build_tower(checkpoint: Checkpoint) -> Tower:
     config, weights = _text_config(checkpoint.config), Scope(checkpoint.tensors)
-    kind = next(_TOWERS[name][1] for name in _names(checkpoint.config) if name in _TOWERS)
-    return kind(checkpoint.config, weights, _find_family(config)(config, weights).config.size("hidden_size"))
+    tower_class = next(_TOWERS[name][1] for name in _names(checkpoint.config) if name in _TOWERS)
+    return tower_class(checkpoint.config, weights, _find_family(config)(config, weights).config.size("hidden_size"))
 
 
 @contextmanager
 def _family_of(checkpoint: Checkpoint, images: ImageSettings | None) -> Iterator[Family]:
+    """Yields the checkpoint's family, and then checks that building it has used every setting and tensor."""
     config = _text_config(checkpoint.config)
     family = _find_family(config)(config, Scope(checkpoint.tensors))
     family.images = images
@@ -177,10 +178,9 @@ def _family_of(checkpoint: Checkpoint, images: ImageSettings | None) -> Iterator
     for key, neutral in _NEUTRAL_VALUES.items():
         if key not in config.asked and key in config and config.get(key) not in neutral:
             config.fail(f"{key} is not supported for this architecture")
-    further_heads = f"model.layers.{config.get('num_hidden_layers')}." if config.get("num_nextn_predict_layers") else ()
-    unused = [
-        name for name in checkpoint.tensors.unused if not (NOT_FOR_TEXT.search(name) or name.startswith(further_heads))
-    ]
+    mtp_prefix = f"model.layers.{config.get('num_hidden_layers')}." if config.get("num_nextn_predict_layers") else ()
+    unused = [name for name in checkpoint.tensors.unused if not NOT_FOR_TEXT.search(name)]
+    unused = [name for name in unused if not name.startswith(mtp_prefix)]
     if unused:
         logger.warning("the config gives no use to %d of the tensors, such as %r", len(unused), min(unused))
 
@@ -211,12 +211,8 @@ def _text_config(config: Config) -> Config:
         return config
     text = config.section("text_config") if "text_config" in config else config
     named_type = text.get("model_type") if wrapper.takes_any_text_model and text is not config else None
-    values = {
-        **wrapper.text_defaults,
-        **text.values,
-        "architectures": None,
-        "model_type": named_type or wrapper.text_type,
-    }
+    values = {**wrapper.text_defaults, **text.values}
+    values |= {"architectures": None, "model_type": named_type or wrapper.text_type}
     parts = (config.with_defaults(wrapper.text_defaults), text)
     if tied := [part.get("tie_word_embeddings") for part in parts if "tie_word_embeddings" in part]:
         values["tie_word_embeddings"] = any(tied)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: every way that a config spells and scales them."""
+"""Computes rotary position embeddings (RoPE), in every way that a config spells and scales them."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from tokenmill.checkpoint.config import Config
 
 Frequencies = NDArray[np.float32]
-_GROWTH_KEY = "llama_4_scaling_beta"
+_QUERY_SCALING_KEY = "llama_4_scaling_beta"
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """A scaling that depends on the length is fixed by max_model_len, so that a token has one value."""
+    """Holds a layer's RoPE. A scaling that depends on the length uses max_model_len, so a token has one value."""
 
-    kind: str
+    rope_type: str
     settings: Config
     head_dim: int
     max_positions: int
@@ -25,26 +25,26 @@ class Rope:
     growth: tuple[float, int] = (0, 1)
 
     @staticmethod
-    def from_config(config: Config, head_dim: int, max_positions: int, *, queries_grow: bool = False) -> "Rope":
+    def from_config(config: Config, head_dim: int, max_positions: int, *, scales_queries: bool = False) -> "Rope":
         section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-        # Older files keep some settings at the top level. There, only the original length wins.
+        # Older files keep some settings at the top level. Of those, only the original length overrides the section.
         theta = config.section("rope_parameters").get("rope_theta", config.get("rope_theta"))
         values = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
         values |= {key: value for key, value in section.values.items() if value is not None}
         if "original_max_position_embeddings" in config:
             values["original_max_position_embeddings"] = config.get("original_max_position_embeddings")
         settings = Config(section.source if section.values else config.source, values)
-        refused = ("short_mscale", "long_mscale", *(() if queries_grow else (_GROWTH_KEY,)))
+        refused = ("short_mscale", "long_mscale", *(() if scales_queries else (_QUERY_SCALING_KEY,)))
         for key, value in values.items():
             if isinstance(value, dict) or key in refused:
                 settings.fail(f"{key} is not supported for this architecture")
 
-        kind = settings.choice("rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default")
-        if kind == "yarn" and "long_factor" in settings:  # as the first Phi-3 configs called it
-            kind = "longrope"
-        if kind == "default" and settings.positive("factor", 1.0) != 1:
+        rope_type = settings.choice("rope_type" if "rope_type" in settings else "type", tuple(_SCALINGS), "default")
+        if rope_type == "yarn" and "long_factor" in settings:  # as the first Phi-3 configs called it
+            rope_type = "longrope"
+        if rope_type == "default" and settings.positive("factor", 1.0) != 1:
             settings.fail("factor is given without a scaling; add its rope_type")
-        rope = Rope(kind, settings, head_dim, max_positions)
+        rope = Rope(rope_type, settings, head_dim, max_positions)
         if not 0 < rope.pairs <= head_dim // 2:
             settings.fail(f"partial_rotary_factor does not fit heads of {head_dim} dimensions")
         if rope.theta <= 1:
@@ -53,26 +53,26 @@ class Rope:
         return rope
 
     def with_axes(self, default_sections: tuple[int, ...]) -> "Rope":
-        """The pairs take the axes in turn, until an axis has had its section. Time has the rest."""
+        """Returns an interleaved M-RoPE. Pairs take the axes in turn, and time stands in for one that is full."""
         if not default_sections:
             return self
         sections = self.settings.with_defaults({"mrope_section": list(default_sections)}).numbers("mrope_section", 3)
         return replace(self, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(self.pairs)))
 
     def for_queries(self) -> "Rope":
-        """They may grow with each multiple of the original context, which sharpens attention."""
-        if not self.settings.get(_GROWTH_KEY):
+        """Returns the RoPE for queries, which Llama 4's scaling enlarges with each multiple of the original context."""
+        if not self.settings.get(_QUERY_SCALING_KEY):
             return self
         if 2 * self.pairs != self.head_dim:
-            self.settings.fail(f"{_GROWTH_KEY} is not supported together with partial_rotary_factor")
-        return replace(self, growth=(self.settings.positive(_GROWTH_KEY), self.original_positions))
+            self.settings.fail(f"{_QUERY_SCALING_KEY} is not supported together with partial_rotary_factor")
+        return replace(self, growth=(self.settings.positive(_QUERY_SCALING_KEY), self.original_positions))
 
     @property
     def pairs(self) -> int:
-        return self.head_dim // 2 if self.kind == "proportional" else self.turning_pairs
+        return self.head_dim // 2 if self.rope_type == "proportional" else self.rotated_pairs
 
     @property
-    def turning_pairs(self) -> int:
+    def rotated_pairs(self) -> int:
         return int(self.head_dim * self.settings.positive("partial_rotary_factor", 1.0)) // 2
 
     @property
@@ -85,27 +85,27 @@ class Rope:
 
     @property
     def factor(self) -> float:
-        implied = self.max_positions / self.original_positions if self.kind in ("yarn", "longrope", "su") else None
+        implied = self.max_positions / self.original_positions if self.rope_type in ("yarn", "longrope", "su") else None
         return self.settings.positive("factor", implied)
 
     @property
     def longest_context(self) -> int:
-        """Some configs state the length before scaling, and leave the product to the reader."""
-        if self.kind not in ("linear", "dynamic", "yarn"):
+        """Returns the context after scaling, since some configs state only the length before it."""
+        if self.rope_type not in ("linear", "dynamic", "yarn"):
             return self.max_positions
         return max(self.max_positions, int(self.original_positions * self.factor))
 
     @property
     def score_gain(self) -> float:
-        """What DeepSeek's attention scales its scores by, beside the magnitude of the angles."""
-        is_scaled = self.kind != "default" and self.settings.get("mscale_all_dim")
+        """Returns the factor that DeepSeek's attention applies to its scores, on top of RoPE's magnitude."""
+        is_scaled = self.rope_type != "default" and self.settings.get("mscale_all_dim")
         return self.gain(self.settings.positive("mscale_all_dim")) ** 2 if is_scaled else 1
 
     def gain(self, weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(self.factor, 1))
 
     def resolve(self, max_model_len: int) -> tuple[Frequencies, float]:
-        frequencies, magnitude = _SCALINGS[self.kind](self, max_model_len)
+        frequencies, magnitude = _SCALINGS[self.rope_type](self, max_model_len)
         return frequencies.astype(np.float32), magnitude
 
     def unscaled(self, theta: float | None = None) -> Frequencies:
@@ -133,12 +133,12 @@ def _llama3(rope: Rope, _length: int) -> tuple[Frequencies, float]:
 def _yarn(rope: Rope, _length: int) -> tuple[Frequencies, float]:
     settings = rope.settings
 
-    def pair_turning(key: str, default: float) -> float:
-        """The pair that turns that many times within the original context."""
+    def correction_pair(key: str, default: float) -> float:
+        """Returns the pair that makes as many rotations within the original context as the key says."""
         turns = settings.positive(key) if settings.get(key) else default
         return rope.pairs * math.log(rope.original_positions / (turns * math.tau), rope.theta)
 
-    first, last = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
+    first, last = correction_pair("beta_fast", 32), correction_pair("beta_slow", 1)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * rope.pairs - 1)
@@ -159,7 +159,7 @@ def _longrope(rope: Rope, length: int) -> tuple[Frequencies, float]:
 
 def _proportional(rope: Rope, _length: int) -> tuple[Frequencies, float]:
     frequencies = rope.unscaled() / np.float32(rope.settings.positive("factor", 1.0))
-    frequencies[rope.turning_pairs :] = 0
+    frequencies[rope.rotated_pairs :] = 0
     return frequencies, 1.0
 
 
@@ -171,6 +171,6 @@ _SCALINGS: dict[str, Callable[[Rope, int], tuple[Frequencies, float]]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
-    "su": _longrope,  # its first name
+    "su": _longrope,  # the first name of longrope
     "proportional": _proportional,
 }

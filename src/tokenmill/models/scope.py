@@ -1,4 +1,4 @@
-"""Takes a model's tensors by name, as the layers that `Ops` works with."""
+"""Reads a checkpoint's tensors by name, as the layers that `Ops` works with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from tokenmill.checkpoint.tensors import StoredTensor, Tensors
 
 @dataclass(frozen=True)
 class Scope:
-    """The tensors whose names start with a prefix."""
+    """Gives access to the tensors whose names start with a prefix. `scope / name` extends the prefix."""
 
     tensors: Tensors
     prefix: str = ""
@@ -23,7 +23,7 @@ class Scope:
         return self.prefix + name in self.tensors
 
     def holding(self, name: str, *prefixes: str) -> "Scope":
-        """The first of the scopes below this one that has the tensor, or else the last."""
+        """Returns the scope of the first prefix under which the tensor exists, or else that of the last."""
         scopes = [Scope(self.tensors, self.prefix + prefix) for prefix in prefixes]
         return next((scope for scope in scopes if name in scope), scopes[-1])
 
@@ -40,34 +40,33 @@ class Scope:
         return self.tensor(name, *shape) if name in self else None
 
     def ignore(self, *names: str) -> None:
-        """Tensors that some checkpoints carry, and that nothing needs."""
+        """Marks tensors as used that some checkpoints carry and that nothing needs."""
         self.tensors.unused.difference_update(self.prefix + name for name in names)
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(
-            width, epsilon, self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width), centered=True
-        )
+        weight, bias = self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width)
+        return Norm(width, epsilon, weight, bias, centered=True)
 
     def linear(self, name: str, outputs: int, inputs: int, precision: Precision = "plain") -> Linear:
-        """It has a bias if the checkpoint has one for it."""
+        """Returns a linear layer, with a bias if the checkpoint has one for it."""
         weight, bias = self.tensor(f"{name}.weight", outputs, inputs), self.optional(f"{name}.bias", outputs)
         return Linear(weight, bias, precision, Origin(self.prefix + name, outputs))
 
     def fused(self, name: str, parts: dict[str, int], inputs: int) -> list[Linear]:
-        """Layers that are stored each under its own name, or all under one."""
+        """Returns layers that are stored either separately, or fused under one name."""
         if f"{name}.weight" not in self:
             return [self.linear(part, outputs, inputs) for part, outputs in parts.items()]
         return split(self.linear(name, sum(parts.values()), inputs), *parts.values())
 
     def embedding(self, name: str, vocab_size: int, width: int, *, tied: bool) -> Linear:
-        """Of an embedding and a head that are tied, safetensors' own save_model keeps only the head."""
+        """Returns the embedding. If it is tied, it may be stored only as the head, as safetensors' save_model does."""
         head_scope = self._head_scope()
         if tied and f"{name}.weight" not in self and "lm_head.weight" in head_scope:
             return Linear(head_scope.tensor("lm_head.weight", vocab_size, width), precision="sensitive")
         return self.linear(name, vocab_size, width, "sensitive")
 
     def head(self, embedding: Linear, *, tied: bool) -> Linear:
-        """A head that is said to be tied is sometimes saved as well, and is sometimes not the same."""
+        """Returns the LM head. One that is said to be tied is sometimes stored too, and is used if it differs."""
         scope = self._head_scope()
         outputs, inputs = embedding.weight.shape
         origin = Origin("lm_head", outputs)
@@ -84,17 +83,17 @@ class Scope:
 
 
 def rearranged(layer: Linear, arrange: Callable[[StoredTensor], StoredTensor]) -> Linear:
-    """With other outputs: its weight's rows, its bias and any adapter's update move together."""
+    """Returns the layer with its outputs rearranged. Its weight, its bias and any adapter's update move together."""
     origin = layer.origin
     moved = replace(origin, arrange=lambda rows: arrange(origin.arrange(rows))) if origin else None
-    return replace(layer, weight=arrange(layer.weight), bias=layer.bias and arrange(layer.bias), origin=moved)
+    return replace(layer, weight=arrange(layer.weight), bias=arrange(layer.bias) if layer.bias else None, origin=moved)
 
 
 def split(layer: Linear, *sizes: int, heads: int = 1) -> list[Linear]:
-    """A layer whose outputs are runs of these sizes, over again for each head, as a layer for each run."""
+    """Splits a layer whose outputs are runs of these sizes, repeated for each head, into one layer for each run."""
     rows = np.arange(heads * sum(sizes)).reshape(heads, -1)
 
-    def part(own: np.ndarray) -> Linear:
-        return rearranged(layer, lambda tensor: tensor.select(own.reshape(-1)))
+    def part(indexes: np.ndarray) -> Linear:
+        return rearranged(layer, lambda tensor: tensor.select(indexes.reshape(-1)))
 
-    return [part(own) for own in np.split(rows, np.cumsum(sizes[:-1], dtype=int), axis=1)]
+    return [part(indexes) for indexes in np.split(rows, np.cumsum(sizes[:-1], dtype=int), axis=1)]

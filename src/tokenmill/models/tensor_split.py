@@ -1,7 +1,7 @@
-"""One rank's share of every layer: some heads of each mixer, some neurons of each MLP, and some of the vocabulary.
+"""Shards a model for tensor parallelism. Each rank gets some heads, some of each MLP, and some of the vocabulary.
 
-Layers that widen are split by their outputs and those that narrow again by their inputs, so the ranks meet once for
-each block, to add up what they have. What is small stays whole on all of them.
+As in Megatron-LM, a block's first layers are split by their outputs and its last by its inputs, so the ranks need
+one all-reduce for each block. Small layers are replicated.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from tokenmill.options import MAX_RANKS
 Indexes = NDArray[np.intp]
 
 
-class Team(Protocol):
-    """The ranks that share each layer, as one of them sees it. Its methods are collectives."""
+class TensorParallelGroup(Protocol):
+    """Stands for the ranks that share each layer, as one of them sees them. Its methods are collectives."""
 
     @property
     def place(self) -> int: ...
@@ -37,17 +37,18 @@ class Team(Protocol):
     def add(self, x: Any, out: Any) -> None: ...
 
     def join(self, widths: Sequence[int], x: Any, out: Any) -> None:
-        """Side by side."""
+        """Concatenates the ranks' columns, which have these widths."""
 
 
 class LayerShard(NamedTuple):
-    """Which outputs or inputs of a layer a rank has."""
+    """Says which outputs or inputs of a layer a rank has."""
 
     whole: Linear
     rows: Indexes | None = None
     columns: Indexes | None = None
 
     def of(self, update: LowRank) -> LowRank:
+        """Returns the part of an adapter's update that belongs to this shard."""
         if self.rows is not None:
             update = update._replace(lora_b=update.lora_b.select(self.rows))
             if rescale := update.rescale:
@@ -64,162 +65,162 @@ def check_tensor_size(model: Decoder, size: int) -> None:
     sizes = [n for n in range(1, MAX_RANKS + 1) if all(_divides(n, mixer) for mixer in mixers)]
     if size not in sizes:
         listed = ", ".join(map(str, sizes))
-        raise InvalidInputError(
-            "tensor_parallel_size", f"is {size}, which does not divide this model's heads", f"use one of {listed}"
-        )
+        cause = f"is {size}, which does not divide this model's heads"
+        raise InvalidInputError("tensor_parallel_size", cause, f"use one of {listed}")
 
 
 class TensorSplit:
-    def __init__(self, model: Decoder, team: Team) -> None:
-        self.cuts: dict[Linear, LayerShard] = {}  # for each of its own layers that is a part of one of the model's
-        self._team = team
+    def __init__(self, model: Decoder, group: TensorParallelGroup) -> None:
+        self.cuts: dict[Linear, LayerShard] = {}  # for each of this rank's layers that is a shard
+        self._group = group
         self._vocab_size = model.vocab_size
         self._tables: dict[StoredTensor, StoredTensor] = {}  # a tied head stays tied
         self._caches: dict[PagedKv, PagedKv] = {}
-        self.model = self._decoder(model) if team.size > 1 else model
+        self.model = self._decoder(model) if group.size > 1 else model
 
     def _decoder(self, model: Decoder) -> Decoder:
         blocks = list(model.blocks)
-        last, head = [(place, block) for place, block in enumerate(blocks) if isinstance(block, Linear)][-1]
-        widths = [len(share) for share in self._shares(self._vocab_size)]
-        head_share = Exchanged(self._vocabulary(head), partial(self._team.join, widths), sum(widths))
-        own = (*map(self._split, blocks[:last]), head_share, *blocks[last + 1 :])
-        return replace(model, blocks=own, source=self._split(Lookup(model.embedding)))
+        last, head = [(index, block) for index, block in enumerate(blocks) if isinstance(block, Linear)][-1]
+        widths = [len(shard) for shard in self._all_shards(self._vocab_size)]
+        sharded_head = Exchanged(self._vocabulary(head), partial(self._group.join, widths), sum(widths))
+        sharded = (*map(self._split, blocks[:last]), sharded_head, *blocks[last + 1 :])
+        return replace(model, blocks=sharded, source=self._split(Lookup(model.embedding)))
 
     def _split(self, block: Any) -> Any:
         match block:
             case Attention():
-                return self._summed(self._attention(block), block.output)
+                return self._all_reduced(self._attention(block), block.output)
             case LatentAttention():
-                return self._summed(self._latent_attention(block), block.output)
+                return self._all_reduced(self._latent_attention(block), block.output)
             case DeltaNet():
-                return self._summed(self._delta_net(block), block.output)
+                return self._all_reduced(self._delta_net(block), block.output)
             case GatedMlp():
-                return self._summed(replace(block, layers=self._expert(block.layers)), block.layers.down)
+                return self._all_reduced(replace(block, layers=self._expert(block.layers)), block.layers.down)
             case Mixture():
                 experts = list(map(self._expert, block.experts))
-                return self._summed(replace(block, experts=experts), block.experts[0].down)
+                return self._all_reduced(replace(block, experts=experts), block.experts[0].down)
             case (Linear() as up, Activation() as activation, Linear() as down):
-                own = self._neurons(down)
-                return self._summed((self._rows(up, own), activation, self._columns(down, own)), down)
+                neurons = self._neurons(down)
+                return self._all_reduced((self._rows(up, neurons), activation, self._columns(down, neurons)), down)
             case Sum():
                 first, second = self._split(block.first), self._split(block.second)
-                if isinstance(first, Exchanged) and isinstance(second, Exchanged):  # one meeting does for both
+                if isinstance(first, Exchanged) and isinstance(second, Exchanged):  # one all-reduce serves both
                     return replace(first, block=Sum(first.block, second.block))
                 return Sum(first, second)
             case Lookup():
-                return _SharedLookup(self._vocabulary(block.table), int(self._own(self._vocab_size)[0]), self._team.add)
+                first_row = int(self._shard(self._vocab_size)[0])
+                return _VocabParallelLookup(self._vocabulary(block.table), first_row, self._group.add)
             case tuple():
                 return tuple(map(self._split, block))
             case Linear() | Norm():
                 return block
-        is_composite = is_dataclass(block) and not isinstance(block, type)
-        return replace(block, **{key: self._split(own) for key, own in vars(block).items()}) if is_composite else block
+        if is_dataclass(block) and not isinstance(block, type):
+            return replace(block, **{key: self._split(part) for key, part in vars(block).items()})
+        return block
 
     def _attention(self, block: Attention) -> Attention:
-        """Where there are fewer heads of keys than ranks, several ranks have the same one."""
-        cache, heads = block.cache, self._own(_heads(block))
+        """Shards attention by heads. If there are fewer KV heads than ranks, they are replicated."""
+        cache, heads = block.cache, self._shard(_heads(block))
         kv_heads = np.unique(heads * cache.heads // _heads(block))
-        queries, keys = _spread(heads, cache.head_dim), _spread(kv_heads, cache.head_dim)
+        queries, keys = _expand(heads, cache.head_dim), _expand(kv_heads, cache.head_dim)
         return replace(
             block,
             query=self._rows(block.query, queries),
-            gate=block.gate and self._rows(block.gate, queries),
-            key=block.key and self._rows(block.key, keys),
-            value=block.value and self._rows(block.value, keys),
+            gate=self._rows(block.gate, queries) if block.gate else None,
+            key=self._rows(block.key, keys) if block.key else None,
+            value=self._rows(block.value, keys) if block.value else None,
             output=self._columns(block.output, queries),
             cache=self._caches.setdefault(cache, replace(cache, heads=len(kv_heads))),
             query_norm=self._norm(block.query_norm, queries, cache),
             key_norm=self._norm(block.key_norm, keys, cache),
-            sinks=block.sinks and block.sinks.select(heads),
+            sinks=block.sinks.select(heads) if block.sinks else None,
         )
 
-    def _norm(self, norm: Block, own: Indexes, cache: PagedKv) -> Block:
+    def _norm(self, norm: Block, columns: Indexes, cache: PagedKv) -> Block:
         if not _spans_heads(norm, cache):
             return norm
-        size = self._team.size
-        whole = Exchanged(None, partial(self._team.join, [len(own)] * size), len(own) * size)
-        return whole, norm, _Columns(int(own[0]), len(own))
+        size = self._group.size
+        whole = Exchanged(None, partial(self._group.join, [len(columns)] * size), len(columns) * size)
+        return whole, norm, _Columns(int(columns[0]), len(columns))
 
     def _latent_attention(self, block: LatentAttention) -> LatentAttention:
-        """All ranks keep the latents."""
+        """Shards MLA by heads. Every rank caches the whole latent."""
         total = len(block.to_latent)
-        heads = self._own(total)
-        query, query_turning = (
-            self._rows(layer, _spread(heads, layer.weight.shape[0] // total))
-            for layer in (block.query, block.query_turning)
+        heads = self._shard(total)
+        query, query_rope = (
+            self._rows(layer, _expand(heads, layer.weight.shape[0] // total))
+            for layer in (block.query_nope, block.query_rope)
         )
         return replace(
             block,
-            query=query,
-            query_turning=query_turning,
+            query_nope=query,
+            query_rope=query_rope,
             to_latent=[block.to_latent[head] for head in heads],
             from_latent=[block.from_latent[head] for head in heads],
-            output=self._columns(block.output, _spread(heads, block.output.weight.shape[1] // total)),
+            output=self._columns(block.output, _expand(heads, block.output.weight.shape[1] // total)),
         )
 
     def _delta_net(self, block: DeltaNet) -> DeltaNet:
         rule, every = block.rule, np.arange(block.rule.value_heads)
-        key_heads, key_width = self._own(rule.key_heads), rule.key_heads * rule.key_dim
+        key_heads, key_width = self._shard(rule.key_heads), rule.key_heads * rule.key_dim
         read = every % rule.key_heads if rule.tiled else every // (rule.value_heads // rule.key_heads)
         heads = every[np.isin(read, key_heads)]
-        keys, values = _spread(key_heads, rule.key_dim), _spread(heads, rule.value_dim)
+        keys, values = _expand(key_heads, rule.key_dim), _expand(heads, rule.value_dim)
         channels = np.concatenate([keys, key_width + keys, 2 * key_width + values])
-        own_rule = replace(
+        shape = (len(channels), *rule.convolution.shape[1:])
+        sharded_rule = replace(
             rule,
             key_heads=len(key_heads),
             value_heads=len(heads),
-            convolution=rule.convolution.computed(
-                "share", lambda whole: whole[channels], len(channels), *rule.convolution.shape[1:]
-            ),
+            convolution=rule.convolution.computed("share", lambda whole: whole[channels], *shape),
             decay_rate=rule.decay_rate.select(heads),
             dt_bias=rule.dt_bias.select(heads),
         )
         qkv, gate = self._rows(block.qkv, channels), self._rows(block.gate, values)
         dt, beta = self._rows(block.dt, heads), self._rows(block.beta, heads)
-        return DeltaNet(qkv, gate, dt, beta, own_rule, block.norm, self._columns(block.output, values))
+        return DeltaNet(qkv, gate, dt, beta, sharded_rule, block.norm, self._columns(block.output, values))
 
     def _expert(self, expert: Expert) -> Expert:
-        own = self._neurons(expert.down)
-        return Expert(self._rows(expert.gate, own), self._rows(expert.up, own), self._columns(expert.down, own))
+        neurons = self._neurons(expert.down)
+        gate, up = self._rows(expert.gate, neurons), self._rows(expert.up, neurons)
+        return Expert(gate, up, self._columns(expert.down, neurons))
 
     def _neurons(self, down: Linear) -> Indexes:
-        """In whole quantized blocks, if there are enough to go round."""
+        """Returns this rank's neurons of an MLP, in whole quantized blocks if each rank can have one."""
         count, unit = down.weight.shape[1], dtypes.block_weights(down.weight.dtype)
-        return _spread(self._own(count // unit), unit) if count // unit >= self._team.size else self._own(count)
+        return _expand(self._shard(count // unit), unit) if count // unit >= self._group.size else self._shard(count)
 
     def _vocabulary(self, table: Linear) -> Linear:
-        rows = self._own(self._vocab_size)
+        rows = self._shard(self._vocab_size)
         weight = self._tables.setdefault(table.weight, table.weight.select(rows))
-        return self._note(LayerShard(table, rows=rows), weight, table.bias and table.bias.select(rows))
+        return self._record(LayerShard(table, rows=rows), weight, table.bias.select(rows) if table.bias else None)
 
     def _rows(self, layer: Linear, rows: Indexes) -> Linear:
-        return self._note(
-            LayerShard(layer, rows=rows), layer.weight.select(rows), layer.bias and layer.bias.select(rows)
-        )
+        bias = layer.bias.select(rows) if layer.bias else None
+        return self._record(LayerShard(layer, rows=rows), layer.weight.select(rows), bias)
 
     def _columns(self, layer: Linear, columns: Indexes) -> Linear:
-        """The first rank adds the bias."""
-        bias = None if self._team.place else layer.bias
-        return self._note(LayerShard(layer, columns=columns), layer.weight.select_columns(columns), bias)
+        """Shards a layer by its inputs. Only the first rank adds the bias."""
+        bias = None if self._group.place else layer.bias
+        return self._record(LayerShard(layer, columns=columns), layer.weight.select_columns(columns), bias)
 
-    def _note(self, cut: LayerShard, weight: StoredTensor, bias: StoredTensor | None) -> Linear:
-        own = replace(cut.whole, weight=weight, bias=bias)
-        self.cuts[own] = cut
-        return own
+    def _record(self, layer_shard: LayerShard, weight: StoredTensor, bias: StoredTensor | None) -> Linear:
+        layer = replace(layer_shard.whole, weight=weight, bias=bias)
+        self.cuts[layer] = layer_shard
+        return layer
 
-    def _summed(self, block: Block, output: Linear) -> Exchanged:
-        return Exchanged(block, self._team.add, output.weight.shape[0])
+    def _all_reduced(self, block: Block, output: Linear) -> Exchanged:
+        return Exchanged(block, self._group.add, output.weight.shape[0])
 
-    def _own(self, count: int) -> Indexes:
-        return self._shares(count)[self._team.place]
+    def _shard(self, count: int) -> Indexes:
+        return self._all_shards(count)[self._group.place]
 
-    def _shares(self, count: int) -> list[Indexes]:
-        return np.array_split(np.arange(count), self._team.size)
+    def _all_shards(self, count: int) -> list[Indexes]:
+        return np.array_split(np.arange(count), self._group.size)
 
 
 @dataclass(frozen=True)
-class _SharedLookup:
+class _VocabParallelLookup:
     table: Linear
     first: int
     add: Collective
@@ -254,6 +255,6 @@ def _spans_heads(norm: Block, cache: PagedKv) -> bool:
     return isinstance(norm, Norm) and norm.width > cache.head_dim
 
 
-def _spread(groups: Indexes, size: int) -> Indexes:
-    """The members of these groups, each of which has `size` in a run."""
+def _expand(groups: Indexes, size: int) -> Indexes:
+    """Returns the indexes of the members of these groups, each of which is a run of `size`."""
     return (groups[:, None] * size + np.arange(size)).reshape(-1)

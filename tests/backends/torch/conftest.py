@@ -36,7 +36,7 @@ def on_cuda(monkeypatch):
     """Loads a model with `device="cuda"`."""
     if not ON_GPU:
         monkeypatch.setattr(availability, "count_gpus", lambda: 1)
-        monkeypatch.setattr(availability, "obstacle", lambda: None)
+        monkeypatch.setattr(availability, "why_unavailable", lambda: None)
         monkeypatch.setattr(device_module, "Device", open_device)
     small = {"device": "cuda", "kv_cache_memory_bytes": 2**25, "max_num_seqs": 4}
     return lambda model, **options: LLM(model, **small | options)

@@ -11,7 +11,7 @@ from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.backends.backend import Chunk
 from tokenmill.backends.torch import availability
 from tokenmill.backends.torch.pools import Pools
-from tokenmill.backends.torch.step import Bounds, describe
+from tokenmill.backends.torch.step import Bounds, build_step
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
@@ -118,7 +118,7 @@ def test_a_padded_graph_gives_what_each_sequence_gets_alone(tmp_path, on_cuda):
     ],
 )
 def test_an_index_out_of_range_never_reaches_the_device(wrong):
-    sound, bounds = Chunk([99], 0, 1, [[2]], [(1, 1)]), Bounds(100, 32, draws=4, blocks=3, slots=2, num_tables=1)
-    assert describe([sound], bounds, torch.tensor).tokens.tolist() == [99]
+    sound, bounds = Chunk([99], 0, 1, [[2]], [(1, 1)]), Bounds(100, 32, samples=4, blocks=3, slots=2, num_tables=1)
+    assert build_step([sound], bounds, torch.tensor).tokens.tolist() == [99]
     with pytest.raises(ValueError, match=r"out of range|do not cover"):
-        describe([sound._replace(**wrong)], bounds, torch.tensor)
+        build_step([sound._replace(**wrong)], bounds, torch.tensor)

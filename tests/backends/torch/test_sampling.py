@@ -15,8 +15,8 @@ from tokenmill.backends.torch.sampling import sample
 
 
 def on_device(device, logits, draws):
-    tokens = torch.zeros(len(draws), dtype=torch.int32, device=device.place)
-    return list(sample(device, torch.tensor(logits, device=device.place), draws, tokens))
+    tokens = torch.zeros(len(draws), dtype=torch.int32, device=device.torch_device)
+    return list(sample(device, torch.tensor(logits, device=device.torch_device), draws, tokens))
 
 
 def on_cpu(logits, draws):

@@ -1,1 +1,1 @@
-"""The CPU backend, over the native kernels."""
+"""Implements the CPU backend on top of the native kernels."""

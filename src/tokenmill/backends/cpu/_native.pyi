@@ -67,7 +67,7 @@ class Routing:
         normalizes: bool,
         groups: int,
         top_groups: int,
-        judged_by: int,
+        group_top_k: int,
         choice_bias: _Values,
         scales: _Values,
         /,
@@ -96,7 +96,7 @@ class Program:
     def receive(self, out: int, /) -> None: ...
     def inlay(self, x: int, part: int, parts: int, out: int, /) -> None: ...
     def linear(self, x: int, targets: Sequence[tuple[Weights, int]], /) -> int: ...
-    def linear_by_head(self, x: int, matrices: Sequence[Matrix], room: int, out: int, /) -> None: ...
+    def linear_by_head(self, x: int, matrices: Sequence[Matrix], scratch: int, out: int, /) -> None: ...
     def experts(
         self,
         x: int,
@@ -104,7 +104,7 @@ class Program:
         experts: Sequence[tuple[Weights, Weights, Weights]],
         routing: Routing,
         activation: Activation,
-        room: int,
+        scratch: int,
         out: int,
         /,
     ) -> None: ...
@@ -130,7 +130,7 @@ class Program:
         convolution: _Values,
         decay_rate: _Values,
         dt_bias: _Values,
-        room: int,
+        scratch: int,
         out: int,
         /,
     ) -> None: ...

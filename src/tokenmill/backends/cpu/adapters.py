@@ -1,11 +1,12 @@
-"""Packs an adapter's updates for a program."""
+"""Packs a LoRA adapter into the layout that the CPU kernels read."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from tokenmill.arithmetic import round_up
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve, round_up
+from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.dtypes import numpy_type
@@ -19,7 +20,7 @@ def pack_adapter(
     *,
     is_narrow: bool,
 ) -> _native.Adapter:
-    """Into one buffer. Narrow weights are bf16, whose rounding is lost in that of a quantized model."""
+    """Packs the updates into one buffer. With `is_narrow` they are bf16, whose error a quantized model hides."""
     format = _native.Format.bf16 if is_narrow else _native.Format.f32
     dtype = numpy_type(format.name)
 
@@ -32,16 +33,16 @@ def pack_adapter(
         lora_b_bytes = round_up(outputs, _native.GROUP) * rank * dtype.itemsize
         return _native.packed_bytes(format, *lora_a_shape(layer)), lora_b_bytes
 
-    free, packed = np.frombuffer(reserve(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []
+    remaining, packed = np.frombuffer(reserve(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []
     for layer in sorted(updates, key=sites.__getitem__):
         update, outputs, (rows, columns) = updates[layer], layer.weight.shape[0], lora_a_shape(layer)
-        panels, groups, free = np.split(free, np.cumsum(sizes(layer)))
-        odd = update.lora_a.shape[0] % 2
-        lora_a = np.pad(update.lora_a.to_float32(), ((0, odd), (0, 0)))
+        panels, groups, remaining = np.split(remaining, np.cumsum(sizes(layer)))
+        pad = update.lora_a.shape[0] % 2
+        lora_a = np.pad(update.lora_a.to_float32(), ((0, pad), (0, 0)))
         stored = (lora_a.T if _is_looked_up(layer) else lora_a).astype(dtype, order="C").view(np.uint8)
         _native.pack(device, stored.reshape(-1), format, rows, np.ones(columns, np.float32), format, panels)
 
-        lora_b = np.pad(update.lora_b.to_float32() * update.scale, ((0, -outputs % _native.GROUP), (0, odd)))
+        lora_b = np.pad(update.lora_b.to_float32() * update.scale, ((0, -outputs % _native.GROUP), (0, pad)))
         by_output, words = lora_b.astype(dtype, order="C").view(np.uint32), groups.view(np.uint32)
         words[:] = by_output.reshape(-1, _native.GROUP, by_output.shape[1]).swapaxes(1, 2).reshape(-1)
         packed.append((sites[layer], _native.Matrix(panels, format, rows, columns), words, is_narrow))
@@ -53,5 +54,5 @@ def pack_adapter(
 
 
 def _is_looked_up(layer: Linear) -> bool:
-    """An embedding's lora_a is packed as a table, with a row for each token."""
+    """Tells whether the layer is the embedding, whose lora_a is packed as a table with a row for each token."""
     return layer.origin is not None and layer.origin.is_embedding

@@ -25,19 +25,19 @@ logger = logging.getLogger(__name__)
 
 _BANDWIDTH_SECONDS = 0.5
 _devices: WeakValueDictionary[tuple[str, int, int], _native.Device] = WeakValueDictionary()
-_opening = threading.Lock()
+_devices_lock = threading.Lock()
 
 
 class CpuBackend:
     runs_ahead = False
 
     def __init__(
-        self, model: Model, options: Options, leader: "CpuBackend | None" = None, whole: Model | None = None
+        self, model: Model, options: Options, primary: "CpuBackend | None" = None, whole: Model | None = None
     ) -> None:
-        """A model that is a stage of a `whole` has its weights rounded just as they are there."""
-        if options.gpu_memory_utilization is not None and not leader:
+        """Plans the model's memory. A pipeline stage quantizes its weights exactly as the `whole` model would."""
+        if options.gpu_memory_utilization is not None and not primary:
             logger.warning("`gpu_memory_utilization` has no effect on the CPU; `kv_cache_memory_bytes` sizes the cache")
-        self._leader = leader
+        self._primary = primary
         self._encoder: CpuEncoder | None = None
         self._tier = _choose_tier()
         self._threads = options.threads or usable_cores()
@@ -45,16 +45,16 @@ class CpuBackend:
         self._recording = Recording(model)
         uses = self._recording.uses
         if whole:
-            own = {layer.weight for layer, _ in uses}
-            uses = [use for use in Recording(whole).uses if use[0].weight in own]
-        self._weights: PackedWeights = PackedWeights(uses, options.weight_format, leader._weights if leader else ())
+            stage_weights = {layer.weight for layer, _ in uses}
+            uses = [(layer, guess) for layer, guess in Recording(whole).uses if layer.weight in stage_weights]
+        self._weights: PackedWeights = PackedWeights(uses, options.weight_format, primary._weights if primary else ())
         self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
         self._state_pool = StatePool(self._recording.rules)
-        shares = self._recording.multiplied.items()
+        read_shares = self._recording.multiplied.items()
         self.footprint = Footprint(
             free_bytes=available_memory(),
             weight_bytes=self._weights.nbytes,
-            weight_bytes_per_step=int(sum(self._weights.size_of(tensor) * share for tensor, share in shares)),
+            weight_bytes_per_step=int(sum(self._weights.size_of(tensor) * share for tensor, share in read_shares)),
             bytes_per_token=self._recording.bytes_per_row(per_output=False),
             bytes_per_output=self._recording.bytes_per_row(per_output=True),
             block_bytes=self._kv_pool.unit_bytes,
@@ -82,12 +82,12 @@ class CpuBackend:
         )
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
-        leader = self._leader
         self._device = _shared_device(self._tier, self._threads)
         self._program = _native.Program(self._device, max_step_tokens)
         caches, states = self._kv_pool.allocate(num_blocks), self._state_pool.allocate(num_slots)
         self._matrices: dict[StoredTensor, _native.Matrix] = self._weights.load(self._device, self._tier)
-        self._matrices |= leader._matrices if leader else {}
+        if self._primary:
+            self._matrices |= self._primary._matrices
         target = Target(self._program, self._matrices, caches, states, max_model_len)
         self._logits, *self._sent = self._recording.build(target)
         self._sites = target.sites
@@ -108,7 +108,7 @@ class CpuBackend:
         return self._program.view(self._sent[0]).copy()
 
     def logits(self) -> Floats:
-        """A view of the last forward pass's logits."""
+        """Returns a view of the last forward pass's logits."""
         return self._program.view(self._logits)
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
@@ -117,8 +117,8 @@ class CpuBackend:
     def make_sampler(self, sampling: Sampling) -> object:
         return _native.Sampling(*sampling)
 
-    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
-        return _native.sample(self._program, self._logits, draws)
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
+        return _native.sample(self._program, self._logits, requests)
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
         self._kv_pool.release(blocks)
@@ -138,12 +138,12 @@ class CpuBackend:
         self._program.interrupt()
 
     def close(self) -> None:
-        """Its memory and threads go with it."""
+        """Does nothing, since the memory and the threads are freed with the object."""
 
 
 def _shared_device(tier: str, threads: int) -> _native.Device:
-    """Models in one process take turns on the same threads, or those of each would spin against the others' work."""
-    with _opening:
+    """Returns a thread pool that the process's models share, since separate pools would spin against each other."""
+    with _devices_lock:
         key = (tier, threads, os.getpid())
         try:
             device = _devices[key] = _devices.get(key) or _native.Device(tier, threads)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import EncoderChunk
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.pools import KvPool
@@ -20,7 +21,7 @@ class CpuEncoder:
         self._recording = Recording(*stages)
         self._weights = PackedWeights(self._recording.uses, options.weight_format)
         self._pool = KvPool(self._recording.caches, options.kv_cache_dtype)
-        self._num_blocks, self._num_touched = -(-max_length // _native.BLOCK_TOKENS), 0
+        self._num_blocks, self._num_touched = ceil_div(max_length, _native.BLOCK_TOKENS), 0
         activations = self.max_rows * self._recording.bytes_per_row(per_output=False)
         self.nbytes = self._weights.nbytes + activations + self._num_blocks * self._pool.unit_bytes
 
@@ -29,10 +30,10 @@ class CpuEncoder:
         matrices, caches = self._weights.load(device, tier), self._pool.allocate(self._num_blocks)
         self._results = self._recording.build(Target(self._program, matrices, caches, {}, 0))
 
-    def run(self, stage: Stage, piece: EncoderChunk) -> Floats:
-        chunk, segment = piece.as_chunk(_native.BLOCK_TOKENS), self._segments[stage]
-        self._num_touched = max(self._num_touched, len(chunk.tables[0]))
-        self._program.run([chunk], piece.rows.reshape(-1), segment)
+    def run(self, stage: Stage, chunk: EncoderChunk) -> Floats:
+        decoder_chunk, segment = chunk.as_chunk(_native.BLOCK_TOKENS), self._segments[stage]
+        self._num_touched = max(self._num_touched, len(decoder_chunk.tables[0]))
+        self._program.run([decoder_chunk], chunk.rows.reshape(-1), segment)
         return self._program.view(self._results[segment]).copy()
 
     def release_idle_memory(self) -> None:

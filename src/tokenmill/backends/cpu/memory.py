@@ -1,4 +1,4 @@
-"""Large buffers, straight from the system."""
+"""Allocates large buffers straight from the operating system."""
 
 import mmap
 
@@ -7,7 +7,7 @@ from tokenmill.resources import format_bytes, prefer_huge_pages
 
 
 def reserve(size: int) -> mmap.mmap:
-    """Address space whose pages exist once they are touched."""
+    """Returns address space whose pages take memory only once they are touched."""
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -17,7 +17,3 @@ def reserve(size: int) -> mmap.mmap:
         ) from None
     prefer_huge_pages(pages)
     return pages
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step

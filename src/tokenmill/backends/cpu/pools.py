@@ -1,4 +1,4 @@
-"""The memory behind the KV cache's blocks, and behind recurrent states."""
+"""Holds the memory of the KV cache's blocks and of the recurrent states on the CPU."""
 
 import mmap
 from collections.abc import Iterable, Mapping
@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve, round_up
+from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.ops import DeltaRule, PagedKv
 from tokenmill.backends.tables import share_tables
 from tokenmill.errors import ModelLoadError
@@ -15,12 +16,12 @@ from tokenmill.resources import release_pages
 
 
 class _Pool:
-    """Units of one size, whose pages come and go together."""
+    """Holds page-aligned units of one size, so that each can be given back to the system by itself."""
 
     def __init__(self, unit_bytes: int) -> None:
         self.unit_bytes = unit_bytes
-        # An odd number of pages, or one head's blocks would all compete for the same cache sets.
-        self._stride = (round_up(unit_bytes, mmap.PAGESIZE) // mmap.PAGESIZE | 1) * mmap.PAGESIZE
+        # The stride is an odd number of pages, or one head's blocks would all compete for the same CPU cache sets.
+        self._stride = (ceil_div(unit_bytes, mmap.PAGESIZE) | 1) * mmap.PAGESIZE
 
     def release(self, units: Iterable[int]) -> None:
         for unit in units:
@@ -35,7 +36,7 @@ class _Pool:
 
 
 class KvPool(_Pool):
-    """A block holds 16 tokens of all the layers of one table, side by side."""
+    """Holds the KV blocks. A block has 16 tokens of all the layers of one table, side by side."""
 
     def __init__(self, caches: Iterable[PagedKv], dtype: str) -> None:
         self.dtype = "f16" if dtype == "auto" else dtype
@@ -56,7 +57,7 @@ class KvPool(_Pool):
 
 
 class StatePool(_Pool):
-    """A slot holds the state of all the recurrent layers."""
+    """Holds the state slots. A slot has one sequence's state for all the recurrent layers."""
 
     def __init__(self, rules: Iterable[DeltaRule]) -> None:
         self._layers = {rule: _state_layer(rule) for rule in rules}

@@ -1,13 +1,13 @@
-"""`Ops` for the CPU: a forward pass is written down once, then built into a native program."""
+"""Implements `Ops` for the CPU. A forward pass is recorded once, and then built into a native program."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tokenmill.backends.cpu import _native, loudness
-from tokenmill.backends.cpu.loudness import Loudness
-from tokenmill.backends.cpu.memory import round_up
+from tokenmill.arithmetic import round_up
+from tokenmill.backends.cpu import _native, importance
+from tokenmill.backends.cpu.importance import Importance
 from tokenmill.backends.ops import (
     Activation,
     Collective,
@@ -29,23 +29,23 @@ class Value:
 
     width: int
     per_output: bool = False
-    guess: Loudness | None = None
+    estimate: Importance | None = None
 
     @property
-    def loudness(self) -> Loudness:
-        return self.guess or loudness.even(self.width)
+    def importance(self) -> Importance:
+        return self.estimate or importance.uniform(self.width)
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a recording is built onto."""
+    """Holds the native program that a recording is built into, and the memory that it will use."""
 
     program: _native.Program
     matrices: Mapping[StoredTensor, _native.Matrix]
     caches: Mapping[PagedKv, _native.KvLayer]
     states: Mapping[DeltaRule, _native.StateLayer]
     max_model_len: int
-    sites: dict[Linear, int] = field(default_factory=dict)  # filled as it is built
+    sites: dict[Linear, int] = field(default_factory=dict)  # each layer's index in an adapter, filled by `build`
 
     def weights(self, layer: Linear) -> _native.Weights:
         return _native.Weights(self.matrices[layer.weight], _floats(layer.bias))
@@ -63,9 +63,9 @@ class _Operation(NamedTuple):
 
 class Recording:
     def __init__(self, *stages: Stage) -> None:
-        """Each is a segment of the program."""
-        self.uses: list[tuple[Linear, Loudness]] = []  # each layer, with the loudness of its input
-        self.multiplied: dict[StoredTensor, float] = {}  # with the share of tokens that read each
+        """Records each stage as one segment of the program."""
+        self.uses: list[tuple[Linear, Importance]] = []  # each layer, with the importance of its inputs
+        self.multiplied: dict[StoredTensor, float] = {}  # each matrix, with the share of tokens that read it
         self.caches: list[PagedKv] = []
         self.rules: list[DeltaRule] = []
         self._operations: list[_Operation] = []
@@ -74,7 +74,7 @@ class Recording:
         for stage in stages:
             results = [stage(self), *self._sent]
             self._results += results
-            # As its inputs, they keep their memory to the segment's end.
+            # Making the results inputs of this last operation keeps their buffers until the segment ends.
             self._operations.append(_Operation(results, [], lambda target, *_: target.program.begin_segment()))
         self._buffers = self._share_buffers()
 
@@ -82,7 +82,7 @@ class Recording:
         return 4 * sum(buffer.width for buffer in set(self._buffers.values()) if buffer.per_output == per_output)
 
     def build(self, target: Target) -> list[int]:
-        """Append the operations to the target's program, and return the tensors of each result and of what is sent."""
+        """Appends the operations to the program, and returns the tensor ids of the results and of what is sent."""
         buffers = dict.fromkeys(self._buffers.values())
         ids = {buffer: target.program.tensor(buffer.width, buffer.per_output) for buffer in buffers}
         for operation in self._operations:
@@ -91,12 +91,12 @@ class Recording:
 
     def embed(self, table: Linear, *, by_position: bool = False) -> Value:
         output = Value(table.weight.shape[1])
-        self.uses.append((table, output.loudness))
+        self.uses.append((table, output.importance))
         return self._record([], output, lambda t, out: t.program.embed(t.matrices[table.weight], by_position, out))
 
     def embed_part(self, table: Linear, first: int) -> Value:
         output = Value(table.weight.shape[1])
-        self.uses.append((table, output.loudness))
+        self.uses.append((table, output.importance))
         return self._record([], output, lambda t, out: t.program.embed_part(t.matrices[table.weight], first, out))
 
     def adapt_embedding(self, x: Value, layer: Linear) -> Value:
@@ -112,7 +112,7 @@ class Recording:
     def receive(self, width: int) -> Value:
         return self._record([], Value(width), lambda t, out: t.program.receive(out))
 
-    def inlay(self, x: Value, part: int, parts: int) -> Value:
+    def add_image_embeddings(self, x: Value, part: int, parts: int) -> Value:
         return self._record([x], replace(x), lambda t, x, out: t.program.inlay(x, part, parts, out))
 
     def send(self, x: Value) -> None:
@@ -123,56 +123,56 @@ class Recording:
             first_site = target.program.linear(x, list(zip(map(target.weights, layers), outs, strict=True)))
             target.sites.update((layer, site) for site, layer in enumerate(layers, first_site))
 
-        outputs = [Value(layer.weight.shape[0], x.per_output, self._use(layer, x.loudness)) for layer in layers]
+        outputs = [Value(layer.weight.shape[0], x.per_output, self._use(layer, x.importance)) for layer in layers]
         self._operations.append(_Operation([x], outputs, emit))
         return outputs
 
     def linear_by_head(self, x: Value, layers: Sequence[Linear]) -> Value:
-        def emit(target: Target, x: int, out: int, room: int) -> None:
-            target.program.linear_by_head(x, [target.matrices[layer.weight] for layer in layers], room, out)
+        def emit(target: Target, x: int, out: int, scratch: int) -> None:
+            target.program.linear_by_head(x, [target.matrices[layer.weight] for layer in layers], scratch, out)
 
         outputs, inputs = layers[0].weight.shape
         for layer in layers:
-            self._use(layer, loudness.even(inputs))
-        room = len(layers) * round_up(outputs, _native.GROUP)
-        return self._record([x], Value(len(layers) * outputs, x.per_output), emit, room)
+            self._use(layer, importance.uniform(inputs))
+        scratch = len(layers) * round_up(outputs, _native.GROUP)
+        return self._record([x], Value(len(layers) * outputs, x.per_output), emit, scratch)
 
     def experts(
         self, x: Value, scores: Value, routing: Routing, experts: Sequence[Expert], activation: Activation
     ) -> Value:
-        def emit(target: Target, x: int, scores: int, out: int, room: int) -> None:
+        def emit(target: Target, x: int, scores: int, out: int, scratch: int) -> None:
             packed = [(target.weights(e.gate), target.weights(e.up), target.weights(e.down)) for e in experts]
             native = _native_routing(routing, len(experts))
-            target.program.experts(x, scores, packed, native, _native_activation(activation), room, out)
+            target.program.experts(x, scores, packed, native, _native_activation(activation), scratch, out)
 
         share = routing.top_k / len(experts)
         for expert in experts:
-            gate, up = (self._use(layer, x.loudness, share) for layer in (expert.gate, expert.up))
-            self._use(expert.down, loudness.after_product(gate, up), share)
+            gate, up = (self._use(layer, x.importance, share) for layer in (expert.gate, expert.up))
+            self._use(expert.down, importance.after_product(gate, up), share)
         inner = experts[0].gate.weight.shape[0]
-        room = routing.top_k * (2 * round_up(inner, _native.GROUP) + round_up(x.width, _native.GROUP))
-        return self._record([x, scores], replace(x, guess=None), emit, room)
+        scratch = routing.top_k * (2 * round_up(inner, _native.GROUP) + round_up(x.width, _native.GROUP))
+        return self._record([x, scores], replace(x, estimate=None), emit, scratch)
 
     def normalize(self, x: Value, norm: Norm) -> Value:
         def emit(target: Target, x: int, out: int) -> None:
             weight = _floats(norm.weight) or [1.0] * norm.width
             target.program.normalize(x, weight, _floats(norm.bias), norm.epsilon, norm.centered, out)
 
-        guess = loudness.after_norm(norm.weight, x.width) if norm.weight else None
-        return self._record([x], replace(x, guess=guess), emit)
+        estimate = importance.after_norm(norm.weight, x.width) if norm.weight else None
+        return self._record([x], replace(x, estimate=estimate), emit)
 
     def add(self, a: Value, b: Value, b_scale: float = 1) -> Value:
-        return self._record([a, b], replace(a, guess=None), lambda t, a, b, out: t.program.add(a, b, b_scale, out))
+        return self._record([a, b], replace(a, estimate=None), lambda t, a, b, out: t.program.add(a, b, b_scale, out))
 
     def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
         function = _native_activation(activation)
         if times is None:
             return self._record([x], replace(x), lambda t, x, out: t.program.activate(x, function, None, out))
-        # A sigmoid does not grow with its input.
-        guess = times.guess if activation.function == "sigmoid" else loudness.after_product(x.loudness, times.loudness)
-        return self._record(
-            [x, times], replace(times, guess=guess), lambda t, x, *ids: t.program.activate(x, function, *ids)
-        )
+        # A sigmoid does not grow with its input, so that says nothing of the output's size.
+        is_bounded = activation.function == "sigmoid"
+        estimate = times.estimate if is_bounded else importance.after_product(x.importance, times.importance)
+        output = replace(times, estimate=estimate)
+        return self._record([x, times], output, lambda t, x, *ids: t.program.activate(x, function, *ids))
 
     def columns(self, x: Value, first: int, count: int) -> Value:
         return self._record([x], Value(count, x.per_output), lambda t, x, out: t.program.columns(x, first, out))
@@ -189,10 +189,7 @@ class Recording:
         return self._record([], Value(2 * rotary.pairs), emit)
 
     def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:
-        def emit(target: Target, x: int, angles: int, out: int) -> None:
-            target.program.rotate(x, angles, head_dim, out)
-
-        return self._record([x, angles], replace(x), emit)
+        return self._record([x, angles], replace(x), lambda t, x, by, out: t.program.rotate(x, by, head_dim, out))
 
     def store_kv(self, cache: PagedKv, keys: Value, values: Value | None = None) -> None:
         def emit(target: Target, keys: int, values: int) -> None:
@@ -211,9 +208,9 @@ class Recording:
         return self._record([queries], Value(width, queries.per_output), emit)
 
     def delta_rule(self, rule: DeltaRule, qkv: Value, dt: Value, beta: Value) -> Value:
-        def emit(target: Target, qkv: int, dt: int, beta: int, out: int, room: int) -> None:
-            convolution, decay_rate, dt_bias = map(_floats, (rule.convolution, rule.decay_rate, rule.dt_bias))
-            target.program.delta_rule(qkv, dt, beta, target.states[rule], convolution, decay_rate, dt_bias, room, out)
+        def emit(target: Target, qkv: int, dt: int, beta: int, out: int, scratch: int) -> None:
+            taps, decay_rate, dt_bias = map(_floats, (rule.convolution, rule.decay_rate, rule.dt_bias))
+            target.program.delta_rule(qkv, dt, beta, target.states[rule], taps, decay_rate, dt_bias, scratch, out)
 
         self.rules.append(rule)
         return self._record([qkv, dt, beta], Value(rule.value_heads * rule.value_dim), emit, qkv.width)
@@ -221,21 +218,20 @@ class Recording:
     def select_outputs(self, x: Value) -> Value:
         return self._record([x], replace(x, per_output=True), lambda t, *ids: t.program.select_outputs(*ids))
 
-    def _use(self, layer: Linear, of_input: Loudness, share: float = 1) -> Loudness:
-        """Note that a step multiplies by the layer, and return the loudness of its output."""
+    def _use(self, layer: Linear, input_importance: Importance, share: float = 1) -> Importance:
+        """Notes that a step multiplies by the layer, and returns the importance of its outputs."""
         self.multiplied[layer.weight] = share
-        self.uses.append((layer, of_input))
-        return loudness.after_linear(layer.weight, of_input)
+        self.uses.append((layer, input_importance))
+        return importance.after_linear(layer.weight, input_importance)
 
-    def _record(self, inputs: Sequence[Value], output: Value, emit: Callable[..., None], room: int = 0) -> Value:
-        """`room` is the width of a tensor for the operation to work in, which `emit` gets last."""
-        self._operations.append(
-            _Operation(inputs, [output, Value(room, output.per_output)] if room else [output], emit)
-        )
+    def _record(self, inputs: Sequence[Value], output: Value, emit: Callable[..., None], scratch: int = 0) -> Value:
+        """Appends an operation. If it needs a `scratch` tensor of that width, `emit` gets it last."""
+        outputs = [output, Value(scratch, output.per_output)] if scratch else [output]
+        self._operations.append(_Operation(inputs, outputs, emit))
         return output
 
     def _share_buffers(self) -> dict[Value, Value]:
-        """Map each value to the one whose memory it takes over. No operation writes over its own input."""
+        """Maps each value to the one whose buffer it reuses. No operation overwrites its input."""
         last_use = {value: operation for operation in self._operations for value in operation.values}
         free: defaultdict[tuple[int, bool], list[Value]] = defaultdict(list)
         buffers: dict[Value, Value] = {}
@@ -255,8 +251,8 @@ def _native_activation(activation: Activation) -> _native.Activation:
 
 def _native_routing(routing: Routing, experts: int) -> _native.Routing:
     choice_bias = _floats(routing.choice_bias) or [0.0] * experts
-    scales = [routing.scale * own for own in _floats(routing.expert_scales) or [1.0] * experts]
-    groups = (routing.groups, routing.top_groups, routing.judged_by)
+    scales = [routing.scale * scale for scale in _floats(routing.expert_scales) or [1.0] * experts]
+    groups = (routing.groups, routing.top_groups, routing.group_top_k)
     return _native.Routing(routing.top_k, routing.is_sigmoid, routing.normalizes, *groups, choice_bias, scales)
 
 

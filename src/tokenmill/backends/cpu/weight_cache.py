@@ -1,6 +1,7 @@
-"""Packed weights on disk, so that the next start only has to map them.
+"""Keeps packed weights on disk, so that the next start only has to map them.
 
-An entry is the packed bytes and then their XXH3-128 digest. Its name is a digest of all that decides them.
+An entry is the packed bytes and then their XXH3-128 digest. Its name is a digest of everything that decides those
+bytes.
 """
 
 import contextlib
@@ -42,7 +43,7 @@ class WeightCache:
             raise ModelLoadError(f"TOKENMILL_CACHE_LIMIT is {limit!r}; give a size such as 10GiB, or 0") from None
 
     def entry_for(self, sources: Iterable[MappedFile], recipe: str) -> Path | None:
-        """Where the weights that `recipe` makes of these files' contents belong, if the cache can be used."""
+        """Returns the path for the weights that `recipe` makes of these files, or None if the cache cannot be used."""
         if not self.limit:
             with contextlib.suppress(OSError):  # entries may be left from when the cache was on
                 make_private(self.folder)
@@ -51,7 +52,7 @@ class WeightCache:
             create_private_folder(self.folder)
             contents = [self._digest_of(source) for source in sources]
         except OSError as error:
-            self._give_up(error.strerror)
+            self._warn_not_cached(error.strerror)
             return None
         return self.folder / f"v{_VERSION}-{xxhash.xxh3_128_hexdigest(repr((contents, recipe)).encode())}.bin"
 
@@ -71,20 +72,20 @@ class WeightCache:
 
     def write(self, entry: Path, packed: mmap.mmap, sources: Iterable[MappedFile]) -> None:
         if len(packed) > self.limit:
-            self._give_up("they are larger than TOKENMILL_CACHE_LIMIT")
+            self._warn_not_cached("they are larger than TOKENMILL_CACHE_LIMIT")
             return
         try:
             _require_unchanged(*sources)
             self._make_room(len(packed))
             if shutil.disk_usage(self.folder).free < len(packed) + _DISK_RESERVE:
-                self._give_up("the disk is nearly full")
+                self._warn_not_cached("the disk is nearly full")
                 return
             self._write_atomically(entry, packed, xxhash.xxh3_128_digest(packed))
         except OSError as error:
-            self._give_up(error.strerror)
+            self._warn_not_cached(error.strerror)
 
     def sizes(self) -> dict[Path, int]:
-        """The entries, least recently used first."""
+        """Returns the size of each entry, least recently used first."""
         stats = {}
         for path in self.folder.glob("*.bin"):
             with contextlib.suppress(FileNotFoundError):  # another process may be making room too
@@ -92,12 +93,12 @@ class WeightCache:
         return {path: stats[path].st_size for path in sorted(stats, key=lambda path: stats[path].st_mtime)}
 
     def clear(self) -> None:
-        """Engines that are running keep what they have mapped."""
+        """Deletes every entry. Engines that are running keep what they have mapped."""
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.folder)
 
     def _digest_of(self, source: MappedFile) -> bytes:
-        """Remembered for as long as the file is untouched, so that a warm start does not read it."""
+        """Returns a file's digest. It is remembered until the file changes, so that a warm start need not read it."""
         identity = (str(source.path.resolve()), source.identity)
         memo = self.folder / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.source"
         with contextlib.suppress(OSError):
@@ -133,7 +134,7 @@ class WeightCache:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _give_up(self, reason: str | None) -> None:
+    def _warn_not_cached(self, reason: str | None) -> None:
         logger.warning(
             "the packed weights are not cached in %s (%s); the next start packs them again",
             self.folder,

@@ -1,6 +1,5 @@
-"""Chooses each matrix's format, and packs it."""
+"""Packs a model's matrices into the layouts that the CPU kernels read."""
 
-import logging
 import mmap
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -8,46 +7,45 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.arithmetic import round_up
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu._native import Format
-from tokenmill.backends.cpu.loudness import Loudness
-from tokenmill.backends.cpu.memory import reserve, round_up
+from tokenmill.backends.cpu.importance import Importance
+from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.backends.ops import Linear
+from tokenmill.backends.weight_formats import FormatPolicy
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.tensors import StoredTensor
 
-logger = logging.getLogger(__name__)
-
 _ALIGNMENT = 64
-_TARGETS = {
-    "int8": {"plain": Format.q8_0, "sensitive": Format.q8_0},
-    "int4": {"plain": Format.q4_k, "sensitive": Format.q5_k},
-}
+_FORMAT_BITS = {format.name: _native.format_bits(format) for format in Format}
 
 
 @dataclass(frozen=True)
 class _Placement:
     format: Format
     span: slice
-    input_loudness: Loudness
+    input_importance: Importance
 
 
 class PackedWeights:
-    """All the matrices in one buffer, in the order in which a step reads them."""
+    """Holds all the matrices in one buffer, in the order in which a step reads them."""
 
     def __init__(
-        self, uses: Iterable[tuple[Linear, Loudness]], weight_format: str, held: Container[StoredTensor] = ()
+        self, uses: Iterable[tuple[Linear, Importance]], weight_format: str, held: Container[StoredTensor] = ()
     ) -> None:
-        """Those that are `held` elsewhere are left out."""
+        """Plans the buffer, leaving out the tensors that are already `held` by another model."""
         self._placements: dict[StoredTensor, _Placement] = {}
         self.nbytes = 0
-        for tensor, (layer, loudness) in {use[0].weight: use for use in uses if use[0].weight not in held}.items():
-            packed_format = _choose_format(layer, weight_format)
+        policy = FormatPolicy(weight_format, _FORMAT_BITS)
+        last_uses = {layer.weight: (layer, importance) for layer, importance in uses if layer.weight not in held}
+        for tensor, (layer, importance) in last_uses.items():
+            packed_format = Format[policy.choose(layer)]
             size = _native.packed_bytes(packed_format, *tensor.shape)
-            self._placements[tensor] = _Placement(packed_format, slice(self.nbytes, self.nbytes + size), loudness)
+            self._placements[tensor] = _Placement(packed_format, slice(self.nbytes, self.nbytes + size), importance)
             self.nbytes += round_up(size, _ALIGNMENT)
-        self._report(weight_format)
+        policy.warn(layer for layer, _ in last_uses.values())
 
     def __contains__(self, tensor: object) -> bool:
         return tensor in self._placements
@@ -61,6 +59,7 @@ class PackedWeights:
         return int(span.stop - span.start)
 
     def load(self, device: _native.Device, tier: str) -> dict[StoredTensor, _native.Matrix]:
+        """Maps the packed weights from the disk cache, or else packs and caches them."""
         cache = WeightCache()
         recipe = [(t.name, t.dtype, t.shape, p.format.name) for t, p in self._placements.items()]
         sources = list(dict.fromkeys(file for tensor in self._placements for file in tensor.files))
@@ -79,39 +78,15 @@ class PackedWeights:
             _pack(device, tensor, placement, np.frombuffer(pages, np.uint8)[placement.span])
         return pages
 
-    def _report(self, weight_format: str) -> None:
-        stored = {tensor.dtype for tensor in self._placements}
-        if foreign := stored - set(Format.__members__):
-            logger.warning("no kernel reads %s, so those tensors are widened to int8", _names(foreign))
-        kept = {t.dtype for t, p in self._placements.items() if t.dtype == p.format.name} - dtypes.FLOAT_TYPES.keys()
-        if kept and weight_format != "stored":
-            logger.warning(
-                "tensors in %s are already as narrow as %s, and stay as they are", _names(kept), weight_format
-            )
-
-
-def _names(types: set[str]) -> str:
-    return ", ".join(sorted(types)).upper()
-
-
-def _choose_format(layer: Linear, weight_format: str) -> Format:
-    stored = Format.q8_0 if layer.weight.was_quantized else Format.__members__.get(layer.weight.dtype)
-    if stored is None:  # rounding it to 4 bits a second time would lose as much again
-        return Format.q8_0
-    if weight_format == "stored" or layer.precision == "exact":
-        return stored
-    target = _TARGETS[weight_format][layer.precision]
-    return target if _native.format_bits(target) < _native.format_bits(stored) else stored
-
 
 def _pack(device: _native.Device, tensor: StoredTensor, placement: _Placement, packed: NDArray[np.uint8]) -> None:
     target, inputs = placement.format, tensor.shape[1]
-    direct = tensor.dtype == target.name or tensor.dtype in dtypes.FLOAT_TYPES
-    source_format = Format[tensor.dtype] if direct else Format.f32
-    fitted = tensor.dtype != target.name and target is not Format.q8_0
-    importance = placement.input_loudness() if fitted else np.ones(inputs, np.float32)
+    needs_no_decoding = tensor.dtype == target.name or tensor.dtype in dtypes.FLOAT_TYPES
+    source_format = Format[tensor.dtype] if needs_no_decoding else Format.f32
+    uses_importance = tensor.dtype != target.name and target is not Format.q8_0
+    importance = placement.input_importance() if uses_importance else np.ones(inputs, np.float32)
     for rows, data in tensor.slices():
-        source = data if direct else dtypes.to_float32(data, tensor.dtype).view(np.uint8).reshape(-1)
+        source = data if needs_no_decoding else dtypes.to_float32(data, tensor.dtype).view(np.uint8).reshape(-1)
         size = _native.packed_bytes(target, rows, inputs)
         _native.pack(device, source, source_format, rows, importance, target, packed[:size])
         packed = packed[size:]

@@ -1,1 +1,1 @@
-"""The CUDA backend: PyTorch holds the tensors, and Triton kernels do the work."""
+"""Implements the CUDA backend, in which PyTorch holds the tensors and Triton kernels do the work."""

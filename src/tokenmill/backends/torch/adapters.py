@@ -1,4 +1,4 @@
-"""An adapter on the device: one tensor, which kernels find by its address, so that no graph is tied to it."""
+"""Uploads a LoRA adapter as one tensor. Kernels find it by its address, so no CUDA graph is tied to it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,44 +7,44 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from tokenmill.arithmetic import round_up
 from tokenmill.backends.ops import Linear
 from tokenmill.backends.torch.device import Device
-from tokenmill.backends.torch.kernels.common import ceil_div
 from tokenmill.backends.torch.kernels.low_rank import DIRECTORY_WORDS, RANK_STEP
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.errors import ModelLoadError
 
-_MOST_WORDS = 2**31
+_MAX_WORDS = 2**31
 
 
-class Reach(NamedTuple):
-    """What a step launches for its adapters."""
+class LoraUsage(NamedTuple):
+    """Says which layers a step's adapters change, and at what rank, which decides the kernels to launch."""
 
     sites: frozenset[int] = frozenset()
     rank: int = 0
-    # Where an adapter replaces the whole matrix. Their rank is kept apart, or every site would need room for it.
+    # Here an adapter replaces the whole matrix. That rank is kept apart, or every site would need memory for it.
     full_rank_sites: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, adapters: Iterable["Adapter"]) -> Self:
-        reaches = {adapter.reach for adapter in adapters}
+        usages = {adapter.loras for adapter in adapters}
         return cls(
-            frozenset().union(*(reach.sites for reach in reaches)),
-            max((reach.rank for reach in reaches), default=0),
-            frozenset().union(*(reach.full_rank_sites for reach in reaches)),
+            frozenset().union(*(loras.sites for loras in usages)),
+            max((loras.rank for loras in usages), default=0),
+            frozenset().union(*(loras.full_rank_sites for loras in usages)),
         )
 
     def rank_at(self, site: int, layer: Linear) -> int:
         """Returns a rank that no adapter of the step exceeds at this site."""
         if site not in self.full_rank_sites:
             return self.rank
-        return max(self.rank, ceil_div(min(layer.weight.shape), RANK_STEP.value) * RANK_STEP.value)
+        return max(self.rank, round_up(min(layer.weight.shape), RANK_STEP.value))
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
     words: Tensor
-    reach: Reach
+    loras: LoraUsage
 
 
 def upload_adapter(device: Device, sites: Mapping[Linear, int], updates: Mapping[Linear, LowRank]) -> Adapter:
@@ -59,9 +59,10 @@ def upload_adapter(device: Device, sites: Mapping[Linear, int], updates: Mapping
             *(rescale or ()),
         ]
         parts += weights
-        if (offset := offset + sum(part.size for part in weights)) >= _MOST_WORDS:
-            raise ModelLoadError(f"the adapter has over {_MOST_WORDS} weights; merge it into the model")
+        offset += sum(part.size for part in weights)
+        if offset >= _MAX_WORDS:
+            raise ModelLoadError(f"the adapter has over {_MAX_WORDS} weights; merge it into the model")
     full_rank = [sites[layer] for layer in updates if updates[layer].lora_a.shape[0] == min(layer.weight.shape)]
     rank = int(np.delete(directory[:, 1], full_rank).max(initial=RANK_STEP.value))
-    reach = Reach(frozenset(sites[layer] for layer in updates), rank, frozenset(full_rank))
-    return Adapter(device.upload(np.concatenate(parts)), reach)
+    loras = LoraUsage(frozenset(sites[layer] for layer in updates), rank, frozenset(full_rank))
+    return Adapter(device.upload(np.concatenate(parts)), loras)

@@ -7,18 +7,19 @@ from functools import partial
 
 import torch
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Chunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.ops import Linear, Model, Stage
-from tokenmill.backends.torch.adapters import Adapter, Reach, upload_adapter
+from tokenmill.backends.torch.adapters import Adapter, LoraUsage, upload_adapter
 from tokenmill.backends.torch.device import Device
-from tokenmill.backends.torch.eager import EagerOps, Resources, Results
+from tokenmill.backends.torch.eager import EagerOps, Resources, StepOutputs
 from tokenmill.backends.torch.encoder import TorchEncoder
 from tokenmill.backends.torch.graphs import Graphs
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.sampler import MAX_VOCABULARY
 from tokenmill.backends.torch.pools import Pools
 from tokenmill.backends.torch.sampling import sample
-from tokenmill.backends.torch.step import Bounds, Step, describe
+from tokenmill.backends.torch.step import Bounds, Step, build_step
 from tokenmill.backends.torch.weights import Weights
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
@@ -31,32 +32,32 @@ logger = logging.getLogger(__name__)
 
 _STEP_TOKENS = 2048
 _HEADROOM = 2**29  # for what CUDA takes outside of any tensor: kernels and graphs
-# Graphs keep memory of their own for a step, and the allocator's free pieces do not always fit.
-_ALLOWANCE = 2
-_COSTLIEST_DRAW = SamplingParams(temperature=1, top_p=0.9, top_k=0, frequency_penalty=1)
+# A step's measured peak is multiplied by this, since graphs keep separate memory and the allocator fragments.
+_PEAK_FACTOR = 2
+_COSTLIEST_SAMPLING = SamplingParams(temperature=1, top_p=0.9, top_k=0, frequency_penalty=1)
 
 
 class TorchBackend:
     runs_ahead = True
 
-    def __init__(self, model: Model, options: Options, device: Device, leader: Weights | None = None) -> None:
-        if options.threads and not leader:
+    def __init__(self, model: Model, options: Options, device: Device, primary: Weights | None = None) -> None:
+        if options.threads and not primary:
             logger.warning("`threads` has no effect on a GPU")
         if model.vocab_size > MAX_VOCABULARY:
             raise ModelLoadError(f"vocab_size is {model.vocab_size}; at most {MAX_VOCABULARY} is supported")
         self._model, self._options, self._device = model, options, device
         self._max_num_seqs = options.max_num_seqs or DEFAULT_NUM_SEQS
-        self._weights = Weights(device, options.weight_format, leader)
-        self._pools = Pools(device.place, options.kv_cache_dtype)
+        self._weights = Weights(device, options.weight_format, primary)
+        self._pools = Pools(device.torch_device, options.kv_cache_dtype)
         self._graphs: Graphs | None = None
         self._encoder: TorchEncoder | None = None
         self._is_interrupted = False
         context = min(options.max_model_len or model.default_context, model.longest_context)
-        with _explaining_memory():
-            budget = self._budget(is_quiet=bool(leader))
+        with _explain_out_of_memory():
+            budget = self._budget(is_quiet=bool(primary))
             self._prepare(Bounds(model.vocab_size, context, 0, 0, 0, 0))
             self.forward([])  # the weights and the pools learn the model's layers from it
-            self._require_room(budget)
+            self._require_memory(budget)
             self._weights.load()
             bytes_per_token, bytes_per_output = self._profile(context)
         self.footprint = Footprint(
@@ -92,17 +93,17 @@ class TorchBackend:
         )
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
-        with _explaining_memory():
+        with _explain_out_of_memory():
             if self._encoder:
                 self._encoder.load()
             self._allocate(num_blocks, num_slots, max_model_len, max_step_tokens)
             run = partial(_run, self._model, self._resources)
             rows = self._max_num_seqs * (1 + self._options.max_draft_tokens)
-            self._graphs = Graphs(self._device, run, self._bounds, min(rows, self._bounds.draws, max_step_tokens))
+            self._graphs = Graphs(self._device, run, self._bounds, min(rows, self._bounds.samples, max_step_tokens))
 
     def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
         self._device.select()
-        with _explaining_memory():
+        with _explain_out_of_memory():
             return upload_adapter(self._device, self._weights.sites, updates)
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
@@ -113,12 +114,12 @@ class TorchBackend:
         if self._is_interrupted:
             raise RuntimeError("the step was interrupted")
         self._device.select()
-        self._logits = self._sent = self._resources.drawn  # the last step's make room for this one's
-        reach = Reach.of({chunk.adapter for chunk in chunks if isinstance(chunk.adapter, Adapter)})
+        self._logits = self._sent = self._resources.sampled  # frees the last step's outputs
+        loras = LoraUsage.of({chunk.adapter for chunk in chunks if isinstance(chunk.adapter, Adapter)})
         if self._graphs and self._graphs.covers(chunks):
-            results = self._graphs.run(chunks, received, reach)
+            results = self._graphs.run(chunks, received, loras)
         else:
-            step = describe(chunks, self._bounds, self._device.upload, received, reach)
+            step = build_step(chunks, self._bounds, self._device.upload, received, loras)
             results = _run(self._model, self._resources, step)
         self._logits = results.logits[: sum(chunk.num_outputs for chunk in chunks)]
         if results.sent is not None:
@@ -129,17 +130,18 @@ class TorchBackend:
         return self._sent.float().cpu().numpy().copy()
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
-        edit(values := self._logits[row].cpu().numpy())
+        values = self._logits[row].cpu().numpy()
+        edit(values)
         self._logits[row] = torch.from_numpy(values)
 
     def make_sampler(self, sampling: Sampling) -> object:
         return sampling
 
-    def sample(self, draws: Sequence[SampleRequest]) -> Iterator[SampleResult]:
-        return sample(self._device, self._logits, draws, self._resources.drawn)
+    def sample(self, requests: Sequence[SampleRequest]) -> Iterator[SampleResult]:
+        return sample(self._device, self._logits, requests, self._resources.sampled)
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
-        """The pools keep their memory."""
+        """Does nothing, since the pools keep their memory."""
 
     def measure_bandwidth(self) -> float:
         return self._device.measure_bandwidth()
@@ -149,17 +151,17 @@ class TorchBackend:
 
     def close(self) -> None:
         del self._graphs, self._encoder, self._resources, self._weights, self._pools, self._logits, self._sent
-        self._device.give_back()
+        self._device.empty_cache()
 
     def _budget(self, is_quiet: bool) -> int:
         free, total = self._device.memory()
         share = self._options.gpu_memory_utilization
         if self._options.fixes_kv_cache and share and not is_quiet:
             logger.warning("`gpu_memory_utilization` has no effect, since the KV cache's size is given")
-        share = 1 if self._options.fixes_kv_cache else share or DEFAULT_GPU_MEMORY_UTILIZATION
+        share = 1 if self._options.fixes_kv_cache else (share or DEFAULT_GPU_MEMORY_UTILIZATION)
         return max(min(int(share * total), free - _HEADROOM), 0)
 
-    def _require_room(self, budget: int) -> None:
+    def _require_memory(self, budget: int) -> None:
         if self._weights.nbytes >= budget:
             free, total = self._device.memory()
             raise ModelLoadError(
@@ -169,45 +171,45 @@ class TorchBackend:
             )
 
     def _prepare(self, bounds: Bounds) -> None:
-        self._bounds, self._resources = bounds, Resources.of(self._device, self._weights, self._pools, bounds)
+        self._bounds, self._resources = bounds, Resources(self._device, self._weights, self._pools, bounds)
 
     def _allocate(self, num_blocks: int, num_slots: int, context: int, step_tokens: int = 0) -> None:
         self._pools.allocate(num_blocks, num_slots)
-        draws, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS, step_tokens), len(self._pools.windows)
+        samples, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS, step_tokens), len(self._pools.windows)
         sizes = (num_blocks, num_slots, num_tables, self._weights.received_width, self._weights.has_axes)
-        self._prepare(Bounds(self._model.vocab_size, context, draws, *sizes))
+        self._prepare(Bounds(self._model.vocab_size, context, samples, *sizes))
 
     def _profile(self, context: int) -> tuple[int, int]:
-        """The bytes that a step takes for each token and each output, from a step of prompts and one of decoding.
+        """Measures the bytes that a step takes for each token and for each output, from one prefill and one decode.
 
-        What they compute is thrown away, so they all share one block and one slot.
+        The results are thrown away, so all the sequences share one block and one slot.
         """
         self._allocate(1, 1, context)
         tokens = min(self._options.max_num_batched_tokens or _STEP_TOKENS, _STEP_TOKENS)
         outputs = min(self._max_num_seqs, tokens)
 
         def chunk(count: int, num_outputs: int) -> Chunk:
-            tables = [[0] * -(-count // BLOCK_TOKENS.value)] * self._bounds.num_tables
+            tables = [[0] * ceil_div(count, BLOCK_TOKENS.value)] * self._bounds.num_tables
             return Chunk([0] * count, 0, num_outputs, tables, [(count, 0)])
 
         def decode() -> None:
             self.forward([chunk(1, 1)] * outputs)
-            sampler = Sampling.of(_COSTLIEST_DRAW, 0, 0)
+            sampler = Sampling.of(_COSTLIEST_SAMPLING, 0, 0)
             list(self.sample([SampleRequest(row, sampler, 0, 1, 1, history=[0]) for row in range(outputs)]))
 
         prompts = [chunk(min(context, tokens - first), 0) for first in range(0, tokens, context)]
-        peaks = self._device.peak_of(partial(self.forward, prompts)), self._device.peak_of(decode)
+        peaks = self._device.peak_memory_of(partial(self.forward, prompts)), self._device.peak_memory_of(decode)
         self.forward([])
-        return _ALLOWANCE * peaks[0] // tokens + 1, _ALLOWANCE * peaks[1] // outputs + 1
+        return _PEAK_FACTOR * peaks[0] // tokens + 1, _PEAK_FACTOR * peaks[1] // outputs + 1
 
 
-def _run(model: Model, resources: Resources, step: Step) -> Results:
+def _run(model: Model, resources: Resources, step: Step) -> StepOutputs:
     ops = EagerOps(resources, step)
     return ops.results(model(ops))
 
 
 @contextmanager
-def _explaining_memory() -> Iterator[None]:
+def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

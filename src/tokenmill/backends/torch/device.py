@@ -1,4 +1,4 @@
-"""All that the backend asks of CUDA itself."""
+"""Wraps every call that the backend makes to CUDA itself."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -16,51 +16,51 @@ T = TypeVar("T")
 
 
 class Device:
-    """PyTorch's current GPU, which is the first that CUDA shows unless the program has chosen another."""
+    """Stands for PyTorch's current GPU, which is the first that CUDA shows unless the program has chosen another."""
 
     def __init__(self) -> None:
-        self.place = torch.device("cuda", torch.cuda.current_device())
-        properties: Any = torch.cuda.get_device_properties(self.place)
+        self.torch_device = torch.device("cuda", torch.cuda.current_device())
+        properties: Any = torch.cuda.get_device_properties(self.torch_device)
         self.name: str = properties.name
         self.hardware = Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin)
         self._graph_pool = torch.cuda.graph_pool_handle()
-        self._capturing_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self._capturing_stream = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
 
     def select(self) -> None:
-        """Kernels go to the GPU that their thread has selected."""
-        torch.cuda.set_device(self.place)
+        """Makes this the calling thread's current GPU, which is where its kernels go."""
+        torch.cuda.set_device(self.torch_device)
 
-    def multiplies_in(self, stored: torch.dtype) -> torch.dtype:
+    def compute_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that are free, and all of them."""
-        self.give_back()
-        return torch.cuda.mem_get_info(self.place)
+        """Returns the free bytes and the total bytes."""
+        self.empty_cache()
+        return torch.cuda.mem_get_info(self.torch_device)
 
-    def give_back(self) -> None:
+    def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def peak_of(self, work: Callable[[], object]) -> int:
-        """The most memory that the work takes at once."""
-        torch.cuda.reset_peak_memory_stats(self.place)
-        before = torch.cuda.memory_allocated(self.place)
-        work()
-        return torch.cuda.max_memory_allocated(self.place) - before
+    def peak_memory_of(self, function: Callable[[], object]) -> int:
+        """Calls the function, and returns the most memory that it took at once."""
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        before = torch.cuda.memory_allocated(self.torch_device)
+        function()
+        return torch.cuda.max_memory_allocated(self.torch_device) - before
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Queued behind the work so far. Given `into`, the values go to its start and it is returned whole."""
+        """Queues a copy to the GPU. Given `into`, the values go to its start and all of it is returned."""
         staged = torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), pin_memory=True)
         staged.numpy()[...] = values
         if into is None:
-            return staged.to(self.place, non_blocking=True)
+            return staged.to(self.torch_device, non_blocking=True)
         into[: len(staged)].copy_(staged, non_blocking=True)
         return into
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-        """Queues the copies, and returns what waits for them, and for nothing that was queued later."""
+        """Queues copies to the host, and returns a function that waits for them but for nothing queued later."""
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        done = torch.Event(self.place)
+        done = torch.Event(self.torch_device)
         done.record()
 
         def wait() -> list[Any]:
@@ -69,15 +69,15 @@ class Device:
 
         return wait
 
-    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
-        """What repeats the work's kernels on the same memory, with one call."""
-        work()  # compiles them
+    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
+        """Captures the function's kernels in a CUDA graph, and returns a function that replays them."""
+        function()  # compiles the kernels
         graph, stream = torch.cuda.CUDAGraph(), self._capturing_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
-                results = work()
+                results = function()
             finally:
                 graph.capture_end()
 
@@ -88,8 +88,8 @@ class Device:
         return replay
 
     def measure_bandwidth(self) -> float:
-        values = torch.rand(min(self.memory()[0] // 2, _BANDWIDTH_BYTES) // 4, device=self.place)
-        marks = [torch.Event(self.place, enable_timing=True) for _ in range(21)]
+        values = torch.rand(min(self.memory()[0] // 2, _BANDWIDTH_BYTES) // 4, device=self.torch_device)
+        marks = [torch.Event(self.torch_device, enable_timing=True) for _ in range(21)]
         for mark in marks:
             values.sum()
             mark.record()

@@ -1,9 +1,9 @@
-"""`Ops` on a GPU: each call launches its kernels at once, unless it can leave its work to the next one."""
+"""Implements `Ops` on a GPU. Each call launches its kernels at once, unless its work can be fused into the next."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple, Self
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,69 +12,65 @@ from tokenmill.backends.ops import Activation, Collective, DeltaRule, Expert, Li
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, low_rank, matmul, rowwise
 from tokenmill.backends.torch.kernels.heads import Heads
-from tokenmill.backends.torch.kernels.matmul import Hardware, Matrix, Picks
+from tokenmill.backends.torch.kernels.matmul import Matrix, RowAssignment
 from tokenmill.backends.torch.pools import Pools
 from tokenmill.backends.torch.step import Bounds, Step
 from tokenmill.backends.torch.weights import Layers, Weights
 from tokenmill.checkpoint.tensors import StoredTensor
 
+_RopeTables = tuple[Tensor, Tensor, float]  # the frequencies, the axes and the magnitude
 
-@dataclass(frozen=True)
+
 class Resources:
-    """What outlasts a step."""
+    """Holds what lasts from one step to the next."""
 
-    hardware: Hardware
-    weights: Weights
-    pools: Pools
-    drawn: Tensor  # the tokens of the last draws
-    rotations: Callable[[Rotary], tuple[Tensor, Tensor, float]]  # the frequencies, the axes and the magnitude
-
-    @classmethod
-    def of(cls, device: Device, weights: Weights, pools: Pools, bounds: Bounds) -> Self:
-        def rotations(rotary: Rotary) -> tuple[Tensor, Tensor, float]:
-            frequencies, magnitude = rotary.resolve(bounds.context)
-            axes = torch.tensor(rotary.axes, dtype=torch.int64, device=device.place)
-            return torch.tensor(frequencies, device=device.place), axes, magnitude
-
-        cached: Any = cache(rotations)
-        drawn = torch.zeros(max(bounds.draws, 1), dtype=torch.int32, device=device.place)
-        return cls(device.hardware, weights, pools, drawn, cached)
+    def __init__(self, device: Device, weights: Weights, pools: Pools, bounds: Bounds) -> None:
+        self.hardware, self.weights, self.pools = device.hardware, weights, pools
+        # These are the tokens that were sampled last, which a step that runs ahead reads as its input.
+        self.sampled = torch.zeros(max(bounds.samples, 1), dtype=torch.int32, device=device.torch_device)
+        self.rope_tables: Callable[..., _RopeTables] = cache(partial(_rope_tables, device, bounds.context))
 
 
-class Results(NamedTuple):
+def _rope_tables(device: Device, max_model_len: int, rotary: Rotary) -> _RopeTables:
+    frequencies, magnitude = rotary.resolve(max_model_len)
+    axes = torch.tensor(rotary.axes, dtype=torch.int64, device=device.torch_device)
+    return torch.tensor(frequencies, device=device.torch_device), axes, magnitude
+
+
+class StepOutputs(NamedTuple):
     logits: Tensor
     sent: Tensor | None = None
-    sends_outputs: bool = False  # and not a row for each token
+    sends_outputs: bool = False  # if false, `sent` has a row for each token
 
 
 @dataclass(eq=False)
 class Value:
-    """A tensor, perhaps with work put off: a sum waits for its norm, and a norm or a rotation for the cache."""
+    """Holds a tensor and any work deferred for fusion: a sum into its norm, or a norm and RoPE into the cache write."""
 
     source: Tensor
     per_output: bool
     addend: tuple[Tensor, float] | None = None
     norm: rowwise.NormWeights | None = None
-    turning: tuple[Tensor, int] | None = None  # the angles, and the heads' size
+    rotation: tuple[Tensor, int] | None = None  # the angles and the head size
 
     def get(self, normed_dtype: torch.dtype = torch.float32) -> Tensor:
         if self.addend:
             addend, scale = self.addend
-            self.settle(self.source.float() + (addend if scale == 1 else addend.float() * scale))
-        elif self.turning:
-            self.settle(heads.finish(self.as_heads(self.turning[1])))
+            self.replace_with(self.source.float() + (addend if scale == 1 else addend.float() * scale))
+        elif self.rotation:
+            self.replace_with(heads.finish(self.as_heads(self.rotation[1])))
         elif self.norm:
-            self.settle(rowwise.normalize(self.source, self.norm, normed_dtype)[1])
+            self.replace_with(rowwise.normalize(self.source, self.norm, normed_dtype)[1])
         return self.source
 
-    def settle(self, result: Tensor) -> None:
-        self.source, self.addend, self.norm, self.turning = result, None, None, None
+    def replace_with(self, result: Tensor) -> None:
+        self.source, self.addend, self.norm, self.rotation = result, None, None, None
 
     def as_heads(self, dim: int) -> Heads:
-        norm, turning = self.norm, self.turning
+        norm, rotation = self.norm, self.rotation
         norm_fits = norm is None or (norm.width == dim and norm.bias is None and not norm.centered)
-        if norm_fits and not self.addend and (turning is None or turning[1] == dim):
-            return Heads(self.source, dim, norm, turning[0] if turning else None)
+        if norm_fits and not self.addend and (rotation is None or rotation[1] == dim):
+            return Heads(self.source, dim, norm, rotation[0] if rotation else None)
         return Heads(self.get(), dim)
 
     def like(self, result: Tensor) -> "Value":
@@ -82,7 +78,7 @@ class Value:
 
 
 class EagerOps:
-    """Products come out in f32 and all else is computed in it. Only what a product reads is narrower."""
+    """Runs one step's operations. Everything is computed in f32, and only the inputs of a matmul are narrower."""
 
     def __init__(self, resources: Resources, step: Step) -> None:
         self._resources = resources
@@ -91,21 +87,21 @@ class EagerOps:
         self._step = step
         self._sent: tuple[Tensor, bool] | tuple[()] = ()
 
-    def results(self, logits: Value) -> Results:
-        return Results(logits.get(), *self._sent)
+    def results(self, logits: Value) -> StepOutputs:
+        return StepOutputs(logits.get(), *self._sent)
 
     def receive(self, width: int) -> Value:
         self._resources.weights.received_width = width
         return Value(self._step.received.view(len(self._step.tokens), width), per_output=False)
 
-    def inlay(self, x: Value, part: int, parts: int) -> Value:
+    def add_image_embeddings(self, x: Value, part: int, parts: int) -> Value:
         if not self._step.image_embeddings:
             return x
         rows = x.get().to(torch.float32, copy=True)
         for first, flat in self._step.image_embeddings:
             features = flat.view(-1, parts, rows.shape[1])[:, part]
-            own = rows[first : first + len(features)]
-            own.copy_(own + features if part else features)
+            target = rows[first : first + len(features)]
+            target.copy_(target + features if part else features)
         return x.like(rows)
 
     def send(self, x: Value) -> None:
@@ -114,22 +110,22 @@ class EagerOps:
     def embed(self, table: Linear, *, by_position: bool = False) -> Value:
         [matrix] = self._matrices((table,), share=0)
         indexes = self._step.positions if by_position else self._step.tokens
-        return Value(matmul.look_up(matrix, indexes, self._resources.drawn), per_output=False)
+        return Value(matmul.look_up(matrix, indexes, self._resources.sampled), per_output=False)
 
     def embed_part(self, table: Linear, first: int) -> Value:
-        """Ranks never run ahead, so no token stands for a draw."""
+        """Looks tokens up in a shard of the table. Ranks never run ahead, so no token is still being sampled."""
         [matrix] = self._matrices((table,), share=0)
-        wanted = self._step.tokens - first
-        held = wanted.clamp(0, table.weight.shape[0] - 1)
-        rows = matmul.look_up(matrix, held, self._resources.drawn)
-        return Value(rows.masked_fill_((held != wanted)[:, None], 0), per_output=False)
+        indexes = self._step.tokens - first
+        clamped = indexes.clamp(0, table.weight.shape[0] - 1)
+        rows = matmul.look_up(matrix, clamped, self._resources.sampled)
+        return Value(rows.masked_fill_((clamped != indexes)[:, None], 0), per_output=False)
 
     def adapt_embedding(self, x: Value, layer: Linear) -> Value:
         if not self._is_adapted(layer):
             return x
         step, rows, site = self._step, x.get(), self._weights.sites[layer]
-        drawn, vocab_size, rank = self._resources.drawn, layer.weight.shape[1], step.reach.rank_at(site, layer)
-        low_rank.add_embedding_updates(step.tokens, drawn, vocab_size, rows, step.tiles, site, rank)
+        sampled, vocab_size, rank = self._resources.sampled, layer.weight.shape[1], step.loras.rank_at(site, layer)
+        low_rank.add_embedding_updates(step.tokens, sampled, vocab_size, rows, step.tiles, site, rank)
         return x.like(rows)
 
     def exchange(self, x: Value, collective: Collective, width: int) -> Value:
@@ -145,18 +141,18 @@ class EagerOps:
         for layer, out in zip(layers, outs, strict=True):
             if self._is_adapted(layer):
                 tiles = step.output_tiles if x.per_output else step.tiles
-                low_rank.add_updates(rows, out, tiles, sites[layer], step.reach.rank_at(sites[layer], layer))
+                low_rank.add_updates(rows, out, tiles, sites[layer], step.loras.rank_at(sites[layer], layer))
         return [x.like(out) for out in outs]
 
     def _is_adapted(self, layer: Linear) -> bool:
         """Tells whether an adapter of this step changes the layer. A step without tokens numbers the sites."""
         step, sites = self._step, self._weights.sites
-        if not step.reach.rank and len(step.tokens):
+        if not step.loras.rank and len(step.tokens):
             return False
-        return sites.setdefault(layer, len(sites)) in step.reach.sites
+        return sites.setdefault(layer, len(sites)) in step.loras.sites
 
     def linear_by_head(self, x: Value, layers: Sequence[Linear]) -> Value:
-        """Each head is a row of its own, which has chosen its matrix as it would an expert."""
+        """Treats each head as a separate row, which is routed to its matrix as it would be to an expert."""
         [stack] = self._matrices((layers[0],), lambda: [(layer,) for layer in layers])
         rows = x.get().reshape(-1, stack.inputs)
         chosen = torch.arange(len(rows), dtype=torch.int32, device=rows.device) % len(layers)
@@ -167,24 +163,23 @@ class EagerOps:
         self, x: Value, scores: Value, routing: Routing, layers: Sequence[Expert], activation: Activation
     ) -> Value:
         first, share = layers[0], routing.top_k / len(layers)
-        widening = self._matrices((first.gate, first.up), lambda: [(own.gate, own.up) for own in layers], share)
-        narrowing = self._matrices((first.down,), lambda: [(own.down,) for own in layers], share)
+        gate_up = self._matrices((first.gate, first.up), lambda: [(expert.gate, expert.up) for expert in layers], share)
+        down = self._matrices((first.down,), lambda: [(expert.down,) for expert in layers], share)
         bias, scales = self._vector(routing.choice_bias), self._vector(routing.expert_scales)
         chosen, weights = experts.route(scores.get(), routing, bias, scales)
-        picks = experts.group(chosen, widening[0])
-        spread = picks._replace(per_row=routing.top_k)
-        gate, up = self._multiply(x.get(self._dtype), widening, (first.gate, first.up), spread)
-        [answers] = self._multiply(rowwise.activate(gate, activation, up, self._dtype), narrowing, (first.down,), picks)
-        return x.like(experts.combine(answers, weights))
+        assignment = experts.group(chosen, gate_up[0])
+        from_tokens = assignment._replace(per_row=routing.top_k)
+        gate, up = self._multiply(x.get(self._dtype), gate_up, (first.gate, first.up), from_tokens)
+        [outputs] = self._multiply(rowwise.activate(gate, activation, up, self._dtype), down, (first.down,), assignment)
+        return x.like(experts.combine(outputs, weights))
 
     def normalize(self, x: Value, norm: Norm) -> Value:
-        weights = rowwise.NormWeights(
-            norm.width, norm.epsilon, self._vector(norm.weight), self._vector(norm.bias), norm.centered
-        )
+        weight, bias = self._vector(norm.weight), self._vector(norm.bias)
+        weights = rowwise.NormWeights(norm.width, norm.epsilon, weight, bias, norm.centered)
         if not x.addend:
             return Value(x.get(), x.per_output, norm=weights)
         total, normed = rowwise.normalize(x.source, weights, self._dtype, *x.addend)
-        x.settle(total)
+        x.replace_with(total)
         return x.like(normed)
 
     def add(self, a: Value, b: Value, b_scale: float = 1) -> Value:
@@ -203,7 +198,7 @@ class EagerOps:
         return a.like(torch.cat(parts, dim=2).flatten(1))
 
     def rotary_angles(self, rotary: Rotary) -> Value:
-        frequencies, axes, magnitude = self._resources.rotations(rotary)
+        frequencies, axes, magnitude = self._resources.rope_tables(rotary)
         self._weights.has_axes |= bool(len(axes))
         angles = (self._step.coordinates[:, axes] if len(axes) else self._step.positions[:, None]) * frequencies
         both = torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -213,8 +208,8 @@ class EagerOps:
         return Value(both if magnitude == 1 else both * magnitude, per_output=False)
 
     def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:
-        own = x.as_heads(head_dim) if not x.turning else Heads(x.get(), head_dim)
-        return Value(own.x, x.per_output, norm=own.norm, turning=(angles.get(), head_dim))
+        unrotated = Heads(x.get(), head_dim) if x.rotation else x.as_heads(head_dim)
+        return Value(unrotated.x, x.per_output, norm=unrotated.norm, rotation=(angles.get(), head_dim))
 
     def store_kv(self, cache: PagedKv, keys: Value, values: Value | None = None) -> None:
         layer = self._resources.pools.cache(cache)
@@ -244,10 +239,10 @@ class EagerOps:
         return self._weights.matrices(layers)
 
     def _multiply(
-        self, x: Tensor, matrices: Sequence[Matrix], layers: Layers, picks: Picks | None = None
+        self, x: Tensor, matrices: Sequence[Matrix], layers: Layers, assignment: RowAssignment | None = None
     ) -> list[Tensor]:
-        """Each layer's columns of the product that it is part of."""
-        products = (matmul.multiply(x, matrix, self._resources.hardware, picks) for matrix in matrices)
+        """Multiplies by the fused matrices, and returns each layer's columns of the products."""
+        products = (matmul.multiply(x, matrix, self._resources.hardware, assignment) for matrix in matrices)
         outs, product, first = [], next(products), 0
         for layer in layers:
             if first == product.shape[1]:

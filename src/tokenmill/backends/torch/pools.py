@@ -1,4 +1,4 @@
-"""The memory behind the KV cache's blocks, and behind recurrent states."""
+"""Holds the memory of the KV cache's blocks and of the recurrent states on a GPU."""
 
 import math
 from functools import cached_property
@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tokenmill.arithmetic import round_up
 from tokenmill.backends.ops import DeltaRule, PagedKv
 from tokenmill.backends.tables import share_tables
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
@@ -15,24 +16,24 @@ from tokenmill.backends.torch.kernels.heads import KvLayer
 _KV_TYPES = {"f32": torch.float32, "f16": torch.float16, "u8": torch.uint8}
 _ALIGNMENT = 128
 
-_Part = tuple[torch.dtype, tuple[int, ...]]
+_TensorSpec = tuple[torch.dtype, tuple[int, ...]]
 
 
 class Pools:
-    """A block holds all the layers of one table side by side, and a slot all the recurrent layers.
+    """Holds the blocks, each with all the layers of one table, and the slots, each with all the recurrent layers.
 
     Like the weights, it learns of the layers from a first step without rows.
     """
 
-    def __init__(self, place: torch.device, kv_dtype: str) -> None:
+    def __init__(self, device: torch.device, kv_dtype: str) -> None:
         self.kv_dtype = "f16" if kv_dtype == "auto" else kv_dtype
-        self._place = place
+        self._device = device
         self._caches: dict[PagedKv, KvLayer] = {}
         self._states: dict[DeltaRule, StateLayer] = {}
 
     @cached_property
     def tables(self) -> list[list[PagedKv]]:
-        return share_tables({cache: _size(self._kv_parts(cache)) for cache in self._caches})
+        return share_tables({cache: _size(self._kv_specs(cache)) for cache in self._caches})
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -40,20 +41,20 @@ class Pools:
 
     @property
     def block_bytes(self) -> int:
-        return max((sum(_size(self._kv_parts(cache)) for cache in table) for table in self.tables), default=2**12)
+        return max((sum(_size(self._kv_specs(cache)) for cache in table) for table in self.tables), default=2**12)
 
     @property
     def state_bytes(self) -> int:
-        return sum(_size(_state_parts(rule)) for rule in self._states)
+        return sum(_size(_state_specs(rule)) for rule in self._states)
 
     def cache(self, shape: PagedKv) -> KvLayer:
         if shape not in self._caches:
-            self._place_cache(shape, self._reserve(0, _size(self._kv_parts(shape))), 0)
+            self._place_cache(shape, self._reserve(0, _size(self._kv_specs(shape))), 0)
         return self._caches[shape]
 
     def state(self, shape: DeltaRule) -> StateLayer:
         if shape not in self._states:
-            self._place_state(shape, self._reserve(0, _size(_state_parts(shape))))
+            self._place_state(shape, self._reserve(0, _size(_state_specs(shape))))
         return self._states[shape]
 
     def allocate(self, num_blocks: int, num_slots: int) -> None:
@@ -70,38 +71,38 @@ class Pools:
         self._blocks[target] = self._blocks[source]
 
     def _reserve(self, count: int, size: int) -> Tensor:
-        """No kernel reads what has not been written, so it need not be cleared."""
-        return torch.empty((count, size), dtype=torch.uint8, device=self._place)
+        """Returns memory that is not cleared, since no kernel reads what has not been written."""
+        return torch.empty((count, size), dtype=torch.uint8, device=self._device)
 
-    def _kv_parts(self, cache: PagedKv) -> list[_Part]:
+    def _kv_specs(self, cache: PagedKv) -> list[_TensorSpec]:
         vectors = (1 if cache.latent_dim else 2) * cache.heads * BLOCK_TOKENS.value
-        elements: _Part = (_KV_TYPES[self.kv_dtype], (vectors, cache.head_dim))
+        elements: _TensorSpec = (_KV_TYPES[self.kv_dtype], (vectors, cache.head_dim))
         return [elements, (torch.float32, (vectors, 2))] if self.kv_dtype == "u8" else [elements]
 
-    def _place_cache(self, shape: PagedKv, room: Tensor, table: int) -> Tensor:
-        (elements, *factors), rest = _carve(room, self._kv_parts(shape))
+    def _place_cache(self, shape: PagedKv, memory: Tensor, table: int) -> Tensor:
+        (elements, *factors), rest = _carve(memory, self._kv_specs(shape))
         self._caches[shape] = KvLayer(shape, elements, factors[0] if factors else None, table)
         return rest
 
-    def _place_state(self, shape: DeltaRule, room: Tensor) -> Tensor:
-        parts, rest = _carve(room, _state_parts(shape))
-        self._states[shape] = StateLayer(shape, *parts)
+    def _place_state(self, shape: DeltaRule, memory: Tensor) -> Tensor:
+        tensors, rest = _carve(memory, _state_specs(shape))
+        self._states[shape] = StateLayer(shape, *tensors)
         return rest
 
 
-def _state_parts(rule: DeltaRule) -> list[_Part]:
+def _state_specs(rule: DeltaRule) -> list[_TensorSpec]:
     channels, _, taps = rule.convolution.shape
     return [(torch.float32, (taps - 1, channels)), (torch.float32, (rule.value_heads, rule.value_dim, rule.key_dim))]
 
 
-def _size(parts: list[_Part]) -> int:
-    return sum(-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for dtype, shape in parts)
+def _size(specs: list[_TensorSpec]) -> int:
+    return sum(round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT) for dtype, shape in specs)
 
 
-def _carve(room: Tensor, parts: list[_Part]) -> tuple[list[Tensor], Tensor]:
-    """Takes the parts from the front of each row of bytes, and returns them and what is left."""
+def _carve(memory: Tensor, specs: list[_TensorSpec]) -> tuple[list[Tensor], Tensor]:
+    """Takes the tensors from the front of each row of bytes, and returns them and the bytes that are left."""
     views = []
-    for dtype, shape in parts:
-        views.append(room[:, : math.prod(shape) * dtype.itemsize].view(dtype).view(len(room), *shape))
-        room = room[:, _size([(dtype, shape)]) :]
-    return views, room
+    for dtype, shape in specs:
+        views.append(memory[:, : math.prod(shape) * dtype.itemsize].view(dtype).view(len(memory), *shape))
+        memory = memory[:, _size([(dtype, shape)]) :]
+    return views, memory

@@ -1,4 +1,4 @@
-"""A step's draws, all on the device: only their results come back."""
+"""Samples a step's tokens on the GPU, so that only the results come back."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,95 +10,99 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import SampleRequest, SampleResult, Sampling
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels import sampler
 
-_WORD = 2**64 - 1
+_MASK_64 = 2**64 - 1
 
 
-def sample(device: Device, logits: Tensor, draws: Sequence[SampleRequest], tokens: Tensor) -> Iterator[SampleResult]:
-    """Queues the work, which leaves the tokens in `tokens` for the next step. Reading the results waits for it."""
-    tokens = tokens[: len(draws)]
+def sample(device: Device, logits: Tensor, requests: Sequence[SampleRequest], tokens: Tensor) -> Iterator[SampleResult]:
+    """Queues the sampling, which leaves the tokens in `tokens` for the next step. Reading the results waits for it."""
+    tokens = tokens[: len(requests)]
     results = [tokens]
-    if draws:
-        _choose(device, logits, draws, tokens)
-    if (most := max((draw.top_logprobs for draw in draws), default=-1)) >= 0:
-        rows = device.upload(np.array([draw.row for draw in draws], np.int64))
-        results += [sampler.score(logits, rows, tokens), *_best(logits, rows, most)]
+    if requests:
+        _choose(device, logits, requests, tokens)
+    num_top = max((request.top_logprobs for request in requests), default=-1)
+    if num_top >= 0:
+        rows = device.upload(np.array([request.row for request in requests], np.int64))
+        results += [sampler.score(logits, rows, tokens), *_top_logits(logits, rows, num_top)]
     wait = device.download(results)
 
     def read() -> Iterator[SampleResult]:
-        for draw, token, *scores in zip(draws, *wait(), strict=True):
-            if draw.top_logprobs < 0:
+        for request, token, *scores in zip(requests, *wait(), strict=True):
+            if request.top_logprobs < 0:
                 yield token, 0.0, 0, []
                 continue
             (logprob, rank, log_total), best, values = scores
             top = [(other, value - log_total) for other, value in zip(best, values, strict=True) if value > -math.inf]
-            yield token if math.isfinite(log_total) else -1, logprob, int(rank), top[: draw.top_logprobs]
+            yield token if math.isfinite(log_total) else -1, logprob, int(rank), top[: request.top_logprobs]
 
     return read()
 
 
-def _choose(device: Device, logits: Tensor, draws: Sequence[SampleRequest], tokens: Tensor) -> None:
-    if not all(0 <= draw.row < len(logits) and 0 <= draw.token < logits.shape[1] for draw in draws):
-        raise ValueError("a draw's row or token is out of range")
-    samplings = [cast(Sampling | None, draw.sampler) for draw in draws]
-    pairs = list(zip(draws, samplings, strict=True))
+def _choose(device: Device, logits: Tensor, requests: Sequence[SampleRequest], tokens: Tensor) -> None:
+    if not all(0 <= request.row < len(logits) and 0 <= request.token < logits.shape[1] for request in requests):
+        raise ValueError("a sample request's row or token is out of range")
+    samplings = [cast(Sampling | None, request.sampler) for request in requests]
+    pairs = list(zip(requests, samplings, strict=True))
     integers = np.array(
-        [
-            (draw.row, -1, min(own.top_k, logits.shape[1]), _noise_key(own, draw.position))
-            if own
-            else (draw.row, draw.token, 0, 0)
-            for draw, own in pairs
-        ],
-        np.int64,
+        [_integer_settings(request, sampling, logits.shape[1]) for request, sampling in pairs], np.int64
     )
-    reals = np.array([(own.temperature, own.top_p, own.min_p) if own else (0, 0, 0) for own in samplings], np.float32)
-    if any(own and (own.logit_bias or draw.banned or draw.history or draw.allowed) for draw, own in pairs):
-        logits = logits.clone()  # logprobs describe the model's own
-        _adjust(device, logits, [(draw, own) for draw, own in pairs if own])
+    reals = np.array([(s.temperature, s.top_p, s.min_p) if s else (0, 0, 0) for s in samplings], np.float32)
+    sampled = [(request, sampling) for request, sampling in pairs if sampling]
+    if any(s.logit_bias or request.banned or request.history or request.allowed for request, s in sampled):
+        logits = logits.clone()  # logprobs come from the unadjusted logits
+        _adjust(device, logits, sampled)
     sampler.choose(logits, device.upload(integers), device.upload(reals), tokens, all_greedy=not reals[:, 0].any())
 
 
+def _integer_settings(request: SampleRequest, sampling: Sampling | None, vocab_size: int) -> tuple[int, int, int, int]:
+    if sampling is None:
+        return request.row, request.token, 0, 0
+    return request.row, -1, min(sampling.top_k, vocab_size), _noise_key(sampling, request.position)
+
+
 def _noise_key(sampling: Sampling, position: int) -> int:
-    """The kernel takes the last step of the hash, with each token's id."""
+    """Hashes the seed, the sequence's index and the position. The kernel then hashes in each token's id."""
     if not sampling.temperature:
         return 0
     key = _mix(sampling.seed)
     for value in (sampling.choice, position):
-        key = _mix(key + (value + 1) * 0x9E3779B97F4A7C15 & _WORD)
+        key = _mix(key + (value + 1) * 0x9E3779B97F4A7C15 & _MASK_64)
     return key - (key >> 63 << 64)
 
 
 def _mix(x: int) -> int:
-    """The finalizer of SplitMix64."""
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
+    """Applies the finalizer of SplitMix64."""
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK_64
     return x ^ x >> 31
 
 
-def _adjust(device: Device, logits: Tensor, draws: Sequence[tuple[SampleRequest, Sampling]]) -> None:
+def _adjust(device: Device, logits: Tensor, requests: Sequence[tuple[SampleRequest, Sampling]]) -> None:
     flat, width = logits.view(-1), logits.shape[1]
 
-    def places(tokens: Sequence[Sequence[int]]) -> Tensor:
+    def flat_indexes(tokens: Sequence[Sequence[int]]) -> Tensor:
         ids = np.fromiter(chain(*tokens), np.int64)
         if len(ids) and not 0 <= ids.min() <= ids.max() < width:
             raise ValueError("token id out of range")
-        return device.upload(ids + np.repeat([draw.row * width for draw, _ in draws], [*map(len, tokens)]))
+        return device.upload(ids + np.repeat([request.row * width for request, _ in requests], [*map(len, tokens)]))
 
-    if biases := [bias for _, own in draws for _, bias in own.logit_bias]:
-        biased = places([[token for token, _ in own.logit_bias] for _, own in draws])
+    if biases := [bias for _, sampling in requests for _, bias in sampling.logit_bias]:
+        biased = flat_indexes([[token for token, _ in sampling.logit_bias] for _, sampling in requests])
         flat[biased] += device.upload(np.array(biases, np.float32))
-    if any(draw.banned for draw, _ in draws):
-        flat.index_fill_(0, places([draw.banned for draw, _ in draws]), -math.inf)
-    if any(draw.history for draw, _ in draws):
+    if any(request.banned for request, _ in requests):
+        flat.index_fill_(0, flat_indexes([request.banned for request, _ in requests]), -math.inf)
+    if any(request.history for request, _ in requests):
         settings = np.zeros((len(logits), 3), np.float32)
-        for draw, own in draws:
-            settings[draw.row] = own.repetition_penalty, own.presence_penalty, own.frequency_penalty
-        generated = places([draw.history[draw.prompt_length :] for draw, _ in draws])
-        _penalize(logits, places([draw.history for draw, _ in draws]), generated, device.upload(settings))
-    if masks := {draw.row: draw.allowed for draw, _ in draws if draw.allowed}:
+        for request, sampling in requests:
+            settings[request.row] = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        generated = flat_indexes([request.history[request.prompt_length :] for request, _ in requests])
+        seen = flat_indexes([request.history for request, _ in requests])
+        _penalize(logits, seen, generated, device.upload(settings))
+    if masks := {request.row: request.allowed for request, _ in requests if request.allowed}:
         rows = device.upload(np.array(list(masks), np.int64))
         bits = device.upload(_stack_masks(list(masks.values()), width))
         is_allowed = bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=bits.device) & 1
@@ -106,7 +110,7 @@ def _adjust(device: Device, logits: Tensor, draws: Sequence[tuple[SampleRequest,
 
 
 def _penalize(logits: Tensor, seen: Tensor, generated: Tensor, settings: Tensor) -> None:
-    """A token that was seen many times is written as many times, with the same value."""
+    """Applies the penalties. A token that was seen many times is written as many times, with the same value."""
     flat = logits.view(-1)
     counts = torch.zeros_like(flat, dtype=torch.int32)
     counts = counts.index_add_(0, generated, counts.new_ones(len(generated)))[seen]
@@ -117,13 +121,14 @@ def _penalize(logits: Tensor, seen: Tensor, generated: Tensor, settings: Tensor)
 
 
 def _stack_masks(masks: Sequence[bytes], width: int) -> NDArray[np.uint8]:
-    return np.stack([np.frombuffer(mask, np.uint8, -(-width // 8)) for mask in masks])
+    return np.stack([np.frombuffer(mask, np.uint8, ceil_div(width, 8)) for mask in masks])
 
 
-def _best(logits: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The best tokens and their logits. Each logit's bits are joined to its token, so that ties go to the lower id."""
-    own = logits[rows] if count else logits.new_empty((len(rows), 0))
-    bits = own.view(torch.int32)
-    order = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long().mul_(2**32).sub_(torch.arange(own.shape[1], device=own.device))
-    tokens = order.topk(min(count, own.shape[1])).indices
-    return tokens, own.gather(1, tokens)
+def _top_logits(logits: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the best tokens and their logits. The sort key includes the token, so that ties go to the lower id."""
+    values = logits[rows] if count else logits.new_empty((len(rows), 0))
+    bits = values.view(torch.int32)
+    ids = torch.arange(values.shape[1], device=values.device)
+    order = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long().mul_(2**32).sub_(ids)
+    tokens = order.topk(min(count, values.shape[1])).indices
+    return tokens, values.gather(1, tokens)

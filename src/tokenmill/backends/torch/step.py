@@ -1,4 +1,4 @@
-"""A step's tokens, positions and block tables, as one array for the device."""
+"""Packs a step's tokens, positions and block tables into one array for the GPU."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,27 +11,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Chunk, ImageInputs
-from tokenmill.backends.torch.adapters import Adapter, Reach
+from tokenmill.backends.torch.adapters import Adapter, LoraUsage
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.low_rank import TILE_ROWS
 from tokenmill.checkpoint.tensors import Floats
 
-# Fills a CUDA graph's batch. It reads and writes no block and no state.
+# This pads a CUDA graph's batch. It reads and writes no block and no state.
 _PADDING = Chunk([0], -1, 1, ())
-_NO_REACH = Reach()
+_NO_LORAS = LoraUsage()
 _NO_IMAGES = ImageInputs((), (), 0)
 _SHORT_SPAN = 8
-_MOST_SPLIT_ROWS = 128  # each takes memory for every piece of the longest context
+_MAX_SPLIT_ROWS = 128  # each takes memory for every partition of the longest context
+# These arrays of `Step` are gathered on the host under the same names. Some hold records of several values.
+_ARRAYS = ("tokens", "positions", "table_starts", "owners", "saves", "output_rows")
+_RECORD_WIDTHS = {"coordinates": 3, "sequences": 3, "tiles": 4, "output_tiles": 4}
 _ALIGNMENT = 4  # or Triton would compile a kernel again for each way that its pointers can fall
 
 
 class Bounds(NamedTuple):
-    """Every index is checked against these before a kernel sees it."""
+    """Holds the limits that every index is checked against before a kernel sees it."""
 
     vocabulary: int
     context: int
-    draws: int
+    samples: int
     blocks: int
     slots: int
     num_tables: int
@@ -40,12 +44,12 @@ class Bounds(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Runs of rows that attend to one sequence each."""
+    """Describes runs of query rows, each of which attends to one sequence."""
 
-    # For each: the first row, the count, the first position, the table's start, how far it sees, the first split row
+    # For each span: first row, row count, first position, start of its block table, visible_end, first split row.
     records: Tensor
     longest: int
-    split_rows: int  # 0 for spans whose contexts are not shared among programs
+    split_rows: int  # 0 unless the contexts are split among programs
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,13 @@ class Step:
     positions: Tensor
     coordinates: Tensor
     table_starts: Tensor
-    owners: Tensor  # its sequence
+    owners: Tensor  # the index of its sequence
     saves: Tensor  # the slot for the recurrent state after it, or -1
     sequences: Tensor  # for each: its first row, its count, and the slot that its state starts from, or -1
     output_rows: Tensor
-    tiles: Tensor  # of rows with an adapter: the first, the count, and its address in two parts
+    tiles: Tensor  # for each run of rows with an adapter: first row, count, and the adapter's address in two halves
     output_tiles: Tensor
-    reach: Reach
+    loras: LoraUsage
     received: Tensor
     image_embeddings: list[tuple[int, Tensor]]
     tables: Tensor  # each sequence's, interleaved
@@ -71,8 +75,8 @@ class Step:
     longest_context: int
 
 
-class _Lists:
-    """What a step holds, as it is gathered on the host."""
+class _HostArrays:
+    """Gathers a step's arrays on the host."""
 
     def __init__(self, by_row: bool, has_axes: bool) -> None:
         self._by_row, self._has_axes = by_row, has_axes
@@ -91,11 +95,10 @@ class _Lists:
         self.tokens.fromlist([token if isinstance(token, int) else ~token.sample_index for token in chunk.tokens])
         self.positions.extend(range(first, first + count))
         images = chunk.images or _NO_IMAGES
-        self.image_embeddings += [(row + own, features) for own, features in images.image_embeddings]
+        self.image_embeddings += [(row + offset, features) for offset, features in images.image_embeddings]
         if self._has_axes:
-            self.coordinates.extend(
-                images.coordinates or (place // 3 for place in range(3 * first, 3 * (first + count)))
-            )
+            text_coordinates = (index // 3 for index in range(3 * first, 3 * (first + count)))
+            self.coordinates.extend(images.coordinates or text_coordinates)
         self.table_starts.fromlist([len(self.tables)] * count)
         self.owners.fromlist([len(self.sequences) // 3] * count)
         slots = dict(chunk.states)
@@ -105,7 +108,7 @@ class _Lists:
         tables = chunk.tables
         self.tables.fromlist(tables[0] if len(tables) == 1 else [*chain(*zip(*tables, strict=True))])
 
-    def fill_up(self, rows: int) -> None:
+    def pad_to(self, rows: int) -> None:
         for _ in range(rows - len(self.tokens)):
             self.add(_PADDING)
         self.output_spans += [(row, 1, -1, 0, 0) for row in range(len(self.output_rows), rows)]
@@ -113,82 +116,76 @@ class _Lists:
             values.fromlist([0] * (rows * width - len(values)))
 
     def _add_rows(self, spans: list[tuple[int, ...]], tiles: "array[int]", chunk: Chunk, row: int, count: int) -> None:
-        """The chunk's last `count` tokens, which are rows from `row` on."""
-        first, until = chunk.first_position + len(chunk.tokens) - count, (chunk.images or _NO_IMAGES).sees_until
+        """Adds the spans and adapter tiles for the chunk's last `count` tokens, whose rows start at `row`."""
+        first, visible_end = chunk.first_position + len(chunk.tokens) - count, (chunk.images or _NO_IMAGES).visible_end
         if self._by_row:
-            spans += [(row + i, 1, first + i, len(self.tables), until) for i in range(count)]
+            spans += [(row + i, 1, first + i, len(self.tables), visible_end) for i in range(count)]
         elif count:
-            spans.append((row, count, first, len(self.tables), until))
+            spans.append((row, count, first, len(self.tables), visible_end))
         if isinstance(chunk.adapter, Adapter):
             address = divmod(chunk.adapter.words.data_ptr(), 2**31)
             for i in range(0, count, TILE_ROWS.value):
                 tiles.fromlist([row + i, min(count - i, TILE_ROWS.value), *address])
 
 
-def describe(
+def build_step(
     chunks: Sequence[Chunk],
     bounds: Bounds,
     upload: Callable[[NDArray[np.int32]], Tensor],
     received: Floats | None = None,
-    reach: Reach = _NO_REACH,
+    loras: LoraUsage = _NO_LORAS,
     graph_rows: int = 0,
 ) -> Step:
-    """With `graph_rows`, each token is a span of its own, and all steps of that many rows lie alike in the array."""
-    lists = _Lists(by_row=bool(graph_rows), has_axes=bounds.has_axes)
+    """Checks the chunks, and uploads what the kernels need to know of them.
+
+    With `graph_rows`, each token is a separate span, so that all steps of that size have the same layout.
+    """
+    host = _HostArrays(by_row=bool(graph_rows), has_axes=bounds.has_axes)
     for chunk in chunks:
         _check(chunk, bounds)
-        lists.add(chunk)
-    _require_within(lists.tokens, -bounds.draws, bounds.vocabulary, "token id")
-    _require_within(lists.tables, -1, bounds.blocks, "block")
-    given = np.zeros((max(graph_rows, len(lists.tokens)), bounds.received_width), np.float32)
+        host.add(chunk)
+    _require_within(host.tokens, -bounds.samples, bounds.vocabulary, "token id")
+    _require_within(host.tables, -1, bounds.blocks, "block")
+    hidden = np.zeros((max(graph_rows, len(host.tokens)), bounds.received_width), np.float32)
     if received is not None:
-        given[: len(lists.tokens)] = received
+        hidden[: len(host.tokens)] = received
     if graph_rows:
-        lists.fill_up(graph_rows)
+        host.pad_to(graph_rows)
 
-    groups = [*_group(lists.spans), *_group(lists.output_spans)]
-    parts = [lists.tokens, lists.positions, lists.coordinates, lists.table_starts, lists.owners, lists.saves]
-    parts += [lists.sequences, lists.output_rows, lists.tiles, lists.output_tiles, array("i", given.tobytes())]
-    views = iter(_upload_together([*parts, *(array("i", chain(*group)) for group in groups), lists.tables], upload))
+    groups = [*_group(host.spans), *_group(host.output_spans)]
+    parts = [*(getattr(host, name) for name in (*_ARRAYS, *_RECORD_WIDTHS)), array("i", hidden.tobytes())]
+    views = iter(_upload_together([*parts, *(array("i", chain(*group)) for group in groups), host.tables], upload))
 
     def spans(group: Sequence[tuple[int, ...]]) -> Spans:
         return Spans(next(views).view(-1, 6), max((span[1] for span in group), default=0), _split_rows(group))
 
     return Step(
-        tokens=next(views),
-        positions=next(views),
-        coordinates=next(views).view(-1, 3),
-        table_starts=next(views),
-        owners=next(views),
-        saves=next(views),
-        sequences=next(views).view(-1, 3),
-        output_rows=next(views),
-        tiles=next(views).view(-1, 4),
-        output_tiles=next(views).view(-1, 4),
-        received=next(views).view(torch.float32).view(given.shape),
+        **{name: next(views) for name in _ARRAYS},
+        **{name: next(views).view(-1, width) for name, width in _RECORD_WIDTHS.items()},
+        received=next(views).view(torch.float32).view(hidden.shape),
         spans=[*map(spans, groups[:2])],
         output_spans=[*map(spans, groups[2:])],
         tables=next(views),
         image_embeddings=[
-            (row, upload(features.view(np.int32)).view(torch.float32)) for row, features in lists.image_embeddings
+            (row, upload(features.view(np.int32)).view(torch.float32)) for row, features in host.image_embeddings
         ],
-        reach=reach,
+        loras=loras,
         num_tables=bounds.num_tables,
         longest_context=bounds.context,
     )
 
 
-def room_for(rows: int, bounds: Bounds) -> int:
-    """The longest array that a graph of so many rows can need."""
-    blocks: int = bounds.num_tables * -(-bounds.context // BLOCK_TOKENS.value)
+def max_input_length(rows: int, bounds: Bounds) -> int:
+    """Returns the length of the longest array that a graph with this many rows can need."""
+    blocks = bounds.num_tables * ceil_div(bounds.context, BLOCK_TOKENS.value)
     return rows * (32 + bounds.received_width + blocks) + 16 * _ALIGNMENT
 
 
 def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-    """The spans that have too few rows to keep the device busy by themselves, and the others."""
+    """Separates the spans that have too few rows to keep the GPU busy, whose contexts get split, from the others."""
     short, long, split_rows = [], [], 0
     for span in spans:
-        if span[1] <= min(_SHORT_SPAN, _MOST_SPLIT_ROWS - split_rows):
+        if span[1] <= min(_SHORT_SPAN, _MAX_SPLIT_ROWS - split_rows):
             short.append((*span, split_rows))
             split_rows += span[1]
         else:
@@ -207,19 +204,18 @@ def _upload_together(parts: Sequence["array[int]"], upload: Callable[[NDArray[np
         whole += part + array("i", [0] * (_ALIGNMENT - len(part) % _ALIGNMENT))
     on_device = upload(np.frombuffer(whole, np.int32))
     # The tables, which come last, stay open-ended: a graph that is captured with none is replayed with many.
-    return [on_device[start : start + len(part)] for start, part in zip(starts[:-1], parts, strict=False)] + [
-        on_device[starts[-1] :]
-    ]
+    views = [on_device[start : start + len(part)] for start, part in zip(starts[:-1], parts, strict=False)]
+    return [*views, on_device[starts[-1] :]]
 
 
 def _check(chunk: Chunk, bounds: Bounds) -> None:
     end = chunk.first_position + len(chunk.tokens)
     if not (0 <= chunk.first_position < end <= bounds.context and 0 <= chunk.num_outputs <= len(chunk.tokens)):
         raise ValueError("position out of range")
-    _, coordinates, sees_until = chunk.images or _NO_IMAGES
-    if len(coordinates) not in (0, 3 * len(chunk.tokens)) or sees_until > bounds.context:
-        raise ValueError("the images does not fit the chunk")
-    if len(chunk.tables) != bounds.num_tables or len(chunk.tables[0]) * BLOCK_TOKENS.value < max(end, sees_until):
+    _, coordinates, visible_end = chunk.images or _NO_IMAGES
+    if len(coordinates) not in (0, 3 * len(chunk.tokens)) or visible_end > bounds.context:
+        raise ValueError("the images do not fit the chunk")
+    if len(chunk.tables) != bounds.num_tables or len(chunk.tables[0]) * BLOCK_TOKENS.value < max(end, visible_end):
         raise ValueError("the block tables do not cover the chunk")
     if not all(0 <= slot < bounds.slots for _, slot in chunk.states):
         raise ValueError("state slot out of range")

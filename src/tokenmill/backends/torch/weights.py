@@ -1,6 +1,5 @@
-"""Chooses each matrix's format, and brings the weights to the device."""
+"""Uploads a model's weights to the GPU, fusing and quantizing them on the way."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -10,40 +9,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.ops import Linear
-from tokenmill.backends.torch.codes import BLOCK_TYPES, INT4, INT8, Codes, quantize
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels.matmul import Format, Matrix
+from tokenmill.backends.torch.quantization import BLOCK_TYPES, INT8, Codes, quantize
+from tokenmill.backends.weight_formats import FormatPolicy
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.tensors import Bytes, StoredTensor
 
-logger = logging.getLogger(__name__)
-
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_TARGETS = {"int8": {"plain": INT8, "sensitive": INT8}, "int4": {"plain": INT4, "sensitive": INT8}}
 _META = torch.device("meta")
 
 Layers = tuple[Linear, ...]
 
 
 class _Plan(NamedTuple):
-    stack: Sequence[Layers]  # for each matrix, the layers whose outputs it has, one after another
+    stack: Sequence[Layers]  # for each matrix, the layers that are fused into it
     format: Format
 
 
 class Weights:
-    """Learns what a model needs from the calls of a first step, which has no rows and comes before `load`."""
+    """Holds a model's weights. It learns which are needed from a first step without rows, before `load`."""
 
-    def __init__(self, device: Device, weight_format: str, leader: "Weights | None" = None) -> None:
-        """Matrices that the leader has are shared with it."""
-        self.dtype = torch.float32  # of the tensors that are about to be multiplied
-        self.sites: dict[Linear, int] = {}  # by which an adapter knows the layers
+    def __init__(self, device: Device, weight_format: str, primary: "Weights | None" = None) -> None:
+        """Starts with no layers, except that the matrices of `primary` are shared with it."""
+        self.dtype = torch.float32  # of the activations that go into a matmul
+        self.sites: dict[Linear, int] = {}  # each layer's index in an adapter's directory
         self.received_width = 0
         self.has_axes = False
         self._device = device
-        self._weight_format = weight_format
+        self._formats = {name: block_type.format for name, block_type in BLOCK_TYPES.items()}
+        for name, stored in _FLOATS.items():
+            dtype = device.compute_dtype(stored)
+            self._formats[name] = Format(dtype, 8 * dtype.itemsize)
+        self._policy = FormatPolicy(weight_format, {name: format.bits for name, format in self._formats.items()})
         self._plans: dict[Layers, list[_Plan]] = {}
-        self._matrices: dict[Layers, list[Matrix]] = dict(leader._matrices) if leader else {}
+        self._matrices: dict[Layers, list[Matrix]] = dict(primary._matrices) if primary else {}
         self._shares: dict[Layers, float] = {}
         self._vectors: dict[StoredTensor, Tensor] = {}
 
@@ -56,22 +58,22 @@ class Weights:
         return int(sum(matrix.nbytes * share for key, share in self._shares.items() for matrix in self._matrices[key]))
 
     def declare(self, stack: Sequence[Layers], share: float) -> None:
-        """Neighbouring layers of one format become one matrix. A token reads `share` of the stack."""
+        """Plans a stack of matrices, of which a token reads `share`. Adjacent layers of one format are fused."""
         key = stack[0]
         if key not in self._matrices:
             formats = [self._common_format(column) for column in zip(*stack, strict=True)]
             runs = ((format, list(run)) for format, run in groupby(range(len(key)), formats.__getitem__))
-            self._plans[key] = [_Plan([own[run[0] : run[-1] + 1] for own in stack], format) for format, run in runs]
+            self._plans[key] = [_Plan([row[run[0] : run[-1] + 1] for row in stack], format) for format, run in runs]
             self._matrices[key] = [_allocate(plan, _META) for plan in self._plans[key]]
         self._shares[key] = max(share, self._shares.get(key, 0))
 
     def matrices(self, layers: Layers) -> list[Matrix]:
-        """Those of the stack that starts with these layers."""
+        """Returns the matrices of the stack that starts with these layers."""
         return self._matrices[layers]
 
     def vector(self, tensor: StoredTensor) -> Tensor:
         if tensor not in self._vectors:
-            self._vectors[tensor] = torch.tensor(tensor.to_float32(), device=self._device.place)
+            self._vectors[tensor] = torch.tensor(tensor.to_float32(), device=self._device.torch_device)
         return self._vectors[tensor]
 
     def load(self) -> None:
@@ -81,35 +83,14 @@ class Weights:
             for matrix in self._matrices[key]:
                 sizes[matrix.format.dtype] += matrix.nbytes
         self.dtype = sizes.most_common(1)[0][0]
-        stored = {layer.weight.dtype for key in self._plans for layer in key}
-        if foreign := stored - _FLOATS.keys() - BLOCK_TYPES.keys():
-            names = ", ".join(sorted(foreign)).upper()
-            logger.warning("no GPU kernel reads %s, so those tensors are widened to int8", names)
-        if self._weight_format != "stored" and stored - _FLOATS.keys():
-            logger.warning("tensors that are already as narrow as %s stay as they are", self._weight_format)
+        self._policy.warn(layer for key in self._plans for layer in key)
 
     def _common_format(self, layers: Sequence[Linear]) -> Format:
-        formats = {self._format(layer) for layer in layers}
+        formats = {self._formats[self._policy.choose(layer)] for layer in layers}
         return formats.pop() if len(formats) == 1 else INT8
 
-    def _format(self, layer: Linear) -> Format:
-        tensor = layer.weight
-        if tensor.was_quantized:
-            stored = INT8
-        elif tensor.dtype in BLOCK_TYPES:
-            stored = BLOCK_TYPES[tensor.dtype].format
-        elif tensor.dtype in _FLOATS:
-            dtype = self._device.multiplies_in(_FLOATS[tensor.dtype])
-            stored = Format(dtype, 8 * dtype.itemsize)
-        else:  # rounding it to 4 bits a second time would lose as much again
-            return INT8
-        if self._weight_format == "stored" or layer.precision == "exact":
-            return stored
-        target = _TARGETS[self._weight_format][layer.precision]
-        return target if target.bits < stored.bits else stored
-
     def _load(self, plan: _Plan) -> Matrix:
-        matrix = _allocate(plan, self._device.place)
+        matrix = _allocate(plan, self._device.torch_device)
         for index, layers in enumerate(plan.stack):
             first = 0
             for layer in layers:
@@ -132,19 +113,18 @@ class Weights:
         return quantize(weights, format) if format.group else weights
 
 
-def _allocate(plan: _Plan, place: torch.device) -> Matrix:
+def _allocate(plan: _Plan, device: torch.device) -> Matrix:
     stack, format = plan
     outputs, inputs = sum(layer.weight.shape[0] for layer in stack[0]), stack[0][0].weight.shape[1]
     has_bias = any(layer.bias for layers in stack for layer in layers)
-    bias = torch.zeros((len(stack), outputs), dtype=torch.float32, device=place) if has_bias else None
+    bias = torch.zeros((len(stack), outputs), dtype=torch.float32, device=device) if has_bias else None
     if not format.group:
-        elements = torch.empty((len(stack), outputs, inputs), dtype=format.dtype, device=place)
+        elements = torch.empty((len(stack), outputs, inputs), dtype=format.dtype, device=device)
         return Matrix(format, inputs, elements, None, None, bias)
-    groups = -(-inputs // format.group)
-    codes = torch.empty(
-        (len(stack), outputs, groups * format.group * format.bits // 8), dtype=torch.uint8, device=place
-    )
-    scales = torch.empty((len(stack), groups, outputs), dtype=torch.float16, device=place)
+    groups = ceil_div(inputs, format.group)
+    row_bytes = groups * format.group * format.bits // 8
+    codes = torch.empty((len(stack), outputs, row_bytes), dtype=torch.uint8, device=device)
+    scales = torch.empty((len(stack), groups, outputs), dtype=torch.float16, device=device)
     return Matrix(format, inputs, codes, scales, torch.empty_like(scales) if format.has_minimum else None, bias)
 
 

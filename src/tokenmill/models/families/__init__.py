@@ -1,1 +1,1 @@
-"""One short file a family. Each says only how it differs from the one that it extends."""
+"""Holds the model families. Each says only how it differs from the one that it extends."""

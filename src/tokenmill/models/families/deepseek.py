@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3: latent attention, and experts chosen by group beside shared ones."""
+"""Builds DeepSeek V2 and V3, which have latent attention, and experts chosen by group beside shared ones."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from tokenmill.models.mixers import LatentAttention
 from tokenmill.models.scope import Scope, rearranged, split
 
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
-_JUDGED_BY = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
+_GROUP_TOP_K = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
 class DeepseekV2(Llama):
@@ -25,38 +25,33 @@ class DeepseekV2(Llama):
 
     def mixer(self, scope: Scope, index: int) -> Block:
         config, scope, rope = self.config, scope / "self_attn", self.rope(index)
-        rank, still, turning, value_dim = map(
-            config.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        )
-        if rope is None or 2 * rope.pairs != turning:
+        rank, value_dim = config.size("kv_lora_rank"), config.size("v_head_dim")
+        nope_dim, rope_dim = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
+        if rope is None or 2 * rope.pairs != rope_dim:
             config.fail("qk_rope_head_dim must be even, with no partial_rotary_factor")
         query_latent: Block = None
         if query_rank := config.count("q_lora_rank", 0):
             query_latent = scope.linear("q_a_proj", query_rank, self.width), self._latent_norm(scope, "q_a", query_rank)
-        queries = scope.linear(
-            "q_b_proj" if query_rank else "q_proj", self.heads * (still + turning), query_rank or self.width
-        )
-        query, query_turning = split(queries, still, turning, heads=self.heads)
-        latent, key_turning = split(
-            scope.linear("kv_a_proj_with_mqa", rank + turning, self.width, "sensitive"), rank, turning
-        )
+        query_name = "q_b_proj" if query_rank else "q_proj"
+        queries = scope.linear(query_name, self.heads * (nope_dim + rope_dim), query_rank or self.width)
+        query_nope, query_rope = split(queries, nope_dim, rope_dim, heads=self.heads)
+        compressed = scope.linear("kv_a_proj_with_mqa", rank + rope_dim, self.width, "sensitive")
+        latent, key_rope = split(compressed, rank, rope_dim)
         if config.flag("rope_interleave", True):
-            query_turning, key_turning = (
-                rearranged(part, lambda t: unpair(t, turning)) for part in (query_turning, key_turning)
-            )
-        to_latent, from_latent = self._by_head(scope, rank, still, value_dim)
+            query_rope, key_rope = (rearranged(part, lambda t: unpair(t, rope_dim)) for part in (query_rope, key_rope))
+        to_latent, from_latent = self._by_head(scope, rank, nope_dim, value_dim)
         return LatentAttention(
             query_latent,
-            query,
-            query_turning,
+            query_nope,
+            query_rope,
             latent,
-            key_turning,
+            key_rope,
             self._latent_norm(scope, "kv_a", rank),
             to_latent,
             from_latent,
             scope.linear("o_proj", self.width, self.heads * value_dim),
-            PagedKv(1, rank + turning, latent_dim=rank),
-            (still + turning) ** -0.5 * rope.score_gain,
+            PagedKv(1, rank + rope_dim, latent_dim=rank),
+            (nope_dim + rope_dim) ** -0.5 * rope.score_gain,
             rope,
         )
 
@@ -75,22 +70,21 @@ class DeepseekV2(Llama):
     def _latent_norm(self, scope: Scope, name: str, rank: int) -> Norm:
         return replace(self.norm(scope, f"{name}_layernorm", rank), epsilon=_LATENT_EPSILON)
 
-    def _by_head(self, scope: Scope, rank: int, still: int, value_dim: int) -> tuple[list[Linear], list[Linear]]:
+    def _by_head(self, scope: Scope, rank: int, nope_dim: int, value_dim: int) -> tuple[list[Linear], list[Linear]]:
         if "k_b_proj.weight" in scope:  # GGUF has them apart already
-            keys = scope.tensor("k_b_proj.weight", self.heads, rank, still).unstack()
+            keys = scope.tensor("k_b_proj.weight", self.heads, rank, nope_dim).unstack()
             values = scope.tensor("v_b_proj.weight", self.heads, value_dim, rank).unstack()
         else:
-            parts = scope.tensor("kv_b_proj.weight", self.heads * (still + value_dim), rank).split(
-                *[still, value_dim] * self.heads
-            )
+            fused = scope.tensor("kv_b_proj.weight", self.heads * (nope_dim + value_dim), rank)
+            parts = fused.split(*[nope_dim, value_dim] * self.heads)
             keys, values = [part.transposed() for part in parts[::2]], parts[1::2]
         return [Linear(key, None, "sensitive") for key in keys], [Linear(value, None, "sensitive") for value in values]
 
     def _routing(self, scope: Scope, count: int, top_k: int) -> Routing:
         config = self.config
-        method = config.choice("topk_method", tuple(_JUDGED_BY))
+        method = config.choice("topk_method", tuple(_GROUP_TOP_K))
         groups, top_groups = (1, 1) if method == "greedy" else (config.size("n_group", 1), config.size("topk_group", 1))
-        if count % groups or top_groups > groups or count // groups < max(_JUDGED_BY[method], top_k / top_groups):
+        if count % groups or top_groups > groups or count // groups < max(_GROUP_TOP_K[method], top_k / top_groups):
             config.fail(f"n_group ({groups}) and topk_group ({top_groups}) do not fit {top_k} of {count} experts")
         return Routing(
             top_k,
@@ -100,7 +94,7 @@ class DeepseekV2(Llama):
             choice_bias=scope.optional("gate.e_score_correction_bias", count),
             groups=groups,
             top_groups=top_groups,
-            judged_by=_JUDGED_BY[method],
+            group_top_k=_GROUP_TOP_K[method],
         )
 
 
@@ -108,5 +102,5 @@ class DeepseekV3(DeepseekV2):
     defaults = {"max_position_embeddings": 4096, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 8}
     defaults |= {"topk_group": 4, "norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_shared_experts": 1}
     defaults |= {"first_k_dense_replace": 3, "num_experts_per_tok": 8}
-    defaults |= sizes(vocab=129280, hidden=7168, intermediate=18432, layers=61, heads=128)
     defaults |= {"num_experts": 256, "moe_intermediate_size": 2048}
+    defaults |= sizes(vocab=129280, hidden=7168, intermediate=18432, layers=61, heads=128)

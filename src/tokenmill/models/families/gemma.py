@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3."""
+"""Builds Gemma 2 and Gemma 3."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ class Gemma2(Llama):
     defaults |= {"hidden_activation": "gelu_pytorch_tanh"}
     norms = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
     norms_add_one = True
-    layer_kinds = (FULL, SLIDING)
+    layer_types = (FULL, SLIDING)
     full_period = 2
     activation_key = "hidden_activation"
 
@@ -42,6 +42,5 @@ class Gemma3(Gemma2):
     defaults |= {"attn_logit_softcapping": None, "final_logit_softcapping": None}
     query_key_norms = "by head"
     sliding_theta_key = "rope_local_base_freq"
-
-    def is_full_by_default(self, index: int) -> bool:
-        return (index + 1) % self.config.size("sliding_window_pattern", 6) == 0
+    full_period = 6
+    full_period_key = "sliding_window_pattern"

@@ -1,4 +1,4 @@
-"""Gemma 4's text model: wider heads on full layers, layers that share a cache, and an embedding for each layer."""
+"""Builds Gemma 4's text model, with wider heads on full layers, shared KV caches, and per-layer embeddings."""
 
 from dataclasses import dataclass, replace
 
@@ -13,30 +13,30 @@ from tokenmill.models.scope import Scope
 
 _INPUTS = "layer inputs"
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+_ROPES = {FULL: _FULL_ROPE, SLIDING: {"rope_theta": 1e4}}
 
 
 class Gemma4(Gemma3):
     defaults = {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512}
-    defaults |= {
-        "hidden_size_per_layer_input": 256,
-        "rope_parameters": {FULL: _FULL_ROPE, SLIDING: {"rope_theta": 1e4}},
-    }
+    defaults |= {"hidden_size_per_layer_input": 256, "rope_parameters": _ROPES}
     norms_add_one = False
 
     def __init__(self, config: Config, weights: Scope) -> None:
         super().__init__(config, weights)
-        self._own_caches = self.depth - self.config.count("num_kv_shared_layers", 0)
+        self._num_cached_layers = self.depth - self.config.count("num_kv_shared_layers", 0)
         self._input_width = self.config.count("hidden_size_per_layer_input", 0)
-        self._latest: dict[str, Attention] = {}  # of each kind
+        self._latest: dict[str, Attention] = {}  # the last attention of each layer type that has a cache
 
     def after_embedding(self) -> Block:
-        if not (each := self._input_width):
+        input_width = self._input_width
+        if not input_width:
             return super().after_embedding()
-        table = self.body.linear("embed_tokens_per_layer", self.config.size("vocab_size"), self.depth * each)
-        projection = self.body.linear("per_layer_model_projection", self.depth * each, self.width, "sensitive")
-        from_embedding = (projection, scaled(self.width**-0.5), self.norm(self.body, "per_layer_projection_norm", each))
-        inputs = _LayerInputs(Lookup(table), each**0.5, from_embedding), scaled(2**-0.5)
-        return super().after_embedding(), Keep(_INPUTS, self.depth * each, inputs)
+        table = self.body.linear("embed_tokens_per_layer", self.config.size("vocab_size"), self.depth * input_width)
+        projection = self.body.linear("per_layer_model_projection", self.depth * input_width, self.width, "sensitive")
+        norm = self.norm(self.body, "per_layer_projection_norm", input_width)
+        from_embedding = (projection, scaled(self.width**-0.5), norm)
+        inputs = _LayerInputs(Lookup(table), input_width**0.5, from_embedding), scaled(2**-0.5)
+        return super().after_embedding(), Keep(_INPUTS, self.depth * input_width, inputs)
 
     def layer(self, scope: Scope, index: int) -> list[Block]:
         mixer_norms = self.norm(scope, "input_layernorm"), self.norm(scope, "post_attention_layernorm")
@@ -48,60 +48,61 @@ class Gemma4(Gemma3):
             Residual((mixer_norms[0], self.mixer(scope, index), mixer_norms[1])),
             Residual((mlp, self.norm(scope, "post_feedforward_layernorm"))),
         ]
-        if each := self._input_width:
-            gate = scope.linear("per_layer_input_gate", each, self.width)
-            back = scope.linear("per_layer_projection", self.width, each)
+        if input_width := self._input_width:
+            gate = scope.linear("per_layer_input_gate", input_width, self.width)
+            back = scope.linear("per_layer_projection", self.width, input_width)
             norm = self.norm(scope, "post_per_layer_input_norm")
-            blocks.append(Residual((gate, _GateLayerInput(self.activation, index * each, each), back, norm)))
+            layer_input = _GateLayerInput(self.activation, index * input_width, input_width)
+            blocks.append(Residual((gate, layer_input, back, norm)))
         scalar = scope.optional("layer_scalar", 1)
         return [*blocks, scaled(float(scalar.to_float32()[0])) if scalar else None]
 
-    def kind(self, index: int) -> str:
-        return FULL if index == self.depth - 1 else super().kind(index)
+    def layer_type(self, index: int) -> str:
+        return FULL if index == self.depth - 1 else super().layer_type(index)
 
     def head_shape(self, index: int) -> tuple[int, int]:
         config, (kv_heads, head_dim) = self.config, super().head_shape(index)
         if "per_layer_config" in config:
             by_layer = config.section("per_layer_config")
-            own = by_layer.section(next((key for key in by_layer.values if key.lstrip("0") == str(index or "")), ""))
-            if others := own.values.keys() - {"num_key_value_heads", "head_dim"}:
-                own.fail(f"{min(others)} is not supported for one layer")
-            return own.size("num_key_value_heads", kv_heads), own.size("head_dim", head_dim)
-        if self.kind(index) == SLIDING:
+            key = next((key for key in by_layer.values if key.lstrip("0") == str(index or "")), "")
+            overrides = by_layer.section(key)
+            if others := overrides.values.keys() - {"num_key_value_heads", "head_dim"}:
+                overrides.fail(f"{min(others)} is not supported for one layer")
+            return overrides.size("num_key_value_heads", kv_heads), overrides.size("head_dim", head_dim)
+        if self.layer_type(index) == SLIDING:
             return kv_heads, head_dim
         kv_heads = config.size("num_global_key_value_heads", kv_heads) if self._keys_are_values(index) else kv_heads
         return kv_heads, config.size("global_head_dim")
 
     def attention(self, scope: Scope, index: int) -> Attention:
-        cache, kind = self.cache(index), self.kind(index)
+        cache, layer_type = self.cache(index), self.layer_type(index)
         queries, keys = self.heads * cache.head_dim, cache.heads * cache.head_dim
         query, output = scope.linear("q_proj", queries, self.width), scope.linear("o_proj", self.width, queries)
-        attention = Attention(
-            query, None, None, output, cache, 1, self.rope(index), self.norm(scope, "q_norm", cache.head_dim)
-        )
-        if index >= self._own_caches:
-            earlier = self._latest.get(kind)
+        rope, query_norm = self.rope(index), self.norm(scope, "q_norm", cache.head_dim)
+        attention = Attention(query, None, None, output, cache, 1, rope, query_norm)
+        if index >= self._num_cached_layers:
+            earlier = self._latest.get(layer_type)
             if earlier is None or (earlier.cache.heads, earlier.cache.head_dim) != (cache.heads, cache.head_dim):
                 self.config.fail(
                     f"num_kv_shared_layers leaves layer {index} without an earlier one of its kind and shape"
                 )
             scope.ignore("k_proj.weight", "v_proj.weight", "k_norm.weight")
             return replace(attention, cache=earlier.cache)
-        self._latest[kind] = replace(
+        self._latest[layer_type] = replace(
             attention,
             key=scope.linear("k_proj", keys, self.width),
             value=None if self._keys_are_values(index) else scope.linear("v_proj", keys, self.width, "sensitive"),
             key_norm=self.norm(scope, "k_norm", cache.head_dim),
             value_norm=Norm(cache.head_dim, self.epsilon),
         )
-        return self._latest[kind]
+        return self._latest[layer_type]
 
     def mlp_width(self, index: int) -> int:
-        is_doubled = self.config.flag("use_double_wide_mlp", False) and index >= self._own_caches
+        is_doubled = self.config.flag("use_double_wide_mlp", False) and index >= self._num_cached_layers
         return super().mlp_width(index) * (2 if is_doubled else 1)
 
     def _keys_are_values(self, index: int) -> bool:
-        return self.config.flag("attention_k_eq_v", False) and self.kind(index) == FULL
+        return self.config.flag("attention_k_eq_v", False) and self.layer_type(index) == FULL
 
     def _mixture(self, scope: Scope) -> Mixture:
         count, top_k = count_experts(self.config, "top_k_experts")
@@ -113,14 +114,14 @@ class Gemma4(Gemma3):
 
 
 class Gemma4Unified(Gemma4):
-    """Gemma 4 12B, which differs in how it takes images and audio."""
+    """Builds Gemma 4 12B, which differs in how it takes images and audio."""
 
     defaults = {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262144, "sliding_window": 1024}
 
 
 @dataclass(frozen=True)
 class _LayerInputs:
-    """Every layer's own input, side by side."""
+    """Computes the per-layer embeddings of all the layers, side by side."""
 
     table: Source
     table_scale: float

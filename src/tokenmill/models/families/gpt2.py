@@ -1,9 +1,9 @@
-"""GPT-2: learned positions, LayerNorm, and matrices stored with their inputs first."""
+"""Builds GPT-2, which has learned positions, LayerNorm, and matrices stored with their inputs first."""
 
 from tokenmill.backends.ops import Linear, Norm, Origin, PagedKv
 from tokenmill.models.blocks import Block, Positions, Residual
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.family import ACTIVATIONS, Family, require_multiple
 from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope, split
 
@@ -24,22 +24,21 @@ class Gpt2(Family):
     def _layer(self, scope: Scope, index: int) -> list[Block]:
         config = self.config
         width, heads = config.size("n_embd"), config.size("n_head")
-        if width % heads:
-            config.fail(f"n_embd ({width}) must be a multiple of n_head ({heads})")
+        require_multiple(config, "n_embd", width, "n_head", heads)
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:
-            # Converters and quantizers turn them the usual way.
+            # Converters and quantizers transpose them to the usual [outputs, inputs].
             if config.flag("matrices_outputs_first", False) or scope.is_quantized(f"{name}.weight"):
                 return scope.linear(name, outputs, inputs)
             weight = scope.tensor(f"{name}.weight", inputs, outputs).transposed()
             return Linear(weight, scope.tensor(f"{name}.bias", outputs), origin=Origin(scope.prefix + name, outputs))
 
         scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1
-        scale /= index + 1 if config.flag("scale_attn_by_inverse_layer_idx", False) else 1
+        if config.flag("scale_attn_by_inverse_layer_idx", False):
+            scale /= index + 1
         query, key, value = split(linear("attn.c_attn", 3 * width, width), width, width, width)
-        attention = Attention(
-            query, key, value, linear("attn.c_proj", width, width), PagedKv(heads, width // heads), scale
-        )
+        output = linear("attn.c_proj", width, width)
+        attention = Attention(query, key, value, output, PagedKv(heads, width // heads), scale)
         inner = config.size("n_inner", 4 * width)
         activation = ACTIVATIONS[config.choice("activation_function", tuple(ACTIVATIONS), "gelu_new")]
         mlp = linear("mlp.c_fc", inner, width), activation, linear("mlp.c_proj", width, inner)

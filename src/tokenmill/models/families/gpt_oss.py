@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, and experts with biases and a clamped gate."""
+"""Builds gpt-oss, which has attention sinks, and experts with biases and a clamped gate."""
 
 from dataclasses import replace
 
@@ -14,16 +14,11 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 class GptOss(Llama):
-    defaults = {
-        "max_position_embeddings": 131072,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 150000.0,
-        "rope_parameters": _YARN,
-    }
+    defaults = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
+    defaults |= {"rope_parameters": _YARN, "num_experts": 128}
     defaults |= {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "num_experts_per_tok": 4}
     defaults |= sizes(vocab=201088, hidden=2880, intermediate=2880, layers=36, heads=64)
-    defaults |= {"num_experts": 128}
-    layer_kinds = (FULL, SLIDING)
+    layer_types = (FULL, SLIDING)
     full_period = 2
 
     def attention(self, scope: Scope, index: int) -> Attention:
@@ -32,15 +27,14 @@ class GptOss(Llama):
     def mlp(self, scope: Scope, index: int) -> Block:
         config, scope = self.config, scope / "mlp"
         count, top_k = count_experts(config)
-        activation = Activation(
-            "clamped_silu", config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
-        )
+        alpha, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
+        activation = Activation("clamped_silu", alpha, limit)
         experts = self._experts(scope / "experts", count, self.mlp_width(index))
         return Mixture(scope.linear("router", count, self.width, "exact"), Routing(top_k), experts, activation)
 
     def _experts(self, scope: Scope, count: int, inner: int) -> list[Expert]:
         def stacked(name: str, outputs: int, inputs: int) -> list[Linear]:
-            """In floats they are stored with the inputs first, and in MXFP4 as any other layer is."""
+            """Reads every expert's layer. Floats are stored with the inputs first, and MXFP4 with the outputs first."""
             if f"{name}.weight" in scope:
                 weights = scope.tensor(f"{name}.weight", count, outputs, inputs).unstack()
             else:
@@ -50,8 +44,6 @@ class GptOss(Llama):
         if "gate_up_proj_bias" not in scope:
             return read_experts(scope, count, inner, self.width)
         # The gate's rows and the up projection's alternate.
-        widening = (split(both, 1, 1, heads=inner) for both in stacked("gate_up_proj", 2 * inner, self.width))
-        return [
-            Expert(gate, up, down)
-            for (gate, up), down in zip(widening, stacked("down_proj", self.width, inner), strict=True)
-        ]
+        gate_up = (split(both, 1, 1, heads=inner) for both in stacked("gate_up_proj", 2 * inner, self.width))
+        downs = stacked("down_proj", self.width, inner)
+        return [Expert(gate, up, down) for (gate, up), down in zip(gate_up, downs, strict=True)]

@@ -1,4 +1,4 @@
-"""Llama, which most families extend."""
+"""Builds Llama, which most families extend."""
 
 from dataclasses import replace
 from typing import ClassVar, Literal
@@ -8,31 +8,33 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import unpair
 from tokenmill.models.blocks import Block, GatedMlp, ImageEmbeddings, Residual
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.family import ACTIVATIONS, Family, sizes
+from tokenmill.models.family import ACTIVATIONS, Family, require_multiple, sizes
 from tokenmill.models.mixers import Attention
 from tokenmill.models.rope import Rope
 from tokenmill.models.scope import Scope, rearranged
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-# Where a text model's tensors are, alone or inside a multimodal checkpoint.
+# A text model's tensors have one of these prefixes, alone or inside a multimodal checkpoint.
 _BODIES = ("model.language_model.", "model.text_model.", "language_model.model.", "language_model.", "", "model.")
 _CHECKED_LAYERS = 8  # enough to meet each kind of layer
 
 
 class Llama(Family):
-    """Builds a decoder. A family sets the switches, and overrides the methods for what they cannot say."""
+    """Builds a decoder. A family sets the switches below, and overrides methods for what they cannot express."""
 
     defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
     defaults |= sizes(vocab=32000, hidden=4096, intermediate=11008, layers=32, heads=32)
-    # The norms before and after the mixer, and before and after the MLP.
+    # These name the norms before and after the mixer, and before and after the MLP.
     norms: ClassVar[tuple[str | None, ...]] = ("input_layernorm", None, "post_attention_layernorm", None)
     norms_add_one: ClassVar[bool] = False
     query_key_norms: ClassVar[Literal["by head", "whole"] | None] = None
-    rope_pairs_adjoin: ClassVar[bool] = False
-    queries_grow: ClassVar[bool] = False
-    layer_kinds: ClassVar[tuple[str, ...]] = (FULL,)
-    full_period: ClassVar[int | None] = 1  # every nth layer is FULL, and the others are the last of `layer_kinds`
-    sliding_theta_key: ClassVar[str | None] = None  # if sliding layers have a RoPE of their own, which is not scaled
+    rope_is_interleaved: ClassVar[bool] = False
+    scales_queries: ClassVar[bool] = False
+    layer_types: ClassVar[tuple[str, ...]] = (FULL,)
+    full_period: ClassVar[int | None] = 1  # every nth layer is FULL, and the others are the last of `layer_types`
+    full_period_key: ClassVar[str | None] = None  # the config's key that overrides `full_period`
+    window_is_optional: ClassVar[bool] = False  # the sliding window applies only with use_sliding_window
+    sliding_theta_key: ClassVar[str | None] = None  # set if sliding layers have a separate, unscaled RoPE
     activation_key: ClassVar[str] = "hidden_act"
 
     def __init__(self, config: Config, weights: Scope) -> None:
@@ -54,16 +56,16 @@ class Llama(Family):
     def build(self) -> Decoder:
         tied = self.config.flag("tie_word_embeddings", False)
         embedding = self.body.embedding("embed_tokens", self.config.size("vocab_size"), self.width, tied=tied)
-        layers = [self.inlay(0)]
+        layers = [self.image_embeddings(0)]
         for index in range(self.depth):
-            layers += [*self.layer(self.body / "layers" / index, index), self.inlay(index + 1)]
+            layers += [*self.layer(self.body / "layers" / index, index), self.image_embeddings(index + 1)]
         head = self.weights.head(embedding, tied=tied)
         blocks = (self.after_embedding(), *layers, self.norm(self.body, "norm"), head, self.after_head())
         context = self.config.size("max_position_embeddings")
         longest = min((rope.longest_context for rope in self._ropes.values()), default=context)
         return Decoder.of(embedding, blocks, context, longest)
 
-    def inlay(self, part: int) -> Block:
+    def image_embeddings(self, part: int) -> Block:
         return ImageEmbeddings(part, self.images.parts) if self.images and part < self.images.parts else None
 
     def after_embedding(self) -> Block:
@@ -80,7 +82,8 @@ class Llama(Family):
         ]
 
     def norm(self, scope: Scope, name: str, width: int | None = None) -> Norm:
-        weight = scope.tensor(f"{name}.weight", width := width or self.width)
+        width = width or self.width
+        weight = scope.tensor(f"{name}.weight", width)
         return Norm(width, self.epsilon, weight.computed("1+", lambda w: 1 + w) if self.norms_add_one else weight)
 
     def mixer(self, scope: Scope, index: int) -> Block:
@@ -90,69 +93,65 @@ class Llama(Family):
         cache, rope = self.cache(index), self.rope(index)
         head_dim = cache.head_dim
         query, key, value = self.projections(scope, cache)
-        if rope and self.rope_pairs_adjoin:
+        if rope and self.rope_is_interleaved:
             query, key = (rearranged(part, lambda t: unpair(t, head_dim, 2 * rope.pairs)) for part in (query, key))
         output = scope.linear("o_proj", self.width, self.heads * head_dim)
         attention = Attention(query, key, replace(value, precision="sensitive"), output, cache, head_dim**-0.5, rope)
         if not self.query_key_norms:
             return attention
         heads, kv_heads = (1, 1) if self.query_key_norms == "by head" else (self.heads, cache.heads)
-        query_norm, key_norm = (
-            self.norm(scope, "q_norm", heads * head_dim),
-            self.norm(scope, "k_norm", kv_heads * head_dim),
-        )
+        query_norm = self.norm(scope, "q_norm", heads * head_dim)
+        key_norm = self.norm(scope, "k_norm", kv_heads * head_dim)
         return replace(attention, query_norm=query_norm, key_norm=key_norm)
 
     def projections(self, scope: Scope, cache: PagedKv) -> list[Linear]:
-        keys = cache.heads * cache.head_dim
-        return scope.fused(
-            "qkv_proj", {"q_proj": self.heads * cache.head_dim, "k_proj": keys, "v_proj": keys}, self.width
-        )
+        queries, keys = self.heads * cache.head_dim, cache.heads * cache.head_dim
+        return scope.fused("qkv_proj", {"q_proj": queries, "k_proj": keys, "v_proj": keys}, self.width)
 
     def head_shape(self, index: int) -> tuple[int, int]:
-        """How many heads the keys have, and their size."""
-        return self.config.size("num_key_value_heads", self.heads), self.config.size(
-            "head_dim", self.width // self.heads
-        )
+        """Returns the number of KV heads of a layer, and their size."""
+        kv_heads = self.config.size("num_key_value_heads", self.heads)
+        return kv_heads, self.config.size("head_dim", self.width // self.heads)
 
     def cache(self, index: int) -> PagedKv:
         kv_heads, head_dim = self.head_shape(index)
-        if self.heads % kv_heads:
-            self.config.fail(
-                f"num_attention_heads ({self.heads}) must be a multiple of num_key_value_heads ({kv_heads})"
-            )
+        require_multiple(self.config, "num_attention_heads", self.heads, "num_key_value_heads", kv_heads)
         return PagedKv(kv_heads, head_dim, self.window(index))
 
     def window(self, index: int) -> int | None:
-        has_window = SLIDING in self.layer_kinds and "sliding_window" in self.config
-        return self.config.size("sliding_window") if self.kind(index) == SLIDING and has_window else None
+        has_window = SLIDING in self.layer_types and "sliding_window" in self.config
+        window = self.config.size("sliding_window") if self.layer_type(index) == SLIDING and has_window else None
+        return None if self.window_is_optional and not self.config.flag("use_sliding_window", False) else window
 
-    def kind(self, index: int) -> str:
+    def layer_type(self, index: int) -> str:
         if "layer_types" in self.config:
-            return self.config.choices("layer_types", self.layer_kinds, self.depth)[index]
-        return FULL if self.is_full_by_default(index) else self.layer_kinds[-1]
+            return self.config.choices("layer_types", self.layer_types, self.depth)[index]
+        return FULL if self.is_full_by_default(index) else self.layer_types[-1]
 
     def is_full_by_default(self, index: int) -> bool:
-        return self.full_period is not None and (index + 1) % self.full_period == 0
+        period = self.config.size(self.full_period_key, self.full_period) if self.full_period_key else self.full_period
+        return period is not None and (index + 1) % period == 0
 
     def rope(self, index: int) -> Rope | None:
-        kind = self.kind(index) if self.sliding_theta_key else FULL
-        if kind not in self._ropes:
-            positions = self.config.size("max_position_embeddings")
-            rope = Rope.from_config(
-                self._rope_config(kind), self.head_shape(index)[1], positions, queries_grow=self.queries_grow
-            )
-            self._ropes[kind] = rope.with_axes(self.images.rope_sections) if self.images else rope
-        return self._ropes[kind]
+        layer_type = self.layer_type(index) if self.sliding_theta_key else FULL
+        if layer_type not in self._ropes:
+            positions, head_dim = self.config.size("max_position_embeddings"), self.head_shape(index)[1]
+            config = self._rope_config(layer_type)
+            rope = Rope.from_config(config, head_dim, positions, scales_queries=self.scales_queries)
+            self._ropes[layer_type] = rope.with_axes(self.images.rope_sections) if self.images else rope
+        return self._ropes[layer_type]
 
-    def _rope_config(self, kind: str) -> Config:
-        """Newer configs have a section for each kind of layer. In older ones, a scaling is for the full layers."""
+    def _rope_config(self, layer_type: str) -> Config:
+        """Returns the config for a layer type's RoPE.
+
+        Newer configs have a section for each layer type. In older ones, a scaling applies only to the full layers.
+        """
         config, changes = self.config, {}
-        if self.sliding_theta_key and kind == SLIDING:
+        if self.sliding_theta_key and layer_type == SLIDING:
             theta = config.section("rope_parameters").get("rope_theta", config.get(self.sliding_theta_key))
             changes = {"rope_scaling": None, "rope_parameters": None, "rope_theta": theta}
-        if self.sliding_theta_key and kind in config.section("rope_parameters"):
-            changes["rope_parameters"] = config.section("rope_parameters").get(kind)
+        if self.sliding_theta_key and layer_type in config.section("rope_parameters"):
+            changes["rope_parameters"] = config.section("rope_parameters").get(layer_type)
         return replace(config, values={**config.values, **changes})
 
     def mlp(self, scope: Scope, index: int) -> Block:

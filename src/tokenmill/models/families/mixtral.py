@@ -1,4 +1,4 @@
-"""Mixtral."""
+"""Builds Mixtral."""
 
 from tokenmill.backends.ops import Routing
 from tokenmill.models.blocks import Block, Mixture

@@ -1,11 +1,11 @@
-"""OPT: learned positions, LayerNorm before or after each block, and an embedding that may be narrower."""
+"""Builds OPT, which has learned positions, LayerNorm before or after each block, and perhaps a narrower embedding."""
 
 from dataclasses import replace
 
 from tokenmill.backends.ops import Norm, PagedKv
 from tokenmill.models.blocks import Block, Positions, Residual
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.family import ACTIVATIONS, Family
+from tokenmill.models.family import ACTIVATIONS, Family, require_multiple
 from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope
 
@@ -13,30 +13,25 @@ _UNUSED_POSITIONS = 2
 
 
 class Opt(Family):
-    defaults = {"max_position_embeddings": 2048}
-    defaults |= {"vocab_size": 50272, "hidden_size": 768, "ffn_dim": 3072}
+    defaults = {"max_position_embeddings": 2048, "vocab_size": 50272, "hidden_size": 768, "ffn_dim": 3072}
     defaults |= {"num_hidden_layers": 12, "num_attention_heads": 12}
 
     def build(self) -> Decoder:
         config, body = self.config, self.weights.holding("embed_positions.weight", "decoder.", "model.decoder.")
         width, context = config.size("hidden_size"), config.size("max_position_embeddings")
-        narrow = config.size("word_embed_proj_dim", width)
+        embed_dim = config.size("word_embed_proj_dim", width)
         tied = config.flag("tie_word_embeddings", True)
-        embedding = body.embedding("embed_tokens", config.size("vocab_size"), narrow, tied=tied)
+        embedding = body.embedding("embed_tokens", config.size("vocab_size"), embed_dim, tied=tied)
         positions = body.linear("embed_positions", context + _UNUSED_POSITIONS, width, "exact")
-        has_final_norm = config.flag("do_layer_norm_before", True) and not config.flag(
-            "_remove_final_layer_norm", False
-        )
+        is_pre_norm = config.flag("do_layer_norm_before", True)
+        has_final_norm = is_pre_norm and not config.flag("_remove_final_layer_norm", False)
+        layers = (self._layer(body / "layers" / index) for index in range(config.size("num_hidden_layers")))
         blocks = (
-            body.linear("project_in", width, narrow) if narrow != width else None,
+            body.linear("project_in", width, embed_dim) if embed_dim != width else None,
             Positions(replace(positions, weight=positions.weight.select(slice(_UNUSED_POSITIONS, None)))),
-            *(
-                block
-                for index in range(config.size("num_hidden_layers"))
-                for block in self._layer(body / "layers" / index)
-            ),
+            *(block for layer in layers for block in layer),
             self._norm(body, "final_layer_norm") if has_final_norm else None,
-            body.linear("project_out", narrow, width) if narrow != width else None,
+            body.linear("project_out", embed_dim, width) if embed_dim != width else None,
             self.weights.head(embedding, tied=tied),
         )
         return Decoder.of(embedding, blocks, context, context)
@@ -44,11 +39,9 @@ class Opt(Family):
     def _layer(self, scope: Scope) -> list[Block]:
         config = self.config
         width, heads, inner = map(config.size, ("hidden_size", "num_attention_heads", "ffn_dim"))
-        if width % heads:
-            config.fail(f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads})")
-        query, key, value, output = (
-            scope.linear(f"self_attn.{name}_proj", width, width) for name in ("q", "k", "v", "out")
-        )
+        require_multiple(config, "hidden_size", width, "num_attention_heads", heads)
+        names = ("q_proj", "k_proj", "v_proj", "out_proj")
+        query, key, value, output = (scope.linear(f"self_attn.{name}", width, width) for name in names)
         attention = Attention(query, key, value, output, PagedKv(heads, width // heads), (width // heads) ** -0.5)
         activation = ACTIVATIONS[config.choice("activation_function", tuple(ACTIVATIONS), "relu")]
         mlp = scope.linear("fc1", inner, width), activation, scope.linear("fc2", width, inner)

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3's mixture of experts."""
+"""Builds Qwen2, Qwen3 and Qwen3's mixture of experts."""
 
 from tokenmill.backends.ops import Routing
 from tokenmill.models.blocks import Block, Mixture
@@ -10,17 +10,13 @@ from tokenmill.models.scope import Scope
 
 
 class Qwen2(Llama):
-    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096}
+    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}
     defaults |= sizes(vocab=151936, hidden=4096, intermediate=22016, layers=32, heads=32)
-    defaults |= {"num_key_value_heads": 32}
-    layer_kinds = (FULL, SLIDING)
+    layer_types = (FULL, SLIDING)
+    window_is_optional = True
 
     def is_full_by_default(self, index: int) -> bool:
         return index < self.config.count("max_window_layers", 28)
-
-    def window(self, index: int) -> int | None:
-        window = super().window(index)
-        return window if self.config.flag("use_sliding_window", False) else None
 
 
 class Qwen3(Qwen2):

@@ -1,4 +1,4 @@
-"""Qwen3-Next, Qwen3.5 and Qwen3.6: three layers of Gated DeltaNet to each of gated attention."""
+"""Builds Qwen3-Next, Qwen3.5 and Qwen3.6, which have three layers of Gated DeltaNet to each of gated attention."""
 
 from dataclasses import replace
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from tokenmill.backends.ops import DeltaRule, Linear, Norm, PagedKv
 from tokenmill.checkpoint.tensors import tiled_heads
-from tokenmill.models.blocks import BesideReceived, Block, Send, Sum
+from tokenmill.models.blocks import Block, ConcatenateReceived, Send, Sum
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families.llama import FULL, LINEAR, Llama
 from tokenmill.models.families.qwen import Qwen3Moe
-from tokenmill.models.family import sizes
+from tokenmill.models.family import require_multiple, sizes
 from tokenmill.models.mixers import Attention, DeltaNet
 from tokenmill.models.scope import Scope, rearranged, split
 
@@ -19,13 +19,12 @@ _MAX_SIZE = 4096
 
 class Qwen35(Llama):
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-    defaults |= {"num_key_value_heads": 4}
     defaults |= sizes(vocab=248320, hidden=4096, intermediate=12288, layers=32, heads=16)
-    defaults |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+    defaults |= {"num_key_value_heads": 4, "linear_num_key_heads": 16, "linear_key_head_dim": 128}
     defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
     norms_add_one = True
     query_key_norms = "by head"
-    layer_kinds = (FULL, LINEAR)
+    layer_types = (FULL, LINEAR)
 
     def build_with_mtp(self) -> tuple[Decoder, Decoder]:
         config, scope = self.config, self.weights / "mtp"
@@ -36,11 +35,11 @@ class Qwen35(Llama):
             config.fail("mtp_use_dedicated_embeddings is not supported; use ngram or draft_model")
         model = self.build()
         *body, head, _ = model.blocks
-        like = next(index for index in range(self.depth) if self.kind(index) == FULL)
+        full_layer = next(index for index in range(self.depth) if self.layer_type(index) == FULL)
         blocks = (
-            BesideReceived(self.norm(scope, "pre_fc_norm_embedding"), self.norm(scope, "pre_fc_norm_hidden")),
+            ConcatenateReceived(self.norm(scope, "pre_fc_norm_embedding"), self.norm(scope, "pre_fc_norm_hidden")),
             scope.linear("fc", self.width, 2 * self.width, "sensitive"),
-            *self.layer(scope / "layers" / 0, like),
+            *self.layer(scope / "layers" / 0, full_layer),
             self.norm(scope, "norm"),
         )
         return (
@@ -52,7 +51,8 @@ class Qwen35(Llama):
         return (index + 1) % self.config.size("full_attention_interval", 4) == 0
 
     def mixer(self, scope: Scope, index: int) -> Block:
-        return self.delta_net(scope / "linear_attn") if self.kind(index) == LINEAR else super().mixer(scope, index)
+        is_linear = self.layer_type(index) == LINEAR
+        return self.delta_net(scope / "linear_attn") if is_linear else super().mixer(scope, index)
 
     def projections(self, scope: Scope, cache: PagedKv) -> list[Linear]:
         query = scope.linear("q_proj", 2 * self.heads * cache.head_dim, self.width)
@@ -69,15 +69,14 @@ class Qwen35(Llama):
         config.choice("hidden_act", ("silu", "swish"), "silu")
         keys = ("linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim")
         key_heads, key_dim, heads, value_dim = (config.size(key, high=_MAX_SIZE) for key in keys)
-        if heads % key_heads:
-            config.fail(f"linear_num_value_heads ({heads}) must be a multiple of linear_num_key_heads ({key_heads})")
+        require_multiple(config, "linear_num_value_heads", heads, "linear_num_key_heads", key_heads)
         channels = 2 * key_heads * key_dim + heads * value_dim
         convolution = scope.tensor("conv1d.weight", channels, 1, config.size("linear_conv_kernel_dim", 4))
         decay_rate, dt_bias = scope.tensor("A_log", heads).computed("exp", np.exp), scope.tensor("dt_bias", heads)
         tiled = config.flag("linear_value_heads_tiled", False)  # as GGUF has them
         rule = DeltaRule(key_heads, key_dim, heads, value_dim, convolution, decay_rate, dt_bias, tiled)
         if "in_proj_qkvz.weight" in scope:
-            qkv, gate = self._unmix(scope.linear("in_proj_qkvz", channels + heads * value_dim, self.width), rule)
+            qkv, gate = self._split_qkvz(scope.linear("in_proj_qkvz", channels + heads * value_dim, self.width), rule)
         else:
             qkv = scope.linear("in_proj_qkv", channels, self.width)
             gate = scope.linear("in_proj_z", heads * value_dim, self.width)
@@ -88,25 +87,24 @@ class Qwen35(Llama):
             beta, dt = (scope.linear(name, heads, self.width, "exact") for name in ("in_proj_b", "in_proj_a"))
         norm = Norm(value_dim, self.epsilon, scope.tensor("norm.weight", value_dim))
         output = scope.linear("out_proj", self.width, heads * value_dim, "sensitive")
-        if tiled:  # an adapter has the heads in their first order
+        if tiled:  # an adapter has the heads in transformers' order
             qkv, gate = (_with_tiled_outputs(layer, rule, value_dim) for layer in (qkv, gate))
             dt, beta = (_with_tiled_outputs(layer, rule, 1) for layer in (dt, beta))
             order = tuple(tiled_heads(heads * value_dim, key_heads, heads, value_dim).tolist())
-            output = replace(output, origin=output.origin and replace(output.origin, input_order=order))
+            output = replace(output, origin=replace(output.origin, input_order=order) if output.origin else None)
         return DeltaNet(qkv, gate, dt, beta, rule, norm, output)
 
-    def _unmix(self, layer: Linear, rule: DeltaRule) -> tuple[Linear, Linear]:
-        """Qwen3-Next keeps each key head's query, key, values and gates together."""
+    def _split_qkvz(self, layer: Linear, rule: DeltaRule) -> tuple[Linear, Linear]:
+        """Splits off the gates, which Qwen3-Next stores beside each key head's query, key and values."""
         rows = np.arange(layer.weight.shape[0]).reshape(rule.key_heads, -1)
         values = rule.value_heads // rule.key_heads * rule.value_dim
-        *qkv, gate = (
-            part.reshape(-1) for part in np.split(rows, np.cumsum([rule.key_dim, rule.key_dim, values]), axis=1)
-        )
+        ends = np.cumsum([rule.key_dim, rule.key_dim, values])
+        *qkv, gate = (part.reshape(-1) for part in np.split(rows, ends, axis=1))
         return rearranged(layer, lambda t: t.select(np.concatenate(qkv))), rearranged(layer, lambda t: t.select(gate))
 
 
 def _with_tiled_outputs(layer: Linear, rule: DeltaRule, head_dim: int) -> Linear:
-    """Tells a layer whose value heads are tiled already to move an adapter's rows likewise."""
+    """Makes a layer whose value heads are already tiled move an adapter's rows in the same way."""
     order = tiled_heads(layer.weight.shape[0], rule.key_heads, rule.value_heads, head_dim)
     return replace(layer, origin=rearranged(layer, lambda tensor: tensor.select(order)).origin)
 
@@ -118,11 +116,10 @@ class Qwen35Moe(Qwen35, Qwen3Moe):
 
     def mixture(self, scope: Scope) -> Block:
         shared = self.gated_mlp(scope / "shared_expert", self.config.size("shared_expert_intermediate_size"))
-        share = scope.linear("shared_expert_gate", 1, self.width, "exact")
-        return Sum(super().mixture(scope), replace(shared, share=share))
+        output_gate = scope.linear("shared_expert_gate", 1, self.width, "exact")
+        return Sum(super().mixture(scope), replace(shared, output_gate=output_gate))
 
 
 class Qwen3Next(Qwen35Moe):
-    defaults = {"num_experts_per_tok": 10}
+    defaults = {"num_experts_per_tok": 10, "num_experts": 512}
     defaults |= sizes(vocab=151936, hidden=2048, intermediate=5632, layers=48, heads=16)
-    defaults |= {"num_experts": 512}

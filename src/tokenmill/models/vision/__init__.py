@@ -1,1 +1,1 @@
-"""Encoders, which turn pixels into the rows that a text model reads."""
+"""Holds the vision encoders, which turn pixels into embeddings for a text model."""

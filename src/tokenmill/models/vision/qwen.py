@@ -1,4 +1,4 @@
-"""The encoder of Qwen3-VL and of Qwen3.5, which takes an image of any size."""
+"""Builds the vision encoder of Qwen3-VL and Qwen3.5, which takes an image of any size."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,7 +16,7 @@ _EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class _AxialRope:
-    """Half of the pairs turn with a patch's row, and half with its column."""
+    """Rotates half of the pairs by a patch's row, and half by its column."""
 
     pairs: int
     theta: float
@@ -31,17 +31,9 @@ class _AxialRope:
 
 
 class Qwen3Vl(Tower):
-    defaults: ClassVar[dict[str, object]] = {
-        "hidden_size": 1152,
-        "intermediate_size": 4304,
-        "depth": 27,
-        "num_heads": 16,
-        "patch_size": 16,
-        "spatial_merge_size": 2,
-        "temporal_patch_size": 2,
-        "num_position_embeddings": 2304,
-        "deepstack_visual_indexes": [8, 16, 24],
-    }
+    defaults = {"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "num_heads": 16}
+    defaults |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
+    defaults |= {"num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24]}
     rope_sections: ClassVar[tuple[int, ...]] = (24, 20, 20)  # the text model's, unless its config has others
 
     def _read(self, weights: Scope) -> None:
@@ -58,13 +50,13 @@ class Qwen3Vl(Tower):
             _AxialRope(self.width // num_heads // 2, vision.section("rope_parameters").positive("rope_theta", 1e4)),
         )
         self.heads = [self._head(body / "merger", depth, self.width)]
-        for index, layer in sorted(enumerate(self._early_layers()), key=lambda pair: pair[1]):
+        for index, layer in sorted(enumerate(self._deepstack_layers()), key=lambda pair: pair[1]):
             if layer < depth:
                 self.heads.append(self._head(body / "deepstack_merger_list" / index, layer + 1, None))
         self.image_settings = ImageSettings(len(self.heads), self.rope_sections)
 
-    def _early_layers(self) -> list[int]:
-        """Those whose states also reach the text model."""
+    def _deepstack_layers(self) -> list[int]:
+        """Returns the layers whose hidden states also reach the text model."""
         return self.vision.token_ids("deepstack_visual_indexes")
 
     def _layer(self, scope: Scope) -> Layer:
@@ -85,5 +77,5 @@ class Qwen3Vl(Tower):
 class Qwen35(Qwen3Vl):
     rope_sections = (11, 11, 10)
 
-    def _early_layers(self) -> list[int]:
+    def _deepstack_layers(self) -> list[int]:
         return []

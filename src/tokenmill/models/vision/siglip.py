@@ -1,7 +1,6 @@
-"""SigLIP, and the two ways in which Idefics3 and Gemma 3 take its patches to tokens."""
+"""Builds the SigLIP vision encoder, with the projectors of Idefics3 and Gemma 3."""
 
 import math
-from typing import ClassVar
 
 from tokenmill.backends.ops import Linear, Norm
 from tokenmill.models.family import ACTIVATIONS, ImageSettings
@@ -12,15 +11,8 @@ _PREFIXES = ("model.vision_tower.vision_model.", "vision_tower.vision_model.", "
 
 
 class Siglip(Tower):
-    defaults: ClassVar[dict[str, object]] = {
-        "hidden_size": 768,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "image_size": 224,
-        "patch_size": 16,
-        "layer_norm_eps": 1e-6,
-    }
+    defaults = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    defaults |= {"image_size": 224, "patch_size": 16, "layer_norm_eps": 1e-6}
 
     def _read_trunk(self, weights: Scope) -> None:
         vision, body = self.vision, weights.holding("post_layernorm.weight", *_PREFIXES, "model.vision_model.")
@@ -66,13 +58,11 @@ class Gemma3(Siglip):
     def _read(self, weights: Scope) -> None:
         self._read_trunk(weights)
         width, tokens = self.width, self.config.size("mm_tokens_per_image", 256)
-        self.merge = math.isqrt(self._across**2 // tokens)
-        self.merge *= (self._across // max(self.merge, 1)) ** 2 == tokens
+        merge = math.isqrt(self._across**2 // tokens)
+        self.merge = merge if merge and (self._across // merge) ** 2 == tokens else 0
         self._check_merge("mm_tokens_per_image")
         scope = weights.holding("mm_soft_emb_norm.weight", "model.multi_modal_projector.", "multi_modal_projector.")
-        norm = Norm(
-            width, self._epsilon, scope.tensor("mm_soft_emb_norm.weight", width).computed("1+", lambda w: 1 + w)
-        )
+        weight = scope.tensor("mm_soft_emb_norm.weight", width).computed("1+", lambda w: 1 + w)
         projection = Linear(scope.tensor("mm_input_projection_weight", width, self.text_width).transposed())
-        stage = Stage(width, (norm, projection))
+        stage = Stage(width, (Norm(width, self._epsilon, weight), projection))
         self.heads = [Head(self._depth, stage, lambda x: x.reshape(len(x), -1, width).mean(axis=1))]

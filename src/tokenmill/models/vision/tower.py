@@ -1,4 +1,4 @@
-"""A vision transformer, as stages that each take any run of a tile's rows.
+"""Builds a vision transformer as stages, each of which can run on any chunk of a tile's rows.
 
 A layer's keys are all stored before any of its queries run. So a stage finishes one layer and stores the next one's
 keys, and two caches take turns.
@@ -18,12 +18,12 @@ from tokenmill.backends.ops import Linear, Norm, Ops, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.models.blocks import Block, Residual, Step
-from tokenmill.models.family import ImageSettings
+from tokenmill.models.family import ImageSettings, require_multiple
 from tokenmill.models.mixers import Attention, StoreKeys
 from tokenmill.models.scope import Scope
 
 Coordinates = NDArray[np.int32]  # three for each row
-EncodingJob = Generator[None, None, Floats]  # it yields between its pieces
+EncodingJob = Generator[None, None, Floats]  # it yields after each chunk, so that decoding can go on
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Layer(NamedTuple):
 
 
 class Head(NamedTuple):
-    """Makes a token's features from the hidden states of its patches, side by side, after so many layers."""
+    """Makes a token's features from the concatenated hidden states of its patches after `depth` layers."""
 
     depth: int
     stage: Stage
@@ -55,7 +55,7 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class _Embedding:
-    """Of a patch's pixels, which come with its position's row."""
+    """Projects a patch's pixels and adds its position embedding. The two arrive side by side in one row."""
 
     projection: Linear
 
@@ -65,11 +65,11 @@ class _Embedding:
 
 
 class Tower(ABC):
-    defaults: ClassVar[dict[str, object]] = {}  # transformers' own
+    defaults: ClassVar[dict[str, object]] = {}  # transformers' values for missing keys
 
-    # A family sets these, as it reads its weights.
+    # A family sets these as it reads its weights.
     patch_size: int
-    merge: int  # patches across a token
+    merge: int  # how many patches along each side merge into one token
     frames = 1  # copies of the image that a patch holds
     heads: list[Head]  # the first replaces the embedding, and each other is added after a layer of the text model
     image_settings: ImageSettings
@@ -84,23 +84,23 @@ class Tower(ABC):
         return [*self._trunk, *(head.stage for head in self.heads)]
 
     def encode(self, pixels: Floats, run: Run) -> EncodingJob:
-        """From [row, column, channel] to a row for each token, with every head's features."""
+        """Turns pixels, as [row, column, channel], into one row for each token, which has every head's features."""
         rows, columns = (size // self.patch_size for size in pixels.shape[:2])
         coordinates = self._by_token(np.indices((1, rows, columns), np.int32)[:, 0].transpose(1, 2, 0))
         patches = pixels.reshape(rows, self.patch_size, columns, self.patch_size, -1).transpose(0, 2, 4, 1, 3)
         patches = self._by_token(np.repeat(patches[:, :, :, None], self.frames, axis=3))
-        x = np.hstack([patches, self._by_token(_stretched(self._positions, rows, columns))])
+        x = np.hstack([patches, self._by_token(_interpolate(self._positions, rows, columns))])
         features = {}
         for depth, stage in enumerate(self._trunk):
             x = yield from run(stage, x, coordinates)
-            for place, head in enumerate(self.heads):
+            for index, head in enumerate(self.heads):
                 if head.depth == depth:
-                    features[place] = yield from run(head.stage, head.gather(x.reshape(-1, self.merge**2 * self.width)))
-        return np.hstack([features[place] for place in range(len(self.heads))])
+                    features[index] = yield from run(head.stage, head.gather(x.reshape(-1, self.merge**2 * self.width)))
+        return np.hstack([features[index] for index in range(len(self.heads))])
 
     @abstractmethod
     def _read(self, weights: Scope) -> None:
-        """It ends by calling `_assemble`."""
+        """Reads the family's weights, and passes them to `_assemble`."""
 
     def _assemble(
         self,
@@ -111,8 +111,7 @@ class Tower(ABC):
         rope: Rotary | None = None,
         last_norm: Norm | None = None,
     ) -> None:
-        if self.width % num_heads:
-            self.vision.fail(f"hidden_size ({self.width}) must be a multiple of the heads ({num_heads})")
+        require_multiple(self.vision, "hidden_size", self.width, "the heads", num_heads)
         if math.isqrt(positions.shape[0]) ** 2 != positions.shape[0]:
             self.vision.fail("the learned positions must make a square")
         caches = [PagedKv(num_heads, self.width // num_heads) for _ in range(2)]
@@ -124,7 +123,7 @@ class Tower(ABC):
             blocks.append([Residual((norm, attention)), Residual((mlp,))])
         blocks[-1].append(last_norm)
         widths = [sum(projection.weight.shape), *[self.width] * len(layers)]
-        self._trunk = [Stage(width, tuple(own)) for width, own in zip(widths, blocks, strict=True)]
+        self._trunk = [Stage(width, tuple(stage_blocks)) for width, stage_blocks in zip(widths, blocks, strict=True)]
         self._position_table = positions
 
     def _patch_projection(self, scope: Scope, *kernel: int) -> Linear:
@@ -137,14 +136,14 @@ class Tower(ABC):
         return self._position_table.to_float32().reshape(side, side, -1).copy()
 
     def _by_token(self, grid: NDArray[Any]) -> NDArray[Any]:
-        """A row for each patch, with those of one token together."""
+        """Returns a row for each patch, with the patches of one token next to each other."""
         rows, columns, merge = *grid.shape[:2], self.merge
         grouped = grid.reshape(rows // merge, merge, columns // merge, merge, -1).swapaxes(1, 2)
         return np.ascontiguousarray(grouped).reshape(rows * columns, -1)
 
 
-def _stretched(table: Floats, rows: int, columns: int) -> Floats:
-    """Bilinearly, from corner to corner."""
+def _interpolate(table: Floats, rows: int, columns: int) -> Floats:
+    """Resizes the position embeddings bilinearly, with the corners aligned."""
     for axis, count in enumerate((rows, columns)):
         if count != (size := table.shape[axis]):
             places = np.linspace(0, size - 1, count)

@@ -1,1 +1,1 @@
-"""Triton kernels, each beside the function that launches it. None lets a row depend on its neighbours."""
+"""Holds the Triton kernels, each beside its launcher. In none does a row's result depend on the rest of the batch."""

@@ -1,12 +1,12 @@
-"""What the kernels share."""
+"""Holds the helpers that the kernels share."""
 
 from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
-Pointer: TypeAlias = tl.tensor  # a kernel may be given None for it, and is then compiled without that part
-Tile: TypeAlias = tl.tensor
+Pointer: TypeAlias = tl.tensor  # a kernel that is passed None for one is compiled without the code that uses it
+TlTensor: TypeAlias = tl.tensor
 
 BLOCK_TOKENS = tl.constexpr(16)
 _TILE_ELEMENTS = 2048
@@ -18,43 +18,45 @@ def launch(kernel: triton.KernelInterface, grid: tuple[int, ...], *arguments: ob
         kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def padded(size: int, least: int = 1) -> int:
-    """A tile's sides are powers of two."""
-    return max(1 << (size - 1).bit_length(), least)
+def padded(size: int, minimum: int = 1) -> int:
+    """Rounds up to a power of two, as Triton needs for the sides of a tile."""
+    return max(1 << (size - 1).bit_length(), minimum)
 
 
 def row_tile(width: int) -> dict[str, int]:
-    """For kernels that reduce along rows. It depends on the width alone, and so does the order of each sum."""
+    """Returns the tile for reducing along rows. Only the width decides it, and so the order of each sum."""
     columns = padded(width)
     rows = max(_TILE_ELEMENTS // columns, 1)
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(rows * columns // 256, 16)}
 
 
 @triton.jit
-def narrow(values: Tile, dtype: tl.constexpr) -> Tile:
-    """In f16 a value that is too large saturates. A NaN stays one."""
+def narrow(values: TlTensor, dtype: tl.constexpr) -> TlTensor:
+    """Converts to the dtype. In f16 a value that is too large saturates, and a NaN stays a NaN."""
     if dtype == tl.float16:
         values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
     return values.to(dtype)
 
 
 @triton.jit
-def narrow_or_nan(values: Tile, dtype: tl.constexpr) -> Tile:
-    """In f16 a value that is too large becomes NaN, which fails its request."""
+def narrow_or_nan(values: TlTensor, dtype: tl.constexpr) -> TlTensor:
+    """Converts to the dtype. In f16 a value that is too large becomes NaN, which fails its request."""
     if dtype == tl.float16:
         values = tl.where(tl.abs(values) > 65504.0, float("nan"), values)
     return values.to(dtype)
 
 
 @triton.jit
-def sigmoid(x: Tile) -> Tile:
+def fill_pending(tokens: TlTensor, sampled: Pointer) -> TlTensor:
+    """Replaces each token of ~i with `sampled[i]`. A sample that failed is -1, and becomes token 0."""
+    return tl.maximum(tl.where(tokens < 0, tl.load(sampled - 1 - tokens, tokens < 0, 0), tokens), 0)
+
+
+@triton.jit
+def sigmoid(x: TlTensor) -> TlTensor:
     return 1 / (1 + tl.exp(tl.minimum(-x, 80.0, tl.PropagateNan.ALL)))
 
 
 @triton.jit
-def soft_cap(x: Tile, limit: float) -> Tile:
+def soft_cap(x: TlTensor, limit: float) -> TlTensor:
     return limit * (2 * sigmoid(x * (2 / limit)) - 1)

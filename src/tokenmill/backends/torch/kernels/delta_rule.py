@@ -1,4 +1,4 @@
-"""Gated DeltaNet: a short convolution, and then a recurrence that takes one token at a time, in f32."""
+"""Computes Gated DeltaNet in f32: a short convolution, and then a recurrence that takes one token at a time."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.ops import DeltaRule
-from tokenmill.backends.torch.kernels.common import Pointer, Tile, ceil_div, launch, padded, sigmoid
+from tokenmill.backends.torch.kernels.common import Pointer, TlTensor, launch, padded, sigmoid
 from tokenmill.backends.torch.step import Step
 
 
 @dataclass(frozen=True)
 class StateLayer:
-    """A layer's part of every slot."""
+    """Holds one layer's part of every state slot."""
 
     shape: DeltaRule
     history: Tensor  # the convolution's last inputs: [slot, token, channel]
@@ -24,9 +25,8 @@ class StateLayer:
 def convolve(qkv: Tensor, weights: Tensor, state: StateLayer, step: Step) -> Tensor:
     rows, channels = qkv.shape
     out = qkv.new_empty(qkv.shape, dtype=torch.float32)
-    past = state.history[
-        step.sequences[:, 2].clamp(min=0)
-    ]  # a copy, since a step may write over the slot that it reads
+    # This makes a copy, since a step may overwrite the slot that it reads.
+    past = state.history[step.sequences[:, 2].clamp(min=0)]
     tile_rows, columns = 8, 256
     launch(
         _convolve,
@@ -62,7 +62,7 @@ def _convolve(
     weights: Pointer,
     past: Pointer,
     history: Pointer,
-    slot_stride: Tile,
+    slot_stride: TlTensor,
     out: Pointer,
     sequences: Pointer,
     owners: Pointer,
@@ -83,8 +83,8 @@ def _convolve(
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
         fresh = tl.load(qkv + (row - back) * stride + channel, inside & (token >= back), 0.0).to(tl.float32)
-        place = (owner * (TAPS - 1) + token + tap) * channels + channel
-        values = tl.where(token >= back, fresh, tl.load(past + place, inside & (token < back) & resumes, 0.0))
+        index = (owner * (TAPS - 1) + token + tap) * channels + channel
+        values = tl.where(token >= back, fresh, tl.load(past + index, inside & (token < back) & resumes, 0.0))
         sums += values * tl.load(weights + channel * TAPS + tap, channel < channels, 0.0)
         if tap > 0:
             tl.store(history + slot * slot_stride + (tap - 1) * channels + channel, values, inside & (slot >= 0))
@@ -101,7 +101,7 @@ def _recur(
     decay_rate: Pointer,
     dt_bias: Pointer,
     matrices: Pointer,
-    slot_stride: Tile,
+    slot_stride: TlTensor,
     out: Pointer,
     sequences: Pointer,
     saves: Pointer,
@@ -113,7 +113,7 @@ def _recur(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """One strip of one head's state, whose value dimensions do not affect each other."""
+    """Updates one strip of one head's state, which is possible since value dimensions do not affect each other."""
     sequence, head = sequences + tl.program_id(0) * 3, tl.program_id(1)
     first_row, count, source = tl.load(sequence).to(tl.int64), tl.load(sequence + 1), tl.load(sequence + 2).to(tl.int64)
     key_dim, value_dim = tl.arange(0, KEYS)[None, :], (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[:, None]
@@ -124,25 +124,24 @@ def _recur(
     key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
     for token in tl.range(count, num_stages=3):
         row = first_row + token
-        own = mixed + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
-        query = tl.load(own + key_head * KEY_DIM + key_dim, key_dim < KEY_DIM, 0.0)
-        key = tl.load(own + (KEY_HEADS + key_head) * KEY_DIM + key_dim, key_dim < KEY_DIM, 0.0)
-        value = tl.load(own + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value_dim, value_dim < VALUE_DIM, 0.0)
-        time, share = tl.load(dt + row * dt_stride + head) + bias, sigmoid(tl.load(beta + row * beta_stride + head))
+        inputs = mixed + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+        query = tl.load(inputs + key_head * KEY_DIM + key_dim, key_dim < KEY_DIM, 0.0)
+        key = tl.load(inputs + (KEY_HEADS + key_head) * KEY_DIM + key_dim, key_dim < KEY_DIM, 0.0)
+        value = tl.load(inputs + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value_dim, value_dim < VALUE_DIM, 0.0)
+        time, strength = tl.load(dt + row * dt_stride + head) + bias, sigmoid(tl.load(beta + row * beta_stride + head))
         slot = tl.load(saves + row).to(tl.int64)
         query *= tl.rsqrt((tl.sum(query * query, 1)[:, None] + 1e-6) * KEY_DIM)
         key *= tl.rsqrt(tl.sum(key * key, 1)[:, None] + 1e-6)
 
         state *= tl.exp(-rate * _softplus(time))
-        state = tl.fma((value - tl.sum(state * key, 1)[:, None]) * share, key, state)
-        tl.store(
-            out + (row * HEADS + head) * VALUE_DIM + value_dim, tl.sum(state * query, 1)[:, None], value_dim < VALUE_DIM
-        )
+        state = tl.fma((value - tl.sum(state * key, 1)[:, None]) * strength, key, state)
+        target = out + (row * HEADS + head) * VALUE_DIM + value_dim
+        tl.store(target, tl.sum(state * query, 1)[:, None], value_dim < VALUE_DIM)
         if slot >= 0:
             tl.store(matrices + slot * slot_stride, state, inside)
 
 
 @triton.jit
-def _softplus(x: Tile) -> Tile:
+def _softplus(x: TlTensor) -> TlTensor:
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))

@@ -1,4 +1,4 @@
-"""Takes queries and keys through their norm and RoPE in one pass, and keys and values on into the cache."""
+"""Applies the norm and RoPE to queries and keys in one pass, and writes keys and values to the cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,23 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.ops import PagedKv
-from tokenmill.backends.torch.kernels.common import (
-    BLOCK_TOKENS,
-    Pointer,
-    Tile,
-    ceil_div,
-    launch,
-    narrow_or_nan,
-    row_tile,
-)
+from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS, Pointer, TlTensor, launch, narrow_or_nan, row_tile
 from tokenmill.backends.torch.kernels.rowwise import NormWeights
 from tokenmill.backends.torch.step import Step
 
 
 @dataclass(frozen=True)
 class KvLayer:
-    """A layer's part of every block. Its vectors are [keys or values, head, token]; a latent cache has only keys."""
+    """Holds one layer's part of every block. Its vectors are [keys or values, head, token]; MLA has only keys."""
 
     shape: PagedKv
     elements: Tensor  # [block, vector, dimension]
@@ -38,7 +31,7 @@ class KvLayer:
 
 
 class Heads(NamedTuple):
-    """A tensor, and what is still to be done to each of its heads."""
+    """Holds a tensor, with the norm and the rotation that are still to be applied to each of its heads."""
 
     x: Tensor
     dim: int
@@ -53,17 +46,18 @@ def finish(heads: Heads) -> Tensor:
 
 
 def store(keys: Heads, values: Tensor | None, cache: KvLayer, step: Step) -> None:
-    places = (step.positions, step.table_starts, step.tables, step.num_tables)
-    _launch(keys, None, values, 0 if values is None else values.stride(0), *cache.arguments, *places)
+    addressing = (step.positions, step.table_starts, step.tables, step.num_tables)
+    _launch(keys, None, values, 0 if values is None else values.stride(0), *cache.arguments, *addressing)
 
 
 def _launch(heads: Heads, *destination: object) -> None:
     x, dim, norm, angles = heads
     count, tile = x.numel() // dim, row_tile(dim)
+    weight, epsilon = (norm.weight, norm.epsilon) if norm else (None, 0.0)
     launch(
         _finish,
         (ceil_div(count, tile["ROWS"]),),
-        *(x, x.stride(0), norm and norm.weight, norm.epsilon if norm else 0.0, angles, count, *destination),
+        *(x, x.stride(0), weight, epsilon, angles, count, *destination),
         HEADS=x.shape[1] // dim,
         DIM=dim,
         NORMALIZES=norm is not None,
@@ -73,7 +67,9 @@ def _launch(heads: Heads, *destination: object) -> None:
 
 
 @triton.jit
-def _write(values: Tile, elements: Pointer, factors: Pointer, column: Tile, is_kept: Tile, DIM: tl.constexpr) -> None:
+def _write(
+    values: TlTensor, elements: Pointer, factors: Pointer, column: TlTensor, is_kept: TlTensor, DIM: tl.constexpr
+) -> None:
     if factors is None:
         stored = narrow_or_nan(values, elements.dtype.element_ty)
     else:
@@ -98,9 +94,9 @@ def _finish(
     values: Pointer,
     values_stride: int,
     elements: Pointer,
-    block_stride: Tile,
+    block_stride: TlTensor,
     factors: Pointer,
-    factor_stride: Tile,
+    factor_stride: TlTensor,
     table: int,
     positions: Pointer,
     table_starts: Pointer,
@@ -117,23 +113,23 @@ def _finish(
     row, head, column = index // HEADS, index % HEADS, tl.arange(0, COLUMNS)[None, :]
     inside = (index < count) & (column < DIM)
     x += row * x_stride + head * DIM
-    own = tl.load(x + column, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(own * own, 1)[:, None] / DIM + epsilon) if NORMALIZES else 1.0
-    own *= scale
+    result = tl.load(x + column, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(result * result, 1)[:, None] / DIM + epsilon) if NORMALIZES else 1.0
+    result *= scale
     if weight is not None:
-        own *= tl.load(weight + column, column < DIM, 0.0)
+        result *= tl.load(weight + column, column < DIM, 0.0)
     if angles is not None:
-        turns = inside & (column < 2 * PAIRS)
+        rotates = inside & (column < 2 * PAIRS)
         partner = (column + PAIRS) % (2 * PAIRS)
-        other = tl.load(x + partner, turns, 0.0).to(tl.float32) * scale
+        other = tl.load(x + partner, rotates, 0.0).to(tl.float32) * scale
         if weight is not None:
             other *= tl.load(weight + partner)
         angles += row * (2 * PAIRS) + column % PAIRS
-        sine = tl.load(angles + PAIRS, turns, 0.0)
-        own = own * tl.load(angles, turns, 1.0) + other * tl.where(column < PAIRS, -sine, sine)
+        sine = tl.load(angles + PAIRS, rotates, 0.0)
+        result = result * tl.load(angles, rotates, 1.0) + other * tl.where(column < PAIRS, -sine, sine)
 
     if out is not None:
-        tl.store(out + index * DIM + column, own, inside)
+        tl.store(out + index * DIM + column, result, inside)
     else:
         position = tl.load(positions + row, index < count, -1)
         is_kept = position >= 0
@@ -144,9 +140,9 @@ def _finish(
         elements += block * block_stride + vector * DIM
         if factors is not None:
             factors += block * factor_stride + vector * 2
-        _write(own, elements, factors, column, is_kept, DIM)
+        _write(result, elements, factors, column, is_kept, DIM)
         if values is not None:
-            own = tl.load(values + row * values_stride + head * DIM + column, inside, 0.0).to(tl.float32)
+            result = tl.load(values + row * values_stride + head * DIM + column, inside, 0.0).to(tl.float32)
             if factors is not None:
                 factors += HEADS * BLOCK_TOKENS * 2
-            _write(own, elements + HEADS * BLOCK_TOKENS * DIM, factors, column, is_kept, DIM)
+            _write(result, elements + HEADS * BLOCK_TOKENS * DIM, factors, column, is_kept, DIM)

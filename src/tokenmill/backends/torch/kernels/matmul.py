@@ -1,6 +1,7 @@
-"""One matrix product for every weight format, for experts too, and the lookup of a matrix's rows.
+"""Multiplies by a matrix in any weight format, for experts too, and looks up a matrix's rows.
 
-An output is summed along its inputs in order, by one program. So no tile's shape, and no batch, changes a bit of it.
+One program sums each output along its inputs in order, so neither the tile's shape nor the batch changes any bit of
+it.
 """
 
 from dataclasses import dataclass
@@ -12,22 +13,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.torch.kernels.common import Pointer, Tile, ceil_div, launch, narrow, padded
+from tokenmill.arithmetic import ceil_div
+from tokenmill.backends.torch.kernels.common import Pointer, TlTensor, fill_pending, launch, narrow, padded
 
 
 class Format(NamedTuple):
-    """Floats, or unsigned codes whose groups have f16 scales. Two codes of 4 bits share a byte, the first below."""
+    """Describes floats, or unsigned codes whose groups have f16 scales. Two 4-bit codes share a byte, low first."""
 
-    dtype: torch.dtype  # in which it multiplies
+    dtype: torch.dtype  # the type that the matmul runs in
     bits: int
-    group: int = 0  # inputs to a scale, or 0 for floats
+    group: int = 0  # how many inputs share a scale, or 0 for floats
     has_minimum: bool = False  # a weight is scale * code + minimum, and not scale * (code - 2^(bits-1))
     is_fp4: bool = False  # a code is an E2M1 float, and a weight is twice that, times the scale
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stack of one or more, of the same shape."""
+    """Holds a stack of one or more matrices of the same shape."""
 
     format: Format
     inputs: int
@@ -53,14 +55,14 @@ class Matrix:
 
 class Hardware(NamedTuple):
     processors: int
-    shared_bytes: int  # that one program may use
+    shared_bytes: int  # the shared memory that one program may use
 
 
-class Picks(NamedTuple):
-    """Which matrix of a stack each output row goes through. Row i of the output reads row i // per_row of x."""
+class RowAssignment(NamedTuple):
+    """Says which matrix of a stack each output row goes through. Row i of the output reads row i // per_row of x."""
 
     matrices: Tensor  # for each output row
-    places: Tensor  # the output rows in tiles, each of one matrix, and filled up with -1
+    places: Tensor  # the output rows in tiles, each of one matrix, padded with -1
     tile_rows: int
     per_row: int = 1
 
@@ -73,18 +75,18 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def multiply(x: Tensor, matrix: Matrix, hardware: Hardware, picks: Picks | None = None) -> Tensor:
-    """The product, in f32."""
-    rows = len(x) * (picks.per_row if picks else 1)
+def multiply(x: Tensor, matrix: Matrix, hardware: Hardware, assignment: RowAssignment | None = None) -> Tensor:
+    """Returns the product in f32."""
+    rows = len(x) * (assignment.per_row if assignment else 1)
     out = x.new_empty((rows, matrix.outputs), dtype=torch.float32)
-    tile_rows = picks.tile_rows if picks else choose_tile_rows(rows, matrix)
-    row_tiles = ceil_div(len(picks.places) if picks else rows, tile_rows)
+    tile_rows = assignment.tile_rows if assignment else choose_tile_rows(rows, matrix)
+    row_tiles = ceil_div(len(assignment.places) if assignment else rows, tile_rows)
     tiling = choose_tiling(tile_rows, min(row_tiles, hardware.processors), matrix.outputs, matrix.format, hardware)
     launch(
         _multiply,
         (row_tiles * ceil_div(matrix.outputs, tiling.outputs),),
         *(x, x.stride(0), matrix.bias, out, rows, row_tiles),
-        *((picks.matrices, picks.places, picks.per_row) if picks else (None, None, 1)),
+        *((assignment.matrices, assignment.places, assignment.per_row) if assignment else (None, None, 1)),
         *matrix.arguments,
         *tiling[:3],
         num_warps=tiling.warps,
@@ -99,7 +101,7 @@ def choose_tile_rows(rows: int, matrix: Matrix) -> int:
 
 @cache
 def choose_tiling(rows: int, row_tiles: int, outputs: int, format: Format, hardware: Hardware) -> Tiling:
-    """The widest tile that leaves no processor idle. The narrower it is, the more inputs it must have in flight."""
+    """Returns the widest tile that leaves no processor idle. A narrower one loads more inputs at a time."""
     if format.bits == 32:
         return Tiling(rows, 64, 32, 4, 2)
     fitting = (width for width in (128, 64) if row_tiles * ceil_div(outputs, width) >= 0.9 * hardware.processors)
@@ -109,12 +111,12 @@ def choose_tiling(rows: int, row_tiles: int, outputs: int, format: Format, hardw
     return Tiling(rows, width, inputs, 4, max(min(hardware.shared_bytes * 3 // 4 // stage_bytes, 4), 2))
 
 
-def look_up(matrix: Matrix, indexes: Tensor, drawn: Tensor) -> Tensor:
-    """The matrix's rows in f32. An index of ~i stands for `drawn[i]`."""
+def look_up(matrix: Matrix, indexes: Tensor, sampled: Tensor) -> Tensor:
+    """Returns the matrix's rows in f32. An index of ~i stands for `sampled[i]`."""
     out = indexes.new_empty((len(indexes), matrix.inputs), dtype=torch.float32)
     rows, columns = 16, 128
     grid = (ceil_div(len(indexes), rows), ceil_div(matrix.inputs, columns))
-    launch(_look_up, grid, indexes, drawn, out, len(indexes), *matrix.arguments, rows, columns)
+    launch(_look_up, grid, indexes, sampled, out, len(indexes), *matrix.arguments, rows, columns)
     return out
 
 
@@ -123,7 +125,7 @@ def _read(
     elements: Pointer,
     scales: Pointer,
     minimums: Pointer,
-    output: Tile,
+    output: TlTensor,
     first: int,
     outputs: int,
     stride: int,
@@ -133,8 +135,8 @@ def _read(
     IS_FP4: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-) -> Tile:
-    """The weights of some outputs from input `first` on, with zeros beyond the matrix."""
+) -> TlTensor:
+    """Decodes the weights of some outputs from input `first` on, with zeros beyond the matrix."""
     PER_ELEMENT: tl.constexpr = 2 if BITS == 4 else 1
     column = (first // PER_ELEMENT + tl.arange(0, INPUTS // PER_ELEMENT))[None, :]
     exists = output[:, None] < outputs
@@ -150,17 +152,17 @@ def _read(
             weights = (codes | 0x6400).to(tl.float16, bitcast=True)
             weights -= 1024.0 + (2 ** (BITS - 1) if minimums is None else 0)
         group = (first // GROUP + tl.arange(0, INPUTS // GROUP))[None, :]
-        place, exists = group.to(tl.int64) * outputs + output[:, None], exists & (group < groups)
-        scale = _spread(tl.load(scales + place, exists, 0.0), OUTPUTS, INPUTS, GROUP)
+        index, exists = group.to(tl.int64) * outputs + output[:, None], exists & (group < groups)
+        scale = _spread(tl.load(scales + index, exists, 0.0), OUTPUTS, INPUTS, GROUP)
         if minimums is None:
             weights *= scale
         else:
-            weights = tl.fma(weights, scale, _spread(tl.load(minimums + place, exists, 0.0), OUTPUTS, INPUTS, GROUP))
+            weights = tl.fma(weights, scale, _spread(tl.load(minimums + index, exists, 0.0), OUTPUTS, INPUTS, GROUP))
     return weights
 
 
 @triton.jit
-def _spread(by_group: Tile, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr) -> Tile:
+def _spread(by_group: TlTensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr) -> TlTensor:
     return by_group[:, :, None].broadcast_to(OUTPUTS, INPUTS // GROUP, GROUP).reshape(OUTPUTS, INPUTS)
 
 
@@ -198,10 +200,10 @@ def _multiply(
     row = first_row + tl.arange(0, ROWS)
     source, matrix = row, 0
     if places is not None:
-        leader = tl.load(places + first_row)
-        if leader < 0:
+        first_pick = tl.load(places + first_row)
+        if first_pick < 0:
             return
-        matrix = tl.load(matrices + leader).to(tl.int64)
+        matrix = tl.load(matrices + first_pick).to(tl.int64)
         row = tl.load(places + row)
         source = row // per_row
         elements += matrix * outputs * stride
@@ -231,7 +233,7 @@ def _multiply(
 @triton.jit(do_not_specialize=["rows"])
 def _look_up(
     indexes: Pointer,
-    drawn: Pointer,
+    sampled: Pointer,
     out: Pointer,
     rows: int,
     elements: Pointer,
@@ -248,8 +250,7 @@ def _look_up(
     INPUTS: tl.constexpr,
 ) -> None:
     row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * INPUTS
-    index = tl.load(indexes + row, row < rows, 0)
-    index = tl.maximum(tl.where(index < 0, tl.load(drawn - 1 - index, index < 0, 0), index), 0)  # a failed draw is -1
+    index = fill_pending(tl.load(indexes + row, row < rows, 0), sampled)
     weights = _read(
         elements, scales, minimums, index, first, outputs, stride, groups, BITS, GROUP, IS_FP4, ROWS, INPUTS
     )

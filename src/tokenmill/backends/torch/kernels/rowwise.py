@@ -1,4 +1,4 @@
-"""The residual sum with its norm, and activations."""
+"""Computes activations, and norms fused with the residual sum."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.ops import Activation
-from tokenmill.backends.torch.kernels.common import (
-    Pointer,
-    ceil_div,
-    launch,
-    narrow,
-    padded,
-    row_tile,
-    sigmoid,
-    soft_cap,
-)
+from tokenmill.backends.torch.kernels.common import Pointer, launch, narrow, padded, row_tile, sigmoid, soft_cap
 
 _ACTIVATION_TILE = 1024
 
@@ -34,7 +26,7 @@ class NormWeights:
 def normalize(
     x: Tensor, norm: NormWeights, dtype: torch.dtype, addend: Tensor | None = None, addend_scale: float = 1
 ) -> tuple[Tensor, Tensor]:
-    """The sum of x and any addend, and then that normalized."""
+    """Returns the sum of x and any addend, and that sum normalized."""
     total = x if addend is None else x.new_empty(x.shape, dtype=torch.float32)
     out = x.new_empty(x.shape, dtype=dtype)
     parts, tile = x.shape[1] // norm.width, row_tile(norm.width)
@@ -61,7 +53,7 @@ def activate(x: Tensor, activation: Activation, times: Tensor | None, dtype: tor
         (ceil_div(rows, _ACTIVATION_TILE // columns), ceil_div(width, columns)),
         *(x, x.stride(0), times, like.stride(0), activation.factor, activation.limit, out, rows, width),
         FUNCTION=activation.function,
-        SPREADS=x.shape[1] < width,
+        BROADCASTS=x.shape[1] < width,
         ROWS=_ACTIVATION_TILE // columns,
         COLUMNS=columns,
     )
@@ -90,11 +82,11 @@ def _normalize(
     part = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (part < count) & (column < WIDTH)
-    row, place = part // PARTS, part % PARTS * WIDTH + column
+    row, offset = part // PARTS, part % PARTS * WIDTH + column
     gain = 1.0 if weight is None else tl.load(weight + column, column < WIDTH)
-    values = tl.load(x + row * x_stride + place, inside, 0.0).to(tl.float32)
+    values = tl.load(x + row * x_stride + offset, inside, 0.0).to(tl.float32)
     if addend is not None:
-        values += tl.load(addend + row * addend_stride + place, inside, 0.0).to(tl.float32) * addend_scale
+        values += tl.load(addend + row * addend_stride + offset, inside, 0.0).to(tl.float32) * addend_scale
         tl.store(total + part * WIDTH + column, values, inside)
     if CENTERED:
         values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
@@ -116,14 +108,14 @@ def _activate(
     count: int,
     width: int,
     FUNCTION: tl.constexpr,
-    SPREADS: tl.constexpr,
+    BROADCASTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < count) & (column < width)
-    gate = tl.load(x + row * x_stride + column * (0 if SPREADS else 1), inside, 0.0).to(tl.float32)
+    gate = tl.load(x + row * x_stride + column * (0 if BROADCASTS else 1), inside, 0.0).to(tl.float32)
     if FUNCTION == "silu":
         values = gate * sigmoid(gate)
     elif FUNCTION == "gelu_tanh":

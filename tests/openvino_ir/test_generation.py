@@ -246,7 +246,7 @@ def test_the_prefix_cache_goes_once_a_second_salt_would_share_it(open_ir):
 
     def worker_after(salt):
         prepared = llm._model.prepare_prompt(PROMPT, GREEDY)
-        list(llm._run([replace(prepared, request=replace(prepared.request, cache_salt=salt))]))
+        list(llm._complete([replace(prepared, request=replace(prepared.request, cache_salt=salt))]))
         return worker_of(llm), llm._model.engine._plan.caches_prefixes
 
     first, second = worker_after(b"one"), worker_after(b"two")

@@ -103,4 +103,4 @@ def test_a_logits_processor_edits_the_row_on_the_device(tmp_path, on_cuda):
 
     with on_cuda(save_offline(tmp_path, "llama", **SMALL)) as llm:
         prepared = llm._model.prepare_prompt(PROMPT, SamplingParams(max_tokens=3), logits_processor=count_up)
-        assert llm._run([prepared])[0].token_ids == [7, 8, 9]
+        assert llm._complete([prepared])[0].outputs[0].token_ids == [7, 8, 9]

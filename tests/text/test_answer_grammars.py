@@ -503,3 +503,17 @@ def test_anything_compiles_or_is_refused(language, structured):
         language(**structured)
         return
     assert refused.startswith(f"structured_outputs.{next(iter(structured))}")
+
+
+@pytest.mark.parametrize(
+    ("inner", "words"),
+    [
+        ({"type": "integer", "minimum": 3, "maximum": 1}, "allows no value"),
+        ({"type": "string", "pattern": r"\p{Unknown}"}, "cannot be enforced"),
+    ],
+)
+def test_a_schema_without_values_is_told_from_one_that_cannot_be_enforced(inner, words):
+    for schema, place in ((record(a=inner), "properties"), (record(a={"$ref": "#/$defs/a"}), "$defs")):
+        with pytest.raises(InvalidInputError, match=words) as caught:
+            json_expression("schema", schema | {"$defs": {"a": inner}})
+        assert caught.value.field.startswith(f"schema.{place}.a.")

@@ -64,6 +64,8 @@ def read_gbnf(field: str, text: str) -> dict[str, Node]:
 
 
 class _Reader:
+    """Parses one grammar by recursive descent, with one token of lookahead."""
+
     def __init__(self, field: str, text: str) -> None:
         self._field = field
         self._text = text

@@ -83,6 +83,8 @@ def _terminating(rules: dict[str, Node], *, needs_all: bool) -> set[Node]:
 
 
 class _Writer:
+    """Writes parsed rules as Lark, with a terminal for each of the `lexemes`."""
+
     def __init__(self, rules: dict[str, Node], lexemes: set[Node]) -> None:
         self._rules = rules
         self._lexemes = lexemes

@@ -42,12 +42,16 @@ def escaped(text: str) -> str:
 
 @dataclass
 class _Group:
+    """Holds a group's alternatives. One with anchors stays a tree until it is known what surrounds it."""
+
     branches: list[list["str | _Group"]]
     flags: str
     has_anchors: bool
 
 
 class _Reader:
+    """Parses one regex, and writes it again."""
+
     def __init__(self, field: str, pattern: str) -> None:
         self._field = field
         self._pattern = pattern

@@ -22,6 +22,8 @@ def turn_grammar(expected: Expectation, use: ToolUse, answer: Source | None, *, 
 
 
 class _Turn:
+    """Collects the rules of one turn's grammar."""
+
     def __init__(self, expected: Expectation, use: ToolUse, follows_schemas: bool) -> None:
         self._expected = expected
         self._use = use

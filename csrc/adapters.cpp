@@ -31,31 +31,31 @@ void AdaptedRows::add(const Adapter& adapter, int first_row, int count) {
 
 void AdaptedRows::apply(const Kernels& kernels, Workspace& workspace, size_t first_site,
                         std::span<const Projection> products) {
-  std::vector<Projection> reductions;
+  std::vector<Projection> shrinks;
   std::vector<Update> updates;
   std::vector<RescaledRow> rescaled;
   size_t floats = 0;
   for (const auto& [adapter, rows] : groups_) {
     for (size_t i = 0; i < products.size(); ++i) {
-      const std::optional<LowRank>& own = adapter->sites[first_site + i];
-      if (!own) continue;
-      const int rank = own->expansion.rank;
+      const std::optional<LowRank>& update = adapter->sites[first_site + i];
+      if (!update) continue;
+      const int rank = update->lora_b.rank;
       const Rows reduced{nullptr, int(rows.size()), rank, round_up(rank, kPanel)};
-      reductions.push_back({own->reduction, nullptr, products[i].x, reduced, rows.data()});
-      updates.push_back({own->expansion, reduced, products[i].out, rows.data()});
+      shrinks.push_back({update->lora_a, nullptr, products[i].x, reduced, rows.data()});
+      updates.push_back({update->lora_b, reduced, products[i].out, rows.data()});
       floats += rows.size() * reduced.stride;
-      if (own->gains.empty()) continue;
-      for (const int row : rows) rescaled.push_back({&*own, products[i].out[row]});
+      if (update->gains.empty()) continue;
+      for (const int row : rows) rescaled.push_back({&*update, products[i].out[row]});
     }
   }
   if (updates.empty()) return;
-  room_.resize(std::max(room_.size(), floats));
-  float* free = room_.data();
+  scratch_.resize(std::max(scratch_.size(), floats));
+  float* free = scratch_.data();
   for (size_t i = 0; i < updates.size(); ++i) {
-    updates[i].x.data = reductions[i].out.data = free;
+    updates[i].x.data = shrinks[i].out.data = free;
     free = updates[i].x[updates[i].x.count];
   }
-  kernels.linear(workspace, reductions);
+  kernels.linear(workspace, shrinks);
   rescale(workspace, rescaled);
   kernels.expand(workspace, updates);
 }
@@ -71,13 +71,13 @@ void AdaptedRows::apply_to_embeddings(const Kernels& kernels, Workspace& workspa
       chosen.push_back(tokens[row]);
       if (!update->gains.empty()) rescaled.push_back({&*update, out[row]});
     }
-    const int rank = update->expansion.rank, stride = round_up(rank, kGroup);
-    room_.resize(std::max(room_.size(), rows.size() * stride));
-    const Rows reduced{room_.data(), int(rows.size()), rank, stride};
-    kernels.embed(workspace, update->reduction, chosen.data(), reduced);
+    const int rank = update->lora_b.rank, stride = round_up(rank, kGroup);
+    scratch_.resize(std::max(scratch_.size(), rows.size() * stride));
+    const Rows reduced{scratch_.data(), int(rows.size()), rank, stride};
+    kernels.embed(workspace, update->lora_a, chosen.data(), reduced);
     rescale(workspace, rescaled);
-    const Update expansion{update->expansion, reduced, out, rows.data()};
-    kernels.expand(workspace, {&expansion, 1});
+    const Update lora_update{update->lora_b, reduced, out, rows.data()};
+    kernels.expand(workspace, {&lora_update, 1});
   }
 }
 

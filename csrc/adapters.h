@@ -1,4 +1,4 @@
-// Low-rank adapters: each row of a step may add an update of its own to a linear layer's output.
+// Applies LoRA adapters. Each row of a step may add a different update to a layer's output.
 #pragma once
 
 #include <optional>
@@ -9,16 +9,16 @@ namespace tokenmill {
 
 class Program;
 
-// A layer that an adapter may change. An embedding has an input for each token.
+// Describes a layer that an adapter may change. An embedding has an input for each token.
 struct Site {
   int outputs, inputs;
   bool is_embedding;
 };
 
 struct LowRank {
-  Matrix reduction;  // for an embedding, a table with a row for each token
-  Expansion expansion;
-  // DoRA and trained biases: before the update is added, an output becomes output * gain + shift.
+  Matrix lora_a;  // for an embedding, a table with a row for each token
+  LoraB lora_b;
+  // For DoRA and trained biases, an output becomes output * gain + shift before the update.
   std::vector<float> gains = {}, shifts = {};  // both empty, or one for each output
 };
 
@@ -27,7 +27,7 @@ struct Adapter {
   std::vector<std::optional<LowRank>> sites;  // for each linear layer of that program
 };
 
-// A step's rows, grouped by adapter, so that each adapter is read once.
+// Groups a step's rows by adapter, so that each adapter is read once.
 class AdaptedRows {
  public:
   void clear() { groups_.clear(); }
@@ -45,7 +45,7 @@ class AdaptedRows {
   };
 
   std::vector<Group> groups_;
-  std::vector<float> room_;
+  std::vector<float> scratch_;
 };
 
 }  // namespace tokenmill

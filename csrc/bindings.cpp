@@ -1,4 +1,4 @@
-// The Python module. Memory that Python lends is measured here before any view is made of it.
+// Defines the Python module. The size of every buffer from Python is checked here before its use.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -107,7 +107,8 @@ void bind_caches(nb::module_& module) {
       .value("f16", KvType::f16)
       .value("u8", KvType::u8);
 
-  static constexpr auto places = [](const Bytes& pool, size_t stride, size_t offset, size_t bytes) {
+  static constexpr auto count_units = [](const Bytes& pool, size_t stride, size_t offset,
+                                         size_t bytes) {
     require(offset < stride && bytes <= stride - offset && stride <= pool.size() &&
                 (reinterpret_cast<uintptr_t>(pool.data()) | stride | offset) % sizeof(float) == 0,
             "the layer does not fit in its pool");
@@ -128,7 +129,7 @@ void bind_caches(nb::module_& module) {
       .def(
           "place",
           [](KvLayer& self, const Bytes& pool, size_t stride, size_t offset, uint16_t table) {
-            self.blocks = places(pool, stride, offset, self.heads * self.head_bytes());
+            self.blocks = count_units(pool, stride, offset, self.heads * self.head_bytes());
             self.data = pool.data() + offset;
             self.block_stride = stride;
             self.table = table;
@@ -139,9 +140,10 @@ void bind_caches(nb::module_& module) {
       .def("__init__",
            [](StateLayer* self, int key_heads, int key_dim, int value_heads, int value_dim,
               int taps, bool tiled) {
-             const auto [least, most] = std::minmax({key_heads, key_dim, value_heads, value_dim});
-             require(least > 0 && most <= 1 << 12 && value_heads % key_heads == 0 && taps > 0 &&
-                         taps <= kMaxTaps,
+             const auto [smallest, largest] =
+                 std::minmax({key_heads, key_dim, value_heads, value_dim});
+             require(smallest > 0 && largest <= 1 << 12 && value_heads % key_heads == 0 &&
+                         taps > 0 && taps <= kMaxTaps,
                      "recurrent heads out of range");
              new (self)
                  StateLayer{nullptr, 0, 0, key_heads, key_dim, value_heads, value_dim, taps, tiled};
@@ -150,7 +152,7 @@ void bind_caches(nb::module_& module) {
       .def(
           "place",
           [](StateLayer& self, const Bytes& pool, size_t stride, size_t offset) {
-            self.slots = places(pool, stride, offset, self.bytes());
+            self.slots = count_units(pool, stride, offset, self.bytes());
             self.data = pool.data() + offset;
             self.slot_stride = stride;
           },
@@ -176,9 +178,9 @@ void bind_descriptions(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   using Ids = std::vector<int>;
-  using SightFields = std::tuple<std::vector<std::pair<int, Floats>>, Ids, int>;
+  using ImageFields = std::tuple<std::vector<std::pair<int, Floats>>, Ids, int>;
   using ChunkFields = std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>,
-                                 const Adapter*, std::optional<SightFields>>;
+                                 const Adapter*, std::optional<ImageFields>>;
 
   nb::class_<Adapter>(module, "Adapter")
       .def(
@@ -186,11 +188,10 @@ void bind_program(nb::module_& module) {
           [](Adapter* self, const Program& program,
              const std::vector<std::tuple<size_t, Matrix, Words, bool>>& updates) {
             Adapter adapter{&program, {}};
-            for (const auto& [site, reduction, words, is_narrow] : updates) {
-              const int rank =
-                  program.site(site).is_embedding ? reduction.inputs : reduction.outputs;
-              const Expansion expansion{words.data(), rank, is_narrow};
-              program.adapt(adapter, site, {reduction, expansion}, words.size());
+            for (const auto& [site, lora_a, words, is_narrow] : updates) {
+              const int rank = program.site(site).is_embedding ? lora_a.inputs : lora_a.outputs;
+              const LoraB lora_b{words.data(), rank, is_narrow};
+              program.adapt(adapter, site, {lora_a, lora_b}, words.size());
             }
             new (self) Adapter(std::move(adapter));
           },
@@ -216,12 +217,13 @@ void bind_program(nb::module_& module) {
              };
              self.exchange(x, call, out);
            })
-      .def("inlay", &Program::inlay)
+      .def("inlay", &Program::add_image_embeddings)
       .def(
           "linear",
-          [](Program& self, TensorId x, const std::vector<std::pair<Weights, TensorId>>& given) {
+          [](Program& self, TensorId x,
+             const std::vector<std::pair<Weights, TensorId>>& arguments) {
             std::vector<Program::LinearTarget> targets;
-            for (const auto& [weights, out] : given) targets.push_back({weights, out});
+            for (const auto& [weights, out] : arguments) targets.push_back({weights, out});
             return self.linear(x, std::move(targets));
           },
           nb::keep_alive<1, 3>())
@@ -229,11 +231,12 @@ void bind_program(nb::module_& module) {
       .def(
           "experts",
           [](Program& self, TensorId x, TensorId scores,
-             const std::vector<std::tuple<Weights, Weights, Weights>>& given, Routing routing,
-             Activation activation, TensorId room, TensorId out) {
+             const std::vector<std::tuple<Weights, Weights, Weights>>& arguments, Routing routing,
+             Activation activation, TensorId scratch, TensorId out) {
             std::vector<Expert> experts;
-            for (const auto& [gate, up, down] : given) experts.push_back({gate, up, down});
-            self.experts(x, scores, std::move(experts), std::move(routing), activation, room, out);
+            for (const auto& [gate, up, down] : arguments) experts.push_back({gate, up, down});
+            self.experts(x, scores, std::move(experts), std::move(routing), activation, scratch,
+                         out);
           },
           nb::keep_alive<1, 4>())
       .def("normalize", &Program::normalize)
@@ -250,20 +253,22 @@ void bind_program(nb::module_& module) {
       .def("begin_segment", &Program::begin_segment)
       .def(
           "run",
-          [](Program& self, std::vector<ChunkFields>& given, const std::optional<Floats>& received,
-             size_t segment) {
+          [](Program& self, std::vector<ChunkFields>& arguments,
+             const std::optional<Floats>& received, size_t segment) {
             std::vector<Chunk> chunks;
-            for (auto& [tokens, first_position, outputs, tables, states, adapter, sight] : given) {
+            for (auto& [tokens, first_position, outputs, tables, states, adapter, images] :
+                 arguments) {
               chunks.push_back(
                   {std::move(tokens), first_position, outputs, std::move(tables), {}, adapter});
               for (const auto& [position, slot] : states) {
                 chunks.back().states.push_back({position, slot});
               }
-              if (!sight) continue;
-              auto& [inlays, coordinates, sees_until] = *sight;
-              chunks.back().sight = {{}, std::move(coordinates), sees_until};
-              for (const auto& [row, features] : inlays) {
-                chunks.back().sight.inlays.push_back({row, {features.data(), features.size()}});
+              if (!images) continue;
+              auto& [embeddings, coordinates, visible_end] = *images;
+              chunks.back().images = {{}, std::move(coordinates), visible_end};
+              for (const auto& [row, features] : embeddings) {
+                chunks.back().images.embeddings.push_back(
+                    {row, {features.data(), features.size()}});
               }
             }
             self.run(
@@ -281,7 +286,7 @@ void bind_program(nb::module_& module) {
 void bind_sampler(nb::module_& module) {
   using Ids = std::vector<int>;
   using Scores = std::vector<std::pair<int, float>>;
-  using DrawFields =
+  using RequestFields =
       std::tuple<int, const Sampling*, int, int, int, Ids, Ids, int, std::optional<ConstBytes>>;
 
   nb::class_<Sampling>(module, "Sampling")
@@ -291,23 +296,24 @@ void bind_sampler(nb::module_& module) {
 
   module.def(
       "sample",
-      [](Program& program, TensorId logits, std::vector<DrawFields>& given) {
-        std::vector<Draw> draws;
-        for (auto& [row, sampling, token, position, top, banned, history, prompt, mask] : given) {
-          draws.push_back({row,
-                           sampling,
-                           token,
-                           position,
-                           top,
-                           std::move(banned),
-                           std::move(history),
-                           prompt,
-                           {}});
-          if (mask) draws.back().allowed.assign(mask->data(), mask->data() + mask->size());
+      [](Program& program, TensorId logits, std::vector<RequestFields>& arguments) {
+        std::vector<SampleRequest> requests;
+        for (auto& [row, sampling, token, position, top, banned, history, prompt, mask] :
+             arguments) {
+          requests.push_back({row,
+                              sampling,
+                              token,
+                              position,
+                              top,
+                              std::move(banned),
+                              std::move(history),
+                              prompt,
+                              {}});
+          if (mask) requests.back().allowed.assign(mask->data(), mask->data() + mask->size());
         }
         std::vector<std::tuple<int, float, int, Scores>> results;
-        for (Drawn& drawn : sample(program.device(), program.rows(logits), draws)) {
-          results.emplace_back(drawn.token, drawn.logprob, drawn.rank, std::move(drawn.top));
+        for (SampleResult& result : sample(program.device(), program.rows(logits), requests)) {
+          results.emplace_back(result.token, result.logprob, result.rank, std::move(result.top));
         }
         return results;
       },

@@ -1,4 +1,4 @@
-// A mixture of experts: routes each row, and runs every chosen expert once on all of its rows.
+// Routes each row to its experts, and runs every chosen expert once on all of its rows.
 #pragma once
 
 #include "kernels.h"
@@ -20,31 +20,32 @@ struct Expert {
 
 struct Routing {
   int top_k;
-  bool is_sigmoid;  // or else a softmax over all the experts
+  bool is_sigmoid;  // if false, a softmax over all the experts
   bool normalizes;  // the chosen experts' weights add up to 1
-  // Experts are chosen from the best `top_groups`. A group is as good as its best few together.
-  int groups, top_groups, judged_by;
+  // Experts are chosen from the best `top_groups`. A group scores the sum of its top `group_top_k`.
+  int groups, top_groups, group_top_k;
   std::vector<float> choice_bias;  // for each expert: counts in choosing it, but not in its weight
   std::vector<float> scales;       // for each expert: multiplies its weight
 };
 
 class Mixture {
  public:
-  // Each has a row for each expert that each token may choose.
-  struct Room {
+  // Each of these has a row for each expert that each token may choose.
+  struct Buffers {
     Rows gate, up, down;
   };
 
   Mixture(std::vector<Expert> experts, Routing routing, Activation activation)
       : experts_(std::move(experts)), routing_(std::move(routing)), activation_(activation) {}
 
-  void run(const Kernels& kernels, Workspace& workspace, Rows x, Rows scores, Room room, Rows out);
+  void run(const Kernels& kernels, Workspace& workspace, Rows x, Rows scores, Buffers scratch,
+           Rows out);
 
  private:
   struct Choice {
     int expert;
     float weight;
-    int place;  // its row in the room
+    int slot;  // its row in the scratch tensors
   };
 
   void route(const float* logits, Choice* choices) const;
@@ -54,8 +55,8 @@ class Mixture {
   Routing routing_;
   Activation activation_;
   std::vector<Choice> choices_;  // by row, and then best first
-  std::vector<int> picks_;       // by place: the row of x
-  std::vector<int> starts_;      // by expert: its first place
+  std::vector<int> picks_;       // by slot: the row of x
+  std::vector<int> starts_;      // by expert: its first slot
 };
 
 }  // namespace tokenmill

@@ -1,4 +1,4 @@
-// How weights and the KV cache lie in memory. The layouts are the same on every tier.
+// Defines the memory layouts of weights and of the KV cache, which are the same on every tier.
 #pragma once
 
 #include <cstddef>
@@ -24,16 +24,17 @@ constexpr int kLine = kPanel * 4;  // 32 bits for each output
 constexpr int kQuads = kGroup / 4;
 constexpr int kGroupsPerHeader = 8;
 
-// A quantized weight is scale * (code - 2^(bits-1)) or, where there is a minimum, scale * code +
-// min.
+// A quantized weight is scale * (code - 2^(bits-1)), or scale * code + min if it has a minimum.
 //
-// A group starts with its unsigned codes, a byte position for each of four consecutive inputs: a
-// quad. At 8 bits, line q is quad q. Below that, lines 0 to 3 hold the low nibbles of quads q and q
+// A group starts with its unsigned codes. A quad is four consecutive inputs, one in each byte of a
+// lane, and a line is 32 bits for each output. At 8 bits, line q is quad q. Below that, lines 0 to
+// 3 hold the low nibbles of quads q and q
 // + 4, and the lines after them the remaining one or two bits, with the first quad's lowest in the
 // byte.
 //
-// Then come the scales, and the minimums if any, as an f16 for each output. In a nested format they
-// are bytes, which multiply the f16s in a header that stands before every eight groups.
+// Then come the scales, and the minimums if any, as an f16 for each output. In a nested format (a
+// K-quant) they are bytes, which multiply the f16s in a header that stands before every eight
+// groups.
 struct Layout {
   int bits;
   bool quantized = false;
@@ -93,7 +94,8 @@ constexpr Layout layout_of(Format format) {
 constexpr int kBlockTokens = 16;
 constexpr int kMaxHeadDim = 640;
 
-// In u8, each half ends with an f32 scale for each token and then an f32 minimum for each.
+// In u8, the keys and the values (the two "halves") each end with an f32 scale for each token and
+// then an f32 minimum for each.
 enum class KvType { f32, f16, u8 };
 
 constexpr size_t kv_element_bytes(KvType type, int head_dim) {

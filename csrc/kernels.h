@@ -1,4 +1,4 @@
-// What the kernels work on, and the table through which one tier's kernels are called.
+// Declares the views that kernels work on, and the table of one tier's kernels.
 // Kernels trust these views: Program checks every shape and index before it calls them.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace tokenmill {
 
-// Activations. What lies past `width` is undefined, and a group's worth of it may be read.
+// Views activations. What lies past `width` is undefined, and a group's worth of it may be read.
 struct Rows {
   float* data;
   int count, width, stride;
@@ -33,25 +33,25 @@ struct Projection {
   Matrix matrix;
   const float* bias;  // padded to whole panels, or null
   Rows x, out;
-  const int* picks = nullptr;  // which row of x each row of out comes from, if not its own
+  const int* picks = nullptr;  // which row of x each row of out comes from, or null for the same
 };
 
-// A low-rank update's weights as [group of outputs][rank][output], for an even rank. A word is an
-// f32 or, where they are narrow, the bf16s of two neighbouring ranks.
-struct Expansion {
+// Holds a LoRA update's B matrix as [group of outputs][rank][output], for an even rank. A word is
+// an f32 or, where they are narrow, the bf16s of two neighbouring ranks.
+struct LoraB {
   const uint32_t* words;
   int rank;
   bool is_narrow;
 };
 
-// Row i of x, expanded, is added to row picks[i] of out.
+// Row i of x, multiplied by B, is added to row picks[i] of out.
 struct Update {
-  Expansion weights;
+  LoraB weights;
   Rows x, out;
   const int* picks;
 };
 
-// It covers each `width` values of a row by themselves. The vectors are padded to whole groups.
+// Each `width` values of a row are normalized separately. The vectors are padded to whole groups.
 struct Norm {
   int width;
   float epsilon;
@@ -66,7 +66,7 @@ struct Activation {
   float factor, limit;
 };
 
-// One layer's part of the pool.
+// Views one layer's part of the KV pool.
 struct KvLayer {
   uint8_t* data;
   size_t block_stride;
@@ -74,7 +74,7 @@ struct KvLayer {
   KvType type;
   int heads, head_dim;
   int table = 0;       // which of a chunk's block tables it follows
-  int window = 0;      // how many keys a query sees, its own included; 0 for all
+  int window = 0;      // the sliding window, counting the current token; 0 for none
   int latent_dim = 0;  // in a latent cache, the values' size
 
   int value_dim() const { return latent_dim ? latent_dim : head_dim; }
@@ -90,17 +90,17 @@ struct KvLayer {
 
 struct Scoring {
   float scale;
-  float cap;           // scores are squeezed within it, unless it is 0
+  float cap;           // the soft cap on scores, or 0 for none
   const float* sinks;  // for each query head, a score with no value; or null
 };
 
-// One DeltaNet layer's part of the pool of states.
+// Views one DeltaNet layer's part of the pool of states.
 struct StateLayer {
   uint8_t* data;
   size_t slot_stride;
   int slots;
   int key_heads, key_dim, value_heads, value_dim, taps;
-  bool tiled;  // value head h reads key head h % key_heads, not h / (value heads for each)
+  bool tiled;  // value head h reads key head h % key_heads, not h / (value_heads / key_heads)
 
   int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
   int strips() const { return ceil_div(value_dim, kStrip); }
@@ -123,13 +123,13 @@ struct StateMark {
   int position, slot;
 };
 
-// Consecutive tokens of one sequence within a step.
+// Describes consecutive tokens of one sequence within a step.
 struct Span {
   int first_row, count, first_position;
   const std::vector<int>* tables;
   int source;  // the slot with the state before these tokens, or -1 at the sequence's start
   std::span<const StateMark> saves;  // in order, and the last is at the span's end
-  int sees_until = 0;                // its tokens see the keys before this, even later ones
+  int visible_end = 0;               // tokens see all keys before this, even later ones
 };
 
 struct Kernels {
@@ -138,22 +138,22 @@ struct Kernels {
   void (*pack)(Workspace&, const uint8_t* from, Format source, const float* importance,
                const Matrix& shape, uint8_t* to);
   void (*embed)(Workspace&, const Matrix& table, const int* tokens, Rows out);
-  // Neighbours with the same input share the work of preparing it.
+  // Adjacent projections with the same input share the work of preparing it.
   void (*linear)(Workspace&, std::span<const Projection>);
   void (*expand)(Workspace&, std::span<const Update>);
   void (*normalize)(Workspace&, Rows x, const Norm&, Rows out);
   void (*add)(Workspace&, Rows a, Rows b, float b_scale, Rows out);
-  // The function of x, multiplied by `times` if there is one. An x of one column serves them all.
+  // Writes the function of x, multiplied by any `times`. An x of one column is broadcast.
   void (*activate)(Workspace&, Rows x, Activation, const Rows* times, Rows out);
   // A row of `angles` holds the cosines and then the sines.
   void (*rotate)(Workspace&, Rows x, Rows angles, int head_dim, Rows out);
   void (*store_kv)(Workspace&, Rows keys, Rows values, std::span<const Span>, const KvLayer&);
   void (*attend)(Workspace&, Rows queries, std::span<const Span>, const KvLayer&, Scoring,
                  Rows out);
-  // `mixed` is room for the convolution's output, and is as wide as `qkv`.
+  // `mixed` is scratch for the convolution's output, and is as wide as `qkv`.
   void (*delta_rule)(Workspace&, Rows qkv, Rows dt, Rows beta, std::span<const Span>,
                      const StateLayer&, const DeltaWeights&, Rows mixed, Rows out);
-  // NaN if any value is.
+  // Returns NaN if any value is NaN.
   float (*maximum)(const float* values, int count);
   // Writes exp((value - peak) * scale), padded to a multiple of kGroup, and returns the sum.
   double (*exponentiate)(const float* values, int count, float peak, float scale, float* out);

@@ -1,4 +1,4 @@
-// The operations of a program. Each checks its shapes once, as it is recorded.
+// Implements the operations of a program. Each checks its shapes once, as it is recorded.
 #include <algorithm>
 #include <cmath>
 
@@ -14,9 +14,9 @@ const float* data_or_null(const std::vector<float>& values) {
 }
 
 // Cuts `count` rows of `width` from the front of a tensor's memory.
-Rows carve(float*& room, int count, int width) {
-  const Rows rows{room, count, width, round_up(width, kGroup)};
-  room = rows[count];
+Rows carve(float*& scratch, int count, int width) {
+  const Rows rows{scratch, count, width, round_up(width, kGroup)};
+  scratch = rows[count];
   return rows;
 }
 
@@ -42,12 +42,12 @@ void Program::embed_part(const Matrix& table, int first, TensorId out) {
   require_shape(out, table.inputs, false);
   require(first >= 0, "the first row is out of range");
   record(out, [=, this] {
-    std::vector<int> own = tokens_;
-    for (int& token : own) token = std::clamp(token - first, 0, table.outputs - 1);
+    std::vector<int> indexes = tokens_;
+    for (int& token : indexes) token = std::clamp(token - first, 0, table.outputs - 1);
     const Rows to = rows(out);
-    kernels_.embed(workspace_, table, own.data(), to);
+    kernels_.embed(workspace_, table, indexes.data(), to);
     for (int row = 0; row < to.count; ++row) {
-      if (own[row] != tokens_[row] - first) std::fill_n(to[row], to.width, 0.f);
+      if (indexes[row] != tokens_[row] - first) std::fill_n(to[row], to.width, 0.f);
     }
   });
 }
@@ -78,7 +78,7 @@ void Program::receive(TensorId out) {
   });
 }
 
-void Program::inlay(TensorId x, int part, int parts, TensorId out) {
+void Program::add_image_embeddings(TensorId x, int part, int parts, TensorId out) {
   const size_t width = rows(x).width;
   require_shape(x, width, false);
   require_alike(out, x);
@@ -88,11 +88,11 @@ void Program::inlay(TensorId x, int part, int parts, TensorId out) {
   record(out, [=, this] {
     const Rows from = rows(x), to = rows(out);
     std::copy(from[0], from[from.count], to[0]);
-    for (const auto& [first_row, features] : inlays_) {
+    for (const auto& [first_row, features] : image_embeddings_) {
       for (size_t row = 0; row < features.size() / feature_width_; ++row) {
-        const float* own = &features[row * feature_width_ + part * width];
+        const float* source = &features[row * feature_width_ + part * width];
         float* target = to[first_row + int(row)];
-        for (size_t i = 0; i < width; ++i) target[i] = part ? target[i] + own[i] : own[i];
+        for (size_t i = 0; i < width; ++i) target[i] = part ? target[i] + source[i] : source[i];
       }
     }
   });
@@ -116,7 +116,7 @@ size_t Program::linear(TensorId x, std::vector<LinearTarget> targets) {
   return first_site;
 }
 
-void Program::linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId room,
+void Program::linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId scratch,
                              TensorId out) {
   const int heads = int(matrices.size());
   require(heads && rows(x).width % heads == 0 && rows(out).width % heads == 0,
@@ -126,15 +126,15 @@ void Program::linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId 
     require(matrix.outputs == outputs && matrix.inputs == inputs, "matrix shapes do not match");
   }
   require_shape(out, heads * outputs, tensors_[x].per_output);
-  require_shape(room, int64_t(heads) * round_up(outputs, kGroup), tensors_[x].per_output);
+  require_shape(scratch, int64_t(heads) * round_up(outputs, kGroup), tensors_[x].per_output);
   record(out, [=, this] {
     // A product is written in whole panels, which would run into the next head's.
     const Rows from = rows(x), to = rows(out);
-    float* free = rows(room).data;
+    float* free = rows(scratch).data;
     std::vector<Projection> projections;
     for (int head = 0; head < heads; ++head) {
-      const Rows own{from.data + head * inputs, from.count, inputs, from.stride};
-      projections.push_back({matrices[head], nullptr, own, carve(free, from.count, outputs)});
+      const Rows head_rows{from.data + head * inputs, from.count, inputs, from.stride};
+      projections.push_back({matrices[head], nullptr, head_rows, carve(free, from.count, outputs)});
     }
     kernels_.linear(workspace_, projections);
     workspace_.pool.run(to.count, [&](int row) {
@@ -146,15 +146,15 @@ void Program::linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId 
 }
 
 void Program::experts(TensorId x, TensorId scores, std::vector<Expert> experts, Routing routing,
-                      Activation activation, TensorId room, TensorId out) {
+                      Activation activation, TensorId scratch, TensorId out) {
   const int count = int(experts.size()), width = rows(x).width, top_k = routing.top_k;
   require_alike(out, x);
   require_shape(scores, count, tensors_[x].per_output);
   require(routing.choice_bias.size() == experts.size() && routing.scales.size() == experts.size(),
           "routing has the wrong length");
   require(routing.top_groups > 0 && routing.top_groups <= routing.groups &&
-              count % routing.groups == 0 && routing.judged_by > 0 &&
-              routing.judged_by <= count / routing.groups && top_k > 0 &&
+              count % routing.groups == 0 && routing.group_top_k > 0 &&
+              routing.group_top_k <= count / routing.groups && top_k > 0 &&
               top_k <= count / routing.groups * routing.top_groups,
           "the groups do not fit the experts");
   const int inner = experts[0].gate.matrix.outputs;
@@ -163,14 +163,14 @@ void Program::experts(TensorId x, TensorId scores, std::vector<Expert> experts, 
     require_weights(up, inner, width);
     require_weights(down, width, inner);
   }
-  require_shape(room, int64_t(top_k) * (2 * round_up(inner, kGroup) + round_up(width, kGroup)),
+  require_shape(scratch, int64_t(top_k) * (2 * round_up(inner, kGroup) + round_up(width, kGroup)),
                 tensors_[x].per_output);
   require(int64_t(max_tokens_) * top_k <= INT32_MAX, "too many experts fit in a step");
   record(out, [=, this, mixture = Mixture(std::move(experts), routing, activation)]() mutable {
-    const int places = rows(x).count * top_k;
-    float* free = rows(room).data;
-    const Mixture::Room parts{carve(free, places, inner), carve(free, places, inner),
-                              carve(free, places, width)};
+    const int slots = rows(x).count * top_k;
+    float* free = rows(scratch).data;
+    const Mixture::Buffers parts{carve(free, slots, inner), carve(free, slots, inner),
+                                 carve(free, slots, width)};
     mixture.run(kernels_, workspace_, rows(x), rows(scores), parts, rows(out));
   });
 }
@@ -245,9 +245,10 @@ void Program::rotary_angles(Floats frequencies, std::vector<int> axes, float mag
     workspace_.pool.run(angles.count, [&](int row) {
       const float gain = magnitude * (1 + growth * std::log1p(float(positions_[row] / period)));
       for (int i = 0; i < pairs; ++i) {
-        const int place = axes.empty() ? positions_[row] : coordinates_[3 * size_t(row) + axes[i]];
+        const int position =
+            axes.empty() ? positions_[row] : coordinates_[3 * size_t(row) + axes[i]];
         // Rounded to f32 first, as it was when the model was trained.
-        const double angle = float(place) * frequencies[i];
+        const double angle = float(position) * frequencies[i];
         angles[row][i] = float(std::cos(angle)) * gain;
         angles[row][i + pairs] = float(std::sin(angle)) * gain;
       }
@@ -267,8 +268,8 @@ void Program::rotate(TensorId x, TensorId angles, int head_dim, TensorId out) {
 
 void Program::use_cache(const KvLayer& cache) {
   blocks_ = std::min(blocks_, cache.blocks);
-  reaches_.resize(std::max<size_t>(reaches_.size(), cache.table + 1));
-  reaches_[cache.table] = std::max(reaches_[cache.table], cache.window ? cache.window : INT32_MAX);
+  windows_.resize(std::max<size_t>(windows_.size(), cache.table + 1));
+  windows_[cache.table] = std::max(windows_[cache.table], cache.window ? cache.window : INT32_MAX);
 }
 
 void Program::store_kv(TensorId keys, TensorId values, const KvLayer& cache) {
@@ -295,11 +296,11 @@ void Program::attend(TensorId queries, const KvLayer& cache, float scale, float 
 }
 
 void Program::delta_rule(TensorId qkv, TensorId dt, TensorId beta, const StateLayer& layer,
-                         Floats convolution, Floats decay_rate, Floats dt_bias, TensorId room,
+                         Floats convolution, Floats decay_rate, Floats dt_bias, TensorId scratch,
                          TensorId out) {
   const int channels = layer.channels(), stride = round_up(channels, kGroup);
   require_shape(qkv, channels, false);
-  require_alike(room, qkv);
+  require_alike(scratch, qkv);
   require_shape(dt, layer.value_heads, false);
   require_alike(beta, dt);
   require_shape(out, layer.value_heads * layer.value_dim, false);
@@ -316,7 +317,7 @@ void Program::delta_rule(TensorId qkv, TensorId dt, TensorId beta, const StateLa
     const DeltaWeights weights{
         {by_tap.data(), layer.taps, channels, stride}, decay_rate.data(), dt_bias.data()};
     kernels_.delta_rule(workspace_, rows(qkv), rows(dt), rows(beta), spans_, layer, weights,
-                        rows(room), rows(out));
+                        rows(scratch), rows(out));
   });
 }
 

@@ -60,12 +60,12 @@ void Program::record(TensorId out, std::function<void()> operation) {
 
 void Program::check_tables(const Chunk& chunk) const {
   const size_t end =
-      std::max<size_t>(chunk.first_position + chunk.tokens.size(), chunk.sight.sees_until);
-  require(chunk.tables.size() >= reaches_.size(), "a block table is missing");
-  for (size_t index = 0; index < reaches_.size(); ++index) {
+      std::max<size_t>(chunk.first_position + chunk.tokens.size(), chunk.images.visible_end);
+  require(chunk.tables.size() >= windows_.size(), "a block table is missing");
+  for (size_t index = 0; index < windows_.size(); ++index) {
     const std::vector<int>& table = chunk.tables[index];
     require(end <= table.size() * kBlockTokens, "the block table does not cover the chunk");
-    const int first = std::max(chunk.first_position + 1 - reaches_[index], 0) / kBlockTokens;
+    const int first = std::max(chunk.first_position + 1 - windows_[index], 0) / kBlockTokens;
     require(all_below(std::span(table).subspan(first), blocks_), "block out of range");
   }
 }
@@ -83,19 +83,19 @@ void Program::check_states(const Chunk& chunk) const {
           "the states do not cover the chunk");
 }
 
-void Program::load_sight(const Chunk& chunk, int first_row) {
+void Program::load_images(const Chunk& chunk, int first_row) {
   const size_t count = chunk.tokens.size();
-  const auto& [inlays, coordinates, sees_until] = chunk.sight;
+  const auto& [embeddings, coordinates, visible_end] = chunk.images;
   require(coordinates.empty() || coordinates.size() == 3 * count, "the coordinates do not fit");
   coordinates_.insert(coordinates_.end(), coordinates.begin(), coordinates.end());
   for (size_t i = 0; coordinates.empty() && i < count; ++i) {
     coordinates_.insert(coordinates_.end(), 3, chunk.first_position + int(i));
   }
-  for (const auto& [row, features] : inlays) {
+  for (const auto& [row, features] : embeddings) {
     require(feature_width_ && features.size() % feature_width_ == 0 && row >= 0 &&
                 row + features.size() / feature_width_ <= count,
             "the features do not fit");
-    inlays_.push_back({first_row + row, features});
+    image_embeddings_.push_back({first_row + row, features});
   }
 }
 
@@ -103,7 +103,7 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
   tokens_.clear();
   positions_.clear();
   coordinates_.clear();
-  inlays_.clear();
+  image_embeddings_.clear();
   output_rows_.clear();
   spans_.clear();
   output_spans_.clear();
@@ -116,12 +116,12 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
     const int count = int(chunk.tokens.size()), first_row = int(tokens_.size());
     require(chunk.outputs >= 0 && chunk.outputs <= count, "more outputs than tokens");
     require(chunk.first_position >= 0 && chunk.first_position <= context_ - count &&
-                chunk.sight.sees_until >= 0,
+                chunk.images.visible_end >= 0,
             "position out of range");
     require(all_below(chunk.tokens, vocabulary_), "token id out of range");
     check_tables(chunk);
     check_states(chunk);
-    load_sight(chunk, first_row);
+    load_images(chunk, first_row);
     if (const Adapter* adapter = chunk.adapter) {
       require(adapter->program == this && adapter->sites.size() == sites_.size(),
               "the adapter belongs to another program");
@@ -132,14 +132,14 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
     const bool resumes = slots_ && chunk.first_position;
     spans_.push_back({first_row, count, chunk.first_position, chunk.tables.data(),
                       resumes ? chunk.states[0].slot : -1, std::span(chunk.states).subspan(resumes),
-                      chunk.sight.sees_until});
+                      chunk.images.visible_end});
     output_spans_.push_back({int(output_rows_.size()),
                              chunk.outputs,
                              chunk.first_position + count - chunk.outputs,
                              chunk.tables.data(),
                              -1,
                              {},
-                             chunk.sight.sees_until});
+                             chunk.images.visible_end});
     tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int i = 0; i < count; ++i) positions_.push_back(chunk.first_position + i);
     for (int i = count - chunk.outputs; i < count; ++i) output_rows_.push_back(first_row + i);
@@ -148,13 +148,12 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
 
 void Program::adapt(Adapter& adapter, size_t site, const LowRank& update, size_t words) const {
   const Site& layer = sites_.at(site);
-  const Matrix& reduction = update.reduction;
-  const int inputs = layer.is_embedding ? reduction.outputs : reduction.inputs;
-  const size_t rank = layer.is_embedding ? reduction.inputs : reduction.outputs;
-  const size_t lines = update.expansion.is_narrow ? rank / 2 : rank;
+  const Matrix& lora_a = update.lora_a;
+  const int inputs = layer.is_embedding ? lora_a.outputs : lora_a.inputs;
+  const size_t rank = layer.is_embedding ? lora_a.inputs : lora_a.outputs;
+  const size_t lines = update.lora_b.is_narrow ? rank / 2 : rank;
   require(adapter.program == this && inputs == layer.inputs && rank % 2 == 0 &&
-              int(rank) == update.expansion.rank &&
-              words == lines * round_up(layer.outputs, kGroup),
+              int(rank) == update.lora_b.rank && words == lines * round_up(layer.outputs, kGroup),
           "the update does not fit its layer");
   adapter.sites.resize(sites_.size());
   adapter.sites[site] = update;

@@ -1,4 +1,4 @@
-// A model's forward pass as a list of operations, recorded once and replayed for every step.
+// Holds a forward pass as a list of operations, which is recorded once and replayed in every step.
 #pragma once
 
 #include <functional>
@@ -17,7 +17,7 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// Taken in order of arrival, so that no model can keep the threads from another.
+// This ticket lock is taken in order of arrival, so that no model starves another of threads.
 class FairMutex {
  public:
   void lock() {
@@ -33,7 +33,7 @@ class FairMutex {
   std::atomic<uint32_t> next_{0}, served_{0};
 };
 
-// One tier's kernels and the threads that run them. Hold the mutex to use the workspace.
+// Holds one tier's kernels and the threads that run them. Hold the mutex to use the workspace.
 struct Device {
   Device(const Kernels& kernels, int threads) : kernels(kernels), workspace(threads) {}
 
@@ -42,29 +42,29 @@ struct Device {
   FairMutex mutex;
 };
 
-// An image's features, for consecutive rows.
-struct Inlay {
+// Views an image's features, for consecutive rows.
+struct ImageEmbeddings {
   int first_row;
   std::span<const float> features;
 };
 
-// What images change about a chunk.
-struct Sight {
-  std::vector<Inlay> inlays;
-  std::vector<int> coordinates;  // three for each token, or none where they are its position
-  int sees_until = 0;
+// Holds the image embeddings, positions and attention mask of a chunk that has images.
+struct ImageInputs {
+  std::vector<ImageEmbeddings> embeddings;
+  std::vector<int> coordinates;  // three M-RoPE positions for each token, or none for text
+  int visible_end = 0;
 };
 
-// What a step computes for one sequence. Its last `outputs` tokens get logits.
+// Says what a step computes for one sequence. Its last `outputs` tokens get logits.
 struct Chunk {
   std::vector<int> tokens;
   int first_position, outputs;
   std::vector<std::vector<int>> tables;  // a block behind every window is not looked at
-  // Where the recurrent state is at the first position, unless that is 0, and where to leave later
-  // ones. The last is at the chunk's end.
+  // These are the recurrent state to resume from, unless the chunk starts at position 0, and then
+  // the states to save. The last is at the chunk's end.
   std::vector<StateMark> states;
   const Adapter* adapter = nullptr;
-  Sight sight{};
+  ImageInputs images{};
 };
 
 class Program {
@@ -83,7 +83,7 @@ class Program {
   // Makes a tensor with a row for each of the step's tokens, or for each of its outputs.
   TensorId tensor(int width, bool per_output);
 
-  // Each of these appends an operation. Where one takes `room`, that tensor is only worked in.
+  // Each of these appends an operation. A `scratch` tensor holds only temporary values.
   void embed(const Matrix& table, bool by_position, TensorId out);
   // The table has the rows from `first` on, and any other token gets zeros.
   void embed_part(const Matrix& table, int first, TensorId out);
@@ -92,21 +92,20 @@ class Program {
   void receive(TensorId out);
   // The caller fills `out` from x, in the middle of each step.
   void exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorId out);
-  // Features come in `parts`, each as wide as x. The first replaces a row, and the others add to
-  // it.
-  void inlay(TensorId x, int part, int parts, TensorId out);
+  // Features come in `parts`, each as wide as x. The first replaces a row, and others add to it.
+  void add_image_embeddings(TensorId x, int part, int parts, TensorId out);
   // Returns the first of the targets' sites, by which an adapter knows them.
   size_t linear(TensorId x, std::vector<LinearTarget> targets);
-  void linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId room, TensorId out);
+  void linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId scratch, TensorId out);
   void experts(TensorId x, TensorId scores, std::vector<Expert> experts, Routing routing,
-               Activation activation, TensorId room, TensorId out);
+               Activation activation, TensorId scratch, TensorId out);
   void normalize(TensorId x, Floats weight, Floats bias, float epsilon, bool centered,
                  TensorId out);
   void add(TensorId a, TensorId b, float b_scale, TensorId out);
   void activate(TensorId x, Activation activation, std::optional<TensorId> times, TensorId out);
   void columns(TensorId x, int first, TensorId out);
   void join_heads(TensorId a, TensorId b, int heads, TensorId out);
-  // `axes` names the coordinate that turns each pair. Without any, the position turns them all.
+  // `axes` names the coordinate that rotates each pair. It is empty for plain RoPE.
   // The magnitude grows with the logarithm of how many periods have passed.
   void rotary_angles(Floats frequencies, std::vector<int> axes, float magnitude, float growth,
                      int period, TensorId out);
@@ -115,11 +114,11 @@ class Program {
   void attend(TensorId queries, const KvLayer& cache, float scale, float cap, Floats sinks,
               TensorId out);
   void delta_rule(TensorId qkv, TensorId dt, TensorId beta, const StateLayer& layer,
-                  Floats convolution, Floats decay_rate, Floats dt_bias, TensorId room,
+                  Floats convolution, Floats decay_rate, Floats dt_bias, TensorId scratch,
                   TensorId out);
   void select_outputs(TensorId x, TensorId out);
 
-  // Later operations make a segment of their own.
+  // Starts a new segment, which takes all later operations.
   void begin_segment() { segments_.emplace_back(); }
 
   // Runs one step through a segment. Throws if it is malformed, before anything is written, or if
@@ -129,14 +128,14 @@ class Program {
   // Ends the step in progress at its next operation, and refuses later ones.
   void interrupt() { interrupted_ = true; }
 
-  // Gives the adapter an update for a site. `words` is the size of the expansion.
+  // Gives the adapter an update for a site. `words` is the size of its B matrix.
   void adapt(Adapter& adapter, size_t site, const LowRank& update, size_t words) const;
   const Site& site(size_t index) const { return sites_.at(index); }
   // Gives a site's update a gain and a shift for each output.
   void rescale(Adapter& adapter, size_t site, std::vector<float> gains,
                std::vector<float> shifts) const;
 
-  // A tensor as the last step left it.
+  // Returns a tensor as the last step left it.
   Rows rows(TensorId id) const;
   Device& device() const { return device_; }
 
@@ -158,7 +157,7 @@ class Program {
   void use_cache(const KvLayer& cache);
   void check_tables(const Chunk& chunk) const;
   void check_states(const Chunk& chunk) const;
-  void load_sight(const Chunk& chunk, int first_row);
+  void load_images(const Chunk& chunk, int first_row);
   void load_step(const std::vector<Chunk>& chunks);
   // Appends an operation, which is skipped in a step where `out` has no rows.
   void record(TensorId out, std::function<void()> operation);
@@ -167,9 +166,9 @@ class Program {
   const Kernels& kernels_;
   Workspace& workspace_;
   const int max_tokens_;
-  // The bounds on a step's indexes. Without a recurrent layer there are no slots.
+  // These bound a step's indexes. Without a recurrent layer there are no slots.
   int vocabulary_ = INT32_MAX, context_ = 1 << 30, blocks_ = INT32_MAX, slots_ = 0;
-  std::vector<int> reaches_;  // by table: the most keys that a layer looks back over
+  std::vector<int> windows_;  // by table: the widest window of its layers
   size_t feature_width_ = 0;
   std::vector<Site> sites_;
   std::vector<Tensor> tensors_;
@@ -177,7 +176,7 @@ class Program {
   std::atomic<bool> interrupted_{false};
 
   std::vector<int> tokens_, positions_, coordinates_, output_rows_;
-  std::vector<Inlay> inlays_;
+  std::vector<ImageEmbeddings> image_embeddings_;
   std::vector<Span> spans_, output_spans_;
   AdaptedRows adapted_, adapted_outputs_;
   std::span<const float> received_;

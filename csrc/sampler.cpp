@@ -11,7 +11,7 @@ struct Candidate {
   float value;
   int token;
 
-  // Best first. Ties go to the lower id, so the order is total.
+  // The best sorts first. Ties go to the lower id, so the order is total.
   bool operator<(const Candidate& other) const {
     return value != other.value ? value > other.value : token < other.token;
   }
@@ -47,7 +47,7 @@ double mass_of(Candidates::const_iterator first, Candidates::const_iterator last
   return std::accumulate(first, last, 0.0, [](double sum, Candidate c) { return sum + c.value; });
 }
 
-// Keeps the fewest best candidates whose weights reach `mass`, by halving and not by sorting.
+// Keeps the fewest best candidates whose weights reach `mass`, by bisection and without a sort.
 void keep_nucleus(Candidates& candidates, double mass) {
   auto first = candidates.begin(), last = candidates.end();
   while (last - first > 1) {
@@ -63,7 +63,7 @@ void keep_nucleus(Candidates& candidates, double mass) {
   candidates.erase(last, candidates.end());
 }
 
-// The finalizer of SplitMix64.
+// Applies the finalizer of SplitMix64.
 uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
@@ -74,29 +74,30 @@ uint64_t hash(uint64_t key, int value) {
   return mix(key + (uint64_t(value) + 1) * 0x9e3779b97f4a7c15);
 }
 
-// Each token waits an exponential time at the rate of its weight, and the first to arrive wins. Its
-// noise depends on (seed, choice, position, token) alone, never on earlier draws or other tokens.
-int race(const Candidates& candidates, const Sampling& sampling, int position) {
+// Samples with the Gumbel-max trick, in the form that takes the lowest exponential noise divided by
+// weight. The noise is hashed from the seed, choice, position and token id alone.
+int gumbel_max(const Candidates& candidates, const Sampling& sampling, int position) {
   const uint64_t key = hash(hash(mix(sampling.seed), sampling.choice), position);
-  double earliest = INFINITY;
+  double lowest = INFINITY;
   int winner = -1;
   for (const auto [weight, token] : candidates) {
     const double uniform = (double(int64_t(hash(key, token) >> 12)) + 0.5) * 0x1p-52;
-    if (uniform > earliest * weight) continue;  // the wait is at least this: spare the logarithm
-    if (const double time = -std::log1p(-uniform) / weight; time < earliest) {
-      earliest = time;
+    if (uniform > lowest * weight) continue;  // the noise is at least `uniform`, so skip the log
+    if (const double score = -std::log1p(-uniform) / weight; score < lowest) {
+      lowest = score;
       winner = token;
     }
   }
   return winner;
 }
 
-void penalize(const Draw& draw, float* logits, std::vector<int>& counts) {
-  const Sampling& sampling = *draw.sampling;
-  // One for being anywhere in the history, and one more for each time in the output.
-  for (int token : draw.history) counts[token] = 1;
-  for (size_t i = draw.prompt_length; i < draw.history.size(); ++i) ++counts[draw.history[i]];
-  for (int token : draw.history) {
+void penalize(const SampleRequest& request, float* logits, std::vector<int>& counts) {
+  const Sampling& sampling = *request.sampling;
+  // A token counts once for being in the history, and once more for each time in the output.
+  for (int token : request.history) counts[token] = 1;
+  for (size_t i = request.prompt_length; i < request.history.size(); ++i)
+    ++counts[request.history[i]];
+  for (int token : request.history) {
     const int generated = std::exchange(counts[token], 0) - 1;
     if (generated < 0) continue;
     float& logit = logits[token];
@@ -106,17 +107,18 @@ void penalize(const Draw& draw, float* logits, std::vector<int>& counts) {
   }
 }
 
-const float* adjust(const Draw& draw, const float* logits, int vocabulary, Scratch& scratch) {
-  if (draw.sampling->logit_bias.empty() && draw.banned.empty() && draw.history.empty() &&
-      draw.allowed.empty())
+const float* adjust(const SampleRequest& request, const float* logits, int vocabulary,
+                    Scratch& scratch) {
+  if (request.sampling->logit_bias.empty() && request.banned.empty() && request.history.empty() &&
+      request.allowed.empty())
     return logits;
   scratch.logits.assign(logits, logits + round_up(vocabulary, kGroup));
   scratch.counts.resize(vocabulary);
-  for (const auto& [token, bias] : draw.sampling->logit_bias) scratch.logits[token] += bias;
-  for (int token : draw.banned) scratch.logits[token] = -INFINITY;
-  penalize(draw, scratch.logits.data(), scratch.counts);
-  for (int first = 0; !draw.allowed.empty() && first < vocabulary; first += 8) {
-    const uint8_t bits = draw.allowed[first / 8];
+  for (const auto& [token, bias] : request.sampling->logit_bias) scratch.logits[token] += bias;
+  for (int token : request.banned) scratch.logits[token] = -INFINITY;
+  penalize(request, scratch.logits.data(), scratch.counts);
+  for (int first = 0; !request.allowed.empty() && first < vocabulary; first += 8) {
+    const uint8_t bits = request.allowed[first / 8];
     for (int i = 0; bits != 0xff && i < 8; ++i) {
       scratch.logits[first + i] = bits >> i & 1 ? scratch.logits[first + i] : -INFINITY;
     }
@@ -124,10 +126,10 @@ const float* adjust(const Draw& draw, const float* logits, int vocabulary, Scrat
   return scratch.logits.data();
 }
 
-int choose(const Kernels& kernels, const Draw& draw, const float* raw, int vocabulary,
+int choose(const Kernels& kernels, const SampleRequest& request, const float* raw, int vocabulary,
            Scratch& scratch) {
-  const Sampling& sampling = *draw.sampling;
-  const float* logits = adjust(draw, raw, vocabulary, scratch);
+  const Sampling& sampling = *request.sampling;
+  const float* logits = adjust(request, raw, vocabulary, scratch);
   const float peak = kernels.maximum(logits, vocabulary);
   if (!std::isfinite(peak)) return -1;
   if (sampling.temperature == 0) return int(std::find(logits, logits + vocabulary, peak) - logits);
@@ -145,55 +147,58 @@ int choose(const Kernels& kernels, const Draw& draw, const float* raw, int vocab
     if (truncated) total = mass_of(scratch.candidates.begin(), scratch.candidates.end());
     keep_nucleus(scratch.candidates, sampling.top_p * total);
   }
-  return race(scratch.candidates, sampling, draw.position);
+  return gumbel_max(scratch.candidates, sampling, request.position);
 }
 
-Drawn draw_row(const Kernels& kernels, const Draw& draw, const float* logits, int vocabulary) {
+SampleResult sample_row(const Kernels& kernels, const SampleRequest& request, const float* logits,
+                        int vocabulary) {
   thread_local Scratch scratch;
   scratch.weights.resize(round_up(vocabulary, kGroup));
-  Drawn drawn;
-  drawn.token = draw.sampling ? choose(kernels, draw, logits, vocabulary, scratch) : draw.token;
-  if (drawn.token < 0 || draw.top_logprobs < 0) return drawn;
+  SampleResult result;
+  result.token =
+      request.sampling ? choose(kernels, request, logits, vocabulary, scratch) : request.token;
+  if (result.token < 0 || request.top_logprobs < 0) return result;
 
-  const float peak = kernels.maximum(logits, vocabulary), own = logits[drawn.token];
+  const float peak = kernels.maximum(logits, vocabulary), sampled_logit = logits[result.token];
   if (!std::isfinite(peak)) return {};
   const double log_total =
       peak + std::log(kernels.exponentiate(logits, vocabulary, peak, 1, scratch.weights.data()));
-  drawn.logprob = float(own - log_total);
-  drawn.rank =
-      1 + int(std::count_if(logits, logits + vocabulary, [&](float x) { return x > own; }));
-  if (draw.top_logprobs == 0) return drawn;
-  select_best(logits, vocabulary, -INFINITY, draw.top_logprobs, scratch.candidates);
+  result.logprob = float(sampled_logit - log_total);
+  result.rank = 1 + int(std::count_if(logits, logits + vocabulary,
+                                      [&](float x) { return x > sampled_logit; }));
+  if (request.top_logprobs == 0) return result;
+  select_best(logits, vocabulary, -INFINITY, request.top_logprobs, scratch.candidates);
   std::sort(scratch.candidates.begin(), scratch.candidates.end());
   for (const auto [logit, token] : scratch.candidates) {
-    drawn.top.emplace_back(token, float(logit - log_total));
+    result.top.emplace_back(token, float(logit - log_total));
   }
-  return drawn;
+  return result;
 }
 
-void check(const Draw& draw, Rows logits) {
+void check(const SampleRequest& request, Rows logits) {
   const auto require_token = [&](int token) {
     require(token >= 0 && token < logits.width, "token id out of range");
   };
-  require(draw.row >= 0 && draw.row < logits.count, "the step has no such row of logits");
-  if (!draw.sampling) return require_token(draw.token);
-  require(draw.allowed.empty() || draw.allowed.size() * 8 >= size_t(logits.width),
+  require(request.row >= 0 && request.row < logits.count, "the step has no such row of logits");
+  if (!request.sampling) return require_token(request.token);
+  require(request.allowed.empty() || request.allowed.size() * 8 >= size_t(logits.width),
           "the mask is too short");
-  for (int token : draw.banned) require_token(token);
-  for (int token : draw.history) require_token(token);
-  for (const auto& [token, bias] : draw.sampling->logit_bias) require_token(token);
+  for (int token : request.banned) require_token(token);
+  for (int token : request.history) require_token(token);
+  for (const auto& [token, bias] : request.sampling->logit_bias) require_token(token);
 }
 
 }  // namespace
 
-std::vector<Drawn> sample(Device& device, Rows logits, const std::vector<Draw>& draws) {
-  for (const Draw& draw : draws) check(draw, logits);
-  std::vector<Drawn> drawn(draws.size());
+std::vector<SampleResult> sample(Device& device, Rows logits,
+                                 const std::vector<SampleRequest>& requests) {
+  for (const SampleRequest& request : requests) check(request, logits);
+  std::vector<SampleResult> results(requests.size());
   const std::scoped_lock lock(device.mutex);
-  device.workspace.pool.run(int(draws.size()), [&](int i) {
-    drawn[i] = draw_row(device.kernels, draws[i], logits[draws[i].row], logits.width);
+  device.workspace.pool.run(int(requests.size()), [&](int i) {
+    results[i] = sample_row(device.kernels, requests[i], logits[requests[i].row], logits.width);
   });
-  return drawn;
+  return results;
 }
 
 }  // namespace tokenmill

@@ -1,4 +1,4 @@
-// From a row of logits to a token and its log-probabilities.
+// Samples a token from a row of logits, and computes its logprobs.
 #pragma once
 
 #include <utility>
@@ -7,7 +7,7 @@
 
 namespace tokenmill {
 
-// How one sequence samples, for its whole life.
+// Holds the sampling parameters of one sequence.
 struct Sampling {
   float temperature, top_p, min_p;
   int top_k;  // 0 for all
@@ -17,8 +17,8 @@ struct Sampling {
   int choice;
 };
 
-// One row's job: to draw a token or, where `sampling` is null, only to score `token`.
-struct Draw {
+// Asks for a token to be sampled from a row or, if `sampling` is null, for `token` to be scored.
+struct SampleRequest {
   int row;
   const Sampling* sampling;
   int token;
@@ -30,14 +30,15 @@ struct Draw {
   std::vector<uint8_t> allowed;  // a bit for each token, or empty for all
 };
 
-struct Drawn {
-  int token = -1;  // stays so where the logits are not finite, or every token is banned
-  // These describe the model's own distribution, before any setting.
+struct SampleResult {
+  int token = -1;  // stays -1 if the logits are not finite, or every token is banned
+  // These describe the model's distribution before any sampling parameter is applied.
   float logprob = 0;
   int rank = 0;
   std::vector<std::pair<int, float>> top;
 };
 
-std::vector<Drawn> sample(Device& device, Rows logits, const std::vector<Draw>& draws);
+std::vector<SampleResult> sample(Device& device, Rows logits,
+                                 const std::vector<SampleRequest>& requests);
 
 }  // namespace tokenmill

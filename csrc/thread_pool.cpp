@@ -5,7 +5,7 @@
 namespace tokenmill {
 namespace {
 
-// Long enough to bridge the Python between two steps, short enough that an idle engine sleeps.
+// This outlasts the Python between two steps, and still lets an idle engine sleep.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsPerYield = 1024;
 

@@ -1,4 +1,4 @@
-// Persistent threads that share out numbered tasks.
+// Runs numbered tasks on persistent threads.
 #pragma once
 
 #include <atomic>

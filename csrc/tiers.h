@@ -8,7 +8,7 @@
 
 namespace tokenmill {
 
-// The tiers that this build has and this processor runs, fastest first.
+// Returns the tiers that this build has and this processor runs, fastest first.
 std::vector<std::string> supported_tiers();
 const Kernels& kernels_of(const std::string& tier);
 

@@ -1,4 +1,4 @@
-// The threads and the scratch memory that a kernel may use.
+// Holds the threads and the scratch memory that a kernel may use.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ class Workspace {
  public:
   explicit Workspace(int threads) : pool(threads) {}
 
-  // Aligned to a cache line, and valid until the next call.
+  // Returns memory that is aligned to a cache line, and valid until the next call.
   void* scratch(size_t bytes);
 
   ThreadPool pool;

@@ -1,4 +1,4 @@
-// Many calls at once over one worker: a thread sorts its messages into their inboxes.
+// Runs many calls at once over one worker. A thread sorts its messages into their inboxes.
 #pragma once
 
 #include <unistd.h>
@@ -20,10 +20,11 @@ struct Processor {
   void* user_data = nullptr;
 };
 
-// It takes none of the host's signals.
+// Starts a thread that takes none of the host's signals.
 std::thread start_thread(std::function<void()> work);
 
-// The whole engine is waiting for such a thread, so it must wait for nothing in turn.
+// Tells whether this thread is in a logits processor. The engine is then waiting for it, so it must
+// not wait for the engine.
 bool is_in_processor();
 
 class Switchboard {
@@ -49,7 +50,7 @@ class Switchboard {
 
   const pid_t host_ = getpid();
   Worker worker_;
-  std::mutex mutex_;  // over all that follows, and over every line
+  std::mutex mutex_;  // guards all that follows, and every Line
   std::map<uint64_t, Line> lines_;
   uint64_t last_call_ = 0;
   bool is_gone_ = false;
@@ -62,9 +63,9 @@ class Call {
   Call(const Call&) = delete;
   ~Call();
 
-  // The worker's next message, or none once the call is cancelled. An error is thrown.
+  // Returns the worker's next message, or none once the call is cancelled. An error is thrown.
   std::optional<Message> next();
-  // From any thread.
+  // Any thread may call this.
   void cancel();
   // Cancels what is left. When it returns, the processor is not running and never will be.
   void finish() noexcept;

@@ -18,15 +18,15 @@ inline void require(bool holds, const std::string& problem) {
   if (!holds) throw Failure(VLLM_ERR_INVALID_ARGUMENT, problem);
 }
 
-// Of fixed size, so that recording a failure cannot fail.
+// This has a fixed size, so that recording a failure cannot fail.
 struct Outcome {
   vllm_status status = VLLM_OK;
   char reason[4096] = "";
 
-  template <class Work>
-  vllm_status record(Work&& work) noexcept {
+  template <class Function>
+  vllm_status record(Function&& function) noexcept {
     try {
-      work();
+      function();
       return set(VLLM_OK, "");
     } catch (const Failure& failure) {
       return set(failure.status, failure.what());
@@ -38,9 +38,9 @@ struct Outcome {
   }
 
  private:
-  vllm_status set(vllm_status own, const char* text) noexcept {
+  vllm_status set(vllm_status code, const char* text) noexcept {
     std::snprintf(reason, sizeof reason, "%s", text);
-    return status = own;
+    return status = code;
   }
 };
 

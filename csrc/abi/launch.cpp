@@ -24,13 +24,13 @@ fs::path locate_library() {
   return fs::canonical(info.dli_fname, ignored);
 }
 
-// Found as the library loads, since its name may be relative to a folder that the host then leaves.
+// This is found at load time, since the name may be relative to a folder that the host then leaves.
 const fs::path library = locate_library();
 
 // An installer writes bin/tokenmill somewhere above the package, and its first line names the right
 // Python.
 fs::path find_command() {
-  if (const char* given = std::getenv("TOKENMILL_COMMAND"); given && *given) return given;
+  if (const char* command = std::getenv("TOKENMILL_COMMAND"); command && *command) return command;
   for (fs::path folder = library; folder.has_relative_path();) {
     folder = folder.parent_path();
     if (access((folder / "bin/tokenmill").c_str(), X_OK) == 0) return folder / "bin/tokenmill";
@@ -39,7 +39,7 @@ fs::path find_command() {
                                          "; set TOKENMILL_COMMAND to the tokenmill command");
 }
 
-// Without the variables of a host that is another Python, or that embeds one.
+// Returns the environment without the variables of a host that is, or embeds, another Python.
 std::vector<std::string> worker_environment(const fs::path& command) {
   std::vector<std::string> variables;
   for (char** entry = environ; entry && *entry; ++entry) {
@@ -73,7 +73,7 @@ pid_t launch_worker(int socket) {
     posix_spawn_file_actions_addopen(&files, stream, "/dev/null", O_RDWR, 0);
   }
 
-  // In a session of its own, since Ctrl-C is for the host to act on.
+  // The worker gets a separate session, since Ctrl-C is for the host to act on.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   sigset_t none, all;

@@ -11,7 +11,7 @@ void put(Message& message, const char* name, const char* text) {
   if (text) message.insert(message.end(), {name, text});
 }
 
-// In the shortest digits that mean it, whatever the locale, so that 0.7f arrives as 0.7.
+// Writes the shortest digits that round-trip, in any locale, so that 0.7f arrives as 0.7.
 template <class Number>
 void put(Message& message, const char* name, Number number) {
   char digits[64];

@@ -1,4 +1,4 @@
-// The functions of vllm.h. They check pointers and carry messages; the worker does the rest.
+// Implements the functions of vllm.h. They only check pointers and pass messages to the worker.
 #include "vllm.h"
 
 #include <algorithm>
@@ -32,7 +32,7 @@ struct Listener {
   }
 };
 
-// Shared with its thread, which may outlive the handle if a callback frees that.
+// A job is shared with its thread, which may outlive the handle if a callback frees that.
 struct Job {
   Call call;
   std::mutex mutex{};
@@ -77,7 +77,7 @@ char* duplicate(const std::string& text) {
   return copy;
 }
 
-// Of "done", the text, the finish reason, the prompt's length and the ids.
+// Reads a "done" message, which has the text, the finish reason, the prompt's length and the ids.
 vllm_completion to_completion(const Message& done) {
   const char* reason = "unknown";
   for (const char* known : {"stop", "length"}) {

@@ -52,7 +52,7 @@ typedef struct vllm_model_params {
   int64_t kv_cache_memory_bytes;  /* fixes the KV cache's size, unless num_blocks does */
 } vllm_model_params;
 
-/* Edits the logits in place before each draw, ahead of the penalties. `token_ids` are those
+/* Edits the logits in place before sampling, ahead of the penalties. `token_ids` are those
  * generated so far. It runs on a library thread while the whole engine waits, and may call only
  * vllm_request_cancel(). */
 typedef void (*vllm_logits_processor)(const int32_t* token_ids, int32_t n_token_ids, float* logits,

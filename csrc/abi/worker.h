@@ -1,4 +1,4 @@
-// The process that runs the engine, and the socket to it. compat/vllm/wire.py is the other end.
+// Holds the engine's process, and the socket to it. compat/vllm/wire.py is the other end.
 #pragma once
 
 #include <sys/types.h>
@@ -36,7 +36,7 @@ class Worker {
   Worker();
   ~Worker();
 
-  // From any thread. Only receive() tells of a worker that has gone.
+  // Any thread may call this. Only receive() reports a worker that has gone.
   void send(uint64_t call, const Message& message);
   std::optional<Frame> receive();
   // Ends the worker, and a receive() in progress.

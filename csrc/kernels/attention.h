@@ -1,4 +1,4 @@
-// Attention over the paged cache: shares the work out, and merges the stretches.
+// Divides paged attention into tasks, and merges the results of a context's partitions.
 #pragma once
 
 #include <vector>
@@ -9,20 +9,20 @@ namespace tokenmill {
 namespace {
 
 // The query heads that share a KV head, over consecutive tokens, are the rows of one small product.
-// A bundle is as many of those rows as go through a stretch together while it is in cache.
-constexpr int kBundleRows = 48;
-constexpr int kMostRowsToSplit = 16;  // bounds the memory for partial results
+// A query group is as many of those rows as go through a partition while it is in the CPU cache.
+constexpr int kQueryGroupRows = 48;
+constexpr int kMaxRowsToSplit = 16;  // bounds the memory for partial results
 
-struct Bundle {
+struct QueryGroup {
   const Span* span;
   int head, first, rows;  // `first` counts the span's rows: token * heads per group + head in group
-  int first_stretch, stretches;
-  size_t first_partial;  // where its stretches are tasks of their own
+  int first_partition, partitions;
+  size_t first_partial;  // used if its partitions are separate tasks
 };
 
 struct AttentionTask {
-  int bundle;
-  int stretch;  // counted from the bundle's first; -1 for all of them
+  int group;
+  int partition;  // counted from the query group's first; -1 for all of them
 };
 
 INLINE void merge(Partial& into, Partial& next, int head_dim) {
@@ -44,7 +44,7 @@ class Attention {
         out_(out),
         cache_(cache),
         scoring_(scoring),
-        group_(queries.width / cache.head_dim / cache.heads),
+        heads_per_kv_(queries.width / cache.head_dim / cache.heads),
         partial_bytes_(Partial::bytes(cache.value_dim())) {}
 
   void run(Workspace& workspace, std::span<const Span> spans) {
@@ -54,130 +54,134 @@ class Attention {
     workspace.pool.run(int(tasks_.size()), [&](int index) {
       const AttentionTask task = tasks_[index];
       const AttentionTask next = tasks_[min(index + 1, int(tasks_.size()) - 1)];
-      const Bundle& bundle = bundles_[task.bundle];
-      if (task.stretch < 0) return attend_whole(bundle, next);
-      attend_stretch(bundle, task.stretch, bundles_[next.bundle], max(next.stretch, 0),
-                     partials.from(bundle.first_partial + size_t(task.stretch) * bundle.rows));
+      const QueryGroup& group = groups_[task.group];
+      if (task.partition < 0) return attend_whole(group, next);
+      attend_partition(group, task.partition, groups_[next.group], max(next.partition, 0),
+                       partials.from(group.first_partial + size_t(task.partition) * group.rows));
     });
     if (split_.empty()) return;
     const int floats_each = int(partial_count / split_.size()) * cache_.head_dim;
     for_rows(workspace, int(split_.size()), floats_each, [&](int index) {
-      const Bundle& bundle = *split_[index];
-      const Partials merged = partials.from(bundle.first_partial);
-      for (int s = 1; s < bundle.stretches; ++s) {
-        merge_stretch(bundle, s, merged, merged.from(size_t(s) * bundle.rows));
+      const QueryGroup& group = *split_[index];
+      const Partials merged = partials.from(group.first_partial);
+      for (int s = 1; s < group.partitions; ++s) {
+        merge_partition(group, s, merged, merged.from(size_t(s) * group.rows));
       }
-      write(bundle, merged);
+      write(group, merged);
     });
   }
 
  private:
-  int position(const Bundle& bundle, int row) const {
-    return bundle.span->first_position + (bundle.first + row) / group_;
+  int position(const QueryGroup& group, int row) const {
+    return group.span->first_position + (group.first + row) / heads_per_kv_;
   }
 
-  int last_visible(const Bundle& bundle, int row) const {
-    return max(position(bundle, row), bundle.span->sees_until - 1);
+  int last_visible(const QueryGroup& group, int row) const {
+    return max(position(group, row), group.span->visible_end - 1);
   }
 
-  int query_head(const Bundle& bundle, int row) const {
-    return bundle.head * group_ + (bundle.first + row) % group_;
+  int query_head(const QueryGroup& group, int row) const {
+    return group.head * heads_per_kv_ + (group.first + row) % heads_per_kv_;
   }
 
-  float* locate(const Rows& tensor, int dim, const Bundle& bundle, int row) const {
-    const int token = (bundle.first + row) / group_;
-    return tensor[bundle.span->first_row + token] + query_head(bundle, row) * dim;
+  float* locate(const Rows& tensor, int dim, const QueryGroup& group, int row) const {
+    const int token = (group.first + row) / heads_per_kv_;
+    return tensor[group.span->first_row + token] + query_head(group, row) * dim;
   }
 
-  KeyRange visible(const Bundle& bundle, int row, int stretch) const {
-    const int own = position(bundle, row), start = (bundle.first_stretch + stretch) * kStretch;
-    return {cache_.first_visible(own) - start, last_visible(bundle, row) + 1 - start};
+  KeyRange visible(const QueryGroup& group, int row, int partition) const {
+    const int query_position = position(group, row),
+              start = (group.first_partition + partition) * kPartition;
+    return {cache_.first_visible(query_position) - start, last_visible(group, row) + 1 - start};
   }
 
-  // Returns the number of partial results that the split bundles need.
+  // Returns the number of partial results that the split query groups need.
   size_t plan(std::span<const Span> spans, int threads) {
     size_t work = 0, partials = 0;
     for (const Span& span : spans) {
       for (int head = 0; head < cache_.heads; ++head) {
-        for (int first = 0; first < span.count * group_; first += kBundleRows) {
-          Bundle bundle{&span, head, first, min(kBundleRows, span.count * group_ - first), 0, 0, 0};
-          bundle.first_stretch = cache_.first_visible(position(bundle, 0)) / kStretch;
-          bundle.stretches =
-              last_visible(bundle, bundle.rows - 1) / kStretch + 1 - bundle.first_stretch;
-          work += size_t(bundle.rows) * bundle.stretches;
-          bundles_.push_back(bundle);
+        for (int first = 0; first < span.count * heads_per_kv_; first += kQueryGroupRows) {
+          QueryGroup group{
+              &span, head, first, min(kQueryGroupRows, span.count * heads_per_kv_ - first),
+              0,     0,    0};
+          group.first_partition = cache_.first_visible(position(group, 0)) / kPartition;
+          group.partitions =
+              last_visible(group, group.rows - 1) / kPartition + 1 - group.first_partition;
+          work += size_t(group.rows) * group.partitions;
+          groups_.push_back(group);
         }
       }
     }
-    for (int index = 0; index < int(bundles_.size()); ++index) {
-      Bundle& bundle = bundles_[index];
-      const size_t share = size_t(bundle.rows) * bundle.stretches;
-      if (threads == 1 || bundle.stretches == 1 || bundle.rows > kMostRowsToSplit ||
+    for (int index = 0; index < int(groups_.size()); ++index) {
+      QueryGroup& group = groups_[index];
+      const size_t share = size_t(group.rows) * group.partitions;
+      if (threads == 1 || group.partitions == 1 || group.rows > kMaxRowsToSplit ||
           share * 8 * threads < work) {
         tasks_.push_back({index, -1});
         continue;
       }
-      bundle.first_partial = partials;
+      group.first_partial = partials;
       partials += share;
-      split_.push_back(&bundle);
-      for (int s = 0; s < bundle.stretches; ++s) tasks_.push_back({index, s});
+      split_.push_back(&group);
+      for (int s = 0; s < group.partitions; ++s) tasks_.push_back({index, s});
     }
     return partials;
   }
 
-  void find_blocks(const Bundle& bundle, int stretch, const uint8_t** keys) const {
-    const int first = cache_.first_visible(position(bundle, 0)) / kBlockTokens;
-    const int last = last_visible(bundle, bundle.rows - 1) / kBlockTokens;
-    for (int b = 0; b < kStretchBlocks; ++b) {
+  void find_blocks(const QueryGroup& group, int partition, const uint8_t** keys) const {
+    const int first = cache_.first_visible(position(group, 0)) / kBlockTokens;
+    const int last = last_visible(group, group.rows - 1) / kBlockTokens;
+    for (int b = 0; b < kPartitionBlocks; ++b) {
       const int index =
-          min(max((bundle.first_stretch + stretch) * kStretchBlocks + b, first), last);
-      keys[b] = cache_.keys(bundle.span->tables[cache_.table][index], bundle.head);
+          min(max((group.first_partition + partition) * kPartitionBlocks + b, first), last);
+      keys[b] = cache_.keys(group.span->tables[cache_.table][index], group.head);
     }
   }
 
-  void find_values(Stretch& stretch) const {
-    for (int b = 0; b < kStretchBlocks; ++b)
-      stretch.values[b] = stretch.keys[b] + stretch.half_bytes;
+  void find_values(Partition& partition) const {
+    for (int b = 0; b < kPartitionBlocks; ++b)
+      partition.values[b] = partition.keys[b] + partition.half_bytes;
     if (!cache_.latent_dim) return;
     thread_local std::vector<uint8_t> transposed;
-    transposed.resize(kStretchBlocks * stretch.half_bytes);
-    for (int b = 0; b < kStretchBlocks; ++b) {
-      uint8_t* values = transposed.data() + b * stretch.half_bytes;
-      const bool repeats = b && stretch.keys[b] == stretch.keys[b - 1];
-      if (!repeats) keys_as_values<T>(stretch.keys[b], cache_.head_dim, cache_.latent_dim, values);
-      stretch.values[b] = repeats ? stretch.values[b - 1] : values;
+    transposed.resize(kPartitionBlocks * partition.half_bytes);
+    for (int b = 0; b < kPartitionBlocks; ++b) {
+      uint8_t* values = transposed.data() + b * partition.half_bytes;
+      const bool repeats = b && partition.keys[b] == partition.keys[b - 1];
+      if (!repeats)
+        keys_as_values<T>(partition.keys[b], cache_.head_dim, cache_.latent_dim, values);
+      partition.values[b] = repeats ? partition.values[b - 1] : values;
     }
   }
 
-  void attend_stretch(const Bundle& bundle, int index, const Bundle& next, int next_index,
-                      Partials partials) const {
-    Stretch stretch;
-    stretch.half_bytes = cache_.half_bytes();
-    stretch.head_dim = cache_.head_dim;
-    stretch.value_dim = cache_.value_dim();
-    find_blocks(bundle, index, stretch.keys);
-    find_values(stretch);
-    find_blocks(next, next_index, stretch.upcoming);
-    for (int first = 0; first < bundle.rows; first += kQueryTile) {
-      const int rows = min(kQueryTile, bundle.rows - first);
+  void attend_partition(const QueryGroup& group, int index, const QueryGroup& next, int next_index,
+                        Partials partials) const {
+    Partition partition;
+    partition.half_bytes = cache_.half_bytes();
+    partition.head_dim = cache_.head_dim;
+    partition.value_dim = cache_.value_dim();
+    find_blocks(group, index, partition.keys);
+    find_values(partition);
+    find_blocks(next, next_index, partition.upcoming);
+    for (int first = 0; first < group.rows; first += kQueryTile) {
+      const int rows = min(kQueryTile, group.rows - first);
       Query tile[kQueryTile];
       for (int r = 0; r < rows; ++r) {
-        tile[r] = {locate(queries_, cache_.head_dim, bundle, first + r),
-                   visible(bundle, first + r, index)};
+        tile[r] = {locate(queries_, cache_.head_dim, group, first + r),
+                   visible(group, first + r, index)};
       }
-      if (first && rows == kQueryTile) {  // the first tile has fetched the next stretch
-        attend_tile<T, kQueryTile, false>(stretch, tile, scoring_, partials.from(first));
+      if (first && rows == kQueryTile) {  // the first tile has fetched the next partition
+        attend_tile<T, kQueryTile, false>(partition, tile, scoring_, partials.from(first));
         continue;
       }
       with_constant<1, kQueryTile>(rows, [&]<int kRows> {
-        attend_tile<T, kRows, true>(stretch, tile, scoring_, partials.from(first));
+        attend_tile<T, kRows, true>(partition, tile, scoring_, partials.from(first));
       });
     }
   }
 
-  void merge_stretch(const Bundle& bundle, int index, Partials merged, Partials next) const {
-    for (int r = 0; r < bundle.rows; ++r) {
-      const KeyRange keys = visible(bundle, r, index);
+  void merge_partition(const QueryGroup& group, int index, Partials merged, Partials next) const {
+    for (int r = 0; r < group.rows; ++r) {
+      const KeyRange keys = visible(group, r, index);
       if (keys.end <= 0) continue;
       if (keys.begin < 0) {
         merge(merged[r], next[r], cache_.value_dim());
@@ -187,25 +191,25 @@ class Attention {
     }
   }
 
-  void attend_whole(const Bundle& bundle, AttentionTask next) const {
-    Partial storage[2][kBundleRows * (1 + kMaxHeadDim * sizeof(float) / sizeof(Partial))];
+  void attend_whole(const QueryGroup& group, AttentionTask next) const {
+    Partial storage[2][kQueryGroupRows * (1 + kMaxHeadDim * sizeof(float) / sizeof(Partial))];
     const Partials merged{reinterpret_cast<uint8_t*>(storage[0]), partial_bytes_};
     const Partials latest{reinterpret_cast<uint8_t*>(storage[1]), partial_bytes_};
-    for (int s = 0; s < bundle.stretches; ++s) {
-      const bool last = s + 1 == bundle.stretches;
-      attend_stretch(bundle, s, last ? bundles_[next.bundle] : bundle,
-                     last ? max(next.stretch, 0) : s + 1, s == 0 ? merged : latest);
-      if (s > 0) merge_stretch(bundle, s, merged, latest);
+    for (int s = 0; s < group.partitions; ++s) {
+      const bool last = s + 1 == group.partitions;
+      attend_partition(group, s, last ? groups_[next.group] : group,
+                       last ? max(next.partition, 0) : s + 1, s == 0 ? merged : latest);
+      if (s > 0) merge_partition(group, s, merged, latest);
     }
-    write(bundle, merged);
+    write(group, merged);
   }
 
-  void write(const Bundle& bundle, Partials merged) const {
-    for (int r = 0; r < bundle.rows; ++r) {
-      float* to = locate(out_, cache_.value_dim(), bundle, r);
+  void write(const QueryGroup& group, Partials merged) const {
+    for (int r = 0; r < group.rows; ++r) {
+      float* to = locate(out_, cache_.value_dim(), group, r);
       float total = merged[r].total;
       if (scoring_.sinks) {
-        total += exp(splat(scoring_.sinks[query_head(bundle, r)] - merged[r].peak))[0];
+        total += exp(splat(scoring_.sinks[query_head(group, r)] - merged[r].peak))[0];
       }
       const float *sums = merged[r].sums(), inverse = 1 / total;
       for (int d = 0; d < cache_.value_dim(); ++d) to[d] = sums[d] * inverse;
@@ -215,11 +219,11 @@ class Attention {
   const Rows queries_, out_;
   const KvLayer& cache_;
   const Scoring scoring_;
-  const int group_;
+  const int heads_per_kv_;
   const size_t partial_bytes_;
-  std::vector<Bundle> bundles_;
+  std::vector<QueryGroup> groups_;
   std::vector<AttentionTask> tasks_;
-  std::vector<const Bundle*> split_;
+  std::vector<const QueryGroup*> split_;
 };
 
 void attend(Workspace& workspace, Rows queries, std::span<const Span> spans, const KvLayer& cache,

@@ -1,4 +1,4 @@
-// Attention of a few queries over one stretch of a sequence's cache.
+// Computes the attention of a few queries over one partition of a sequence's cache.
 #pragma once
 
 #include "kv_cache.h"
@@ -6,24 +6,24 @@
 namespace tokenmill {
 namespace {
 
-// A context is cut at fixed multiples of this. Each stretch gets a softmax of its own, and the
-// results are merged in order, so a query's answer does not depend on how the work was shared out.
-constexpr int kStretchBlocks = 8;
-constexpr int kStretch = kStretchBlocks * kBlockTokens;
+// A context is cut at fixed multiples of this. Each partition gets a separate softmax, and the
+// results are merged in order, so a query's output does not depend on how the work was divided.
+constexpr int kPartitionBlocks = 8;
+constexpr int kPartition = kPartitionBlocks * kBlockTokens;
 constexpr int kQueryTile = min(kAccumulators / kPanelVectors, 8);
 
-struct Stretch {
-  // Where the sequence or the window ends within the stretch, the nearest block in use repeats.
-  const uint8_t *keys[kStretchBlocks], *values[kStretchBlocks];
-  const uint8_t* upcoming[kStretchBlocks];  // the blocks of the stretch that comes next
+struct Partition {
+  // If the sequence or the window ends within the partition, the nearest block in use repeats.
+  const uint8_t *keys[kPartitionBlocks], *values[kPartitionBlocks];
+  const uint8_t* upcoming[kPartitionBlocks];  // the blocks of the next partition
   size_t half_bytes;
   int head_dim, value_dim;
 };
 
-// Fetches the next stretch at the pace at which this one is read. Walking all its blocks side by
-// side, each from start to end, is the order that memory serves fastest.
+// Prefetches the next partition at the pace at which this one is read. Walking all its blocks side
+// by side, each from start to end, is the order that memory serves fastest.
 template <bool kIsOn>
-struct Lookahead {
+struct Prefetcher {
   const uint8_t* const* blocks;
   size_t bytes = 0;
 
@@ -32,18 +32,18 @@ struct Lookahead {
     UNROLL for (int ahead = 0; kIsOn && ahead < kBytes; ahead += kCacheLine) {
       if (kBytes < kCacheLine && bytes % kCacheLine) break;
       const size_t line = (bytes + ahead) / kCacheLine;
-      __builtin_prefetch(blocks[line % kStretchBlocks] + line / kStretchBlocks * kCacheLine);
+      __builtin_prefetch(blocks[line % kPartitionBlocks] + line / kPartitionBlocks * kCacheLine);
     }
     bytes += kBytes;
   }
 };
 
-// Some of a stretch's keys. It may be empty, and may reach past either end.
+// Selects some of a partition's keys. It may be empty, and may reach past either end.
 struct KeyRange {
   int begin, end;
 
   int first_vector() const { return begin / kLanes * kLanes; }
-  // The lanes of x, which starts at key i, that are in the range.
+  // Keeps the lanes of x, which starts at key i, that are in the range.
   INLINE F32 mask(F32 x, int i, float rest) const {
     const bool is_inside = begin <= i && i + kLanes <= end;
     return is_inside ? x : lanes_between(x, begin - i, end - i, rest);
@@ -55,7 +55,7 @@ struct Query {
   KeyRange visible;
 };
 
-// A softmax that is not yet normalized. The weighted sum of values follows it in memory.
+// Holds a softmax that is not yet normalized. The weighted sum of values follows it in memory.
 struct alignas(kCacheLine) Partial {
   float peak, total;
 
@@ -71,14 +71,13 @@ struct Partials {
   Partials from(size_t i) const { return {data + i * stride, stride}; }
 };
 
-// How many panels wide a tile of kRows can be. Few rows need width to hide the latency of their
-// sums.
+// A tile of kRows is this many panels wide. Few rows need more width to hide their latency.
 template <int kRows>
 constexpr int kTilePanels = kRows * 4 * kPanelVectors <= kAccumulators   ? 4
                             : kRows * 2 * kPanelVectors <= kAccumulators ? 2
                                                                          : 1;
 
-// sums[r][v] += scalar(r) * vector(v), holding the shorter side in registers.
+// Computes sums[r][v] += scalar(r) * vector(v), holding the shorter side in registers.
 template <int kRows, int kVectors, class Scalar, class Vector>
 INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], const Scalar& scalar,
                               const Vector& vector) {
@@ -101,15 +100,15 @@ INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], const Scalar& scalar
 }
 
 template <KvType T, int kRows>
-INLINE void score_keys(const Stretch& stretch, const Query* queries, KeyRange keys, float scale,
-                       float (*scores)[kStretch], auto& lookahead) {
+INLINE void score_keys(const Partition& partition, const Query* queries, KeyRange keys, float scale,
+                       float (*scores)[kPartition], auto& prefetcher) {
   constexpr int kBlocks = kTilePanels<kRows>, kVectors = kBlocks * kPanelVectors;
   const int first = keys.begin / kBlockTokens / kBlocks * kBlocks;
   for (int block = first; block * kBlockTokens < keys.end; block += kBlocks) {
-    const uint8_t* const* halves = stretch.keys + block;
+    const uint8_t* const* halves = partition.keys + block;
     F32 sums[kRows][kVectors] = {};
-    for (int d = 0; d < stretch.head_dim; ++d) {
-      lookahead.template advance<kBlocks * kPanel * sizeof(KvElement<T>)>();
+    for (int d = 0; d < partition.head_dim; ++d) {
+      prefetcher.template advance<kBlocks * kPanel * sizeof(KvElement<T>)>();
       add_outer_product(
           sums, [&](int r) { return queries[r].values[d]; },
           [&](int v) {
@@ -125,37 +124,37 @@ INLINE void score_keys(const Stretch& stretch, const Query* queries, KeyRange ke
   }
 }
 
-// The scales or the minimums of u8 keys or values, from key `i` of the stretch on.
+// Loads the scales or the minimums of u8 keys or values, from key `i` of the partition on.
 template <auto kOffset>
-INLINE F32 load_u8_factors(const Stretch& stretch, bool of_values, int i) {
-  const uint8_t* half = (of_values ? stretch.values : stretch.keys)[i / kBlockTokens];
-  return load<F32>(half + kOffset(stretch.half_bytes, i % kBlockTokens));
+INLINE F32 load_u8_factors(const Partition& partition, bool of_values, int i) {
+  const uint8_t* half = (of_values ? partition.values : partition.keys)[i / kBlockTokens];
+  return load<F32>(half + kOffset(partition.half_bytes, i % kBlockTokens));
 }
 
-// Takes products with u8 elements to products with the keys that they stand for.
-INLINE void restore_scores(const Stretch& stretch, const float* query, KeyRange keys, float scale,
-                           float* scores) {
+// Turns products with u8 elements into products with the dequantized keys.
+INLINE void restore_scores(const Partition& partition, const float* query, KeyRange keys,
+                           float scale, float* scores) {
   F32 sums{};
   int d = 0;
-  for (; d + kLanes <= stretch.head_dim; d += kLanes) sums += load<F32>(query + d);
+  for (; d + kLanes <= partition.head_dim; d += kLanes) sums += load<F32>(query + d);
   float sum = lane_sum(sums);
-  for (; d < stretch.head_dim; ++d) sum += query[d];
+  for (; d < partition.head_dim; ++d) sum += query[d];
   for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
-    const F32 shift = load_u8_factors<min_offset>(stretch, false, i) * (sum * scale);
+    const F32 shift = load_u8_factors<min_offset>(partition, false, i) * (sum * scale);
     store(scores + i, multiply_add(load<F32>(scores + i),
-                                   load_u8_factors<scale_offset>(stretch, false, i), shift));
+                                   load_u8_factors<scale_offset>(partition, false, i), shift));
   }
 }
 
 // Folds the values' scales into the weights, and returns the weighted sum of their minimums.
-INLINE float absorb_value_factors(const Stretch& stretch, KeyRange visible, KeyRange keys,
+INLINE float absorb_value_factors(const Partition& partition, KeyRange visible, KeyRange keys,
                                   float* weights) {
   F32 shifts{};
   for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
     const F32 weight = load<F32>(weights + i);
-    shifts += visible.mask(weight * load_u8_factors<min_offset>(stretch, true, i), i, 0);
+    shifts += visible.mask(weight * load_u8_factors<min_offset>(partition, true, i), i, 0);
     store(weights + i,
-          visible.mask(weight * load_u8_factors<scale_offset>(stretch, true, i), i, 0));
+          visible.mask(weight * load_u8_factors<scale_offset>(partition, true, i), i, 0));
   }
   return lane_sum(shifts);
 }
@@ -177,18 +176,18 @@ INLINE void weigh(float* scores, KeyRange visible, KeyRange keys, Partial& parti
 }
 
 template <KvType T, int kRows, int kPanels>
-INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
+INLINE void sum_values(const Partition& partition, const float (*weights)[kPartition],
                        const float* shifts, KeyRange keys, int first_dim, Partials partials,
-                       auto& lookahead) {
+                       auto& prefetcher) {
   constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
-  const int padded_dim = round_up(stretch.head_dim, kPanel);
+  const int padded_dim = round_up(partition.head_dim, kPanel);
   F32 sums[kRows][kVectors] = {};
   for (int key = keys.begin; key < keys.end;) {
     const int block = key / kBlockTokens;
     const uint8_t* values =
-        stretch.values[block] + (key % kBlockTokens * padded_dim + first_dim) * kSize;
+        partition.values[block] + (key % kBlockTokens * padded_dim + first_dim) * kSize;
     for (const int end = min(keys.end, (block + 1) * kBlockTokens); key < end; ++key) {
-      lookahead.template advance<kPanels * kPanel * kSize>();
+      prefetcher.template advance<kPanels * kPanel * kSize>();
       add_outer_product(
           sums, [&](int r) { return weights[r][key]; },
           [&](int v) { return load_kv<T>(values, v * kLanes); });
@@ -202,39 +201,41 @@ INLINE void sum_values(const Stretch& stretch, const float (*weights)[kStretch],
   }
 }
 
-// The queries are in order of position. Only keys that one of them sees are sure to be numbers.
-template <KvType T, int kRows, bool kLooksAhead>
-void attend_tile(const Stretch& stretch, const Query* queries, Scoring scoring, Partials partials) {
+// The queries are in order of position. Only keys that one of them sees are sure to be initialized.
+template <KvType T, int kRows, bool kPrefetches>
+void attend_tile(const Partition& partition, const Query* queries, Scoring scoring,
+                 Partials partials) {
   const KeyRange keys{max(queries[0].visible.begin, 0),
-                      min(queries[kRows - 1].visible.end, kStretch)};
+                      min(queries[kRows - 1].visible.end, kPartition)};
   if (keys.begin >= keys.end) return;
   const float scale = scoring.scale;
-  alignas(kCacheLine) float scores[kRows][kStretch];
-  Lookahead<kLooksAhead> lookahead{stretch.upcoming};
-  score_keys<T, kRows>(stretch, queries, keys, scale, scores, lookahead);
+  alignas(kCacheLine) float scores[kRows][kPartition];
+  Prefetcher<kPrefetches> prefetcher{partition.upcoming};
+  score_keys<T, kRows>(partition, queries, keys, scale, scores, prefetcher);
   float shifts[kRows] = {};
   for (int r = 0; r < kRows; ++r) {
-    if (T == KvType::u8) restore_scores(stretch, queries[r].values, keys, scale, scores[r]);
+    if (T == KvType::u8) restore_scores(partition, queries[r].values, keys, scale, scores[r]);
     for (int i = keys.first_vector(); scoring.cap && i < keys.end; i += kLanes) {
       store(scores[r] + i, soft_cap(load<F32>(scores[r] + i), scoring.cap));
     }
-    if (queries[r].visible.begin <= 0 && queries[r].visible.end >= kStretch) {
-      weigh(scores[r], {0, kStretch}, {0, kStretch}, partials[r]);  // so that the masks fold away
+    if (queries[r].visible.begin <= 0 && queries[r].visible.end >= kPartition) {
+      weigh(scores[r], {0, kPartition}, {0, kPartition},
+            partials[r]);  // so that the masks fold away
     } else {
       weigh(scores[r], queries[r].visible, keys, partials[r]);
     }
     if (T == KvType::u8)
-      shifts[r] = absorb_value_factors(stretch, queries[r].visible, keys, scores[r]);
+      shifts[r] = absorb_value_factors(partition, queries[r].visible, keys, scores[r]);
   }
 
   constexpr int kWide = kTilePanels<kRows> * kPanel;
   int dim = 0;
-  for (; dim + kWide <= stretch.value_dim; dim += kWide) {
-    sum_values<T, kRows, kTilePanels<kRows>>(stretch, scores, shifts, keys, dim, partials,
-                                             lookahead);
+  for (; dim + kWide <= partition.value_dim; dim += kWide) {
+    sum_values<T, kRows, kTilePanels<kRows>>(partition, scores, shifts, keys, dim, partials,
+                                             prefetcher);
   }
-  for (; dim < stretch.value_dim; dim += kPanel) {
-    sum_values<T, kRows, 1>(stretch, scores, shifts, keys, dim, partials, lookahead);
+  for (; dim < partition.value_dim; dim += kPanel) {
+    sum_values<T, kRows, 1>(partition, scores, shifts, keys, dim, partials, prefetcher);
   }
 }
 

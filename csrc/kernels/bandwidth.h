@@ -1,4 +1,4 @@
-// The yardstick for decoding, which does little but read the weights.
+// Measures memory bandwidth, which bounds the speed of decoding.
 #pragma once
 
 #include "simd.h"

@@ -1,5 +1,5 @@
-// Gated DeltaNet: a short convolution, and then a recurrence. Prompts and decoding take the same
-// steps, a token at a time, so a state does not depend on how its tokens were chunked.
+// Computes Gated DeltaNet: a short convolution, and then a recurrence. Prefill and decoding take
+// the same steps, a token at a time, so a state does not depend on how its tokens were chunked.
 #pragma once
 
 #include <cmath>
@@ -12,7 +12,7 @@ namespace {
 constexpr int kChannelRun = 512;
 constexpr int kStripVectors = kStrip / kLanes;
 
-// What one token does to one value head.
+// Says what one token does to one value head.
 struct Gates {
   float decay, beta;
   float overlap;  // its query times its key
@@ -56,7 +56,7 @@ INLINE int key_head_of(const StateLayer& layer, int head) {
   return layer.tiled ? head % layer.key_heads : head / (layer.value_heads / layer.key_heads);
 }
 
-// Gives a token's queries and keys their lengths, and works out its gates.
+// Normalizes a token's queries and keys, and computes its gates.
 void prepare_token(float* mixed, const float* dt, const float* beta, const StateLayer& layer,
                    const DeltaWeights& weights, Gates* gates) {
   const int dim = layer.key_dim;
@@ -75,7 +75,7 @@ void prepare_token(float* mixed, const float* dt, const float* beta, const State
   }
 }
 
-// One token on one strip of a head's state, whose columns do not affect each other.
+// Applies one token to one strip of a head's state, whose columns do not affect each other.
 INLINE void recur(const float* query, const float* key, int key_dim, const float* value,
                   int columns, Gates gates, const float* from, float* to, float* out) {
   F32 recalled[kStripVectors] = {}, read[kStripVectors] = {}, correction[kStripVectors];

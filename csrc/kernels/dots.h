@@ -1,5 +1,5 @@
-// The ways to multiply a group of weights by a group of inputs. Each takes kSteps steps, and a step
-// multiplies one vector of weights by 32 bits of input that are the same in every lane.
+// Defines the ways to multiply a group of weights by a group of inputs. Each takes kSteps steps,
+// and a step multiplies one vector of weights by 32 bits of input that are the same in every lane.
 #pragma once
 
 #include <bit>
@@ -32,7 +32,7 @@ struct IntegerDot {
   static INLINE I32 arrange(I32 inputs) { return inputs; }
   static INLINE U32 operand(U32 codes, int /*step*/) { return codes; }
   static INLINE int32_t start(int center, int first, int last) { return -center * (first + last); }
-  // The sum times the inputs' scale. `rounder` is the scale times -kRounder.
+  // Returns the sum times the inputs' scale. `rounder` is the scale times -kRounder.
   static INLINE F32 finish(Sum sum, float scale, float /*rounder*/) {
     return to_float(sum) * scale;
   }

@@ -1,4 +1,4 @@
-// One group of weights or of inputs, in the form that its dot product takes.
+// Holds one group of weights or of inputs, in the form that its dot product takes.
 #pragma once
 
 #include "dots.h"
@@ -6,7 +6,7 @@
 namespace tokenmill {
 namespace {
 
-// A group of weights, read where it lies. `v` counts the vectors across the panel.
+// Reads a packed group of weights in place. `v` counts the vectors across the panel.
 template <Format F>
 struct PackedGroup {
   static constexpr Layout kLayout = layout_of(F);
@@ -65,7 +65,7 @@ struct PackedGroup {
     return load_f16(header + at * 2) * to_float(load_u8(fields + at));
   }
 
-  // The weight that the center code stands for.
+  // Returns the weight that the center code stands for.
   INLINE F32 middle(int v) const {
     return kLayout.has_min ? multiply_add(scale(0, v), splat(kLayout.center()), minimum(v)) : F32{};
   }
@@ -81,7 +81,7 @@ struct PackedGroup {
   }
 };
 
-// The same group decoded once, for many rows of input.
+// Holds the same group decoded once, for many rows of input.
 template <Format F>
 struct DecodedGroup {
   static constexpr Layout kLayout = layout_of(F);

@@ -103,7 +103,7 @@ void keys_as_values(const uint8_t* keys, int head_dim, int dims, uint8_t* values
 
 void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span> spans,
               const KvLayer& cache) {
-  // By block, since its tokens share their keys' cache lines, and a new one must be paged in.
+  // Work is divided by block, since its keys share cache lines, and a new one must be paged in.
   struct Run {
     int block, first_slot, first_row, count;
   };

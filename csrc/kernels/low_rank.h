@@ -1,4 +1,4 @@
-// The second half of a low-rank update. Packed as a matrix, a rank of 16 would be half padding.
+// Multiplies by LoRA's B matrix. As an ordinary packed matrix, a rank of 16 would be half padding.
 #pragma once
 
 #include "simd.h"

@@ -1,4 +1,4 @@
-// Matrix products. Every output sums its groups in order, and each group's products in order,
+// Multiplies matrices. Every output sums its groups in order, and each group's products in order,
 // whatever the tile's size and whichever thread runs it: that is what makes results repeatable.
 #pragma once
 
@@ -15,13 +15,13 @@ namespace {
 constexpr int kTaskPanels = 4;
 constexpr int kBlockRows = 64;
 constexpr int kPrefetchBytes = 1536;
-// Where a panel is one vector wide, each product would otherwise wait for a load of its own.
+// Panels that are one vector wide go in pairs, or each product would wait for a separate load.
 constexpr bool kPairsPanels = kPanelVectors == 1;
 
 using Totals = F32[kPanelVectors];
 
-// The register tile: one group of weights from each of kPanels panels, times kRows rows. The
-// panels' totals are `stride` apart.
+// Multiplies one register tile: one group of weights from each of kPanels panels, times kRows rows.
+// The panels' totals are `stride` apart.
 template <Format F, int kRows, int kPanels, class Group>
 INLINE void multiply_tile(const Group (&groups)[kPanels], const InputGroup<F>* inputs,
                           Totals* totals, int stride) {
@@ -50,18 +50,18 @@ INLINE void multiply_tile(const Group (&groups)[kPanels], const InputGroup<F>* i
       }
     }
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int panel = v / kPanelVectors, own = v % kPanelVectors;
+      const int panel = v / kPanelVectors, vector = v % kPanelVectors;
       Totals* const to = totals + panel * stride;
       if constexpr (kLayout.quantized) {
-        const F32 scale = groups[panel].scale(part, own), middle = groups[panel].middle(own);
+        const F32 scale = groups[panel].scale(part, vector), middle = groups[panel].middle(vector);
         UNROLL for (int r = 0; r < kRows; ++r) {
           const F32 sum = Dot::finish(sums[r][v], inputs[r].scale, inputs[r].rounder);
-          F32 total = multiply_add(sum, scale, to[r][own]);
+          F32 total = multiply_add(sum, scale, to[r][vector]);
           if (kLayout.has_min) total = multiply_add(middle, splat(inputs[r].sum), total);
-          to[r][own] = total;
+          to[r][vector] = total;
         }
       } else {
-        UNROLL for (int r = 0; r < kRows; ++r) to[r][own] += sums[r][v];
+        UNROLL for (int r = 0; r < kRows; ++r) to[r][vector] += sums[r][v];
       }
     }
   }
@@ -82,7 +82,7 @@ __attribute__((noinline)) void multiply_rows(const DecodedGroup<F> (&groups)[kPa
       rows, [&]<int kRows> { multiply_tile<F, kRows>(groups, inputs, totals, stride); });
 }
 
-// Up to kBlockRows rows of input, as [group][row].
+// Holds up to kBlockRows rows of input, as [group][row].
 template <Format F>
 struct InputBlock {
   InputGroup<F>* groups;
@@ -165,14 +165,14 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
   }
 }
 
-// A projection's place among the panels, the input rows and the input groups of one pass.
+// Holds a projection's position among the panels, the input rows and the input groups of one pass.
 struct Job {
   const Projection* projection;
   int64_t first_panel, first_row;
   size_t first_group;
 };
 
-// The last job whose `first` is at most `index`.
+// Returns the last job whose `first` is at most `index`.
 INLINE const Job* job_at(const std::vector<Job>& jobs, int64_t Job::* first, int64_t index) {
   return &*(std::ranges::upper_bound(jobs, index, {}, first) - 1);
 }

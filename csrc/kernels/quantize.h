@@ -1,4 +1,4 @@
-// Chooses scales and codes. Each lane works on an output of its own. Nothing here is fused or
+// Chooses scales and codes. Each lane works on a separate output. Nothing here is fused or
 // summed across lanes, so every tier makes the same bytes.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace {
 
 using GroupWeights = F32[kGroup];
 
-// Stores f16s, and returns what they now say.
+// Stores f16s, and returns the rounded values.
 INLINE F32 store_rounded(uint8_t* to, F32 values) {
   store_f16(to, clamp(values, -kLargestF16, kLargestF16));
   return load_f16(to);
@@ -17,14 +17,14 @@ INLINE F32 store_rounded(uint8_t* to, F32 values) {
 
 INLINE F32 reciprocal(F32 x) { return abs(x) < 1e-30f ? F32{} : 1.0f / x; }
 
-// Zero, or NaN where a weight is not finite. Added to a scale, it keeps such a weight from hiding.
-INLINE F32 taint(const GroupWeights& weights) {
+// Returns zero, or NaN if a weight is not finite. Adding it to a scale makes the fault show.
+INLINE F32 nan_if_not_finite(const GroupWeights& weights) {
   F32 sum{};
   for (F32 weight : weights) sum += weight * 0.0f;
   return sum;
 }
 
-// The weights are scale * code + minimum, as nearly as the layout's codes allow.
+// Stores the codes for which scale * code + minimum is nearest to each weight.
 INLINE void encode(const Layout& layout, const GroupWeights& weights, F32 scale, F32 minimum, int v,
                    uint8_t* group) {
   const F32 inverse = reciprocal(scale);
@@ -36,13 +36,13 @@ INLINE void encode(const Layout& layout, const GroupWeights& weights, F32 scale,
   store_codes(layout, quads, v, group);
 }
 
-// The largest weight takes the one code that has no opposite.
+// Quantizes symmetrically. The weight of the largest magnitude gets the code -128.
 void quantize_q8_0(const GroupWeights& weights, int v, uint8_t* group) {
   constexpr Layout kLayout = layout_of(Format::q8_0);
   F32 peak{};
   for (F32 weight : weights) peak = abs(weight) > abs(peak) ? weight : peak;
-  const F32 scale =
-      store_rounded(group + kLayout.code_bytes() + v * kLanes * 2, peak / -128.0f + taint(weights));
+  const F32 scale = store_rounded(group + kLayout.code_bytes() + v * kLanes * 2,
+                                  peak / -128.0f + nan_if_not_finite(weights));
   encode(kLayout, weights, scale, scale * -128.0f, v, group);
 }
 
@@ -50,26 +50,25 @@ struct Grid {
   F32 scale, minimum;
 };
 
-// The grid of codes 0 to `top` with the least squared error, each weight's counted by its
-// importance. Several grids near the weights' range are tried, and each is refined by least
-// squares.
+// Returns the grid of codes 0 to `top` with the least squared error, weighted by importance.
+// Several grids near the weights' range are tried, and each is refined by least squares.
 Grid fit_grid(const GroupWeights& weights, const float* importance, float top) {
   F32 low{}, high = weights[0];  // a nested minimum cannot be above zero
-  float loudest = 1e-30f;
+  float max_importance = 1e-30f;
   for (int i = 0; i < kGroup; ++i) {
     low = min(low, weights[i]);
     high = max(high, weights[i]);
-    loudest = max(loudest, importance[i]);
+    max_importance = max(max_importance, importance[i]);
   }
-  // In units where the plain grid is the integers.
+  // The search uses units in which the min-max grid is the integers.
   const F32 unit = (high - low) / top, per_unit = reciprocal(unit);
   GroupWeights y;
   float shares[kGroup], total = 0;
   F32 sum_y{};
   for (int i = 0; i < kGroup; ++i) {
     y[i] = (weights[i] - low) * per_unit;
-    shares[i] =
-        importance[i] / loudest + 1e-3f;  // importance is a guess: no weight counts for nothing
+    // The importance is only an estimate, so every weight counts for a little.
+    shares[i] = importance[i] / max_importance + 1e-3f;
     total += shares[i];
     sum_y += y[i] * shares[i];
   }
@@ -85,7 +84,7 @@ Grid fit_grid(const GroupWeights& weights, const float* importance, float top) {
     return error;
   };
   Grid best{splat(1), F32{}};
-  F32 least = error_of(best);
+  F32 least_error = error_of(best);
   for (const float below : {-0.3f, 0.0f, 0.35f}) {
     for (const float above : {-0.3f, 0.0f, 0.35f}) {
       F32 sum_x{}, sum_xx{}, sum_xy{};
@@ -100,12 +99,12 @@ Grid fit_grid(const GroupWeights& weights, const float* importance, float top) {
           (sum_xy * total - sum_x * sum_y) * reciprocal(sum_xx * total - sum_x * sum_x);
       const Grid grid{scale, min((sum_y - scale * sum_x) / total, -low * per_unit)};
       const F32 error = error_of(grid);
-      const I32 better = (error < least) & (scale > 0.0f);
-      least = better ? error : least;
+      const I32 better = (error < least_error) & (scale > 0.0f);
+      least_error = better ? error : least_error;
       best = {better ? grid.scale : best.scale, better ? grid.minimum : best.minimum};
     }
   }
-  return {best.scale * unit + taint(weights), best.minimum * unit + low};
+  return {best.scale * unit + nan_if_not_finite(weights), best.minimum * unit + low};
 }
 
 // Quantizes the `count` groups from `first` on that share a header, to q4_k or q5_k.

@@ -6,7 +6,7 @@
 namespace tokenmill {
 namespace {
 
-// A group's codes, a byte each.
+// Holds a group's codes, a byte each.
 using Quads = U32[kQuads];
 
 INLINE void store_codes(const Layout& layout, const Quads& quads, int v, uint8_t* group) {
@@ -23,7 +23,7 @@ INLINE void store_codes(const Layout& layout, const Quads& quads, int v, uint8_t
   for (int line = 0; line < extra; ++line) put(4 + line, high[line]);
 }
 
-// One row's share of a group, within the stored block that holds it.
+// Reads one row's part of a group, within the stored block that holds it.
 template <Format F>
 struct StoredGroup {
   static constexpr Layout kLayout = layout_of(F);

@@ -1,4 +1,4 @@
-// Operations in which each row stands alone.
+// Implements the operations that treat each row separately.
 #pragma once
 
 #include <cmath>
@@ -39,9 +39,10 @@ void elementwise(Workspace& workspace, Rows a, Rows b, Rows out, const Combine& 
   for_rows(workspace, out.count, out.width, [&](int row) {
     const float *left = a[row], *right = b[row];
     float* to = out[row];
-    const bool is_spread = a.width < out.width;
+    const bool is_broadcast = a.width < out.width;
     for (int i = 0, width = out.width; i < width; i += kLanes) {
-      store(to + i, combine(is_spread ? splat(*left) : load<F32>(left + i), load<F32>(right + i)));
+      store(to + i,
+            combine(is_broadcast ? splat(*left) : load<F32>(left + i), load<F32>(right + i)));
     }
   });
 }
@@ -84,7 +85,7 @@ void activate(Workspace& workspace, Rows x, Activation activation, const Rows* t
   });
 }
 
-// Dimension i of a head turns with dimension i + pairs. Those past 2 * pairs do not turn.
+// Dimension i of a head is rotated with dimension i + pairs. Those past 2 * pairs are copied.
 void rotate(Workspace& workspace, Rows x, Rows angles, int head_dim, Rows out) {
   const int pairs = angles.width / 2;
   for_rows(workspace, x.count, x.width, [&](int row) {

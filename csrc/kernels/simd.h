@@ -1,4 +1,4 @@
-// Vector helpers, written once over the tier's primitives.
+// Defines vector helpers, written once over the tier's primitives.
 #pragma once
 
 #include <limits>
@@ -27,7 +27,7 @@ constexpr INLINE T max(T a, T b) {
   return b > a ? b : a;
 }
 
-// The vector whose lane i is lane(i).
+// Returns the vector whose lane i is lane(i).
 template <class V, class Lane>
 INLINE V by_lane(const Lane& lane) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
@@ -69,12 +69,12 @@ INLINE float lane_max(F32 x) {
   return fold(x, [](F32 a, F32 b) { return max(a, b); })[0];
 }
 
-// The first `count` lanes of x, and `rest` in the others.
+// Returns the first `count` lanes of x, and `rest` in the others.
 INLINE F32 first_lanes(F32 x, int count, float rest) {
   return by_lane<I32>([](int i) { return i; }) < count ? x : splat(rest);
 }
 
-// Lanes `begin` to `end` of x, and `rest` in the others.
+// Returns lanes `begin` to `end` of x, and `rest` in the others.
 INLINE F32 lanes_between(F32 x, int begin, int end, float rest) {
   const I32 lanes = by_lane<I32>([](int i) { return i; });
   return (lanes >= begin) & (lanes < end) ? x : splat(rest);
@@ -86,8 +86,7 @@ INLINE void store_first(float* to, F32 x, int count) {
   for (int i = 0; i < count; ++i) to[i] = x[i];
 }
 
-// Within two units in the last place. It is 0 below -64, which keeps subnormals out of later
-// products.
+// This is accurate to 2 ulp. It is 0 below -64, which keeps subnormals out of later products.
 INLINE F32 exp(F32 x) {
   const F32 bounded = clamp(x, -64, 88);
   const F32 shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));

@@ -1,4 +1,4 @@
-// Compiled once for each tier, with that tier's flags and with TIER_HEADER naming its primitives.
+// This is compiled once for each tier, with its flags and with TIER_HEADER naming its primitives.
 // Everything in this folder has internal linkage, so one tier's code never stands in for another's.
 #include "attention.h"
 #include "bandwidth.h"

@@ -101,8 +101,8 @@ void test_adapter(bool is_narrow) {
   constexpr int kOutputs = 70, kInputs = 75, kRank = 6;
   const Packed base(random_floats(kOutputs * kInputs).data(), Format::f32, Format::f32, kOutputs,
                     kInputs);
-  const Packed reduction(random_floats(kRank * kInputs).data(), Format::f32, Format::f32, kRank,
-                         kInputs);
+  const Packed lora_a(random_floats(kRank * kInputs).data(), Format::f32, Format::f32, kRank,
+                      kInputs);
   std::vector<uint32_t> words(round_up(kOutputs, kGroup) * kRank / (is_narrow ? 2 : 1));
   for (uint32_t& word : words) word = (random_bits() & 0x80ff80ff) | 0x3f003f00;
 
@@ -110,8 +110,7 @@ void test_adapter(bool is_narrow) {
   const Program::TensorId out = rig.program.tensor(kOutputs, false);
   const size_t site = rig.program.linear(rig.input(kInputs), {{{base.matrix, {}}, out}});
   Adapter adapter{&rig.program, {}};
-  rig.program.adapt(adapter, site, {reduction.matrix, {words.data(), kRank, is_narrow}},
-                    words.size());
+  rig.program.adapt(adapter, site, {lora_a.matrix, {words.data(), kRank, is_narrow}}, words.size());
   rig.adapter = &adapter;
   rig.report("adapter" + std::to_string(is_narrow), out);
 }
@@ -159,10 +158,10 @@ void test_delta_rule() {
   Rig rig;
   rig.is_recurrent = true;
   const auto qkv = rig.input(layer.channels()), dt = rig.input(4), beta = rig.input(4);
-  const auto room = rig.program.tensor(layer.channels(), false);
+  const auto scratch = rig.program.tensor(layer.channels(), false);
   const auto out = rig.program.tensor(4 * 42, false);
   const Floats convolution = random_floats(layer.channels() * 4), dt_bias = random_floats(4);
-  rig.program.delta_rule(qkv, dt, beta, layer, convolution, Floats(4, 0.2f), dt_bias, room, out);
+  rig.program.delta_rule(qkv, dt, beta, layer, convolution, Floats(4, 0.2f), dt_bias, scratch, out);
   rig.report("delta_rule", out);
 }
 
@@ -178,10 +177,10 @@ void test_experts() {
   }
   Rig rig;
   const auto x = rig.input(kWidth), scores = rig.input(kExperts);
-  const auto room = rig.program.tensor(2 * 3 * kGroup, false),
+  const auto scratch = rig.program.tensor(2 * 3 * kGroup, false),
              out = rig.program.tensor(kWidth, false);
   const Routing routing{2, false, true, 1, 1, 1, Floats(kExperts), Floats(kExperts, 1)};
-  rig.program.experts(x, scores, experts, routing, {Function::clamped_silu, 1.7f, 2}, room, out);
+  rig.program.experts(x, scores, experts, routing, {Function::clamped_silu, 1.7f, 2}, scratch, out);
   rig.report("experts", out);
 }
 

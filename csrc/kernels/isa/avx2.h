@@ -1,4 +1,4 @@
-// AVX2, which has no exact product of bytes.
+// Targets AVX2, which has no exact product of bytes.
 #pragma once
 
 #define TIER_LACKS_BYTE_DOT

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: Xeons from Cascade Lake on, and AMD from Zen 4 on.
+// Targets AVX-512 with VNNI: Xeons from Cascade Lake on, and AMD from Zen 4 on.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-// AVX-VNNI: Intel's desktop and laptop processors from Alder Lake on.
+// Targets AVX-VNNI: Intel's desktop and laptop processors from Alder Lake on.
 #pragma once
 
 #include "x86_256.h"

@@ -1,4 +1,4 @@
-// NEON with the dot product extension: Apple silicon, Graviton 2 and later, Raspberry Pi 5.
+// Targets NEON with dot products: Apple silicon, Graviton 2 and later, Raspberry Pi 5.
 #pragma once
 
 #include <arm_neon.h>

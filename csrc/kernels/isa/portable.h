@@ -1,4 +1,4 @@
-// Any processor: whatever the compiler makes of 128-bit vectors.
+// Targets any processor, with whatever the compiler makes of 128-bit vectors.
 #pragma once
 
 #define TIER_LANES 4

@@ -1,4 +1,4 @@
-// The compiler's own vector types, TIER_LANES wide. Their operators serve every tier.
+// Defines the compiler's vector types, TIER_LANES wide. Their operators serve every tier.
 #pragma once
 
 #include <cstdint>

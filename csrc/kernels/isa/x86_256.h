@@ -1,4 +1,4 @@
-// What the 256-bit x86 tiers share: AVX2 with FMA and F16C.
+// Holds what the 256-bit x86 tiers share: AVX2 with FMA and F16C.
 #pragma once
 
 #include <immintrin.h>

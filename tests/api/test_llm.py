@@ -213,7 +213,7 @@ import sys, tokenmill
 llm = tokenmill.LLM({SMOL!r})
 stream = llm.stream([{{"role": "user", "content": "Hi"}}], tokenmill.SamplingParams(ignore_eos=True))
 next(stream)
-print({{"ml_dtypes", "ray", "torch", "transformers"}} & set(sys.modules))
+print({{"asyncio", "filelock", "ml_dtypes", "ray", "torch", "transformers"}} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "set()\n", "")

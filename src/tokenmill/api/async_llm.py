@@ -1,14 +1,15 @@
 """Provides the API for asyncio."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from typing import Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Self, TypeVar, Unpack
 
 from tokenmill.api.client import Client
 from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
 from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.sampling_params import SamplingParams
+
+T = TypeVar("T")
 
 
 class AsyncLLM(Client):
@@ -17,7 +18,7 @@ class AsyncLLM(Client):
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None
     ) -> list[RequestOutput]:
-        return await self._complete(await asyncio.to_thread(self._prepare_prompts, prompts, sampling_params, lora))
+        return await self._complete(await _in_thread(self._prepare_prompts, prompts, sampling_params, lora))
 
     async def chat(
         self,
@@ -27,7 +28,7 @@ class AsyncLLM(Client):
         lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        prepared = await asyncio.to_thread(self._prepare_chats, messages, sampling_params, lora, options)
+        prepared = await _in_thread(self._prepare_chats, messages, sampling_params, lora, options)
         return await self._complete(prepared)
 
     async def stream(
@@ -38,7 +39,7 @@ class AsyncLLM(Client):
         lora: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        prepared = await asyncio.to_thread(self._prepare_stream, prompt, sampling_params, lora, options)
+        prepared = await _in_thread(self._prepare_stream, prompt, sampling_params, lora, options)
         with AsyncSubmission(self._model.engine, prepared) as updates:
             async for update in updates:
                 for delta in deltas_of(update):
@@ -48,8 +49,14 @@ class AsyncLLM(Client):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.to_thread(self.close)
+        await _in_thread(self.close)
 
     async def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
         with AsyncSubmission(self._model.engine, prepared) as updates:
             return gather(prepared, [update async for update in updates])
+
+
+async def _in_thread(function: Callable[..., T], *arguments: object) -> T:
+    import asyncio  # slow to import, and `import tokenmill` would pay for it
+
+    return await asyncio.to_thread(function, *arguments)

@@ -1,6 +1,5 @@
 """Submits requests to an engine, and passes their updates to the thread or task that reads them."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 from typing import Self
@@ -61,6 +60,8 @@ class AsyncSubmission(_Submission):
 
     def __init__(self, engine: Engine, prepared: Sequence[Prepared], max_backlog: int | None = None) -> None:
         """Sets up the queue. The requests fail when more than `max_backlog` updates wait to be read."""
+        import asyncio  # slow to import, and `LLM` does not need it
+
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[ChoiceUpdate | GenerationError] = asyncio.Queue()
         self._max_backlog = max_backlog

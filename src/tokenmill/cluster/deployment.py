@@ -16,6 +16,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.cluster.driver import Driver, LogLine, Mailbox, Watchdog
 from tokenmill.cluster.ingress import Ingress
 from tokenmill.cluster.plan import Plan
@@ -89,11 +90,11 @@ def _check_cluster() -> None:
 def _bind_replicas(driver: Driver, plan: Plan) -> Any:
     model, options, count, _, settings, _ = plan
     ranks = options.num_ranks
-    allotment = plan_worker_resources(options, count * ranks)
-    tenants = -(-allotment.workers_per_node // plan_worker_resources(options, ranks).workers_per_node)
+    worker = plan_worker_resources(options, count * ranks)
+    tenants = ceil_div(worker.workers_per_node, plan_worker_resources(options, ranks).workers_per_node)
     has_actors = ranks > 1 and bool(options.ray_address)  # the ranks then reserve their own resources
-    needs = allotment.resources(0 if has_actors else ranks)
-    options = replace(options, device=allotment.device, lora_modules=None, chat_template=None, tokenizer_config=None)
+    needs = worker.resources(0 if has_actors else ranks)
+    options = replace(options, device=worker.device, lora_modules=None, chat_template=None, tokenizer_config=None)
     if not has_actors:
         options = replace(options, ray_address=None)
     return serve.deployment(
@@ -105,16 +106,14 @@ def _bind_replicas(driver: Driver, plan: Plan) -> Any:
         health_check_period_s=1,
         health_check_timeout_s=10,
         **_COMMON,
-    ).bind(driver, model, options, allotment, tenants, settings.stall_timeout)
+    ).bind(driver, model, options, worker, tenants, settings.stall_timeout)
 
 
 def _http_options(plan: Plan) -> dict[str, Any]:
     url, certificate = urlsplit(plan.url), plan.settings.ssl_certfile
-    options = {"host": url.hostname, "port": url.port, "keep_alive_timeout_s": IDLE_CONNECTION_SECONDS}
-    if certificate:
-        options["ssl_certfile"] = os.path.realpath(certificate)
-        options["ssl_keyfile"] = os.path.realpath(plan.settings.ssl_keyfile or certificate)
-    return options
+    files = {"ssl_certfile": certificate, "ssl_keyfile": plan.settings.ssl_keyfile or certificate}
+    tls = {name: os.path.realpath(path) for name, path in files.items() if path}
+    return {"host": url.hostname, "port": url.port, "keep_alive_timeout_s": IDLE_CONNECTION_SECONDS, **tls}
 
 
 def _deploy(application: Any, mailbox: Any) -> None:

@@ -50,24 +50,14 @@ class Replica:
     """Serves one copy of the model. It returns errors, since Ray would wrap a raised one in its traceback."""
 
     def __init__(
-        self,
-        driver: Driver,
-        model: str,
-        options: Options,
-        allotment: WorkerResources,
-        tenants: int,
-        stall_timeout: float,
+        self, driver: Driver, model: str, options: Options, worker: WorkerResources, tenants: int, stall_timeout: float
     ) -> None:
         """Loads the model on a node that `tenants` replicas share."""
         rank = serve.get_replica_context().rank
         with driver.starting(f"replica {rank.rank}"):
             logger.info("process %d on %s", os.getpid(), ray.util.get_node_ip_address())
             if options.device == "cpu" and not options.threads:
-                threads = (
-                    allotment.cpus
-                    if options.ray_address
-                    else share_of_cores(allotment.workers_per_node, allotment.cpus)
-                )
+                threads = worker.cpus if options.ray_address else share_of_cores(worker.workers_per_node, worker.cpus)
                 options = replace(options, threads=threads)
             if not options.ray_address:
                 require_device(options)
@@ -81,9 +71,8 @@ class Replica:
             self._loaded.engine.close()
 
     async def generate(self, job: ReplicaRequest) -> AsyncIterator[ChoiceUpdate | GenerationError]:
-        engine = self._loaded.engine
         try:
-            with AsyncSubmission(engine, [Prepared(None, await self._complete(job))]) as updates:
+            with AsyncSubmission(self._loaded.engine, [Prepared(None, await self._complete(job))]) as updates:
                 async for update in updates:
                     yield update
         except TokenmillError as error:
@@ -121,10 +110,8 @@ class Replica:
         if len(request.prompt_token_ids) > longest:
             raise GenerationError(f"this replica has room for {limits.max_model_len} tokens only; set --max-model-len")
         if job.grammar:
-            grammar = await asyncio.to_thread(
-                self._loaded.grammars.compile, "grammar", job.grammar, request.kept_tokens
-            )
-            request = replace(request, grammar=grammar)
+            compile_grammar = partial(self._loaded.grammars.compile, "grammar", job.grammar, request.kept_tokens)
+            request = replace(request, grammar=await asyncio.to_thread(compile_grammar))
         return replace(request, adapter=await self._find_adapter(request.adapter) if request.adapter else None)
 
     async def _find_adapter(self, adapter: Adapter) -> Adapter:

@@ -1,7 +1,6 @@
 """Loads and unloads LoRA adapters while serving, at the routes that vLLM has for that."""
 
 import asyncio
-from typing import ClassVar
 
 from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
@@ -18,7 +17,7 @@ MAX_ADAPTERS = 1024
 
 
 class UnloadFields(Fields):
-    ignored: ClassVar[frozenset[str]] = frozenset({"lora_int_id"})
+    ignored = {"lora_int_id"}
 
     lora_name: str = Field(description="What requests call the adapter.")
 

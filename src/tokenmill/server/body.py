@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, ClassVar, NoReturn, Self
 
 import pydantic
@@ -30,7 +30,7 @@ class Fields(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, protected_namespaces=())
 
     # Fields of other servers that change no answer.
-    ignored: ClassVar[frozenset[str]] = frozenset()
+    ignored: ClassVar[Set[str]] = frozenset()
     # Fields that would change the answer and are not supported, each with the values at which it changes nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # Other servers' names for fields, each with its name here. A dot leads into an object.

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -77,7 +77,7 @@ class Endpoint:
 
     async def _answer(self, call: Call, content: bytes, reply: Reply) -> None:
         fields = self._route.fields
-        arguments: list[Any] = [await asyncio.to_thread(fields.parse, content)] if fields else []
+        arguments = [await asyncio.to_thread(fields.parse, content)] if fields else []
         await reply.answer(await self._route.handler(call, *arguments))
 
     def _check_key(self, request: Request) -> str:

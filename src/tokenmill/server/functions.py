@@ -63,9 +63,7 @@ def custom_schema(tool: JsonCursor) -> JsonCursor:
     text, text_format = {"type": "string"}, tool["format"]
     if text_format.value is not None and text_format["type"].one_of(("text", "grammar")) == "grammar":
         warn_once("the grammar of a custom tool is shown to the model, and is not enforced")
-        grammar = (
-            text_format if text_format["grammar"].value is None else text_format["grammar"]
-        )  # chat completions nest it
+        grammar = text_format.unwrap("grammar")  # chat completions nest it
         syntax = grammar["syntax"].one_of(("lark", "regex"))
         text["description"] = f"Must match this {syntax} grammar:\n{grammar['definition'].text()}"
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
@@ -94,6 +92,5 @@ def named_choice(name: str) -> Json:
 
 def report_skipped(tool_type: str) -> None:
     """Logs that a vendor's built-in tool is skipped. Agents always offer these, so a refusal would shut them out."""
-    warn_once(
-        f"tools of type {tool_type[:64]!r} are built into their vendor's service, and are not offered to the model"
-    )
+    reason = "are built into their vendor's service, and are not offered to the model"
+    warn_once(f"tools of type {tool_type[:64]!r} {reason}")

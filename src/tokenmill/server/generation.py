@@ -31,21 +31,20 @@ class Generation:
     """Yields updates whose indexes run through all the prompts' choices. The work is aborted when the call ends."""
 
     def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], fields: CommonFields) -> None:
-        settings = call.service.settings
         self.prepared = prepared
         self.n = prepared[0].request.params.n
         self.usage = Usage(sum(len(prompt.request.prompt_token_ids) for prompt in prepared))
         self.model_name = fields.model or model.names[0]  # as the answer gives it
+        self.tokenizer = model.loaded.tokenizer
         self._call = call
         self._hides_reasoning = isinstance(fields, ReasoningFields) and fields.hides_reasoning
         self._metrics_label = model.names[0]
         self._prompt_index = {prompt.request.id: index for index, prompt in enumerate(prepared)}
         self._last_token_time: dict[int, float] = {}
         self._logged_output = ""
-        self.tokenizer = model.loaded.tokenizer
         self._first_choice: list[int] = []
         # Even a whole answer is built from a stream, so that the times between its tokens are known.
-        backlog = settings.max_backlog if fields.stream else None
+        backlog = call.service.settings.max_backlog if fields.stream else None
         self._updates = call.enter_context(AsyncSubmission(model.loaded.engine, prepared, backlog))
         call.describe_work = self._describe
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,16 @@ class JsonCursor:
     def __getitem__(self, key: str) -> "JsonCursor":
         return JsonCursor(f"{self.field}.{key}", self.object().get(key))
 
+    def unwrap(self, key: str) -> "JsonCursor":
+        """Returns the object under `key`, or this one if the request left that level out."""
+        return self if self[key].value is None else self[key]
+
     def object(self) -> dict[str, Any]:
-        if not isinstance(self.value, dict):
-            self.refuse("an object")
-        return self.value
+        return self._instance(dict, "an object")
 
     def entries(self, expected: str = "a list") -> Iterator["JsonCursor"]:
-        if not isinstance(self.value, list):
-            self.refuse(expected)
-        return (JsonCursor(f"{self.field}[{index}]", entry) for index, entry in enumerate(self.value))
+        items = self._instance(list, expected)
+        return (JsonCursor(f"{self.field}[{index}]", item) for index, item in enumerate(items))
 
     def parts(self, text_type: str) -> Iterator["JsonCursor"]:
         """Returns the parts of a content field. Plain text stands for one part of type `text_type`."""
@@ -35,10 +38,7 @@ class JsonCursor:
         return iter(()) if self.value is None else self.entries("text or a list")
 
     def text(self, default: str | None = None) -> str:
-        value = default if self.value is None else self.value
-        if not isinstance(value, str):
-            self.refuse("a string")
-        return value
+        return default if self.value is None and default is not None else self._instance(str, "a string")
 
     def flag(self) -> bool:
         return self.value is not None and validation.boolean(self.field, self.value)
@@ -50,3 +50,6 @@ class JsonCursor:
         if self.value is None:
             raise InvalidInputError(self.field, "is required")
         validation.refuse(self.field, expected, self.value)
+
+    def _instance(self, value_type: type[T], expected: str) -> T:
+        return self.value if isinstance(self.value, value_type) else self.refuse(expected)

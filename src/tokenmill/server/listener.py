@@ -26,11 +26,9 @@ _FINAL_ERROR_SECONDS = 2  # for the requests that are ended to send their errors
 class _Connection(H11Protocol):
     """Closes a connection whose headers do not arrive in time. uvicorn's own timer ends at their first byte."""
 
-    _deadline: asyncio.TimerHandle | None = None
-
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._await_headers()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
 
     def data_received(self, data: bytes) -> None:
         if self._is_idle():  # uvicorn's main loop, which is left out, would set the date
@@ -38,18 +36,13 @@ class _Connection(H11Protocol):
         super().data_received(data)
 
     def on_response_complete(self) -> None:
-        self._await_headers()
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._deadline:
-            self._deadline.cancel()
+        self._deadline.cancel()
         super().connection_lost(exc)
-
-    def _await_headers(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
 
     def _is_idle(self) -> bool:
         return not self.cycle or self.cycle.response_complete

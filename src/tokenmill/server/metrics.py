@@ -11,19 +11,21 @@ from tokenmill.server.settings import Settings
 
 _MODEL = ["model_name"]
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
-_SPECULATION = (
-    ("drafts", "Drafts that a step checked."),
-    ("draft_tokens", "Tokens in those drafts."),
-    ("accepted_tokens", "Drafted tokens that were right."),
-)
+_SPECULATION = {
+    "vllm:spec_decode_num_drafts": "Drafts that a step checked.",
+    "vllm:spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "vllm:spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
+}
 
 
-class Metrics:
+class Metrics(Collector):
+    """Holds the counters that requests update, and reads each engine's statistics when it is scraped."""
+
     def __init__(self, models: Iterable[ServedModel], settings: Settings) -> None:
         registry = self._registry = CollectorRegistry()
         self._models = models
         self.observers = [make_observer(registry) for make_observer in settings.profile.observers]
-        registry.register(_EngineCollector(models))
+        registry.register(self)
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -49,23 +51,13 @@ class Metrics:
                 metric.labels(model.names[0])  # creates the series, since a rate needs a zero to start from
         return generate_latest(self._registry)
 
-
-class _EngineCollector(Collector):
-    """Reads each engine's statistics when the metrics are scraped."""
-
-    def __init__(self, models: Iterable[ServedModel]) -> None:
-        self._models = models
-
     def collect(self) -> Iterator[Metric]:
         running = GaugeMetricFamily("vllm:num_requests_running", "Sequences in the batch.", labels=_MODEL)
         waiting = GaugeMetricFamily("vllm:num_requests_waiting", "Sequences in the queue.", labels=_MODEL)
         usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "The KV cache's share in use, 0 to 1.", labels=_MODEL)
         tokens = GaugeMetricFamily("tokenmill:kv_cache_tokens", "The KV cache, by state.", labels=[*_MODEL, "state"])
         preemptions = CounterMetricFamily("vllm:num_preemptions", "Sequences sent back to the queue.", labels=_MODEL)
-        speculation = [
-            CounterMetricFamily(f"vllm:spec_decode_num_{name}", meaning, labels=_MODEL)
-            for name, meaning in _SPECULATION
-        ]
+        speculation = [CounterMetricFamily(name, meaning, labels=_MODEL) for name, meaning in _SPECULATION.items()]
         for model in self._models:
             name, stats = model.names[0], model.loaded.engine.stats()
             running.add_metric([name], stats.num_running)
@@ -77,11 +69,5 @@ class _EngineCollector(Collector):
             preemptions.add_metric([name], stats.num_preemptions)
             for counter, count in zip(speculation, stats.acceptance or (), strict=False):
                 counter.add_metric([name], count)
-        yield from (
-            running,
-            waiting,
-            usage,
-            tokens,
-            preemptions,
-            *(counter for counter in speculation if counter.samples),
-        )
+        yield from (running, waiting, usage, tokens, preemptions)
+        yield from (counter for counter in speculation if counter.samples)

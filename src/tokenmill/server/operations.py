@@ -13,15 +13,8 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 
-_PATH_OPTIONS = (
-    "tokenizer_config",
-    "chat_template",
-    "download_dir",
-    "draft_source_model",
-    "lora_modules",
-    "plugin_config",
-    "ray_address",
-)
+_FILE_OPTIONS = {"tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules"}
+_HIDDEN = _FILE_OPTIONS | {"plugin_config", "ray_address"}
 
 
 class AbortFields(Fields):
@@ -54,15 +47,13 @@ async def metrics(call: Call) -> Response:
 async def server_info(call: Call) -> Json:
     """Returns each model's limits, and the options that it was loaded with, apart from paths."""
 
-    def describe(values: Json) -> Json:
+    info: Json = {}
+    for model in call.service.models:
+        values = asdict(model.loaded.options) | asdict(model.loaded.engine.limits)
         if config := values["speculative_config"]:
             values["speculative_config"] = {key: value for key, value in config.items() if key != "model"}
-        return {name: value for name, value in values.items() if name not in _PATH_OPTIONS and value is not None}
-
-    return {
-        model.names[0]: describe(asdict(model.loaded.options) | asdict(model.loaded.engine.limits))
-        for model in call.service.models
-    }
+        info[model.names[0]] = {key: value for key, value in values.items() if key not in _HIDDEN and value is not None}
+    return info
 
 
 async def reset_prefix_cache(call: Call) -> Json:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
@@ -20,7 +20,7 @@ _THINKING_OFF = ("disabled", "between_tools")
 class Thinking(Fields):
     """Sets reasoning as Anthropic does. DeepSeek and others use this in chat completions too."""
 
-    ignored: ClassVar[frozenset[str]] = frozenset({"block_binding"})
+    ignored = {"block_binding"}
 
     type: Literal["enabled", "adaptive", "auto", "disabled", "between_tools"] = Field(
         description="Whether the model reasons first. With disabled and between_tools it does not."
@@ -40,8 +40,8 @@ class ReasoningOptions(Fields):
     """Sets reasoning as OpenAI does, with OpenRouter's additions."""
 
     # The reasoning itself is returned, so there is nothing that a summary would add.
-    ignored: ClassVar[frozenset[str]] = frozenset({"summary", "generate_summary"})
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"mode": ("standard",), "experimental": ({},)}
+    ignored = {"summary", "generate_summary"}
+    unsupported = {"mode": ("standard",), "experimental": ({},)}
 
     effort: str | None = Field(default=None, description=_EFFORTS)
     enabled: bool | None = Field(default=None, description="Whether the model reasons first.")
@@ -62,8 +62,9 @@ class ReasoningOptions(Fields):
 
 
 class ReasoningFields(Fields):
-    """Holds every way to set reasoning. Where the switches disagree, the one that turns it off wins."""
+    """Holds the template's variables and every way to set reasoning. If switches disagree, reasoning is off."""
 
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
     reasoning_effort: str | None = Field(None, description=_EFFORTS)
     reasoning: ReasoningOptions = ReasoningOptions()
     thinking: Thinking | None = Field(None, description="Without a switch, the model does as it does by default.")
@@ -112,7 +113,5 @@ class ReasoningFields(Fields):
         return {name: budget for name, budget in budgets.items() if budget is not None and budget >= 0}
 
 
-BUDGET_ALIASES = dict.fromkeys(
-    ("thinking_budget", "thinking_budget_tokens", "reasoning_budget", "reasoning_budget_tokens"),
-    "thinking_token_budget",
-)
+_BUDGET_NAMES = ("thinking_budget", "thinking_budget_tokens", "reasoning_budget", "reasoning_budget_tokens")
+BUDGET_ALIASES = dict.fromkeys(_BUDGET_NAMES, "thinking_token_budget")

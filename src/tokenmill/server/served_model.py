@@ -42,13 +42,12 @@ class ServedModel:
         return self.loaded.processor is not None
 
     def find_adapter(self, model: str | None, lora_adapter: str | None) -> Adapter | None:
-        adapter_name = model if model and model not in self.names else None
-        if adapter_name and lora_adapter and lora_adapter != adapter_name:
-            cause = f"differs from the adapter that model names, {adapter_name}"
-            raise InvalidInputError("lora_adapter", cause, "give one")
-        return self.loaded.find_adapter(
-            "model" if adapter_name else "lora_adapter", adapter_name or lora_adapter or None
-        )
+        """Returns the adapter that a request names, in `model` or in `lora_adapter`."""
+        if not model or model in self.names:
+            return self.loaded.find_adapter("lora_adapter", lora_adapter or None)
+        if lora_adapter and lora_adapter != model:
+            raise InvalidInputError("lora_adapter", f"differs from the adapter that model names, {model}", "give one")
+        return self.loaded.find_adapter("model", model)
 
     @property
     def max_tokenized(self) -> int:

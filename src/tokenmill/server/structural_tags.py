@@ -68,18 +68,18 @@ class _GrammarWriter:
             case "grammar":
                 return self._rule(f"%lark {{\n{gbnf_to_lark(tag['grammar'].field, tag['grammar'].text())}\n}}")
             case "or":
-                return self._either(map(self.symbol, _executor(tag["elements"])))
+                return self._either(map(self.symbol, _members(tag["elements"])))
             case "sequence":
-                return self._elements(_executor(tag["elements"]))
+                return self._elements(_members(tag["elements"]))
             case "tag":
                 return self._tag(tag)
             case "tags_with_separator":
                 return self._separated(tag)
             case "triggered_tags":
-                return self._triggered(tag, _executor(tag["tags"]))
+                return self._triggered(tag, _members(tag["tags"]))
         if tag["format"].value is not None:
             return self.symbol(tag["format"])
-        return self._triggered(tag, _executor(tag["structures"]))  # the older form, whose tags each have a schema
+        return self._triggered(tag, _members(tag["structures"]))  # the older form, whose tags each have a schema
 
     def _rule(self, expression: str) -> _Symbol:
         return _Symbol(self.rules.rule(expression), is_terminal=False)
@@ -114,8 +114,8 @@ class _GrammarWriter:
     def _tag(self, tag: JsonCursor, trigger: str = "") -> _Symbol:
         """Returns a tag's begin, content and end, less the `trigger` that has already been written."""
         begin = _text(tag["begin"].text().removeprefix(trigger))
-        endings = [ending.text() for ending in _executor(tag["end"])] if isinstance(tag["end"].value, list) else None
-        endings = endings or [tag["end"].text()]
+        ends = _members(tag["end"]) if isinstance(tag["end"].value, list) else [tag["end"]]
+        endings = [ending.text() for ending in ends]
         end = self._either(map(_text, endings))
         if tag["content"].value is None and tag["schema"].value is not None:
             content = self._rule("%json " + json.dumps(tag["schema"].value))
@@ -126,7 +126,7 @@ class _GrammarWriter:
         return self._series(begin, content, end)
 
     def _separated(self, spec: JsonCursor) -> _Symbol:
-        tags = self._either(map(self._tag, _executor(spec["tags"])))
+        tags = self._either(map(self._tag, _members(spec["tags"])))
         if not spec["stop_after_first"].flag():
             following = self._series(_text(spec["separator"].text()), tags)
             tags = self._series(tags, self._named(f"{following.lark}*", [following]))
@@ -134,7 +134,7 @@ class _GrammarWriter:
 
     def _triggered(self, spec: JsonCursor, tags: Sequence[JsonCursor]) -> _Symbol:
         """Returns free text in which each trigger must go on as one of the tags that begin with it."""
-        triggers = [trigger.text() or trigger.refuse("text") for trigger in _executor(spec["triggers"])]
+        triggers = [trigger.text() or trigger.refuse("text") for trigger in _members(spec["triggers"])]
         if len(triggers) * len(tags) > _MAX_PAIRS:
             raise InvalidInputError(spec.field, f"has over {_MAX_PAIRS} triggers times tags", "send fewer")
         any_trigger = self._either(map(_text, triggers))
@@ -159,5 +159,5 @@ def _text(text: str) -> _Symbol:
     return _Symbol(literal(text))
 
 
-def _executor(array: JsonCursor) -> list[JsonCursor]:
+def _members(array: JsonCursor) -> list[JsonCursor]:
     return list(array.entries()) or array.refuse("a list of at least one")

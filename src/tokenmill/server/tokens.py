@@ -1,8 +1,6 @@
 """Turns text into tokens and back, in the shapes of vLLM's routes."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
@@ -16,7 +14,7 @@ from tokenmill.server.service import Call
 
 
 class TokenizeFields(TemplateFields):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"chat_template": ()}
+    unsupported = {"chat_template": ()}
 
     model: ModelName = None
     prompt: str | None = Field(None, examples=["Hello"], description="The text, unless messages are given.")

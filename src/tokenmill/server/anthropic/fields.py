@@ -1,7 +1,6 @@
 """Defines the fields of a Messages request."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -14,7 +13,7 @@ _KEEP_ALL = [{"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for 
 
 
 class OutputConfig(Fields):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"task_budget": ()}
+    unsupported = {"task_budget": ()}
 
     effort: str | None = Field(default=None, description="Of the reasoning: low, medium, high, xhigh or max.")
     format: dict[str, Any] | None = Field(default=None, description="Of type json_schema, with a schema.")
@@ -27,13 +26,13 @@ class ToolChoice(Fields):
 
 
 class CountFields(TurnFields):
-    ignored: ClassVar[frozenset[str]] = frozenset(
+    ignored = (
         {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas"}
         | {"anthropic_version", "anthropic_beta", "user_profile_id", "workspace_id", "billing_policy"}
         | {"fallbacks", "fallback_credit_token", "server_timeout_minutes", "max_tokens", "stop_sequences"}
     )
-    aliases: ClassVar[Mapping[str, str]] = {**TurnFields.aliases, "output_format": "output_config.format"}
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    aliases = {**TurnFields.aliases, "output_format": "output_config.format"}
+    unsupported = {
         **TurnFields.unsupported,
         **dict.fromkeys(("container", "compaction", "thread"), ()),
         "resumption": ({"type": "disabled"},),

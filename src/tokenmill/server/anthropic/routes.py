@@ -62,10 +62,8 @@ async def create_message(call: Call, fields: MessageFields) -> Json | Events:
         with _read_chat(fields, model) as chat:
             max_tokens = model.max_tokens({"max_tokens": fields.max_tokens}, None, 0)
             output = read_response_format("output_config.format", fields.output_config.format)
-            params = fields.sampling_params(
-                max_tokens=max_tokens, stop=fields.stop_sequences, structured_outputs=output
-            )
-            return [model.loaded.prepare_chat(chat, params)]
+            overrides = {"max_tokens": max_tokens, "stop": fields.stop_sequences, "structured_outputs": output}
+            return [model.loaded.prepare_chat(chat, fields.sampling_params(**overrides))]
 
     generation = await Generation.start(call, model, prepare, fields)
     writer = MessageWriter(generation, fields, f"msg_{call.id}")

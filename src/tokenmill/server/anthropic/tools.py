@@ -33,5 +33,5 @@ class MessageTools(FunctionTools):
         description = tool["description"].text("")
         if examples := tool["input_examples"].value:
             description = f"{description}\n\nExamples of input: {json.dumps(examples, ensure_ascii=False)}".lstrip()
-        tool["input_schema"].object()
+        tool["input_schema"].object()  # raises if it is missing
         self.add(tool, tool["name"].text(), description, tool["input_schema"], replaces=replaces)

@@ -56,21 +56,18 @@ class _ChoiceWriter:
         self._has_legacy_functions = tools.is_legacy
         self._envelope = envelope
         self._opened: set[int] = set()  # the choices whose role has been sent
-        self._started: set[int] = set()  # those that have had a delta
         self._calls: dict[int, CallWriter] = defaultdict(lambda: CallWriter(tools))
 
     def message(self, delta: Delta) -> Iterator[Json]:
         message: Json = {"role": "assistant", **self._empty_message, **self._message_fields(delta)}
         for call in message.get("tool_calls", ()):
             del call["index"]
-        yield {"message": message} | self._choice_fields(delta, is_first=True)
+        yield {"message": message} | self._choice_fields(delta)
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        is_first = delta.index not in self._started
-        self._started.add(delta.index)
         if delta.index not in self._opened:
             yield self.empty_chunk(delta.index)
-        yield {"delta": self._message_fields(delta)} | self._choice_fields(delta, is_first=is_first)
+        yield {"delta": self._message_fields(delta)} | self._choice_fields(delta)
 
     def empty_chunk(self, index: int) -> Json:
         """Returns an entry with no text. A choice's first one gives its role."""
@@ -84,10 +81,10 @@ class _ChoiceWriter:
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
         return message | self._calls[delta.index].fields(delta)
 
-    def _choice_fields(self, delta: Delta, *, is_first: bool) -> Json:
+    def _choice_fields(self, delta: Delta) -> Json:
         rows = delta.answer_logprobs
         logprobs = None if delta.logprobs is None else self._envelope.logprobs.for_chat(rows, self._top_logprobs)
-        ending = self._envelope.ending(delta, is_first=is_first)
+        ending = self._envelope.ending(delta)
         if self._has_legacy_functions and delta.finish_reason == "tool_calls":
             ending["finish_reason"] = "function_call"
         return {"logprobs": logprobs} | ending

@@ -40,11 +40,9 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
         params = fields.sampling_params(settings, max_tokens=max_tokens, prompt_logprobs=alternatives)
         entries, per_token = 0, _entries_per_prompt_token(fields, alternatives)
         for prompt in fields.prompts():
-            engine_input = _engine_prompt(prompt, fields.suffix, tokenizer)
+            inputs = _engine_prompt(prompt, fields.suffix, tokenizer)
             with renaming({**fields.format_names, "prompt_token_ids": "prompt"}):
-                prepared = model.loaded.prepare_prompt(
-                    engine_input, params, add_special_tokens=fields.add_special_tokens
-                )
+                prepared = model.loaded.prepare_prompt(inputs, params, add_special_tokens=fields.add_special_tokens)
             text, request = prepared.text, prepared.request
             entries += len(request.prompt_token_ids) * per_token
             if entries > _MAX_PROMPT_ENTRIES:
@@ -135,7 +133,7 @@ class _ChoiceWriter:
                 tokens, rows = prompt.request.prompt_token_ids + tokens, self._scores[prompt_index] + rows
                 offsets = self._prompt_offsets(prompt.request.prompt_token_ids, echo) + offsets
             logprobs = self._envelope.logprobs.for_completion(tokens, rows, offsets)
-        return {"text": echo + delta.text, "logprobs": logprobs} | self._envelope.ending(delta, is_first=is_first)
+        return {"text": echo + delta.text, "logprobs": logprobs} | self._envelope.ending(delta)
 
     def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
         offsets = _Offsets(self._generation.tokenizer, 0, skip_special_tokens=False)

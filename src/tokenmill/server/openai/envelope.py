@@ -24,6 +24,7 @@ class Envelope:
         self._generation = generation
         self._head = {"id": id_prefix + call.id, "created": int(time.time()), "model": generation.model_name}
         self._with_usage = fields.stream_options.include_usage or call.service.settings.enable_force_include_usage
+        self._with_prompt_ids: set[int] = set()  # the choices whose prompt has been sent
         self._unfinished = set(range(len(generation.prepared) * generation.n))
 
     def stream(
@@ -51,12 +52,13 @@ class Envelope:
 
         return await asyncio.to_thread(encode)  # with logprobs it may run to megabytes
 
-    def ending(self, delta: Delta, *, is_first: bool) -> Json:
+    def ending(self, delta: Delta) -> Json:
         """Returns the fields that a choice has on both routes."""
         entry: Json = {"index": delta.index, "finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         if self._fields.return_token_ids:
             entry["token_ids"] = delta.token_ids
-            if is_first:
+            if delta.index not in self._with_prompt_ids:
+                self._with_prompt_ids.add(delta.index)
                 request = self._generation.prepared[delta.index // self._generation.n].request
                 entry["prompt_token_ids"] = request.prompt_token_ids
         if self._fields.prompt_logprobs is not None and delta.prompt_logprobs:

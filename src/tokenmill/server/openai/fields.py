@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sized
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, SkipValidation, field_validator
 
@@ -37,14 +37,13 @@ class Message(BaseModel, extra="allow"):
 
 
 class StreamOptions(Fields):
-    ignored: ClassVar[frozenset[str]] = frozenset({"include_obfuscation"})
+    ignored = {"include_obfuscation"}
 
     include_usage: bool = Field(default=False, description="End with a chunk that has the usage and no choices.")
     continuous_usage_stats: bool = Field(default=False, description="Put the usage so far on every chunk too.")
 
 
 class TemplateFields(ReasoningFields):
-    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
     add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn. On unless continuing.")
     continue_final_message: bool | None = Field(None, description="Leave the last message open, and go on with it.")
     documents: Objects = Field(None, description="For templates that cite them.")
@@ -70,7 +69,7 @@ class TemplateFields(ReasoningFields):
 class CommonFields(Fields):
     """Holds the fields that every dialect takes."""
 
-    aliases: ClassVar[Mapping[str, str]] = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
+    aliases = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
 
     model: ModelName = None
     stream: bool = Field(False, description="Send server-sent events.")
@@ -96,13 +95,13 @@ class CommonFields(Fields):
 
 
 class GenerationFields(CommonFields):
-    ignored: ClassVar[frozenset[str]] = frozenset(
+    ignored = (
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "cache_prompt", "keep_alive"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction", "parallel_tool_calls"}
         | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "return_progress", "return_tokens"}
         | {"reasoning_format", "guided_decoding_backend", "usage"}
     )
-    aliases: ClassVar[Mapping[str, str]] = {
+    aliases = {
         **CommonFields.aliases,
         **dict.fromkeys(("max_new_tokens", "max_output_tokens", "num_predict"), "max_tokens"),
         **dict.fromkeys(("json_schema", "guided_json"), "structured_outputs.json"),
@@ -113,7 +112,7 @@ class GenerationFields(CommonFields):
         "stop_sequences": "stop",
         "n_cmpl": "n",
     }
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported = {
         **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "lora"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
         **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "do_sample"), (1,)),
@@ -210,15 +209,13 @@ class CompletionFields(GenerationFields):
         return value
 
     def prompts(self) -> list[object]:
-        value: object = self.prompt
-        if not isinstance(value, str | list):
-            validation.refuse("prompt", "text or token ids, or a list of either", value)
+        value: object = validation.instance("prompt", self.prompt, str | list, "text or token ids, or a list of either")
         return value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
 
 
 class ChatFields(GenerationFields, TemplateFields):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationFields.unsupported, "echo": (False,)}
-    aliases: ClassVar[Mapping[str, str]] = {**GenerationFields.aliases, **BUDGET_ALIASES}
+    unsupported = {**GenerationFields.unsupported, "echo": (False,)}
+    aliases = {**GenerationFields.aliases, **BUDGET_ALIASES}
 
     messages: SkipValidation[list[Message]] = Field(description="The conversation so far.")
     logprobs: bool = Field(False, description="Report each token's logprob.")

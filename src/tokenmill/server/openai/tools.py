@@ -34,7 +34,7 @@ class ChatTools:
             function = {key: value for key, value in tool.value.items() if key != "type"}
             self._add({"type": "function", "function": function}, tool.field, tool.field)
         elif tool_type == "custom":
-            custom = tool if tool["custom"].value is None else tool["custom"]
+            custom = tool.unwrap("custom")
             name = custom["name"].text()
             self.custom_names.add(name)
             definition = function_tool(name, custom["description"].text(""), custom_schema(custom))

@@ -55,10 +55,9 @@ async def get_metadata(call: Call) -> Json:
 
 
 def _model_name(call: Call) -> str:
-    name: str = call.request.path_params["model"].removesuffix("/")
-    if not name:
-        raise HttpError(404, "the path names no model; /v1/models lists them", "model_not_found", "model")
-    return name
+    if name := str(call.request.path_params["model"]).removesuffix("/"):
+        return name
+    raise HttpError(404, "the path names no model; /v1/models lists them", "model_not_found", "model")
 
 
 def _describe(status: Status) -> Json:

@@ -29,9 +29,10 @@ class TextFields(Fields):
 async def tokenize(call: Call, fields: TextFields) -> Response:
     """Returns the token ids of a text, or a list of them for each of several texts."""
     model = call.use_model(fields.model)
-    texts, limit = [fields.text] if isinstance(fields.text, str) else fields.text, model.max_tokenized
-    if not (isinstance(texts, list) and 0 < len(texts) <= _MAX_TEXTS and all(isinstance(text, str) for text in texts)):
-        validation.refuse("text", f"a string or a list of 1 to {_MAX_TEXTS}", fields.text)
+    limit, expected = model.max_tokenized, f"a string or a list of 1 to {_MAX_TEXTS}"
+    texts = [fields.text] if isinstance(fields.text, str) else validation.list_of("text", fields.text, str, expected)
+    if not 0 < len(texts) <= _MAX_TEXTS:
+        validation.refuse("text", expected, texts)
 
     def require_room(count: int) -> None:
         if count > limit:

@@ -1,7 +1,6 @@
 """Defines the fields of a Responses request."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, SkipValidation
 
@@ -17,12 +16,14 @@ class TextOptions(Fields):
 
 
 class ResponseFields(TurnFields):
-    ignored: ClassVar[frozenset[str]] = frozenset(
-        {"service_tier", "client_metadata", "stream_options", "storage_routing"}
-        | {"prompt_cache_retention", "prompt_cache_options", "access_programs", "image"}
-    )
-    aliases: ClassVar[Mapping[str, str]] = {**TurnFields.aliases, "verbosity": "text.verbosity"}
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    ignored = {"service_tier", "client_metadata", "stream_options", "storage_routing"} | {
+        "prompt_cache_retention",
+        "prompt_cache_options",
+        "access_programs",
+        "image",
+    }
+    aliases = {**TurnFields.aliases, "verbosity": "text.verbosity"}
+    unsupported = {
         **TurnFields.unsupported,
         **dict.fromkeys(("conversation", "prompt", "moderation", "background_options"), ()),
         "background": (False,),

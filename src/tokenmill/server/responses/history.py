@@ -63,9 +63,8 @@ class History:
                 packed = item["encrypted_content"].text("")
                 transcript.add_reasoning(_text(item["content"]) or unpack(packed) or _text(item["summary"]))
             case "function_call" | "custom_tool_call":
-                arguments = (
-                    {"input": item["input"].text()} if item_type == "custom_tool_call" else item["arguments"].value
-                )
+                is_custom = item_type == "custom_tool_call"
+                arguments = {"input": item["input"].text()} if is_custom else item["arguments"].value
                 text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
                 name = flat_name(item["name"].text(), item["namespace"].text(""))
                 transcript.add_call(item["call_id"].text(), name, text)
@@ -137,12 +136,11 @@ def _type_of(item: JsonCursor) -> str:
 
 def _output(output: JsonCursor) -> list[ContentPart]:
     """Returns a function's output as parts. Some clients send its JSON as it is, where the API asks for text."""
-    is_parts = isinstance(output.value, list) and all(
-        isinstance(part, dict) and "type" in part for part in output.value
-    )
-    if is_parts or isinstance(output.value, str | None):
+    value = output.value
+    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    if is_parts or isinstance(value, str | None):
         return _parts(output)
-    return [json.dumps(output.value, ensure_ascii=False)]
+    return [json.dumps(value, ensure_ascii=False)]
 
 
 def _parts(content: JsonCursor, *, is_assistant: bool = False) -> list[ContentPart]:

@@ -101,10 +101,8 @@ def _prepare(call: Call, model: ServedModel, fields: ResponseFields, tools: Resp
     _check_numbers(input=fields.input, tools=tools.offered, tool_choice=fields.tool_choice)
     _check_numbers(text=fields.text.format, metadata=fields.metadata)
     if _LOGPROBS in fields.include:
-        field = f"include.{fields.include.index(_LOGPROBS)}"
-        raise InvalidInputError(
-            field, f"is {_LOGPROBS}, which is not supported here", "use chat completions for logprobs"
-        )
+        field, cause = f"include.{fields.include.index(_LOGPROBS)}", f"is {_LOGPROBS}, which is not supported here"
+        raise InvalidInputError(field, cause, "use chat completions for logprobs")
     history = History(call, fields, tools, reads_images=model.reads_images)
     chat = Chat(
         with_verbosity(history.messages, fields.text.verbosity),
@@ -141,7 +139,6 @@ def _encode_and_store(call: Call, fields: ResponseFields, response: Json) -> byt
     if fields.store:
         items, owner = encode_json({"items": input_items(fields)}), call.owner(fields.cache_salt)
         output = {item["id"]: encode_json(item) for item in response["output"]}
-        call.service.responses.add(
-            StoredResponse(response["id"], owner, fields.previous_response_id, body, items, output)
-        )
+        stored = StoredResponse(response["id"], owner, fields.previous_response_id, body, items, output)
+        call.service.responses.add(stored)
     return body

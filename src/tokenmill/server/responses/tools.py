@@ -30,11 +30,12 @@ class ResponseTools(FunctionTools):
         super().__init__()
         self.offered: list[Json] = []  # as they were sent
         self._origins: dict[str, ToolOrigin] = {}
-        self._executor: dict[str, set[str]] = {}  # the flat names in each namespace
+        self._members: dict[str, set[str]] = {}  # the flat names in each namespace
         for tool in tools.entries():
             if tool["type"].value == "function" and tool["function"].value is not None:  # nested, as in chat
                 tool = JsonCursor(tool["function"].field, tool["function"].object() | {"type": "function"})
-            if self._add_entry(tool, replaces=False):
+            self._add_entry(tool, replaces=False)
+            if tool["type"].value in (*_CALLABLE, "namespace"):
                 self.offered.append(_FUNCTION_DEFAULTS | tool.value if tool["type"].value == "function" else tool.value)
 
     def add_from_history(self, tools: JsonCursor) -> None:
@@ -88,21 +89,17 @@ class ResponseTools(FunctionTools):
 
     def _referred_to(self, reference: JsonCursor) -> Iterable[str]:
         if (tool_type := reference["type"].text()) == "namespace":
-            return self._executor.get(reference["name"].text(), ())
+            return self._members.get(reference["name"].text(), ())
         return [flat_name(reference["name"].text(), reference["namespace"].text(""))] if tool_type in _CALLABLE else []
 
-    def _add_entry(self, tool: JsonCursor, *, replaces: bool) -> bool:
-        """Adds a tool, or a namespace of them. Returns false for a type that is skipped."""
-        if (tool_type := tool["type"].text()) in _CALLABLE:
+    def _add_entry(self, tool: JsonCursor, *, replaces: bool) -> None:
+        """Adds a tool, or a namespace of them."""
+        if tool["type"].text() != "namespace":
             self._add_tool(tool, "", "", replaces=replaces)
-        elif tool_type == "namespace":
-            namespace, preface = tool["name"].text(), tool["description"].text("")
-            for index, member in enumerate(tool["tools"].entries()):
-                self._add_tool(member, namespace, "" if index else preface, replaces=replaces)
-        else:
-            report_skipped(tool_type)
-            return False
-        return True
+            return
+        namespace, preface = tool["name"].text(), tool["description"].text("")
+        for index, member in enumerate(tool["tools"].entries()):
+            self._add_tool(member, namespace, "" if index else preface, replaces=replaces)
 
     def _add_tool(self, tool: JsonCursor, namespace: str, preface: str, *, replaces: bool) -> None:
         if (tool_type := tool["type"].text()) not in _CALLABLE:
@@ -113,4 +110,4 @@ class ResponseTools(FunctionTools):
         schema = custom_schema(tool) if origin.is_custom else tool["parameters"]
         self.add(tool, name, description, schema, replaces=replaces)
         self._origins[name] = origin
-        self._executor.setdefault(namespace, set()).add(name)
+        self._members.setdefault(namespace, set()).add(name)

@@ -49,7 +49,8 @@ class AnswerBlocks:
 
     async def begin(self) -> None:
         """Waits for the first update. By then an early failure has been raised, and the cache hits are known."""
-        self._first = self._first or await anext(self._generation)
+        if self._first is None:
+            self._first = await anext(self._generation)
 
     async def changes(self) -> AsyncIterator[Change]:
         await self.begin()

@@ -29,6 +29,7 @@ class _Submission:
 
     def __enter__(self) -> Self:
         self._engine.submit(self._requests, self._deliver)
+        del self._deliver  # it may refer back to this object, and that cycle would keep the prompts in memory
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -55,6 +55,12 @@ def pin_to_share(index: int, count: int, root: Path = _ROOT) -> None:
     os.sched_setaffinity(0, [cpu for core in share for cpu in core.cpus])
 
 
+def schedule_as_batch() -> None:
+    """Keeps this thread, and those that it starts, from preempting others when they wake."""
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def cap_library_threads(root: Path = _ROOT) -> None:
     """Keeps BLAS, OpenMP and the tokenizer from starting a thread for each core that they can see."""
     cores = usable_cores(root)

@@ -426,3 +426,10 @@ def test_a_chat_s_bytes_arrive_in_order_and_stop_on_time(scripted, folder, stop,
     [whole] = llm.chat(messages, params)[0].outputs
     assert (whole.text, len(whole.token_ids)) == (text, num_tokens)
     assert "".join(delta.text for delta in llm.stream(messages, params)) == text
+
+
+def test_a_run_of_bytes_goes_on_after_a_flush(tmp_path):
+    tokenizer = load(write_folder(tmp_path, sentencepiece_model()))
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=True, starts_text=True)
+    ids = [tokenizer.backend.token_to_id(f"<0x{byte:02X}>") for byte in "é".encode()]
+    assert ["".join(map(detokenizer.push, ids)) + detokenizer.flush() for _ in range(2)] == ["é", "é"]

@@ -11,7 +11,7 @@ from tokenmill.api.outputs import Delta
 from tokenmill.checkpoint.files import user_path
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
-from tokenmill.cli.images import image_names, question
+from tokenmill.cli.images import image_error_labels, user_message
 from tokenmill.cli.reporting import report, report_failure
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.sampling_params import SamplingParams
@@ -51,16 +51,16 @@ def main(arguments: Sequence[str]) -> None:
                     case text if text.split()[0] == "/image":
                         images += _image(llm, text.removeprefix("/image").strip(), params)
                     case text:
-                        history, images = _answer(llm, history, question(text, images), params, lora), []
+                        history, images = _answer(llm, history, user_message(text, images), params, lora), []
 
 
 def _image(llm: LLM, typed: str, params: SamplingParams) -> list[Path]:
     """Returns the image in a list, or reports why it cannot be used before the user types a question."""
     # A terminal puts quotes around a file that is dropped on it.
     path = user_path(typed.strip("'\""))
-    messages = [question("", [path])]
+    messages = [user_message("", [path])]
     try:
-        with renaming(image_names(messages)):
+        with renaming(image_error_labels(messages)):
             llm.stream(messages, params).close()
     except InvalidInputError as error:
         report(FLAGS.options_in(str(error)) if typed else "/image needs a path")
@@ -75,7 +75,7 @@ def _answer(
     """Prints the answer, and returns the history with this turn in it."""
     messages = [*history, message]
     try:
-        with renaming(image_names(messages)):
+        with renaming(image_error_labels(messages)):
             deltas = llm.stream(messages, params, lora=lora)
     except InvalidInputError as error:
         # An image may have been moved since it was added.

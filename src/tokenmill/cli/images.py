@@ -7,13 +7,14 @@ from tokenmill.api.inputs import Conversation
 from tokenmill.text.messages import Message, text_part
 
 
-def question(text: str, images: Sequence[Path]) -> Message:
+def user_message(text: str, images: Sequence[Path]) -> Message:
+    """Returns a user's message with the images before the text."""
     parts = [{"type": "image", "image": path} for path in images]
     return {"role": "user", "content": [*parts, text_part(text)] if images else text}
 
 
-def image_names(messages: str | Conversation) -> dict[str, str]:
-    """Maps each image's field to its file, which says more in an error than its place among the messages."""
+def image_error_labels(messages: str | Conversation) -> dict[str, str]:
+    """Maps each image's path within the messages to a label with its file name, for use with `renaming`."""
     return {
         f"messages[{index}].content[{part_index}].image": f"image {part['image']}"
         for index, message in enumerate(() if isinstance(messages, str) else messages)

@@ -8,7 +8,7 @@ from tokenmill.api.inputs import Conversation
 from tokenmill.api.llm import LLM
 from tokenmill.cli import flags
 from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
-from tokenmill.cli.images import image_names, question
+from tokenmill.cli.images import image_error_labels, user_message
 from tokenmill.cli.reporting import report, report_failure
 from tokenmill.cli.structured_flags import add_structured_flags, blaming_the_flag, structured_outputs
 from tokenmill.engine.protocol import Acceptance
@@ -37,11 +37,11 @@ def main(arguments: Sequence[str]) -> None:
     args.structured_outputs = structured_outputs(parser, args)
     if args.max_tokens is None:
         args.max_tokens = 0 if args.structured_outputs or args.image else _MAX_TOKENS  # these end by themselves
-    prompt = [question(args.prompt, args.image)] if args.image else args.prompt
+    prompt = [user_message(args.prompt, args.image)] if args.image else args.prompt
 
     with report_failure("streaming completion" if args.stream else "completion"), blaming_the_flag(parser, args):
         params = flags.sampling_params(args)
-        with flags.load_model(args) as llm, renaming(image_names(prompt)):
+        with flags.load_model(args) as llm, renaming(image_error_labels(prompt)):
             if not args.stream:
                 _complete(llm, prompt, params, lora, max(args.repeat, 1))
                 return

@@ -18,10 +18,11 @@ from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
-_CALL_ID_LENGTH = 9  # which some templates demand
-# A skipped special token that a stop string spells passes through the text as a lone surrogate, which no text has.
-_STAND_INS = range(0xD800, 0xE000)
-_STAND_IN = re.compile("[\ud800-\udfff]")
+_CALL_ID_LENGTH = 9  # Mistral's chat templates refuse any other length
+# A stop string may contain a special token that is skipped in the text. Such a token is matched through a placeholder:
+# a lone surrogate, which no real text has.
+_PLACEHOLDERS = range(0xD800, 0xE000)
+_PLACEHOLDER = re.compile("[\ud800-\udfff]")
 
 
 class OutputProcessor:
@@ -45,7 +46,7 @@ class OutputProcessor:
             starts_text=request.starts_text,
             stop_strings=params.stop or (),
         )
-        self._stand_ins, self._stop_aliases = _spell_stops(request, tokenizer)
+        self._placeholders, self._stop_aliases = _stop_placeholders(request, tokenizer)
         self._start_scanning()
         self._scanned: list[str] = []
         self._num_characters = 0
@@ -53,12 +54,17 @@ class OutputProcessor:
         self._token_ids: list[int] = []
         self._logprobs: list[PositionLogprobs] = []
         self._answer_logprobs: list[PositionLogprobs] = []
-        self._unplaced: list[tuple[int, int, PositionLogprobs]] = []  # with where each token's text starts and ends
+        self._unsorted_logprobs: list[
+            tuple[int, int, PositionLogprobs]
+        ] = []  # with where each token's text starts and ends
         self._num_calls = 0
         self._arguments: list[str] = []  # of the latest call
 
     def __copy__(self) -> Self:
-        """Copies the output for beam search. A scanner is a generator, so the copy's reads the text again."""
+        """Copies the output for beam search.
+
+        A scanner cannot be copied, so the copy gets a new one, which reads the text again.
+        """
         twin = object.__new__(type(self))
         vars(twin).update({name: copy(value) if type(value) is list else value for name, value in vars(self).items()})
         twin._detokenizer, twin._stops = copy(self._detokenizer), copy(self._stops)
@@ -126,13 +132,13 @@ class OutputProcessor:
         is_stop_id = token in self._stop_ids
         if token not in self._ending_ids or (is_stop_id and self._params.include_stop_str_in_output):
             text = self._detokenizer.push(token)
-            if token in self._stand_ins:  # which must come after any text that the detokenizer holds back
-                text += self._detokenizer.flush() + self._stand_ins[token]
+            if token in self._placeholders:  # which must come after any text that the detokenizer holds back
+                text += self._detokenizer.flush() + self._placeholders[token]
             self._write(text)
         if self._params.logprobs is not None:
             self._logprobs.append(logprobs := self._logprobs_of(sample))
-            self._unplaced.append((start, self._num_characters, logprobs))
-            self._place_logprobs()
+            self._unsorted_logprobs.append((start, self._num_characters, logprobs))
+            self._sort_logprobs()
         if self._stops.match is not None:
             self._finish = Finish("stop", self._stops.match)
         elif token in self._ending_ids:
@@ -141,7 +147,7 @@ class OutputProcessor:
     def _end(self, reason: Literal["stop", "length"], stop_id: int | None = None) -> None:
         """Releases the text that was held back, in which a stop string may yet be found."""
         self._write(self._detokenizer.flush(), is_last=True, is_cut=reason == "length")
-        self._place_logprobs()
+        self._sort_logprobs()
         self._finish = Finish(reason, stop_id) if self._stops.match is None else Finish("stop", self._stops.match)
 
     def _logprobs_of(self, sample: SampleResult) -> PositionLogprobs:
@@ -165,18 +171,22 @@ class OutputProcessor:
         self._num_characters += len(text)
         self._scanned.append(text)
         pieces = self._scan(text, is_last=is_last, is_cut=is_cut)
-        if self._stand_ins:
-            pieces = [piece._replace(text=_STAND_IN.sub("", piece.text)) for piece in pieces]
+        if self._placeholders:
+            pieces = [piece._replace(text=_PLACEHOLDER.sub("", piece.text)) for piece in pieces]
         self._pieces += pieces
 
-    def _place_logprobs(self) -> None:
-        """Gives the answer its tokens' logprobs. Until it has begun, a token may yet turn out to be its first."""
+    def _sort_logprobs(self) -> None:
+        """Adds to `answer_logprobs` the logprobs of the tokens that come after the reasoning.
+
+        Until the answer has begun, any token may yet turn out to be its first, so they all wait.
+        """
         answer_start = self._scanner.answer_start if self._scanner else 0
         if answer_start is not None:
+            # A token may straddle the start of the answer, or have no text at all.
             self._answer_logprobs += [
-                row for start, end, row in self._unplaced if start >= answer_start or end > answer_start
+                row for start, end, row in self._unsorted_logprobs if start >= answer_start or end > answer_start
             ]
-            self._unplaced = []
+            self._unsorted_logprobs = []
 
     def _take_events(self) -> Iterator[Event]:
         pieces, self._pieces = self._pieces, []
@@ -205,21 +215,23 @@ class OutputProcessor:
         return True
 
 
-def _spell_stops(request: Request, tokenizer: Tokenizer) -> tuple[dict[int, str], dict[str, str]]:
-    """Returns a stand-in for each skipped token that a stop string spells, and the stop strings spelt with those."""
+def _stop_placeholders(request: Request, tokenizer: Tokenizer) -> tuple[dict[int, str], dict[str, str]]:
+    """Returns a placeholder for each skipped token within a stop string, and those strings rewritten with them."""
     stops = request.params.stop or ()
     if not (stops and request.params.skip_special_tokens):
         return {}, {}
     skipped = (tokenizer.special_ids_in("\0".join(stops)) & tokenizer.skipped_ids) - request.kept_tokens
-    stand_ins = dict(zip(sorted(skipped), map(chr, _STAND_INS), strict=False))
-    longest_first = sorted(((tokenizer.decode([token]), token) for token in stand_ins), key=lambda pair: -len(pair[0]))
+    placeholders = dict(zip(sorted(skipped), map(chr, _PLACEHOLDERS), strict=False))
+    longest_first = sorted(
+        ((tokenizer.decode([token]), token) for token in placeholders), key=lambda pair: -len(pair[0])
+    )
     aliases = {}
     for stop in stops:
         spelling = stop
         for text, token in longest_first:
-            spelling = spelling.replace(text, stand_ins[token])
+            spelling = spelling.replace(text, placeholders[token])
         aliases[spelling] = stop
-    return stand_ins, aliases
+    return placeholders, aliases
 
 
 def _new_call_id() -> str:

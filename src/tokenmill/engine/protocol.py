@@ -58,10 +58,11 @@ class Engine(Protocol):
 
     def load_adapter(self, stored: "StoredAdapter") -> Adapter: ...
 
-    def submit(self, requests: Sequence[Request], deliver: Deliver) -> None: ...
+    def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        """Queues all the requests and returns at once. It raises `GenerationError` if the engine is closed."""
 
     def abort(self, request_ids: Iterable[str]) -> None:
-        """Stops work on the requests within a step. Those that have already ended are ignored."""
+        """Stops work on the requests once the step in progress has ended. Those that have finished are ignored."""
 
     def stats(self) -> Stats:
         """Returns at once, without waiting for the step in progress."""
@@ -73,11 +74,14 @@ class Engine(Protocol):
 
 @runtime_checkable
 class ExternalRuntime(Protocol):
-    """Marks an engine whose steps another library runs, and which lacks some of what a request may ask."""
+    """Adds what the API needs from an engine whose steps another library runs, as OpenVINO does."""
 
     def translate(self, request: Request, prompt: str | None, expected: "Expectation", use: "ToolUse") -> Request:
-        """Returns the request in the runtime's terms, or raises `InvalidInputError` for a field that it lacks."""
+        """Returns the request in the runtime's terms, or raises `InvalidInputError` for a field that it cannot follow.
+
+        The runtime builds its own grammar, from the output formats in `expected` and the tool choice in `use`.
+        """
 
     @property
     def layout(self) -> "ImagePlaceholders | None":
-        """Returns how images stand in a prompt, if the runtime prepares them itself."""
+        """Returns how images' placeholders stand in a prompt, if the runtime prepares images itself."""

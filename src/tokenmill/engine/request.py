@@ -36,7 +36,7 @@ class Request:
     streamed: bool  # if not, each choice gets a single update
     priority: int = 0  # among waiting requests, the lowest starts first
     kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for the parsers
-    expected: "Expectation | None" = None  # where the output may hold reasoning or calls
+    expected: "Expectation | None" = None  # how to parse the output, if it may hold reasoning or calls
     starts_text: bool = False  # the output is a text of its own, as a chat's answer is, and continues none
     bad_words: "BadWords | None" = None
     grammar: "Grammar | None" = None

@@ -9,10 +9,12 @@ from tokenmill.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Turns a stream of ids into text, and never splits a character. Bytes that cannot become one turn into U+FFFD.
+    """Turns a stream of ids into text, and never splits a character. Invalid UTF-8 becomes U+FFFD.
 
-    With `starts_text`, the pieces add up to what transformers decodes from these ids alone. Without it they
-    continue a prompt, so a leading space stays. A byte token that may end one of the `stop_strings` is not held back.
+    With `starts_text`, the ids are a text of their own, as a chat's answer is, and the pieces add up to what
+    transformers decodes from them. Without it they continue a prompt, so a leading space stays. The special tokens in
+    `kept` are never skipped, since a parser needs them. A byte token that is the last character of one of the
+    `stop_strings`, such as a newline, is not held back.
     """
 
     def __init__(
@@ -27,6 +29,7 @@ class Detokenizer:
         self._skipped = tokenizer.skipped_ids if skip_special_tokens else frozenset()
         self._kept = kept
         stop_endings = frozenset(stop[-1].encode() for stop in stop_strings if stop[-1].isascii())
+        # A byte-level or GGUF vocabulary decodes to its tokens' bytes, whatever stands before them.
         needs_context = starts_text and not tokenizer.joins_bytes
         self._stream = _ContextStream(tokenizer, stop_endings) if needs_context else _ByteStream(tokenizer)
         self._cleans_up = starts_text and tokenizer.cleans_up_spaces
@@ -77,7 +80,7 @@ class _ContextStream:
     def __init__(self, tokenizer: Tokenizer, stop_endings: frozenset[bytes]) -> None:
         self._tokenizer = tokenizer
         self._stop_endings = stop_endings
-        self._previous: list[int] = []  # the last token whose text is out
+        self._previous: list[int] = []  # the last tokens whose text is out, with any whole run of byte tokens
         self._waiting: list[int] = []
 
     def push(self, token: int) -> str:
@@ -94,7 +97,7 @@ class _ContextStream:
             return ""
         start = len(self._decode(self._previous)) if self._previous else 0
         text = self._decode(self._previous + self._waiting)[start:]
-        self._previous, self._waiting = self._waiting[-1:], []
+        self._previous, self._waiting = self._waiting, []
         return text
 
     def _decode(self, ids: list[int]) -> str:

@@ -18,7 +18,7 @@ _LINK = re.compile(
 
 class HubName(NamedTuple):
     repo_id: str
-    tag: str = ""  # chooses among GGUF files: a quantization, a subfolder or a file's name
+    tag: str = ""  # as in Ollama, and no git tag: a quantization, a subfolder or a GGUF file's name
     revision: str | None = None
 
 
@@ -41,12 +41,12 @@ def _parse(name: object) -> HubName | None:
         return None
     if match := _ID.fullmatch(name):
         tag = match["tag"] or ""
-        return HubName(match["repo_id"], "" if tag.lower() == "latest" else tag)
+        return HubName(match["repo_id"], "" if tag.lower() == "latest" else tag)  # Ollama's word for the default
     if match := _LINK.fullmatch(name):
         path, revision = unquote(match["path"] or "").rstrip("/"), unquote(match["revision"] or "main")
         if not all(part.strip(".") for part in revision.split("/")):  # it becomes a path in the cache
             return None
-        # A link to config.json or to safetensors means the model that they are part of.
-        means_repository = match["view"] != "tree" and "/" not in path and not path.lower().endswith(".gguf")
-        return HubName(match["repo_id"], "" if means_repository else path, None if revision == "main" else revision)
+        # A link to a top-level file, such as config.json, means the whole repository. A GGUF file is a model itself.
+        selects_model = match["view"] == "tree" or "/" in path or path.lower().endswith(".gguf")
+        return HubName(match["repo_id"], path if selects_model else "", None if revision == "main" else revision)
     return None

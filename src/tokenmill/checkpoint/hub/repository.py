@@ -73,9 +73,9 @@ def pull(
             staging.keep_only(names)
             if finish:
                 finish(model_path(staged, names))
-            is_added = not overwrite and has_entries(folder)
-            receipt = (_receipt(folder) if is_added else {}) | {names[0]: [revision or "main", commit]}
-            staging.publish(names, receipt, is_added=is_added)
+            merge = not overwrite and has_entries(folder)
+            receipt = (_receipt(folder) if merge else {}) | {names[0]: [revision or "main", commit]}
+            staging.publish(names, receipt, merge=merge)
             return model_path(folder, names)
     except OSError as error:
         raise ModelLoadError(write_problem(folder, error)) from None

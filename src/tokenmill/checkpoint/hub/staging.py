@@ -18,14 +18,16 @@ from tokenmill.resources import exchange_paths
 
 logger = logging.getLogger(__name__)
 
-RECEIPT = ".pulled.json"  # from each model's first file to its revision and commit
+RECEIPT = ".pulled.json"  # maps each model's first file to the revision and commit that it was pulled at
 _CLIENT_STATE = ".cache"  # where the Hub's client notes which files are finished
 _LOCK_ATTEMPTS = 100
 
 
 class Staging:
+    """Downloads into a work folder beside the target, and then moves the finished model into place."""
+
     def __init__(self, folder: Path) -> None:
-        self.target = Path(os.path.realpath(folder))  # a link stays one, and the work is on its target's disk
+        self.target = Path(os.path.realpath(folder))  # a symlink is kept, and the work is on its target's disk
         self._work = self.target.with_name(f".{self.target.name}.pull")
         self._lock, self._plan = self._work / "lock", self._work / "plan.json"
         self._staged, self._replaced = self._work / "model", self._work / "replaced"
@@ -48,20 +50,24 @@ class Staging:
                         self._work.parent.rmdir()
 
     def clear_leftovers(self) -> None:
-        """Removes what a killed pull left behind, unless another pull is running."""
+        """Recovers from a killed pull, unless another is running. Files that a retry could use are kept."""
         if self._work.exists():
             with suppress(OSError), self.locked(wait=False):  # it may be in use, or read-only
                 pass
 
     def begin(self, request: list[str | None]) -> Path:
-        """Returns the folder to download into, which keeps what an earlier try of the same request finished."""
+        """Returns the folder to download into.
+
+        `request` is the source, the GGUF file name and the revision. If an earlier try had the same ones, its finished
+        files are kept.
+        """
         staged = self._staged
         if not staged.exists() or read_state(self._plan).get("request") != request:
             _remove(staged)
             staged.mkdir()
             self._plan.write_text(json.dumps({"request": request, "inode": staged.stat().st_ino}))
-        for cut in (staged / _CLIENT_STATE).rglob("*.incomplete"):  # the client never continues one
-            cut.unlink()
+        for partial_file in (staged / _CLIENT_STATE).rglob("*.incomplete"):  # the client never continues one
+            partial_file.unlink()
         return staged
 
     def keep_only(self, names: list[str]) -> None:
@@ -73,22 +79,23 @@ class Staging:
             if path.is_file() and path.name not in names:
                 path.unlink()
 
-    def publish(self, names: list[str], receipt: dict[str, list[str]], *, is_added: bool) -> None:
-        """Moves the staged model into the target's place or, if `is_added`, beside the files that the target holds."""
+    def publish(self, names: list[str], receipt: dict[str, list[str]], *, merge: bool) -> None:
+        """Moves the staged model into the target's place or, if `merge`, beside the files that the target holds."""
         staged = self._staged
         (staged / RECEIPT).write_text(json.dumps(receipt))
-        for name in names:  # or a power cut could leave the new names without their data
+        for name in names:  # or a power partial_file could leave the new names without their data
             with (staged / name).open("rb") as file:
                 os.fsync(file.fileno())
         for path in [*staged.glob(".*.pull"), staged / _CLIENT_STATE]:
             _remove(path)
-        if is_added:
+        if merge:
             _add(staged, self.target, names)
         else:
             _replace(staged, self.target, self._replaced)
         _remove(staged)
 
     def _acquire_lock(self, wait: bool) -> AbstractContextManager[object]:
+        """Takes the lock. Without `wait`, a lock that is held raises filelock's `Timeout`, which is an `OSError`."""
         lock = FileLock(self._lock)  # it creates the folder
         for _ in range(_LOCK_ATTEMPTS):
             with suppress(FileNotFoundError, FileExistsError):  # the last holder is removing the folder
@@ -105,7 +112,7 @@ class Staging:
         if self._replaced.exists() and not self.target.exists():
             self._replaced.rename(self.target)
         _remove(self._replaced)
-        # After an exchange, it is the old model that has the staged one's name.
+        # If `_replace` had already swapped the two folders, the staged one holds the old model.
         if self._staged.exists() and read_state(self._plan).get("inode") != self._staged.stat().st_ino:
             _remove(self._staged)
 
@@ -130,7 +137,10 @@ def has_entries(folder: Path) -> bool:
 
 
 def _add(staged: Path, target: Path, names: list[str]) -> None:
-    """Puts a GGUF model beside what is there: subfolders, then its parts with the first last, then the rest."""
+    """Moves a GGUF model in beside the target's files.
+
+    Its first shard goes after the others, since the model counts as present once that one is.
+    """
     for path in staged.iterdir():
         is_other = path.is_dir() and not any(name.startswith(f"{path.name}/") for name in names)
         if is_other and not (target / path.name).exists():

@@ -12,13 +12,15 @@ from tokenmill.resources import format_bytes
 
 logger = logging.getLogger(__name__)
 
-# A pool that grows leaves a tenth of the memory alone. Idle blocks may fill a quarter of it, up to 4 GiB.
-_GROWTH_SHARE = 0.9
+# On a CPU the pool is address space, which takes memory as blocks are used. On a GPU it is allocated at once. Pools
+# leave a tenth of the memory alone. Idle blocks, which only the prefix cache holds, fill a quarter, up to 4 GiB.
+_USABLE_SHARE = 0.9
 _IDLE_SHARE = 0.25
 _IDLE_BYTES = 4 * 2**30
 _STEP_SHARE = 0.25  # what a step of unchunked prompts may take
 _SPARE_BYTES = 32 * 2**20
-# Running sequences' recurrent states take up to a quarter of the memory by default, and snapshots a tenth, up to 4 GiB.
+# Running sequences' recurrent states take up to a quarter of the memory by default. Snapshots, which are the states in
+# the prefix cache, take a tenth, up to 4 GiB.
 _STATE_SHARE = 0.25
 _SNAPSHOT_SHARE = 0.1
 
@@ -29,7 +31,7 @@ class Capacity:
 
     num_blocks: int
     idle_blocks: int  # how many may stay cached with no request holding them
-    spare_blocks: int  # how many free ones keep their memory
+    spare_blocks: int  # how many empty blocks keep their memory while the engine is idle
     max_model_len: int
     max_step_tokens: int
     max_step_outputs: int
@@ -41,31 +43,35 @@ class Capacity:
 def plan_capacity(
     options: Options, footprint: Footprint, default_context: int, longest_context: int, longest_span: int = 0
 ) -> Capacity:
-    """Divides the free memory, or raises if the model does not fit. A step may run over by `longest_span` tokens."""
+    """Divides the free memory, or raises if the model does not fit.
+
+    `longest_span` is the longest image tile that must not be split between steps, so a step has that much extra room.
+    """
     context = options.max_model_len or default_context
     if context > longest_context:
         raise InvalidInputError("max_model_len", f"is {context}, but this model's limit is {longest_context}")
     room = footprint.free_bytes - footprint.weight_bytes
-    fixed_bytes = _fixed_bytes(options, footprint)
-    max_num_seqs = options.max_num_seqs or _default_num_seqs(options, footprint, room - fixed_bytes)
+    requested_bytes = _requested_kv_bytes(options, footprint)
+    max_num_seqs = options.max_num_seqs or _default_num_seqs(options, footprint, room - requested_bytes)
     step_tokens, step_outputs = max(footprint.step_tokens, max_num_seqs), max(DEFAULT_NUM_SEQS, max_num_seqs)
     if not options.enable_chunked_prefill:
         step_tokens = max(step_tokens, min(context, int(room * _STEP_SHARE) // footprint.bytes_per_token))
     step_tokens = options.max_num_batched_tokens or step_tokens
-    step_tokens, step_outputs = step_tokens + longest_span, min(step_outputs, step_tokens) + longest_span
+    step_outputs = min(step_outputs, step_tokens) + longest_span
+    step_tokens += longest_span
 
     activations = footprint.bytes_per_token * step_tokens + footprint.bytes_per_output * step_outputs
     room -= activations
-    if room * _GROWTH_SHARE < footprint.blocks_for(1, 1) * footprint.block_bytes:
+    if room * _USABLE_SHARE < _smallest_pool_bytes(footprint):
         _refuse_for_memory(options, footprint, activations)
 
-    fixed_blocks = _fixed_blocks(options, footprint, room) if fixed_bytes else 0
-    num_slots, idle_slots = _plan_slots(options, footprint, max_num_seqs, room - fixed_bytes)
+    fixed_blocks = _fixed_blocks(options, footprint, room) if requested_bytes else 0
+    num_slots, idle_slots = _plan_slots(options, footprint, max_num_seqs, room - requested_bytes)
     room -= num_slots * footprint.state_bytes
     if not footprint.pages_on_demand:
         fixed_blocks = fixed_blocks or room // footprint.block_bytes
     if not fixed_blocks:
-        num_blocks = int(room * _GROWTH_SHARE) // footprint.block_bytes
+        num_blocks = int(room * _USABLE_SHARE) // footprint.block_bytes
         idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
         num_blocks = min(num_blocks, max_num_seqs * footprint.blocks_for(context, step_tokens) + idle_blocks)
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
@@ -74,8 +80,9 @@ def plan_capacity(
     if not options.enable_prefix_caching:
         idle_blocks = 0
     context = _fit_context(context, num_blocks, step_tokens, options, footprint)
-    limits = (context, step_tokens, step_outputs, max_num_seqs)
-    return Capacity(num_blocks, idle_blocks, spare_blocks, *limits, num_slots, idle_slots)
+    return Capacity(
+        num_blocks, idle_blocks, spare_blocks, context, step_tokens, step_outputs, max_num_seqs, num_slots, idle_slots
+    )
 
 
 def _default_num_seqs(options: Options, footprint: Footprint, room: int) -> int:
@@ -93,7 +100,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
         return 0, 0
     least = 1 if options.enable_prefix_caching else 0  # starting from a snapshot takes a slot beside it
     running = max_num_seqs * (1 + options.max_draft_tokens)  # a draft may be rolled back to any of its tokens
-    left = int(room * _GROWTH_SHARE) - footprint.blocks_for(1, 1) * footprint.block_bytes - running * size
+    left = int(room * _USABLE_SHARE) - _smallest_pool_bytes(footprint) - running * size
     if left < least * size:
         drafts = f", in {running} slots with their drafts," if options.max_draft_tokens else ""
         raise ModelLoadError(
@@ -101,6 +108,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
             f"and {format_bytes(max(left + running * size, 0))} is available for it; "
             + ("lower `max_num_seqs`" if max_num_seqs > 1 else "free some memory")
             + (", or lower num_speculative_tokens" if drafts else "")
+            + (", or make the KV cache smaller" if options.fixes_kv_cache else "")
         )
     snapshot_bytes = min(int(room * _SNAPSHOT_SHARE), _IDLE_BYTES, left // 2)
     snapshots = max(snapshot_bytes // size, 1) if options.enable_prefix_caching else 0
@@ -108,7 +116,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
 
 
 def _refuse_for_memory(options: Options, footprint: Footprint, activations: int) -> NoReturn:
-    if footprint.weight_bytes < footprint.free_bytes * _GROWTH_SHARE:
+    if footprint.weight_bytes < footprint.free_bytes * _USABLE_SHARE:
         fix = "lower `max_num_batched_tokens`"
     else:
         fix = "use a smaller model" if options.weight_format == "int4" else "use a smaller `weight_format` or model"
@@ -118,19 +126,25 @@ def _refuse_for_memory(options: Options, footprint: Footprint, activations: int)
     )
 
 
-def _fixed_bytes(options: Options, footprint: Footprint) -> int:
+def _smallest_pool_bytes(footprint: Footprint) -> int:
+    """Returns the size of one block for each block table."""
+    return len(footprint.windows) * footprint.block_bytes
+
+
+def _requested_kv_bytes(options: Options, footprint: Footprint) -> int:
+    """Returns the size that the user gave for the KV cache, or 0."""
     tokens = options.kv_cache_tokens or 0
     return options.kv_cache_memory_bytes or footprint.blocks_for(tokens, tokens) * footprint.block_bytes
 
 
 def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
-    budget = _fixed_bytes(options, footprint)
+    budget = _requested_kv_bytes(options, footprint)
     subject = (
         f"a KV cache of {options.kv_cache_tokens} tokens" if options.kv_cache_tokens else "`kv_cache_memory_bytes`"
     )
-    if budget < (least := footprint.blocks_for(1, 1) * footprint.block_bytes):
+    if budget < (least := _smallest_pool_bytes(footprint)):
         raise ModelLoadError(
-            f"`kv_cache_memory_bytes` is {budget} bytes, less than one block of {footprint.block_size} tokens; "
+            f"`kv_cache_memory_bytes` is {budget} bytes, too little for {footprint.block_size} tokens; "
             f"raise it to at least {least}"
         )
     if budget > room:

@@ -24,7 +24,7 @@ from tokenmill.errors import GenerationError, TokenmillError
 from tokenmill.models.pipeline_split import cut_stage, plan_stages
 from tokenmill.models.tensor_split import TensorSplit
 from tokenmill.options import Options
-from tokenmill.resources import peak_memory, pin_to_share, share_of_cores
+from tokenmill.resources import peak_memory, pin_to_share, schedule_as_batch, share_of_cores
 
 
 class Rank:
@@ -106,9 +106,7 @@ class Rank:
         if options.device == "cpu":
             options = replace(options, threads=options.threads or share_of_cores(count, config.max_threads))
             pin_to_share(place, count)
-            # Or gloo's thread would preempt the one whose lock it needs, and spin away its time slice.
-            with suppress(AttributeError, OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            schedule_as_batch()  # or gloo's thread would preempt the one whose lock it needs, and then spin
         elif torch.cuda.is_available():
             torch.cuda.set_device(place % torch.cuda.device_count())  # Ray shows each rank only its shard
         self._threads = options.threads

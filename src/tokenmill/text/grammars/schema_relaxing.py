@@ -1,8 +1,8 @@
 """Drops what cannot be enforced from the schema of a tool that is not strict, so that the rest still is.
 
-Each refusal says where it is, so the keyword there is dropped and the schema is checked again. That only loosens it:
-`not` and `if`, within which a looser schema would allow less, are dropped whole, and a `oneOf` whose branches may
-overlap becomes an `anyOf`.
+A `SchemaError` has the locations of the keywords at fault. Those are dropped, and the schema is checked again.
+That only loosens it: `not` and `if`, within which a looser schema would allow less, are dropped whole, and a `oneOf`
+whose branches may overlap becomes an `anyOf`.
 """
 
 import json
@@ -34,14 +34,16 @@ _DEPENDENTS = {
     "patternProperties": ("additionalProperties", "unevaluatedProperties"),
     **dict.fromkeys((*_APPLICATORS, "if", "additionalItems", "additionalProperties"), _UNEVALUATED),
 }
-# An object gets only the keys that its schema lists, unless it asks for others, as these may have done.
+# Unlike in JSON Schema, an object here is closed: it gets only the keys that its schema lists. These keywords may
+# allow more keys, so dropping one of them must open the object.
 _ADMITTING_KEYS = (*_APPLICATORS, "properties", "patternProperties", "additionalProperties", "propertyNames")
 
 
 def enforceable_schema(field: str, schema: Mapping[str, Any], *, is_json: bool = True) -> Schema:
     """Returns a tool's schema without the keywords that cannot be enforced, and names those in the log once.
 
-    `is_json` is false for a tool format that writes the arguments in tags or as literals.
+    `field` is the schema's path in the request, for messages. `is_json` is false for a tool format that writes the
+    arguments in tags or as literals, and so cannot enforce the `JSON_ONLY_KEYWORDS`.
     """
     text = json.dumps({**schema, "type": "object"}, ensure_ascii=False)
     relaxed_text, notice = (_cached_relaxed if len(text) <= MAX_CACHED_CHARACTERS else _relaxed)(field, text, is_json)
@@ -61,7 +63,7 @@ def _relaxed(field: str, text: str, is_json: bool) -> tuple[str, str | None]:
     """Returns the text of the relaxed schema, and a notice if anything was dropped."""
     document = Document(field, json.loads(text), is_lenient=True)
     schema, deadline = document.root.value, time.thread_time() + _MAX_SECONDS
-    first_places: dict[str | int, str] = {}
+    place_of_keyword: dict[str | int, str] = {}
     while locations := _unenforceable(field, schema, is_json):
         is_hopeless = _WHOLE_SCHEMA in locations or time.thread_time() > deadline
         dropped = [] if is_hopeless else [location for location in locations if _drop(schema, location)]
@@ -70,10 +72,10 @@ def _relaxed(field: str, text: str, is_json: bool) -> tuple[str, str | None]:
             return json.dumps(_names_only(json.loads(text))), notice
         for path, keyword in dropped:
             place = (*path, keyword) if keyword else path
-            first_places.setdefault(place[-1], document.field_at(place))
-    if not first_places:
+            place_of_keyword.setdefault(place[-1], document.field_at(place))
+    if not place_of_keyword:
         return text, None
-    places = ", ".join(list(first_places.values())[:_MAX_NAMED])
+    places = ", ".join(list(place_of_keyword.values())[:_MAX_NAMED])
     return json.dumps(schema), f"a tool that is not strict follows its schema, but this is not enforced: {places}"
 
 
@@ -91,7 +93,7 @@ def _unenforceable(field: str, schema: Schema, is_json: bool) -> Sequence[Locati
         if is_json or not _uses_of(JSON_ONLY_KEYWORDS, Document(field, checked.whole)):
             return []
         original = Document(field, schema)
-        # The rewriting makes patternProperties of propertyNames.
+        # The rewriting turns propertyNames into patternProperties, so that may be the keyword at fault.
         return _uses_of(JSON_ONLY_KEYWORDS, original) or _uses_of(["propertyNames"], original) or [_WHOLE_SCHEMA]
     except InvalidInputError:
         return [_WHOLE_SCHEMA]

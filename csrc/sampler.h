@@ -1,7 +1,9 @@
 // Samples a token from a row of logits, and computes its logprobs.
 #pragma once
 
+#include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "program.h"
 
@@ -14,7 +16,7 @@ struct Sampling {
   float repetition_penalty, presence_penalty, frequency_penalty;
   std::vector<std::pair<int, float>> logit_bias;
   uint64_t seed;
-  int choice;
+  int choice;  // the index among a request's n choices, which keys the noise with the seed
 };
 
 // Asks for a token to be sampled from a row or, if `sampling` is null, for `token` to be scored.
@@ -22,7 +24,7 @@ struct SampleRequest {
   int row;
   const Sampling* sampling;
   int token;
-  int position;
+  int position;      // of the token in its sequence, which also keys the noise
   int top_logprobs;  // -1 for no log-probabilities at all
   std::vector<int> banned;
   std::vector<int> history;  // for the penalties: the prompt, then the output
@@ -34,7 +36,7 @@ struct SampleResult {
   int token = -1;  // stays -1 if the logits are not finite, or every token is banned
   // These describe the model's distribution before any sampling parameter is applied.
   float logprob = 0;
-  int rank = 0;
+  int rank = 0;  // 1 for the likeliest token
   std::vector<std::pair<int, float>> top;
 };
 

@@ -155,8 +155,8 @@ class _Encoder:
     max_rows: int
     nbytes: int
 
-    def run(self, stage: Stage, piece: EncoderChunk) -> Floats:
-        return cast(Floats, self.workers.ask(0, "encode", self.stages.index(stage), piece))
+    def run(self, stage: Stage, chunk: EncoderChunk) -> Floats:
+        return cast(Floats, self.workers.ask(0, "encode", self.stages.index(stage), chunk))
 
     def release_idle_memory(self) -> None:
         self.workers.tell([0], "encoder.release_idle_memory")

@@ -85,8 +85,8 @@ class Rank:
         self.encoder = self.model.backend.encoder(self._stages, max_length, options)
         return self.encoder.max_rows, self.encoder.nbytes
 
-    def encode(self, stage: int, piece: EncoderChunk) -> Floats:
-        return self.encoder.run(self._stages[stage], piece)
+    def encode(self, stage: int, chunk: EncoderChunk) -> Floats:
+        return self.encoder.run(self._stages[stage], chunk)
 
     def take_warnings(self) -> list[str]:
         messages = [record.getMessage() for record in self._warnings.buffer]

@@ -9,8 +9,8 @@ import pytest
 from tokenmill import InvalidInputError, SamplingParams
 from tokenmill.api.outputs import whole_choice
 from tokenmill.openvino.tags import turn_tags
+from tokenmill.text.output.formats import Expectation
 from tokenmill.text.output.parsers import THINK, TOOL_FORMATS
-from tokenmill.text.output.scanner import Expectation
 from tokenmill.text.output.writing import write_calls
 from tokenmill.text.tools import check_tool_use
 

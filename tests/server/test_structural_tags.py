@@ -8,7 +8,7 @@ from tokenmill.server.response_format import read_response_format
 from tokenmill.text.grammars.answers import answer_expression
 from tokenmill.text.grammars.compiler import GrammarCompiler
 from tokenmill.text.grammars.turns import turn_grammar
-from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.output.formats import Expectation
 from tokenmill.text.tools import ToolUse
 
 END = 2

@@ -1,9 +1,10 @@
 import itertools
 import json
 
+from tokenmill.text.output.formats import Expectation
 from tokenmill.text.output.parsers import REASONING_FORMATS, TOOL_FORMATS
 from tokenmill.text.output.pieces import calls_in
-from tokenmill.text.output.scanner import Expectation, Scanner
+from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.stop_strings import StopStrings
 
 # One name for each format, since the others are only other names.

@@ -13,9 +13,9 @@ from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, patter
 from tokenmill.text.grammars.guide import ThinkingBudget
 from tokenmill.text.messages import REASONING_KEYS, Message, normalize, take_images, text_part
 from tokenmill.text.output.detection import choose_formats
-from tokenmill.text.output.formats import ReasoningFormat, ToolFormat, words
+from tokenmill.text.output.formats import Expectation, ReasoningFormat, ReasoningState, ToolFormat, words
 from tokenmill.text.output.parsers import TOOL_FORMATS
-from tokenmill.text.output.scanner import Expectation, ReasoningState, Scanner
+from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.plain_data import plain_data
 from tokenmill.text.templates.chat_template import ChatTemplate
 from tokenmill.text.templates.conversation import Conversation, ConversationRenderer

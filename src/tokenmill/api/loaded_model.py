@@ -22,8 +22,8 @@ from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.bad_words import BadWords
-from tokenmill.text.output.detection import check_names
-from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.output.formats import Expectation
+from tokenmill.text.output.parsers import check_names
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 

@@ -16,7 +16,6 @@ from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.files import user_path
-from tokenmill.checkpoint.gguf.adapter import read_gguf_adapter
 from tokenmill.checkpoint.hub.cache import CacheFolder, fetch_adapter
 from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
 from tokenmill.checkpoint.hub.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
@@ -127,6 +126,8 @@ def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder
     config = Config.read(path.with_name(ADAPTER_CONFIG)) if is_peft else Config(str(path), {})
     scale_of = _peft_scales(config) if is_peft else None
     adapter, trained_whole = StoredAdapter(path, source.alpha, _initialization(config)), _trained_whole(config)
+    from tokenmill.checkpoint.gguf.adapter import read_gguf_adapter  # a start without adapters need not load this
+
     modules, lora_alpha = read_gguf_adapter(path, model) if path.suffix.lower() == ".gguf" else (_by_module(path), 0.0)
     for module, parts in modules.items():
         whole = adapter.replacements if module.endswith(trained_whole) else adapter.base_weights

@@ -13,9 +13,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text, user_path
 from tokenmill.checkpoint.folder import read_folder
-from tokenmill.checkpoint.gguf.loader import read_model
 from tokenmill.checkpoint.gguf.reader import read_leading_metadata
-from tokenmill.checkpoint.gguf.translation import architecture_name
 from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.checkpoint.hub.download import Precheck
 from tokenmill.checkpoint.hub.names import is_hub_name
@@ -39,7 +37,12 @@ def open_checkpoint(
     overrides = _tokenizer_overrides(options)
     try:
         path = _locate(model, options, partial(precheck_model, check_config=check_config))
-        checkpoint = (read_folder if path.is_dir() else read_model)(os.fspath(model), path)
+        if path.is_dir():
+            checkpoint = read_folder(os.fspath(model), path)
+        else:
+            from tokenmill.checkpoint.gguf.loader import read_model  # its tables take 10 ms to import
+
+            checkpoint = read_model(os.fspath(model), path)
     except OSError as error:
         raise ModelLoadError(f"{model} cannot be read ({error.strerror}); check the path") from None
     saved = checkpoint.tokenizer_config
@@ -56,6 +59,8 @@ def precheck_model(path: Path, check_config: Callable[[Config], None] | None = N
             check_config(config)
         read_tokenizer(path, config)
     elif "general.architecture" in (metadata := read_leading_metadata(path, path.name)):
+        from tokenmill.checkpoint.gguf.translation import architecture_name
+
         architecture_name(Config(path.name, metadata))
 
 

@@ -14,7 +14,6 @@ from tokenmill.engine.events import ChoiceUpdate, Event, Finish, Logprob, Positi
 from tokenmill.engine.request import Request
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.output.pieces import Piece
-from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.stop_strings import StopStrings
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -160,7 +159,11 @@ class OutputProcessor:
     def _start_scanning(self) -> None:
         stops, include_match = self._params.stop or (), self._params.include_stop_str_in_output
         self._stops = StopStrings(stops, include_match=include_match, aliases=self._stop_aliases)
-        self._scanner = Scanner(self._request.expected, self._stops) if self._request.expected else None
+        self._scanner = None
+        if expected := self._request.expected:
+            from tokenmill.text.output.scanner import Scanner  # only reasoning and tool calls need the parsers
+
+            self._scanner = Scanner(expected, self._stops)
 
     def _scan(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
         if self._scanner:

@@ -10,7 +10,7 @@ from tokenmill.errors import GenerationError
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.adapter import StoredAdapter
-    from tokenmill.text.output.scanner import Expectation
+    from tokenmill.text.output.formats import Expectation
     from tokenmill.text.tools import ToolUse
     from tokenmill.vision.prompts import ImagePlaceholders
 

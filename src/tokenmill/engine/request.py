@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tokenmill.checkpoint.tensors import Floats
     from tokenmill.text.bad_words import BadWords
     from tokenmill.text.grammars.guide import Grammar, ThinkingBudget
-    from tokenmill.text.output.scanner import Expectation
+    from tokenmill.text.output.formats import Expectation
     from tokenmill.vision.processors import Tile
 
 # Edits the logits in place, given the tokens so far. The engine's thread waits for it.

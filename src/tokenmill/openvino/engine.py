@@ -24,7 +24,7 @@ from tokenmill.openvino.process import WorkerProcess
 from tokenmill.openvino.request import OpenVinoRequest
 from tokenmill.openvino.sampling import check_request
 from tokenmill.openvino.tags import turn_tags
-from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.output.formats import Expectation
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 

@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import StructuredOutputsParams
 from tokenmill.text.grammars.gbnf import is_gbnf
-from tokenmill.text.output.formats import ID, ToolFormat
-from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.output.formats import ID, Expectation, ToolFormat
 from tokenmill.text.tools import ToolUse
 
 Tag = dict[str, Any]

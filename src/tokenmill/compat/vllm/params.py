@@ -12,7 +12,7 @@ from tokenmill.errors import InvalidInputError
 from tokenmill.options import DEFAULT_GPU_MEMORY_UTILIZATION, DEVICES, Options
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.spelling import Spelling
-from tokenmill.text.output.detection import check_names
+from tokenmill.text.output.parsers import check_names
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from tokenmill.text.grammars.calls import Arguments
 from tokenmill.text.grammars.lark import ANY_TEXT, Rules, Source, literal
-from tokenmill.text.output.formats import ID, ID_PATTERN, NAME, ToolFormat, split_placeholders, words
-from tokenmill.text.output.scanner import Expectation
+from tokenmill.text.output.formats import ID, ID_PATTERN, NAME, Expectation, ToolFormat, split_placeholders, words
 from tokenmill.text.tools import Tool, ToolUse
 
 _GAP = r"/\n{0,2}/"  # between the reasoning and what follows

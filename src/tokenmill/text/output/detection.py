@@ -8,13 +8,12 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
-from tokenmill import validation
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.messages import Message, normalize
-from tokenmill.text.output.formats import ReasoningFormat, ToolFormat, words
+from tokenmill.text.output.formats import Expectation, ReasoningFormat, ToolFormat, words
 from tokenmill.text.output.parsers import REASONING_FORMATS, TOOL_FORMATS
 from tokenmill.text.output.pieces import calls_in
-from tokenmill.text.output.scanner import Expectation, Scanner
+from tokenmill.text.output.scanner import Scanner
 from tokenmill.text.output.writing import write_calls
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
@@ -95,11 +94,6 @@ class Formats:
     tools: ToolFormat | None
     reasoning: ReasoningFormat | None
     uses_template_tools: bool = True  # false if the template would ask for a format that no parser reads
-
-
-def check_names(tool_parser: str, reasoning_parser: str) -> None:
-    validation.one_of("tool_parser", tool_parser, ("auto", "none", *TOOL_FORMATS))
-    validation.one_of("reasoning_parser", reasoning_parser, ("auto", "none", *REASONING_FORMATS))
 
 
 def choose_formats(source: str, render: Render, tool_parser: str, reasoning_parser: str) -> Formats:

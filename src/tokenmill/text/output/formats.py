@@ -1,8 +1,10 @@
 """Describes how a model writes tool calls and reasoning. The scanner, the grammars and the prompts follow these."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any, Literal
 
 # Placeholders in framing, for what differs from call to call.
 NAME = "{name}"  # the tool's name, said again
@@ -118,3 +120,19 @@ class ToolFormat:
         if self.trigger:
             first = (self.trigger,)
         return tuple(word for word in (*first, *self.other_triggers) if word not in self.leading)
+
+
+ReasoningState = Literal["before", "open", "closed"]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Says which formats and tools one request's output may hold, and where its prompt left off."""
+
+    reasoning: ReasoningFormat | None = None
+    calls: ToolFormat | None = None
+    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of each tool's arguments
+    max_calls: int | None = None
+    # Where the prompt has left the model: "open" in its reasoning, "closed" after it, or "before" it.
+    thought: ReasoningState = "before"
+    header: str = ""  # with channels, what the prompt has of the first message

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tokenmill import validation
 from tokenmill.text.output.formats import (
     ID,
     KEYED_BY_NAME,
@@ -284,3 +285,8 @@ TOOL_FORMATS = {
     "inkling": _inkling_calls(_INKLING, ""),
     "inkling2": _inkling_calls(_INKLING_2, "<|message_model|>"),
 }
+
+
+def check_names(tool_parser: str, reasoning_parser: str) -> None:
+    validation.one_of("tool_parser", tool_parser, ("auto", "none", *TOOL_FORMATS))
+    validation.one_of("reasoning_parser", reasoning_parser, ("auto", "none", *REASONING_FORMATS))

@@ -1,13 +1,16 @@
 """Parses a model's output into reasoning, text and tool calls, by the descriptions in `formats.py`."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal
 
 from tokenmill.text.output.calls import CallReader
-from tokenmill.text.output.formats import NAME, Channels, ReasoningFormat, ToolFormat, words
+from tokenmill.text.output.formats import (
+    NAME,
+    Channels,
+    Expectation,
+    ReasoningFormat,
+    words,
+)
 from tokenmill.text.output.pieces import Piece, PieceBuffer, calls_in
 from tokenmill.text.output.prose import FENCE
 from tokenmill.text.output.reader import SPACE, Reader, Reading, discard
@@ -15,23 +18,8 @@ from tokenmill.text.output.value_types import ValueTypes
 from tokenmill.text.output.values import ValueReader, is_json
 from tokenmill.text.stop_strings import StopStrings
 
-ReasoningState = Literal["before", "open", "closed"]
-
 _LINE_ENDS = re.compile(r"\n+")
 _ROLES = ("assistant", "user", "system", "developer", "all")
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """Says which formats and tools one request's output may hold, and where its prompt left off."""
-
-    reasoning: ReasoningFormat | None = None
-    calls: ToolFormat | None = None
-    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of each tool's arguments
-    max_calls: int | None = None
-    # Where the prompt has left the model: "open" in its reasoning, "closed" after it, or "before" it.
-    thought: ReasoningState = "before"
-    header: str = ""  # with channels, what the prompt has of the first message
 
 
 class Scanner:

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.languages import Language
 from tests.support.scanning import expect
-from tests.text.test_answer_grammars import ANY_JSON, INTEGER, KEYWORDS, PAIR, TEXT, Language, array, nested, record
+from tests.text.test_answer_grammars import ANY_JSON, INTEGER, KEYWORDS, PAIR, TEXT, array, nested, record
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.grammars.compiler import GrammarCompiler
 from tokenmill.text.grammars.schema_relaxing import enforceable_schema

@@ -19,6 +19,7 @@ from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
 from tokenmill.checkpoint.opening import open_checkpoint
+from tokenmill.checkpoint.tokenizer.settings import build_tokenizer
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -38,12 +39,11 @@ def vocabulary_of(kinds, model="gpt2", architecture="llama", **keys):
 
 
 def built(vocabulary):
-    return tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json())
+    return build_tokenizer(vocabulary.tokenizer_json(), vocabulary.tokenizer_settings())
 
 
 def test_a_sentencepiece_vocabulary_encodes_as_sentencepiece_does():
     import sentencepiece
-    import tokenizers
 
     lines, model = inspect.getsource(textwrap).splitlines(), io.BytesIO()
     options = {"byte_fallback": True, "remove_extra_whitespaces": False, "normalization_rule_name": "identity"}
@@ -59,7 +59,7 @@ def test_a_sentencepiece_vocabulary_encodes_as_sentencepiece_does():
         "bos_token_id": 1,
     }
     vocabulary = Vocabulary(Config("test", {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}))
-    ours = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json())
+    ours = built(vocabulary)
     for line in [*inspect.getsource(json).splitlines(), "🦦 café\n\tend"]:
         assert ours.encode(line).ids == [1, *theirs.encode(line)]
 

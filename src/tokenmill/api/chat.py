@@ -119,8 +119,7 @@ class ChatFormat:
 
     def _reasoning_settings(self, chat: Chat) -> tuple[dict[str, Any], int | None]:
         """Returns the template's variables and the reasoning budget that the request asks for."""
-        if not isinstance(chat.chat_template_kwargs, Mapping | None):
-            validation.refuse("chat_template_kwargs", "a dict", chat.chat_template_kwargs)
+        validation.instance("chat_template_kwargs", chat.chat_template_kwargs, Mapping | None, "a dict")
         variables, budget = plain_data("chat_template_kwargs", chat.chat_template_kwargs or {}), chat.reasoning_budget
         if chat.reasoning_effort is not None:
             effort = validation.one_of("reasoning_effort", chat.reasoning_effort, _EFFORT_BUDGETS)

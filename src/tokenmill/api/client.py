@@ -59,7 +59,7 @@ class Client:
 
     def _with_adapters(self, prepared: Sequence[Prepared], lora: Lora) -> list[Prepared]:
         pairs = zip(prepared, _per_prompt(prepared, "lora", lora), strict=True)
-        return [entry.with_adapter(self._model.find_adapter("lora", name)) for entry, name in pairs]
+        return [entry.with_request_fields(adapter=self._model.find_adapter("lora", name)) for entry, name in pairs]
 
 
 def _per_prompt(inputs: Sequence[object], field: str, value: object) -> Sequence[object]:

@@ -11,15 +11,8 @@ from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_FIELD_OF_KEY = {
-    "max_new_tokens": "max_tokens",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-}
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
+_FIELD_OF_KEY = {"max_new_tokens": "max_tokens"} | {key: key for key in (*_SAMPLING_ONLY, "repetition_penalty")}
 # Settings that give no default here, each with the value at which it changes nothing.
 _NOT_APPLIED = {
     **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
-from tokenmill.engine.request import Adapter, Request
+from tokenmill.engine.request import Request
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message
 
@@ -44,5 +44,5 @@ class Prepared:
     text: str | None
     request: Request
 
-    def with_adapter(self, adapter: Adapter | None) -> "Prepared":
-        return replace(self, request=replace(self.request, adapter=adapter))
+    def with_request_fields(self, **changes: Any) -> "Prepared":
+        return replace(self, request=replace(self.request, **changes))

@@ -51,6 +51,10 @@ class StoredTensor:
     def num_rows(self) -> int:
         return math.prod(self.shape[:-1] or self.shape)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.was_quantized or self.dtype not in dtypes.FLOAT_TYPES
+
     def select(self, rows: Rows) -> Self:
         """Returns the matrix of these rows, or the vector of these values."""
         chosen = range(self.num_rows)[rows] if isinstance(rows, slice) else rows
@@ -183,8 +187,7 @@ class Tensors:
         return self._tensors[name].shape if name in self else None
 
     def is_quantized(self, name: str) -> bool:
-        tensor = self._tensors.get(name)
-        return tensor is not None and (tensor.was_quantized or tensor.dtype not in dtypes.FLOAT_TYPES)
+        return name in self and self._tensors[name].is_quantized
 
     def take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._tensors.get(name)

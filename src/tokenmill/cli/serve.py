@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +12,9 @@ from tokenmill.api.client import load
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import report, report_failure, route_logs
 from tokenmill.cli.serving import open_listener, serve
-from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
-from tokenmill.server.model_manager import ModelManager, ModelPlan
+from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.served_model import ServedModel
 
 _POLL_SECONDS = 1
@@ -60,17 +60,10 @@ def _serve_model(args: argparse.Namespace) -> None:
         listener.give_up_port()
         serve_replicas(Plan(args.model, flags.options(args), args.replicas, present, settings, listener.url))
         return
-
-    def load_model() -> ServedModel:
-        with report_failure("model load"):
-            loaded = load(args.model, flags.options(args))
-        try:
-            return present(loaded)
-        except InvalidInputError:
-            loaded.engine.close()
-            raise
-
-    serve(listener, settings, ModelManager(lambda: [ModelPlan(args.model, None, load_model)]).preload())
+    with report_failure("model load"):
+        loaded = load(args.model, flags.options(args))
+    with closing(loaded.engine):
+        serve(listener, settings, ModelManager.of(present(loaded)))
 
 
 def _serve_config(args: argparse.Namespace) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from tokenmill.backends.ops import Linear, Origin
 from tokenmill.checkpoint.adapter import LowRank, StoredAdapter
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.decoder import EMBEDDING_MODULE
@@ -99,10 +98,9 @@ def _check_vocabulary(adapter: StoredAdapter, saved: StoredTensor, weight: Store
 
 def _is_same_but_for_rounding(weight: StoredTensor, saved: StoredTensor) -> bool:
     """Compares two weights, allowing for training in another float type and for quantization since."""
-    is_quantized = weight.was_quantized or weight.dtype not in FLOAT_TYPES
     is_frozen = ".base_layer." in saved.name or ".original_module." in saved.name
     # A weight that was not frozen may have been trained by less than a quantizer's error, so it must match closely.
-    tolerance = _QUANTIZED_ERROR if is_quantized and is_frozen else _FLOAT_ERROR
+    tolerance = _QUANTIZED_ERROR if weight.is_quantized and is_frozen else _FLOAT_ERROR
     for start in range(0, weight.shape[0], _COMPARED_ROWS):
         rows = slice(start, start + _COMPARED_ROWS)
         expected, actual = saved.select(rows).to_float32(), weight.select(rows).to_float32()

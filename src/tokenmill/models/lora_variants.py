@@ -6,7 +6,6 @@ import numpy as np
 
 from tokenmill.backends.ops import Linear, Origin
 from tokenmill.checkpoint.adapter import LowRank, Rescale, StoredAdapter
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
 
@@ -39,7 +38,7 @@ def _arranged(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin
 def _without_initial_values(adapter: StoredAdapter, parts: ModuleLayers, updates: Sequence[LowRank]) -> list[LowRank]:
     """Subtracts the initial update that PiSSA and OLoRA took out of the weight, which doubles the rank."""
     weights = [layer.weight for layer, _ in parts]
-    is_quantized = any(weight.was_quantized or weight.dtype not in FLOAT_TYPES for weight in weights)
+    is_quantized = any(weight.is_quantized for weight in weights)
     if adapter.initialization == "pissa" and is_quantized:  # rounding can swap singular vectors
         raise ModelLoadError(
             f"{adapter.path}: init_lora_weights is pissa, which needs the model's unquantized weights; use those, or "

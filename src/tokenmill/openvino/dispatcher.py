@@ -14,19 +14,8 @@ from tokenmill.engine.protocol import Deliver
 from tokenmill.engine.thread import ENGINE_CLOSED
 from tokenmill.engine.waiting import WaitingQueue
 from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.openvino import messages
 from tokenmill.openvino.adapters import AdapterFile
-from tokenmill.openvino.messages import (
-    Cancel,
-    Count,
-    Counted,
-    Ended,
-    Notice,
-    Output,
-    Progress,
-    Report,
-    Start,
-    VlmPrompt,
-)
 from tokenmill.openvino.plan import Plan
 from tokenmill.openvino.process import WorkerProcess
 from tokenmill.openvino.request import OpenVinoRequest
@@ -57,7 +46,7 @@ class Dispatcher:
         plan: Plan,
         tokenizer: Tokenizer,
         start_worker: Callable[[], WorkerProcess],
-        vlm_prompt_of: Callable[[OpenVinoRequest], VlmPrompt] | None,
+        vlm_prompt_of: Callable[[OpenVinoRequest], messages.VlmPrompt] | None,
     ) -> None:
         self.worker: WorkerProcess | None = None  # one that has ended is replaced when there is work
         self.waiting: WaitingQueue[_Job] = WaitingQueue()
@@ -83,7 +72,7 @@ class Dispatcher:
             for job in self._jobs[request.id]:
                 self.waiting.add(job, request.priority)
 
-    def count_tokens(self, vlm_prompt: VlmPrompt, answer: Future[int]) -> None:
+    def count_tokens(self, vlm_prompt: messages.VlmPrompt, answer: Future[int]) -> None:
         """Asks the worker for a vision prompt's length.
 
         That takes no seat among the sequences, so it does not queue.
@@ -94,7 +83,7 @@ class Dispatcher:
             answer.set_exception(GenerationError(f"OpenVINO's process cannot be started: {error}"))
             return
         self._counts[number := next(self._numbers)] = answer
-        self.worker.send(Count(number, vlm_prompt))
+        self.worker.send(messages.Count(number, vlm_prompt))
 
     def end(self, request_ids: Iterable[str], reason: str | None = None) -> None:
         for request_id in request_ids:
@@ -127,24 +116,24 @@ class Dispatcher:
             except Exception as error:
                 self._fail(job, error)
 
-    def receive(self, worker: WorkerProcess, report: Report) -> None:
+    def receive(self, worker: WorkerProcess, report: messages.Report) -> None:
         if worker is not self.worker:
             return
         self.last_progress = time.monotonic()
-        if isinstance(report, Ended):
+        if isinstance(report, messages.Ended):
             logger.error("%s; the model will be loaded again", report.reason)
             self.last_step_failed = True
             self._close_worker()
             self.end([job.request.id for job in self.running.values()], report.reason)
             self._end_counts(report.reason)
-        elif isinstance(report, Notice):
+        elif isinstance(report, messages.Notice):
             logger.warning("%s", report.text)
-        elif isinstance(report, Counted) and report.fault:
+        elif isinstance(report, messages.Counted) and report.fault:
             problem = f"was refused by OpenVINO ({report.fault}); send it in another size"
             self._counts.pop(report.job).set_exception(InvalidInputError("image", problem))
-        elif isinstance(report, Counted):
+        elif isinstance(report, messages.Counted):
             self._counts.pop(report.job).set_result(report.tokens)
-        elif isinstance(report, Progress):
+        elif isinstance(report, messages.Progress):
             self.last_step_failed, self.cache_share = False, report.cache_share
             for output in report.outputs:
                 if job := self.running.get(output.job):
@@ -172,10 +161,10 @@ class Dispatcher:
         adapter = cast(AdapterFile, request.adapter.weights).path if request.adapter else None
         vlm_prompt = self._vlm_prompt_of(request) if self._vlm_prompt_of else None
         self.worker.send(
-            Start(job.number, request.prompt_token_ids, config, adapter, request.structural_tags, vlm_prompt)
+            messages.Start(job.number, request.prompt_token_ids, config, adapter, request.structural_tags, vlm_prompt)
         )
 
-    def _accept(self, job: _Job, output: Output) -> None:
+    def _accept(self, job: _Job, output: messages.Output) -> None:
         if output.fault:
             raise GenerationError(output.fault)
         for processor, tokens in zip(job.outputs, output.tokens, strict=False):
@@ -196,7 +185,7 @@ class Dispatcher:
         if job in self.waiting:
             self.waiting.remove(job)
         if self.running.pop(job.number, None) and self.worker:
-            self.worker.send(Cancel(job.number))
+            self.worker.send(messages.Cancel(job.number))
         self._jobs[job.request.id].remove(job)
         if not self._jobs[job.request.id]:
             del self._jobs[job.request.id]

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Self
 
 from tokenmill.api.inputs import Prepared
@@ -59,9 +58,9 @@ class Generation:
 
         def prepare_all() -> list[Prepared]:
             salt = call.prefix_salt(fields.cache_salt)
-            with_fields = partial(replace, streamed=True, priority=fields.priority, adapter=adapter, cache_salt=salt)
+            changes = {"streamed": True, "priority": fields.priority, "adapter": adapter, "cache_salt": salt}
             with renaming(fields.sent_names):
-                return [replace(prompt, request=with_fields(prompt.request)) for prompt in prepare()]
+                return [prompt.with_request_fields(**changes) for prompt in prepare()]
 
         return cls(call, model, await asyncio.to_thread(prepare_all), fields)
 

@@ -53,7 +53,12 @@ class ModelManager:
     @classmethod
     def of(cls, model: ServedModel) -> Self:
         """Returns a manager whose only plan is a model that is already loaded."""
-        return cls(lambda: [ModelPlan(model.names[0], None, lambda: model)]).preload()
+        plan = ModelPlan(model.names[0], None, lambda: model)
+        manager = cls(lambda: [plan])
+        manager._tried_versions[plan.name] = plan.version
+        manager._models[plan.name] = model
+        manager.is_ready = True
+        return manager
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(list(self._models.values()))
@@ -84,14 +89,6 @@ class ModelManager:
             yield model
         finally:
             self._num_requests[model.loaded] -= 1
-
-    def preload(self) -> Self:
-        """Loads the models on this thread, before the server listens. A failure is raised."""
-        for plan in self._read_plans():
-            self._tried_versions[plan.name] = plan.version
-            self._models[plan.name] = plan.load()
-        self.is_ready = True
-        return self
 
     async def update(self, *, retries_failed: bool = False) -> bool:
         """Reads the plans, loads and unloads models to match them, and returns whether anything changed."""

@@ -6,7 +6,6 @@ from functools import cached_property
 import tokenizers
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
 from tokenmill.checkpoint.tokenizer.byte_level import CHARACTER_OF
 from tokenmill.checkpoint.tokenizer.settings import build_tokenizer
@@ -39,7 +38,7 @@ class Tokenizer:
         self._added = self.backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
-        self.named_tokens = _named_tokens(checkpoint.tokenizer_config)
+        self.named_tokens = {name: token.content for name, token in named_tokens(checkpoint.tokenizer_config).items()}
         # Whether a text is simply its tokens' bytes, joined, wherever each of them stands.
         self.joins_bytes = self._is_byte_level or settings.decodes_as_llama_cpp
         is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
@@ -112,7 +111,3 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         # After another piece, since decoders strip the space that starts a text.
         return str(self._decoder.decode(["a", piece])[1:]).encode()
-
-
-def _named_tokens(config: Config) -> dict[str, str]:
-    return {name: token.content for name, token in named_tokens(config).items()}

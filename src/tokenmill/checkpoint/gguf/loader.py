@@ -9,7 +9,6 @@ from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.translation import translate
 from tokenmill.checkpoint.shards import parts_of
 from tokenmill.checkpoint.tensors import index_by_name
-from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
 from tokenmill.errors import ModelLoadError
 
 _SAMPLING_KEYS = {
@@ -38,6 +37,6 @@ def read_model(name: str, path: Path) -> Checkpoint:
         generation_config=Config(f"{path}: general.sampling", generation | {"eos_token_id": vocab.ending_ids()}),
         tokenizer_json=vocab.tokenizer_json(),
         tokenizer_config=vocab.tokenizer_config(),
-        tokenizer_settings=TokenizerSettings("its tokenizer", decodes_as_llama_cpp=True),
+        tokenizer_settings=vocab.tokenizer_settings(),
         tensors=tensors,
     )

@@ -13,6 +13,7 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf import control_tokens
 from tokenmill.checkpoint.gguf.merges import merges_of
 from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,11 @@ class Vocabulary:
     def tokenizer_json(self) -> str:
         splitter = self._pre_tokenizer
         parts = self._byte_level(splitter) if splitter and splitter.is_byte_level else self._sentencepiece()
-        parts |= {"added_tokens": self._added_tokens(), "post_processor": self._post_processor()}
+        parts["added_tokens"] = self._added_tokens()
         return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
+
+    def tokenizer_settings(self) -> TokenizerSettings:
+        return TokenizerSettings("its tokenizer", bos_and_eos=self._bos_and_eos(), decodes_as_llama_cpp=True)
 
     def _find_pre_tokenizer(self) -> PreTokenizer:
         name = "gemma4" if self._model == "gemma4" else str(self._metadata.get("tokenizer.ggml.pre", ""))
@@ -145,9 +149,8 @@ class Vocabulary:
         order = np.argsort(np.negative(self._list("scores", item_type, len(self._tokens), default=0.0)), kind="stable")
         return list(dict.fromkeys(map(self._tokens.__getitem__, order.tolist())))
 
-    def _post_processor(self) -> dict[str, Any]:
-        def piece(piece_type: str, name: str) -> dict[str, Any]:
-            return {piece_type: {"id": name, "type_id": 0}}
+    def _bos_and_eos(self) -> tuple[list[str], list[str]]:
+        """Returns the tokens that go before every text, and those that go after it."""
 
         def wanted(key: str, default: bool) -> list[str]:
             token = self._named(key)
@@ -156,14 +159,7 @@ class Vocabulary:
         before, after = wanted("bos", not self._pre_tokenizer or self._pre_tokenizer.adds_bos), wanted("eos", False)
         if self._pre_tokenizer == PRE_TOKENIZERS["gemma4"] and (bos := self._named("bos")):
             before = [bos]  # the model needs it, though its first files say otherwise
-        single = [piece("SpecialToken", token) for token in before + after]
-        single.insert(len(before), piece("Sequence", "A"))
-        return {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": [*single, piece("Sequence", "B")],
-            "special_tokens": {t: {"id": t, "ids": [self._ids[t]], "tokens": [t]} for t in before + after},
-        }
+        return before, after
 
     def _named(self, key: str) -> str | None:
         index = self._metadata.get(f"tokenizer.ggml.{key}_token_id")

@@ -53,14 +53,10 @@ class Rank:
 
     def open(self, config: RankConfig, rendezvous: Address) -> Footprint:
         options = self._claim_resources(config)
-        stage, place = divmod(config.rank, options.tensor_parallel_size)
-        tensor_group = TensorParallelGroup(
-            rendezvous, f"stage {stage}", self._host, place, options.tensor_parallel_size
-        )
-        pipeline = PipelineParallelGroup(
-            rendezvous, f"place {place}", self._host, stage, options.pipeline_parallel_size
-        )
-
+        tp_size, pp_size = options.tensor_parallel_size, options.pipeline_parallel_size
+        stage, place = divmod(config.rank, tp_size)
+        tensor_group = TensorParallelGroup(rendezvous, f"stage {stage}", self._host, place, tp_size)
+        pipeline = PipelineParallelGroup(rendezvous, f"place {place}", self._host, stage, pp_size)
         checkpoint = open_checkpoint(config.model, options)
         self._models = ModelSet.build(checkpoint, open_draft(options), options, has_vision=config.has_vision)
         self._warnings.flush()  # the engine's process has given these itself

@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -36,7 +35,7 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         with renaming({**fields.format_names, **tools.field_names, **fields.reasoning_names}):
             prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
         if not fields.skip_special_tokens and not settings.profile.parses_with_special_tokens:
-            prepared = replace(prepared, request=replace(prepared.request, expected=None))
+            prepared = prepared.with_request_fields(expected=None)
         return [prepared]
 
     generation = await Generation.start(call, model, prepare, fields)

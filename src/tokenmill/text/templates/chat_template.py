@@ -132,6 +132,5 @@ def _dicts(field: str, value: object) -> list[dict[str, Any]] | None:
     if not isinstance(value, list | None):
         validation.refuse(field, "a list of dicts", value)
     for index, item in enumerate(value or ()):
-        if not isinstance(item, dict):
-            validation.refuse(f"{field}[{index}]", "a dict", item)
+        validation.instance(f"{field}[{index}]", item, dict, "a dict")
     return value

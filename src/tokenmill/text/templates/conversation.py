@@ -45,9 +45,9 @@ class ConversationRenderer:
     image_part: Mapping[str, str] | None = None  # what the template gets for each image
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        """Fits the images, the tools and then the order of turns to the template, and renders the result."""
         if (documents := variables.get("documents")) and "documents" not in self.template.all_sources:
             conversation = replace(conversation, messages=with_documents(conversation.messages, documents))
-        """Fits the images, the tools and then the order of turns to the template, and renders the result."""
         if self.image_part:
             conversation = _repaired(partial(with_image_parts, image_part=self.image_part), conversation)
         conversation = self._with_tools_fitted(conversation, variables)

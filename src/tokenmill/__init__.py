@@ -1,7 +1,6 @@
 """Runs open language models, fast and repeatably."""
 
-from tokenmill.api.async_llm import AsyncLLM
-from tokenmill.api.llm import LLM
+from tokenmill.api.llm import LLM, AsyncLLM
 from tokenmill.api.outputs import CompletionOutput, Delta, RequestOutput
 from tokenmill.engine.events import Logprob, ToolCall
 from tokenmill.errors import (

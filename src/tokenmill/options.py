@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
-from tokenmill.speculative_config import SpeculativeConfig
 
 DEVICES = ("auto", "cpu", "cuda")
 WEIGHT_FORMATS = ("stored", "int8", "int4")
@@ -44,6 +43,17 @@ _COUNT_LIMITS = {
     "tensor_parallel_size": MAX_RANKS,
     "pipeline_parallel_size": MAX_RANKS,
 }
+MAX_DRAFT_TOKENS = 64
+MAX_NGRAM = 64
+_LOOKUP_TOKENS = 5
+
+_KEYS_BY_METHOD = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "draft_model": ("model", "weight_format"),
+    "mtp": (),
+}
+# Only vLLM's defaults are accepted for these, since our answer is always the same as without speculation.
+_FIXED_KEYS = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
 
 
 class AdapterSource(NamedTuple):
@@ -59,6 +69,50 @@ class AdapterSource(NamedTuple):
             case {"path": str() | os.PathLike() as path, **others} if path and others.keys() <= {"alpha"}:
                 return cls(path, validation.number(field, others.get("alpha", 1), -1000, 1000))
         validation.refuse(field, "a path, or a dict of path and alpha, for each name", source)
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """Holds a parsed `speculative_config`. Its keys are vLLM's, apart from a draft model's `weight_format`."""
+
+    method: str
+    max_tokens: int  # that are drafted in one step
+    lookup_min: int = _LOOKUP_TOKENS
+    lookup_max: int = _LOOKUP_TOKENS
+    model: str | os.PathLike[str] = ""
+    weight_format: str | None = None
+
+    @classmethod
+    def parse(cls, config: Mapping[str, object]) -> Self:
+        try:
+            return cls._parse({key: value for key, value in config.items() if value is not None})
+        except InvalidInputError as error:
+            raise InvalidInputError("speculative_config", f"is wrong: {error}") from None
+
+    @classmethod
+    def _parse(cls, values: Mapping[str, object]) -> Self:
+        implied_method = "draft_model" if values.get("model") else None
+        method = validation.one_of("method", values.get("method", implied_method), _KEYS_BY_METHOD)
+        keys = ("method", "num_speculative_tokens", *_KEYS_BY_METHOD[method])
+        for key, value in values.items():
+            if key in _FIXED_KEYS:
+                validation.one_of(key, value, [_FIXED_KEYS[key]])
+            elif key not in keys:
+                raise InvalidInputError(str(key), f"is not supported with {method}", f"its keys are {', '.join(keys)}")
+
+        def count(key: str, default: object, high: int) -> int:
+            return validation.integer(key, values.get(key, default), 1, high)
+
+        max_tokens = count("num_speculative_tokens", 1 if method == "mtp" else None, MAX_DRAFT_TOKENS)
+        longest = count("prompt_lookup_max", count("prompt_lookup_min", _LOOKUP_TOKENS, MAX_NGRAM), MAX_NGRAM)
+        shortest = count("prompt_lookup_min", longest, longest)
+        model = values.get("model", "")
+        if not isinstance(model, str | os.PathLike) or (method == "draft_model" and not model):
+            validation.refuse("model", "the draft's path or Hub id", values.get("model"))
+        weight_format = None
+        if "weight_format" in values:
+            weight_format = validation.one_of("weight_format", values["weight_format"], WEIGHT_FORMATS)
+        return cls(method, max_tokens, shortest, longest, model, weight_format)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +182,7 @@ class Options:
         if self.draft_source_model:
             return SpeculativeConfig("draft_model", _DRAFT_TOKENS, model=self.draft_source_model)
         config = self.speculative_config
-        return None if config is None else SpeculativeConfig.parse(config, WEIGHT_FORMATS)
+        return None if config is None else SpeculativeConfig.parse(config)
 
     @property
     def max_draft_tokens(self) -> int:

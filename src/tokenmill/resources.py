@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from tokenmill.errors import ModelLoadError
+
 _ROOT = Path("/")
 _LIBRARY_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 # The files of the limit and the usage, and the statistics that count reclaimable file pages, in cgroup v2 and v1.
@@ -88,6 +90,19 @@ def available_memory(root: Path = _ROOT) -> int:
 def peak_memory() -> int:
     """Returns the most bytes that this process has had resident."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def reserve_pages(size: int) -> mmap.mmap:
+    """Returns address space whose pages take memory only once they are touched."""
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise ModelLoadError(
+            f"{format_bytes(size)} of memory could not be reserved ({error.strerror}); "
+            "raise the process's limits, or set a smaller `kv_cache_memory_bytes`"
+        ) from None
+    prefer_huge_pages(pages)
+    return pages
 
 
 def prefer_huge_pages(pages: mmap.mmap) -> None:

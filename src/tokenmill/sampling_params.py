@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
-from tokenmill.speculative_config import MAX_NGRAM
+from tokenmill.options import MAX_NGRAM
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 1000

@@ -18,10 +18,10 @@ from tests.support.native import TIERS
 from tests.support.schedules import check_schedules
 from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve
 from tokenmill.checkpoint.adapter import open_adapter
 from tokenmill.checkpoint.config import Config
 from tokenmill.options import AdapterSource
+from tokenmill.resources import reserve_pages
 
 PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=60)}
 SCORED = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=3, prompt_logprobs=3)
@@ -164,6 +164,6 @@ def test_the_program_checks_the_shapes_that_it_is_given(model, adapter):
         with pytest.raises(ValueError, match="do not fit"):
             program.rescale(packed, site, np.ones(width + 1, np.float32), np.ones(width + 1, np.float32))
         f32, words = _native.Format.f32, np.zeros(2 * (width + -width % _native.GROUP), np.uint32)
-        table = _native.Matrix(np.frombuffer(reserve(_native.packed_bytes(f32, 8, 2)), np.uint8), f32, 8, 2)
+        table = _native.Matrix(np.frombuffer(reserve_pages(_native.packed_bytes(f32, 8, 2)), np.uint8), f32, 8, 2)
         with pytest.raises(ValueError, match="does not fit"):
             _native.Adapter(program, [(site, table, words, False)])

@@ -1,15 +1,15 @@
-"""Starts the kind of engine that a checkpoint needs."""
+"""Starts the kind of engine that a checkpoint needs, and refuses options that are for the other kind."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.openvino import export_command, has_vision
 from tokenmill.engine.loading import start_local_engine
 from tokenmill.engine.model_set import open_draft
 from tokenmill.engine.protocol import Engine
-from tokenmill.errors import ModelLoadError
-from tokenmill.openvino.kinds import check_draft_kind, check_kind
+from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import Options
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -26,19 +26,51 @@ def start_engine(
     tenants: int = 1,
 ) -> Engine:
     """Returns OpenVINO's engine for an IR folder, and otherwise tokenmill's. `adapters` will be loaded next."""
-    check_kind(checkpoint, options)
+    _check_options(checkpoint, options)
     if draft := open_draft(options):
         _check_draft(checkpoint, draft, tokenizer)
     if folder := checkpoint.ir_folder:
-        from tokenmill.openvino.loading import start_openvino
+        from tokenmill.openvino.engine import start_openvino
 
         draft_folder = draft.ir_folder if draft else None
         return start_openvino(folder, checkpoint.config, draft_folder, tokenizer, options, adapters)
     return start_local_engine(checkpoint, draft, tokenizer, options, processor, tenants)
 
 
+def _check_options(checkpoint: Checkpoint, options: Options) -> None:
+    if checkpoint.ir_folder:
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "ray_address"):
+            if getattr(options, name) != getattr(Options, name):
+                fix = "give safetensors or GGUF, or set MODEL_DISTRIBUTION_POLICY in `plugin_config`"
+                raise InvalidInputError(name, "is not for OpenVINO IR", fix)
+        return
+    if options.target_device not in (None, "", "CPU"):
+        source = checkpoint.name if ".gguf" not in checkpoint.name.lower() and ":" not in checkpoint.name else "MODEL"
+        raise InvalidInputError(
+            "target_device",
+            f"is {options.target_device}, which runs only OpenVINO IR",
+            f"make that from safetensors with `{export_command(source)}`",
+        )
+    if options.target_device and options.device == "cuda":
+        raise InvalidInputError("target_device", "is CPU, and `device` is cuda", "give one")
+    for name in ("plugin_config", "draft_options"):
+        if getattr(options, name):
+            raise InvalidInputError(name, f"is for OpenVINO IR, which {checkpoint.name} is not", "leave it out")
+
+
 def _check_draft(checkpoint: Checkpoint, draft: Checkpoint, tokenizer: Tokenizer) -> None:
-    check_draft_kind(checkpoint, draft)
+    if draft.ir_folder and has_vision(draft.ir_folder):
+        raise ModelLoadError(f"the draft {draft.name} is a vision model's IR, which cannot draft; give a text model")
+    if checkpoint.ir_folder and not draft.ir_folder:
+        raise ModelLoadError(
+            f"{checkpoint.name} is OpenVINO IR and its draft {draft.name} is not; "
+            f"export the draft with `{export_command()}`"
+        )
+    if draft.ir_folder and not checkpoint.ir_folder:
+        raise ModelLoadError(
+            f"the draft {draft.name} is OpenVINO IR and {checkpoint.name} is not; "
+            f"give the draft as safetensors or GGUF, or export the model with `{export_command()}`"
+        )
     if difference := tokenizer.difference_from(Tokenizer(draft)):
         raise ModelLoadError(
             f"the draft {draft.name} has another vocabulary than {checkpoint.name}: {difference}; "

@@ -1,13 +1,15 @@
-"""Provides the blocking API."""
+"""Provides the Python API: `LLM`, which blocks, and `AsyncLLM` for asyncio."""
 
-from collections.abc import Generator, Sequence
-from typing import Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from typing import Self, TypeVar, Unpack
 
 from tokenmill.api.client import Client
 from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
 from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
-from tokenmill.api.submission import BlockingSubmission
+from tokenmill.api.submission import AsyncSubmission, BlockingSubmission
 from tokenmill.sampling_params import SamplingParams
+
+T = TypeVar("T")
 
 
 class LLM(Client):
@@ -55,3 +57,53 @@ class LLM(Client):
         with BlockingSubmission(self._model.engine, prepared) as updates:
             for update in updates:
                 yield from deltas_of(update)
+
+
+class AsyncLLM(Client):
+    """Offers the calls of `LLM` without blocking the event loop. Cancelling a task cancels its requests."""
+
+    async def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None
+    ) -> list[RequestOutput]:
+        return await self._complete(await _in_thread(self._prepare_prompts, prompts, sampling_params, lora))
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        lora: Lora = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        prepared = await _in_thread(self._prepare_chats, messages, sampling_params, lora, options)
+        return await self._complete(prepared)
+
+    async def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Delta, None]:
+        prepared = await _in_thread(self._prepare_stream, prompt, sampling_params, lora, options)
+        with AsyncSubmission(self._model.engine, prepared) as updates:
+            async for update in updates:
+                for delta in deltas_of(update):
+                    yield delta
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await _in_thread(self.close)
+
+    async def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
+        with AsyncSubmission(self._model.engine, prepared) as updates:
+            return gather(prepared, [update async for update in updates])
+
+
+async def _in_thread(function: Callable[..., T], *arguments: object) -> T:
+    import asyncio  # slow to import, and `import tokenmill` would pay for it
+
+    return await asyncio.to_thread(function, *arguments)

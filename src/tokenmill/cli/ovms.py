@@ -14,7 +14,6 @@ from tokenmill.cli.serve_flags import read_key
 from tokenmill.cli.serving import open_listener, serve
 from tokenmill.compat.ovms import flags, repository, server_config
 from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
-from tokenmill.compat.ovms.modes import check_mode
 from tokenmill.compat.ovms.profile import ovms_profile
 from tokenmill.compat.ovms.servable import ServerOptions, load_servable
 from tokenmill.errors import InvalidInputError, TokenmillError
@@ -43,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
         return
     try:
         args = parser.parse_args(arguments)
-        mode = check_mode(args)
+        mode = flags.check_mode(args)
     except (argparse.ArgumentError, InvalidInputError) as error:
         report(_SPELLING.explain(error))
         raise SystemExit(_USAGE_ERROR) from None

@@ -1,4 +1,4 @@
-"""Implements the `Engine` whose steps OpenVINO runs."""
+"""Loads an IR folder, and implements the `Engine` whose steps OpenVINO runs."""
 
 import logging
 import secrets
@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
 from tokenmill.checkpoint.adapter import StoredAdapter
@@ -14,21 +16,47 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.engine.protocol import Deliver, Stats
 from tokenmill.engine.request import Adapter, Request
 from tokenmill.engine.thread import EngineThread
-from tokenmill.errors import ModelLoadError
+from tokenmill.errors import ModelLoadError, how_to_install
 from tokenmill.openvino.adapters import AdaptableLayers
 from tokenmill.openvino.dispatcher import Dispatcher
 from tokenmill.openvino.layout import RuntimeLayout
 from tokenmill.openvino.messages import Ended, Ready, Report, Setup, VlmPrompt
-from tokenmill.openvino.plan import Plan, without_prefix_cache
+from tokenmill.openvino.plan import Plan, make_plan, without_prefix_cache
 from tokenmill.openvino.process import WorkerProcess
 from tokenmill.openvino.request import OpenVinoRequest
 from tokenmill.openvino.sampling import check_request
 from tokenmill.openvino.tags import turn_tags
+from tokenmill.options import Options
 from tokenmill.text.output.formats import Expectation
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 
 logger = logging.getLogger(__name__)
+
+
+def start_openvino(
+    folder: Path,
+    config: Config,
+    draft_folder: Path | None,
+    tokenizer: Tokenizer,
+    options: Options,
+    adapters: Sequence[StoredAdapter],
+) -> "OpenVinoEngine":
+    if not find_spec("openvino_genai"):
+        raise ModelLoadError(f"{folder} is OpenVINO IR, which needs openvino-genai; {how_to_install('openvino')}")
+    plan = make_plan(folder.absolute(), config, draft_folder and draft_folder.absolute(), options)
+    engine = OpenVinoEngine(plan, config, tokenizer, AdaptableLayers(folder, adapters))
+    logger.info(
+        "OpenVINO GenAI %s on %s, %s, %s, context %d",
+        engine.version,
+        plan.model.device,
+        "continuous batching" if plan.model.scheduler else "stateful pipeline",
+        "one request at a time" if plan.max_num_seqs == 1 else f"up to {plan.max_num_seqs} sequences",
+        plan.limits.max_model_len,
+    )
+    if plan.speculation:
+        logger.info("speculating by %s, up to %d tokens ahead", plan.speculation.method, plan.speculation.max_tokens)
+    return engine
 
 
 class OpenVinoEngine:

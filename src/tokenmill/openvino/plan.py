@@ -12,9 +12,8 @@ from tokenmill.checkpoint.openvino import attends_both_ways, has_vision
 from tokenmill.engine.protocol import Limits
 from tokenmill.errors import InvalidInputError
 from tokenmill.openvino.messages import CompileConfig
-from tokenmill.options import DEFAULT_NUM_SEQS, Options
+from tokenmill.options import DEFAULT_NUM_SEQS, Options, SpeculativeConfig
 from tokenmill.resources import format_bytes, usable_cores
-from tokenmill.speculative_config import SpeculativeConfig
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,6 @@ from tokenmill.server.openai.completions import create_completion
 from tokenmill.server.openai.fields import ChatFields, CompletionFields
 from tokenmill.server.openai.models import get_model, list_models
 from tokenmill.server.openapi import describe_api
-from tokenmill.server.ovms import status
-from tokenmill.server.ovms import tokenize as ovms_tokenize
 from tokenmill.server.pages import page_routes
 from tokenmill.server.reply import Dialect, Json
 from tokenmill.server.request_log import log_refusal
@@ -74,7 +72,7 @@ _PREFIXED_ROUTES = (
     Route("POST", "/messages/count_tokens", anthropic.count_tokens, CountFields, dialect=anthropic.DIALECT),
     Route("GET", "/models", list_models),
     Route("GET", "/models/{model:path}", get_model),
-    Route("POST", "/tokenize", ovms_tokenize.tokenize, ovms_tokenize.TextFields),
+    Route("POST", "/tokenize", tokens.tokenize_texts, tokens.TextFields),
 )
 
 
@@ -82,23 +80,23 @@ def _routes(settings: Settings) -> Iterator[Route]:
     for prefix in _PREFIXES:
         for route in _PREFIXED_ROUTES:
             yield replace(route, path=prefix + route.path, is_listed=prefix == _PREFIXES[0])
-    yield Route("GET", "/v1/config", status.get_config)
-    yield Route("POST", "/v1/config/reload", status.reload_config)
-    yield Route("GET", "/v2", status.get_metadata, is_listed=False)
-    yield Route("GET", "/v2/health/live", status.is_live, needs_key=False)
+    yield Route("GET", "/v1/config", operations.get_config)
+    yield Route("POST", "/v1/config/reload", operations.reload_config)
+    yield Route("GET", "/v2", operations.get_metadata, is_listed=False)
+    yield Route("GET", "/v2/health/live", operations.is_live, needs_key=False)
     yield Route("GET", "/v2/health/ready", operations.health, needs_key=False, is_listed=False)
     # A name may hold slashes, so the longer paths come first. As in OVMS, a text model answers to any version.
     model, version = "/v2/models/{model:path}", "/versions/{version:int}"
-    yield Route("GET", f"{model}{version}/ready", status.is_model_ready, needs_key=False, is_listed=False)
-    yield Route("GET", f"{model}/ready", status.is_model_ready, needs_key=False)
-    yield Route("GET", f"{model}{version}", status.get_model_metadata, is_listed=False)
-    yield Route("GET", model, status.get_model_metadata)
+    yield Route("GET", f"{model}{version}/ready", operations.is_model_ready, needs_key=False, is_listed=False)
+    yield Route("GET", f"{model}/ready", operations.is_model_ready, needs_key=False)
+    yield Route("GET", f"{model}{version}", operations.get_model_metadata, is_listed=False)
+    yield Route("GET", model, operations.get_model_metadata)
     yield Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeFields)
     yield Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeFields)
     yield Route("GET", "/health", operations.health, needs_key=False)
     yield Route("GET", "/ping", operations.health, needs_key=False, is_listed=False)
     yield Route("POST", "/ping", operations.health, needs_key=False, is_listed=False)
-    yield Route("GET", "/api/hello", status.is_live, needs_key=False, is_listed=False)  # Claude Code's probe
+    yield Route("GET", "/api/hello", operations.is_live, needs_key=False, is_listed=False)  # Claude Code's probe
     yield Route("GET", "/version", operations.get_version)
     yield Route("GET", "/server_info", operations.server_info)
     yield Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache)

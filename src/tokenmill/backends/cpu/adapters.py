@@ -6,10 +6,10 @@ import numpy as np
 
 from tokenmill.arithmetic import round_up
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.ops import Linear
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.dtypes import numpy_type
+from tokenmill.resources import reserve_pages
 
 
 def pack_adapter(
@@ -33,7 +33,7 @@ def pack_adapter(
         lora_b_bytes = round_up(outputs, _native.GROUP) * rank * dtype.itemsize
         return _native.packed_bytes(format, *lora_a_shape(layer)), lora_b_bytes
 
-    remaining, packed = np.frombuffer(reserve(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []
+    remaining, packed = np.frombuffer(reserve_pages(sum(sum(sizes(layer)) for layer in updates)), np.uint8), []
     for layer in sorted(updates, key=sites.__getitem__):
         update, outputs, (rows, columns) = updates[layer], layer.weight.shape[0], lora_a_shape(layer)
         panels, groups, remaining = np.split(remaining, np.cumsum(sizes(layer)))

@@ -1,4 +1,4 @@
-"""Runs a model on the CPU, with one native call for each forward pass."""
+"""Runs a model and its vision encoder on the CPU, with one native call for each forward pass."""
 
 import logging
 import os
@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
-from tokenmill.backends.backend import Chunk, Footprint, SampleRequest, SampleResult, Sampling
+from tokenmill.arithmetic import ceil_div
+from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu.adapters import pack_adapter
-from tokenmill.backends.cpu.encoder import CpuEncoder
 from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
@@ -26,6 +26,36 @@ logger = logging.getLogger(__name__)
 _BANDWIDTH_SECONDS = 0.5
 _devices: WeakValueDictionary[tuple[str, int, int], _native.Device] = WeakValueDictionary()
 _devices_lock = threading.Lock()
+
+
+class CpuEncoder:
+    """Runs an encoder's stages as the segments of one program."""
+
+    max_rows = 1024
+
+    def __init__(self, stages: Sequence[Stage], max_length: int, options: Options) -> None:
+        self._segments = {stage: index for index, stage in enumerate(stages)}
+        self._recording = Recording(*stages)
+        self._weights = PackedWeights(self._recording.uses, options.weight_format)
+        self._pool = KvPool(self._recording.caches, options.kv_cache_dtype)
+        self._num_blocks, self._num_touched = ceil_div(max_length, _native.BLOCK_TOKENS), 0
+        activations = self.max_rows * self._recording.bytes_per_row(per_output=False)
+        self.nbytes = self._weights.nbytes + activations + self._num_blocks * self._pool.unit_bytes
+
+    def load(self, device: _native.Device, tier: str) -> None:
+        self._program = _native.Program(device, self.max_rows)
+        matrices, caches = self._weights.load(device, tier), self._pool.allocate(self._num_blocks)
+        self._results = self._recording.build(Target(self._program, matrices, caches, {}, 0))
+
+    def run(self, stage: Stage, chunk: EncoderChunk) -> Floats:
+        decoder_chunk, segment = chunk.as_chunk(_native.BLOCK_TOKENS), self._segments[stage]
+        self._num_touched = max(self._num_touched, len(decoder_chunk.tables[0]))
+        self._program.run([decoder_chunk], chunk.rows.reshape(-1), segment)
+        return self._program.view(self._results[segment]).copy()
+
+    def release_idle_memory(self) -> None:
+        self._pool.release(range(self._num_touched))
+        self._num_touched = 0
 
 
 class CpuBackend:

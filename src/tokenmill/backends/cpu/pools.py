@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.ops import DeltaRule, PagedKv
 from tokenmill.backends.tables import share_tables
 from tokenmill.errors import ModelLoadError
-from tokenmill.resources import release_pages
+from tokenmill.resources import release_pages, reserve_pages
 
 
 class _Pool:
@@ -31,7 +30,7 @@ class _Pool:
         self._pages.move(target * self._stride, source * self._stride, self.unit_bytes)
 
     def _reserve(self, count: int) -> NDArray[np.uint8]:
-        self._pages = reserve(max(count, 1) * self._stride)
+        self._pages = reserve_pages(max(count, 1) * self._stride)
         return np.frombuffer(self._pages, np.uint8)
 
 

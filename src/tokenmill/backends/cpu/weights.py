@@ -11,12 +11,12 @@ from tokenmill.arithmetic import round_up
 from tokenmill.backends.cpu import _native
 from tokenmill.backends.cpu._native import Format
 from tokenmill.backends.cpu.importance import Importance
-from tokenmill.backends.cpu.memory import reserve
 from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.backends.ops import Linear
 from tokenmill.backends.weight_formats import FormatPolicy
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.tensors import StoredTensor
+from tokenmill.resources import reserve_pages
 
 _ALIGNMENT = 64
 _FORMAT_BITS = {format.name: _native.format_bits(format) for format in Format}
@@ -73,7 +73,7 @@ class PackedWeights:
         return {t: _native.Matrix(self.buffer[p.span], p.format, *t.shape) for t, p in self._placements.items()}
 
     def _pack_all(self, device: _native.Device) -> mmap.mmap:
-        pages = reserve(self.nbytes)
+        pages = reserve_pages(self.nbytes)
         for tensor, placement in self._placements.items():
             _pack(device, tensor, placement, np.frombuffer(pages, np.uint8)[placement.span])
         return pages

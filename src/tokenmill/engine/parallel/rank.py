@@ -18,8 +18,8 @@ from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.engine.model_set import ModelSet, open_draft
 from tokenmill.engine.parallel.communication import Address, PipelineParallelGroup, TensorParallelGroup, host_rendezvous
-from tokenmill.engine.parallel.messages import RankConfig
 from tokenmill.engine.parallel.shard import Shard
+from tokenmill.engine.parallel.worker_group import RankConfig
 from tokenmill.errors import GenerationError, TokenmillError
 from tokenmill.models.pipeline_split import cut_stage, plan_stages
 from tokenmill.models.tensor_split import TensorSplit

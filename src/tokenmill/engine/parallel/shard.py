@@ -7,15 +7,17 @@ import numpy as np
 
 from tokenmill.backends.backend import Backend, Chunk, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.ops import Linear
-from tokenmill.checkpoint.adapter import LowRank
+from tokenmill.checkpoint.adapter import LowRank, Rescale
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.engine.parallel.communication import PipelineParallelGroup
-from tokenmill.engine.parallel.messages import Updates
 from tokenmill.errors import GenerationError
 from tokenmill.models.blocks import ImageEmbeddings
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.pipeline_split import ReceiveHiddenStates
 from tokenmill.models.tensor_split import LayerShard
+
+# An adapter's lora_a, lora_b, scale and rescaling, by its layer's place in the whole model.
+Updates = dict[int, tuple[Floats, Floats, float, Rescale | None]]
 
 
 class Shard:

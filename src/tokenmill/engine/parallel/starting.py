@@ -7,10 +7,9 @@ from pathlib import Path
 
 from tokenmill.engine.model_set import ModelSet
 from tokenmill.engine.parallel.backend import ParallelBackend
-from tokenmill.engine.parallel.messages import RankConfig
 from tokenmill.engine.parallel.multiproc_executor import MultiprocExecutor
 from tokenmill.engine.parallel.ray_cluster import connect, require_extra
-from tokenmill.engine.parallel.worker_group import Executor, WorkerGroup
+from tokenmill.engine.parallel.worker_group import Executor, RankConfig, WorkerGroup
 from tokenmill.errors import GenerationError, ModelLoadError
 from tokenmill.models.pipeline_split import plan_stages
 from tokenmill.models.tensor_split import check_tensor_size

@@ -5,11 +5,25 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tokenmill.errors import GenerationError
+from tokenmill.options import Options
 
 logger = logging.getLogger(__name__)
+
+
+class RankConfig(NamedTuple):
+    """Tells a rank which model to load, and where it stands among the others."""
+
+    model: str
+    folder: str  # where relative paths start
+    options: Options
+    has_vision: bool
+    rank: int  # the ranks of one pipeline stage are consecutive
+    local_rank: int
+    workers_per_node: int  # the ranks on its machine, with itself
+    max_threads: int  # unless the options say
 
 
 class Executor(Protocol):

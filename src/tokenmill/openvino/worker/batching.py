@@ -8,9 +8,8 @@ import openvino
 import openvino_genai as genai
 
 from tokenmill.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Start
-from tokenmill.openvino.worker.configs import Configs
 from tokenmill.openvino.worker.faults import failure
-from tokenmill.openvino.worker.vlm_prompts import length_mismatch, pixels
+from tokenmill.openvino.worker.inputs import Configs, length_mismatch, pixels
 
 
 class Batching:

@@ -1,5 +1,9 @@
 """Compiles a model for its device."""
 
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -7,15 +11,16 @@ from typing import Any
 import openvino
 import openvino_genai as genai
 
+from tokenmill.checkpoint.folder import read_processor_config
 from tokenmill.errors import ModelLoadError
 from tokenmill.openvino.messages import CompileConfig, Setup
 from tokenmill.openvino.worker.batching import Batching
-from tokenmill.openvino.worker.folders import with_image_settings
+from tokenmill.openvino.worker.inputs import VERBATIM_TEMPLATE
 from tokenmill.openvino.worker.stateful import Stateful
-from tokenmill.openvino.worker.vlm_prompts import VERBATIM_TEMPLATE
 
 VERSION = genai.__version__.partition("-")[0]
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
+_IMAGE_SETTINGS = "preprocessor_config.json"
 
 
 def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
@@ -37,7 +42,7 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
 
 
 def _open_with_vision(model: CompileConfig, connection: Connection) -> Batching | Stateful:
-    with with_image_settings(Path(model.folder)) as folder:
+    with _with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
             pipeline = genai.ContinuousBatchingPipeline(
                 folder, _scheduler_config(model), model.device, model.properties
@@ -46,6 +51,22 @@ def _open_with_vision(model: CompileConfig, connection: Connection) -> Batching 
             pipeline = genai.VLMPipeline(folder, model.device, **model.properties)
     pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)
     return Batching(pipeline, connection) if model.scheduler else Stateful(pipeline, connection, is_adaptable=False)
+
+
+@contextmanager
+def _with_image_settings(folder: Path) -> Iterator[str]:
+    """Yields a folder with preprocessor_config.json.
+
+    Newer exports nest those settings in processor_config.json, which genai may ignore.
+    """
+    if (folder / _IMAGE_SETTINGS).exists():
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="tokenmill-") as view:
+        Path(view, _IMAGE_SETTINGS).write_text(json.dumps(dict(read_processor_config(folder).values)))
+        for path in folder.iterdir():
+            Path(view, path.name).symlink_to(path)
+        yield view
 
 
 def _require_device(name: str) -> None:

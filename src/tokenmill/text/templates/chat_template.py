@@ -1,6 +1,7 @@
 """Turns messages into a prompt with the model's chat template, as transformers' apply_chat_template does."""
 
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,16 +10,16 @@ import jinja2
 from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
-from tokenmill.text.messages import Message
+from tokenmill.text.messages import REASONING_KEYS, Message
 from tokenmill.text.plain_data import plain_data
 from tokenmill.text.templates.capabilities import PROBE_TOOL, Capabilities, CapabilityProbe
-from tokenmill.text.templates.continuation import render_open_ended
 from tokenmill.text.templates.message_fitting import fit_messages
 from tokenmill.text.templates.sandbox import SandboxedTemplate
 
 _FIX = "give one with `chat_template`, or complete a plain prompt"
 # In transformers these replace the conversation or change its tokens. As mere variables they would do neither.
 _RESERVED = ("messages", "conversation", "padding", "truncation", "tokenizer_kwargs")
+_CONTINUE = "continue_final_message"
 
 
 class ChatTemplate:
@@ -43,9 +44,9 @@ class ChatTemplate:
         variables = _checked(variables)
         template = self._select(variables)
         variables.pop("chat_template", None)
-        if continued := variables.pop("continue_final_message", None):
+        if continued := variables.pop(_CONTINUE, None):
             key = "content" if continued is True else continued
-            return render_open_ended(lambda marked: template.render(marked, variables), messages, key)
+            return _render_open_ended(lambda marked: template.render(marked, variables), messages, key)
         return template.render(messages, variables)
 
     def takes(self, variables: Mapping[str, Any]) -> bool:
@@ -101,6 +102,29 @@ class _Template:
             return self.compiled.render(values | {"tools": []})  # some templates loop over the tools unguarded
 
 
+def _render_open_ended(render: Callable[[Sequence[Message]], str], messages: Sequence[Message], key: str) -> str:
+    """Renders with a unique mark after the last message's `key`, and cuts the prompt at that mark."""
+    mark = uuid.uuid4().hex.upper()
+    marked: object
+    # The space after the mark shows whether the template trims.
+    match messages[-1].get(key):
+        case str(text):
+            marked = f"{text}{mark} "
+        case [*others, {"text": str(text)} as part] if key == "content":
+            marked = [*others, {**part, "text": f"{text}{mark} "}]
+        case _:
+            raise InvalidInputError(_CONTINUE, "needs text to continue, and the last message has none in that field")
+    keys = REASONING_KEYS if key in REASONING_KEYS else (key,)
+    prompt = render([*messages[:-1], {**messages[-1], **dict.fromkeys(keys, marked)}])
+    before, found, after = prompt.rpartition(mark)
+    if not found or text.strip() not in before:
+        raise InvalidInputError(
+            _CONTINUE, "cannot be honoured: the chat template drops or rewrites the text to continue"
+        )
+    # A template may write the message twice.
+    return (before if after.startswith(" ") else before.rstrip()).replace(f"{mark} ", "").replace(mark, "")
+
+
 def _sources(setting: object) -> dict[str, str]:
     """Returns the templates by name, from one template, a dict of them, or a list of named entries."""
     if isinstance(setting, list):
@@ -115,13 +139,12 @@ def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name in _RESERVED:
         if name in variables:
             raise InvalidInputError(f"chat_template_kwargs.{name}", "cannot be set", "remove it")
-    continued = variables.get("continue_final_message")
-    if not isinstance(continued, bool | str | None):
-        validation.refuse("continue_final_message", "true, false or the name of a message's field", continued)
+    continued = variables.get(_CONTINUE)
+    validation.instance(_CONTINUE, continued, bool | str | None, "true, false or the name of a message's field")
     if variables.get("add_generation_prompt") is None:
         variables["add_generation_prompt"] = not continued
     if validation.boolean("add_generation_prompt", variables["add_generation_prompt"]) and continued:
-        raise InvalidInputError("continue_final_message", "cannot be combined with add_generation_prompt", "drop one")
+        raise InvalidInputError(_CONTINUE, "cannot be combined with add_generation_prompt", "drop one")
     # Clients send an empty list to mean no tools, and many templates would announce it.
     variables["tools"] = _dicts("tools", variables.get("tools")) or None
     variables["documents"] = _dicts("documents", variables.get("documents"))

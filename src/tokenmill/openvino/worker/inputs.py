@@ -1,4 +1,4 @@
-"""Makes a job's GenerationConfig, once its grammar is known to compile."""
+"""Turns a job into what a pipeline takes: its GenerationConfig and, for a vision model, text and pixels."""
 
 import tempfile
 from functools import cached_property, lru_cache
@@ -10,7 +10,10 @@ import openvino
 import openvino.opset13 as ops
 import openvino_genai as genai
 
-from tokenmill.openvino.messages import Count, Start
+from tokenmill.openvino.messages import Count, Notice, Start, VlmPrompt
+
+# With a template genai adds no special tokens, and without one it does. Ours has been applied already.
+VERBATIM_TEMPLATE = "{{ messages[0]['content'] }}"
 
 
 class Configs:
@@ -49,3 +52,17 @@ class Configs:
         with tempfile.TemporaryDirectory() as folder:
             openvino.save_model(model, Path(folder, "openvino_model.xml"))
             return genai.LLMPipeline(folder, self._tokenizer, "CPU", ATTENTION_BACKEND="SDPA")
+
+
+def pixels(vlm_prompt: VlmPrompt) -> list[Any]:
+    arrays = (
+        np.zeros((image[1], image[0], 3), np.uint8) if isinstance(image, tuple) else np.array(image.open())
+        for image in vlm_prompt.images
+    )
+    return [openvino.Tensor(array[np.newaxis]) for array in arrays]
+
+
+def length_mismatch(start: Start, tokens: int) -> Notice | None:
+    if tokens == len(start.prompt):
+        return None
+    return Notice(f"OpenVINO made {tokens} tokens of a prompt that the usage counts as {len(start.prompt)}")

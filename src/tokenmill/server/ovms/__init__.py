@@ -1,1 +1,0 @@
-"""Handles the routes that clients of OpenVINO Model Server expect."""

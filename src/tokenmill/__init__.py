@@ -3,13 +3,7 @@
 from tokenmill.api.llm import LLM, AsyncLLM
 from tokenmill.api.outputs import CompletionOutput, Delta, RequestOutput
 from tokenmill.engine.events import Logprob, ToolCall
-from tokenmill.errors import (
-    ContextLengthError,
-    GenerationError,
-    InvalidInputError,
-    ModelLoadError,
-    TokenmillError,
-)
+from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError, ModelLoadError, TokenmillError
 from tokenmill.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [

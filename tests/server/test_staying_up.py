@@ -17,7 +17,7 @@ from tests.support.scripted import Gate, assert_settles, wait_until
 from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
 from tokenmill.server import listener, served_model
-from tokenmill.server.openai.logprobs import LogprobWriter
+from tokenmill.server.openai.envelope import LogprobWriter
 from tokenmill.server.reply import Dialect
 
 HI = [{"role": "user", "content": "Hi"}]

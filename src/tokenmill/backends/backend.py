@@ -125,9 +125,8 @@ class Footprint:
         """Returns the footprint of both models, whose caches hold the same number of tokens and slots."""
         summed = ("weight_bytes", "bytes_per_token", "bytes_per_output", "state_bytes")
         block_bytes = self.block_bytes + ceil_div(other.block_bytes * len(other.windows), len(self.windows))
-        return replace(
-            self, block_bytes=block_bytes, **{name: getattr(self, name) + getattr(other, name) for name in summed}
-        )
+        sums = {name: getattr(self, name) + getattr(other, name) for name in summed}
+        return replace(self, block_bytes=block_bytes, **sums)
 
     def blocks_for(self, tokens: int, step_tokens: int) -> int:
         """Returns the largest number of blocks that a sequence holds on its way to this length."""

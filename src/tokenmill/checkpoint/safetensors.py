@@ -28,12 +28,8 @@ def read_safetensors(folder: Path, quantization: QuantConfig | None = None) -> T
     stored = [(shard, tensor) for shard in shards for tensor in read_file(folder / shard)]
     copies = Counter(tensor.name for _, tensor in stored)
     if len(copies) < len(stored) and (folder / INDEX_FILE).exists():  # the index says which copy counts
-        index = read_index(folder)
-        stored = [
-            (shard, tensor)
-            for shard, tensor in stored
-            if copies[tensor.name] == 1 or index.get(tensor.name, shard) == shard
-        ]
+        shard_of = {name: shard for name, shard in read_index(folder).items() if copies[name] > 1}
+        stored = [(shard, tensor) for shard, tensor in stored if shard_of.get(tensor.name, shard) == shard]
     tensors = index_by_name(replace(tensor, name=without_torch_wrappers(tensor.name)) for _, tensor in stored)
     return Tensors(str(folder), assemble_weights(tensors, quantization) if quantization else tensors)
 

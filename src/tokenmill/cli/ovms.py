@@ -131,9 +131,8 @@ def _only_model(args: argparse.Namespace, server: ServerOptions) -> ModelPlan:
         return server_config.Entry(args.model_name or args.source_model, _pull(args)).plan(server)
     if not flags.has_task_flags(args) and find_graph(args.model_path):
         return server_config.Entry(args.model_name, args.model_path).plan(server)
-    return ModelPlan(
-        args.model_name, None, partial(load_servable, args.model_name, repository.local_graph(args), server)
-    )
+    graph = repository.local_graph(args)
+    return ModelPlan(args.model_name, None, partial(load_servable, args.model_name, graph, server))
 
 
 _MODES = {

@@ -44,11 +44,8 @@ class AdaptableLayers:
         self._shapes = read_linear_shapes(folder) if adapters else {}
         for adapter in adapters:
             self._check(adapter)
-        by_rank = sorted(
-            (entry for adapter in adapters for entry in adapter.updates.items()),
-            key=lambda entry: entry[1].lora_a.shape[0],
-        )
-        widest = dict(by_rank)
+        updates = (entry for adapter in adapters for entry in adapter.updates.items())
+        widest = dict(sorted(updates, key=lambda entry: entry[1].lora_a.shape[0]))
         self._modules = set(widest)
         self.prototype = AdapterFile(widest) if widest else None
 

@@ -18,8 +18,7 @@ from tokenmill.openvino import messages
 from tokenmill.openvino.adapters import AdapterFile
 from tokenmill.openvino.plan import Plan
 from tokenmill.openvino.process import WorkerProcess
-from tokenmill.openvino.request import OpenVinoRequest
-from tokenmill.openvino.sampling import generation_config
+from tokenmill.openvino.sampling import OpenVinoRequest, generation_config
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -160,9 +159,8 @@ class Dispatcher:
         config = generation_config(request, job.index, self._plan)
         adapter = cast(AdapterFile, request.adapter.weights).path if request.adapter else None
         vlm_prompt = self._vlm_prompt_of(request) if self._vlm_prompt_of else None
-        self.worker.send(
-            messages.Start(job.number, request.prompt_token_ids, config, adapter, request.structural_tags, vlm_prompt)
-        )
+        prompt, tags = request.prompt_token_ids, request.structural_tags
+        self.worker.send(messages.Start(job.number, prompt, config, adapter, tags, vlm_prompt))
 
     def _accept(self, job: _Job, output: messages.Output) -> None:
         if output.fault:

@@ -23,8 +23,7 @@ from tokenmill.openvino.layout import RuntimeLayout
 from tokenmill.openvino.messages import Ended, Ready, Report, Setup, VlmPrompt
 from tokenmill.openvino.plan import Plan, make_plan, without_prefix_cache
 from tokenmill.openvino.process import WorkerProcess
-from tokenmill.openvino.request import OpenVinoRequest
-from tokenmill.openvino.sampling import check_request
+from tokenmill.openvino.sampling import OpenVinoRequest, check_request
 from tokenmill.openvino.tags import turn_tags
 from tokenmill.options import Options
 from tokenmill.text.output.formats import Expectation
@@ -151,9 +150,8 @@ class OpenVinoEngine:
 
     def _start_worker(self) -> WorkerProcess:
         prototype = self._layers.prototype
-        return WorkerProcess(
-            Setup(self._plan.model, self._plan.draft, prototype.path if prototype else None), self._listen
-        )
+        setup = Setup(self._plan.model, self._plan.draft, prototype.path if prototype else None)
+        return WorkerProcess(setup, self._listen)
 
     def _await_worker(self) -> str:
         report = self._first_report.result()

@@ -7,7 +7,7 @@ from functools import lru_cache
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
 from tokenmill.openvino.messages import VlmPrompt
-from tokenmill.openvino.request import OpenVinoRequest
+from tokenmill.openvino.sampling import OpenVinoRequest
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.vision.images import ImageData

@@ -1,6 +1,7 @@
-"""Turns a request's sampling fields into OpenVINO's, and refuses those that it lacks."""
+"""Checks a request against what OpenVINO can do, and turns its sampling fields into OpenVINO's."""
 
 import secrets
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, NoReturn
 
@@ -10,6 +11,14 @@ from tokenmill.openvino.plan import Plan
 
 _GREEDY_BELOW = 1e-5
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+@dataclass(frozen=True)
+class OpenVinoRequest(Request):
+    """Holds a request that has been checked against what OpenVINO can do."""
+
+    prompt_text: str | None = None  # if it came as text, since a vision pipeline takes no ids
+    structural_tags: str | None = None  # in place of `grammar`, since OpenVINO enforces its own
 
 
 def check_request(request: Request, plan: Plan) -> None:

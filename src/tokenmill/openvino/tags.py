@@ -61,11 +61,9 @@ def _framed_calls(call_format: ToolFormat, use: ToolUse) -> Tag:
     A list has no end of its own, so text can follow only a tag.
     """
     calls = _calls(call_format, use)
-    return (
-        _tag(call_format.opening, calls, call_format.closing)
-        if call_format.closing
-        else _sequence(call_format.opening, calls)
-    )
+    if call_format.closing:
+        return _tag(call_format.opening, calls, call_format.closing)
+    return _sequence(call_format.opening, calls)
 
 
 def _text_or_calls(call_format: ToolFormat, use: ToolUse) -> Tag:

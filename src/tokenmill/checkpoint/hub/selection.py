@@ -5,18 +5,10 @@ from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from tokenmill.checkpoint import shards
 from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.openvino import IR_FILES
 from tokenmill.checkpoint.quantized.settings import SIDE_FILES
-from tokenmill.checkpoint.shards import (
-    INDEX_FILE,
-    choose_gguf,
-    gguf_models,
-    has_safetensors,
-    parts_of,
-    require_safetensors,
-    weight_files,
-)
 from tokenmill.errors import ModelLoadError
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -35,7 +27,7 @@ def model_files(source: str, tag: str, listed: list[str]) -> list[str]:
         return [name for name in names if name in listed]
 
     if tag or means_gguf(listed):
-        return parts_of(choose_gguf(source, listed, tag))
+        return shards.parts_of(shards.choose_gguf(source, listed, tag))
     refuse_adapter(source, listed)
     if missing := [name for name in REQUIRED_FILES if name not in listed]:
         raise ModelLoadError(f"{source} has no {missing[0]}; choose a model in the Hugging Face format or GGUF")
@@ -48,23 +40,23 @@ def model_files(source: str, tag: str, listed: list[str]) -> list[str]:
     unread = [*tokenizers[1:], "merges.txt"] if tokenizers[0] == "tokenizer.json" else []
     common = [name for name in present(*REQUIRED_FILES, *OPTIONAL_FILES) if name not in unread]
     common += [name for name in listed if fnmatchcase(name, NAMED_TEMPLATES)]
-    if present(*IR_FILES) and not present("model.safetensors", INDEX_FILE):
+    if present(*IR_FILES) and not present("model.safetensors", shards.INDEX_FILE):
         stems = [match[1] for name in listed if (match := _IR_PART.fullmatch(name))]
         return common + present(*_IR_SIDE_FILES) + [stem + suffix for stem in stems for suffix in (".xml", ".bin")]
-    require_safetensors(source, listed)
-    return common + present(INDEX_FILE, *SIDE_FILES)
+    shards.require_safetensors(source, listed)
+    return common + present(shards.INDEX_FILE, *SIDE_FILES)
 
 
 def means_gguf(names: Collection[str]) -> bool:
     """Tells whether these files hold GGUF, and no model in the Hugging Face format. A config alone is no model."""
     has_settings = all(name in names for name in REQUIRED_FILES) and any(name in names for name in TOKENIZER_FILES)
-    has_weights = has_safetensors(names) or any(name in names for name in IR_FILES)
-    return bool(gguf_models(names)) and not (has_settings and has_weights)
+    has_weights = shards.has_safetensors(names) or any(name in names for name in IR_FILES)
+    return bool(shards.gguf_models(names)) and not (has_settings and has_weights)
 
 
 def refuse_adapter(source: str, names: Collection[str]) -> None:
     """Raises if these files are an adapter that was given in place of a model."""
-    if ADAPTER_CONFIG in names and not (has_safetensors(names) or any(name in names for name in IR_FILES)):
+    if ADAPTER_CONFIG in names and not (shards.has_safetensors(names) or any(name in names for name in IR_FILES)):
         raise ModelLoadError(
             f"{source} is a PEFT adapter; give its base model as the model, and this with `lora_modules`"
         )
@@ -75,18 +67,18 @@ def named_gguf_files(source: str, name: str, listed: list[str]) -> list[str]:
     if name not in ggufs:
         fix = f"name one of {', '.join(ggufs)}" if ggufs else "choose a GGUF repository"
         raise ModelLoadError(f"{source} has no GGUF file named {name}; {fix}")
-    return parts_of(name)
+    return shards.parts_of(name)
 
 
 def adapter_files(source: str, subfolder: str, listed: list[str]) -> list[str]:
     """Chooses PEFT's weights and config, or else a GGUF file. PEFT saves an adapter with a name in a subfolder."""
     folders = sorted(name.removesuffix(ADAPTER_CONFIG) for name in listed if Path(name).name == ADAPTER_CONFIG)
     prefix = f"{subfolder}/" if subfolder else folders[0] if len(folders) == 1 else ""
-    if prefix not in folders and gguf_models(listed) and (subfolder or not folders):
-        models = gguf_models(listed)
+    if prefix not in folders and shards.gguf_models(listed) and (subfolder or not folders):
+        models = shards.gguf_models(listed)
         if len(models) > 1 and not subfolder:  # they may be different adapters, or an adapter and its base
             raise ModelLoadError(f"{source} has several GGUF files; name one of {', '.join(models)}")
-        return [choose_gguf(source, listed, subfolder)]
+        return [shards.choose_gguf(source, listed, subfolder)]
     if prefix not in folders:
         fix = f"name one of its subfolders {', '.join(folders)}" if any(folders) else "choose a PEFT adapter"
         raise ModelLoadError(f"{source} has no {prefix}{ADAPTER_CONFIG}; {fix}")
@@ -100,7 +92,7 @@ def adapter_files(source: str, subfolder: str, listed: list[str]) -> list[str]:
 def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[str]:
     """Returns the safetensors shards that go with the chosen files. Their index must already be in the folder."""
     is_safetensors = chosen[0] == _CONFIG and not any(name in chosen for name in IR_FILES)
-    return weight_files(folder, listed) if is_safetensors else []
+    return shards.weight_files(folder, listed) if is_safetensors else []
 
 
 def needed_files(folder: Path, listed: list[str], choose: FileSelector) -> list[str]:

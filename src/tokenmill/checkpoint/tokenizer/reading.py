@@ -84,13 +84,12 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
         extra=extra or (),
         resets_special=tokenizer_class.resets_special,
     )
+    keeps_post_processor = has_json and not tokenizer_class.sets_post_processor
     settings = TokenizerSettings(
         source=path.name,
         pipeline=pipeline,
         tokens=tokens,
-        bos_and_eos=_bos_and_eos(tokenizer_class, config)
-        if tokenizer_class.sets_post_processor or not has_json
-        else None,
+        bos_and_eos=None if keeps_post_processor else _bos_and_eos(tokenizer_class, config),
         split_special_tokens=bool(config.get("split_special_tokens")),
         fix_mistral_regex=bool(config.get("fix_mistral_regex")) and _may_have_wrong_regex(model_config),
         clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")),

@@ -59,11 +59,8 @@ def load_servable(name: str, graph: Graph, server: ServerOptions) -> ServedModel
     except (InvalidInputError, ModelLoadError) as error:
         graph.fail(_GRAPH_NAMES.explain(error))
     if server.has_ovms_defaults:  # OVMS ignores do_sample
-        defaults = {
-            "top_k": _TOP_K,
-            **loaded.sampling_defaults,
-            "temperature": loaded.generation_config.get("temperature"),
-        }
+        temperature = loaded.generation_config.get("temperature")
+        defaults = {"top_k": _TOP_K, **loaded.sampling_defaults, "temperature": temperature}
         loaded.sampling_defaults = {key: value for key, value in defaults.items() if value is not None}
     limit = server.max_tokens_limit or graph.options.get("max_tokens_limit")
     try:

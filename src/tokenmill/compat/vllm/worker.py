@@ -108,10 +108,9 @@ class _Worker:
         yield "done", output.text, output.finish_reason or "", str(len(result.prompt_token_ids)), ids
 
     def _prepare(self, call: int, method: str, prompt: bytes, struct: Struct) -> Prepared:
+        is_text = method != "tokens"
         return self._loaded.prepare_prompt(
-            {"prompt_token_ids": array("i", prompt).tolist()}
-            if method == "tokens"
-            else prompt.decode(errors="replace"),
+            prompt.decode(errors="replace") if is_text else {"prompt_token_ids": array("i", prompt).tolist()},
             sampling_params(struct),
             streamed=method == "stream",
             logits_processor=partial(self._process_logits, call) if struct.count("logits_processor") else None,

@@ -130,8 +130,7 @@ class ImageEncoder:
         size, results = min(max(max_rows * _KEYS_OF_A_FULL_PIECE // len(rows), _MIN_ROWS), max_rows), []
         for first in range(0, len(rows), size):
             positions = () if coordinates is None else coordinates[first : first + size].reshape(-1).tolist()
-            results.append(
-                self._encoder.run(stage, EncoderChunk(rows[first : first + size], first, len(rows), positions))
-            )
+            chunk = EncoderChunk(rows[first : first + size], first, len(rows), positions)
+            results.append(self._encoder.run(stage, chunk))
             yield
         return np.concatenate(results)

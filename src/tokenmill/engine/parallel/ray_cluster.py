@@ -84,6 +84,5 @@ def plan_worker_resources(options: Options, count: int) -> WorkerResources:
     if device == "cuda":
         return WorkerResources(device, 1, 1)
     workers_per_node = ceil_div(count, len(nodes))
-    return WorkerResources(
-        device, options.threads or max(int(min(node["CPU"] for node in nodes)) // workers_per_node, 1), workers_per_node
-    )
+    fewest_cpus = int(min(node["CPU"] for node in nodes))
+    return WorkerResources(device, options.threads or max(fewest_cpus // workers_per_node, 1), workers_per_node)

@@ -49,9 +49,8 @@ class Shard:
         for layer in self.backend.adaptable:
             cut = self._cut_of(layer)
             if update := updates.get(self._places[cut.whole]):
-                shard_updates[layer] = cut.of(
-                    LowRank(StoredTensor.holding(update[0]), StoredTensor.holding(update[1]), *update[2:])
-                )
+                lora_a, lora_b = map(StoredTensor.holding, update[:2])
+                shard_updates[layer] = cut.of(LowRank(lora_a, lora_b, *update[2:]))
         if shard_updates:
             self._adapters[number] = self.backend.make_adapter(shard_updates)
 

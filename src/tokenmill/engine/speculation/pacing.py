@@ -58,9 +58,8 @@ class Pacer:
         if self._costs is None:  # the first step is timed as it is
             return lengths
         # The k-th drafted token gains a token only if it and all before it are accepted. Take the best gains first.
-        gains = np.power.outer(
-            [self._acceptance_rate(sequence) for sequence in sequences], np.arange(1, max_tokens + 1)
-        ).reshape(-1)
+        acceptance_rates = [self._acceptance_rate(sequence) for sequence in sequences]
+        gains = np.power.outer(acceptance_rates, np.arange(1, max_tokens + 1)).reshape(-1)
         best_first, counts = np.argsort(-gains, kind="stable"), np.arange(len(gains) + 1)
         seconds = self._costs.predict(len(sequences) + counts)
         if draft_costs:
@@ -111,6 +110,5 @@ class Pacer:
         """Estimates the chance that a drafted token is accepted, given that those before it are."""
         rate = self._by_sequence.setdefault(sequence, _AcceptanceRate())
         rate.add(0, 0, _SEQUENCE_DECAY)
-        return (rate.accepted + _PRIOR_TOKENS * self._overall.accepted / self._overall.compared) / (
-            rate.compared + _PRIOR_TOKENS
-        )
+        prior_accepted = _PRIOR_TOKENS * self._overall.accepted / self._overall.compared
+        return (rate.accepted + prior_accepted) / (rate.compared + _PRIOR_TOKENS)

@@ -41,9 +41,8 @@ class StepCosts:
         self._fixed_seconds += _SMOOTHING * (min(timing.seconds, 1.5 * float(expected)) - expected)
 
     def _seconds_for_rows(self, rows: ArrayLike) -> NDArray[np.float64]:
-        return np.asarray(
-            np.interp(np.asarray(rows, float), _KNOTS, np.r_[0, np.cumsum(self._row_seconds * np.diff(_KNOTS))])
-        )
+        seconds_at_knots = np.r_[0, np.cumsum(self._row_seconds * np.diff(_KNOTS))]
+        return np.asarray(np.interp(np.asarray(rows, float), _KNOTS, seconds_at_knots))
 
     def _fit_difference(self, before: Timing, after: Timing) -> None:
         """Updates the cost of rows with a Kalman filter. Between neighbouring steps, all but the rows cancels out."""

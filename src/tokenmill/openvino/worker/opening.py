@@ -44,9 +44,8 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
 def _open_with_vision(model: CompileConfig, connection: Connection) -> Batching | Stateful:
     with _with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
-            pipeline = genai.ContinuousBatchingPipeline(
-                folder, _scheduler_config(model), model.device, model.properties
-            )
+            scheduler = _scheduler_config(model)
+            pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, model.device, model.properties)
         else:
             pipeline = genai.VLMPipeline(folder, model.device, **model.properties)
     pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)

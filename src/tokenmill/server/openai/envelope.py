@@ -1,20 +1,71 @@
-"""Writes what completions and chat completions have around their choices: the id, the model and the usage."""
+"""Writes what completions and chat completions share: the id, the model, the usage and the logprobs."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
 
 from starlette.responses import Response
 
 from tokenmill.api.outputs import Delta, deltas_of
+from tokenmill.engine.events import PositionLogprobs
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
-from tokenmill.server.openai.logprobs import LogprobWriter, by_token_id
 from tokenmill.server.reply import Events, EventSource, Json, encode_json
 from tokenmill.server.service import Call
+from tokenmill.text.tokenizer import Tokenizer
 
 # Turns a delta into entries of `choices`. A whole answer is one delta for each choice.
 WriteChoices = Callable[[Delta], Iterable[Json]]  # a generator, so that its work is done where it is read
+
+
+@dataclass(frozen=True)
+class LogprobWriter:
+    tokenizer: Tokenizer
+    as_ids: bool
+
+    def for_chat(self, rows: Iterable[PositionLogprobs], alternatives: int) -> Json:
+        """Returns a chat choice's logprobs. Each row's first key is the token that was generated."""
+
+        def entry(token: int, row: PositionLogprobs) -> Json:
+            token_bytes = list(self.tokenizer.token_bytes(token))
+            return {"token": self._name(token), "logprob": row[token].logprob, "bytes": token_bytes}
+
+        def best(row: PositionLogprobs) -> list[Json]:
+            return [entry(token, row) for token in sorted(row, key=lambda token: -row[token].logprob)[:alternatives]]
+
+        content = [entry(next(iter(row)), row) | {"top_logprobs": best(row)} for row in rows]
+        return {"content": content, "refusal": None}
+
+    def for_completion(
+        self, tokens: Sequence[int], rows: Sequence[PositionLogprobs | None], offsets: list[int]
+    ) -> Json:
+        return {
+            "tokens": [self._name(token) for token in tokens],
+            "token_logprobs": [row[token].logprob if row else None for token, row in zip(tokens, rows, strict=True)],
+            "top_logprobs": [self._by_name(row) if row else None for row in rows],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, row: PositionLogprobs) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, entry in row.items():
+            named.setdefault(self._name(token), entry.logprob)  # of two that read alike, the actual one is first
+        return named
+
+    def _name(self, token: int) -> str:
+        if self.as_ids:
+            return f"token_id:{token}"
+        token_bytes = self.tokenizer.token_bytes(token)
+        try:
+            return token_bytes.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+
+
+def _by_token_id(rows: Iterable[PositionLogprobs | None]) -> list[Json | None]:
+    """Returns logprobs in the shape of vLLM's `prompt_logprobs`."""
+    return [{str(token): asdict(entry) for token, entry in row.items()} if row else None for row in rows]
 
 
 class Envelope:
@@ -62,7 +113,7 @@ class Envelope:
                 request = self._generation.prepared[delta.index // self._generation.n].request
                 entry["prompt_token_ids"] = request.prompt_token_ids
         if self._fields.prompt_logprobs is not None and delta.prompt_logprobs:
-            entry["prompt_logprobs"] = by_token_id(delta.prompt_logprobs)
+            entry["prompt_logprobs"] = _by_token_id(delta.prompt_logprobs)
         return entry
 
     def _chunk(self, head: Json, choice: Json) -> Json:

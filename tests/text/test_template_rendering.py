@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tokenmill import InvalidInputError
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.folder import read_tokenizer_config
+from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
 from tokenmill.text.messages import normalize
 from tokenmill.text.templates.chat_template import ChatTemplate
-from tokenmill.text.tokenizer import _named_tokens
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
@@ -202,7 +202,8 @@ def test_files_have_the_precedence_of_transformers(tmp_path, config, files):
         (tmp_path / name).write_bytes(text.encode())
     read, reference = read_tokenizer_config(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path)
     for tools in (None, TOOLS):
-        prompt = ChatTemplate(read, _named_tokens(read)).render(HI, {"tools": tools})
+        tokens = {name: token.content for name, token in named_tokens(read).items()}
+        prompt = ChatTemplate(read, tokens).render(HI, {"tools": tools})
         assert prompt == reference.apply_chat_template(HI, tools=tools, tokenize=False)
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from servers import TOKENMILL_SERVE, chunks_of, fetch, running, send
 
 WORDS = ["the", "sea", "lamp", "keeper", "climbs", "stairs", "storm", "night", "Grüße", "🦦", "42", "and", "why", "."]
-BAD_FIELDS = [{"n": 0}, {"seed": 10**30}, {"top_p": "high"}, {"logit_bias": {"-1": 1}}, {"stop": [""]}, {"model": "x"}]
+BAD_FIELDS = [{"n": 0}, {"seed": 10**30}, {"top_p": "high"}, {"logit_bias": {"-1": 1}}, {"stop": [5]}, {"model": "x"}]
 BAD_BODIES = [b"{", b"[]", b"\xff\xfe\xfd", b"[" * 10_000, json.dumps({"prompt": "word " * 50_000}).encode()]
 MEMORY_SLACK = 1.05
 

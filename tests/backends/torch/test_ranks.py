@@ -13,7 +13,7 @@ from tokenmill.engine.parallel import multiproc_executor as processes
 def test_ranks_match_the_cpu(tmp_path, monkeypatch, on_cuda, family, sizes):
     if not ON_GPU:
         monkeypatch.setattr(availability, "count_gpus", lambda: 2)
-        monkeypatch.setattr(processes, "_MODULE", "tests.support.interpreted_rank")
+        monkeypatch.setattr(processes, "_RANK_MODULE", "tests.support.interpreted_rank")
     elif availability.count_gpus() < 2:
         pytest.skip("it needs two GPUs")
     with LLM(save_offline(tmp_path, family), device="cpu", kv_cache_dtype="f32") as llm:

@@ -13,6 +13,8 @@ from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
 from tokenmill.resources import usable_cores
 
+_RANK_MODULE = __package__  # what each child runs
+
 
 class MultiprocExecutor:
     """Implements `Executor` with one child process for each rank."""
@@ -46,7 +48,7 @@ class _Child:
     """Sends calls to one process, and matches its answers to them in order."""
 
     def __init__(self, rank: int, report_death: Callable[[str], None]) -> None:
-        self.process, self._connection = start_child(__package__)
+        self.process, self._connection = start_child(_RANK_MODULE)
         self._answers: deque[Future[Any]] = deque()
         self._sending = threading.Lock()
         self._reader = threading.Thread(

@@ -94,7 +94,9 @@ class GeneratingSequence(Sequence):
         """Returns the request that samples the token after the committed ones and `draft`."""
         position = len(self.tokens) + len(draft)
         banned = self._banned_tokens(draft) if mask is None else ()
-        history = self.tokens + draft if self._has_penalties else ()
+        history: abc.Sequence[int] = ()
+        if self._has_penalties:
+            history = self.tokens + draft if draft else self.tokens  # a copy costs as much as the context is long
         return SampleRequest(
             row, self._sampler, 0, position, self._top_logprobs, banned, history, self.prompt_length, mask
         )

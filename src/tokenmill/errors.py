@@ -48,6 +48,10 @@ class GenerationError(TokenmillError, RuntimeError):
     """Says that a request was accepted and then could not be finished."""
 
 
+class OverloadedError(TokenmillError):
+    """Says that other requests have taken what this one needs, so that it may succeed if it is sent again."""
+
+
 @contextmanager
 def renaming(names: Mapping[str, str]) -> Iterator[None]:
     """Gives an error's field the name under which the user sent it. The first key that starts the field is replaced."""

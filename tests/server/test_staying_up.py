@@ -16,6 +16,7 @@ from tests.support import checkpoints
 from tests.support.scripted import Gate, assert_settles, wait_until
 from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
+from tokenmill.request_memory import REQUEST_MEMORY
 from tokenmill.server import listener, served_model
 from tokenmill.server.openai.envelope import LogprobWriter
 from tokenmill.server.reply import Dialect
@@ -316,12 +317,13 @@ def test_a_connection_that_never_ends_its_headers_is_closed(scripted_server, mon
     assert text_of(server.complete("Hello")) == "Hi"
 
 
-def test_the_bodies_in_progress_have_a_limit_together(scripted_server):
-    server = scripted_server("Hi", max_request_bytes=1000, max_pending_bytes=1)
-    gate, body = Gate(server.backend, 1), {"prompt": "Hello", "user": "x" * 900}
-    with server.send_only("/v1/completions", body), server.send_only("/v1/completions", body):
-        wait_until(lambda: server.service.pending_bytes > 1800)
+def test_the_bodies_in_progress_have_a_limit_together(scripted_server, monkeypatch):
+    monkeypatch.setattr(REQUEST_MEMORY, "limit", REQUEST_MEMORY.limit)  # put back afterwards
+    server = scripted_server("Hi", max_request_memory=2**24)
+    body = {"prompt": "Hello", "user": "x" * 900_000}
+    with REQUEST_MEMORY.account() as others:
+        REQUEST_MEMORY.hold(others, "body", REQUEST_MEMORY.max_bytes)
         assert refusal(server.complete(**body), 429)["code"] == "queue_full"
-        gate.opened.set()
-    wait_until(lambda: not server.service.pending_bytes)
+        assert text_of(server.complete("Hello")) == "Hi"
+    wait_until(lambda: not REQUEST_MEMORY.held_bytes)
     assert text_of(server.complete(**body)) == "Hi"

@@ -83,6 +83,7 @@ def _add_limit_flags(add_argument: AddArgument) -> None:
 
     add("--max-tokens-limit", int, "N", "the longest answer: a larger max_tokens is cut to it")
     add("--max-request-bytes", flags.size, "BYTES", "the largest body")
+    add("--max-request-memory", flags.size, "BYTES", "the memory for all requests' bodies, images and answers")
     add("--max-pending-seqs", int, "N", "sequences that may run or wait before requests get 429")
     add("--max-logprobs", int, "N", "the most alternatives for a token")
     add("--ping-interval", float, "SECONDS", "of silence before a stream gets a keep-alive")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.api.submission import BacklogError, UnavailableError
-from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError
+from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError, OverloadedError
 from tokenmill.spelling import FLAGS
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ def as_http_error(error: Exception) -> HttpError:
                 return HttpError(400, message, "invalid_value", name)
             counts = (error.num_tokens, error.limit) if error.num_tokens else None
             return HttpError(400, message, "context_length_exceeded", name, token_counts=counts)
+        case OverloadedError():
+            return HttpError(429, f"{error}; retry, or raise --max-request-memory", "queue_full", headers=RETRY_SOON)
         case BacklogError():
             return HttpError(408, str(error), "timeout")
         case UnavailableError():

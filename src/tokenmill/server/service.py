@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from starlette.requests import Request
 
+from tokenmill.request_memory import REQUEST_MEMORY, default_limit
 from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.model_manager import ModelManager
@@ -27,9 +28,11 @@ class Service:
         self.models = models
         self.settings = settings
         self.metrics = Metrics(models, settings)
+        # The default leaves room to parse a body of the largest size.
+        REQUEST_MEMORY.limit = settings.max_request_memory or max(default_limit(), 8 * settings.max_request_bytes)
         self.is_stopping = False
         self.calls: set[Call] = set()
-        self.pending_seqs = self.pending_bytes = 0
+        self.pending_seqs = 0
         self.responses = ResponseStore()
         self.cache_resets: Counter[str] = Counter()  # for each API key, on a server that has several
 
@@ -54,7 +57,8 @@ class Call(ExitStack):
         self.describe_work: Callable[[], str] = str  # returns the end of the request's log line
         self.model: ServedModel | None = None
         self.api_key = ""  # the one that admitted it, if the server has any
-        self._seqs = self._bytes = 0
+        self._seqs = 0
+        self._account = self.enter_context(REQUEST_MEMORY.account())
         self.callback(self._release)
         self._interruption: asyncio.Future[HttpError] = asyncio.get_running_loop().create_future()
 
@@ -94,15 +98,9 @@ class Call(ExitStack):
         service.pending_seqs += seqs - self._seqs
         self._seqs = seqs
 
-    def hold_bytes(self, count: int) -> None:
-        """Counts more of the request's body against the server's limit, until the call ends."""
-        service, settings = self.service, self.service.settings
-        limit = max(settings.max_pending_bytes, 2 * settings.max_request_bytes)
-        if service.pending_bytes + count > limit:
-            problem = f"the bodies of the requests in progress come to over {limit} bytes; retry"
-            raise HttpError(429, problem, "queue_full", headers=RETRY_SOON)
-        service.pending_bytes += count
-        self._bytes += count
+    def hold_bytes(self, num_bytes: int, field: str = "request") -> None:
+        """Counts bytes against the requests' memory until the call ends, or raises if there is no room."""
+        REQUEST_MEMORY.hold(self._account, field, num_bytes)
 
     def interrupt(self, reason: HttpError) -> None:
         if not self._interruption.done():
@@ -114,7 +112,6 @@ class Call(ExitStack):
     def _release(self) -> None:
         self.service.calls.discard(self)
         self.service.pending_seqs -= self._seqs
-        self.service.pending_bytes -= self._bytes
 
 
 def _shutting_down() -> HttpError:

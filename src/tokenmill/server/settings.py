@@ -28,7 +28,7 @@ class Settings:
 
     max_request_bytes: int = 32 * 2**20
     max_pending_seqs: int = 4096  # running or waiting
-    max_pending_bytes: int = 2**31  # for all the bodies in progress; raised to twice `max_request_bytes`
+    max_request_memory: int | None = None  # for all the requests in progress; by default it follows the machine
     max_backlog: int = 16384  # tokens of one stream that its client has not read
     max_logprobs: int = 20
     upload_timeout: float = 60  # seconds of silence in the middle of a body
@@ -54,6 +54,8 @@ class Settings:
     def __post_init__(self) -> None:
         validation.integer("port", self.port, 0, 65535)
         validation.integer("max_request_bytes", self.max_request_bytes, 1, 2**40)
+        if self.max_request_memory is not None:
+            validation.integer("max_request_memory", self.max_request_memory, 2**20, 2**44)
         validation.integer("max_pending_seqs", self.max_pending_seqs, 1)
         validation.integer("max_logprobs", self.max_logprobs, 0, MAX_LOGPROBS)
         validation.integer("max_log_len", self.max_log_len, 0)

@@ -9,7 +9,8 @@ import pytest
 from tests.support.scripted import wait_until
 from tokenmill import request_memory
 from tokenmill.errors import InvalidInputError, OverloadedError
-from tokenmill.request_memory import RequestCancelled, RequestMemory
+from tokenmill.request_memory import RequestMemory
+from tokenmill.workers import RequestCancelled
 
 MIB = 2**20
 
@@ -57,12 +58,12 @@ def test_what_could_never_fit_is_refused_by_name(memory):
 def test_large_peaks_wait_in_order_and_small_ones_pass(memory):
     order = []
     with ThreadPoolExecutor() as pool, memory.borrow("prompt", 400 * MIB):
-        for count, size in enumerate((448 * MIB, 10 * MIB), 1):
+        for count, size in enumerate((448 * MIB, 20 * MIB), 1):
             pool.submit(borrow, memory, size, order)
             wait_until(lambda count=count: len(memory._large_borrowers) == count)
         pool.submit(borrow, memory, MIB, order).result(60)
         borrow(memory, 300 * MIB, order)  # nested
-    assert order == [MIB, 300 * MIB, 448 * MIB, 10 * MIB]
+    assert order == [MIB, 300 * MIB, 448 * MIB, 20 * MIB]
 
 
 def test_a_wait_ends_when_its_request_does(memory):

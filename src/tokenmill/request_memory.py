@@ -12,16 +12,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 
+from tokenmill import workers
 from tokenmill.errors import InvalidInputError, OverloadedError
 from tokenmill.resources import available_memory, format_bytes
+from tokenmill.workers import RequestCancelled
 
 _MAX_DEFAULT_LIMIT = 2**30
-# Each request leaves room for this many others of its size, up to the reserve. So smaller ones always find some.
-_HEADROOM_FACTOR = 16
-
-
-class RequestCancelled(BaseException):
-    """Ends work whose client has left. Like asyncio's CancelledError, it passes through `except Exception`."""
+# A request leaves room for this many others of its size, up to the reserve. So smaller ones always find some.
+_LASTING_HEADROOM = 16
+_BORROWED_HEADROOM = 4
 
 
 class Account:
@@ -88,7 +87,7 @@ class RequestMemory:
             total = account.num_bytes + num_bytes
             if num_bytes > 0:
                 self._refuse_too_large(field, total)
-                if not self._has_room(self._lasting_bytes - account.num_bytes, total):
+                if not self._has_room(self._lasting_bytes - account.num_bytes, total, _LASTING_HEADROOM):
                     raise OverloadedError("the requests in progress have taken the memory that is set aside for them")
             account.num_bytes = total
             self._lasting_bytes += num_bytes
@@ -97,12 +96,16 @@ class RequestMemory:
     def borrow(self, field: str, num_bytes: int) -> Iterator[None]:
         """Counts a worker thread's passing peak, and waits until there is room for it."""
         self._refuse_too_large(field, num_bytes)
+        is_large = num_bytes * _BORROWED_HEADROOM >= self._reserve
+        if is_large:
+            workers.step_aside()
         with self._changed:
             if not _is_borrowing.get():  # a nested one could wait for itself
-                self._wait_for_room(num_bytes)
+                self._wait_for_room(num_bytes, is_large)
             self._borrowed_bytes += num_bytes
         token = _is_borrowing.set(True)
         try:
+            check_cancelled()
             yield
         finally:
             _is_borrowing.reset(token)
@@ -110,25 +113,26 @@ class RequestMemory:
                 self._borrowed_bytes -= num_bytes
                 self._changed.notify_all()
 
-    def _wait_for_room(self, num_bytes: int) -> None:
+    def _wait_for_room(self, num_bytes: int, is_large: bool) -> None:
         """Waits with the lock held. Large borrowers go in order, so that none starves, and small ones pass them."""
         ticket, queue = object(), self._large_borrowers
-        is_large = num_bytes * _HEADROOM_FACTOR >= self._reserve
         if is_large:
             queue.append(ticket)
         try:
-            check_cancelled()
-            while (is_large and queue[0] is not ticket) or not self._has_room(self._borrowed_bytes, num_bytes):
+            while True:
+                _require_open_account()
+                is_next = not is_large or queue[0] is ticket
+                if is_next and self._has_room(self._borrowed_bytes, num_bytes, _BORROWED_HEADROOM):
+                    return
+                workers.step_aside()
                 self._changed.wait()
-                check_cancelled()
         finally:
             if is_large:
                 queue.remove(ticket)
                 self._changed.notify_all()
 
-    def _has_room(self, taken_by_others: int, num_bytes: int) -> bool:
-        headroom = min(num_bytes * _HEADROOM_FACTOR, self._reserve)
-        return taken_by_others + num_bytes + headroom <= self.limit // 2
+    def _has_room(self, taken_by_others: int, num_bytes: int, headroom: int) -> bool:
+        return taken_by_others + num_bytes + min(num_bytes * headroom, self._reserve) <= self.limit // 2
 
     def _refuse_too_large(self, field: str, num_bytes: int) -> None:
         if num_bytes > self.max_bytes:
@@ -148,6 +152,11 @@ def hold(field: str, num_bytes: int) -> None:
 
 
 def check_cancelled() -> None:
-    """Raises RequestCancelled if the current request has ended. Long work calls it between its pieces."""
+    """Raises if the current request has ended, and lets others run. Long work calls it between its pieces."""
+    _require_open_account()
+    workers.checkpoint()
+
+
+def _require_open_account() -> None:
     if (account := _account.get()) and account.is_closed:
         raise RequestCancelled

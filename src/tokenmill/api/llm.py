@@ -1,15 +1,14 @@
 """Provides the Python API: `LLM`, which blocks, and `AsyncLLM` for asyncio."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from typing import Self, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Self, Unpack
 
 from tokenmill.api.client import Client
 from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
 from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
 from tokenmill.api.submission import AsyncSubmission, BlockingSubmission
 from tokenmill.sampling_params import SamplingParams
-
-T = TypeVar("T")
+from tokenmill.workers import run_in_worker
 
 
 class LLM(Client):
@@ -65,7 +64,7 @@ class AsyncLLM(Client):
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Lora = None
     ) -> list[RequestOutput]:
-        return await self._complete(await _in_thread(self._prepare_prompts, prompts, sampling_params, lora))
+        return await self._complete(await run_in_worker(self._prepare_prompts, prompts, sampling_params, lora))
 
     async def chat(
         self,
@@ -75,7 +74,7 @@ class AsyncLLM(Client):
         lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        prepared = await _in_thread(self._prepare_chats, messages, sampling_params, lora, options)
+        prepared = await run_in_worker(self._prepare_chats, messages, sampling_params, lora, options)
         return await self._complete(prepared)
 
     async def stream(
@@ -86,7 +85,7 @@ class AsyncLLM(Client):
         lora: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        prepared = await _in_thread(self._prepare_stream, prompt, sampling_params, lora, options)
+        prepared = await run_in_worker(self._prepare_stream, prompt, sampling_params, lora, options)
         with AsyncSubmission(self._model.engine, prepared) as updates:
             async for update in updates:
                 for delta in deltas_of(update):
@@ -96,14 +95,10 @@ class AsyncLLM(Client):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await _in_thread(self.close)
+        import asyncio  # slow to import, and `import tokenmill` would pay for it
+
+        await asyncio.to_thread(self.close)
 
     async def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
         with AsyncSubmission(self._model.engine, prepared) as updates:
             return gather(prepared, [update async for update in updates])
-
-
-async def _in_thread(function: Callable[..., T], *arguments: object) -> T:
-    import asyncio  # slow to import, and `import tokenmill` would pay for it
-
-    return await asyncio.to_thread(function, *arguments)

@@ -26,6 +26,7 @@ from tokenmill.options import Options
 from tokenmill.resources import pin_to_share, share_of_cores
 from tokenmill.server.served_model import ServedModel
 from tokenmill.text.grammars.lark import Source
+from tokenmill.workers import run_in_worker
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ class Replica:
             raise GenerationError(f"this replica has room for {limits.max_model_len} tokens only; set --max-model-len")
         if job.grammar:
             compile_grammar = partial(self._loaded.grammars.compile, "grammar", job.grammar, request.kept_tokens)
-            request = replace(request, grammar=await asyncio.to_thread(compile_grammar))
+            request = replace(request, grammar=await run_in_worker(compile_grammar))
         return replace(request, adapter=await self._find_adapter(request.adapter) if request.adapter else None)
 
     async def _find_adapter(self, adapter: Adapter) -> Adapter:

@@ -1,6 +1,5 @@
 """Takes every request through the same steps: API key, body, handler, reply and log."""
 
-import asyncio
 import hmac
 import logging
 import time
@@ -19,6 +18,7 @@ from tokenmill.server.errors import HttpError, as_http_error
 from tokenmill.server.reply import Dialect, Events, Json, Reply, race
 from tokenmill.server.request_log import describe_failure
 from tokenmill.server.service import Call, Service
+from tokenmill.workers import run_in_worker
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Endpoint:
 
     async def _answer(self, call: Call, content: bytes, reply: Reply) -> None:
         fields = self._route.fields
-        arguments = [await asyncio.to_thread(fields.parse, content)] if fields else []
+        arguments = [await run_in_worker(fields.parse, content)] if fields else []
         await reply.answer(await self._route.handler(call, *arguments))
 
     def _check_key(self, request: Request) -> str:

@@ -1,6 +1,5 @@
 """Runs one HTTP request's prompts on the engine, whatever its dialect, and counts its tokens."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tokenmill.server.openai.fields import CommonFields
 from tokenmill.server.reasoning import ReasoningFields
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
+from tokenmill.workers import run_in_worker
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Generation:
             with renaming(fields.sent_names):
                 return [prompt.with_request_fields(**changes) for prompt in prepare()]
 
-        return cls(call, model, await asyncio.to_thread(prepare_all), fields)
+        return cls(call, model, await run_in_worker(prepare_all), fields)
 
     def __aiter__(self) -> Self:
         return self

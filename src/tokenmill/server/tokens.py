@@ -1,6 +1,5 @@
 """Turns text into tokens and back, in the shapes of vLLM's routes and of OVMS's."""
 
-import asyncio
 from typing import Literal
 
 from pydantic import Field, SkipValidation
@@ -13,6 +12,7 @@ from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.workers import run_in_worker
 
 _MAX_TEXTS = 2**16
 
@@ -56,7 +56,7 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         texts = [token_bytes(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})
 
-    return await asyncio.to_thread(work)
+    return await run_in_worker(work)
 
 
 async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
@@ -69,7 +69,7 @@ async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
             raise InvalidInputError("tokens", f"has {len(ids)} ids, and the limit is {model.max_tokenized}", "split it")
         return json_response({"prompt": model.loaded.tokenizer.decode(ids)})
 
-    return await asyncio.to_thread(work)
+    return await run_in_worker(work)
 
 
 async def tokenizer_info(call: Call) -> Json:
@@ -113,7 +113,7 @@ async def tokenize_texts(call: Call, fields: TextFields) -> Response:
             rows = [padding[len(row) :] + row if is_left else row + padding[len(row) :] for row in rows]
         return json_response({"tokens": rows if len(rows) > 1 else rows[0]})
 
-    return await asyncio.to_thread(work)
+    return await run_in_worker(work)
 
 
 def _pad_token_id(tokenizer: Tokenizer) -> int:

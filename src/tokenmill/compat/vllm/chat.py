@@ -1,6 +1,5 @@
 """Answers chat calls with the server's own handler, without HTTP around it."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
@@ -19,6 +18,7 @@ from tokenmill.server.reply import encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings
+from tokenmill.workers import run_in_worker
 
 
 class ChatHandler:
@@ -28,7 +28,7 @@ class ChatHandler:
 
     async def answer(self, content: bytes, *, streamed: bool) -> AsyncGenerator[tuple[str, bytes], None]:
         try:
-            fields = await asyncio.to_thread(ChatFields.parse, content)
+            fields = await run_in_worker(ChatFields.parse, content)
             fields = fields.model_copy(update={"model": None, "stream": streamed})
             with Call(self._service, Request({"type": "http"})) as call:
                 answer = await create_chat_completion(call, fields)

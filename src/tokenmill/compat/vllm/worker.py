@@ -19,6 +19,7 @@ from tokenmill.compat.vllm.params import C_NAMES, STRUCTURED_NAMES, Struct, mode
 from tokenmill.compat.vllm.wire import encode_message, read_message
 from tokenmill.engine.events import Text
 from tokenmill.errors import GenerationError, InvalidInputError, ModelLoadError, TokenmillError, renaming
+from tokenmill.workers import run_in_worker
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.tensors import Floats
@@ -94,7 +95,7 @@ class _Worker:
 
     async def _complete(self, call: int, method: str, prompt: bytes, struct: Struct) -> Replies:
         with renaming(STRUCTURED_NAMES):
-            prepared = [await asyncio.to_thread(self._prepare, call, method, prompt, struct)]
+            prepared = [await run_in_worker(self._prepare, call, method, prompt, struct)]
         with AsyncSubmission(self._loaded.engine, prepared) as updates:
             if method == "stream":
                 yield ("started",)

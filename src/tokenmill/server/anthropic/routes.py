@@ -1,6 +1,5 @@
 """Handles POST /v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +17,7 @@ from tokenmill.server.reply import Dialect, Events, Json
 from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
+from tokenmill.workers import run_in_worker
 
 _FIELD_NAMES = {
     **format_names("output_config.format", "output_config.format.schema"),
@@ -79,7 +79,7 @@ async def count_tokens(call: Call, fields: CountFields) -> Json:
             turn = model.loaded.chat_format.turn(chat, add_special_tokens=False, max_tokens=model.max_tokenized)
         return len(turn.prompt_token_ids)
 
-    return {"input_tokens": await asyncio.to_thread(count)}
+    return {"input_tokens": await run_in_worker(count)}
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Handles POST /v1/chat/completions."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -15,6 +14,7 @@ from tokenmill.server.openai.fields import ChatFields, check_logprobs
 from tokenmill.server.openai.tools import CallWriter, ChatTools
 from tokenmill.server.reply import Events, Json
 from tokenmill.server.service import Call
+from tokenmill.workers import run_in_worker
 
 
 async def create_chat_completion(call: Call, fields: ChatFields) -> Response | Events:
@@ -25,7 +25,7 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Response | E
         raise InvalidInputError("top_logprobs", "needs logprobs to be true")
     call.reserve(fields.seqs_per_prompt)
     fields.check_copies(fields.seqs_per_prompt)
-    tools = await asyncio.to_thread(fields.read_tools)
+    tools = await run_in_worker(fields.read_tools)
 
     def prepare() -> list[Prepared]:
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)

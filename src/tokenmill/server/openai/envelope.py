@@ -1,6 +1,5 @@
 """Writes what completions and chat completions share: the id, the model, the usage and the logprobs."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,6 +13,7 @@ from tokenmill.server.openai.fields import GenerationFields
 from tokenmill.server.reply import Events, EventSource, Json, encode_json
 from tokenmill.server.service import Call
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.workers import run_in_worker
 
 # Turns a delta into entries of `choices`. A whole answer is one delta for each choice.
 WriteChoices = Callable[[Delta], Iterable[Json]]  # a generator, so that its work is done where it is read
@@ -101,7 +101,7 @@ class Envelope:
             body = b'%s,"choices":[%s],"usage":%s}' % (opening, choices, usage)
             return Response(body, media_type="application/json")
 
-        return await asyncio.to_thread(encode)  # with logprobs it may run to megabytes
+        return await run_in_worker(encode)  # with logprobs it may run to megabytes
 
     def ending(self, delta: Delta) -> Json:
         """Returns the fields that a choice has on both routes."""
@@ -131,7 +131,7 @@ class Envelope:
             choices: Iterable[Json] = (choice for delta in deltas_of(update) for choice in write(delta))
             if scores_prompts and update.index not in started:  # it may have an entry for each of the prompt's tokens
                 started.add(update.index)
-                choices = await asyncio.to_thread(list, choices)
+                choices = await run_in_worker(list, choices)
             for choice in choices:
                 chunk = self._chunk(head, choice)
                 if choice["finish_reason"]:

@@ -1,6 +1,5 @@
 """Handles POST /v1/responses, and GET and DELETE /v1/responses/ID."""
 
-import asyncio
 import time
 
 from starlette.responses import Response
@@ -20,6 +19,7 @@ from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 from tokenmill.server.turns.blocks import AnswerBlocks
 from tokenmill.server.verbosity import with_verbosity
+from tokenmill.workers import run_in_worker
 
 DIALECT = Dialect(names_events=True, ending=b"")
 
@@ -41,7 +41,7 @@ _FORMAT_DEFAULTS = {"name": "response", "description": None, "schema": {"type": 
 async def create_response(call: Call, fields: ResponseFields) -> Response | Events:
     """Answers a conversation, in the shapes of OpenAI's Responses API."""
     model, created = call.use_model(fields.model), int(time.time())
-    tools = await asyncio.to_thread(ResponseTools, JsonCursor("tools", fields.tools))
+    tools = await run_in_worker(ResponseTools, JsonCursor("tools", fields.tools))
     generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, tools), fields)
     params = generation.prepared[0].request.params
     head = {
@@ -68,13 +68,13 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
             yield event
         response = writer.response()
         if fields.store:  # first, since a client may go on from it at once
-            await asyncio.to_thread(_encode_and_store, call, fields, response)
+            await run_in_worker(_encode_and_store, call, fields, response)
         yield writer.last_event(response)
 
     if fields.stream:
         return Events(stream(), writer.keep_alive, on_failure=writer.failure_events)
     await answer.finish()
-    body = await asyncio.to_thread(_encode_and_store, call, fields, writer.response())
+    body = await run_in_worker(_encode_and_store, call, fields, writer.response())
     return Response(body, media_type="application/json")
 
 

@@ -1,6 +1,7 @@
 #include "thread_pool.h"
 
 #include <chrono>
+#include <utility>
 
 namespace tokenmill {
 namespace {
@@ -78,6 +79,10 @@ void ThreadPool::run(int count, Invoke invoke, const void* task) {
   work(0);
   while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
+  if (failure_) {
+    has_failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
 }
 
 void ThreadPool::work(int self) {
@@ -85,7 +90,13 @@ void ThreadPool::work(int self) {
   for (int offset = 0; offset < size_; ++offset) {
     Range& range = ranges_[(self + offset) % size_];
     // The job is read only after a task is taken, which keeps that job from ending.
-    for (int i; (i = range.take(offset > 0)) >= 0; ++done) invoke_(task_, i);
+    for (int i; (i = range.take(offset > 0)) >= 0; ++done) {
+      try {
+        invoke_(task_, i);
+      } catch (...) {
+        if (!has_failed_.exchange(true)) failure_ = std::current_exception();
+      }
+    }
   }
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
 }

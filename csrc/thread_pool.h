@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <thread>
 #include <vector>
 
@@ -19,6 +20,7 @@ class ThreadPool {
   int size() const { return size_; }
 
   // Calls task(0) to task(count - 1) and returns when all are done. One caller at a time.
+  // If tasks throw, the first exception is thrown here, once no task is running.
   template <class Task>
   void run(int count, const Task& task) {
     run(count, [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); }, &task);
@@ -44,6 +46,8 @@ class ThreadPool {
   std::vector<std::thread> workers_;
   Invoke invoke_ = nullptr;
   const void* task_ = nullptr;
+  std::atomic<bool> has_failed_{false};
+  std::exception_ptr failure_;  // written only by the thread that set has_failed_
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<uint32_t> wake_{0};

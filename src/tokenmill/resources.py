@@ -3,6 +3,7 @@
 A port to another system starts here. Sizes in bytes are also parsed and formatted here.
 """
 
+import fcntl
 import mmap
 import os
 import re
@@ -10,7 +11,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from tokenmill.errors import ModelLoadError
 
@@ -114,6 +115,21 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
 def release_pages(pages: mmap.mmap, start: int, length: int) -> None:
     """Gives pages back to the system. A file's are read again when touched, and anonymous ones become zeros."""
     pages.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+def lock_file(file: BinaryIO) -> None:
+    """Locks an open file until it is closed or the process dies. Not every file system has locks."""
+    with suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def is_locked(file: BinaryIO) -> bool:
+    """Tells whether `lock_file` holds another opening of this file."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def raise_open_file_limit() -> None:

@@ -122,6 +122,27 @@ def test_users_can_see_its_size_and_clear_it(cache, tiny):
     assert neighbour.exists()
 
 
+def test_a_start_clears_what_a_killed_write_left_but_not_a_live_write(cache, tiny, monkeypatch):
+    answer(tiny)
+    (killed := cache.folder / "killed.partial").write_bytes(bytes(2**20))
+    assert tokenmill("cache").stdout.endswith(", and 1.0 MiB in unfinished writes\n")
+    monkeypatch.setattr(weight_cache, "_ABANDONED_SECONDS", -1)
+    answer(tiny)
+    assert not killed.exists()
+
+    def start_another_then_replace(partial, entry):
+        monkeypatch.setattr(Path, "replace", replace)
+        answer(tiny)
+        assert partial.exists()
+        replace(partial, entry)
+
+    replace = Path.replace
+    monkeypatch.setattr(Path, "replace", start_another_then_replace)
+    answer(tiny, "int8")
+    assert len(cache.sizes()) == 2
+    assert "unfinished" not in tokenmill("cache").stdout
+
+
 def modes(*paths):
     return {path.stat().st_mode & 0o777 for path in paths}
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from tokenmill.backends.cpu.weight_cache import WeightCache
+from tokenmill.backends.cpu.weight_cache import PARTIAL_FILES, WeightCache
 from tokenmill.cli.reporting import CommandError
 from tokenmill.resources import format_bytes
 
@@ -14,13 +14,14 @@ def main(arguments: Sequence[str]) -> None:
     action = parser.parse_args(arguments).action
     try:
         cache = WeightCache()
-        sizes = cache.sizes()
+        sizes, partial_sizes = cache.sizes(), cache.sizes(PARTIAL_FILES)
         if action == "clear":
             cache.clear()
     except OSError as error:
         raise CommandError(f"{error.filename} cannot be used ({error.strerror}); check TOKENMILL_CACHE") from None
     summary = f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {format_bytes(sum(sizes.values()))}"
+    unfinished = f", and {format_bytes(sum(partial_sizes.values()))} in unfinished writes" if partial_sizes else ""
     if action == "clear":
-        print(f"{cache.folder}: removed {summary}")
+        print(f"{cache.folder}: removed {summary}{unfinished}")
     else:
-        print(f"{cache.folder}: {summary} of at most {format_bytes(cache.limit)}")
+        print(f"{cache.folder}: {summary} of at most {format_bytes(cache.limit)}{unfinished}")

@@ -21,15 +21,17 @@ import xxhash
 from tokenmill.checkpoint.files import MappedFile
 from tokenmill.checkpoint.private_cache import cache_folder, create_private_folder, make_private, private_opener
 from tokenmill.errors import ModelLoadError
-from tokenmill.resources import parse_bytes, prefer_huge_pages
+from tokenmill.resources import is_locked, lock_file, parse_bytes, prefer_huge_pages
 
 logger = logging.getLogger(__name__)
+
+PARTIAL_FILES = "*.partial"
 
 _VERSION = 1  # raise it when a layout or a quantizer changes
 _DIGEST_BYTES = 16
 _DEFAULT_LIMIT = "32GiB"
 _DISK_RESERVE = 2**30  # never take the last of a disk
-_ABANDONED_SECONDS = 3600
+_ABANDONED_SECONDS = 10  # a writer locks its file just after it creates it
 _SETTLING_SECONDS = 2
 
 
@@ -44,6 +46,7 @@ class WeightCache:
 
     def entry_for(self, sources: Iterable[MappedFile], recipe: str) -> Path | None:
         """Returns the path for the weights that `recipe` makes of these files, or None if the cache cannot be used."""
+        self._remove_abandoned()
         if not self.limit:
             with contextlib.suppress(OSError):  # entries may be left from when the cache was on
                 make_private(self.folder)
@@ -84,10 +87,10 @@ class WeightCache:
         except OSError as error:
             self._warn_not_cached(error.strerror)
 
-    def sizes(self) -> dict[Path, int]:
-        """Returns the size of each entry, least recently used first."""
+    def sizes(self, pattern: str = "*.bin") -> dict[Path, int]:
+        """Returns the size of each entry, or of each file that matches a pattern, least recently used first."""
         stats = {}
-        for path in self.folder.glob("*.bin"):
+        for path in self.folder.glob(pattern):
             with contextlib.suppress(FileNotFoundError):  # another process may be making room too
                 stats[path] = path.stat()
         return {path: stats[path].st_size for path in sorted(stats, key=lambda path: stats[path].st_mtime)}
@@ -113,11 +116,16 @@ class WeightCache:
                 self._write_atomically(memo, digest)
         return digest
 
+    def _remove_abandoned(self) -> None:
+        """Deletes the partial files of writers that were killed. A live writer holds a lock on its file."""
+        with contextlib.suppress(OSError):
+            for partial in self.sizes(PARTIAL_FILES):
+                with contextlib.suppress(OSError), partial.open("rb") as file:
+                    if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS and not is_locked(file):
+                        partial.unlink()
+
     def _make_room(self, size: int) -> None:
-        for partial in self.folder.glob("*.partial"):
-            with contextlib.suppress(FileNotFoundError):
-                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-                    partial.unlink()
+        self._remove_abandoned()
         sizes = self.sizes()
         excess = sum(sizes.values()) + size - self.limit
         for path, freed in sizes.items():
@@ -129,8 +137,10 @@ class WeightCache:
         partial = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
             with open(partial, "xb", opener=private_opener) as file:
+                lock_file(file)
                 file.writelines(pieces)
-            partial.replace(path)
+                file.flush()
+                partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import socket
+import threading
 from contextlib import ExitStack
 
 import hypothesis
@@ -33,13 +34,15 @@ def private_weight_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def own_logger():
-    """A command that runs in this process sets it up for itself."""
-    logger = logging.getLogger("tokenmill")
-    handlers, level = logger.handlers, logger.level
+def own_loggers():
+    """A command that runs in this process sets them up for itself."""
+    loggers = map(logging.getLogger, ("tokenmill", "uvicorn", "asyncio"))
+    saved, excepthook = [(logger, logger.handlers, logger.level) for logger in loggers], threading.excepthook
     yield
-    logger.handlers = handlers
-    logger.setLevel(level)
+    threading.excepthook = excepthook
+    for logger, handlers, level in saved:
+        logger.handlers = handlers
+        logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -35,15 +35,15 @@ def ovms_settings(*arguments):
         ("a long phrase\n", "a long phrase"),
     ],
 )
-def test_a_key_file_may_have_comments_and_blank_lines(key_file, text, key, capsys):
+def test_a_key_file_may_have_comments_and_blank_lines(key_file, text, key, caplog):
     assert serve_settings("--api-key-file", key_file(text)).api_keys == [key]
     assert ovms_settings("--api_key_file", key_file(text)).api_keys == [key]
-    assert not capsys.readouterr().err
+    assert not caplog.text
 
 
-def test_further_lines_of_a_key_file_are_reported_and_not_admitted(key_file, capsys):
+def test_further_lines_of_a_key_file_are_reported_and_not_admitted(key_file, caplog):
     assert serve_settings("--api-key-file", key_file("sk-a\nsk-old\n")).api_keys == ["sk-a"]
-    notice = capsys.readouterr().err
+    notice = caplog.text
     assert "only the first is admitted" in notice
     assert "sk-" not in notice
 

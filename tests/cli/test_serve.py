@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import signal
 import socket
@@ -13,7 +14,7 @@ import pytest
 
 from tests.support.commands import tokenmill
 from tests.support.scripted import wait_until
-from tests.support.serving import Client, answer, pieces, refusal, serve_command
+from tests.support.serving import TIMED_LINE, Client, answer, pieces, refusal, serve_command
 
 SECRET = "my private question"
 
@@ -50,7 +51,7 @@ def test_it_serves_logs_no_prompt_sleeps_and_drains(tiny, log):
         assert process.wait(60) == 0
     assert "POST /v1/chat/completions 200" in log.read_text()
     assert SECRET not in log.read_text()
-    assert all(line.startswith("tokenmill: ") for line in log.read_text().splitlines())
+    assert all(re.match(TIMED_LINE, line) for line in log.read_text().splitlines())
 
 
 def test_a_vllm_server_command_line_with_a_key_and_a_template(tiny, log, tmp_path):
@@ -72,7 +73,7 @@ def test_a_vllm_server_command_line_with_a_key_and_a_template(tiny, log, tmp_pat
         assert (missing.status_code, missing.headers["access-control-allow-origin"]) == (404, "http://localhost:3000")
         wait_until(lambda: "prompt='False\\nmy pri' output=" in log.read_text())
         refusal(client.http.get("/a%0D%0Atokenmill:%1B[2J"), 404)
-        wait_until(lambda: "tokenmill: GET /a  tokenmill: [2J 404 error: " in log.read_text())
+        wait_until(lambda: " INFO GET /a  tokenmill: [2J 404 error: " in log.read_text())
     assert "--trust-remote-code has no effect" in log.read_text()
     assert "sesame" not in log.read_text()
 

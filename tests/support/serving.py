@@ -21,6 +21,7 @@ from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
 
 NAME = "model"
+TIMED_LINE = r"tokenmill: \d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (DEBUG|INFO|WARNING|ERROR) "
 
 
 class Client:

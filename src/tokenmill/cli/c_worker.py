@@ -20,6 +20,6 @@ def main(arguments: Sequence[str]) -> NoReturn:
         channel = socket.socket(fileno=_CHANNEL)
     except OSError:
         raise CommandError("c-worker is for libvllm to start; `tokenmill c-config` tells how to link it") from None
-    route_logs("tokenmill", logging.WARNING)
+    route_logs(logging.WARNING)
     asyncio.new_event_loop().run_until_complete(serve(channel))
     os._exit(0)  # without waiting for a load or a step

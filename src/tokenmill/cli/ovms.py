@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tokenmill.cli.flags import names
-from tokenmill.cli.reporting import CommandError, log_to_file, report, route_logs
+from tokenmill.cli.reporting import CommandError, report, route_logs, route_server_logs
 from tokenmill.cli.serve_flags import read_key
 from tokenmill.cli.serving import open_listener, serve
 from tokenmill.compat.ovms import flags, repository, server_config
@@ -47,10 +47,10 @@ def main(arguments: Sequence[str]) -> None:
         report(_SPELLING.explain(error))
         raise SystemExit(_USAGE_ERROR) from None
     level = logging.getLevelNamesMapping().get(args.log_level, logging.DEBUG)
-    route_logs("tokenmill", level)
-    route_logs("uvicorn", max(level, logging.WARNING))
-    if args.log_path:
-        log_to_file(args.log_path, "tokenmill", "uvicorn")
+    if mode == "serve" or args.log_path:
+        route_server_logs(level, args.log_path)
+    else:
+        route_logs(level)
     if unused := [f"--{name}" for name in flags.WITHOUT_EFFECT if getattr(args, name)]:
         logger.info("these have no effect here: %s", ", ".join(unused))
     try:

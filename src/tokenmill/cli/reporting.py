@@ -2,12 +2,15 @@
 
 import logging
 import sys
-import traceback
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tokenmill.errors import ModelLoadError, TokenmillError
 from tokenmill.spelling import FLAGS
+from tokenmill.tracebacks import format_traceback
+
+logger = logging.getLogger(__name__)
 
 
 class CommandError(Exception):
@@ -29,30 +32,56 @@ def _message(record: logging.LogRecord) -> str:
     return template % record.args if record.args else template
 
 
+def _lines(record: logging.LogRecord) -> list[str]:
+    """Returns a record's message, and then the lines of its traceback if it has one."""
+    lines = [_message(record)]
+    if record.exc_info and (error := record.exc_info[1]):
+        lines += [f"  {line}" for line in format_traceback(error).splitlines()]
+    return [_one_line(line) for line in lines]
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(_lines(record))
+
+
+class _TimedFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(f"{self.formatTime(record)} {record.levelname} {line}" for line in _lines(record))
+
+
 class _Reporter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a server outlives the reader of its log
-            report(_message(record))
-            if record.exc_info and record.levelno == logging.DEBUG:
-                traceback.print_exception(record.exc_info[1])
+            for line in self.format(record).splitlines():
+                report(line)
 
 
-def route_logs(name: str, level: int) -> None:
-    logger = logging.getLogger(name)
-    logger.handlers = [_Reporter()]
-    logger.setLevel(level)
+def route_logs(level: int) -> None:
+    """Writes the log to stderr, without times."""
+    _route("tokenmill", level, _PlainFormatter())
 
 
-class _LineFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"{self.formatTime(record)} {record.levelname} {_one_line(_message(record))}"
+def route_server_logs(level: int, path: str | None = None) -> None:
+    """Writes a server's log to stderr and to any file, with a time and a level on each line."""
+    _route("tokenmill", level, _TimedFormatter(), path)
+    for library in ("uvicorn", "asyncio"):  # asyncio logs the failure of a task that nothing awaits
+        _route(library, max(level, logging.WARNING), _TimedFormatter(), path)
+    threading.excepthook = _log_thread_failure
 
 
-def log_to_file(path: str, *names: str) -> None:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(_LineFormatter())
-    for name in names:
-        logging.getLogger(name).addHandler(handler)
+def _route(name: str, level: int, formatter: logging.Formatter, path: str | None = None) -> None:
+    routed = logging.getLogger(name)
+    routed.handlers = [_Reporter()]
+    if path:
+        routed.addHandler(logging.FileHandler(path, encoding="utf-8"))
+    for handler in routed.handlers:
+        handler.setFormatter(formatter)
+    routed.setLevel(level)
+
+
+def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    logger.error("a thread failed", exc_info=failure.exc_value)
 
 
 @contextmanager

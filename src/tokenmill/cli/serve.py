@@ -10,12 +10,14 @@ from pathlib import Path
 from tokenmill import validation
 from tokenmill.api.client import load
 from tokenmill.cli import flags, serve_flags
-from tokenmill.cli.reporting import report, report_failure, route_logs
+from tokenmill.cli.reporting import report_failure, route_server_logs
 from tokenmill.cli.serving import open_listener, serve
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.served_model import ServedModel
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
 
@@ -28,8 +30,7 @@ def main(arguments: Sequence[str]) -> None:
         parser.error("--config names the models; leave out the model and --served-model-name")
     if args.config and args.replicas is not None:
         parser.error("--replicas serves one model; name it in place of --config")
-    route_logs("tokenmill", logging.DEBUG if args.verbose else logging.INFO)
-    route_logs("uvicorn", logging.WARNING)
+    route_server_logs(logging.DEBUG if args.verbose else logging.INFO)
 
     with report_failure("server start"):
         serve_flags.translate_vllm_flags(args)
@@ -51,7 +52,7 @@ def _serve_model(args: argparse.Namespace) -> None:
         caps_max_tokens=True,
         template_variables=_template_variables(args),
     )
-    report(f"loading model from {args.model}")
+    logger.info("loading model from %s", args.model)
     if args.replicas is not None:
         cap_library_threads()
         from tokenmill.cluster.plan import Plan

@@ -1,6 +1,7 @@
 """Defines the flags of `tokenmill serve`, including those that keep vllm-server's command lines working."""
 
 import argparse
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from typing import Any
 from tokenmill import validation
 from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.cli import flags
-from tokenmill.cli.reporting import report
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.settings import Settings
 from tokenmill.spelling import flag_of
+
+logger = logging.getLogger(__name__)
 
 AddArgument = Callable[..., argparse.Action]  # the `add_argument` of a group of flags
 
@@ -124,15 +126,17 @@ def translate_vllm_flags(args: argparse.Namespace) -> None:
             raise InvalidInputError(name, "is not supported in this version", "leave it out")
     for name, notice in _WITHOUT_EFFECT.items():
         if getattr(args, name):
-            report(f"{flag_of(name)} {notice}")
+            logger.warning("%s %s", flag_of(name), notice)
     if args.scheduling_policy == "lpm":
-        report("--scheduling-policy lpm has no effect: requests start in order, and share prefixes all the same")
+        logger.warning(
+            "--scheduling-policy lpm has no effect: requests start in order, and share prefixes all the same"
+        )
     block_size = validation.integer("block_size", args.block_size or 32, 1, 2**16)
     if args.num_blocks:  # it outranks a size in bytes
         args.kv_cache_tokens = validation.integer("num_blocks", args.num_blocks, 1, 2**24) * block_size
         args.kv_cache_memory_bytes = None
     elif args.block_size:
-        report("--block-size has no effect without --num-blocks")
+        logger.warning("--block-size has no effect without --num-blocks")
 
 
 def settings(args: argparse.Namespace) -> Settings:
@@ -165,5 +169,7 @@ def read_key(path: str) -> str:
     if not keys:
         raise InvalidInputError("api_key_file", "names a file with no key", "put one on a line that has no # before it")
     if len(keys) > 1:
-        report(f"the key file has {len(keys)} lines that are not comments, and only the first is admitted as a key")
+        logger.warning(
+            "the key file has %d lines that are not comments, and only the first is admitted as a key", len(keys)
+        )
     return keys[0]

@@ -2,24 +2,26 @@
 
 import asyncio
 import ipaddress
+import logging
 import signal
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from tokenmill.cli.reporting import report
 from tokenmill.resources import raise_open_file_limit
 from tokenmill.server.listener import Listener
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 
 def open_listener(settings: Settings, key_flag: str) -> Listener:
     listener = Listener(settings)
     if not settings.api_keys and not ipaddress.ip_address(urlsplit(listener.url).hostname or "").is_loopback:
-        report(f"other machines can reach this server, and it has no {key_flag}")
+        logger.warning("other machines can reach this server, and it has no %s", key_flag)
     if settings.api_keys and settings.allowed_hosts:
-        report("--allowed-hosts has no effect: a server with a key answers to any name")
+        logger.warning("--allowed-hosts has no effect: a server with a key answers to any name")
     # Each connection is a file, and the usual soft limit of 1,024 is below what the queue admits.
     raise_open_file_limit()
     return listener

@@ -143,5 +143,5 @@ def _follow(mailbox: Any, plan: Plan) -> None:
 def _next_message(mailbox: Any) -> Any:
     """Logs the lines that the deployments post, and returns the first message that is not one."""
     while isinstance(message := ray.get(mailbox.take.remote()), LogLine):
-        logger.log(message.level, "%s", message.text)
+        logger.log(message.level, "%s", message.text, exc_info=message.error)
     return message

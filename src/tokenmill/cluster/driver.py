@@ -12,11 +12,13 @@ from ray import serve
 from ray.exceptions import RayError
 
 from tokenmill.errors import TokenmillError
+from tokenmill.tracebacks import RemoteError, as_remote_error
 
 
 class LogLine(NamedTuple):
     level: int
     text: str
+    error: RemoteError | None = None
 
 
 class Mailbox:
@@ -72,6 +74,9 @@ class Driver(NamedTuple):
         except TokenmillError as error:
             self.mailbox.post.remote(error)
             raise
+        except Exception:
+            logger.exception("the start failed unexpectedly")
+            raise
 
 
 class _MailboxHandler(logging.Handler):
@@ -80,7 +85,9 @@ class _MailboxHandler(logging.Handler):
         self._mailbox, self._prefix = mailbox, f"{name}: " if name else ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._mailbox.post.remote(LogLine(record.levelno, self._prefix + record.getMessage()))
+        error = record.exc_info[1] if record.exc_info else None
+        remote = as_remote_error(error) if error else None
+        self._mailbox.post.remote(LogLine(record.levelno, self._prefix + record.getMessage(), remote))
 
 
 def _listen_at_node_address() -> None:

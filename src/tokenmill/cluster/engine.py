@@ -99,7 +99,12 @@ class ReplicatedEngine:
     async def _keep_reports(self) -> NoReturn:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            await self._gather_reports()
+            try:
+                await self._gather_reports()
+            except Exception:
+                if self._stats is not _ALL_DOWN:
+                    logger.exception("the replicas' reports cannot be gathered")
+                self._stats = _ALL_DOWN
 
     async def _gather_reports(self) -> None:
         with suppress(TimeoutError):  # one is stuck, and Serve will replace it

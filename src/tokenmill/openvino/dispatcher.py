@@ -13,7 +13,7 @@ from tokenmill.engine.output import OutputProcessor
 from tokenmill.engine.protocol import Deliver
 from tokenmill.engine.thread import ENGINE_CLOSED
 from tokenmill.engine.waiting import WaitingQueue
-from tokenmill.errors import GenerationError, InvalidInputError
+from tokenmill.errors import GenerationError, InvalidInputError, TokenmillError
 from tokenmill.openvino import messages
 from tokenmill.openvino.adapters import AdapterFile
 from tokenmill.openvino.plan import Plan
@@ -125,8 +125,6 @@ class Dispatcher:
             self._close_worker()
             self.end([job.request.id for job in self.running.values()], report.reason)
             self._end_counts(report.reason)
-        elif isinstance(report, messages.Notice):
-            logger.warning("%s", report.text)
         elif isinstance(report, messages.Counted) and report.fault:
             problem = f"was refused by OpenVINO ({report.fault}); send it in another size"
             self._counts.pop(report.job).set_exception(InvalidInputError("image", problem))
@@ -189,7 +187,8 @@ class Dispatcher:
             del self._jobs[job.request.id]
 
     def _fail(self, job: _Job, cause: Exception) -> None:
-        logger.debug("generation failed", exc_info=cause)
+        if not isinstance(cause, TokenmillError):
+            logger.error("a request failed unexpectedly", exc_info=cause)
         self.last_step_failed = True
         self.end([job.request.id], str(cause) or repr(cause))
 

@@ -20,7 +20,7 @@ from tokenmill.errors import ModelLoadError, how_to_install
 from tokenmill.openvino.adapters import AdaptableLayers
 from tokenmill.openvino.dispatcher import Dispatcher
 from tokenmill.openvino.layout import RuntimeLayout
-from tokenmill.openvino.messages import Ended, Ready, Report, Setup, VlmPrompt
+from tokenmill.openvino.messages import Ended, Notice, Ready, Report, Setup, VlmPrompt
 from tokenmill.openvino.plan import Plan, make_plan, without_prefix_cache
 from tokenmill.openvino.process import WorkerProcess
 from tokenmill.openvino.sampling import OpenVinoRequest, check_request
@@ -161,7 +161,9 @@ class OpenVinoEngine:
         return report.version
 
     def _listen(self, worker: WorkerProcess, report: Report) -> None:
-        if self._first_report.done():
+        if isinstance(report, Notice):
+            logger.log(logging.ERROR if report.error else logging.WARNING, "%s", report.text, exc_info=report.error)
+        elif self._first_report.done():
             self._thread.post(partial(self._dispatcher.receive, worker, report))
         else:
             self._first_report.set_result(report)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tokenmill.tracebacks import RemoteError
+
 if TYPE_CHECKING:
     from tokenmill.vision.images import ImageData
 
@@ -82,9 +84,10 @@ class Counted(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Carries a warning for the log."""
+    """Carries a warning for the log, or an unexpected failure with its traceback."""
 
     text: str
+    error: RemoteError | None = None
 
 
 class Ended(NamedTuple):

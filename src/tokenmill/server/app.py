@@ -84,7 +84,7 @@ def _routes(settings: Settings) -> Iterator[Route]:
     yield Route("POST", "/v1/config/reload", operations.reload_config)
     yield Route("GET", "/v2", operations.get_metadata, is_listed=False)
     yield Route("GET", "/v2/health/live", operations.is_live, needs_key=False)
-    yield Route("GET", "/v2/health/ready", operations.health, needs_key=False, is_listed=False)
+    yield Route("GET", "/v2/health/ready", operations.is_ready, needs_key=False, is_listed=False)
     # A name may hold slashes, so the longer paths come first. As in OVMS, a text model answers to any version.
     model, version = "/v2/models/{model:path}", "/versions/{version:int}"
     yield Route("GET", f"{model}{version}/ready", operations.is_model_ready, needs_key=False, is_listed=False)

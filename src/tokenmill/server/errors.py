@@ -49,9 +49,8 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(408, str(error), "timeout")
         case UnavailableError():
             return HttpError(503, str(error), "model_not_ready", headers=RETRY_SOON)
-        case GenerationError():
+        case GenerationError():  # the engine has logged the traceback of a cause that was unexpected
             logger.error("generation failed: %s", FLAGS.explain(error))
             return HttpError(500, FLAGS.explain(error), "generation_failed")
-    logger.error("a request failed with %r; --verbose shows where", error)
-    logger.debug("the request's failure", exc_info=error)
+    logger.error("a request failed unexpectedly", exc_info=error)
     return HttpError(500, "the server failed; its log has the cause", "internal_error")

@@ -108,17 +108,17 @@ class ModelManager:
             return bool(removed or due)
 
     async def watch(self, poll_seconds: float) -> NoReturn:
-        """Updates the models at intervals. Plans that cannot be read are logged once, and change nothing."""
+        """Updates the models at intervals. A failure is logged once, and the watching goes on."""
         last_error = None
         while True:
             await asyncio.sleep(poll_seconds)
             try:
                 await self.update()
                 last_error = None
-            except TokenmillError as error:  # the config file may be half way through an edit
-                if str(error) != last_error:
-                    logger.error("%s; the models stay as they are", error)
-                last_error = str(error)
+            except Exception as error:  # the config file may be half way through an edit
+                if (problem := _explain(error)) != last_error:
+                    logger.error("%s; the models stay as they are", problem, exc_info=_if_unexpected(error))
+                last_error = problem
 
     async def reload(self) -> bool:
         """Updates the models, tries the failed ones again, and raises if any fails. It goes on if it is cancelled."""
@@ -136,11 +136,11 @@ class ModelManager:
         self._tried_versions[plan.name] = plan.version
         try:
             model = await asyncio.to_thread(plan.load)
-        except Exception as error:
-            fault = FLAGS.options_in(str(error)) if isinstance(error, TokenmillError) else repr(error)
-            self.statuses[plan.name] = Status("LOADING", fault)
-            logger.error("%s failed to load: %s", plan.name, fault)
-            logger.debug("its failure", exc_info=error)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a panic in a Rust library, such as tokenizers, is no Exception
+            self.statuses[plan.name] = Status("LOADING", _explain(error))
+            logger.error("%s failed to load: %s", plan.name, _explain(error), exc_info=_if_unexpected(error))
             return
         del self.statuses[plan.name]
         self._start_unloading(plan.name)
@@ -155,8 +155,20 @@ class ModelManager:
         while self._num_requests[model.loaded]:
             await asyncio.sleep(_DRAINING_POLL_SECONDS)
         del self._num_requests[model.loaded]
-        await asyncio.to_thread(model.loaded.engine.close)
+        try:
+            await asyncio.to_thread(model.loaded.engine.close)
+        except Exception:
+            logger.exception("%s did not close cleanly", name)
         self._unloading = {task: other for task, other in self._unloading.items() if other is not model}
         if self.statuses.get(name) == Status("UNLOADING"):
             self.statuses[name] = Status("END")
             logger.info("unloaded %s", name)
+
+
+def _explain(error: BaseException) -> str:
+    return FLAGS.options_in(str(error)) if isinstance(error, TokenmillError) else repr(error)
+
+
+def _if_unexpected(error: BaseException) -> BaseException | None:
+    """Returns the error if its traceback belongs in the log."""
+    return None if isinstance(error, TokenmillError) else error

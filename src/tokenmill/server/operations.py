@@ -24,11 +24,22 @@ class AbortFields(Fields):
 
 
 async def health(call: Call) -> Json:
-    """Returns 200 while every model can answer, and 503 while the first load, or if an engine stalls or fails."""
+    """Returns 200 while every model can answer, and 503 if none is loaded, or if an engine stalls or fails."""
+    status = await is_ready(call)
+    if not any(call.service.models):
+        raise HttpError(503, "the config names no model; add one", "not_ready")
+    return status
+
+
+async def is_ready(call: Call) -> Json:
+    """Answers as /health does, except that a config without models counts as ready, as it does in OVMS."""
+    models = call.service.models
     call.service.require_running()
-    if not call.service.models.is_ready:
+    if not models.is_ready:
         raise HttpError(503, "the models are loading; retry", "not_ready")
-    for model in call.service.models:
+    if not any(models) and any(status.state == "LOADING" for status in models.statuses.values()):
+        raise HttpError(503, "every model has failed to load or is loading; /v1/config says which", "not_ready")
+    for model in models:
         if fault := await model.find_fault(call.service.settings.stall_timeout):
             raise HttpError(503, fault, "unhealthy")
     return {"status": "ok"}
@@ -104,6 +115,7 @@ async def is_live(call: Call) -> Json:
 async def is_model_ready(call: Call) -> Json:
     """Returns 200 if this model can answer."""
     name = _model_name(call)
+    call.service.require_running()
     if fault := await call.service.models.find(name).find_fault(call.service.settings.stall_timeout):
         raise HttpError(503, fault, "unhealthy")
     return {"name": name, "ready": True}

@@ -94,3 +94,9 @@ def test_a_rank_that_dies_during_the_load_ends_it(tiny, monkeypatch):
     with pytest.raises(ModelLoadError, match="rank 1 ended with signal 9"):
         LLM(tiny, **TENSORS)
     assert all(is_gone(process.pid) for process, _ in started)
+
+
+def test_a_ranks_unexpected_failure_is_logged_with_its_own_traceback(tiny, caplog):
+    with LLM(tiny, **STAGES) as llm, pytest.raises(GenerationError):
+        llm._model.engine.backend.workers.ask(0, "open_drafter", None)  # it has no drafter
+    assert ", in open_drafter" in caplog.text

@@ -1,6 +1,7 @@
 """Answers libvllm's calls with one engine."""
 
 import asyncio
+import logging
 import os
 import socket
 from array import array
@@ -24,6 +25,8 @@ from tokenmill.workers import run_in_worker
 if TYPE_CHECKING:
     from tokenmill.checkpoint.tensors import Floats
     from tokenmill.compat.vllm.chat import ChatHandler
+
+logger = logging.getLogger(__name__)
 
 Replies = AsyncGenerator[Sequence[str | bytes], None]
 
@@ -80,6 +83,8 @@ class _Worker:
                 async for reply in replies:
                     self._send(call, *reply)
         except Exception as error:
+            if not isinstance(error, TokenmillError):
+                logger.exception("a call failed unexpectedly")
             self._send(call, "error", *_explain(method, error))
 
     async def _load(self, theirs: str, struct: Struct) -> Replies:

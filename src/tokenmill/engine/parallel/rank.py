@@ -20,11 +20,12 @@ from tokenmill.engine.model_set import ModelSet, open_draft
 from tokenmill.engine.parallel.communication import Address, PipelineParallelGroup, TensorParallelGroup, host_rendezvous
 from tokenmill.engine.parallel.shard import Shard
 from tokenmill.engine.parallel.worker_group import RankConfig
-from tokenmill.errors import GenerationError, TokenmillError
+from tokenmill.errors import TokenmillError
 from tokenmill.models.pipeline_split import cut_stage, plan_stages
 from tokenmill.models.tensor_split import TensorSplit
 from tokenmill.options import Options
 from tokenmill.resources import peak_memory, pin_to_share, schedule_as_batch, share_of_cores
+from tokenmill.tracebacks import as_remote_error
 
 
 class Rank:
@@ -42,7 +43,7 @@ class Rank:
         except (TokenmillError, MemoryError) as error:
             return error
         except Exception as error:
-            return GenerationError(str(error) or repr(error))
+            return as_remote_error(error)
 
     def machine(self) -> str:
         return socket.gethostname()

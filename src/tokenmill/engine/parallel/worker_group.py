@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenmill.errors import GenerationError
 from tokenmill.options import Options
+from tokenmill.tracebacks import RemoteError
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ class WorkerGroup:
             pending -= done
             for answer in done:
                 if isinstance(error := answer.result(), Exception):
+                    _log_if_unexpected(error)
                     raise error
         return [answer.result() for answer in answers]
 
@@ -107,4 +109,11 @@ class WorkerGroup:
 
     def _check(self, rank: int, answer: Future[Any]) -> None:
         if isinstance(error := answer.result(), Exception):
+            if not self._ending.done():  # after that, the others fail only because they lost a peer
+                _log_if_unexpected(error)
             self.fail(f"rank {rank} failed: {error}")
+
+
+def _log_if_unexpected(error: Exception) -> None:
+    if isinstance(error, RemoteError):
+        logger.error("a rank failed unexpectedly", exc_info=error)

@@ -5,8 +5,9 @@ import sys
 from multiprocessing.connection import Connection
 
 from tokenmill.engine.child import run_as_child
+from tokenmill.errors import TokenmillError
 from tokenmill.openvino.messages import Ended, Ready, Setup
-from tokenmill.openvino.worker.faults import explain
+from tokenmill.openvino.worker.faults import explain, send_traceback
 
 
 def main(connection: Connection) -> None:
@@ -18,12 +19,15 @@ def main(connection: Connection) -> None:
 
         pipeline = open_pipeline(setup, connection)
     except Exception as error:
+        if not isinstance(error, TokenmillError | RuntimeError):  # OpenVINO refuses a model with a RuntimeError
+            send_traceback(connection, error)
         connection.send(Ended(f"OpenVINO cannot load {setup.model.folder}: {explain(error)}"))
         return
     connection.send(Ready(VERSION))
     try:
         pipeline.serve()
     except Exception as error:  # a step that failed leaves the pipeline in no known state
+        send_traceback(connection, error)
         connection.send(Ended(f"OpenVINO failed: {explain(error)}"))
 
 

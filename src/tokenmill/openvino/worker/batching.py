@@ -42,7 +42,7 @@ class Batching:
         try:
             self._add(command)
         except Exception as error:
-            self._connection.send(failure(command, error))
+            self._connection.send(failure(self._connection, command, error))
 
     def _add(self, command: Start | Count) -> None:
         job, config = command.job, self._configs.of(command)

@@ -30,7 +30,7 @@ class Stateful:
             try:
                 last = self._run(command)
             except Exception as error:  # each job starts from an empty state, so the next is not harmed
-                last = failure(command, error)
+                last = failure(self._connection, command, error)
             self._jobs.pop(command.job, None)
             self._connection.send(last)
 

@@ -1,1 +1,0 @@
-/work/main/.venv/lib/python3.11/site-packages/tokenmill/./include/vllm.h

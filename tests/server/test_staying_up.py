@@ -17,8 +17,7 @@ from tests.support.scripted import Gate, assert_settles, wait_until
 from tests.support.serving import NAME, answer, events, pieces, refusal, text_of
 from tokenmill import LLM
 from tokenmill.request_memory import REQUEST_MEMORY
-from tokenmill.server import listener, served_model
-from tokenmill.server.openai.envelope import LogprobWriter
+from tokenmill.server import listener, pacing, served_model
 from tokenmill.server.reply import Dialect
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -131,6 +130,7 @@ def test_a_backlog_is_not_written_to_a_client_that_has_left(scripted_server, mon
         return frame(dialect, event)
 
     monkeypatch.setattr(Dialect, "frame", frame_slowly)
+    monkeypatch.setattr(pacing, "_SLICE_SECONDS", 0)
     connection = server.send_only("/v1/completions", {"prompt": "Hi", "stream": True, "max_tokens": 400})
     wait_until(lambda: framed and not server.service.pending_seqs)
     assert 3 <= len(framed) < 40  # a few turns of the event loop, and not all 400
@@ -166,20 +166,6 @@ def test_a_request_leaves_nothing_large_for_the_cycle_collector(scripted_server,
         gc.enable()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_prompts_scores_are_written_off_the_event_loop(smol_server, monkeypatch, stream):
-    def watched(self, tokens, *rest):
-        if len(tokens) > 1:
-            threads.append(threading.current_thread())
-        return write(self, tokens, *rest)
-
-    write, threads = LogprobWriter.for_completion, []
-    monkeypatch.setattr(LogprobWriter, "for_completion", watched)
-    assert smol_server.complete([7] * 8, n=2, max_tokens=2, echo=True, logprobs=1, stream=stream).status_code == 200
-    assert len(threads) == 2
-    assert smol_server._thread not in threads
-
-
 def test_a_full_queue_gives_429(scripted_server):
     server = scripted_server("Yes", max_pending_seqs=4)
     assert refusal(server.complete(["a", "b"], n=3))["param"] == "n"
@@ -187,7 +173,7 @@ def test_a_full_queue_gives_429(scripted_server):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(server.complete, "Hi", n=3)
         assert gate.reached.wait(60)
-        full = server.complete("Hi", n=2)
+        full = server.complete("Hi", n=3)
         assert (refusal(full, 429)["type"], full.headers["retry-after"]) == ("rate_limit_error", "1")
         assert server.http.get("/health").status_code == 200
         gate.opened.set()

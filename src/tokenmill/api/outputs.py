@@ -9,6 +9,7 @@ from tokenmill.api.inputs import Prepared
 from tokenmill.engine.events import ChoiceUpdate, Event, Finish, PositionLogprobs, Reasoning, Text, ToolCall
 
 _PLACE_IN_DELTA = {Reasoning: 0, Text: 1, ToolCall: 2, Finish: 3}
+_SHORT_TEXT = 256
 
 
 @dataclass(slots=True, kw_only=True)
@@ -89,15 +90,25 @@ def gather(prepared: Sequence[Prepared], updates: Iterable[ChoiceUpdate]) -> lis
 
 
 def whole_choice(updates: Sequence[ChoiceUpdate]) -> Delta:
-    """Joins all of one choice's updates into one delta."""
-    first = updates[0]
-    joined = replace(
-        first,
-        token_ids=[token for update in updates for token in update.token_ids],
-        logprobs=None if first.logprobs is None else [row for update in updates for row in update.logprobs or ()],
-        answer_logprobs=[row for update in updates for row in update.answer_logprobs],
-    )
-    return _delta(joined, [event for update in updates for event in update.events])
+    """Joins all of one choice's updates into one delta, by way of the first."""
+    joined, *later = updates
+    for update in later:
+        extend_update(joined, update)
+    return _delta(joined, joined.events)
+
+
+def extend_update(joined: ChoiceUpdate, update: ChoiceUpdate) -> None:
+    """Appends a choice's next update to its earlier ones. Short texts are joined, since each object takes memory."""
+    joined.token_ids += update.token_ids
+    joined.answer_logprobs += update.answer_logprobs
+    if joined.logprobs is not None:
+        joined.logprobs += update.logprobs or ()
+    for event in update.events:
+        last = joined.events[-1] if joined.events else None
+        if isinstance(event, Text | Reasoning) and type(last) is type(event) and len(last.text) < _SHORT_TEXT:
+            joined.events[-1] = type(event)(last.text + event.text)
+        else:
+            joined.events.append(event)
 
 
 def deltas_of(update: ChoiceUpdate) -> Iterator[Delta]:

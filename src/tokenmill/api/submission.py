@@ -1,17 +1,19 @@
 """Submits requests to an engine, and passes their updates to the thread or task that reads them."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from queue import SimpleQueue
-from typing import Self
+from typing import TYPE_CHECKING, Self
+from weakref import WeakValueDictionary
 
 from tokenmill.api.inputs import Prepared
 from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.protocol import Deliver, Engine
 from tokenmill.errors import GenerationError
 
-
-class BacklogError(GenerationError):
-    """Says that a stream was cancelled because its reader fell too far behind."""
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 
 class UnavailableError(GenerationError):
@@ -36,8 +38,8 @@ class _Submission:
         if self._num_unfinished:
             self._engine.abort(request.id for request in self._requests)
 
-    def _receive(self, update: ChoiceUpdate | GenerationError) -> ChoiceUpdate:
-        if isinstance(update, GenerationError):
+    def _receive(self, update: ChoiceUpdate | Exception) -> ChoiceUpdate:
+        if isinstance(update, Exception):
             raise update
         if update.finish is not None:
             self._num_unfinished -= 1
@@ -56,27 +58,51 @@ class BlockingSubmission(_Submission):
             yield self._receive(self._inbox.get())
 
 
+class _Mailbox:
+    """Carries updates from engines' threads to one event loop, and wakes it once for all that come together."""
+
+    def __init__(self, loop: "AbstractEventLoop") -> None:
+        self._loop = loop
+        self._updates: deque[tuple[Deliver, ChoiceUpdate | GenerationError]] = deque()
+        self._is_wakeup_due = False
+
+    def post(self, deliver: Deliver, update: ChoiceUpdate | GenerationError) -> None:
+        if self._loop.is_closed():
+            raise RuntimeError("the event loop is closed")
+        self._updates.append((deliver, update))
+        if not self._is_wakeup_due:
+            self._is_wakeup_due = True
+            self._loop.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        self._is_wakeup_due = False  # first, so that an update that comes too late for this round asks for another
+        for _ in range(len(self._updates)):
+            deliver, update = self._updates.popleft()
+            deliver(update)
+
+
+_mailboxes: "WeakValueDictionary[AbstractEventLoop, _Mailbox]" = WeakValueDictionary()
+
+
 class AsyncSubmission(_Submission):
     """Yields the requests' updates to an asyncio task."""
 
-    def __init__(self, engine: Engine, prepared: Sequence[Prepared], max_backlog: int | None = None) -> None:
-        """Sets up the queue. The requests fail when more than `max_backlog` updates wait to be read."""
+    def __init__(
+        self, engine: Engine, prepared: Sequence[Prepared], on_arrival: Callable[[ChoiceUpdate], None] | None = None
+    ) -> None:
+        """`on_arrival` sees each update before it waits to be read. If it raises, the requests fail with its error."""
         import asyncio  # slow to import, and `LLM` does not need it
 
-        self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[ChoiceUpdate | GenerationError] = asyncio.Queue()
-        self._max_backlog = max_backlog
-        self._has_overflowed = False
-        super().__init__(engine, prepared, self._put_from_engine_thread)
+        loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[ChoiceUpdate | Exception] = asyncio.Queue()
+        self._on_arrival = on_arrival
+        self._is_closed = False
+        mailbox = _mailboxes.setdefault(loop, _Mailbox(loop))
+        super().__init__(engine, prepared, partial(mailbox.post, self._arrive))
 
-    def _put_from_engine_thread(self, update: ChoiceUpdate | GenerationError) -> None:
-        if self._has_overflowed:
-            return
-        if (limit := self._max_backlog) and self._inbox.qsize() > limit:
-            self._has_overflowed = True
-            self._engine.abort(request.id for request in self._requests)
-            update = BacklogError(f"the client fell more than {limit} tokens behind; read the stream sooner")
-        self._loop.call_soon_threadsafe(self._inbox.put_nowait, update)
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        super().__exit__()
 
     def __aiter__(self) -> Self:
         return self
@@ -85,3 +111,24 @@ class AsyncSubmission(_Submission):
         if not self._num_unfinished:
             raise StopAsyncIteration
         return self._receive(await self._inbox.get())
+
+    async def next_updates(self) -> list[ChoiceUpdate]:
+        """Waits for an update, and returns all that have arrived. The list is empty once the requests have finished."""
+        updates: list[ChoiceUpdate] = []
+        while self._num_unfinished and not (updates and self._inbox.empty()):
+            updates.append(await anext(self))
+        return updates
+
+    def _arrive(self, update: ChoiceUpdate | GenerationError) -> None:
+        if self._is_closed:
+            return
+        try:
+            if self._on_arrival and isinstance(update, ChoiceUpdate):
+                self._on_arrival(update)
+        except Exception as error:
+            self.__exit__()  # now, since the reader may be stuck
+            while not self._inbox.empty():
+                self._inbox.get_nowait()
+            self._inbox.put_nowait(error)
+        else:
+            self._inbox.put_nowait(update)

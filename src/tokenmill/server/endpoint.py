@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.body import Fields, read_body
 from tokenmill.server.errors import HttpError, as_http_error
-from tokenmill.server.reply import Dialect, Events, Json, Reply, race
+from tokenmill.server.reply import Dialect, Encoded, Events, Json, Reply, race
 from tokenmill.server.request_log import describe_failure
 from tokenmill.server.service import Call, Service
 from tokenmill.workers import run_in_worker
@@ -31,7 +31,7 @@ class Route:
 
     method: str
     path: str
-    handler: Callable[..., Awaitable[Response | Json | Events]]
+    handler: Callable[..., Awaitable[Response | Json | Encoded | Events]]
     fields: type[Fields] | None = None
     needs_key: bool = True
     is_listed: bool = True
@@ -47,8 +47,8 @@ class Endpoint:
         self._route = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(self._service, Request(scope, receive))
         reply = Reply(send, self._service.settings, self._route.dialect)
+        call = Call(self._service, Request(scope, receive), reply.outbox)
         failure = None
         try:
             with call:

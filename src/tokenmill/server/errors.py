@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenmill.api.submission import BacklogError, UnavailableError
+from tokenmill.api.submission import UnavailableError
 from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError, OverloadedError
 from tokenmill.spelling import FLAGS
 
@@ -45,8 +45,6 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(400, message, "context_length_exceeded", name, token_counts=counts)
         case OverloadedError():
             return HttpError(429, f"{error}; retry, or raise --max-request-memory", "queue_full", headers=RETRY_SOON)
-        case BacklogError():
-            return HttpError(408, str(error), "timeout")
         case UnavailableError():
             return HttpError(503, str(error), "model_not_ready", headers=RETRY_SOON)
         case GenerationError():  # the engine has logged the traceback of a cause that was unexpected

@@ -24,7 +24,10 @@ _FINAL_ERROR_SECONDS = 2  # for the requests that are ended to send their errors
 
 
 class _Connection(H11Protocol):
-    """Closes a connection whose headers do not arrive in time. uvicorn's own timer ends at their first byte."""
+    """Closes a connection whose headers do not arrive in time, or whose client does not read.
+
+    uvicorn's own timer ends at the headers' first byte, and its close waits for ever for unread bytes.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -35,20 +38,29 @@ class _Connection(H11Protocol):
             self.server_state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
         super().data_received(data)
 
+    def pause_writing(self) -> None:
+        self._restart_deadline()
+        super().pause_writing()
+
     def on_response_complete(self) -> None:
-        self._deadline.cancel()
-        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+        self._restart_deadline()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
         super().connection_lost(exc)
 
+    def _restart_deadline(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
     def _is_idle(self) -> bool:
         return not self.cycle or self.cycle.response_complete
 
     def _close_if_idle(self) -> None:
-        if self._is_idle():
+        if self.flow.write_paused or (self._is_idle() and self.transport.get_write_buffer_size()):
+            self.transport.abort()
+        elif self._is_idle():
             self.transport.close()
 
 

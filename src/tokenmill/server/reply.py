@@ -3,22 +3,31 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NoReturn
 
 from starlette.responses import Response
 from starlette.types import Send
 
 from tokenmill.server.errors import ERROR_SCHEMA, HttpError
+from tokenmill.server.outbox import Outbox
 from tokenmill.server.settings import Settings
 
 Json = dict[str, Any]
-EventSource = AsyncGenerator[Json, None]
 
-# A stream yields to the event loop this often, so a backlog cannot block it. asyncio warns after five lost writes.
-_EVENTS_PER_TURN = 4
+
+class Encoded(list[bytes]):
+    """Holds a large JSON object in pieces, which are never copied into one."""
+
+
+EventSource = AsyncGenerator[Json | Encoded, None]
+
+# The output is ASCII, since some clients also split lines at U+2028 and U+0085. An iterator is written as a list.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=list)
+_ITEMS_PER_PIECE = 16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -74,80 +83,100 @@ class Reply:
     """Sends one request's answer. A stream's status waits for its first event, so an early failure gets its own."""
 
     def __init__(self, send: Send, settings: Settings, dialect: Dialect) -> None:
-        self._dialect = dialect
         self.status: int | None = None
         self.num_events = 0
-        self._send = send
+        self.outbox = Outbox(send, settings)
+        self._dialect = dialect
         self._settings = settings
         self._events: Events | None = None
         self._is_streaming = False
-        self._last_write = time.monotonic()
-        self._writing = asyncio.Lock()
+        self._last_event_time = time.monotonic()
 
-    async def answer(self, answer: Response | Json | Events) -> None:
+    async def answer(self, answer: Response | Json | Encoded | Events) -> None:
         if isinstance(answer, Events):
             self._events = answer
-            await race(self._forward(answer.source), self._keep_alive(answer))
-            await self._write_in_time(self._dialect.ending, last=True)
-            return
-        response = answer if isinstance(answer, Response) else json_response(answer)
-        await self._start(response.status_code, response.headers.raw)
-        await self._send({"type": "http.response.body", "body": response.body})
+            await race(self._forward(answer.source), self.outbox.keep_flushing(), self._keep_alive(answer))
+            self._add_to_stream([self._dialect.ending])
+        elif isinstance(answer, Encoded):
+            length = sum(map(len, answer))
+            self._start(200, [(b"content-length", b"%d" % length), (b"content-type", b"application/json")])
+            self.outbox.add(answer)
+        else:
+            response = answer if isinstance(answer, Response) else json_response(answer)
+            self._start(response.status_code, response.headers.raw)
+            self.outbox.add([bytes(response.body)])
+        await self.outbox.flush(last=True)
 
     async def fail(self, error: HttpError) -> None:
+        """Sends the error, if there is still a way to. The listener drops a connection that does not read it."""
+        self.outbox.timeout = None
+        if self.status is None:
+            await self.answer(self._dialect.error_response(error))
+            return
+        self.status = error.status
         if self._is_streaming:
-            self.status = error.status
             on_failure = self._events.on_failure if self._events else None
             events = on_failure(error) if on_failure else [self._dialect.error_body(error)]
-            await self._write(b"".join(map(self._dialect.frame, events)) + self._dialect.ending, last=True)
-        elif self.status is None:
-            await self.answer(self._dialect.error_response(error))
+            self._add_to_stream([*map(self._dialect.frame, events), self._dialect.ending])
+            await self.outbox.flush(last=True)
 
     async def _forward(self, events: EventSource) -> None:
         async with aclosing(events):
             async for event in events:
                 self.num_events += 1
-                await self._write(self._dialect.frame(event))
-                if self.num_events % _EVENTS_PER_TURN == 0:
-                    await asyncio.sleep(0)
+                if isinstance(event, Encoded):
+                    self._add_to_stream([b"data: ", *event, b"\n\n"])
+                else:
+                    self._add_to_stream([self._dialect.frame(event)])
+                if self.outbox.is_full:
+                    await self.outbox.flush()
 
     async def _keep_alive(self, events: Events) -> NoReturn:
         interval = self._settings.ping_interval
         if events.has_opening:
             await asyncio.sleep(min(self._settings.opening_delay, interval))
             if not self._is_streaming:
-                await self._ping(events)
+                self._ping(events)
         while True:
-            await asyncio.sleep(self._last_write + interval - time.monotonic())
-            if time.monotonic() - self._last_write >= interval:
-                await self._ping(events)
+            await asyncio.sleep(self._last_event_time + interval - time.monotonic())
+            if time.monotonic() - self._last_event_time >= interval:
+                self._ping(events)
 
-    async def _ping(self, events: Events) -> None:
+    def _ping(self, events: Events) -> None:
         frames = b"".join(map(self._dialect.frame, events.keep_alive()))
-        await self._write_in_time(frames or b": ping\n\n")
+        self._add_to_stream([frames or b": ping\n\n"])
 
-    async def _write_in_time(self, data: bytes, *, last: bool = False) -> None:
-        """Writes with a timeout, so that a client that stops reading loses its place in the queue."""
-        try:
-            async with asyncio.timeout(self._settings.reader_timeout):
-                await self._write(data, last=last)
-        except TimeoutError:
-            problem = f"the stream was not read for {self._settings.reader_timeout:g} s; read it sooner"
-            raise HttpError(408, problem, "timeout") from None
+    def _add_to_stream(self, pieces: Iterable[bytes]) -> None:
+        if not self._is_streaming:
+            self._start(200, _STREAM_HEADERS)
+            self._is_streaming = True
+        self.outbox.add(pieces)
+        self._last_event_time = time.monotonic()
 
-    async def _write(self, data: bytes, *, last: bool = False) -> None:
-        async with self._writing:
-            if not self._is_streaming:
-                await self._start(200, _STREAM_HEADERS)
-                self._is_streaming = True
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-            self._last_write = time.monotonic()
-
-    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        await self._send({"type": "http.response.start", "status": status, "headers": list(headers)})
+    def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self.outbox.start(status, headers)
         self.status = status
 
 
-def encode_json(body: Json) -> bytes:
-    # The output is ASCII, since some clients also split lines at U+2028 and U+0085.
-    return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+def encode_json(value: object) -> bytes:
+    return _ENCODER.encode(value).encode()
+
+
+def encode_in_pieces(value: object) -> Iterator[bytes]:
+    """Yields a value's JSON. The items of an iterator in a dict are made and encoded only a few at a time."""
+    separator = b""
+    if isinstance(value, dict):
+        yield b"{"
+        for key, member in value.items():
+            yield separator + encode_json(key) + b":"
+            yield from encode_in_pieces(member)
+            separator = b","
+        yield b"}"
+    elif isinstance(value, Iterator):
+        yield b"["
+        while items := list(islice(value, _ITEMS_PER_PIECE)):
+            yield separator + encode_json(items)[1:-1]
+            separator = b","
+        yield b"]"
+    else:
+        yield encode_json(value)

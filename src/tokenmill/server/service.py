@@ -16,6 +16,8 @@ from tokenmill.request_memory import REQUEST_MEMORY, default_limit
 from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.model_manager import ModelManager
+from tokenmill.server.outbox import Outbox
+from tokenmill.server.pacing import Pacer
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
@@ -33,7 +35,8 @@ class Service:
         self.is_stopping = False
         self.calls: set[Call] = set()
         self.pending_seqs = 0
-        self.responses = ResponseStore()
+        self.busy_requests = asyncio.Lock()  # they take turns on the event loop
+        self.responses = ResponseStore(max_bytes=REQUEST_MEMORY.limit // 4)
         self.cache_resets: Counter[str] = Counter()  # for each API key, on a server that has several
 
     def require_running(self) -> None:
@@ -48,10 +51,12 @@ class Service:
 class Call(ExitStack):
     """Represents one HTTP request. Whatever it enters is released when it ends, however it ends."""
 
-    def __init__(self, service: Service, request: Request) -> None:
+    def __init__(self, service: Service, request: Request, outbox: Outbox | None = None) -> None:
         super().__init__()
         self.service = service
         self.request = request
+        self.outbox = outbox
+        self.pace = Pacer(service.busy_requests).pace
         self.id = uuid.uuid4().hex
         self.started = time.monotonic()
         self.describe_work: Callable[[], str] = str  # returns the end of the request's log line
@@ -84,18 +89,23 @@ class Call(ExitStack):
         return model
 
     def reserve(self, seqs: int) -> None:
-        """Sets how many places the request holds in the queue. Raises a 429 if they are not free."""
+        """Sets how many places the request holds in the queue. Raises a 429 if it cannot have them."""
         service, limit = self.service, self.service.settings.max_pending_seqs
         if seqs > limit:
             problem = f"the prompts times n come to {seqs}, and the limit is {limit}; split the request"
             raise HttpError(400, problem, "invalid_value", "n")
-        if service.pending_seqs - self._seqs + seqs > limit:
+        if not self._is_admitted(seqs):
             problem = f"the queue of {limit} sequences is full; retry, or raise --max-pending-seqs"
             raise HttpError(429, problem, "queue_full", headers=RETRY_SOON)
         if not self._seqs:
             service.require_running()
             service.calls.add(self)
-        service.pending_seqs += seqs - self._seqs
+        self.keep_places(seqs)
+
+    def keep_places(self, seqs: int) -> None:
+        """Sets the request's places without a check, as its sequences end. It keeps one until it ends itself."""
+        seqs = max(seqs, 1)
+        self.service.pending_seqs += seqs - self._seqs
         self._seqs = seqs
 
     def hold_bytes(self, num_bytes: int, field: str = "request") -> None:
@@ -108,6 +118,19 @@ class Call(ExitStack):
 
     async def await_interruption(self) -> NoReturn:
         raise await self._interruption
+
+    def _is_admitted(self, seqs: int) -> bool:
+        """Returns whether the sequences fit, or may overfill the queue so that requests share it.
+
+        A request can always have an equal share, so large ones cannot shut out small ones. It can have more if no other
+        request has, so small ones cannot shut out a large one.
+        """
+        service, limit = self.service, self.service.settings.max_pending_seqs
+        if service.pending_seqs - self._seqs + seqs <= limit:
+            return True
+        others = service.calls - {self}
+        share = limit // (len(others) + 1)
+        return seqs <= share or all(other._seqs <= share for other in others)
 
     def _release(self) -> None:
         self.service.calls.discard(self)

@@ -5,7 +5,6 @@ from contextlib import aclosing
 from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import Response
 
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.compat.vllm.params import ModelParams
@@ -14,7 +13,7 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.openai.chat import create_chat_completion
 from tokenmill.server.openai.fields import ChatFields
-from tokenmill.server.reply import encode_json
+from tokenmill.server.reply import Encoded, encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings
@@ -32,12 +31,12 @@ class ChatHandler:
             fields = fields.model_copy(update={"model": None, "stream": streamed})
             with Call(self._service, Request({"type": "http"})) as call:
                 answer = await create_chat_completion(call, fields)
-                if isinstance(answer, Response):
-                    yield "done", bytes(answer.body)
+                if isinstance(answer, Encoded):
+                    yield "done", b"".join(answer)
                     return
                 async with aclosing(answer.source) as chunks:
                     async for chunk in chunks:
-                        yield "delta", encode_json(chunk)
+                        yield "delta", b"".join(chunk) if isinstance(chunk, Encoded) else encode_json(chunk)
             yield "done", b""
         except HttpError as error:
             if error.status == 400:

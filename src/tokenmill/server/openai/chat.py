@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from starlette.responses import Response
-
 from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta
 from tokenmill.errors import InvalidInputError, renaming
@@ -12,12 +10,12 @@ from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import ChatFields, check_logprobs
 from tokenmill.server.openai.tools import CallWriter, ChatTools
-from tokenmill.server.reply import Events, Json
+from tokenmill.server.reply import Encoded, Events, Json
 from tokenmill.server.service import Call
 from tokenmill.workers import run_in_worker
 
 
-async def create_chat_completion(call: Call, fields: ChatFields) -> Response | Events:
+async def create_chat_completion(call: Call, fields: ChatFields) -> Encoded | Events:
     """Answers a conversation through the model's chat template."""
     model, settings = call.use_model(fields.model), call.service.settings
     check_logprobs("top_logprobs", fields.top_logprobs, settings)

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-
-from starlette.responses import Response
+from itertools import chain
 
 from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta
@@ -13,7 +12,7 @@ from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.openai.envelope import Envelope
 from tokenmill.server.openai.fields import CompletionFields, check_logprobs
-from tokenmill.server.reply import Events, Json
+from tokenmill.server.reply import Encoded, Events, Json
 from tokenmill.server.service import Call
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.infill import infill_ending_ids, infill_prompt
@@ -22,7 +21,7 @@ from tokenmill.text.tokenizer import Tokenizer
 _MAX_PROMPT_ENTRIES = 2**22
 
 
-async def create_completion(call: Call, fields: CompletionFields) -> Response | Events:
+async def create_completion(call: Call, fields: CompletionFields) -> Encoded | Events:
     """Continues a prompt as it stands, or scores it."""
     model, settings = call.use_model(fields.model), call.service.settings
     tokenizer = model.loaded.tokenizer
@@ -32,6 +31,7 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
     seqs = len(fields.prompts()) * fields.seqs_per_prompt
     call.reserve(seqs)
     fields.check_copies(seqs)
+    prompt_offsets: list[list[int]] = []  # for prompts that are echoed with their logprobs
 
     def prepare() -> Iterator[Prepared]:
         scored = {fields.prompt_logprobs, fields.logprobs if fields.echo else None}
@@ -52,11 +52,13 @@ async def create_completion(call: Call, fields: CompletionFields) -> Response | 
                 request = replace(request, eos_token_ids=request.eos_token_ids.union(infill_ending_ids(tokenizer)))
             if text is None and fields.echo:
                 text = tokenizer.decode(request.prompt_token_ids)
+            if fields.echo and fields.logprobs is not None:
+                prompt_offsets.append(_prompt_offsets(tokenizer, request.prompt_token_ids, text or ""))
             yield Prepared(text, request)
 
     generation = await Generation.start(call, model, prepare, fields)
     envelope = Envelope(call, fields, generation, "cmpl-")
-    writer = _ChoiceWriter(fields, generation, envelope)
+    writer = _ChoiceWriter(fields, generation, envelope, prompt_offsets)
     if fields.stream:
         return envelope.stream(settings.profile.completion_chunk_object, writer, _empty_choice, has_opening=False)
     return await envelope.whole("text_completion", writer)
@@ -89,18 +91,27 @@ class _Offsets:
         self.end = start
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens)
 
-    def advance(self, tokens: Iterable[int]) -> list[int]:
-        starts = []
+    def advance(self, tokens: Iterable[int]) -> Iterator[int]:
         for token in tokens:
-            starts.append(self.end)
+            start = self.end
             self.end += len(self._detokenizer.push(token))
-        return starts
+            yield start
+
+
+def _prompt_offsets(tokenizer: Tokenizer, tokens: list[int], text: str) -> list[int]:
+    offsets = _Offsets(tokenizer, 0, skip_special_tokens=False)
+    starts = list(offsets.advance(tokens))
+    added = max(offsets.end - len(text), 0)  # a BOS or a leading space that the text does not have
+    return [max(start - added, 0) for start in starts]
 
 
 class _ChoiceWriter:
     """Writes the entries of `choices`, with the echo of the prompt and the logprobs."""
 
-    def __init__(self, fields: CompletionFields, generation: Generation, envelope: Envelope) -> None:
+    def __init__(
+        self, fields: CompletionFields, generation: Generation, envelope: Envelope, prompt_offsets: list[list[int]]
+    ) -> None:
+        self._prompt_offsets = prompt_offsets
         self._fields = fields
         self._generation = generation
         self._envelope = envelope
@@ -131,12 +142,6 @@ class _ChoiceWriter:
             rows: list[PositionLogprobs | None] = list(delta.logprobs)
             if is_first and self._fields.echo:
                 tokens, rows = prompt.request.prompt_token_ids + tokens, self._scores[prompt_index] + rows
-                offsets = self._prompt_offsets(prompt.request.prompt_token_ids, echo) + offsets
+                offsets = chain(self._prompt_offsets[prompt_index], offsets)
             logprobs = self._envelope.logprobs.for_completion(tokens, rows, offsets)
         return {"text": echo + delta.text, "logprobs": logprobs} | self._envelope.ending(delta)
-
-    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
-        offsets = _Offsets(self._generation.tokenizer, 0, skip_special_tokens=False)
-        starts = offsets.advance(tokens)
-        added = max(offsets.end - len(text), 0)  # a BOS or a leading space that the text does not have
-        return [max(start - added, 0) for start in starts]

@@ -1,26 +1,28 @@
 """Writes what completions and chat completions share: the id, the model, the usage and the logprobs."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-
-from starlette.responses import Response
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tokenmill.api.outputs import Delta, deltas_of
-from tokenmill.engine.events import PositionLogprobs
+from tokenmill.engine.events import Logprob, PositionLogprobs
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
-from tokenmill.server.reply import Events, EventSource, Json, encode_json
+from tokenmill.server.reply import Encoded, Events, EventSource, Json, encode_in_pieces, encode_json
 from tokenmill.server.service import Call
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.workers import run_in_worker
 
 # Turns a delta into entries of `choices`. A whole answer is one delta for each choice.
 WriteChoices = Callable[[Delta], Iterable[Json]]  # a generator, so that its work is done where it is read
 
+_PIECE_BYTES = 2**16
+_MANY_TOKENS = 16  # in one update, as a beam's has
+
 
 @dataclass(frozen=True)
 class LogprobWriter:
+    """Writes logprobs with iterators in place of lists, so that their entries are made as they are encoded."""
+
     tokenizer: Tokenizer
     as_ids: bool
 
@@ -34,16 +36,16 @@ class LogprobWriter:
         def best(row: PositionLogprobs) -> list[Json]:
             return [entry(token, row) for token in sorted(row, key=lambda token: -row[token].logprob)[:alternatives]]
 
-        content = [entry(next(iter(row)), row) | {"top_logprobs": best(row)} for row in rows]
+        content = (entry(next(iter(row)), row) | {"top_logprobs": best(row)} for row in rows)
         return {"content": content, "refusal": None}
 
     def for_completion(
-        self, tokens: Sequence[int], rows: Sequence[PositionLogprobs | None], offsets: list[int]
+        self, tokens: Sequence[int], rows: Sequence[PositionLogprobs | None], offsets: Iterable[int]
     ) -> Json:
         return {
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [row[token].logprob if row else None for token, row in zip(tokens, rows, strict=True)],
-            "top_logprobs": [self._by_name(row) if row else None for row in rows],
+            "tokens": map(self._name, tokens),
+            "token_logprobs": (row[token].logprob if row else None for token, row in zip(tokens, rows, strict=True)),
+            "top_logprobs": (self._by_name(row) if row else None for row in rows),
             "text_offset": offsets,
         }
 
@@ -63,14 +65,19 @@ class LogprobWriter:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
 
-def _by_token_id(rows: Iterable[PositionLogprobs | None]) -> list[Json | None]:
+def _by_token_id(rows: Iterable[PositionLogprobs | None]) -> Iterator[Json | None]:
     """Returns logprobs in the shape of vLLM's `prompt_logprobs`."""
-    return [{str(token): asdict(entry) for token, entry in row.items()} if row else None for row in rows]
+
+    def fields(entry: Logprob) -> Json:
+        return {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
+
+    return ({str(token): fields(entry) for token, entry in row.items()} if row else None for row in rows)
 
 
 class Envelope:
     def __init__(self, call: Call, fields: GenerationFields, generation: Generation, id_prefix: str) -> None:
         self.logprobs = LogprobWriter(generation.tokenizer, fields.return_tokens_as_token_ids)
+        self._call = call
         self._fields = fields
         self._generation = generation
         self._head = {"id": id_prefix + call.id, "created": int(time.time()), "model": generation.model_name}
@@ -89,19 +96,15 @@ class Envelope:
 
         return Events(self._stream(head, write), keep_alive, has_opening)
 
-    async def whole(self, object_type: str, write: WriteChoices) -> Response:
-        head = self._head | {"object": object_type}
-        deltas = await self._generation.whole_choices()
-
-        def encode() -> Response:
-            """Encodes one choice at a time, since the encoder holds the GIL until it is done."""
-            choices = b",".join(encode_json(choice) for delta in deltas for choice in write(delta))
-            usage = encode_json(_usage(self._generation.usage))
-            opening = encode_json(head | self._generation.verbose_fields()).removesuffix(b"}")
-            body = b'%s,"choices":[%s],"usage":%s}' % (opening, choices, usage)
-            return Response(body, media_type="application/json")
-
-        return await run_in_worker(encode)  # with logprobs it may run to megabytes
+    async def whole(self, object_type: str, write: WriteChoices) -> Encoded:
+        """Returns the whole answer. Each choice is encoded as it ends, since JSON takes less memory than objects."""
+        generation = self._generation
+        choices: dict[int, list[bytes]] = {}
+        async for delta in generation.whole_choices():
+            for choice in write(delta):
+                choices[choice["index"]] = await self._encode(choice)
+        fields = self._head | {"object": object_type, "usage": _usage(generation.usage)} | generation.verbose_fields()
+        return _with_choices(fields, [choices[index] for index in sorted(choices)])
 
     def ending(self, delta: Delta) -> Json:
         """Returns the fields that a choice has on both routes."""
@@ -116,6 +119,18 @@ class Envelope:
             entry["prompt_logprobs"] = _by_token_id(delta.prompt_logprobs)
         return entry
 
+    async def _encode(self, choice: Json) -> list[bytes]:
+        """Encodes a choice of any size, while other requests go on, and counts its bytes in the answer's memory."""
+        pieces, buffer = [], bytearray()
+        for piece in encode_in_pieces(choice):
+            self._generation.memory.add(len(piece))
+            buffer += piece
+            if len(buffer) >= _PIECE_BYTES:
+                pieces.append(bytes(buffer))
+                buffer.clear()
+            await self._call.pace()
+        return [*pieces, bytes(buffer)]
+
     def _chunk(self, head: Json, choice: Json) -> Json:
         chunk = head | {"choices": [choice]}
         if self._fields.stream_options.continuous_usage_stats:
@@ -126,21 +141,36 @@ class Envelope:
 
     async def _stream(self, head: Json, write: WriteChoices) -> EventSource:
         scores_prompts = self._generation.prepared[0].request.params.prompt_logprobs is not None
+        memory = self._generation.memory
         started: set[int] = set()
         async for update in self._generation:
-            choices: Iterable[Json] = (choice for delta in deltas_of(update) for choice in write(delta))
-            if scores_prompts and update.index not in started:  # it may have an entry for each of the prompt's tokens
-                started.add(update.index)
-                choices = await run_in_worker(list, choices)
-            for choice in choices:
+            # With scores, a choice's first chunk may have an entry for each of the prompt's tokens.
+            is_large = (scores_prompts and update.index not in started) or len(update.token_ids) > _MANY_TOKENS
+            started.add(update.index)
+            for choice in (choice for delta in deltas_of(update) for choice in write(delta)):
                 chunk = self._chunk(head, choice)
                 if choice["finish_reason"]:
                     self._unfinished.discard(choice["index"])
                     if choice["index"] == 0:
                         chunk |= self._generation.verbose_fields()
-                yield chunk
+                if is_large:
+                    pieces = await self._encode(*chunk.pop("choices"))
+                    yield _with_choices(chunk, [pieces])
+                    memory.remove(sum(map(len, pieces)))
+                else:
+                    yield chunk
+            memory.remove(memory.size_of_tokens(update))
         if self._with_usage:
             yield head | {"choices": [], "usage": _usage(self._generation.usage)}
+
+
+def _with_choices(fields: Json, choices: Iterable[list[bytes]]) -> Encoded:
+    """Returns an object with these fields, and with choices that are already encoded."""
+    body = Encoded([encode_json(fields).removesuffix(b"}"), b',"choices":['])
+    for number, pieces in enumerate(choices):
+        body += [b",", *pieces] if number else pieces
+    body.append(b"]}")
+    return body
 
 
 def _usage(usage: Usage) -> Json:

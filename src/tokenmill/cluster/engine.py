@@ -3,11 +3,11 @@
 import asyncio
 import contextvars
 import logging
+import random
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
-from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -15,8 +15,9 @@ import ray
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from tokenmill.api.submission import UnavailableError
+from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint.adapter import StoredAdapter
-from tokenmill.cluster.replica import ReplicaRequest, WeightsRef
+from tokenmill.cluster.replica import ReplicaJob, WeightsRef
 from tokenmill.engine.protocol import Acceptance, Deliver, Limits, Stats
 from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, ModelLoadError
@@ -34,7 +35,8 @@ class ReplicatedEngine:
     def __init__(self, handle: Any) -> None:
         """Creates the engine. Call it on the ingress's event loop."""
         self._handle, self._loop = handle, asyncio.get_running_loop()
-        self._streams: dict[str, asyncio.Task[None]] = {}
+        self._streams: dict[str, asyncio.Task[None]] = {}  # by request id
+        self._num_replicas = 0
         self._adapters: WeakValueDictionary[bytes, WeightsRef] = WeakValueDictionary()
         self._stats = _ALL_DOWN
 
@@ -57,15 +59,17 @@ class ReplicatedEngine:
         return adapter
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
-        """Streams each request from a replica. Call it on the event loop."""
-        for request in requests:
-            # Outside of the HTTP request's context, or Serve would take all its prompts for one call.
-            task = self._loop.create_task(self._stream(request, deliver), context=contextvars.Context())
-            self._streams[request.id] = task
-            task.add_done_callback(partial(self._streams.pop, request.id))
+        """Divides the requests between the replicas, each of which gets one submission. Call it on the event loop."""
+        size = ceil_div(len(requests), max(self._num_replicas, 1))
+        parts = [requests[start : start + size] for start in range(0, len(requests), size)]
+        for position, part in enumerate(parts, random.getrandbits(16)):
+            grammars = [request.grammar.source if request.grammar else None for request in part]
+            sendable = [replace(request, grammar=None) if request.grammar else request for request in part]
+            self._start_stream(ReplicaJob(sendable, grammars, position if len(parts) > 1 else None), deliver)
 
     def abort(self, request_ids: Iterable[str]) -> None:
-        for task in filter(None, map(self._streams.get, request_ids)):
+        """Stops the requests, with the others of their submission that are on the same replicas."""
+        for task in set(filter(None, map(self._streams.get, request_ids))):
             self._loop.call_soon_threadsafe(task.cancel)
 
     def stats(self) -> Stats:
@@ -77,18 +81,29 @@ class ReplicatedEngine:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._reporting.cancel)
 
-    async def _stream(self, request: Request, deliver: Deliver) -> None:
+    def _start_stream(self, job: ReplicaJob, deliver: Deliver) -> None:
+        def forget(_: object) -> None:
+            for request in job.requests:
+                del self._streams[request.id]
+
+        # Outside of the HTTP request's context, or Serve would take all its jobs for one call.
+        task = self._loop.create_task(self._stream(job, deliver), context=contextvars.Context())
+        self._streams |= {request.id: task for request in job.requests}
+        task.add_done_callback(forget)
+
+    async def _stream(self, job: ReplicaJob, deliver: Deliver) -> None:
         if self._stats is _ALL_DOWN:  # one may be back by now
             await self._gather_reports()
         if self._stats is _ALL_DOWN:
             deliver(UnavailableError(_NONE_RUNNING))
             return
-        job = ReplicaRequest(replace(request, grammar=None), request.grammar.source if request.grammar else None)
         # Ray's store takes twice as long for each token as gRPC, but only it keeps count of an adapter's users.
-        stream = self._handle.options(stream=True, _by_reference=bool(request.adapter)).generate.remote(job)
+        has_adapter = any(request.adapter for request in job.requests)
+        stream = self._handle.options(stream=True, _by_reference=has_adapter).generate.remote(job)
         try:
-            async for update in stream:
-                deliver(update)
+            async for updates in stream:
+                for update in [updates] if isinstance(updates, GenerationError) else updates:
+                    deliver(update)
         except asyncio.CancelledError:
             stream.cancel()
             raise
@@ -110,6 +125,7 @@ class ReplicatedEngine:
         with suppress(TimeoutError):  # one is stuck, and Serve will replace it
             reports = await self._ask_all("report", frozenset(self._adapters), timeout=_ANSWER_SECONDS)
             self._stats = _add_up(reports) if reports else _ALL_DOWN
+            self._num_replicas = len(reports)
 
     async def _ask_all(self, method: str, *arguments: object, timeout: float | None = None) -> list[Any]:
         """Calls a method on every replica, and returns the results of those that are up."""

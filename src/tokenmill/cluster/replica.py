@@ -40,11 +40,12 @@ class WeightsRef:
     reference: Any
 
 
-class ReplicaRequest(NamedTuple):
-    """Carries a request to a replica, in a form that Ray can send."""
+class ReplicaJob(NamedTuple):
+    """Carries a replica's part of one submission, in a form that Ray can send."""
 
-    request: Request
-    grammar: Source | None  # in place of the compiled one
+    requests: list[Request]
+    grammars: list[Source | None]  # in place of the requests' compiled ones
+    position: int | None  # if there are several parts, they have consecutive ones, and so go to different replicas
 
 
 class Replica:
@@ -71,11 +72,13 @@ class Replica:
         if hasattr(self, "_loaded"):
             self._loaded.engine.close()
 
-    async def generate(self, job: ReplicaRequest) -> AsyncIterator[ChoiceUpdate | GenerationError]:
+    async def generate(self, job: ReplicaJob) -> AsyncIterator[list[ChoiceUpdate] | GenerationError]:
         try:
-            with AsyncSubmission(self._loaded.engine, [Prepared(None, await self._complete(job))]) as updates:
-                async for update in updates:
-                    yield update
+            pairs = zip(job.requests, job.grammars, strict=True)
+            prepared = [Prepared(None, await self._complete(request, grammar)) for request, grammar in pairs]
+            with AsyncSubmission(self._loaded.engine, prepared) as submission:
+                while updates := await submission.next_updates():
+                    yield updates
         except TokenmillError as error:
             yield GenerationError(str(error))
 
@@ -103,15 +106,15 @@ class Replica:
             await asyncio.sleep(_LOG_FLUSH_SECONDS)
             os._exit(1)
 
-    async def _complete(self, job: ReplicaRequest) -> Request:
+    async def _complete(self, request: Request, grammar: Source | None) -> Request:
         """Returns the request with this replica's compiled grammar and adapter."""
-        request, limits = job.request, self._loaded.engine.limits
+        limits = self._loaded.engine.limits
         min_new_tokens = 0 if request.params.max_tokens == 0 else 1
         longest = min(limits.max_prompt_tokens, limits.max_model_len - min_new_tokens)
         if len(request.prompt_token_ids) > longest:
             raise GenerationError(f"this replica has room for {limits.max_model_len} tokens only; set --max-model-len")
-        if job.grammar:
-            compile_grammar = partial(self._loaded.grammars.compile, "grammar", job.grammar, request.kept_tokens)
+        if grammar:
+            compile_grammar = partial(self._loaded.grammars.compile, "grammar", grammar, request.kept_tokens)
             request = replace(request, grammar=await run_in_worker(compile_grammar))
         return replace(request, adapter=await self._find_adapter(request.adapter) if request.adapter else None)
 

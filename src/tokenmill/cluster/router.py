@@ -59,7 +59,11 @@ class PrefixRouter(RequestRouter):
         lengths = self.replica_queue_len_cache
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         loads = {name: (lengths.get(name) or 0) + self._unsent[name] for name in replicas}
-        chosen = self._affinity.choose(pending_request.args[0].request, loads)
+        job = pending_request.args[0]
+        if job.position is None:
+            chosen = self._affinity.choose(job.requests[0], loads)
+        else:
+            chosen = sorted(replicas, key=str)[job.position % len(replicas)]
         # Serve counts a request once it is sent, and may route a whole burst before it sends any.
         self._unsent[chosen] += 1
         asyncio.get_running_loop().call_soon(self._unsent.subtract, [chosen])

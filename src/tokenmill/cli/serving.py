@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import logging
-import signal
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ from tokenmill.server.listener import Listener
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
+from tokenmill.server.signals import stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -43,13 +43,16 @@ def serve(listener: Listener, settings: Settings, models: ModelManager, poll_sec
             await models.watch(poll_seconds)
         return True
 
+    def on_signal() -> None:
+        signals.recv(1)
+        listener.stop()
+
     async def run() -> None:
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(stop, listener.stop)
+        asyncio.get_running_loop().add_reader(signals, on_signal)
         managing = asyncio.create_task(manage_models())
         await listener.serve(Service(models, settings))
         if not managing.cancel() and not managing.result():
             raise SystemExit(1)
 
-    with closing(models):
+    with stop_signals() as signals, closing(models):
         asyncio.run(run())

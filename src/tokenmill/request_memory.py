@@ -17,6 +17,7 @@ from tokenmill.errors import InvalidInputError, OverloadedError
 from tokenmill.resources import available_memory, format_bytes
 from tokenmill.workers import RequestCancelled
 
+BYTES_PER_TOKEN_ID = 40  # an int, and its place in a list
 _MAX_DEFAULT_LIMIT = 2**30
 # A request leaves room for this many others of its size, up to the reserve. So smaller ones always find some.
 _LASTING_HEADROOM = 16

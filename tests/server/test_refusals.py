@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import assert_settles
 from tests.support.serving import answer, pieces, refusal, text_of
+from tokenmill.bounded_json import MAX_CONTAINERS, MAX_DEPTH
 from tokenmill.server import served_model
-from tokenmill.server.body import MAX_CONTAINERS, MAX_DEPTH
 from tokenmill.server.openai.fields import ChatFields, CompletionFields
 
 BAD_FIELDS = [

@@ -1,5 +1,6 @@
 """Builds a chat's prompt, one way through: normalize, sanitize, fit and render, tokenize, and place the images."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cache
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill import validation
 from tokenmill.api.inputs import Chat
-from tokenmill.errors import InvalidInputError
+from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import Options
+from tokenmill.request_memory import REQUEST_MEMORY, hold
 from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, pattern_of
 from tokenmill.text.grammars.guide import ThinkingBudget
 from tokenmill.text.messages import REASONING_KEYS, Message, normalize, take_images, text_part
@@ -16,7 +18,7 @@ from tokenmill.text.output.detection import choose_formats
 from tokenmill.text.output.formats import Expectation, ReasoningFormat, ReasoningState, ToolFormat, words
 from tokenmill.text.output.parsers import TOOL_FORMATS
 from tokenmill.text.output.scanner import Scanner
-from tokenmill.text.plain_data import plain_data
+from tokenmill.text.plain_data import plain_data, size_of
 from tokenmill.text.templates.chat_template import ChatTemplate
 from tokenmill.text.templates.conversation import Conversation, ConversationRenderer
 from tokenmill.text.tokenizer import Tokenizer
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import ImagePlaceholders, PromptImages
 
+MAX_CHARACTERS = 2**23  # of a chat, whose template may drop much of it, such as earlier reasoning
+_MAX_CHARACTERS_PER_TOKEN = 8  # raises that limit for a long context
 # A template that does not read `reasoning_effort` gets a budget of this many reasoning tokens instead.
 _EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}
 # One that reads it gets the first of these levels that it accepts. Most know three levels, and some lack medium.
@@ -79,18 +83,21 @@ class ChatFormat:
 
     def turn(self, chat: Chat, *, add_special_tokens: bool, max_tokens: int) -> Turn:
         """Builds the prompt for the model's next turn, and refuses one far beyond `max_tokens` before tokenizing it."""
+        self._hold_copy(chat, max_tokens)
         use = check_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         if use.is_required and not self._formats.tools:
             raise InvalidInputError("tool_choice", "asks for a call, and the tool parser is none", "use auto")
         variables, budget = self._reasoning_settings(chat)
         messages, images = self._read_messages(chat, max_tokens)
 
-        sanitizer = Sanitizer()
-        conversation, variables = self._sanitized(sanitizer, Conversation(messages, use.definitions), variables)
-        prompt = self._renderer.render(conversation, variables)
-
-        reasoning = self._formats.reasoning.after(prompt) if self._formats.reasoning else None
-        thought, header = self._reasoning_state(reasoning, prompt, conversation, variables)
+        sanitizer, size = Sanitizer(), size_of([messages, use.definitions, variables])
+        # Rendering copies the messages, and joins them into prompts that may take 4 bytes for each character.
+        with REQUEST_MEMORY.borrow("messages", 3 * (size.num_bytes + 4 * size.num_characters)):
+            conversation, variables = self._sanitized(sanitizer, Conversation(messages, use.definitions), variables)
+            prompt = self._renderer.render(conversation, variables)
+            reasoning = self._formats.reasoning.after(prompt) if self._formats.reasoning else None
+            thought, header = self._reasoning_state(reasoning, prompt, conversation, variables)
+            hold("messages", sys.getsizeof(prompt))
         if reasoning and budget == 0 and thought != "closed":
             prompt += ("" if thought == "open" else reasoning.open) + reasoning.close
             thought, header = "closed", ""
@@ -116,6 +123,15 @@ class ChatFormat:
             _starts_of_calls(calls, messages) if calls and must_not_call else (),
             bool(variables.get("continue_final_message")),
         )
+
+    def _hold_copy(self, chat: Chat, max_tokens: int) -> None:
+        """Counts the checked copy that will be made of a chat, and refuses one with too much text to render."""
+        messages, _ = take_images(chat.messages, reads_images=self._layout is not None)
+        size = size_of([messages, chat.tools, chat.chat_template_kwargs])
+        if size.num_characters > (limit := max(MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * max_tokens)):
+            cause = f"have {size.num_characters} characters, with any tools and documents, and the limit is {limit}"
+            raise ContextLengthError("messages", cause, "shorten them")
+        hold("messages", size.num_bytes)
 
     def _reasoning_settings(self, chat: Chat) -> tuple[dict[str, Any], int | None]:
         """Returns the template's variables and the reasoning budget that the request asks for."""
@@ -169,9 +185,8 @@ class ChatFormat:
         """Returns the prompt's text and ids, with typed control tokens restored as plain text."""
         is_tokenized_again = self._layout is not None and not self._layout.is_written_by_template
         text = sanitizer.restore(prompt, disarms=is_tokenized_again)
-        self._tokenizer.check_length("messages", text, max_tokens)
         source = text if is_tokenized_again else prompt
-        return text, sanitizer.encode(source, self._tokenizer, add_special_tokens=add_special_tokens)
+        return text, sanitizer.encode(source, self._tokenizer, max_tokens, add_special_tokens=add_special_tokens)
 
     def _reasoning_state(
         self, reasoning: ReasoningFormat | None, prompt: str, conversation: Conversation, variables: Mapping[str, Any]

@@ -20,6 +20,7 @@ from tokenmill.engine.request import Adapter, LogitsProcessor, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
+from tokenmill.request_memory import check_cancelled, hold
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.bad_words import BadWords
 from tokenmill.text.output.formats import Expectation
@@ -99,11 +100,6 @@ class LoadedModel:
             raise InvalidInputError(field, f"is {reprlib.repr(name)}, which is no loaded adapter", fix)
         return self.adapters[name]
 
-    def encode(self, field: str, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """Tokenizes text, and refuses it early if it is far beyond `limit` tokens."""
-        self.tokenizer.check_length(field, text, limit)
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
     def prepare_prompt(
         self,
         prompt: object,
@@ -117,7 +113,8 @@ class LoadedModel:
         text: str | None = None
         match {"prompt": prompt} if isinstance(prompt, str) else prompt:
             case {"prompt": str(text), **others} if not others:
-                encoded = self.encode("prompt", text, add_special_tokens, self.engine.limits.max_model_len)
+                context = self.engine.limits.max_model_len
+                encoded = self.tokenizer.encode_prompt("prompt", text, context, add_special_tokens=add_special_tokens)
                 request = self._request("prompt", encoded, params, streamed)
             case {"prompt_token_ids": ids, **others} if not others:
                 request = self._request("prompt_token_ids", ids, params, streamed)
@@ -195,15 +192,19 @@ class LoadedModel:
             raise InvalidInputError("chat_template", cause, "give a Jinja chat template")
 
     def _request(self, field: str, ids: object, sampling_params: object, streamed: bool) -> Request:
+        check_cancelled()
         limits = self.engine.limits
         params = self._with_defaults(sampling_params)
         self._check_features(params)
+        if isinstance(ids, list):  # before a long one is copied
+            self._check_length(field, len(ids), has_answer=params.max_tokens != 0)
         prompt = validation.token_ids(field, ids, limits.vocab_size)
         validation.token_ids("logit_bias", list(params.logit_bias or ()), limits.vocab_size)
         validation.token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
         if not prompt:
             raise InvalidInputError(field, "must not be empty")
         self._check_length(field, len(prompt), has_answer=params.max_tokens != 0)
+        hold(field, 8 * len(prompt))  # the list is a copy, whose ints are already counted
         return Request(uuid.uuid4().hex, prompt, params, self._eos_ids, streamed)
 
     def _check_length(self, field: str, length: int, *, has_answer: bool) -> None:

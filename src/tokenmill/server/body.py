@@ -2,26 +2,23 @@
 
 import asyncio
 import difflib
-import json
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Set
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, Self
 
 import pydantic
 from starlette.requests import Request
 
+from tokenmill.bounded_json import JsonLimitError, parse_json
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.errors import HttpError
 from tokenmill.server.request_log import warn_once
 from tokenmill.server.settings import Settings
 from tokenmill.validation import plain_number
 
-MAX_DEPTH = 128
-MAX_CONTAINERS = 2**17
 _MAX_FIELDS = 256
-_NOT_QUOTE_OR_OPENING = bytes(set(range(256)) - set(b'"[{'))
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOKEN_ID_FIELDS = ("prompt", "tokens", "logit_bias", "stop_token_ids")
 
 
 class Fields(pydantic.BaseModel):
@@ -67,8 +64,8 @@ class Fields(pydantic.BaseModel):
             warn_once(f"requests have a field that is not known and has no effect: {name}")
 
     @classmethod
-    def parse(cls, content: bytes) -> Self:
-        values = _parse_json(content)
+    def parse(cls, content: bytes | bytearray) -> Self:
+        values = _parse_object(content)
         sent_names = cls._resolve_aliases(values)
         with renaming(sent_names):
             fields = cls._validated(values)
@@ -106,7 +103,7 @@ class Fields(pydantic.BaseModel):
             raise InvalidInputError(field, f"{problem}, not {reprlib.repr(first['input'])}") from None
 
 
-async def read_body(request: Request, settings: Settings, hold: Callable[[int], None]) -> bytes:
+async def read_body(request: Request, settings: Settings, hold: Callable[[int], None]) -> bytearray:
     """Reads a body within the size and time limits. `hold` is called with each chunk's size, and may raise."""
     limit = settings.max_request_bytes
     too_large = HttpError(413, f"the body is over {limit} bytes; shorten it, or raise --max-request-bytes", "too_large")
@@ -121,41 +118,18 @@ async def read_body(request: Request, settings: Settings, hold: Callable[[int], 
             hold(len(chunk))
     except TimeoutError:
         raise HttpError(408, "the rest of the body did not arrive; send it again", "timeout") from None
-    return bytes(content)
+    return content
 
 
-def _parse_json(content: bytes) -> dict[str, Any]:
-    if _count_containers(content) > MAX_CONTAINERS:
-        raise HttpError(400, f"the body has over {MAX_CONTAINERS} lists and objects; split it", "invalid_json")
+def _parse_object(content: bytes | bytearray) -> dict[str, Any]:
     try:
-        values = _sanitize(json.loads(content or b"{}", parse_constant=_refuse_constant), MAX_DEPTH)
-    except RecursionError:
-        raise HttpError(400, f"the body nests more than {MAX_DEPTH} deep; flatten it", "invalid_json") from None
+        values = parse_json("request", content or b"{}", _TOKEN_ID_FIELDS)
+    except InvalidInputError:
+        raise
+    except JsonLimitError as error:
+        raise HttpError(400, f"the body {error}", "invalid_json") from None
     except ValueError as error:
         raise HttpError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
     if not isinstance(values, dict):
         raise HttpError(400, "the body must be a JSON object", "invalid_json")
     return values
-
-
-def _count_containers(content: bytes) -> int:
-    """Counts the lists and objects before parsing, which holds the GIL and spends some hundred bytes on each."""
-    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_QUOTE_OR_OPENING)
-    return sum(map(len, marks.replace(b'""', b"").split(b'"')[::2]))
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number that JSON has")
-
-
-def _sanitize(value: Any, depth_left: int) -> Any:
-    """Checks a value's depth, and turns lone surrogates, from clients that cut text by UTF-16 units, into U+FFFD."""
-    if isinstance(value, str):
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
-    if isinstance(value, list | dict) and not depth_left:
-        raise RecursionError
-    if isinstance(value, list):
-        return [item if type(item) is int else _sanitize(item, depth_left - 1) for item in value]
-    if isinstance(value, dict):
-        return {_sanitize(key, 0): _sanitize(item, depth_left - 1) for key, item in value.items()}
-    return value

@@ -68,16 +68,18 @@ class Endpoint:
         route, settings = self._route, self._service.settings
         if route.needs_key and settings.api_keys:
             call.api_key = self._check_key(call.request)
-        content = b""
+        content = bytearray()
         if route.fields:
             if route.is_queued:
                 call.reserve(1)  # before the body, which a full queue need not read
             content = await read_body(call.request, settings, call.hold_bytes)
         await race(self._answer(call, content, reply), _await_disconnect(call.request))
 
-    async def _answer(self, call: Call, content: bytes, reply: Reply) -> None:
+    async def _answer(self, call: Call, content: bytearray, reply: Reply) -> None:
         fields = self._route.fields
         arguments = [await run_in_worker(fields.parse, content)] if fields else []
+        call.hold_bytes(-len(content))
+        content.clear()
         await reply.answer(await self._route.handler(call, *arguments))
 
     def _check_key(self, request: Request) -> str:

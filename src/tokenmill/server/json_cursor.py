@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class JsonCursor:
 
     def entries(self, expected: str = "a list") -> Iterator["JsonCursor"]:
         items = self._instance(list, expected)
-        return (JsonCursor(f"{self.field}[{index}]", item) for index, item in enumerate(items))
+        return (self._entry(index, item) for index, item in enumerate(items))
 
     def parts(self, text_type: str) -> Iterator["JsonCursor"]:
         """Returns the parts of a content field. Plain text stands for one part of type `text_type`."""
@@ -50,6 +51,10 @@ class JsonCursor:
         if self.value is None:
             raise InvalidInputError(self.field, "is required")
         validation.refuse(self.field, expected, self.value)
+
+    def _entry(self, index: int, item: Any) -> "JsonCursor":
+        check_cancelled()
+        return JsonCursor(f"{self.field}[{index}]", item)
 
     def _instance(self, value_type: type[T], expected: str) -> T:
         return self.value if isinstance(self.value, value_type) else self.refuse(expected)

@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from tokenmill import validation
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
+from tokenmill.request_memory import REQUEST_MEMORY, hold
 from tokenmill.server.body import Fields
 from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
@@ -15,6 +16,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.workers import run_in_worker
 
 _MAX_TEXTS = 2**16
+_DECODING_BYTES_PER_TOKEN = 100
 
 
 class TokenizeFields(TemplateFields):
@@ -48,13 +50,17 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
             with renaming(tools.field_names | fields.reasoning_names):
                 ids = loaded.chat_format.turn(chat, add_special_tokens=special, max_tokens=limit).prompt_token_ids
         else:
-            ids = loaded.encode(field, fields.prompt, special, limit)
+            ids = loaded.tokenizer.encode_prompt(field, fields.prompt, limit, add_special_tokens=special)
         if len(ids) > limit:
             cause = f"came to {len(ids)} tokens, and the limit is {limit}"
             raise ContextLengthError(field, cause, "split it", num_tokens=len(ids), limit=limit)
         token_bytes, context = loaded.tokenizer.token_bytes, loaded.engine.limits.max_model_len
-        texts = [token_bytes(token).decode(errors="replace") for token in ids] if fields.return_token_strs else None
-        return json_response({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})
+        texts = None
+        if fields.return_token_strs:
+            text_of = {token: token_bytes(token).decode(errors="replace") for token in set(ids)}
+            hold(field, sum(len(text_of[token]) + 8 for token in ids))
+            texts = [text_of[token] for token in ids]
+        return _held_response(field, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})
 
     return await run_in_worker(work)
 
@@ -64,10 +70,14 @@ async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
     model = call.use_model(fields.model)
 
     def work() -> Response:
+        tokenizer, limit = model.loaded.tokenizer, model.max_tokenized
+        if isinstance(fields.tokens, list) and len(fields.tokens) > limit:
+            raise InvalidInputError("tokens", f"has {len(fields.tokens)} ids, and the limit is {limit}", "split it")
         ids = validation.token_ids("tokens", fields.tokens, model.loaded.engine.limits.vocab_size)
-        if len(ids) > model.max_tokenized:
-            raise InvalidInputError("tokens", f"has {len(ids)} ids, and the limit is {model.max_tokenized}", "split it")
-        return json_response({"prompt": model.loaded.tokenizer.decode(ids)})
+        text_bytes = sum(len(tokenizer.token_bytes(token)) for token in ids)
+        # The library and the JSON encoder each copy the text, which may take 4 bytes for each character.
+        with REQUEST_MEMORY.borrow("tokens", _DECODING_BYTES_PER_TOKEN * len(ids) + 12 * text_bytes):
+            return _held_response("tokens", {"prompt": tokenizer.decode(ids)})
 
     return await run_in_worker(work)
 
@@ -89,6 +99,7 @@ class TextFields(Fields):
 async def tokenize_texts(call: Call, fields: TextFields) -> Response:
     """Returns the token ids of a text, or a list of them for each of several texts."""
     model = call.use_model(fields.model)
+    tokenizer = model.loaded.tokenizer
     limit, expected = model.max_tokenized, f"a string or a list of 1 to {_MAX_TEXTS}"
     texts = [fields.text] if isinstance(fields.text, str) else validation.list_of("text", fields.text, str, expected)
     if not 0 < len(texts) <= _MAX_TEXTS:
@@ -101,19 +112,25 @@ async def tokenize_texts(call: Call, fields: TextFields) -> Response:
     def work() -> Response:
         rows, total = [], 0
         for text in texts:
-            ids = model.loaded.encode("text", text, fields.add_special_tokens, limit)
+            ids = tokenizer.encode_prompt("text", text, limit, add_special_tokens=fields.add_special_tokens)
             total += len(ids)
             require_room(total)
             rows.append(ids[: fields.max_length])
         if fields.pad_to_max_length:
             length = fields.max_length or max(map(len, rows))
             require_room(length * len(rows))
-            padding = [_pad_token_id(model.loaded.tokenizer)] * length
+            padding = [_pad_token_id(tokenizer)] * length
             is_left = fields.padding_side == "left"
             rows = [padding[len(row) :] + row if is_left else row + padding[len(row) :] for row in rows]
-        return json_response({"tokens": rows if len(rows) > 1 else rows[0]})
+        return _held_response("text", {"tokens": rows if len(rows) > 1 else rows[0]})
 
     return await run_in_worker(work)
+
+
+def _held_response(field: str, answer: Json) -> Response:
+    response = json_response(answer)
+    hold(field, len(response.body))
+    return response
 
 
 def _pad_token_id(tokenizer: Tokenizer) -> int:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from tokenmill.request_memory import check_cancelled
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -15,6 +16,7 @@ class BadWords:
         self._longest = max(map(len, encoded), default=0)
         self._completions: dict[bytes, list[int]] = defaultdict(list)
         for word in encoded:
+            check_cancelled()
             self._completions[b""] += [token for token, text in enumerate(vocabulary) if word in text]
             endings = tuple(word[cut:] for cut in range(1, len(word)))
             for token, text in enumerate(vocabulary):

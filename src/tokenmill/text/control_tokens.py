@@ -6,11 +6,16 @@ template does to text. The prompt is tokenized around the placeholders, and thei
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
+from tokenmill.text.tokenizer import Tokenizer, refuse_if_far_over
 
+MAX_TYPED_TOKENS = 2**17
+_SEARCH_LENGTH = 2**14  # characters in one search, which holds the GIL
+_MAX_TOKEN_LENGTH = 2**10
 _INDEX_DIGITS = 7
 _WORD_JOINER = "\u2060"
 
@@ -44,11 +49,16 @@ class Sanitizer:
         self._prefix = str(10**24 + secrets.randbelow(10**24))
         self._placeholder = re.compile(rf"{self._prefix}(\d{{{_INDEX_DIGITS}}})")
         self._index_of: dict[str, int] = {}
+        self._num_hidden = 0
 
     def hide(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Returns a copy of JSON data with a placeholder for each of the tokens, in keys too."""
         if isinstance(value, str):
-            return tokens.sub(lambda match: self._placeholder_for(match[0]), value)
+            pieces, copied = [], 0
+            for match in _matches(tokens, value):
+                pieces += [value[copied : match.start()], self._placeholder_for(match[0])]
+                copied = match.end()
+            return "".join([*pieces, value[copied:]])
         if isinstance(value, dict):
             return {self.hide(key, tokens): self.hide(item, tokens) for key, item in value.items()}
         if isinstance(value, list):
@@ -67,24 +77,28 @@ class Sanitizer:
             pieces[1::2] = [token[:1] + _WORD_JOINER + token[1:] for token in pieces[1::2]]
         return "".join(pieces)
 
-    def encode(self, prompt: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, prompt: str, tokenizer: Tokenizer, limit: int, *, add_special_tokens: bool) -> list[int]:
         """Tokenizes a prompt that has placeholders, with each typed token encoded as ordinary text."""
         first, *rest = self._split(prompt)
         if not rest:
-            return tokenizer.encode(first, add_special_tokens=add_special_tokens)
-        pieces = _PieceEncoder(tokenizer)
+            return tokenizer.encode_prompt("messages", first, limit, add_special_tokens=add_special_tokens)
+        pieces = _PieceEncoder(tokenizer, limit)
         as_text = {token: pieces.encode_as_text(token) for token in self._index_of}
-        ids = tokenizer.encode(first, add_special_tokens=False)
+        ids = tokenizer.encode_prompt("messages", first, limit, add_special_tokens=False)
         for token, text in zip(rest[::2], rest[1::2], strict=True):
+            refuse_if_far_over("messages", len(ids), limit)
             ids += as_text[token] + pieces.encode(text)
-        return _with_special_tokens(ids, tokenizer) if add_special_tokens else ids
+        return tokenizer.with_special_tokens(ids) if add_special_tokens else ids
 
     def _placeholder_for(self, token: str) -> str:
+        self._num_hidden += 1
+        if self._num_hidden > MAX_TYPED_TOKENS:
+            raise InvalidInputError("messages", f"spell out over {MAX_TYPED_TOKENS} control tokens", "shorten them")
         return f"{self._prefix}{self._index_of.setdefault(token, len(self._index_of)):0{_INDEX_DIGITS}}"
 
     def _keep_apart(self, parts: list[dict[str, str]], tokens: re.Pattern[str]) -> None:
         """Separates text parts that would spell a control token if the template joined them."""
-        if len(parts) > 1 and tokens.search("".join(part["text"].strip() for part in parts)):
+        if len(parts) > 1 and any(_matches(tokens, "".join(part["text"].strip() for part in parts))):
             for part in parts:
                 part["text"] += self._placeholder_for("")
 
@@ -98,8 +112,9 @@ class Sanitizer:
 class _PieceEncoder:
     """Encodes text from the middle of a prompt. After a line end, SentencePiece adds no leading space to it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self._tokenizer = tokenizer
+        self._limit = limit
         self._line_end = tokenizer.encode("\n", add_special_tokens=False)
 
     def encode(self, text: str, *, with_added_tokens: bool = True) -> list[int]:
@@ -118,7 +133,7 @@ class _PieceEncoder:
 
     def _encode(self, text: str, with_added_tokens: bool) -> list[int]:
         if with_added_tokens:
-            return self._tokenizer.encode(text, add_special_tokens=False)
+            return self._tokenizer.encode_prompt("messages", text, self._limit, add_special_tokens=False)
         backend = self._tokenizer.backend
         if backend.normalizer:
             text = backend.normalizer.normalize_str(text)
@@ -126,13 +141,18 @@ class _PieceEncoder:
         return [token.id for word in words for token in backend.model.tokenize(word)]
 
 
+def _matches(tokens: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """Yields what `tokens.finditer` would, from short searches between which other threads can run."""
+    start = 0
+    while start < len(text):
+        check_cancelled()
+        end = resume = start + _SEARCH_LENGTH
+        for match in tokens.finditer(text, start, end + _MAX_TOKEN_LENGTH):
+            if match.start() < end:
+                yield match
+                resume = max(end, match.end())
+        start = resume
+
+
 def _is_text_part(item: object) -> bool:
     return isinstance(item, dict) and isinstance(item.get("text"), str)
-
-
-def _with_special_tokens(ids: list[int], tokenizer: Tokenizer) -> list[int]:
-    """Adds the special tokens that the tokenizer puts around a text, but no second BOS."""
-    example = tokenizer.backend.encode("a")
-    places = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None] or [0]
-    before, after = example.ids[: places[0]], example.ids[places[-1] + 1 :]
-    return [*(() if ids[: len(before)] == before else before), *ids, *after]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenmill import validation
+from tokenmill.bounded_json import parse_json
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.plain_data import plain_data
 
@@ -198,7 +199,7 @@ def _arguments(value: object) -> dict[str, Any] | str:
     if text.strip() in ("", "null"):
         return {}
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(parsed := plain_data("arguments", json.loads(text)), dict):
+        if isinstance(parsed := plain_data("arguments", parse_json("messages", text)), dict):
             return parsed
     return text
 

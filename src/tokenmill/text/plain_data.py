@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
 
 # Templates recurse over values, at several Python frames a level.
 MAX_DEPTH = 100
@@ -13,11 +15,12 @@ MAX_DEPTH = 100
 
 def well_formed(text: str) -> str:
     """Returns the text with each unpaired surrogate replaced by U+FFFD."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def plain_data(field: str, value: object) -> Any:
     """Returns a deep copy of a value in JSON's types, or raises if it cannot have one."""
+    check_cancelled()
     try:
         text = json.dumps(value, ensure_ascii=False, default=_as_dict)
         copy = json.loads(well_formed(text))
@@ -28,6 +31,27 @@ def plain_data(field: str, value: object) -> Any:
     except RecursionError:
         pass
     raise InvalidInputError(field, f"must not be nested more than {MAX_DEPTH} deep")
+
+
+class Size(NamedTuple):
+    num_characters: int
+    num_bytes: int
+
+
+def size_of(value: object) -> Size:
+    """Measures the text in some JSON data, and the memory that a copy of it takes."""
+    num_characters = num_bytes = 0
+    waiting, seen = [value], set()
+    while waiting:
+        item = waiting.pop()
+        num_bytes += sys.getsizeof(item)
+        if isinstance(item, str):
+            num_characters += len(item)
+        elif isinstance(item, dict | list | tuple) and id(item) not in seen:
+            check_cancelled()
+            seen.add(id(item))
+            waiting += [*item, *item.values()] if isinstance(item, dict) else item
+    return Size(num_characters, num_bytes)
 
 
 def _as_dict(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from itertools import islice
 
 import tokenizers
 
@@ -10,13 +11,18 @@ from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
 from tokenmill.checkpoint.tokenizer.byte_level import CHARACTER_OF
 from tokenmill.checkpoint.tokenizer.settings import build_tokenizer
 from tokenmill.errors import ContextLengthError, ModelLoadError
+from tokenmill.request_memory import BYTES_PER_TOKEN_ID, REQUEST_MEMORY, check_cancelled, hold
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.space_cleanup import clean_up_spaces
 
 _BYTE_OF = {character: byte for byte, character in CHARACTER_OF.items()}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _MAX_EXTRA_TOKENS = 512
-_CHARACTERS_PER_TOKEN = 6  # more than ordinary text has, so that a prompt which fits is tokenized once
+_PEAK_BYTES_PER_BYTE = 400  # what the library takes to encode a text, at worst
+_PIECE_LENGTH = 2**16  # a longer text is encoded in pieces of about this many characters
+_WORD_END = re.compile(r"\W\w{1,32}(?=\W)")
+_CONTEXT_LENGTH = 256  # characters on each side of a cut, far more than a token has
+_CUTS_TRIED = 8
 _TOKENS_AT_A_CUT = 1024  # far more than cutting a word in two can add
 
 
@@ -58,14 +64,61 @@ class Tokenizer:
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
         return ids[1:] if doubled else ids
 
-    def check_length(self, field: str, text: str, limit: int) -> None:
-        """Refuses text that is far beyond `limit` tokens from its start alone, since all of it could take gigabytes."""
-        length = max(limit * _CHARACTERS_PER_TOKEN, 2**16)
-        while length < len(text):
-            if (count := len(self.encode(text[:length]))) > limit + _TOKENS_AT_A_CUT:
-                cause = f"came to over {count} tokens, and the limit is {limit}"
-                raise ContextLengthError(field, cause, "shorten it", num_tokens=count, limit=limit)
-            length *= 2
+    def encode_prompt(self, field: str, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
+        """Encodes a request's text as `encode` does, within the requests' memory. Refuses one far over `limit`."""
+        if len(text) <= _PIECE_LENGTH:
+            ids = self._encode_borrowing(field, text, add_special_tokens=add_special_tokens)
+            hold(field, BYTES_PER_TOKEN_ID * len(ids))
+            return ids
+        ids = []
+        start = 0
+        while start < len(text):
+            refuse_if_far_over(field, len(ids), limit)
+            end = self._next_cut(text, start + _PIECE_LENGTH)
+            # A piece is encoded after the text before it, since a tokenizer may treat the start of a text specially.
+            lead = text[max(start - _CONTEXT_LENGTH, 0) : start]
+            lead_ids = self.encode(lead, add_special_tokens=False)
+            piece_ids = self._encode_piece(field, lead + text[start:end], len(ids), limit)
+            hold(field, BYTES_PER_TOKEN_ID * len(piece_ids))
+            if piece_ids[: len(lead_ids)] != lead_ids:  # text far from the cut has changed the tokens at it
+                ids = self._encode_piece(field, text, 0, limit)
+                break
+            ids += piece_ids[len(lead_ids) :]
+            start = end
+        return self.with_special_tokens(ids) if add_special_tokens else ids
+
+    def _next_cut(self, text: str, start: int) -> int:
+        """Returns the end of a word that no token crosses, from `start` on, or else the end of the text."""
+        for window in range(start, len(text), _PIECE_LENGTH):
+            check_cancelled()
+            for word in islice(_WORD_END.finditer(text, window, window + _PIECE_LENGTH), _CUTS_TRIED):
+                cut = word.end()
+                before, after = text[cut - _CONTEXT_LENGTH : cut], text[cut : cut + _CONTEXT_LENGTH]
+                ids = self.encode(before, add_special_tokens=False)
+                if ids and self.encode(before + after, add_special_tokens=False)[: len(ids)] == ids:
+                    return cut
+        return len(text)
+
+    def _encode_piece(self, field: str, text: str, num_before: int, limit: int) -> list[int]:
+        """Encodes a piece whole. One that is long, for lack of a cut, is first counted roughly in short parts."""
+        if len(text) > 2 * _PIECE_LENGTH:
+            count = num_before
+            for start in range(0, len(text), _PIECE_LENGTH):
+                part = self._encode_borrowing(field, text[start : start + _PIECE_LENGTH], add_special_tokens=False)
+                count += len(part) - _TOKENS_AT_A_CUT
+                refuse_if_far_over(field, count, limit)
+        return self._encode_borrowing(field, text, add_special_tokens=False)
+
+    def _encode_borrowing(self, field: str, text: str, *, add_special_tokens: bool) -> list[int]:
+        with REQUEST_MEMORY.borrow(field, _PEAK_BYTES_PER_BYTE * len(text.encode(errors="surrogatepass"))):
+            return self.encode(text, add_special_tokens=add_special_tokens)
+
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        """Adds the special tokens that the tokenizer puts around a text, but no second BOS."""
+        example = self.backend.encode("a")
+        places = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None] or [0]
+        before, after = example.ids[: places[0]], example.ids[places[-1] + 1 :]
+        return [*(() if ids[: len(before)] == before else before), *ids, *after]
 
     def decode(self, ids: list[int]) -> str:
         """Decodes the ids as a whole text, special tokens included."""
@@ -111,3 +164,10 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         # After another piece, since decoders strip the space that starts a text.
         return str(self._decoder.decode(["a", piece])[1:]).encode()
+
+
+def refuse_if_far_over(field: str, count: int, limit: int) -> None:
+    """Refuses a text whose start is far over the limit. One that is a little over goes on, to get an exact count."""
+    if count > 1.5 * limit:
+        cause = f"came to over {count} tokens, and the limit is {limit}"
+        raise ContextLengthError(field, cause, "shorten it", num_tokens=count, limit=limit)

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
+from tokenmill.bounded_json import parse_json
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.json_cursor import JsonCursor
 from tokenmill.server.reply import Json
@@ -118,14 +120,15 @@ def _items(call: Call, fields: ResponseFields) -> Iterator[JsonCursor]:
             bytes_left -= len(stored)
             if bytes_left < 0:
                 raise InvalidInputError("input", "refers to more than --max-request-bytes allows", "shorten it")
-            item = JsonCursor(item.field, json.loads(stored))
+            item = JsonCursor(item.field, parse_json("input", stored))
         yield item
 
 
 def _earlier_items(call: Call, fields: ResponseFields) -> Iterator[JsonCursor]:
     if fields.previous_response_id is not None:
         for stored in call.service.responses.chain(call.owner(fields.cache_salt), fields.previous_response_id):
-            for item in (*json.loads(stored.input)["items"], *map(json.loads, stored.output.values())):
+            parse = partial(parse_json, "previous_response_id")
+            for item in (*parse(stored.input)["items"], *map(parse, stored.output.values())):
                 yield JsonCursor("previous_response_id", item)
 
 

@@ -7,8 +7,9 @@ from itertools import takewhile
 import llguidance
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
 from tokenmill.text.grammars.answers import CHOICE_FIELD
-from tokenmill.text.grammars.checking import step_limits
+from tokenmill.text.grammars.checking import LARGE_GRAMMAR, run_compiler, step_limits
 from tokenmill.text.grammars.digit_limit import DigitLimit
 from tokenmill.text.grammars.guide import Grammar, matcher_error
 from tokenmill.text.grammars.lark import Source
@@ -17,6 +18,9 @@ from tokenmill.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARACTERS = 2**22
 _CACHED_GRAMMARS = 64
 _MIN_SCHEMA_SIZE = 2**18
+MAX_FORCED_BYTES = 2**14  # at the start of an answer, beyond the grammar's own length
+# A few characters of regex can force a megabyte of text, at 400 bytes of memory each. A trial run finds that cheaply.
+_TRIAL_LIMITS = llguidance.LLParserLimits(initial_lexer_fuel=3 * MAX_FORCED_BYTES, precompute_large_lexemes=False)
 
 
 class GrammarCompiler:
@@ -40,9 +44,9 @@ class GrammarCompiler:
             vocabulary.check_spelling(f"{CHOICE_FIELD}[{place}]", choice)
         # A short schema can make a wide grammar, since unions multiply where they meet.
         size = max(len(source.lark), _MIN_SCHEMA_SIZE if source.limits_digits else 0)
-        matcher = llguidance.LLMatcher(vocabulary.for_matchers, source.lark, log_level=0, limits=step_limits(size))
-        vocabulary.check_spelling(field, matcher.deep_copy().compute_ff_bytes().decode(errors="ignore"))
-        mask = matcher.compute_bitmask()
+        if len(source.lark) <= LARGE_GRAMMAR:
+            vocabulary.start_matcher(field, source.lark, _TRIAL_LIMITS)
+        matcher, mask = vocabulary.start_matcher(field, source.lark, step_limits(size))
         if matcher.is_error():
             raise InvalidInputError(field, f"cannot be enforced: {matcher_error(matcher)}")
         return Grammar(matcher, mask, vocabulary.digit_limit if source.limits_digits else None, source)
@@ -77,9 +81,27 @@ class _Vocabulary:
         # The bytes are encoded as far as there are tokens. llguidance reports a dead end, but panics at an exception.
         return [self._by_byte[byte] for byte in takewhile(self._by_byte.__contains__, wanted)]
 
+    def start_matcher(
+        self, field: str, lark: str, limits: llguidance.LLParserLimits
+    ) -> tuple[llguidance.LLMatcher, bytes]:
+        """Returns a grammar's matcher and first mask, and checks the text that every answer must start with."""
+
+        def start() -> tuple[llguidance.LLMatcher, bytes]:
+            matcher = llguidance.LLMatcher(self.for_matchers, lark, log_level=0, limits=limits)
+            return matcher, matcher.compute_bitmask()
+
+        matcher, mask = run_compiler(lark, start)
+        forced = matcher.compute_ff_bytes()  # it holds the GIL, but the mask has already done its work
+        if len(forced) > MAX_FORCED_BYTES + len(lark):
+            cause = f"starts every answer with over {MAX_FORCED_BYTES} bytes of repeated text"
+            raise InvalidInputError(field, cause, "lower its repeat counts")
+        self.check_spelling(field, forced.decode(errors="ignore"))
+        return matcher, mask
+
     def check_spelling(self, field: str, text: str) -> None:
         """Raises if the text has a character that the model's tokens cannot spell."""
         for character in dict.fromkeys(text):
+            check_cancelled()
             wanted = character.encode()
             if not self._by_byte.keys() >= set(wanted) and not any(wanted in spelled for spelled in self.tokens):
                 cause = f"needs the character U+{ord(character):04X}, and the model has no token for it"

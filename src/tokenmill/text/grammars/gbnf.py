@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
 from tokenmill.text.grammars.patterns import MAX_REPEATS
 
 MAX_NESTING = 30
@@ -160,6 +161,7 @@ class _Reader:
         return code
 
     def _advance(self) -> None:
+        check_cancelled()
         self._token_type = "space"
         while self._token_type == "space":
             self._start = self._end

@@ -10,6 +10,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from itertools import product
 
+from tokenmill.request_memory import check_cancelled
 from tokenmill.text.grammars.gbnf import Alternation, Characters, Concatenation, Name, Node, Repeat
 
 _MAX_WORK = 1_000_000
@@ -147,6 +148,7 @@ class _Automaton:
             (self._within if lexeme else self._between)[source] |= targets
 
     def _spend(self, work: int) -> None:
+        check_cancelled()
         self.work += work
         if self.work > _MAX_WORK:
             raise _TooMuchWorkError

@@ -10,6 +10,7 @@ from itertools import combinations, permutations
 from typing import Any, NoReturn
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
 from tokenmill.text.grammars.patterns import MAX_REPEATS, whole_regex
 from tokenmill.text.json_schema.document import Document, Path, SchemaError, Subschema
 from tokenmill.text.json_schema.overlap import Facts, Overlap, identity, pairs_that_may_meet
@@ -73,6 +74,7 @@ class Rewriter:
 
     def _rewrite(self, source: Subschema, is_shared: bool) -> Schema | bool:
         """Rewrites a subschema. `is_shared` says that others describe the same value, and may list more properties."""
+        check_cancelled()
         self._count += 1
         if self._count > MAX_SCHEMAS:
             self._document.refuse((), f"has over {MAX_SCHEMAS} schemas within it")

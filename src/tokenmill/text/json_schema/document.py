@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from urllib.parse import unquote, urljoin
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.request_memory import check_cancelled
 
 Path = tuple[str | int, ...]
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -120,6 +121,7 @@ class Document:
     def keywords(self, subschema: Subschema) -> dict[str, Any]:
         """Returns the subschema's keywords that bear on validity, each of the right shape. `type` is always a list."""
         if subschema.path not in self._keywords:
+            check_cancelled()
             self._subschemas.add(subschema.path)
             self._keywords[subschema.path] = self._read(subschema)
         return self._keywords[subschema.path]

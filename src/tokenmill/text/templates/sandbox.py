@@ -14,8 +14,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from tokenmill.bounded_json import parse_json
+from tokenmill.request_memory import check_cancelled
+
 # llama.cpp lets a template change a list, and some keep a queue that way.
 _LIST_METHODS = ("append", "extend", "insert", "pop")
+_LOOKUPS_PER_CHECK = 256
 
 
 class SandboxedTemplate:
@@ -27,7 +31,7 @@ class SandboxedTemplate:
             lstrip_blocks=True,
             extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag],
         )
-        environment.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
+        environment.filters.update(tojson=_to_json, from_json=_from_json, fromjson=_from_json)
         environment.globals.update(
             raise_exception=_raise, strftime_now=_format_now, dict=_DictMaker(), namespace=_PublicNamespace
         )
@@ -46,6 +50,21 @@ class SandboxedTemplate:
 
 class _Environment(ImmutableSandboxedEnvironment):
     allows_list_changes = False
+    _num_lookups = 0
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        self._count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self._count_lookup()
+        return super().getitem(obj, argument)
+
+    def _count_lookup(self) -> None:
+        """Checks now and then whether the client has left, since a template may be slow without writing anything."""
+        self._num_lookups += 1
+        if self._num_lookups % _LOOKUPS_PER_CHECK == 0:
+            check_cancelled()
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         is_list_change = self.allows_list_changes and type(obj) is list and attr in _LIST_METHODS
@@ -94,6 +113,10 @@ def _to_json(
 ) -> str:
     """Writes plain JSON. Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _from_json(text: str) -> Any:
+    return parse_json("messages", text)
 
 
 def _raise(message: str) -> NoReturn:

@@ -11,9 +11,13 @@ from tokenmill import InvalidInputError
 from tokenmill.vision.images import read_image
 
 
+def load(content, input_size=(48, 48)):
+    return read_image("image", content).load(input_size, Image.Resampling.BICUBIC)
+
+
 def pixels(content):
-    image = read_image("image", content)
-    assert (image.open().mode, image.open().size) == ("RGB", (image.width, image.height))
+    image = load(content)
+    assert (image.open().mode, image.open().size) == ("RGB", image.size)
     return np.asarray(image.open()).astype(int)
 
 
@@ -64,7 +68,7 @@ def test_sixteen_bits_are_scaled():
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_refusals(content, words):
     with pytest.raises(InvalidInputError, match=words):
-        read_image("image", content)
+        load(content)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,7 +80,7 @@ def test_any_damage_is_read_or_refused(format, damage):
     for place, value in damage.items():
         content[place % len(content)] = value
     try:
-        image = read_image("image", bytes(content))
+        image = load(bytes(content))
     except InvalidInputError:
         return
     assert image.open().mode == "RGB"
@@ -84,7 +88,7 @@ def test_any_damage_is_read_or_refused(format, damage):
 
 def test_a_callers_image_is_copied_and_known_by_its_shape():
     given = Image.new("RGB", (2, 3))
-    image = read_image("image", given)
-    assert image.digest != read_image("image", Image.new("RGB", (3, 2))).digest
+    image = load(given)
+    assert image.digest != load(Image.new("RGB", (3, 2))).digest
     given.paste("red", (0, 0, 2, 3))
     assert image.open().getpixel((0, 0)) == (0, 0, 0)

@@ -77,7 +77,7 @@ def test_smolvlm_sees_the_pixels_that_its_processor_makes(splits):
     expected = processor(text=[processor.apply_chat_template(messages, add_generation_prompt=True)], images=[[image]])
     with LLM(SMOL_VLM, mm_processor_kwargs={"do_image_splitting": splits}) as llm:
         own, [prepared] = llm._model.processor, llm._prepare_chats(messages, None, None, {})
-    pixels = [own.normalize(tile).transpose(2, 0, 1) for tile in own.cut(read_image("image", image).open())]
+    pixels = [own.normalize(tile).transpose(2, 0, 1) for tile in own.preprocess(read_image("image", image))]
     np.testing.assert_allclose(pixels, expected["pixel_values"][0], atol=1e-6)
     ids = prepared.request.prompt_token_ids
     assert ids == list(expected["input_ids"][0])

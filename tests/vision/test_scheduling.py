@@ -41,7 +41,7 @@ def test_the_same_answer_under_any_schedule(vision_model, kind):
         options = {"max_num_batched_tokens": step_tokens, "kv_cache_memory_bytes": blocks * footprint.block_bytes}
         with LLM(vision_model(kind), threads=rng.randint(1, 3), speculative_config=speculation, **options) as llm:
             encoding_of(llm)._encoder.max_rows = rng.choice([7, 50, 1024])
-            encoding_of(llm)._max_bytes = rng.choice([1, 2**30]) if room > 1 else 2**30
+            encoding_of(llm)._cache.max_bytes = rng.choice([1, 2**30]) if room > 1 else 2**30
             if speculation:
                 always_draft(llm)
             for _ in range(2):
@@ -69,11 +69,11 @@ def test_features_stay_within_their_limit(vision_model):
     with LLM(vision_model("gemma3")) as llm:
         llm.chat(asking("Hi", noise(9, 9)), GREEDY)
         encoding = encoding_of(llm)
-        encoding._max_bytes = 2 * sum(rows.nbytes for rows in encoding._features.values())
+        encoding._cache.max_bytes = 2 * sum(rows.nbytes for rows in encoding._cache.features.values())
         llm.chat([asking("Hi", noise(9, 9, seed)) for seed in range(1, 7)], GREEDY)
-        assert len(encoding._features) == 2
+        assert len(encoding._cache.features) == 2
         llm._model.engine.reset_prefix_cache()
-        wait_until(lambda: not encoding._features)
+        wait_until(lambda: not encoding._cache.features)
 
 
 def test_other_streams_go_on_between_pieces(vision_model, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from tokenmill import InvalidInputError
 from tokenmill.options import Options
-from tokenmill.vision import sources
+from tokenmill.vision import downloads, sources
 
 CONTENT = bytes(range(256))
 
@@ -47,7 +47,9 @@ def host():
 
 
 def read(url, **options):
-    return sources.ImageFetcher(Options(**options)).fetch("image", str(url))
+    options = Options(**options)
+    contents = downloads.download_blocking(sources.urls_to_download({"image": str(url)}, options), options)
+    return sources.read_source("image", str(url), options, contents)
 
 
 def test_base64_as_clients_write_it():
@@ -69,7 +71,7 @@ def test_base64_as_clients_write_it():
         ("data:;base64," + "A" * 27_000_000, "is over 20000000 bytes"),
         ("ftp://127.0.0.1/a.png", "no http, https or file URL"),
         ("iVBORw0KGgo=", "base64 data URL"),
-        ("http://[", "cannot be read"),
+        ("http://[::z]/", "cannot be read"),
     ],
     ids=range(6),
 )
@@ -105,7 +107,7 @@ def test_only_admitted_hosts_are_asked(host):
     ],
 )
 def test_an_admitted_host_is_held_to_the_limits(host, monkeypatch, path, words):
-    monkeypatch.setattr(sources, "FETCH_SECONDS", 0.3 if path == "/drip" else 30)
+    monkeypatch.setattr(downloads, "FETCH_SECONDS", 0.3 if path == "/drip" else 30)
     with pytest.raises(InvalidInputError, match=words):
         read(host.url + path.replace("PORT", str(host.server_port)), allowed_media_domains=["127.0.0.1"])
     assert "/hidden" not in host.paths

@@ -162,7 +162,7 @@ class ChatFormat:
             return messages, None
         from tokenmill.vision.prompts import PromptImages
 
-        return messages, PromptImages(self._layout, self._options, sources, max_tokens)
+        return messages, PromptImages(self._layout, self._options, sources, chat.downloads or {}, max_tokens)
 
     def _sanitized(
         self, sanitizer: Sanitizer, conversation: Conversation, variables: dict[str, Any]

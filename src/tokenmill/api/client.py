@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.api.inputs import Chat, ChatOptions, Lora, Params, Prepared
+from tokenmill.api.inputs import Chat, ChatOptions, Downloads, Lora, Params, Prepared
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import Options
 from tokenmill.resources import cap_library_threads
@@ -42,16 +42,24 @@ class Client:
         prepared = map(self._model.prepare_prompt, batch, _per_prompt(batch, "sampling_params", params))
         return self._with_adapters(list(prepared), lora)
 
-    def _prepare_chats(self, messages: Any, params: Params, lora: Lora, options: ChatOptions) -> list[Prepared]:
-        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        batch = messages if is_batch else [messages]
-        chats = [Chat(conversation, **options) for conversation in batch]
+    async def _download_images(self, messages: object) -> Downloads:
+        downloads: dict[str, bytes] = {}
+        for conversation in _conversations(messages):
+            downloads |= await self._model.download_images(conversation)
+        return downloads
+
+    def _prepare_chats(
+        self, messages: object, params: Params, lora: Lora, options: ChatOptions, downloads: Downloads = None
+    ) -> list[Prepared]:
+        chats = [Chat(conversation, downloads=downloads, **options) for conversation in _conversations(messages)]
         prepared = map(self._model.prepare_chat, chats, _per_prompt(chats, "sampling_params", params))
         return self._with_adapters(list(prepared), lora)
 
-    def _prepare_stream(self, prompt: object, params: object, lora: Lora, options: ChatOptions) -> list[Prepared]:
+    def _prepare_stream(
+        self, prompt: object, params: object, lora: Lora, options: ChatOptions, downloads: Downloads = None
+    ) -> list[Prepared]:
         if isinstance(prompt, list | tuple):
-            prepared = self._model.prepare_chat(Chat(prompt, **options), params, streamed=True)
+            prepared = self._model.prepare_chat(Chat(prompt, downloads=downloads, **options), params, streamed=True)
             return self._with_adapters([prepared], lora)
         if chat_only := [name for name, value in options.items() if value is not None]:
             raise InvalidInputError(chat_only[0], "applies only to messages, not to a prompt")
@@ -60,6 +68,13 @@ class Client:
     def _with_adapters(self, prepared: Sequence[Prepared], lora: Lora) -> list[Prepared]:
         pairs = zip(prepared, _per_prompt(prepared, "lora", lora), strict=True)
         return [entry.with_request_fields(adapter=self._model.find_adapter("lora", name)) for entry, name in pairs]
+
+
+def _conversations(messages: object) -> Sequence[object]:
+    """Returns the conversations of a call, which has either one or a list of them."""
+    if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
+        return messages
+    return [messages]
 
 
 def _per_prompt(inputs: Sequence[object], field: str, value: object) -> Sequence[object]:

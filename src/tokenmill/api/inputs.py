@@ -12,6 +12,7 @@ Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = str | Sequence[str | None] | None  # an adapter's name, or one for each prompt
+Downloads = Mapping[str, bytes] | None  # the images that have been fetched already, by URL
 
 
 class ChatOptions(TypedDict, total=False):
@@ -35,6 +36,7 @@ class Chat:
     parallel_tool_calls: object = True
     reasoning_effort: object = None
     reasoning_budget: int | None = None  # in tokens; 0 turns reasoning off
+    downloads: Downloads = None
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ class AsyncLLM(Client):
         lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        prepared = await run_in_worker(self._prepare_chats, messages, sampling_params, lora, options)
+        downloads = await self._download_images(messages)
+        prepared = await run_in_worker(self._prepare_chats, messages, sampling_params, lora, options, downloads)
         return await self._complete(prepared)
 
     async def stream(
@@ -85,7 +86,8 @@ class AsyncLLM(Client):
         lora: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        prepared = await run_in_worker(self._prepare_stream, prompt, sampling_params, lora, options)
+        downloads = await self._download_images(prompt)
+        prepared = await run_in_worker(self._prepare_stream, prompt, sampling_params, lora, options, downloads)
         with AsyncSubmission(self._model.engine, prepared) as updates:
             async for update in updates:
                 for delta in deltas_of(update):

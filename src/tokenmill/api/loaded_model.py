@@ -23,15 +23,18 @@ from tokenmill.options import AdapterSource, Options
 from tokenmill.request_memory import check_cancelled, hold
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.bad_words import BadWords
+from tokenmill.text.messages import take_images
 from tokenmill.text.output.formats import Expectation
 from tokenmill.text.output.parsers import check_names
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
+from tokenmill.workers import run_in_worker
 
 if TYPE_CHECKING:
     from tokenmill.api.chat import ChatFormat
     from tokenmill.text.grammars.compiler import GrammarCompiler
     from tokenmill.text.grammars.guide import Grammar
+    from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import ImagePlaceholders
 
 _DRAFTING_FIELDS = {
@@ -123,6 +126,14 @@ class LoadedModel:
         request = replace(request, logits_processor=logits_processor)
         return Prepared(text, self._constrain(request, text, Expectation(), ToolUse([], [])))
 
+    async def download_images(self, messages: object) -> dict[str, bytes]:
+        """Fetches a conversation's image URLs for `Chat.downloads`. Preparing it would otherwise wait for them."""
+        if not self.processor or not (urls := await run_in_worker(self._image_urls, messages)):
+            return {}
+        from tokenmill.vision.downloads import download
+
+        return await download(urls, self.options)
+
     def prepare_chat(
         self, chat: Chat, params: object, *, streamed: bool = False, add_special_tokens: bool = False
     ) -> Prepared:
@@ -138,10 +149,22 @@ class LoadedModel:
             kept_tokens=turn.kept_tokens,
             thinking_budget=turn.budget,
             bad_words=self._bad_words(turn.bad_words) if turn.bad_words else None,
-            tiles=turn.tiles,
+            tiles=self._load_images(turn.tiles),
             expected=turn.expected if turn.expected.reasoning or turn.expected.calls else None,
         )
         return Prepared(turn.prompt, self._constrain(request, turn.prompt, turn.expected, turn.use))
+
+    def _image_urls(self, messages: object) -> dict[str, str]:
+        from tokenmill.vision.sources import urls_to_download
+
+        return urls_to_download(take_images(messages, reads_images=True)[1], self.options)
+
+    def _load_images(self, tiles: dict[int, "Tile"]) -> dict[int, "Tile"]:
+        if not (tiles and self.processor):
+            return tiles
+        from tokenmill.vision.prompts import load_images
+
+        return load_images(self.processor, tiles)
 
     def _constrain(self, request: Request, prompt: str | None, expected: Expectation, use: ToolUse) -> Request:
         """Adds the grammar for a structured output or tool calls, in the form that the engine takes."""

@@ -50,9 +50,10 @@ class EncoderChunk(NamedTuple):
     first: int
     total: int
     coordinates: Sequence[int]
+    cache_start: int  # where the input's keys and values start in the encoder's cache, at a block's edge
 
     def as_chunk(self, block_size: int) -> Chunk:
-        table = list(range(ceil_div(self.total, block_size)))
+        table = list(range(self.cache_start // block_size, ceil_div(self.cache_start + self.total, block_size)))
         return Chunk([0] * len(self.rows), self.first, 0, [table], images=ImageInputs((), self.coordinates, self.total))
 
 
@@ -135,7 +136,7 @@ class Footprint:
 
 
 class Encoder(Protocol):
-    """Runs a vision encoder's stages. It holds the keys and values of one input at a time."""
+    """Runs a vision encoder's stages. Its cache holds the keys and values of the inputs in progress."""
 
     max_rows: int  # of a chunk
     nbytes: int  # its weights, and all that it works in

@@ -130,7 +130,7 @@ def _start_local(
 def _open_encoder(
     tower: Tower, processor: "Processor", backend: Backend, context: int, options: Options
 ) -> "ImageEncoder":
-    from tokenmill.engine.images.encoding import ImageEncoder
+    from tokenmill.engine.images.encoding import ImageEncoder, plan_lanes
 
     # The encoder's keys last for one layer, and 4 bits would cost it more accuracy than they save memory.
     encoder_options = replace(
@@ -138,8 +138,9 @@ def _open_encoder(
         weight_format="stored" if options.weight_format == "stored" else "int8",
         kv_cache_dtype="f32" if options.kv_cache_dtype == "f32" else "f16",
     )
-    encoder = backend.encoder(tower.stages, min(processor.max_tile_tokens, context) * tower.merge**2, encoder_options)
-    return ImageEncoder(tower, processor, encoder, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
+    lanes = plan_lanes(min(processor.max_tile_tokens, context) * tower.merge**2)
+    encoder = backend.encoder(tower.stages, lanes[-1].stop, encoder_options)
+    return ImageEncoder(tower, processor, encoder, lanes, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
 
 
 def _draft_options(options: Options) -> Options:

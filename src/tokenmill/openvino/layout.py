@@ -1,8 +1,11 @@
 """Says how an image stands in a prompt that OpenVINO will tokenize and fill in by itself."""
 
+import math
 import secrets
 from collections.abc import Callable
 from functools import lru_cache
+
+from PIL import Image
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
@@ -10,7 +13,7 @@ from tokenmill.openvino.messages import VlmPrompt
 from tokenmill.openvino.sampling import OpenVinoRequest
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.vision.images import ImageData
+from tokenmill.vision.images import MAX_ORDINARY_PIXELS, ImageData, Size
 from tokenmill.vision.processors import Tile
 
 _TAG = "<ov_genai_image_"
@@ -27,6 +30,8 @@ class RuntimeLayout:
     """Treats an image as one tile, as long as OpenVINO makes a blank image of its size. No family's rule is needed."""
 
     is_written_by_template = False
+    takes_all_pixels = True
+    resampling = Image.Resampling.BICUBIC
 
     def __init__(self, config: Config, tokenizer: Tokenizer, count: Callable[[VlmPrompt], int]) -> None:
         self._tokenizer, self._count = tokenizer, count
@@ -44,8 +49,13 @@ class RuntimeLayout:
         self._length = lru_cache(maxsize=4096)(self._measure)
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
-        size = (64, 64) if self._has_one_size else (image.width, image.height)
+        size = (64, 64) if self._has_one_size else self.input_size(image.size)
         return self._text, [Tile(image, 0, 1, self._length(size))]
+
+    def input_size(self, size: Size) -> Size:
+        """Scales a large image down to the size of the largest ordinary one. OpenVINO resizes it from there."""
+        scale = min(math.sqrt(MAX_ORDINARY_PIXELS / math.prod(size)), 1)
+        return int(size[0] * scale), int(size[1] * scale)
 
     def check(self, request: OpenVinoRequest) -> None:
         """Raises unless the prompt survives the trip through text, which is all that a vision pipeline takes."""

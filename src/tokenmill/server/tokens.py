@@ -40,13 +40,14 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
     loaded, is_prompt = model.loaded, fields.prompt is not None
     if is_prompt == (fields.messages is not None):
         raise InvalidInputError("prompt", "or messages must be given, but not both")
+    downloads = await loaded.download_images(fields.messages)
 
     def work() -> Response:
         special = is_prompt if fields.add_special_tokens is None else fields.add_special_tokens
         field, limit = "prompt" if is_prompt else "messages", model.max_tokenized
         if fields.prompt is None:
             tools = fields.read_tools()
-            chat = fields.chat(fields.messages, tools, model.template_variables)
+            chat = fields.chat(fields.messages, tools, model.template_variables, downloads)
             with renaming(tools.field_names | fields.reasoning_names):
                 ids = loaded.chat_format.turn(chat, add_special_tokens=special, max_tokens=limit).prompt_token_ids
         else:

@@ -13,8 +13,10 @@ from tokenmill import validation
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Floats
+from tokenmill.models.vision.tower import Pixels
+from tokenmill.request_memory import REQUEST_MEMORY
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.vision.images import ImageData
+from tokenmill.vision.images import ImageData, Size
 
 _MAX_SIDE = 4096
 _COMMON_KEYS = ("size", "resample", "image_mean", "image_std")
@@ -49,6 +51,7 @@ class Processor(ABC):
     token_id: int  # the placeholder for each of a tile's tokens
     max_tile_tokens: int
     is_written_by_template = True
+    takes_all_pixels = False
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, overrides: Mapping[str, Any]) -> None:
         for key in overrides:
@@ -60,7 +63,7 @@ class Processor(ABC):
         self._config, self._tokenizer = checkpoint.config, tokenizer
         if not settings.flag("do_resize", True):
             settings.fail("do_resize must be true, since images come in every size")
-        self._resampling = Image.Resampling(settings.size("resample", low=0, high=5))
+        self.resampling = Image.Resampling(settings.size("resample", low=0, high=5))
         self._scale = settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
         normalizes = settings.flag("do_normalize", True)
         self._mean = np.array(settings.numbers("image_mean", 3) if normalizes else 0, np.float32)
@@ -77,15 +80,26 @@ class Processor(ABC):
         """Returns the text that replaces the marker, with one placeholder for each tile, and those tiles."""
 
     @abstractmethod
-    def cut(self, image: Image.Image) -> list[Image.Image]: ...
+    def input_size(self, size: Size) -> Size:
+        """Returns the size that an image is given before it is cut into tiles."""
 
-    def normalize(self, tile: Image.Image) -> Floats:
-        """Returns the tile's rescaled and normalized pixels, as [row, column, channel]."""
-        scaled = (np.asarray(tile, np.float64) * self._scale).astype(np.float32)
+    def preprocess(self, image: ImageData) -> list[Pixels]:
+        """Decodes an image, resizes it, and returns its tiles' pixels."""
+        size = self.input_size(image.size)
+        with REQUEST_MEMORY.borrow(image.field, image.preprocessing_bytes(size)):
+            return [np.asarray(tile) for tile in self._cut(self._resized(image.open(), *size))]
+
+    def normalize(self, pixels: Pixels) -> Floats:
+        """Rescales and normalizes pixels whose last axis is the channel."""
+        scaled = (pixels.astype(np.float64) * self._scale).astype(np.float32)
         return np.asarray((scaled - self._mean) / self._std)
 
     @abstractmethod
     def _read_settings(self, vision: Config) -> None: ...
+
+    def _cut(self, image: Image.Image) -> list[Image.Image]:
+        """Returns the tiles of an image that has its input size."""
+        return [image]
 
     def _token(self, *keys: str, default: int) -> tuple[int, str]:
         """Returns the id and the text of the token under the first of these keys that the config has."""
@@ -97,7 +111,7 @@ class Processor(ABC):
         return token, text
 
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        return image.resize((width, height), self._resampling)
+        return image.resize((width, height), self.resampling)
 
 
 class Idefics3(Processor):
@@ -119,7 +133,7 @@ class Idefics3(Processor):
         self.max_tile_tokens = self._tokens_across**2
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
-        columns, rows = self._grid(*self._scaled(image.width, image.height))
+        columns, rows = self._grid(*self.input_size(image.size))
         border, text = "<fake_token_around_image>", ""
         for row in range(1, rows + 1):
             text += "".join(f"{border}<row_{row}_col_{column + 1}>{self.marker}" for column in range(columns)) + "\n"
@@ -127,15 +141,16 @@ class Idefics3(Processor):
         across = self._tokens_across
         return text, [Tile(image, number, across, across) for number in range(rows * columns + 1)]
 
-    def cut(self, image: Image.Image) -> list[Image.Image]:
-        image, side = self._resized(image, *self._scaled(*image.size)), self._side
+    def _cut(self, image: Image.Image) -> list[Image.Image]:
+        side = self._side
         columns, rows = self._grid(*image.size)
         if rows:
             image = self._resized(image, columns * side, rows * side)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
         return [*(image.crop((x, y, x + side, y + side)) for x, y in corners), self._resized(image, side, side)]
 
-    def _scaled(self, width: int, height: int) -> tuple[int, int]:
+    def input_size(self, size: Size) -> Size:
+        width, height = size
         shorter = _shorter_side(width, height, self._longest)
         shorter = max(shorter + shorter % 2, 1)
         return (self._longest, shorter) if width >= height else (shorter, self._longest)
@@ -172,11 +187,12 @@ class Qwen(Processor):
         self.max_tile_tokens = self._max_pixels // unit**2
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
-        columns, rows = self._grid(image.width, image.height)
+        columns, rows = self._grid(*image.size)
         return self.marker, [Tile(image, 0, rows, columns)]
 
-    def cut(self, image: Image.Image) -> list[Image.Image]:
-        return [self._resized(image, *(count * self._token_side for count in self._grid(*image.size)))]
+    def input_size(self, size: Size) -> Size:
+        columns, rows = self._grid(*size)
+        return columns * self._token_side, rows * self._token_side
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         unit = self._token_side
@@ -211,8 +227,8 @@ class Gemma3(Processor):
         across = math.isqrt(self.max_tile_tokens)
         return self._text, [Tile(image, 0, across, across)]
 
-    def cut(self, image: Image.Image) -> list[Image.Image]:
-        return [self._resized(image, self._side, self._side)]
+    def input_size(self, size: Size) -> Size:
+        return self._side, self._side
 
 
 PROCESSORS: dict[str, type[Processor]] = {"idefics3": Idefics3, "qwen": Qwen, "gemma3": Gemma3}

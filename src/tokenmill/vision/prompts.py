@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from PIL import Image
+
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.options import Options
-from tokenmill.vision.images import ImageData, read_image
+from tokenmill.request_memory import hold
+from tokenmill.vision.images import PIXEL_BYTES, ImageData, Size, read_image
 from tokenmill.vision.processors import Processor, Tile
-from tokenmill.vision.sources import ImageFetcher
+from tokenmill.vision.sources import read_source, urls_to_download
 
 
 class ImagePlaceholders(Protocol):
@@ -17,6 +20,8 @@ class ImagePlaceholders(Protocol):
     in_text: str
     token_id: int
     is_written_by_template: bool  # if not, the marker reaches the template as text
+    takes_all_pixels: bool  # whether all of a prompt's images are decoded at once, and not one by one
+    resampling: Image.Resampling
 
     @property
     def reserved(self) -> frozenset[str]:
@@ -24,23 +29,32 @@ class ImagePlaceholders(Protocol):
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]: ...
 
+    def input_size(self, size: Size) -> Size:
+        """Returns the size that the model first gives an image of this size."""
+
 
 class PromptImages:
     """Holds the images of one conversation, with the text and the tiles of each."""
 
     def __init__(
-        self, processor: ImagePlaceholders, options: Options, sources: Mapping[str, object], max_tokens: int
+        self,
+        processor: ImagePlaceholders,
+        options: Options,
+        sources: Mapping[str, object],
+        downloads: Mapping[str, bytes],
+        max_tokens: int,
     ) -> None:
-        """Reads the images. `sources` has each image's source, by its field in the request."""
-        if len(sources) > options.max_images:
-            cause = f"have {len(sources)} images, and `limit_mm_per_prompt` allows {options.max_images}"
-            raise InvalidInputError("messages", cause)
+        """Reads the images' headers. `sources` has each image's source by its field, and `downloads` is by URL."""
+        urls = urls_to_download(sources, options)
+        if missing := {field: url for field, url in urls.items() if url not in downloads}:
+            from tokenmill.vision.downloads import download_blocking
+
+            downloads = {**downloads, **download_blocking(missing, options)}
         self._processor = processor
-        fetcher = ImageFetcher(options)
         self._texts: list[str] = []
         self._tiles: list[Tile] = []
         for field, source in sources.items():
-            image = read_image(field, fetcher.fetch(field, source))
+            image = read_image(field, read_source(field, source, options, downloads))
             with renaming({"image": field}):
                 text, tiles = processor.lay_out(image)
             self._texts.append(text)
@@ -74,3 +88,13 @@ class PromptImages:
             cause = f"need {needed} places for images, and the chat template wrote {found}"
             fix = "put images in the user's turns, and use the model's own template"
             raise InvalidInputError("messages", cause, fix)
+
+
+def load_images(processor: ImagePlaceholders, tiles: Mapping[int, Tile]) -> dict[int, Tile]:
+    """Returns a prompt's tiles with their images loaded. It comes last, since a prompt's length needs no pixels."""
+    sizes = {tile.image: processor.input_size(tile.image.size) for tile in tiles.values()}
+    if processor.takes_all_pixels:
+        for image, (width, height) in sizes.items():
+            hold(image.field, PIXEL_BYTES * width * height)
+    loaded = {image: image.load(size, processor.resampling) for image, size in sizes.items()}
+    return {start: tile._replace(image=loaded[tile.image]) for start, tile in tiles.items()}

@@ -49,7 +49,7 @@ class CpuEncoder:
 
     def run(self, stage: Stage, chunk: EncoderChunk) -> Floats:
         decoder_chunk, segment = chunk.as_chunk(_native.BLOCK_TOKENS), self._segments[stage]
-        self._num_touched = max(self._num_touched, len(decoder_chunk.tables[0]))
+        self._num_touched = max(self._num_touched, decoder_chunk.tables[0][-1] + 1)
         self._program.run([decoder_chunk], chunk.rows.reshape(-1), segment)
         return self._program.view(self._results[segment]).copy()
 

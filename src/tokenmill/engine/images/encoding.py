@@ -1,136 +1,223 @@
-"""Encodes the images of requests that wait for them, one piece between two steps, and keeps the results."""
+"""Encodes the images of requests that wait for them, one piece between two steps.
 
-from collections import OrderedDict
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+The oldest request and the one with the least left to encode each get half of the encoder's work. So a small request
+takes about twice its own time behind any load, and a large one still finishes.
+"""
+
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.arithmetic import round_up
 from tokenmill.backends.backend import Encoder, EncoderChunk
-from tokenmill.checkpoint.tensors import Floats
+from tokenmill.engine.images.features import FeatureCache
 from tokenmill.engine.images.layout import ImageLayout
 from tokenmill.engine.sequence_group import SequenceGroup
-from tokenmill.models.vision.tower import Coordinates, EncodingJob, Stage, Tower
+from tokenmill.models.vision.tower import Coordinates, EncodingJob, Pixels, Rows, Stage, Tower
+from tokenmill.vision.images import ImageData
 from tokenmill.vision.processors import Processor, Tile
 
 _KEYS_OF_A_FULL_PIECE = 4096  # where a tile has more, its pieces have fewer rows
 _MIN_ROWS = 48
 _POLL_SECONDS = 0.002
+_PREPROCESSING_THREADS = 4
+_BLOCK_ROWS = 16  # of every backend's KV cache
+_LANE_RATIO = 4
 
-Tiles = dict[int, Tile]  # by their first positions in the prompt
+
+def plan_lanes(max_patches: int) -> list[range]:
+    """Divides the encoder's KV cache into lanes, each a quarter as long as the one before.
+
+    A tile keeps its keys in the shortest lane that holds it. So it can overtake a much larger tile that is half done.
+    """
+    lanes = [range(round_up(max_patches, _BLOCK_ROWS))]
+    while (length := len(lanes[-1])) > _BLOCK_ROWS:
+        lanes.append(range(lanes[-1].stop, lanes[-1].stop + round_up(length // _LANE_RATIO, _BLOCK_ROWS)))
+    return lanes
+
+
+class _Preprocessing(NamedTuple):
+    image: ImageData
+    tiles: Future[list[Pixels]]
+
+
+@dataclass(eq=False)
+class _Job:
+    """Tracks the encoding of one request's images."""
+
+    group: SequenceGroup
+    tiles: dict[int, Tile]  # by their first positions in the prompt
+    num_tokens_left: int
+    preprocessing: _Preprocessing | None = None
+    pieces: Iterator[None] | None = None  # the work that is left for the tile in progress
 
 
 class ImageEncoder:
-    """Encodes one request's images at a time. A request keeps its features until it ends, since it may be preempted."""
+    """Shares the vision encoder between requests. Those that find no room for their features wait for others to end."""
 
-    def __init__(self, tower: Tower, processor: Processor, encoder: Encoder, max_bytes: int) -> None:
-        """Beyond `max_bytes` of features in use, requests wait for others to end."""
+    def __init__(
+        self, tower: Tower, processor: Processor, encoder: Encoder, lanes: list[range], max_bytes: int
+    ) -> None:
         self.num_encoded = 0  # tiles
         self.device_bytes = encoder.nbytes
-        self._tower, self._processor, self._encoder, self._max_bytes = tower, processor, encoder, max_bytes
-        self._features: OrderedDict[bytes, Floats] = OrderedDict()  # the least recently used first
-        self._waiting: dict[SequenceGroup, Tiles] = {}
-        self._holders: dict[SequenceGroup, Tiles] = {}
-        self._current: SequenceGroup | None = None
-        self._pieces: Iterator[None] = iter(())  # the work that is left for the current request
-        self._preprocessor = ThreadPoolExecutor(1, "tokenmill-images")
+        self._tower, self._processor, self._encoder, self._lanes = tower, processor, encoder, lanes
+        self._cache = FeatureCache(max_bytes, 4 * tower.text_width * len(tower.heads))
+        self._jobs: dict[SequenceGroup, _Job] = {}  # the oldest first
+        self._lane_users: dict[range, _Job] = {}
+        self._current: _Job | None = None
+        self._lead_of_oldest = 0  # over the shortest, in rows times keys
+        self._share = 0  # how the current piece counts toward that lead: 1, -1, or 0 if nobody competes for it
+        self._preprocessor = ThreadPoolExecutor(_PREPROCESSING_THREADS, "tokenmill-images")
 
     @property
     def num_waiting(self) -> int:
-        return sum(group.request.params.n for group in list(self._waiting))
+        return sum(group.request.params.n for group in list(self._jobs))
 
     def add(self, group: SequenceGroup) -> bool:
         """Returns whether all the request's images were encoded already, so that it need not wait."""
         request = group.request
         tiles = {start: tile._replace(cache_salt=request.cache_salt) for start, tile in request.tiles.items()}
-        self._waiting[group] = tiles
-        if is_encoded := all(tile.key in self._features for tile in tiles.values()):
-            self._attach_features(group)
-        return is_encoded
+        job = self._jobs[group] = _Job(group, tiles, 0)
+        self._count_tokens_left(job)
+        if is_ready := not job.num_tokens_left and self._admit(job):
+            self._attach_features(job)
+        return is_ready
 
     def remove(self, group: SequenceGroup) -> None:
-        self._waiting.pop(group, None)
-        self._holders.pop(group, None)
-        if group is self._current:
-            self._current, self._pieces = None, iter(())
+        self._cache.release(group)
+        if job := self._jobs.pop(group, None):
+            self._drop_pixels(job)
+            self._leave_lane(job)
 
     def next_group(self) -> SequenceGroup | None:
-        """Returns the request that `encode_piece` will work on, if one waits and there is room for its features."""
-        if not self._current and self._waiting:
-            group = min(self._waiting, key=lambda group: group.request.priority)
-            tiles = self._waiting[group]
-            if not self._holders or sum(self._sizes(tiles).values()) <= self._max_bytes:
-                self._holders[group] = tiles
-                self._current, self._pieces = group, self._encode_all(tiles)
-        return self._current
+        """Returns the request that `encode_piece` will work on, if one has its pixels and room for its features."""
+        self._current = None
+        if not self._jobs:
+            return None
+        for choose in (_oldest, _shortest):
+            self._admit(choose(self._jobs.values()))
+        if not (admitted := [job for job in self._jobs.values() if self._cache.holds(job.group)]):
+            return None
+        oldest, shortest = _oldest(admitted), _shortest(admitted)
+        for job in admitted:
+            if job not in (oldest, shortest):
+                self._drop_pixels(job)
+        for_oldest, for_shortest = self._runnable_for(oldest), self._runnable_for(shortest)
+        if oldest is shortest:
+            self._lead_of_oldest = 0
+        is_contested = oldest is not shortest and for_oldest and for_shortest
+        self._current = (for_oldest or for_shortest) if self._lead_of_oldest < 0 else (for_shortest or for_oldest)
+        self._share = 0 if not is_contested else 1 if self._current is oldest else -1
+        if not self._current:
+            pending = [job.preprocessing.tiles for job in (oldest, shortest) if job.preprocessing]
+            wait(pending, _POLL_SECONDS, FIRST_COMPLETED)
+        return self._current.group if self._current else None
 
     def encode_piece(self) -> bool:
         """Does one piece of the current request's work, and returns whether it is ready to be scheduled."""
-        for _ in self._pieces:
+        job, self._current = self._current, None
+        assert job
+        if not job.pieces and (tile := self._next_tile(job)):
+            assert job.preprocessing
+            job.pieces = self._encode(tile, job.preprocessing.tiles.result()[tile.number])
+            self._lane_users[self._lane_of(tile)] = job
+        for _ in job.pieces or ():
             return False
-        if group := self._current:
-            self._current = None
-            self._attach_features(group)
-        return True
+        self._leave_lane(job)
+        self._count_tokens_left(job)
+        if not job.num_tokens_left:
+            self._attach_features(job)
+        return not job.num_tokens_left
 
     def forget_contents(self) -> None:
-        self._evict(0)
+        self._cache.evict(0)
 
     def release_idle_memory(self) -> None:
         self._encoder.release_idle_memory()
 
     def close(self) -> None:
-        self._current, self._pieces = None, iter(())
-        self._waiting.clear()
-        self._holders.clear()
-        self._features.clear()
+        for group in list(self._jobs):
+            self.remove(group)
+        self._cache.clear()
         self._preprocessor.shutdown(wait=False, cancel_futures=True)
         del self._encoder
 
-    def _attach_features(self, group: SequenceGroup) -> None:
-        tiles = self._holders[group] = self._waiting.pop(group)
-        for tile in tiles.values():
-            self._features.move_to_end(tile.key)
-        layout = ImageLayout(tiles, self._features, self._tower.image_settings)
-        for sequence in group.sequences:
+    def _admit(self, job: _Job) -> bool:
+        """Returns whether the job has room for its features. While the oldest has none, others get only the reserve."""
+        if self._cache.holds(job.group):
+            return True
+        oldest = _oldest(self._jobs.values())
+        reserve_only = job is not oldest and not self._cache.holds(oldest.group)
+        return self._cache.try_hold(job.group, job.tiles.values(), reserve_only=reserve_only)
+
+    def _runnable_for(self, job: _Job) -> _Job | None:
+        """Returns the job, or the one that is in its next tile's lane, or None while its image is being decoded."""
+        if job.pieces or not (tile := self._next_tile(job)):
+            return job
+        if not job.preprocessing or job.preprocessing.image is not tile.image:
+            self._drop_pixels(job)
+            tiles = self._preprocessor.submit(self._processor.preprocess, tile.image)
+            job.preprocessing = _Preprocessing(tile.image, tiles)
+        return self._lane_users.get(self._lane_of(tile), job) if job.preprocessing.tiles.done() else None
+
+    def _next_tile(self, job: _Job) -> Tile | None:
+        return next((tile for tile in job.tiles.values() if tile.key not in self._cache.features), None)
+
+    def _count_tokens_left(self, job: _Job) -> None:
+        job.num_tokens_left = sum(tile.length for tile in job.tiles.values() if tile.key not in self._cache.features)
+
+    def _lane_of(self, tile: Tile) -> range:
+        return next(lane for lane in reversed(self._lanes) if len(lane) >= tile.length * self._tower.merge**2)
+
+    def _leave_lane(self, job: _Job) -> None:
+        job.pieces = None
+        self._lane_users = {lane: user for lane, user in self._lane_users.items() if user is not job}
+
+    def _drop_pixels(self, job: _Job) -> None:
+        if job.preprocessing:
+            job.preprocessing.tiles.cancel()
+            job.preprocessing = None
+
+    def _attach_features(self, job: _Job) -> None:
+        del self._jobs[job.group]
+        for tile in job.tiles.values():
+            self._cache.features.move_to_end(tile.key)
+        layout = ImageLayout(job.tiles, self._cache.features, self._tower.image_settings)
+        for sequence in job.group.sequences:
             sequence.set_images(layout)
 
-    def _sizes(self, *added: Tiles) -> dict[bytes, int]:
-        """Returns the bytes of each tile's features that are in use, or would be with the `added` tiles."""
-        row_bytes = 4 * self._tower.text_width * len(self._tower.heads)
-        in_use = (*self._holders.values(), *added)
-        return {tile.key: tile.length * row_bytes for tiles in in_use for tile in tiles.values()}
+    def _encode(self, tile: Tile, pixels: Pixels) -> Generator[None, None, None]:
+        """Encodes a tile, and yields after each piece so that steps can run in between."""
+        run = partial(self._run, self._lane_of(tile))
+        self._cache.add(tile, (yield from self._tower.encode(pixels, self._processor.normalize, run)))
+        self.num_encoded += 1
 
-    def _evict(self, limit: int) -> None:
-        """Drops the least recently used features that no request holds, until at most `limit` bytes are left."""
-        held, size = self._sizes(), sum(rows.nbytes for rows in self._features.values())
-        for key in [key for key in self._features if key not in held]:
-            if size > limit:
-                size -= self._features.pop(key).nbytes
-
-    def _encode_all(self, tiles: Tiles) -> Generator[None, None, None]:
-        """Encodes the tiles that are not cached, and yields after each piece so that steps can run in between."""
-        image = None
-        for tile in tiles.values():
-            if tile.key in self._features:
-                continue
-            if tile.image != image:
-                image = tile.image
-                preprocessing = self._preprocessor.submit(lambda data: self._processor.cut(data.open()), image)
-                while not wait([preprocessing], _POLL_SECONDS).done:
-                    yield
-            pixels = self._processor.normalize(preprocessing.result()[tile.number])
-            self._features[tile.key] = yield from self._tower.encode(pixels, self._run)
-            self.num_encoded += 1
-            self._evict(self._max_bytes)
-
-    def _run(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> EncodingJob:
+    def _run(self, lane: range, stage: Stage, rows: Rows, coordinates: Coordinates | None = None) -> EncodingJob:
         """Runs one stage of the encoder over the rows, a piece at a time."""
-        max_rows = self._encoder.max_rows
-        size, results = min(max(max_rows * _KEYS_OF_A_FULL_PIECE // len(rows), _MIN_ROWS), max_rows), []
+        max_rows, num_keys = self._encoder.max_rows, max(len(rows), _KEYS_OF_A_FULL_PIECE)
+        full_piece = max_rows * _KEYS_OF_A_FULL_PIECE
+        size = min(max(full_piece // num_keys, _MIN_ROWS), max_rows)
         for first in range(0, len(rows), size):
             positions = () if coordinates is None else coordinates[first : first + size].reshape(-1).tolist()
-            chunk = EncoderChunk(rows[first : first + size], first, len(rows), positions)
-            results.append(self._encoder.run(stage, chunk))
+            chunk = EncoderChunk(rows[first : first + size], first, len(rows), positions, lane.start)
+            piece = self._encoder.run(stage, chunk)
+            if not first:
+                results = np.empty((len(rows), piece.shape[1]), piece.dtype)
+            results[first : first + size] = piece
+            # Neither side is ever owed more than a full piece, or a newcomer would pay for those before it.
+            lead = self._lead_of_oldest + self._share * len(piece) * num_keys
+            self._lead_of_oldest = min(max(lead, -full_piece), full_piece)
             yield
-        return np.concatenate(results)
+        return results
+
+
+def _oldest(jobs: Iterable[_Job]) -> _Job:
+    return min(jobs, key=lambda job: job.group.request.priority)
+
+
+def _shortest(jobs: Iterable[_Job]) -> _Job:
+    return min(jobs, key=lambda job: (job.group.request.priority, job.num_tokens_left))

@@ -22,6 +22,7 @@ from tokenmill.models.family import ImageSettings, require_multiple
 from tokenmill.models.mixers import Attention, StoreKeys
 from tokenmill.models.scope import Scope
 
+Pixels = NDArray[np.uint8]  # as [row, column, channel]
 Coordinates = NDArray[np.int32]  # three for each row
 EncodingJob = Generator[None, None, Floats]  # it yields after each chunk, so that decoding can go on
 
@@ -35,8 +36,16 @@ class Stage:
         return Step(ops).run(self.blocks, ops.receive(self.width))
 
 
+class Rows(Protocol):
+    """Gives a stage's input a slice at a time."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Floats: ...
+
+
 class Run(Protocol):
-    def __call__(self, stage: Stage, rows: Floats, coordinates: Coordinates | None = None) -> EncodingJob: ...
+    def __call__(self, stage: Stage, rows: Rows, coordinates: Coordinates | None = None) -> EncodingJob: ...
 
 
 class Layer(NamedTuple):
@@ -64,6 +73,34 @@ class _Embedding:
         return ops.add(step.run(self.projection, ops.columns(x, 0, pixels)), ops.columns(x, pixels, width))
 
 
+@dataclass(frozen=True)
+class _Patches:
+    """Makes the first stage's rows only as they are needed. For a large tile they would take a gigabyte at once."""
+
+    grid: Pixels  # as [row of patches, row, column of patches, column, channel]
+    coordinates: Coordinates
+    normalize: Callable[[Pixels], Floats]
+    frames: int
+    position_table: Floats
+
+    def __len__(self) -> int:
+        return len(self.coordinates)
+
+    def __getitem__(self, patches: slice, /) -> Floats:
+        _, rows, columns = self.coordinates[patches].T
+        pixels = self.normalize(self.grid[rows, :, columns]).transpose(0, 3, 1, 2)
+        pixels = np.repeat(pixels[:, :, None], self.frames, axis=2).reshape(len(rows), -1)
+        return np.hstack([pixels, self._positions(rows, columns)])
+
+    def _positions(self, rows: Coordinates, columns: Coordinates) -> Floats:
+        """Interpolates the position embeddings bilinearly, with the corners aligned."""
+        table = self.position_table
+        above, below, down = _neighbours(len(table), self.grid.shape[0], rows)
+        left, right, across = _neighbours(len(table), self.grid.shape[2], columns)
+        low, high = (table[above, side] + (table[below, side] - table[above, side]) * down for side in (left, right))
+        return np.asarray(low + (high - low) * across)
+
+
 class Tower(ABC):
     defaults: ClassVar[dict[str, object]] = {}  # transformers' values for missing keys
 
@@ -83,13 +120,12 @@ class Tower(ABC):
     def stages(self) -> list[Stage]:
         return [*self._trunk, *(head.stage for head in self.heads)]
 
-    def encode(self, pixels: Floats, run: Run) -> EncodingJob:
-        """Turns pixels, as [row, column, channel], into one row for each token, which has every head's features."""
+    def encode(self, pixels: Pixels, normalize: Callable[[Pixels], Floats], run: Run) -> EncodingJob:
+        """Turns a tile's pixels into one row for each token, which has every head's features."""
         rows, columns = (size // self.patch_size for size in pixels.shape[:2])
         coordinates = self._by_token(np.indices((1, rows, columns), np.int32)[:, 0].transpose(1, 2, 0))
-        patches = pixels.reshape(rows, self.patch_size, columns, self.patch_size, -1).transpose(0, 2, 4, 1, 3)
-        patches = self._by_token(np.repeat(patches[:, :, :, None], self.frames, axis=3))
-        x = np.hstack([patches, self._by_token(_interpolate(self._positions, rows, columns))])
+        grid = pixels.reshape(rows, self.patch_size, columns, self.patch_size, -1)
+        x: Rows = _Patches(grid, coordinates, normalize, self.frames, self._positions)
         features = {}
         for depth, stage in enumerate(self._trunk):
             x = yield from run(stage, x, coordinates)
@@ -142,12 +178,7 @@ class Tower(ABC):
         return np.ascontiguousarray(grouped).reshape(rows * columns, -1)
 
 
-def _interpolate(table: Floats, rows: int, columns: int) -> Floats:
-    """Resizes the position embeddings bilinearly, with the corners aligned."""
-    for axis, count in enumerate((rows, columns)):
-        if count != (size := table.shape[axis]):
-            places = np.linspace(0, size - 1, count)
-            share = np.expand_dims(places % 1, (1 - axis, 2)).astype(np.float32)
-            low, high = (table.take(rounded(places).astype(int), axis) for rounded in (np.floor, np.ceil))
-            table = low + (high - low) * share
-    return table
+def _neighbours(size: int, count: int, indexes: Coordinates) -> tuple[NDArray[Any], NDArray[Any], Floats]:
+    """Spreads `count` places over `size` entries, and returns each index's two entries and the second's weight."""
+    places = np.linspace(0, size - 1, count)[indexes]
+    return np.floor(places).astype(int), np.ceil(places).astype(int), (places % 1).astype(np.float32)[:, None]

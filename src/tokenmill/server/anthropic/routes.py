@@ -1,7 +1,6 @@
 """Handles POST /v1/messages and /v1/messages/count_tokens."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 
 from tokenmill.api.inputs import Chat, Prepared
 from tokenmill.errors import InvalidInputError, renaming
@@ -57,9 +56,10 @@ DIALECT = Dialect(_error_body, _ERROR_SCHEMA, names_events=True, ending=b"")
 async def create_message(call: Call, fields: MessageFields) -> Json | Events:
     """Answers a conversation, in the shapes of Anthropic's Messages API. Its errors have that API's shape too."""
     model = call.use_model(fields.model)
+    chat, names = await _read_chat(fields, model)
 
     def prepare() -> list[Prepared]:
-        with _read_chat(fields, model) as chat:
+        with renaming(names):
             max_tokens = model.max_tokens({"max_tokens": fields.max_tokens}, None, 0)
             output = read_response_format("output_config.format", fields.output_config.format)
             overrides = {"max_tokens": max_tokens, "stop": fields.stop_sequences, "structured_outputs": output}
@@ -73,18 +73,23 @@ async def create_message(call: Call, fields: MessageFields) -> Json | Events:
 async def count_tokens(call: Call, fields: CountFields) -> Json:
     """Returns the length of the prompt that /v1/messages would make, even if it is beyond the context."""
     model = call.use_model(fields.model)
+    chat, names = await _read_chat(fields, model)
 
     def count() -> int:
-        with _read_chat(fields, model) as chat:
+        with renaming(names):
             turn = model.loaded.chat_format.turn(chat, add_special_tokens=False, max_tokens=model.max_tokenized)
         return len(turn.prompt_token_ids)
 
     return {"input_tokens": await run_in_worker(count)}
 
 
-@contextmanager
-def _read_chat(fields: CountFields, model: ServedModel) -> Iterator[Chat]:
-    """Yields the request's chat. Errors in the context get the names that their fields have in this dialect."""
+async def _read_chat(fields: CountFields, model: ServedModel) -> tuple[Chat, dict[str, str]]:
+    """Returns the request's chat with its images fetched, and the names that its fields have in this dialect."""
+    chat, names = await run_in_worker(_translate_chat, fields, model)
+    return replace(chat, downloads=await model.loaded.download_images(chat.messages)), names
+
+
+def _translate_chat(fields: CountFields, model: ServedModel) -> tuple[Chat, dict[str, str]]:
     tools, choice = MessageTools(JsonCursor("tools", fields.tools)), fields.tool_choice
     system, turns = JsonCursor("system", fields.system), JsonCursor("messages", fields.messages)
     history = History(system, turns, tools, reads_images=model.reads_images)
@@ -97,8 +102,7 @@ def _read_chat(fields: CountFields, model: ServedModel) -> Iterator[Chat]:
         variables["continue_final_message"] = True
     effort = history.effort or fields.output_config.effort
     chat = Chat(messages, variables, tools.definitions, _choice(choice), not choice.disable_parallel_tool_use, effort)
-    with renaming(tools.field_names | _FIELD_NAMES | fields.reasoning_names):
-        yield fields.with_reasoning(chat)
+    return fields.with_reasoning(chat), tools.field_names | _FIELD_NAMES | fields.reasoning_names
 
 
 def _choice(choice: ToolChoice) -> str | Json:

@@ -24,12 +24,13 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Encoded | Ev
     call.reserve(fields.seqs_per_prompt)
     fields.check_copies(fields.seqs_per_prompt)
     tools = await run_in_worker(fields.read_tools)
+    downloads = await model.loaded.download_images(fields.messages)
 
     def prepare() -> list[Prepared]:
         max_tokens = model.max_tokens(fields.token_limits, None, fields.min_tokens)
         logprobs = fields.top_logprobs if fields.logprobs else None
         params = fields.sampling_params(settings, max_tokens=max_tokens, logprobs=logprobs)
-        chat = fields.chat(fields.messages, tools, model.template_variables)
+        chat = fields.chat(fields.messages, tools, model.template_variables, downloads)
         with renaming({**fields.format_names, **tools.field_names, **fields.reasoning_names}):
             prepared = model.loaded.prepare_chat(chat, params, add_special_tokens=fields.add_special_tokens)
         if not fields.skip_special_tokens and not settings.profile.parses_with_special_tokens:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, SkipValidation, field_validator
 
 from tokenmill import validation
-from tokenmill.api.inputs import Chat
+from tokenmill.api.inputs import Chat, Downloads
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import MAX_CHOICES, SamplingParams
 from tokenmill.server.body import Fields
@@ -58,12 +58,13 @@ class TemplateFields(ReasoningFields):
     def read_tools(self) -> ChatTools:
         return ChatTools(self.tools, self.tool_choice, self.functions, self.function_call)
 
-    def chat(self, messages: object, tools: ChatTools, defaults: Mapping[str, Any]) -> Chat:
+    def chat(self, messages: object, tools: ChatTools, defaults: Mapping[str, Any], downloads: Downloads) -> Chat:
         named = {name: getattr(self, name) for name in _TEMPLATE_VARIABLES if name in self.model_fields_set}
         variables = {**defaults, **self.chat_template_kwargs, **named}
         is_parallel = self.parallel_tool_calls and not tools.is_legacy
         messages = with_verbosity(messages, self.verbosity)
-        return self.with_reasoning(Chat(messages, variables, tools.definitions, tools.choice, is_parallel))
+        chat = Chat(messages, variables, tools.definitions, tools.choice, is_parallel, downloads=downloads)
+        return self.with_reasoning(chat)
 
 
 class CommonFields(Fields):

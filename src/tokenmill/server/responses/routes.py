@@ -1,10 +1,11 @@
 """Handles POST /v1/responses, and GET and DELETE /v1/responses/ID."""
 
 import time
+from functools import partial
 
 from starlette.responses import Response
 
-from tokenmill.api.inputs import Chat, Prepared
+from tokenmill.api.inputs import Chat, Downloads, Prepared
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.json_cursor import JsonCursor
@@ -42,7 +43,11 @@ async def create_response(call: Call, fields: ResponseFields) -> Response | Even
     """Answers a conversation, in the shapes of OpenAI's Responses API."""
     model, created = call.use_model(fields.model), int(time.time())
     tools = await run_in_worker(ResponseTools, JsonCursor("tools", fields.tools))
-    generation = await Generation.start(call, model, lambda: _prepare(call, model, fields, tools), fields)
+    history = await run_in_worker(_read_history, call, model, fields, tools)
+    with renaming(_FIELD_NAMES):
+        downloads = await model.loaded.download_images(history.messages)
+    prepare = partial(_prepare, model, fields, tools, history, downloads)
+    generation = await Generation.start(call, model, prepare, fields)
     params = generation.prepared[0].request.params
     head = {
         "id": f"resp_{call.id}",
@@ -97,13 +102,18 @@ def _owner_in_query(call: Call) -> bytes:
     return call.owner(call.request.query_params.get("cache_salt", ""))
 
 
-def _prepare(call: Call, model: ServedModel, fields: ResponseFields, tools: ResponseTools) -> list[Prepared]:
+def _read_history(call: Call, model: ServedModel, fields: ResponseFields, tools: ResponseTools) -> History:
     _check_numbers(input=fields.input, tools=tools.offered, tool_choice=fields.tool_choice)
     _check_numbers(text=fields.text.format, metadata=fields.metadata)
     if _LOGPROBS in fields.include:
         field, cause = f"include.{fields.include.index(_LOGPROBS)}", f"is {_LOGPROBS}, which is not supported here"
         raise InvalidInputError(field, cause, "use chat completions for logprobs")
-    history = History(call, fields, tools, reads_images=model.reads_images)
+    return History(call, fields, tools, reads_images=model.reads_images)
+
+
+def _prepare(
+    model: ServedModel, fields: ResponseFields, tools: ResponseTools, history: History, downloads: Downloads
+) -> list[Prepared]:
     chat = Chat(
         with_verbosity(history.messages, fields.text.verbosity),
         {**model.template_variables, **fields.chat_template_kwargs},
@@ -111,6 +121,7 @@ def _prepare(call: Call, model: ServedModel, fields: ResponseFields, tools: Resp
         tools.choice(JsonCursor("tool_choice", fields.tool_choice)),
         fields.parallel_tool_calls,
         history.effort,
+        downloads=downloads,
     )
     max_tokens = model.max_tokens({"max_output_tokens": fields.max_output_tokens}, None, 0)
     structured = read_response_format("text.format", history.text_format)

@@ -49,6 +49,10 @@ def test_only_token_ids_come_in_long_lists():
         parse_json("body", json.dumps({"tools": {"ids": ids}}), ["ids"])
 
 
+def test_lone_surrogates_are_replaced_in_keys_and_values():
+    assert parse_json("body", r'{"a\ud800": ["\udc00", "\ud83e\udda6"]}') == {"a\ufffd": ["\ufffd", "🦦"]}
+
+
 def test_integers_have_a_limit():
     assert parse_json("body", "9" * MAX_DIGITS) == 10**MAX_DIGITS - 1
     with pytest.raises(JsonLimitError, match="digits"):

@@ -28,7 +28,7 @@ def borrow(memory, num_bytes, order):
         order.append(num_bytes)
 
 
-@pytest.mark.parametrize(("available", "limit"), [(2**40, 2**30), (1500 * MIB, 500 * MIB)])
+@pytest.mark.parametrize(("available", "limit"), [(2**40, 2**30), (1500 * MIB, 500 * MIB), (0, 256 * MIB)])
 def test_the_default_limit_follows_the_available_memory(monkeypatch, available, limit):
     monkeypatch.setattr(request_memory, "available_memory", lambda: available)
     assert RequestMemory().limit == limit

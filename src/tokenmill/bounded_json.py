@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, NoReturn
 
 from tokenmill.request_memory import BYTES_PER_TOKEN_ID, REQUEST_MEMORY, check_cancelled, hold
+from tokenmill.workers import paced
 
 MAX_DEPTH = 128
 MAX_CONTAINERS = 2**17
@@ -122,14 +123,15 @@ class _Parser:
         if not depth_left:
             raise RecursionError
         if isinstance(value, list):
-            if is_token_ids and all(type(item) is int for item in value):
-                return value
-            return [self._clean(item, depth_left - 1, is_token_ids) for item in value]
+            if not (is_token_ids and all(type(item) is int for item in paced(value))):
+                for index, item in enumerate(value):
+                    value[index] = self._clean(item, depth_left - 1, is_token_ids)
+            return value
         id_keys = self._token_id_keys if depth_left == MAX_DEPTH else ()
-        return {
-            self._clean(key, 0, False): self._clean(item, depth_left - 1, is_token_ids or key in id_keys)
-            for key, item in value.items()
-        }
+        keys = [self._clean(key, 0, False) for key in value]
+        for key, item in value.items():
+            value[key] = self._clean(item, depth_left - 1, is_token_ids or key in id_keys)
+        return value if keys == list(value) else dict(zip(keys, value.values(), strict=True))
 
     def _without_surrogates(self, text: str) -> str:
         pieces = []

@@ -18,6 +18,7 @@ from tokenmill.resources import available_memory, format_bytes
 from tokenmill.workers import RequestCancelled
 
 BYTES_PER_TOKEN_ID = 40  # an int, and its place in a list
+_MIN_DEFAULT_LIMIT = 2**28
 _MAX_DEFAULT_LIMIT = 2**30
 # A request leaves room for this many others of its size, up to the reserve. So smaller ones always find some.
 _LASTING_HEADROOM = 16
@@ -37,7 +38,7 @@ _is_borrowing = ContextVar("is_borrowing", default=False)
 
 
 def default_limit() -> int:
-    return min(_MAX_DEFAULT_LIMIT, available_memory() // 3)
+    return min(max(available_memory() // 3, _MIN_DEFAULT_LIMIT), _MAX_DEFAULT_LIMIT)
 
 
 class RequestMemory:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
 from tokenmill.options import MAX_NGRAM
+from tokenmill.workers import paced
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 1000
@@ -115,9 +116,11 @@ def _logit_bias(field: str, value: object) -> dict[int, float]:
         value = {token: -100 if bias is False else bias for token, bias in value}
     if not isinstance(value, Mapping):
         validation.refuse(field, "a mapping from token id to bias", value)
-    # JSON can only spell a key as a string.
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
-    biases = [validation.number(field, bias, -100, 100) for bias in value.values()]
+    keys, biases = [], []
+    for key, bias in paced(value.items()):
+        # JSON can only spell a key as a string.
+        keys.append(int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key)
+        biases.append(validation.number(field, bias, -100, 100))
     return dict(zip(validation.token_ids(field, keys), biases, strict=True))
 
 

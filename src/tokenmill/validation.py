@@ -12,10 +12,9 @@ from types import UnionType
 from typing import Any, NoReturn, TypeVar
 
 from tokenmill.errors import InvalidInputError
-from tokenmill.workers import checkpoint
+from tokenmill.workers import paced
 
 INT32_MAX = 2**31 - 1
-_IDS_PER_CHECKPOINT = 2**14
 
 T = TypeVar("T")
 
@@ -89,10 +88,8 @@ def json_object(field: str, text: str) -> dict[str, Any] | None:
 def token_ids(field: str, value: object, vocab_size: int = INT32_MAX) -> list[int]:
     if isinstance(value, str | bytes | dict) or not isinstance(value, Collection):
         refuse(field, "a list of token ids", value)
-    for index, token in enumerate(value, 1):
-        if index % _IDS_PER_CHECKPOINT == 0:
-            checkpoint()
+    for token in paced(value):
         is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
         if not is_integer or not 0 <= token < vocab_size:
             refuse(field, f"token ids from 0 to {vocab_size - 1}", token)
-    return [int(token) for token in value]
+    return [int(token) for token in paced(value)]

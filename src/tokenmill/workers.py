@@ -10,10 +10,11 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ T = TypeVar("T")
 POOL_SIZE = 4
 _SLICE_SECONDS = 0.025  # of processor time; a job that has used one slice is long
 _MAX_TURN_SECONDS = 0.2  # a job that keeps its turn for longer is in a native call or blocked, so the next one starts
+_ITEMS_PER_CHECKPOINT = 2**12
 _NICENESS_AFTER_SECONDS = {0.1: 10, 10: 19}
 
 
@@ -113,6 +115,14 @@ def checkpoint() -> None:
             _POOL.wait_for_turn(job)
         if job.is_cancelled:
             raise RequestCancelled
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """Yields the items of a long loop whose steps are cheap, with a checkpoint now and then."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, _ITEMS_PER_CHECKPOINT)):
+        checkpoint()
+        yield from batch
 
 
 def step_aside() -> None:

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import ImagePlaceholders
 
+_BYTES_PER_BIAS = 200
 _DRAFTING_FIELDS = {
     "num_assistant_tokens": ("ngram", "draft_model", "mtp"),
     "assistant_confidence_threshold": ("draft_model", "mtp"),
@@ -228,6 +229,7 @@ class LoadedModel:
             raise InvalidInputError(field, "must not be empty")
         self._check_length(field, len(prompt), has_answer=params.max_tokens != 0)
         hold(field, 8 * len(prompt))  # the list is a copy, whose ints are already counted
+        hold("logit_bias", _BYTES_PER_BIAS * len(params.logit_bias or ()))
         return Request(uuid.uuid4().hex, prompt, params, self._eos_ids, streamed)
 
     def _check_length(self, field: str, length: int, *, has_answer: bool) -> None:

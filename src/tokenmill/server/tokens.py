@@ -13,7 +13,7 @@ from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
 from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.workers import run_in_worker
+from tokenmill.workers import paced, run_in_worker
 
 _MAX_TEXTS = 2**16
 _DECODING_BYTES_PER_TOKEN = 100
@@ -59,8 +59,8 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
         texts = None
         if fields.return_token_strs:
             text_of = {token: token_bytes(token).decode(errors="replace") for token in set(ids)}
-            hold(field, sum(len(text_of[token]) + 8 for token in ids))
-            texts = [text_of[token] for token in ids]
+            hold(field, sum(len(text_of[token]) + 8 for token in paced(ids)))
+            texts = [text_of[token] for token in paced(ids)]
         return _held_response(field, {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts})
 
     return await run_in_worker(work)
@@ -75,7 +75,7 @@ async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
         if isinstance(fields.tokens, list) and len(fields.tokens) > limit:
             raise InvalidInputError("tokens", f"has {len(fields.tokens)} ids, and the limit is {limit}", "split it")
         ids = validation.token_ids("tokens", fields.tokens, model.loaded.engine.limits.vocab_size)
-        text_bytes = sum(len(tokenizer.token_bytes(token)) for token in ids)
+        text_bytes = sum(len(tokenizer.token_bytes(token)) for token in paced(ids))
         # The library and the JSON encoder each copy the text, which may take 4 bytes for each character.
         with REQUEST_MEMORY.borrow("tokens", _DECODING_BYTES_PER_TOKEN * len(ids) + 12 * text_bytes):
             return _held_response("tokens", {"prompt": tokenizer.decode(ids)})

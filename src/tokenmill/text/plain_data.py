@@ -47,6 +47,8 @@ def size_of(value: object) -> Size:
         num_bytes += sys.getsizeof(item)
         if isinstance(item, str):
             num_characters += len(item)
+        elif isinstance(item, int):
+            num_characters += item.bit_length() // 3  # its digits, near enough
         elif isinstance(item, dict | list | tuple) and id(item) not in seen:
             check_cancelled()
             seen.add(id(item))

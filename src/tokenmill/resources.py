@@ -113,7 +113,7 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
 
 
 def release_pages(pages: mmap.mmap, start: int, length: int) -> None:
-    """Gives pages back to the system. A file's are read again when touched, and anonymous ones become zeros."""
+    """Gives reserved pages back to the system. They read as zeros afterwards."""
     pages.madvise(mmap.MADV_DONTNEED, start, length)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
+from tokenmill.checkpoint.files import require_unchanged
 from tokenmill.checkpoint.openvino import export_command, has_vision
 from tokenmill.engine.loading import start_local_engine
 from tokenmill.engine.model_set import open_draft
@@ -29,12 +30,19 @@ def start_engine(
     _check_options(checkpoint, options)
     if draft := open_draft(options):
         _check_draft(checkpoint, draft, tokenizer)
+    files = [*checkpoint.files, *(draft.files if draft else ())]
     if folder := checkpoint.ir_folder:
         from tokenmill.openvino.engine import start_openvino
 
         draft_folder = draft.ir_folder if draft else None
-        return start_openvino(folder, checkpoint.config, draft_folder, tokenizer, options, adapters)
-    return start_local_engine(checkpoint, draft, tokenizer, options, processor, tenants)
+        return start_openvino(folder, checkpoint.config, draft_folder, tokenizer, options, adapters, files)
+    engine = start_local_engine(checkpoint, draft, tokenizer, options, processor, tenants)
+    try:
+        require_unchanged(files)  # or the config and the weights, or two ranks' shards, may be of different versions
+    except ModelLoadError:
+        engine.close()
+        raise
+    return engine
 
 
 def _check_options(checkpoint: Checkpoint, options: Options) -> None:

@@ -1,9 +1,11 @@
 """Defines the checkpoint, which holds all that a model's files say, in whichever format they came."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.files import WatchedFile
 from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
 
@@ -16,6 +18,7 @@ class Checkpoint:
     tokenizer_json: str
     tokenizer_config: Config  # special tokens and the chat template
     tensors: Tensors
+    files: Sequence[WatchedFile]  # that it is read from
     tokenizer_settings: TokenizerSettings = field(default_factory=TokenizerSettings)
     ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors
     processor_config: Config = field(default_factory=lambda: Config("", {}))  # how images are sized, if it has any

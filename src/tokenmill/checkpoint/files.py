@@ -1,11 +1,11 @@
 """Opens a model's files, and says what is wrong with one that cannot be used."""
 
 import json
-import mmap
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,63 @@ from tokenmill.errors import ModelLoadError
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class MappedFile(mmap.mmap):
-    """Maps a model's file into memory, and can tell whether the file has changed since."""
+class WatchedFile:
+    """Remembers the state of a model's file, so that a load never mixes two versions of it."""
 
-    path: Path
-    identity: tuple[int, ...]
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._absolute = path.absolute()  # the working directory may change
+        self.identity = self._current_identity()
 
-    def is_unchanged(self) -> bool:
-        return file_identity(self.path.stat()) == self.identity
+    def require_unchanged(self) -> None:
+        if self._current_identity() != self.identity:
+            raise ModelLoadError(f"{self.path} changed after its load began; once it is complete, load it again")
+
+    def _current_identity(self) -> tuple[int, ...] | None:
+        with suppress(OSError):
+            return file_identity(self._absolute.stat())
+        return None
+
+
+class ModelFile(WatchedFile):
+    """Reads parts of a binary file, and raises once the file has changed.
+
+    It is never mapped, since reading the mapping of a truncated file kills the process. It is open only during a read,
+    so a loaded model keeps no deleted file on the disk.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with self.opened() as file:
+            start = file.read(len(_LFS_POINTER))
+            self.size = os.fstat(file.fileno()).st_size
+        _refuse_placeholder(path, start)
+
+    @contextmanager
+    def opened(self) -> Iterator[BufferedReader]:
+        """Opens the file. On leaving, it raises unless all that was read is from the first version."""
+        try:
+            with _explained(self.path), self._absolute.open("rb") as file:
+                yield file
+        finally:
+            self.require_unchanged()
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Returns these bytes, or fewer if the file ends first."""
+        with self.opened() as file:
+            file.seek(offset)
+            return file.read(min(nbytes, self.size - offset))
 
     def require_length(self, length: int) -> None:
-        if length > len(self):
+        if length > self.size:
             raise ModelLoadError(
-                f"{self.path} is truncated: it has {len(self)} bytes of at least {length}; download it again"
+                f"{self.path} is truncated: it has {self.size} bytes of at least {length}; download it again"
             )
+
+
+def require_unchanged(files: Iterable[WatchedFile]) -> None:
+    for file in files:
+        file.require_unchanged()
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -73,14 +116,6 @@ def parse_json(text: str | bytes, source: str, *, unique_keys: bool = False) -> 
     if not isinstance(values, dict):
         raise ModelLoadError(f"{source} must hold a JSON object; check that it is the right file")
     return values
-
-
-def map_file(path: Path) -> MappedFile:
-    with _explained(path), path.open("rb") as file:
-        _refuse_placeholder(path, file.read(len(_LFS_POINTER)))
-        mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.path, mapped.identity = path, file_identity(os.fstat(file.fileno()))
-        return mapped
 
 
 def file_identity(stat: os.stat_result) -> tuple[int, ...]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.files import read_text
-from tokenmill.checkpoint.openvino import check_ir, is_ir
+from tokenmill.checkpoint.files import WatchedFile, read_text
+from tokenmill.checkpoint.openvino import check_ir, ir_files, is_ir
 from tokenmill.checkpoint.quantized.settings import read_quantization
 from tokenmill.checkpoint.safetensors import read_safetensors
 from tokenmill.checkpoint.tensors import Tensors
@@ -23,10 +23,13 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 def read_folder(name: str, folder: Path) -> Checkpoint:
+    paths = [folder / file_name for file_name in (*REQUIRED_FILES, *OPTIONAL_FILES)]
+    files = [WatchedFile(path) for path in (*paths, *folder.glob(NAMED_TEMPLATES), *ir_files(folder))]
     config = Config.read(folder / "config.json")
     if holds_ir := is_ir(folder):
         check_ir(folder)
     tokenizer = reading.read_tokenizer(folder, config)
+    tensors = Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_quantization(folder, config))
     return Checkpoint(
         name=name,
         config=config,
@@ -34,7 +37,8 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
         tokenizer_json=tokenizer.tokenizer_json,
         tokenizer_config=read_tokenizer_config(folder).with_defaults(tokenizer.default_tokens),
         tokenizer_settings=tokenizer.settings,
-        tensors=Tensors(str(folder), {}) if holds_ir else read_safetensors(folder, read_quantization(folder, config)),
+        tensors=tensors,
+        files=[*files, *tensors.files],
         ir_folder=folder if holds_ir else None,
         processor_config=read_processor_config(folder),
     )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tokenmill.checkpoint.files import map_file, read_text
+from tokenmill.checkpoint.files import ModelFile, read_text
 from tokenmill.checkpoint.tokenizer.reading import VOCABULARY_FILES
 from tokenmill.errors import ModelLoadError
 
@@ -13,6 +13,10 @@ _TOKENIZER_PARTS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")  # a v
 
 def is_ir(path: Path) -> bool:
     return any((path / name).exists() for name in IR_FILES)
+
+
+def ir_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("openvino_*") if path.suffix in (".xml", ".bin")]
 
 
 def has_vision(folder: Path) -> bool:
@@ -31,7 +35,7 @@ def export_command(model: str = "MODEL") -> str:
 def check_ir(folder: Path) -> None:
     for name in (*_VISION_PARTS, *_TOKENIZER_PARTS) if has_vision(folder) else IR_FILES[:1]:
         for path in (folder / name, (folder / name).with_suffix(".bin")):
-            map_file(path).close()  # OpenVINO's own errors would not name a missing file or a Git LFS pointer
+            ModelFile(path)  # OpenVINO's own errors would not name a missing file or a Git LFS pointer
     if not any((folder / name).exists() for name in VOCABULARY_FILES):
         raise ModelLoadError(
             f"{folder} has no tokenizer.json, and openvino_tokenizer.xml cannot stand in for it; "

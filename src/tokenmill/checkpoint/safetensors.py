@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.checkpoint.dtypes import SAFETENSORS_TYPES
-from tokenmill.checkpoint.files import map_file, parse_json
+from tokenmill.checkpoint.files import ModelFile, parse_json
 from tokenmill.checkpoint.quantized.formats import assemble_weights
 from tokenmill.checkpoint.quantized.settings import QuantConfig
 from tokenmill.checkpoint.shards import INDEX_FILE, read_index, weight_files
@@ -40,19 +40,19 @@ def without_torch_wrappers(name: str) -> str:
 
 
 def read_file(path: Path) -> Iterator[StoredTensor]:
-    mapping = map_file(path)
-    data_start = 8 + int.from_bytes(mapping[:8], "little")
+    file = ModelFile(path)
+    data_start = 8 + int.from_bytes(file.read(0, 8), "little")
     if data_start > _MAX_HEADER_BYTES:
         raise ModelLoadError(f"{path} is not a safetensors file; check where it came from")
-    mapping.require_length(data_start)
-    for name, entry in parse_json(mapping[8:data_start], f"the header of {path}").items():
+    file.require_length(data_start)
+    for name, entry in parse_json(file.read(8, data_start - 8), f"the header of {path}").items():
         if name == "__metadata__":
             continue
         if not _is_valid_entry(entry):
             raise ModelLoadError(f"{path}: the header's entry for {name!r} is damaged; download it again")
         begin, end = entry["data_offsets"]
         dtype, shape = entry["dtype"].lower(), tuple(entry["shape"])
-        yield StoredTensor.mapped(name, dtype, shape, mapping, data_start + begin, end - begin)
+        yield StoredTensor.in_file(name, dtype, shape, file, data_start + begin, end - begin)
 
 
 def _is_valid_entry(entry: Any) -> bool:

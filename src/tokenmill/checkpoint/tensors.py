@@ -1,8 +1,9 @@
-"""Presents a checkpoint's tensors as views of its memory-mapped files. Nothing is read until it is asked for."""
+"""Presents a checkpoint's tensors by name. Nothing is read from its files until it is asked for."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -10,9 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.checkpoint import dtypes
-from tokenmill.checkpoint.files import MappedFile
+from tokenmill.checkpoint.files import ModelFile
 from tokenmill.errors import ModelLoadError
-from tokenmill.resources import release_pages
 
 _SLICE_WEIGHTS = 2**21
 _SLICE_ROWS = 256  # a slice is a multiple of this, so that it never splits a kernel's tile
@@ -29,19 +29,21 @@ class StoredTensor:
     name: str  # with how it was derived, if it was: this and the files' contents decide its values
     dtype: str
     shape: tuple[int, ...]
-    files: tuple[MappedFile, ...]
+    files: tuple[ModelFile, ...]
     read: Callable[[Rows], Bytes]  # the bytes of those rows, as [row, byte]
     was_quantized: bool = False  # it reads as floats, but deserves no more than 8 bits
+    release: Callable[[], None] = lambda: None  # frees what `read` keeps from one slice to the next
 
     @classmethod
-    def mapped(cls, name: str, dtype: str, shape: tuple[int, ...], file: MappedFile, offset: int, nbytes: int) -> Self:
+    def in_file(cls, name: str, dtype: str, shape: tuple[int, ...], file: ModelFile, offset: int, nbytes: int) -> Self:
         file.require_length(offset + nbytes)
+        row_bytes = nbytes // max(_count_rows(shape), 1)
 
-        def read(rows: Rows) -> Bytes:
-            return np.frombuffer(file, np.uint8, nbytes, offset).reshape(tensor.num_rows, -1)[rows]
+        def read_run(first: int, count: int) -> Bytes:
+            data = file.read(offset + first * row_bytes, count * row_bytes)
+            return np.frombuffer(data, np.uint8).reshape(count, row_bytes)
 
-        tensor = cls(name, dtype, shape, (file,), read)
-        return tensor
+        return cls(name, dtype, shape, (file,), partial(_read_rows, read_run, shape))
 
     @classmethod
     def holding(cls, matrix: Floats, name: str = "a matrix") -> Self:
@@ -49,7 +51,7 @@ class StoredTensor:
 
     @property
     def num_rows(self) -> int:
-        return math.prod(self.shape[:-1] or self.shape)
+        return _count_rows(self.shape)
 
     @property
     def is_quantized(self) -> bool:
@@ -101,51 +103,74 @@ class StoredTensor:
             return self.split(*[self.num_rows // self.shape[0]] * self.shape[0])
         return [self.select(slice(i, i + 1)).computed("flat", np.ravel, self.shape[1]) for i in range(self.shape[0])]
 
-    def flattened(self) -> Self:
-        """Returns a matrix with a row for each index of the first dimension."""
+    def flattened(self, kept_dimensions: int = 1) -> Self:
+        """Joins all the dimensions after the first `kept_dimensions` into one, along which the rows then run."""
+        shape = (*self.shape[:kept_dimensions], math.prod(self.shape[kept_dimensions:]))
+        joined = math.prod(self.shape[kept_dimensions:-1])  # rows in each new one
 
-        def read(rows: Rows) -> Bytes:
-            return self._flat(slice(None)).reshape(self.shape[0], -1)[rows]
+        def read_run(first: int, count: int) -> Bytes:
+            data = self.read(slice(first * joined, (first + count) * joined))
+            return data.reshape(count, joined * data.shape[1])
 
-        return replace(self, name=f"{self.name}.flat", shape=(self.shape[0], math.prod(self.shape[1:])), read=read)
+        return replace(self, name=f"{self.name}.flat", shape=shape, read=partial(_read_rows, read_run, shape))
 
     def transposed(self) -> Self:
         is_float = self.dtype in dtypes.FLOAT_TYPES
 
+        @cache
+        def whole() -> NDArray[np.generic]:
+            return self._whole().view(f"u{dtypes.FLOAT_TYPES[self.dtype]}") if is_float else self.to_float32()
+
         def read(rows: Rows) -> Bytes:
-            whole = self.read(slice(None)).view(f"u{dtypes.FLOAT_TYPES[self.dtype]}") if is_float else self.to_float32()
-            return np.ascontiguousarray(whole.T[rows]).view(np.uint8)
+            return np.ascontiguousarray(whole().T[rows]).view(np.uint8)
 
         dtype, was_quantized = (self.dtype, self.was_quantized) if is_float else ("f32", True)
-        return type(self)(f"{self.name}.T", dtype, self.shape[::-1], self.files, read, was_quantized)
+        return type(self)(f"{self.name}.T", dtype, self.shape[::-1], self.files, read, was_quantized, whole.cache_clear)
 
     def computed(self, label: str, function: Callable[[Floats], NDArray[np.floating]], *shape: int) -> Self:
         """Applies a function lazily to all the values of a small tensor. The shape is kept, unless one is given."""
 
+        shape = shape or self.shape
+
         def read(rows: Rows) -> Bytes:
             values = np.ascontiguousarray(function(self.to_float32()), np.float32)
-            return values.reshape(result.num_rows, -1)[rows].view(np.uint8)
+            return values.reshape(_count_rows(shape), -1)[rows].view(np.uint8)
 
-        result = replace(self, name=f"{label}({self.name})", dtype="f32", shape=shape or self.shape, read=read)
-        return result
+        return replace(self, name=f"{label}({self.name})", dtype="f32", shape=shape, read=read)
 
     def to_float32(self) -> Floats:
-        return dtypes.to_float32(self._flat(slice(None)), self.dtype).reshape(self.shape)
+        return dtypes.to_float32(self._whole().reshape(-1), self.dtype).reshape(self.shape)
 
     def slices(self) -> Iterator[tuple[int, Bytes]]:
         """Yields a matrix in pieces, each as its row count and its bytes. Only one is in memory at a time."""
         step = max(_SLICE_WEIGHTS // self.shape[1] // _SLICE_ROWS, 1) * _SLICE_ROWS
-        for start in range(0, self.shape[0], step):
-            yield min(step, self.shape[0] - start), self._flat(slice(start, start + step))
-            self.drop_pages()
+        try:
+            for start in range(0, self.shape[0], step):
+                data = np.ascontiguousarray(self.read(slice(start, start + step)))
+                yield min(step, self.shape[0] - start), data.reshape(-1)
+        finally:
+            self.release()
 
-    def drop_pages(self) -> None:
-        """Drops the pages that have been read from this process's memory. They can still be read again."""
-        for file in self.files:
-            release_pages(file, 0, len(file))
+    def _whole(self) -> Bytes:
+        try:
+            return np.ascontiguousarray(self.read(slice(None)))
+        finally:
+            self.release()
 
-    def _flat(self, rows: Rows) -> Bytes:
-        return np.ascontiguousarray(self.read(rows)).reshape(-1)
+
+def _count_rows(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1] or shape)
+
+
+def _read_rows(read_run: Callable[[int, int], Bytes], shape: tuple[int, ...], rows: Rows) -> Bytes:
+    """Reads rows as one run from the first to the last. `read_run` takes the first row and a count."""
+    if isinstance(rows, slice):
+        start, stop, step = rows.indices(_count_rows(shape))
+        return read_run(start, max(stop - start, 0))[::step]
+    if not len(rows):
+        return read_run(0, 0)
+    first = int(rows.min())
+    return read_run(first, int(rows.max()) + 1 - first)[rows - first]
 
 
 def unpair(tensor: StoredTensor, head_dim: int, rope_dim: int | None = None, *, undo: bool = False) -> StoredTensor:
@@ -182,6 +207,10 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    @property
+    def files(self) -> list[ModelFile]:
+        return list(dict.fromkeys(file for tensor in self._tensors.values() for file in tensor.files))
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self else None

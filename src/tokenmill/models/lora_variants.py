@@ -44,7 +44,7 @@ def _without_initial_values(adapter: StoredAdapter, parts: ModuleLayers, updates
             f"{adapter.path}: init_lora_weights is pissa, which needs the model's unquantized weights; use those, or "
             "save the adapter with PEFT's path_initial_model_for_weight_conversion"
         )
-    matrix = np.concatenate([_values(weight) for weight in weights])
+    matrix = np.concatenate([weight.to_float32() for weight in weights])
     lora_a, scale = updates[0].lora_a.to_float32(), updates[0].scale
     if adapter.initialization == "pissa":
         left, right = _principal_part(matrix, len(lora_a))
@@ -76,7 +76,7 @@ def _rescaled(adapter: StoredAdapter, module: str, layer: Linear, origin: Origin
     gain = np.full(outputs, 0 if module in adapter.replacements else 1, np.float32)
     if magnitude := adapter.magnitudes.get(module):
         lora_b = update.lora_b.to_float32()
-        merged = _values(layer.weight) + (lora_b * update.scale) @ update.lora_a.to_float32()
+        merged = layer.weight.to_float32() + (lora_b * update.scale) @ update.lora_a.to_float32()
         norms = np.linalg.norm(merged, axis=1)
         gain = np.divide(origin.arrange(magnitude).to_float32(), norms, out=gain, where=norms > 0)
         update = update._replace(lora_b=StoredTensor.holding(lora_b * gain[:, None]))
@@ -98,12 +98,6 @@ def _for_inputs(origin: Origin, matrix: StoredTensor) -> StoredTensor:
     if origin.input_order is None:
         return matrix
     return StoredTensor.holding(matrix.to_float32().take(origin.input_order, axis=1), matrix.name)
-
-
-def _values(weight: StoredTensor) -> Floats:
-    values = weight.to_float32().copy()
-    weight.drop_pages()
-    return values
 
 
 def _holding(lora_a: Floats, lora_b: Floats, scale: float) -> LowRank:

@@ -13,6 +13,7 @@ from typing import cast
 
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.files import WatchedFile, require_unchanged
 from tokenmill.engine.protocol import Deliver, Stats
 from tokenmill.engine.request import Adapter, Request
 from tokenmill.engine.thread import EngineThread
@@ -40,11 +41,12 @@ def start_openvino(
     tokenizer: Tokenizer,
     options: Options,
     adapters: Sequence[StoredAdapter],
+    files: Sequence[WatchedFile],
 ) -> "OpenVinoEngine":
     if not find_spec("openvino_genai"):
         raise ModelLoadError(f"{folder} is OpenVINO IR, which needs openvino-genai; {how_to_install('openvino')}")
     plan = make_plan(folder.absolute(), config, draft_folder and draft_folder.absolute(), options)
-    engine = OpenVinoEngine(plan, config, tokenizer, AdaptableLayers(folder, adapters))
+    engine = OpenVinoEngine(plan, config, tokenizer, AdaptableLayers(folder, adapters), files)
     logger.info(
         "OpenVINO GenAI %s on %s, %s, %s, context %d",
         engine.version,
@@ -61,10 +63,12 @@ def start_openvino(
 class OpenVinoEngine:
     """Passes other threads' calls, and the worker's reports, to a `Dispatcher` on an `EngineThread`."""
 
-    def __init__(self, plan: Plan, config: Config, tokenizer: Tokenizer, layers: AdaptableLayers) -> None:
+    def __init__(
+        self, plan: Plan, config: Config, tokenizer: Tokenizer, layers: AdaptableLayers, files: Sequence[WatchedFile]
+    ) -> None:
         self.limits = plan.limits
         self.layout = RuntimeLayout(config, tokenizer, self._count_tokens) if plan.model.has_vision else None
-        self._plan, self._layers = plan, layers
+        self._plan, self._layers, self._files = plan, layers, files
         self._salts: set[bytes] = set()
         self._first_report: Future[Report] = Future()
         vlm_prompt_of = self.layout.vlm_prompt if self.layout else None
@@ -161,6 +165,11 @@ class OpenVinoEngine:
         return report.version
 
     def _listen(self, worker: WorkerProcess, report: Report) -> None:
+        if isinstance(report, Ready | Ended):
+            try:
+                require_unchanged(self._files)  # a later worker must load the same model as the first
+            except ModelLoadError as error:
+                report = Ended(str(error))
         if isinstance(report, Notice):
             logger.log(logging.ERROR if report.error else logging.WARNING, "%s", report.text, exc_info=report.error)
         elif self._first_report.done():

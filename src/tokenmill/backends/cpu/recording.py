@@ -260,5 +260,4 @@ def _floats(tensor: StoredTensor | None) -> list[float]:
     if tensor is None:
         return []
     values: list[float] = tensor.to_float32().reshape(-1).tolist()
-    tensor.drop_pages()
     return values

@@ -5,7 +5,6 @@ bytes.
 """
 
 import contextlib
-import errno
 import hashlib
 import logging
 import mmap
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import xxhash
 
-from tokenmill.checkpoint.files import MappedFile
+from tokenmill.checkpoint.files import ModelFile
 from tokenmill.checkpoint.private_cache import cache_folder, create_private_folder, make_private, private_opener
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import is_locked, lock_file, parse_bytes, prefer_huge_pages
@@ -44,7 +43,7 @@ class WeightCache:
         except ValueError:
             raise ModelLoadError(f"TOKENMILL_CACHE_LIMIT is {limit!r}; give a size such as 10GiB, or 0") from None
 
-    def entry_for(self, sources: Iterable[MappedFile], recipe: str) -> Path | None:
+    def entry_for(self, sources: Iterable[ModelFile], recipe: str) -> Path | None:
         """Returns the path for the weights that `recipe` makes of these files, or None if the cache cannot be used."""
         self._remove_abandoned()
         if not self.limit:
@@ -73,12 +72,11 @@ class WeightCache:
             os.utime(entry)  # the least recently used goes first
         return pages
 
-    def write(self, entry: Path, packed: mmap.mmap, sources: Iterable[MappedFile]) -> None:
+    def write(self, entry: Path, packed: mmap.mmap) -> None:
         if len(packed) > self.limit:
             self._warn_not_cached("they are larger than TOKENMILL_CACHE_LIMIT")
             return
         try:
-            _require_unchanged(*sources)
             self._make_room(len(packed))
             if shutil.disk_usage(self.folder).free < len(packed) + _DISK_RESERVE:
                 self._warn_not_cached("the disk is nearly full")
@@ -100,16 +98,15 @@ class WeightCache:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.folder)
 
-    def _digest_of(self, source: MappedFile) -> bytes:
+    def _digest_of(self, source: ModelFile) -> bytes:
         """Returns a file's digest. It is remembered until the file changes, so that a warm start need not read it."""
         identity = (str(source.path.resolve()), source.identity)
         memo = self.folder / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.source"
         with contextlib.suppress(OSError):
             if len(digest := memo.read_bytes()) == _DIGEST_BYTES:
                 return digest
-        with source.path.open("rb") as file:
+        with source.opened() as file:
             digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
-        _require_unchanged(source)
         # A file system's clock is coarse, so a file that has just changed can change again unseen.
         if time.time() - source.path.stat().st_ctime > _SETTLING_SECONDS:
             with contextlib.suppress(OSError):
@@ -150,9 +147,3 @@ class WeightCache:
             self.folder,
             reason,
         )
-
-
-def _require_unchanged(*sources: MappedFile) -> None:
-    """Raises if a source file changed while it was read, since the cache key would be wrong."""
-    if not all(source.is_unchanged() for source in sources):
-        raise OSError(errno.ESTALE, "the model's files changed while it was loading")

@@ -68,7 +68,7 @@ class PackedWeights:
         if pages is None:
             pages = self._pack_all(device)
             if entry:
-                cache.write(entry, pages, sources)
+                cache.write(entry, pages)
         self.buffer = np.frombuffer(pages, np.uint8)
         return {t: _native.Matrix(self.buffer[p.span], p.format, *t.shape) for t, p in self._placements.items()}
 

@@ -39,4 +39,5 @@ def read_model(name: str, path: Path) -> Checkpoint:
         tokenizer_config=vocab.tokenizer_config(),
         tokenizer_settings=vocab.tokenizer_settings(),
         tensors=tensors,
+        files=[part.file for part in parts],
     )

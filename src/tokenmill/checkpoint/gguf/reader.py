@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint import dtypes
-from tokenmill.checkpoint.files import map_file
+from tokenmill.checkpoint.files import ModelFile
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+_READ_AHEAD = 2**20
 _MAX_COUNT = 2**22
 _MAX_NESTING = 4
 _MAX_DIMENSIONS = 4
@@ -26,6 +27,7 @@ _MAX_DIMENSIONS = 4
 
 @dataclass(frozen=True)
 class GgufFile:
+    file: ModelFile
     metadata: dict[str, Any]
     tensors: list[StoredTensor]
 
@@ -51,8 +53,8 @@ def read_gguf(path: Path) -> GgufFile:
         if not shape or shape[-1] % dtype.block_weights:
             cursor.fail(f"the shape of {name}")
         size = math.prod(shape) // dtype.block_weights * dtype.block_bytes
-        tensors.append(StoredTensor.mapped(name, dtype.name, shape, cursor.data, data_start + offset, size))
-    return GgufFile(metadata, tensors)
+        tensors.append(StoredTensor.in_file(name, dtype.name, shape, cursor.file, data_start + offset, size))
+    return GgufFile(cursor.file, metadata, tensors)
 
 
 def read_leading_metadata(path: Path, source: str) -> dict[str, Any]:
@@ -68,7 +70,8 @@ def read_leading_metadata(path: Path, source: str) -> dict[str, Any]:
 
 class _Cursor:
     def __init__(self, path: Path, source: str = "") -> None:
-        self.data = map_file(path)
+        self.file = ModelFile(path)
+        self.data = self.file.read(0, _READ_AHEAD)  # the start of the file, as far as it has been read
         self.offset = 0
         self._source = source or str(path)
 
@@ -91,7 +94,7 @@ class _Cursor:
 
     def numbers(self, code: str, count: int) -> list[Any]:
         layout = struct.Struct(f"<{count}{code}")
-        values = layout.unpack_from(self.data, self.offset)
+        values = layout.unpack_from(self._read_to(self.offset + layout.size), self.offset)
         self.offset += layout.size
         return list(values)
 
@@ -104,12 +107,14 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[str]:
-        data, end, strings = self.data, self.offset, []
+        data, end, strings = self._read_to(self.offset + _LENGTH.size), self.offset, []
         for _ in range(count):
             start = end + _LENGTH.size
             end = start + _LENGTH.unpack_from(data, end)[0]
-            if end > len(data):
-                raise struct.error
+            if end + _LENGTH.size > len(data):  # the next string's length is read with this one
+                if end > self.file.size:
+                    raise struct.error
+                data = self._read_to(end + _LENGTH.size)
             strings.append(data[start:end].decode(errors="replace"))
         self.offset = end
         return strings
@@ -127,3 +132,9 @@ class _Cursor:
         [name] = self.strings(1)
         shape = tuple(reversed(self.numbers("Q", self.count("I", _MAX_DIMENSIONS))))
         return name, shape, self.number("I"), self.number("Q")
+
+    def _read_to(self, end: int) -> bytes:
+        """Returns the start of the file, up to at least this offset if the file is that long."""
+        if len(self.data) < min(end, self.file.size):
+            self.data += self.file.read(len(self.data), max(end - len(self.data), len(self.data) // 2, _READ_AHEAD))
+        return self.data

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tokenmill.checkpoint.files import map_file, read_state
+from tokenmill.checkpoint.files import ModelFile, read_state
 from tokenmill.checkpoint.folder import REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.hub.download import Precheck, download
@@ -110,7 +110,7 @@ def _require_whole(path: Path) -> None:
     elif path.suffix.lower() == ".gguf":
         read_gguf(path)
     elif path.suffix in (".xml", ".bin") or path.name in (*REQUIRED_FILES, *TOKENIZER_FILES):
-        map_file(path).close()
+        ModelFile(path)
 
 
 def _receipt(folder: Path) -> dict[str, list[str]]:

@@ -42,7 +42,6 @@ _FOR_WEIGHTS = re.compile(
     r"(\.weight|_proj)_(weight_)?(scale|global_scale|zero_point|packed|g_idx|blocks)"
     r"|\.(qweight|qzeros|scales|g_idx|pre_quant_scale)$|svdquant"
 )
-_WEIGHTS_BETWEEN_DROPS = 64
 _DROPPED_WARNING = "%d scales of activations or the KV cache are not needed, such as %r"
 _WIDENED_WARNING = "%d 4-bit weights, such as %r, are widened to int8, as their groups are not runs of a multiple of 32"
 
@@ -63,8 +62,6 @@ def assemble_weights(stored: Mapping[str, StoredTensor], settings: QuantConfig) 
             used.update(parts.used)
             if parts.is_widened:
                 widened.append(name)
-            if len(weights) % _WEIGHTS_BETWEEN_DROPS == 0:  # checking zero points and groups has read them
-                weights[name].drop_pages()
 
     dropped = {name for name in stored if _FOR_ACTIVATIONS.search(name)}
     others = {name: tensor for name, tensor in stored.items() if name not in used and name not in dropped}

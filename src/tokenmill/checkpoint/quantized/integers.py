@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.quantized.blocks import BLOCK, byte_blocks, nibble_blocks, unpack_nibbles
-from tokenmill.checkpoint.quantized.parts import Array, Indices, WeightParts
+from tokenmill.checkpoint.quantized.parts import Array, Indices, LazyArray, WeightParts
 from tokenmill.checkpoint.quantized.scales import Grid, fit_grid, read_grid, scale_suffix
 from tokenmill.checkpoint.quantized.settings import QuantConfig
 from tokenmill.checkpoint.tensors import Bytes, StoredTensor
@@ -33,30 +33,32 @@ def read_awq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     words = parts.codes(["i32"], [2])
     shape = (8 * words.shape[1], words.shape[0])
     scales = _scales_by_column(parts, settings, shape)
-    zeros = parts.array(".qzeros", ["i32"], (scales.values.shape[2], words.shape[1]))
+    zeros = parts.tensor(".qzeros", ["i32"], (scales.values.shape[2], words.shape[1]))
 
-    def by_output(words: Array) -> Reader:
-        return lambda rows: _pick(words.T, rows // 8, _AWQ_NIBBLES[rows % 8], 4)
+    def by_output(stored: StoredTensor) -> Reader:
+        columns = parts.lazy(stored).transposed()
+        return lambda rows: _pick(columns, rows // 8, _AWQ_NIBBLES[rows % 8], 4)
 
     zero_reader = None if _all_are(zeros, 8, 4) else by_output(zeros)
     return _weight(parts, "AWQ", _Integers(shape, 4, by_output(words), scales, zero_reader))
 
 
 def read_gptq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
-    words, zeros = parts.codes(["i32"], [2]), parts.array(".qzeros", ["i32"])
+    words, zeros = parts.codes(["i32"], [2]), parts.tensor(".qzeros", ["i32"])
     outputs = words.shape[1]
     bits = _infer_bits(parts, ".qzeros", settings, outputs, zeros.shape[1:])
     shape, middle = (outputs, words.shape[0] * 32 // bits), 1 << bits - 1
     scales = _scales_by_column(parts, settings, shape)
-    if len(zeros) != scales.values.shape[2]:
+    if zeros.shape[0] != scales.values.shape[2]:
         parts.misshapen(".qzeros")
+    word_columns, zero_columns = parts.lazy(words).transposed(), parts.lazy(zeros).transposed()
 
     # The first version stores one less. GPTQModel subtracts from whole words, where a zero point of 0 borrows.
     excess = 1 if settings.zeros_less_one else 0
 
     def zero_reader(rows: Indices) -> Bytes:
         word, slot = np.divmod(rows, 32 // bits)
-        return _pick(zeros.T[word].view(np.uint32) + _filled(excess, bits), np.arange(len(rows)), slot, bits)
+        return _pick(zero_columns[word].view(np.uint32) + _filled(excess, bits), np.arange(len(rows)), slot, bits)
 
     # Symmetric checkpoints are sometimes labelled with the wrong version, as most engines skip their zero points.
     stored_middles = (middle - 1, middle) if settings.said_symmetric else (middle - excess,)
@@ -64,7 +66,7 @@ def read_gptq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     integers = _Integers(
         shape,
         bits,
-        lambda rows: _unpack(words.T[rows], bits),
+        lambda rows: _unpack(word_columns[rows], bits),
         scales,
         None if is_symmetric else zero_reader,
         _shuffled_groups(parts, ".g_idx", scales, shape[1]),
@@ -75,12 +77,11 @@ def read_gptq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
 def read_packed(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     """Reads compressed-tensors' pack-quantized format."""
     words = parts.codes(["i32"])
-    shape = tuple(parts.array("_shape", ["i64", "i32"], (words.ndim,)).tolist())
+    shape = tuple(parts.array("_shape", ["i64", "i32"], (len(words.shape),)).tolist())
     if shape[:-1] != words.shape[:-1]:
         parts.fail("_shape", f"says {list(shape)}, and the weight has the shape {list(words.shape)}")
     bits = _infer_bits(parts, "_packed", settings, shape[-1], words.shape[-1:])
-    by_row = words.reshape(-1, words.shape[-1])
-    return _compressed(parts, settings, shape, bits, lambda rows: _unpack(by_row[rows], bits)[:, : shape[-1]])
+    return _compressed(parts, settings, shape, bits, lambda rows: _unpack(words.read(rows), bits)[:, : shape[-1]])
 
 
 def read_signed(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
@@ -88,8 +89,8 @@ def read_signed(parts: WeightParts, settings: QuantConfig) -> StoredTensor:
     codes = parts.codes(["i8"])
     if not settings.integer_bits:
         parts.fail("", "holds integers, and the config names none")
-    by_row, bits = codes.reshape(-1, codes.shape[-1]), max(settings.integer_bits)
-    return _compressed(parts, settings, codes.shape, bits, lambda rows: _unsigned(parts, "", by_row[rows], bits))
+    bits = max(settings.integer_bits)
+    return _compressed(parts, settings, codes.shape, bits, lambda rows: _unsigned(parts, "", codes.read(rows), bits))
 
 
 def _compressed(
@@ -104,20 +105,22 @@ def _compressed(
 def _compressed_zeros(parts: WeightParts, scales: Grid, shape: tuple[int, ...], bits: int) -> Reader | None:
     suffix, outputs, per_word = "_zero_point", shape[-2], 32 // bits
     if parts.dtype(suffix) != "i32":
-        grid = fit_grid(parts, suffix, parts.array(suffix, ["i8"]), shape, [scales.tile])
+        stored = parts.tensor(suffix, ["i8"])
+        grid = fit_grid(parts, suffix, parts.lazy(stored), shape, [scales.tile])
         if grid.tile != scales.tile:
             parts.misshapen(suffix)
-        return (lambda rows: _unsigned(parts, suffix, grid.stored(rows), bits)) if grid.values.any() else None
+        return None if _all_are(stored, 0, 8) else lambda rows: _unsigned(parts, suffix, grid.stored(rows), bits)
 
     # These are packed along the outputs, unlike the codes.
     height, groups = ceil_div(outputs, per_word), scales.values.shape[2]
-    words = parts.array(suffix, ["i32"], (*shape[:-2], height, groups)).reshape(-1, groups)
+    stored = parts.tensor(suffix, ["i32"], (*shape[:-2], height, groups))
+    words = parts.lazy(stored).reshape((stored.num_rows, groups))
 
     def read(rows: Indices) -> Bytes:
         matrix, row = np.divmod(rows, outputs)
         return _pick(words, matrix * height + row // per_word, row % per_word, bits)
 
-    return None if _all_are(words, 1 << bits - 1, bits) else read
+    return None if _all_are(stored, 1 << bits - 1, bits) else read
 
 
 def _weight(parts: WeightParts, label: str, integers: _Integers) -> StoredTensor:
@@ -146,10 +149,10 @@ def _weight(parts: WeightParts, label: str, integers: _Integers) -> StoredTensor
 
 
 def _scales_by_column(parts: WeightParts, settings: QuantConfig, shape: tuple[int, int]) -> Grid:
-    scales = parts.array(".scales", dtypes.FLOAT_TYPES)
+    scales = parts.tensor(".scales", dtypes.FLOAT_TYPES)
     if scales.shape[1:] != shape[:1]:
         parts.misshapen(".scales")
-    return fit_grid(parts, ".scales", scales.T, shape, settings.tiles)
+    return fit_grid(parts, ".scales", parts.lazy(scales).transposed(), shape, settings.tiles)
 
 
 def _shuffled_groups(parts: WeightParts, suffix: str, scales: Grid, inputs: int) -> Indices | None:
@@ -175,7 +178,7 @@ def _unpack(words: Array, bits: int) -> Bytes:
     return unpack_nibbles(words) if bits == 4 else np.ascontiguousarray(words).view(np.uint8)
 
 
-def _pick(words: Array, rows: Indices, slots: Indices, bits: int) -> Bytes:
+def _pick(words: Array | LazyArray, rows: Indices, slots: Indices, bits: int) -> Bytes:
     """Returns, for each of these rows, the code in one slot of all its words."""
     needed, positions = np.unique(rows, return_inverse=True)
     octets = np.ascontiguousarray(words[needed]).view(np.uint8).reshape(len(needed), words.shape[1], 4)
@@ -195,6 +198,7 @@ def _filled(code: int, bits: int) -> np.uint32:
     return np.uint32(0xFFFFFFFF // ((1 << bits) - 1) * code)
 
 
-def _all_are(words: Array, code: int, bits: int) -> bool:
-    unsigned, word = words.view(np.uint32), _filled(code, bits)
-    return bool(unsigned[0, 0] == word and (unsigned == word).all())  # most that differ do so at once
+def _all_are(tensor: StoredTensor, code: int, bits: int) -> bool:
+    """Tells whether every code in a tensor is this one. Most tensors that differ do so in their first row."""
+    byte = _filled(code, bits) & 0xFF
+    return all((tensor.read(rows) == byte).all() for rows in (slice(1), slice(None)))

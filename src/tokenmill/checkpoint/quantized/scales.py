@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint import dtypes
-from tokenmill.checkpoint.quantized.parts import Array, Indices, WeightParts
+from tokenmill.checkpoint.quantized.parts import Array, Indices, LazyArray, WeightParts
 from tokenmill.checkpoint.quantized.settings import TileShape
 from tokenmill.checkpoint.tensors import Floats
 
@@ -19,13 +19,13 @@ SCALE_TYPES = (*dtypes.FLOAT_TYPES, *EXPONENT_TYPES)
 class Grid:
     """Holds one scale for each tile of a matrix, or of a stack of matrices. The last tiles may be cut short."""
 
-    values: Array  # [matrix, tile of outputs, tile of inputs]
+    values: LazyArray  # [matrix, tile of outputs, tile of inputs]
     outputs: int
     tile: TileShape
 
     def stored(self, rows: Indices) -> Array:
         matrix, row = np.divmod(rows, self.outputs)
-        return np.asarray(self.values[matrix, row // self.tile[0]])
+        return self.values[matrix, row // self.tile[0]]
 
     def floats(self, rows: Indices) -> Floats:
         values = self.stored(rows)
@@ -37,7 +37,7 @@ class Grid:
 
 
 def fit_grid(
-    parts: WeightParts, suffix: str, values: Array, shape: tuple[int, ...], tiles: Collection[TileShape]
+    parts: WeightParts, suffix: str, values: LazyArray, shape: tuple[int, ...], tiles: Collection[TileShape]
 ) -> Grid:
     """Finds the tile that these scales belong to.
 
@@ -58,7 +58,7 @@ def fit_grid(
 
 
 def read_grid(parts: WeightParts, suffix: str, shape: tuple[int, ...], tiles: Collection[TileShape]) -> Grid:
-    return fit_grid(parts, suffix, parts.array(suffix, SCALE_TYPES), shape, tiles)
+    return fit_grid(parts, suffix, parts.lazy(parts.tensor(suffix, SCALE_TYPES)), shape, tiles)
 
 
 def scale_suffix(parts: WeightParts) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken
 
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.files import map_file, read_text
+from tokenmill.checkpoint.files import ModelFile, read_text
 from tokenmill.checkpoint.tokenizer import added_tokens, byte_level
 from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, spelling_of, with_flags
 from tokenmill.checkpoint.tokenizer.classes import BERT, GENERIC, TokenizerClass, choose_class, choose_class_for_merges
@@ -124,8 +124,8 @@ def _read_vocabulary(
     if path.name == "tekken.json":
         parts, pipeline = byte_level.read_tekken(path)
         return _Vocabulary(_to_json(parts), tokenizer_class, added, pipeline)
-    with map_file(path) as mapped:
-        data = bytes(mapped)
+    with ModelFile(path).opened() as file:
+        data = file.read()
     if path.name == "tiktoken.model" or _TIKTOKEN_LINE.match(data):  # Llama 3 calls its tiktoken file tokenizer.model
         parts, pipeline = byte_level.read_tiktoken(path, added, [token.content for token in extra])
         return _Vocabulary(_to_json(parts), tokenizer_class, added, pipeline)

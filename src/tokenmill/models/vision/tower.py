@@ -8,7 +8,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -160,16 +159,12 @@ class Tower(ABC):
         blocks[-1].append(last_norm)
         widths = [sum(projection.weight.shape), *[self.width] * len(layers)]
         self._trunk = [Stage(width, tuple(stage_blocks)) for width, stage_blocks in zip(widths, blocks, strict=True)]
-        self._position_table = positions
+        side = math.isqrt(positions.shape[0])
+        self._positions = positions.to_float32().reshape(side, side, -1)
 
     def _patch_projection(self, scope: Scope, *kernel: int) -> Linear:
         weight = scope.tensor("weight", self.width, 3, *kernel).flattened()
         return Linear(weight, scope.optional("bias", self.width), "exact")
-
-    @cached_property
-    def _positions(self) -> Floats:
-        side = math.isqrt(self._position_table.shape[0])
-        return self._position_table.to_float32().reshape(side, side, -1).copy()
 
     def _by_token(self, grid: NDArray[Any]) -> NDArray[Any]:
         """Returns a row for each patch, with the patches of one token next to each other."""

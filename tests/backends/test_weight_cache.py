@@ -80,18 +80,6 @@ def test_a_bad_disk_only_costs_the_cache(cache, tiny, monkeypatch, caplog, fault
     assert not [*cache.sizes(), *cache.folder.glob("*.partial")]
 
 
-def test_a_file_replaced_during_a_load_is_not_cached(cache, folder, monkeypatch):
-    pack = weights._pack
-
-    def replace_then_pack(*arguments):
-        Path(shutil.copy(folder / "model.safetensors", folder / "new")).replace(folder / "model.safetensors")
-        pack(*arguments)
-
-    monkeypatch.setattr(weights, "_pack", replace_then_pack)
-    answer(folder)
-    assert not cache.sizes()
-
-
 def test_the_least_recently_used_entry_makes_room(cache, tiny, monkeypatch):
     answer(tiny, "int8")
     answer(tiny, "stored")

@@ -1,5 +1,6 @@
 """What each option becomes, and what is refused at load."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.commands import tokenmill
-from tokenmill import LLM, ContextLengthError, InvalidInputError, ModelLoadError, SamplingParams
+from tokenmill import LLM, ContextLengthError, GenerationError, InvalidInputError, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.config import Config
 from tokenmill.engine.request import Request
+from tokenmill.openvino import process
 from tokenmill.openvino.plan import make_plan
 from tokenmill.openvino.sampling import check_request
 from tokenmill.options import Options
@@ -179,3 +181,30 @@ def test_the_cache_of_compiled_models_is_its_owners_alone(open_ir, tmp_path):
     with open_ir(plugin_config={"CACHE_DIR": str(cache)}, pipeline_type="LM"):
         assert any(cache.iterdir())
     assert cache.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(("pipeline_type", "drafts"), [("LM", False), ("LM_CB", False), ("LM_CB", True)])
+def test_a_loaded_model_needs_none_of_its_files(ir, tmp_path, pipeline_type, drafts):
+    folder, params = checkpoints.copy(ir, tmp_path / "model"), SamplingParams(temperature=0, max_tokens=4)
+    with LLM(folder, pipeline_type=pipeline_type, draft_source_model=folder if drafts else None, threads=1) as llm:
+        expected = llm.generate("Hi", params)[0].outputs
+        for path in folder.iterdir():
+            os.truncate(path, 0)
+        assert llm.generate("Hi", params)[0].outputs == expected
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 100), lambda path: os.utime(path, (0, 0))])
+def test_no_worker_serves_files_that_changed_after_the_load_began(ir, tmp_path, monkeypatch, damage):
+    def damage_then_start(module):
+        damage(folder / "openvino_model.bin")
+        return start(module)
+
+    folder, start = checkpoints.copy(ir, tmp_path / "first"), process.start_child
+    with LLM(folder, threads=1) as llm:
+        monkeypatch.setattr(process, "start_child", damage_then_start)
+        llm._model.engine.reset_prefix_cache()  # which takes a new worker
+        with pytest.raises(GenerationError, match=r"openvino_model\.bin changed"):
+            llm.generate("Hi")
+    folder = checkpoints.copy(ir, tmp_path / "second")
+    with pytest.raises(ModelLoadError, match=r"openvino_model\.bin changed"):
+        LLM(folder)

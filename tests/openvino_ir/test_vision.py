@@ -203,3 +203,13 @@ def test_the_hub_is_asked_for_every_file(vision_ir):
     merger = [f"openvino_vision_embeddings_merger_model.{kind}" for kind in ("xml", "bin")]
     needed = [*(path.name for path in vision_ir.iterdir()), *merger]
     assert sorted(model_files("a/b", "", [*needed, "README.md"])) == sorted(needed)
+
+
+@pytest.mark.parametrize("pipeline_type", ["VLM", "VLM_CB"])
+def test_a_loaded_model_needs_none_of_its_files(vision_ir, tmp_path, pipeline_type):
+    folder = checkpoints.copy(vision_ir, tmp_path / "model")
+    with LLM(folder, pipeline_type=pipeline_type, max_model_len=256, **EXACT) as llm:
+        expected = llm.chat(asking("Hi", WIDE), GREEDY)[0].outputs
+        for path in folder.iterdir():
+            os.truncate(path, 0)
+        assert llm.chat(asking("Hi", WIDE), GREEDY)[0].outputs == expected

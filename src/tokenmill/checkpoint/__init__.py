@@ -1,1 +1,1 @@
-"""Reads a model's files as a typed config and named, memory-mapped tensors."""
+"""Reads a model's files as a typed config and named tensors, which are read lazily."""

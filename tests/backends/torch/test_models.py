@@ -73,3 +73,10 @@ def test_the_same_answer_whatever_the_schedule(tmp_path, family, weight_format, 
     save_offline(tmp_path, family, "bfloat16")
     formats = {"weight_format": weight_format, "kv_cache_dtype": kv_cache_dtype}
     check_schedules(tmp_path, random.Random(family), device="cuda", **formats)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
+def test_no_step_reads_the_models_file(on_cuda, tmp_path, family):
+    with on_cuda(save_offline(tmp_path, family)) as llm:
+        (tmp_path / "model.safetensors").unlink()
+        assert llm.generate({"prompt_token_ids": [5]}, SamplingParams(max_tokens=1))[0].outputs[0].token_ids

@@ -20,20 +20,25 @@ from tokenmill.openvino.worker.stateful import Stateful
 
 VERSION = genai.__version__.partition("-")[0]
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
+# OpenVINO would otherwise run on a mapping of the files, and die or answer wrongly once they were overwritten.
+_UNMAPPED = {"ENABLE_MMAP": False}
 _IMAGE_SETTINGS = "preprocessor_config.json"
 
 
 def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
-    model, properties = setup.model, dict(setup.model.properties)
+    model, properties = setup.model, _UNMAPPED | setup.model.properties
     _require_device(model.device)
     if model.has_vision:
-        return _open_with_vision(model, connection)
+        return _open_with_vision(model, properties, connection)
     if draft := setup.draft:
         _require_device(draft.device)
         scheduling = {"scheduler_config": _scheduler_config(draft)} if draft.scheduler else {}
-        properties["draft_model"] = genai.draft_model(draft.folder, draft.device, **draft.properties, **scheduling)
+        properties["draft_model"] = genai.draft_model(
+            draft.folder, draft.device, **_UNMAPPED | draft.properties, **scheduling
+        )
     if model.scheduler:
-        batching = genai.ContinuousBatchingPipeline(model.folder, _scheduler_config(model), model.device, properties)
+        scheduler = _scheduler_config(model)
+        batching = genai.ContinuousBatchingPipeline(model.folder, scheduler, model.device, properties, _UNMAPPED)
         return Batching(batching, connection)
     if setup.prototype_adapter:
         properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.prototype_adapter))
@@ -41,13 +46,15 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
     return Stateful(stateful, connection, is_adaptable=setup.prototype_adapter is not None)
 
 
-def _open_with_vision(model: CompileConfig, connection: Connection) -> Batching | Stateful:
+def _open_with_vision(model: CompileConfig, properties: dict[str, Any], connection: Connection) -> Batching | Stateful:
     with _with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
             scheduler = _scheduler_config(model)
-            pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, model.device, model.properties)
+            pipeline = genai.ContinuousBatchingPipeline(
+                folder, scheduler, model.device, properties, _UNMAPPED, _UNMAPPED
+            )
         else:
-            pipeline = genai.VLMPipeline(folder, model.device, **model.properties)
+            pipeline = genai.VLMPipeline(folder, model.device, **properties)
     pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)
     return Batching(pipeline, connection) if model.scheduler else Stateful(pipeline, connection, is_adaptable=False)
 

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import logging
 import os
@@ -22,6 +23,10 @@ if not os.environ.get("TOKENMILL_TEST_GPU"):  # before anything imports Triton
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or closing each model would look through all of PyTorch's and transformers' objects
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ A port to another system starts here. Sizes in bytes are also parsed and formatt
 """
 
 import fcntl
+import gc
 import mmap
 import os
 import re
@@ -115,6 +116,20 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
 def release_pages(pages: mmap.mmap, start: int, length: int) -> None:
     """Gives reserved pages back to the system. They read as zeros afterwards."""
     pages.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+def trim_heap() -> None:
+    """Gives the heap's free pages back to the system. Only glibc keeps them, and only it has this call."""
+    import ctypes  # which would slow `import tokenmill`
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def reclaim_memory() -> None:
+    """Frees a model that nothing uses. Its reference cycles are old, so Python might not collect them for hours."""
+    gc.collect()
+    trim_heap()
 
 
 def lock_file(file: BinaryIO) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.api.inputs import Chat, ChatOptions, Downloads, Lora, Params, Prepared
-from tokenmill.errors import InvalidInputError
+from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.options import Options
-from tokenmill.resources import cap_library_threads
+from tokenmill.resources import cap_library_threads, reclaim_memory, trim_heap
 
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
@@ -22,7 +22,9 @@ def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
 
     if not options.ray_address:
         require_device(options)
-    return LoadedModel(model, options)
+    loaded = LoadedModel(model, options)
+    trim_heap()  # of what reading the files and packing the weights used
+    return loaded
 
 
 class Client:
@@ -30,12 +32,20 @@ class Client:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Loads a model from a Hub id or a folder. docs/options.md lists the options."""
-        self._model = load(model, Options.from_keywords(options))
+        self._loaded: LoadedModel | None = load(model, Options.from_keywords(options))
         self._close = weakref.finalize(self, self._model.engine.close)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Requests in progress fail with `GenerationError`."""
         self._close()
+        self._loaded = None
+        reclaim_memory()
+
+    @property
+    def _model(self) -> "LoadedModel":
+        if loaded := self._loaded:
+            return loaded
+        raise GenerationError("the engine is closed")
 
     def _prepare_prompts(self, prompts: object, params: Params, lora: Lora) -> list[Prepared]:
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import reprlib
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, Self
 
 from tokenmill.errors import ModelLoadError, TokenmillError
+from tokenmill.resources import reclaim_memory
 from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.served_model import ServedModel
 from tokenmill.spelling import FLAGS
@@ -17,6 +19,7 @@ from tokenmill.spelling import FLAGS
 logger = logging.getLogger(__name__)
 
 _DRAINING_POLL_SECONDS = 0.05
+_RECLAIM_RETRY_SECONDS = (0.1, 1, 10, 100)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class ModelManager:
             self.statuses |= dict.fromkeys(due, Status("LOADING"))
             for name in due:
                 await self._load(plans[name])
+                if name in self.faults:
+                    await asyncio.to_thread(reclaim_memory)  # the error's frames hold all that was loaded
             self.is_ready = True
             return bool(removed or due)
 
@@ -160,9 +165,16 @@ class ModelManager:
         except Exception:
             logger.exception("%s did not close cleanly", name)
         self._unloading = {task: other for task, other in self._unloading.items() if other is not model}
+        tokenizer = weakref.ref(model.loaded.tokenizer)  # whatever is left of a model refers to this
+        del model
+        await asyncio.to_thread(reclaim_memory)
         if self.statuses.get(name) == Status("UNLOADING"):
             self.statuses[name] = Status("END")
             logger.info("unloaded %s", name)
+        for seconds in _RECLAIM_RETRY_SECONDS:  # the work of a client that has left may still be ending
+            if tokenizer():
+                await asyncio.sleep(seconds)
+                await asyncio.to_thread(reclaim_memory)
 
 
 def _explain(error: BaseException) -> str:

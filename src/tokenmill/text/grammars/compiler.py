@@ -1,5 +1,6 @@
 """Compiles grammars for one model's vocabulary, and caches the most recent."""
 
+import copy
 import threading
 from functools import lru_cache
 from itertools import takewhile
@@ -67,7 +68,8 @@ class _Vocabulary:
         self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
         self._by_byte = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
         self.digit_limit = DigitLimit(self.tokens)
-        wrapped = llguidance.TokenizerWrapper(self)
+        # llguidance keeps what it is given. It gets a copy, since Python cannot collect a cycle that runs through Rust.
+        wrapped = llguidance.TokenizerWrapper(copy.copy(self))
         self.for_matchers = llguidance.LLTokenizer(wrapped, n_vocab=vocab_size, eos_token=sorted(eos_ids))
 
     def __call__(self, text: str) -> list[int]:

@@ -17,8 +17,11 @@ from tests.support.vision import asking, data_url, noise, saved
 from tokenmill import LLM, ContextLengthError, GenerationError, InvalidInputError, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.hub.selection import model_files
+from tokenmill.openvino import layout
 from tokenmill.openvino.plan import make_plan
 from tokenmill.options import Options
+from tokenmill.request_memory import REQUEST_MEMORY
+from tokenmill.vision import images as image_limits
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
 WIDE, SQUARE, TALL = noise(90, 30), noise(60, 60, seed=1), noise(20, 70, seed=2)
@@ -94,6 +97,17 @@ def test_images_count_against_the_context(llm):
     _, length = answer_of(llm, "What is it?", *[SQUARE] * 8)
     [result] = llm.chat(asking("What is it?", *[SQUARE] * 8), SamplingParams(temperature=0, ignore_eos=True))
     assert len(result.outputs[0].token_ids) == 256 - length
+
+
+def test_a_large_image_is_scaled_down_and_counted_before_openvino_gets_it(llm, directly, monkeypatch):
+    for module in (image_limits, layout):
+        monkeypatch.setattr(module, "MAX_ORDINARY_PIXELS", 60 * 60)
+    large = noise(120, 120)
+    assert answer_of(llm, "Hi", saved(large)) == directly("Hi", large.resize((60, 60)))
+    content = saved(SQUARE)
+    with REQUEST_MEMORY.account() as account:
+        llm._prepare_chats(asking("Hi", content, content), None, None, {})
+        assert account.num_bytes >= 2 * 3 * 60 * 60
 
 
 def test_text_cannot_pass_for_an_image(llm, directly):

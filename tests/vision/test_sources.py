@@ -100,6 +100,7 @@ def test_only_admitted_hosts_are_asked(host):
     [
         ("/to?http://localhost:PORT/hidden", "leads to 'localhost', which"),
         ("/to?file://127.0.0.1/hidden", "`allowed_media_domains` lacks"),
+        ("/to?http://127.0.0.1:99999/hidden", "cannot be read"),
         ("/loop", "redirects more than 5 times"),
         ("/absent", "answered 404"),
         ("/endless", "is over 20000000 bytes"),

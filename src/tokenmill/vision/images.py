@@ -23,7 +23,9 @@ _MAX_JPEG_SCANS = 1000  # each is a pass over the whole image, and may take only
 _STRIP_PIXELS = 2**18
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _JPEG_SCAN_MARKER = b"\xff\xda"
-_PNG_METADATA = (b"IHDR", b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
+_PNG_ORIENTATION_KEYS = (b"IHDR", b"eXIf", b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 # What makes an image upright, for each EXIF orientation. Those from 5 on swap its sides.
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -34,6 +36,9 @@ _TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# malloc maps blocks of over 32 MiB by themselves, and so gives them back. Smaller ones stay with each decoding thread.
+Image.core.set_block_size(2**26)  # type: ignore[attr-defined]
 
 Size = tuple[int, int]  # a width and a height
 
@@ -110,6 +115,9 @@ class ImageData:
 def read_image(field: str, content: bytes | Image.Image) -> ImageData:
     """Returns an image with its size, and refuses one that is beyond the limits. No file's pixels are decoded."""
     with _naming_errors(field):
+        png_metadata = None
+        if isinstance(content, bytes) and content.startswith(_PNG_SIGNATURE):
+            content, png_metadata = _split_png(content)
         image = _open(content) if isinstance(content, bytes) else content
         if _area(image.size) > MAX_PIXELS:
             raise Image.DecompressionBombError
@@ -120,7 +128,7 @@ def read_image(field: str, content: bytes | Image.Image) -> ImageData:
         is_jpeg = isinstance(image, JpegImageFile)
         if is_jpeg and isinstance(content, bytes) and content.count(_JPEG_SCAN_MARKER) > _MAX_JPEG_SCANS:
             raise InvalidInputError(field, f"has over {_MAX_JPEG_SCANS} scans", "save it again")
-        orientation = _orientation(image, content)
+        orientation = _orientation(image, png_metadata)
     return ImageData(field, _oriented(image.size, orientation), content, orientation)
 
 
@@ -150,28 +158,32 @@ def _naming_errors(field: str) -> Iterator[None]:
         raise InvalidInputError(field, f"is a damaged image ({str(error)[:100]})", "save it again") from None
 
 
-def _orientation(image: Image.Image, content: bytes | Image.Image) -> int:
+def _orientation(image: Image.Image, png_metadata: bytes | None) -> int:
     if isinstance(image, TiffImageFile):  # Pillow turns these itself
         return 1
-    if image.format == "PNG" and isinstance(content, bytes):
-        # EXIF data may follow the pixels, and PNG's own `getexif` would decode them to get there.
-        exif = Image.Image.getexif(_open(_png_without_pixels(content)))
-    else:
-        exif = image.getexif()
+    # PNG's own `getexif` would decode the pixels, since EXIF data may follow them.
+    exif = Image.Image.getexif(_open(png_metadata)) if png_metadata else image.getexif()
     orientation = exif.get(ExifTags.Base.Orientation)
     return int(orientation) if orientation in _TRANSPOSES else 1
 
 
-def _png_without_pixels(content: bytes) -> bytes:
-    kept, start, chunk_type = bytearray(content[:8]), 8, b""
-    while start + 12 <= len(content) and chunk_type != b"IEND":
+def _split_png(content: bytes) -> tuple[bytes, bytes]:
+    """Returns a PNG without its text, which may inflate a thousandfold, and one with only its orientation's chunks."""
+    view, without_text, metadata = memoryview(content), io.BytesIO(), {}
+    kept_until, end, chunk_type = 0, len(_PNG_SIGNATURE), b""
+    while (start := end) + 12 <= len(content) and chunk_type != b"IEND":
         check_cancelled()
         length, chunk_type = struct.unpack_from(">I4s", content, start)
-        end = start + length + 12  # with the length, the type and a checksum
-        if chunk_type in _PNG_METADATA and end <= len(content):
-            kept += content[start:end]
-        start = end
-    return bytes(kept + b"\0\0\0\0IDAT")
+        end, key = start + length + 12, chunk_type  # a chunk has its length, its type, its data and a checksum
+        if chunk_type in _PNG_TEXT_CHUNKS:
+            key = content[start + 8 : start + 88].partition(b"\0")[0]
+            without_text.write(view[kept_until:start])
+            kept_until = end
+        if key in _PNG_ORIENTATION_KEYS and end <= len(content):
+            metadata[key] = view[start:end]
+    if kept_until:
+        without_text.write(view[kept_until:])
+    return without_text.getvalue() or content, b"".join([_PNG_SIGNATURE, *metadata.values(), b"\0\0\0\0IDAT"])
 
 
 def _decoder_bytes(source: Image.Image, content: bytes, full_size: Size) -> int:

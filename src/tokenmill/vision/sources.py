@@ -13,11 +13,12 @@ from tokenmill import validation
 from tokenmill.checkpoint.files import user_path
 from tokenmill.errors import InvalidInputError, TokenmillError
 from tokenmill.options import Options
-from tokenmill.request_memory import check_cancelled, hold
+from tokenmill.request_memory import REQUEST_MEMORY, check_cancelled, hold
 
 MAX_BYTES = 20_000_000
 USE_DATA_URL = "send the image as a base64 data URL"
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_DATA_URL_COPIES = 3
 _DIGITS_AT_ONCE = 2**20  # decoding holds the GIL
 
 
@@ -58,7 +59,8 @@ def _read_url(field: str, url: str, options: Options) -> bytes:
     scheme = _scheme(url)
     try:
         if scheme.startswith("data:"):
-            return _read_data_url(field, url)
+            with REQUEST_MEMORY.borrow(field, _DATA_URL_COPIES * len(url)):
+                return _read_data_url(field, url)
         if scheme.startswith("file://") or "://" not in url:
             return _read_allowed_file(field, unquote(url[7:]) if scheme.startswith("file://") else url, options)
     except TokenmillError:

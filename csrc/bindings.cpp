@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "exit_deadline.h"
 #include "sampler.h"
 #include "tiers.h"
 
@@ -326,6 +327,7 @@ void bind_sampler(nb::module_& module) {
 NB_MODULE(_native, module) {
   using namespace tokenmill;
   nb::set_leak_warnings(false);  // an engine that is still open at exit is no leak
+  module.def("exit_after_signal", &exit_after_signal);
   module.def("supported_tiers", &supported_tiers);
   nb::class_<Device>(module, "Device", nb::is_weak_referenceable())
       .def("__init__", [](Device* self, const std::string& tier, int threads) {

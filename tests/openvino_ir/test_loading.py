@@ -11,7 +11,7 @@ from tests.support.commands import tokenmill
 from tokenmill import LLM, ContextLengthError, GenerationError, InvalidInputError, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.config import Config
 from tokenmill.engine.request import Request
-from tokenmill.openvino import process
+from tokenmill.openvino import dispatcher, process
 from tokenmill.openvino.plan import make_plan
 from tokenmill.openvino.sampling import check_request
 from tokenmill.options import Options
@@ -208,3 +208,13 @@ def test_no_worker_serves_files_that_changed_after_the_load_began(ir, tmp_path, 
     folder = checkpoints.copy(ir, tmp_path / "second")
     with pytest.raises(ModelLoadError, match=r"openvino_model\.bin changed"):
         LLM(folder)
+
+
+def test_only_an_unexpected_failure_of_the_worker_has_its_traceback_in_the_log(ir, caplog, monkeypatch):
+    with pytest.raises(ModelLoadError, match="absent"):
+        LLM(ir, target_device="GPU.99")
+    assert "Traceback" not in caplog.text
+    monkeypatch.setattr(dispatcher, "generation_config", lambda *_: {"no_such_field": object})
+    with LLM(ir, threads=1) as llm, pytest.raises(GenerationError, match="OpenVINO failed"):
+        llm.generate("Hi")
+    assert "worker/batching.py" in caplog.text

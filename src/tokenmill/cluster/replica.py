@@ -81,6 +81,9 @@ class Replica:
                     yield updates
         except TokenmillError as error:
             yield GenerationError(str(error))
+        except Exception:
+            logger.exception("a request failed unexpectedly")
+            yield GenerationError("the request's replica failed; the log has the cause")
 
     async def limits(self) -> Limits:
         return self._loaded.engine.limits

@@ -75,6 +75,7 @@ def test_threads_fit_the_container(tmp_path, monkeypatch, affinity, files, expec
             3.5,
         ),
         ({"memory.max": "max", "memory.current": GIB}, 20),
+        ({"memory.max": "max", "memory.high": 3 * GIB, "memory.current": GIB}, 2),
         ({"memory.max": 100 * GIB, "memory.current": GIB}, 20),
     ],
 )

@@ -21,6 +21,7 @@ _LIBRARY_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", 
 # The files of the limit and the usage, and the statistics that count reclaimable file pages, in cgroup v2 and v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("memory.high", "memory.current", ("inactive_file", "active_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 )
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -63,6 +64,12 @@ def schedule_as_batch() -> None:
     """Keeps this thread, and those that it starts, from preempting others when they wake."""
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def lower_priority(thread_id: int, niceness: int) -> None:
+    """Makes a thread, named by its native id, yield to others. At 10 it gets about a tenth of a contested core."""
+    with suppress(OSError):  # it has just ended, or its priority is lower already
+        os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
 
 
 def cap_library_threads(root: Path = _ROOT) -> None:

@@ -12,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
+
+from tokenmill.resources import lower_priority
 
 T = TypeVar("T")
 
@@ -144,8 +145,7 @@ def call_native(function: Callable[[], T]) -> T:
         step_aside()
         for seconds, niceness in _NICENESS_AFTER_SECONDS.items():
             if wait([future], seconds).not_done and thread.native_id:
-                with suppress(OSError):  # it has just ended, or the process's priority is lower already
-                    os.setpriority(os.PRIO_PROCESS, thread.native_id, niceness)
+                lower_priority(thread.native_id, niceness)
     result = future.result()
     checkpoint()
     return result

@@ -5,6 +5,7 @@ import random
 import re
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -60,9 +61,13 @@ def crowded(model, **options):
     """An engine that must come to preempt, and to both accept and reject drafts."""
     with LLM(model, threads=1, max_num_seqs=8, max_num_batched_tokens=45, **options) as llm:
         always_draft(llm)
+        # A windowed sequence starts with more room than it grows into, so the pool must also seem full now and then.
+        cache, is_full = scheduler_of(llm).cache, cycle([False] * 96 + [True])
+        has_room = cache.has_room
+        cache.has_room = lambda needs: not next(is_full) and has_room(needs)
         yield llm
         assert_settles(llm)
-        assert scheduler_of(llm).num_preemptions
+        assert scheduler_of(llm).admission.num_preemptions
         acceptance = llm._model.engine.stats().acceptance
         assert acceptance.drafted_tokens > acceptance.accepted_tokens > 0
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.scripted import BLOCK_BYTES, assert_settles, scheduler_of, wait_until
 from tokenmill import LLM, ContextLengthError, GenerationError, SamplingParams
+from tokenmill.engine import progress
 from tokenmill.engine.cache import capacity
 
 LONG = {"prompt_token_ids": list(range(100, 200))}
@@ -33,7 +34,15 @@ def test_closing_a_stream_ends_its_work_within_a_step(scripted):
     assert len(backend.steps) <= 2
 
 
-def test_a_failed_step_fails_its_requests_and_is_never_reused(scripted):
+def test_a_long_prompt_shows_its_progress(scripted, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0)
+    llm, _ = scripted([100], max_num_batched_tokens=30)
+    with caplog.at_level("INFO", "tokenmill"):
+        llm.generate(LONG, THREE)
+    assert "reading a prompt: 60 of 100 tokens" in caplog.text
+
+
+def test_a_failed_step_fails_its_requests_and_is_never_reused(scripted, caplog):
     llm, backend = scripted([100])
 
     def fail(number):
@@ -43,6 +52,7 @@ def test_a_failed_step_fails_its_requests_and_is_never_reused(scripted):
     backend.before_step = fail
     with pytest.raises(GenerationError, match="fell over"):
         llm.generate(LONG, THREE)
+    assert "in fail\n" in caplog.text  # a frame of the traceback
     [result] = llm.generate(LONG, THREE)
     assert (result.num_cached_tokens, result.outputs[0].token_ids) == (0, [100] * 3)
     assert_settles(llm)
@@ -55,7 +65,9 @@ def test_bad_logits_fail_only_their_own_request(scripted):
     next(healthy)
     with ThreadPoolExecutor() as threads:
         doomed = threads.submit(llm.generate, "Hi", SamplingParams(n=2))
-        wait_until(lambda: not llm._model.engine._thread._commands.empty() or len(scheduler_of(llm).running) > 1)
+        wait_until(
+            lambda: not llm._model.engine._thread._commands.empty() or len(scheduler_of(llm).admission.running) > 1
+        )
         resume.set()
         with pytest.raises(GenerationError, match="not finite"):
             doomed.result()

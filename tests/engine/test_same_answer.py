@@ -83,7 +83,7 @@ def test_when_the_cache_runs_out(smol):
     with LLM(SMOL, kv_cache_memory_bytes=256 * SMOL_BYTES_PER_TOKEN) as llm, ThreadPoolExecutor(6) as threads:
         texts = threads.map(lambda prompt: "".join(delta.text for delta in llm.stream(prompt, params)), prompts)
         assert list(texts) == expected
-        assert scheduler_of(llm).num_preemptions
+        assert scheduler_of(llm).admission.num_preemptions
         with pytest.raises(ContextLengthError, match=r"300 tokens.* 256"):
             llm.generate({"prompt_token_ids": [5] * 300})
         assert llm.generate("Hi", SamplingParams(max_tokens=1))[0].outputs[0].token_ids

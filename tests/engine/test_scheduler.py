@@ -9,6 +9,7 @@ from tokenmill.engine.cache.block_pool import BlockPool
 from tokenmill.engine.cache.block_tables import GONE, BlockTables
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.cache.state_slots import StateSlots
+from tokenmill.engine.job import Job
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 
@@ -23,11 +24,14 @@ def make(capacity=100, idle_limit=100, max_step_tokens=100, max_num_seqs=8, wind
     blocks = BlockTables(BlockPool(capacity, idle_limit), footprint_of(windows), max_step_tokens)
     states = StateSlots(BlockPool(slots, slots), BLOCK) if slots else None
     cache = KVCacheManager(blocks, states, prefix_caching=switches.pop("prefix_caching", True))
-    return Scheduler(cache, max_step_tokens=max_step_tokens, max_step_outputs=8, max_num_seqs=max_num_seqs, **switches)
+    switches.setdefault("max_step_outputs", 8)
+    return Scheduler(cache, max_step_tokens=max_step_tokens, max_num_seqs=max_num_seqs, **switches)
 
 
-def add(scheduler, tokens):
-    scheduler.add(sequence := Sequence(list(tokens)))
+def add(scheduler, tokens, job=None, answer=10_000, sibling_salt=None):
+    sequence = Sequence(list(tokens), job)
+    sequence.max_length, sequence.sibling_salt = len(sequence.tokens) + answer, sibling_salt
+    scheduler.add(sequence)
     return sequence
 
 
@@ -93,11 +97,14 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
 
     while arrivals or lengths:
         if arrivals and (not lengths or rng.random() < 0.4):
-            sequence = add(scheduler, arrivals.pop())
-            lengths[sequence] = len(sequence.tokens) + rng.randint(1, 16)
-        plan = scheduler.schedule()
+            job = Job(rng.choice([0, 0, 0, -1]))
+            for _ in range(min(rng.choice([1, 1, 4]), len(arrivals))):
+                sequence = add(scheduler, arrivals.pop(), job, answer=rng.randint(1, 16))
+                lengths[sequence] = sequence.max_length
+        # An unchunked prompt, or one that must preempt, may have to wait for its turn.
+        plan = scheduler.schedule() or scheduler.schedule() or scheduler.schedule()
         assert 0 < sum(work.end - work.start for work in plan) <= budget
-        assert len(scheduler.running) <= max_num_seqs
+        assert len(plan) <= max_num_seqs
         assert all(end > start and (chunked or end >= sequence.prompt_length) for sequence, start, end, _ in plan)
         assert all(bool(work.states) == bool(slots) for work in plan)
         memory.run(plan)
@@ -118,7 +125,9 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
         if rng.random() < 0.1:
             cooled = pool.evict_idle(keep=1)
             memory.keys = {place: prefix for place, prefix in memory.keys.items() if place[0] not in cooled}
-        held = {block for sequence in scheduler.running for blocks in sequence.tables for block in blocks} - {GONE}
+        held = {block for sequence in scheduler.admission.running for blocks in sequence.tables for block in blocks} - {
+            GONE
+        }
         assert pool.num_held == len(held)
         assert pool.num_held + pool.num_cached + pool.num_free == capacity
         assert pool.num_cached <= idle_limit
@@ -172,12 +181,12 @@ def test_sequences_in_one_step_share_their_prefix():
 
 def test_the_youngest_is_preempted_and_goes_first_again():
     scheduler = make(capacity=2)
-    old, young, queued = add(scheduler, [1] * 4), add(scheduler, [2] * 4), add(scheduler, [3])
+    old, young, queued = add(scheduler, [1] * 4), add(scheduler, [2] * 4), add(scheduler, [3] * 4)
     scheduler.schedule()
     old.tokens.append(0)
     young.tokens.append(0)
     assert step(scheduler) == [(old, 4, 5)]
-    assert list(scheduler.waiting) == [young, queued]
+    assert list(scheduler.admission.queue) == [young.job, queued.job]
 
 
 def test_the_end_of_an_idle_prefix_is_evicted_first():
@@ -204,8 +213,8 @@ def test_a_long_prompt_leaves_room_for_a_short_one_but_not_for_its_like():
     long, _twin = add(scheduler, range(100)), add(scheduler, range(100))
     assert step(scheduler) == [(long, 0, 16)]
     short = add(scheduler, range(200, 210))
-    assert step(scheduler) == [(long, 16, 24), (short, 0, 8)]
-    assert step(scheduler) == [(long, 24, 38), (short, 8, 10)]
+    assert step(scheduler) == [(short, 0, 8), (long, 16, 24)]
+    assert step(scheduler) == [(short, 8, 10), (long, 24, 38)]
 
 
 def test_a_scored_prompt_leaves_rows_of_logits_to_a_short_one():
@@ -215,4 +224,4 @@ def test_a_scored_prompt_leaves_rows_of_logits_to_a_short_one():
     scheduler = make()
     scheduler.add(scored := Scored(list(range(50))))
     short = add(scheduler, [7, 7])
-    assert step(scheduler) == [(scored, 0, 6), (short, 0, 2)]
+    assert step(scheduler) == [(short, 0, 2), (scored, 0, 7)]

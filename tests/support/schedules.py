@@ -59,7 +59,7 @@ def check_schedules(model, rng, speculation=None, prepare=None, requests=None, *
                 order = rng.sample(range(len(requests)), len(requests))
                 assert answers(llm, [requests[i] for i in order]) == [expected[i] for i in order], options
                 assert_settles(llm)
-            preemptions += scheduler_of(llm).num_preemptions
+            preemptions += llm._model.engine.stats().num_preemptions
             acceptances.append(llm._model.engine.stats().acceptance)
             again = [{"prompt_token_ids": ids} for ids, *_ in requests]
             cache_hits += sum(r.num_cached_tokens for r in llm.generate(again, SamplingParams(max_tokens=1)))

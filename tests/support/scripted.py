@@ -84,5 +84,7 @@ def assert_settles(llm):
     pools = [part.pool for part in (scheduler.cache.blocks, scheduler.cache.states) if part]
     wait_until(lambda: engine._thread._commands.empty() and not engine.core.groups)
     # A request that ends leaves the runner before its choices leave the scheduler.
-    wait_until(lambda: not (scheduler.running or scheduler.waiting or any(pool.num_held for pool in pools)))
+    wait_until(
+        lambda: not (scheduler.admission.running or scheduler.admission.queue or any(pool.num_held for pool in pools))
+    )
     assert all(pool.num_free + pool.num_cached == pool.capacity for pool in pools)

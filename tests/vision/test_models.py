@@ -112,7 +112,7 @@ def test_the_pipeline_type_must_fit_the_files(vision_model, tiny):
         with pytest.raises(InvalidInputError, match=words):
             LLM(model, **options)
     with LLM(vision_model("gemma3"), pipeline_type="VLM") as llm:
-        assert llm._model.engine.core.scheduler._max_num_seqs == 1
+        assert llm._model.engine.core.scheduler.max_num_seqs == 1
         expected = llm.generate("Hello", PARAMS)[0].outputs
     with LLM(vision_model("gemma3"), pipeline_type="LM", language_model_only=True) as llm:
         assert llm.generate("Hello", PARAMS)[0].outputs == expected

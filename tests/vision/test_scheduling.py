@@ -48,7 +48,7 @@ def test_the_same_answer_under_any_schedule(vision_model, kind):
                 order = rng.sample(range(len(requests)), len(requests))
                 assert answers(llm, [requests[i] for i in order]) == [expected[i] for i in order], options
                 assert_settles(llm)
-            preemptions += scheduler_of(llm).num_preemptions
+            preemptions += scheduler_of(llm).admission.num_preemptions
     assert preemptions
 
 

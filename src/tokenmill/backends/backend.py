@@ -121,13 +121,19 @@ class Footprint:
     state_bytes: int = 0  # of one sequence's recurrent state
     step_tokens: int = 256  # enough rows to be compute-bound; more only make other streams wait
     pages_on_demand: bool = True  # if false, a pool takes all its memory at the start
+    block_padding: int = 0  # memory that a block takes beyond its `block_bytes` of keys and values
+
+    @property
+    def padded_block_bytes(self) -> int:
+        return self.block_bytes + self.block_padding
 
     def with_companion(self, other: "Footprint") -> "Footprint":
         """Returns the footprint of both models, whose caches hold the same number of tokens and slots."""
         summed = ("weight_bytes", "bytes_per_token", "bytes_per_output", "state_bytes")
-        block_bytes = self.block_bytes + ceil_div(other.block_bytes * len(other.windows), len(self.windows))
         sums = {name: getattr(self, name) + getattr(other, name) for name in summed}
-        return replace(self, block_bytes=block_bytes, **sums)
+        for name in ("block_bytes", "block_padding"):
+            sums[name] = getattr(self, name) + ceil_div(getattr(other, name) * len(other.windows), len(self.windows))
+        return replace(self, **sums)
 
     def blocks_for(self, tokens: int, step_tokens: int) -> int:
         """Returns the largest number of blocks that a sequence holds on its way to this length."""

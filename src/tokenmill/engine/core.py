@@ -4,14 +4,18 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
+from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.generating_sequence import GeneratingSequence
+from tokenmill.engine.job import Job
 from tokenmill.engine.model_runner import ModelRunner, NewTokens
+from tokenmill.engine.progress import ProgressLog
 from tokenmill.engine.protocol import Deliver
 from tokenmill.engine.request import Request
-from tokenmill.engine.scheduler import ScheduledChunk, Scheduler
+from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence_group import SequenceGroup
+from tokenmill.engine.step_plan import ScheduledChunk
 from tokenmill.engine.thread import ENGINE_CLOSED
-from tokenmill.errors import GenerationError
+from tokenmill.errors import GenerationError, TokenmillError
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,7 @@ class EngineCore:
         self,
         scheduler: Scheduler[GeneratingSequence],
         runner: ModelRunner,
-        make_group: Callable[[Request], SequenceGroup],
+        make_group: Callable[[Request, Job[GeneratingSequence]], SequenceGroup],
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
@@ -32,16 +36,19 @@ class EngineCore:
         self._make_group = make_group
         self._listeners: dict[str, Deliver] = {}
         self._is_closing = False
+        self._progress = ProgressLog()
 
     @property
     def has_work(self) -> bool:
         return bool(self.groups) or bool(self.runner.in_flight)
 
     def add(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        """Takes requests that together get one share of the engine."""
+        jobs = {priority: Job[GeneratingSequence](priority) for priority in {request.priority for request in requests}}
         for request in requests:
             self._listeners[request.id] = deliver
             try:
-                group = self.groups[request.id] = self._make_group(request)
+                group = self.groups[request.id] = self._make_group(request, jobs[request.priority])
                 if self.runner.load_inputs(group):
                     self._enqueue(group)
             except Exception as error:
@@ -65,11 +72,14 @@ class EngineCore:
             # The tokens may be those of an earlier step, if the device works while the next one is planned.
             for new_tokens in self.runner.execute(plan):
                 self._update(new_tokens)
+            self._progress.note(plan)
         except Exception as error:
             sequences = [chunk.sequence for chunk in plan] + self.runner.discard_steps()
             self._fail([sequence.request.id for sequence in sequences] or list(self.groups), error)
             self.scheduler.cache.forget_contents()  # the step's blocks were offered for reuse, but never written
         self._report_failures()
+        if self.groups and not plan and not self._is_closing:
+            self.runner.wait_if_stalled()
 
     def release_idle_memory(self) -> None:
         self.runner.release_idle_memory()
@@ -95,16 +105,24 @@ class EngineCore:
     def _update(self, new_tokens: NewTokens) -> None:
         self.last_step_failed = False
         self._report_failures()
+        updates: list[tuple[Deliver, ChoiceUpdate]] = []
         for sequence, samples in new_tokens.items():
             request_id = sequence.request.id
             if not (group := self.groups.get(request_id)):
                 continue
             try:
-                for update in group.update(sequence, samples, self.scheduler):
-                    self._listeners[request_id](update)
+                deliver = self._listeners[request_id]
+                updates += [(deliver, update) for update in group.update(sequence, samples, self.scheduler)]
             except Exception as error:
-                self._fail([request_id], error)
-            if not group.sequences:
+                self.runner.failures[request_id] = error
+        for deliver, update in updates:  # in one burst, so that a listener's thread wakes once
+            try:
+                deliver(update)
+            except Exception as error:
+                self.runner.failures[update.request_id] = error
+        self._report_failures()
+        for request_id in {sequence.request.id for sequence in new_tokens} & self.groups.keys():
+            if not self.groups[request_id].sequences:
                 self.abort([request_id])
 
     def _report_failures(self) -> None:
@@ -113,7 +131,8 @@ class EngineCore:
             self._fail([request_id], error)
 
     def _fail(self, request_ids: Iterable[str], cause: Exception) -> None:
-        logger.debug("generation failed", exc_info=cause)
+        if not (self._is_closing or isinstance(cause, TokenmillError)):
+            logger.error("generation failed", exc_info=cause)
         self.last_step_failed = True
         error = GenerationError(ENGINE_CLOSED if self._is_closing else str(cause) or repr(cause))
         for request_id in request_ids:

@@ -1,9 +1,11 @@
 """Defines the sequence of one choice: how its next token is sampled, and what that token commits it to."""
 
 from collections import abc
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.backends.backend import NO_LOGPROBS, SampleRequest, SampleResult
+from tokenmill.backends.backend import NO_LOGPROBS, SampleRequest, SampleResult, Sampling
+from tokenmill.engine.job import Job
 from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import GenerationError
@@ -25,9 +27,17 @@ class GeneratingSequence(Sequence):
     images: "ImageLayout | None" = None
 
     def __init__(
-        self, request: Request, index: int, seed: int, sampler: object, tokenizer: Tokenizer, max_model_len: int
+        self,
+        request: Request,
+        job: Job[Any],
+        index: int,
+        seed: int,
+        make_sampler: abc.Callable[[Sampling], object],
+        tokenizer: Tokenizer,
+        max_model_len: int,
     ) -> None:
-        super().__init__(request.prompt_token_ids, request.priority, request.salt)
+        """Makes no copy of the prompt and no sampler yet, since thousands of sequences may wait."""
+        super().__init__(request.prompt_token_ids, job, request.salt)
         params = self._params = request.params
         self.request, self.index, self.seed = request, index, seed
         self.sibling_salt = request.id.encode() if params.n > 1 or params.best_of > 1 else None
@@ -36,18 +46,26 @@ class GeneratingSequence(Sequence):
         self.may_draft = params.best_of == 1 and params.num_assistant_tokens != 0 and not request.logits_processor
         # The tokens from this position on are known, but wait for their logprobs. Choice 0 scores the prompt.
         self.num_reported = 1 if params.prompt_logprobs is not None and index == 0 else self.prompt_length
-        self._sampler = sampler
+        self._make_sampler = make_sampler
         self._tokenizer = tokenizer
         is_guided = request.grammar or request.thinking_budget
         self._guide = Guide(tokenizer, request.grammar, request.thinking_budget) if is_guided else None
+        self.held: SampleResult | None = None
+        self._forced: list[int] = []  # what the grammar forces after the held token
+        self._draft_masks: dict[int, bytes | None] | None = None  # for the next step, by the draft's length
+        self._step_masks: dict[int, bytes | None] = {}  # of the latest step, by position
         self._ending_ids = request.ending_token_ids
         self._min_length = self.prompt_length + params.min_tokens
-        self._max_length = self.prompt_length + request.max_new_tokens(max_model_len)
+        self.max_length = self.prompt_length + request.max_new_tokens(max_model_len)
         self._guided_length = self.prompt_length  # with the forced tokens that max_tokens cut off
         self._top_logprobs = NO_LOGPROBS if params.logprobs is None else params.logprobs
         self._has_penalties = bool(
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1)
         )
+
+    @cached_property
+    def _sampler(self) -> object:
+        return self._make_sampler(Sampling.of(self._params, self.seed, self.index))
 
     @property
     def first_output(self) -> int:
@@ -55,7 +73,7 @@ class GeneratingSequence(Sequence):
 
     @property
     def tokens_left(self) -> int:
-        return self._max_length - len(self.tokens)
+        return self.max_length - len(self.tokens)
 
     @property
     def max_draft_length(self) -> int:
@@ -77,7 +95,9 @@ class GeneratingSequence(Sequence):
         A known token is scored. A token after part of the draft is sampled as if that part had been accepted.
         """
         num_committed = len(self.tokens)
-        masks = self._guide.masks_along(draft) if self._guide else dict.fromkeys(range(len(draft) + 1))
+        if self._guide:
+            masks, self._draft_masks = self._draft_masks or self._guide.masks_along(draft), None
+            self._step_masks = {num_committed + length: mask for length, mask in masks.items()}
         requests = []
         for row, position in enumerate(positions, first_row):
             if position < self.num_reported:  # a grammar has forced it since the step was planned
@@ -86,8 +106,9 @@ class GeneratingSequence(Sequence):
                 is_prompt = position < self.prompt_length
                 top_logprobs = (self._params.prompt_logprobs or 0) if is_prompt else self._top_logprobs
                 requests.append(SampleRequest(row, None, self.tokens[position], position, top_logprobs))
-            elif (num_drafted := position - num_committed) in masks:
-                requests.append(self.next_token_request(row, draft[:num_drafted], masks[num_drafted]))
+            elif not self._guide or position in self._step_masks:
+                mask = self._step_masks.get(position)
+                requests.append(self.next_token_request(row, draft[: position - num_committed], mask))
         return requests
 
     def next_token_request(self, row: int, draft: list[int], mask: bytes | None) -> SampleRequest:
@@ -105,6 +126,22 @@ class GeneratingSequence(Sequence):
     def next_token_mask(self) -> bytes | None:
         return self._guide.mask if self._guide else None
 
+    def hold(self, result: SampleResult) -> bool:
+        """Sets a step's last token aside until the grammar has followed it, and returns whether that is needed."""
+        is_sampled = self.num_reported == len(self.tokens) < self.max_length
+        if not (self.request.grammar and is_sampled and result[0] >= 0 and result[0] not in self._ending_ids):
+            return False
+        self.held, self.lookahead = result, []
+        return True
+
+    def follow_grammar(self) -> None:
+        """Does the grammar's costly work, for the held token or else along the draft. Any thread may do it."""
+        assert self._guide
+        if self.held:
+            self._forced = self._guide.advance(self.held[0])
+        else:
+            self._draft_masks = self._guide.masks_along(self.draft)
+
     def goes_on_after(self, request: SampleRequest) -> bool:
         """Returns whether the request samples a new token that is not the last one allowed."""
         return request.sampler is not None and self.tokens_left > 1
@@ -114,12 +151,18 @@ class GeneratingSequence(Sequence):
         token, position = result[0], self.num_reported
         if token < 0:
             raise GenerationError(_NOT_FINITE)
-        if position >= self._max_length:  # with max_tokens=0
+        if position >= self.max_length:  # with max_tokens=0
             self.is_finished = True
             return []
         if position == len(self.tokens):
             self.is_finished = token in self._ending_ids
-            forced = self._guide.advance(token) if self._guide and not self.is_finished else []
+            forced = self._forced if self.held else []
+            if self._guide and not (self.held or self.is_finished):  # within a draft, whose masks are known
+                forced = self._guide.advance(token, needs_mask=False)
+                self._guide.mask = self._step_masks.get(position + 1 + len(forced))
+            self.held = None
+            if position == self.prompt_length:  # until now it shared the request's list
+                self.tokens = list(self.tokens)
             self.tokens += [token, *forced][: self.tokens_left]
             self.lookahead = []
             self._guided_length = position + 1 + len(forced)
@@ -127,7 +170,7 @@ class GeneratingSequence(Sequence):
         if position >= self.prompt_length and self._params.logprobs is None:  # forced tokens need no logits
             reported += [(forced_token, 0.0, 0, []) for forced_token in self.tokens[position + 1 :]]
         self.num_reported += len(reported)
-        if position >= self.prompt_length and (self.num_reported >= self._max_length or self.completes_grammar):
+        if position >= self.prompt_length and (self.num_reported >= self.max_length or self.completes_grammar):
             self.is_finished = True
         return reported
 

@@ -1,12 +1,13 @@
 """Loads a checkpoint onto a backend, and builds the engine around it."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING
 
 from tokenmill.arithmetic import ceil_div
-from tokenmill.backends.backend import Backend
+from tokenmill.backends.backend import Backend, Footprint
 from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
@@ -14,6 +15,7 @@ from tokenmill.engine.cache.block_pool import BlockPool
 from tokenmill.engine.cache.block_tables import BlockTables
 from tokenmill.engine.cache.capacity import Capacity, plan_capacity
 from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET, Claim
 from tokenmill.engine.cache.state_slots import StateSlots
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.local_engine import LocalEngine
@@ -59,12 +61,18 @@ def start_local_engine(
     if options.target_device:
         options = replace(options, device="cpu")
     models = ModelSet.build(checkpoint, draft, options, has_vision=bool(processor))
-    if options.num_ranks == 1 and not options.ray_address:
-        return _start_local(open_backend(models.model, options), models, tokenizer, options, processor, tenants)
-    from tokenmill.engine.parallel.starting import starting_ranks
+    with ExitStack() as on_failure:
+        if options.num_ranks == 1 and not options.ray_address:
+            backend = open_backend(models.model, options)
+            engine = _start_local(backend, models, tokenizer, options, processor, tenants, on_failure)
+        else:
+            from tokenmill.engine.parallel.starting import starting_ranks
 
-    with starting_ranks(checkpoint.name, models, options) as ranks:
-        return _start_local(ranks, models, tokenizer, options, processor, tenants, ranks.workers.has_failed)
+            with starting_ranks(checkpoint.name, models, options) as ranks:
+                has_failed = ranks.workers.has_failed
+                engine = _start_local(ranks, models, tokenizer, options, processor, tenants, on_failure, has_failed)
+        on_failure.pop_all()
+    return engine
 
 
 def _start_local(
@@ -74,8 +82,10 @@ def _start_local(
     options: Options,
     processor: "Processor | None",
     tenants: int,
+    on_failure: ExitStack,
     has_failed: Event | None = None,
 ) -> LocalEngine:
+    """`has_failed` is for ranks, whose memory is in other processes."""
     model, drafter, tower = models
     draft_backend = backend.companion(drafter, _draft_options(options)) if drafter else None
     footprint = backend.footprint.with_companion(draft_backend.footprint) if draft_backend else backend.footprint
@@ -84,15 +94,23 @@ def _start_local(
         images = _open_encoder(tower, processor, backend, options.max_model_len or model.default_context, options)
         footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
         longest_span = processor.max_tile_tokens if tower.image_settings.is_bidirectional else 0
+    is_in_budget = footprint.pages_on_demand and not has_failed
+    if is_in_budget:
+        footprint = replace(footprint, free_bytes=footprint.free_bytes + MEMORY_BUDGET.cache_bytes)
     if (room := footprint.free_bytes - footprint.weight_bytes) > 0:
         footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
+    claim = _join_budget(footprint, capacity, options) if is_in_budget else None
+    if claim:
+        on_failure.callback(claim.close)
+    cache = _load(backend, footprint, capacity, options)
+    cache.claim = claim
     # An MTP head reads each step's hidden states before the next step replaces them.
     uses_mtp = options.speculation and options.speculation.method == "mtp"
     steps_in_flight = 1 if uses_mtp else options.pipeline_parallel_size
     scheduler: Scheduler[GeneratingSequence] = Scheduler(
-        _load(backend, capacity, options),
+        cache,
         max_step_tokens=step_tokens,
         max_step_outputs=capacity.max_step_outputs,
         max_num_seqs=capacity.max_num_seqs,
@@ -125,6 +143,17 @@ def _start_local(
         image_encoder=images,
     )
     return LocalEngine(scheduler, runner, tokenizer, Limits(model.vocab_size, context, max_prompt_tokens), has_failed)
+
+
+def _join_budget(footprint: Footprint, capacity: Capacity, options: Options) -> Claim:
+    def size(num_blocks: int, num_slots: int) -> int:
+        return num_blocks * footprint.padded_block_bytes + num_slots * footprint.state_bytes
+
+    fixed_bytes = footprint.weight_bytes + capacity.activation_bytes
+    if options.fixes_kv_cache:
+        return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes + size(capacity.num_blocks, capacity.num_slots), 0)
+    context_blocks = footprint.blocks_for(capacity.max_model_len, capacity.max_step_tokens)
+    return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes, size(context_blocks, 2 + options.max_draft_tokens))
 
 
 def _open_encoder(
@@ -161,7 +190,8 @@ def _load_drafter(
         idle_blocks=capacity.idle_blocks * draft_tables // tables,
         max_model_len=min(capacity.max_model_len, drafter.longest_context),
     )
-    cache, vocab_size = _load(draft_backend, draft_capacity, options), min(model.vocab_size, drafter.vocab_size)
+    cache = _load(draft_backend, draft_backend.footprint, draft_capacity, options)
+    vocab_size = min(model.vocab_size, drafter.vocab_size)
     limits = DraftLimits(
         vocab_size, ceil_div(drafter.vocab_size, 8), draft_capacity.max_model_len, draft_capacity.max_step_tokens
     )
@@ -170,9 +200,12 @@ def _load_drafter(
     return DraftModelProposer(draft_backend, cache, limits)
 
 
-def _load(backend: Backend, capacity: Capacity, options: Options) -> KVCacheManager:
-    """Loads the weights and allocates the pools, and returns the pools' manager."""
-    footprint, step_tokens = backend.footprint, capacity.max_step_tokens
+def _load(backend: Backend, footprint: Footprint, capacity: Capacity, options: Options) -> KVCacheManager:
+    """Loads the weights and allocates the pools, and returns the pools' manager.
+
+    The model's `footprint` includes any drafter's, whose cache grows with it.
+    """
+    step_tokens = capacity.max_step_tokens
     try:
         backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)
     except MemoryError:
@@ -182,5 +215,5 @@ def _load(backend: Backend, capacity: Capacity, options: Options) -> KVCacheMana
     blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
     states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
     return KVCacheManager(
-        blocks, states if footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
+        blocks, states if backend.footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
     )

@@ -10,6 +10,7 @@ from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.engine.beam_search import BeamSearch
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generating_sequence import GeneratingSequence
+from tokenmill.engine.job import Job
 from tokenmill.engine.model_runner import ModelRunner
 from tokenmill.engine.protocol import Deliver, Limits, Stats
 from tokenmill.engine.request import Adapter, Request
@@ -38,6 +39,8 @@ class LocalEngine:
         self._backend_failed = backend_failed or threading.Event()
         self._tokens_per_block = self.backend.footprint.block_size / len(self.backend.footprint.windows)
         self._thread = EngineThread(self.core)
+        if claim := scheduler.cache.claim:
+            claim.wake = partial(self._thread.post, lambda: None)
 
     @property
     def backend(self) -> Backend:
@@ -58,10 +61,13 @@ class LocalEngine:
     def stats(self) -> Stats:
         scheduler, runner = self.core.scheduler, self.core.runner
         pool, encoder, speculator = scheduler.cache.blocks.pool, runner.image_encoder, runner.speculator
+        admission = scheduler.admission
+        num_started = len(admission.running)
+        num_running = min(num_started, scheduler.max_num_seqs)  # any others wait for their turns
         return Stats(
-            num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting) + (encoder.num_waiting if encoder else 0),
-            num_preemptions=scheduler.num_preemptions,
+            num_running=num_running,
+            num_waiting=num_started - num_running + admission.num_waiting + (encoder.num_waiting if encoder else 0),
+            num_preemptions=admission.num_preemptions,
             kv_tokens=round(pool.capacity * self._tokens_per_block),
             kv_tokens_held=int(pool.num_held * self._tokens_per_block),
             kv_tokens_cached=int(pool.num_cached * self._tokens_per_block),
@@ -76,6 +82,6 @@ class LocalEngine:
     def close(self) -> None:
         self._thread.close(self.core.interrupt)
 
-    def _make_group(self, request: Request) -> SequenceGroup:
+    def _make_group(self, request: Request, job: Job[GeneratingSequence]) -> SequenceGroup:
         group_type = BeamSearch if request.params.best_of > 1 else SequenceGroup
-        return group_type(request, self._tokenizer, self.limits.max_model_len, self.core.runner.make_sampler)
+        return group_type(request, job, self._tokenizer, self.limits.max_model_len, self.core.runner.make_sampler)

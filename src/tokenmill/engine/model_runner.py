@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING
 from tokenmill.backends.backend import Backend, Chunk, PendingToken, SampleRequest, SampleResult, Sampling
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import ScheduledChunk
+from tokenmill.engine.grammar_workers import GrammarWorkers
 from tokenmill.engine.sequence import common_prefix_length
 from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.engine.step_plan import ScheduledChunk
 
 if TYPE_CHECKING:
     from tokenmill.engine.images.encoding import ImageEncoder
+
+_STALLED_POLL_SECONDS = 0.01
 
 NewTokens = dict[GeneratingSequence, list[SampleResult]]
 
@@ -64,6 +67,7 @@ class ModelRunner:
         self.in_flight: deque[_Step] = deque()
         self.failures: dict[str, Exception] = {}  # by request id, until the core reports them
         self._cache = cache
+        self._grammars = GrammarWorkers()
         self._max_in_flight = steps_in_flight if backend.runs_ahead else steps_in_flight - 1
         self._spare_blocks = spare_blocks
 
@@ -94,9 +98,13 @@ class ModelRunner:
         The caller must apply what is yielded before it asks for more, so that nothing is sampled or drafted for a
         sequence that has ended.
         """
+        if any(surplus := self._cache.evict_over_budget()):
+            self.backend.release(*surplus)
         if not plan:
             if self.in_flight:
                 yield from self._finish_oldest(is_overtaken=False)
+            elif new_tokens := self._resume_guided({}):
+                yield new_tokens
             return
         step = self._forward(plan)
         if self.backend.runs_ahead and self.in_flight:  # masks and penalties depend on the previous step's tokens
@@ -104,6 +112,11 @@ class ModelRunner:
         self._sample(step)
         for _ in range(len(self.in_flight) - (0 if self._must_wait_for(step) else self._max_in_flight)):
             yield from self._finish_oldest(is_overtaken=False)
+
+    def wait_if_stalled(self) -> None:
+        """Pauses after an empty plan, if all that is left waits for a grammar or for another model's memory."""
+        if not (self.in_flight or (self.image_encoder and self.image_encoder.num_waiting)):
+            self._grammars.wait_for_any(_STALLED_POLL_SECONDS)
 
     def discard_steps(self) -> list[GeneratingSequence]:
         """Drops the steps in flight after a fault, and returns their sequences."""
@@ -118,6 +131,8 @@ class ModelRunner:
 
     def release_idle_memory(self) -> None:
         self.backend.release(*self._cache.evict_idle(self._spare_blocks))
+        self._cache.renew_budget(None, 0)
+        self.backend.release(*self._cache.evict_over_budget())
         if self.speculator:
             self.speculator.release_idle_memory()
         if self.image_encoder:
@@ -127,6 +142,8 @@ class ModelRunner:
         """Frees the memory and the threads now, even if something still refers to the engine."""
         backend, speculator, self.speculator = self.backend, self.speculator, None
         self.in_flight.clear()
+        self._grammars.close()
+        self._cache.close()
         del self.backend
         if speculator:
             speculator.proposer.close()
@@ -168,7 +185,8 @@ class ModelRunner:
             except Exception as error:
                 self._fail(sequence, error)
             requests += rows.requests
-            if self.backend.runs_ahead and rows.requests and not rows.draft and sequence.goes_on_after(requests[-1]):
+            may_run_ahead = self.backend.runs_ahead and not rows.draft and not self._grammars.is_slow(sequence)
+            if may_run_ahead and rows.requests and sequence.goes_on_after(requests[-1]):
                 sequence.lookahead = [PendingToken(len(requests) - 1)]
         step.results = self.backend.sample(requests)
         self.in_flight.append(step)
@@ -192,36 +210,69 @@ class ModelRunner:
         step = self.in_flight[0]
         results = iter(list(step.results))
         new_tokens: NewTokens = {}
-        grown = []
+        lengths = {rows.sequence: len(rows.sequence.tokens) for rows in step.rows}
+        step_seconds = time.perf_counter() - step.started_at
+        verified, held = [], []
         for rows in step.rows:
-            sequence, num_committed = rows.sequence, len(rows.sequence.tokens)
             try:
-                self._commit(rows, list(islice(results, len(rows.requests))), new_tokens)
+                if self._verify(rows, list(islice(results, len(rows.requests))), new_tokens):
+                    held.append(rows.sequence)
+                if rows.draft and (rows.sequence in new_tokens or rows.sequence.held):
+                    verified.append(rows)
             except Exception as error:
-                self._fail(sequence, error)
-            if len(sequence.tokens) > num_committed:
-                grown.append(sequence)
+                self._fail(rows.sequence, error)
+        self._grammars.run(held, step_seconds)
+        for sequence in held:
+            if is_overtaken and sequence.num_computed > len(sequence.tokens):  # the later step must sample for it now
+                self._grammars.wait_for(sequence)
+        self._resume_guided(new_tokens)
+        for rows in verified:
+            self._drop_rejected(rows)
         yield new_tokens
         if self.speculator:
+            grown = [sequence for sequence, length in lengths.items() if len(sequence.tokens) > length]
             self.speculator.after_step(step.plan, grown, step.started_at, is_overtaken=is_overtaken)
+            self._grammars.run([s for s in grown if s.request.grammar and s.draft], step_seconds)
+            if new_tokens := self._resume_guided({}):
+                yield new_tokens
         self.in_flight.popleft()
 
-    def _commit(self, rows: _Rows, results: Sequence[SampleResult], new_tokens: NewTokens) -> None:
-        """Verifies a draft left to right, and keeps it up to the first token that the model did not sample."""
+    def _verify(self, rows: _Rows, results: Sequence[SampleResult], new_tokens: NewTokens) -> bool:
+        """Commits a draft left to right, up to the first token that the model did not sample.
+
+        It returns whether the last token is held for the grammar, and not yet committed.
+        """
         sequence, draft, start = rows.sequence, rows.draft, rows.draft_start
         for request, result in zip(rows.requests, results, strict=True):
             # A sequence that was preempted with a token in flight may have sampled that position again.
-            if sequence.is_finished or request.position != sequence.num_reported:
+            if sequence.is_finished or sequence.held or request.position != sequence.num_reported:
                 continue
             if draft and sequence.tokens[start : request.position] != draft[: max(request.position - start, 0)]:
                 break
             if result[0] < 0:  # its NaNs may have spread to blocks that others would reuse
                 self._cache.forget_contents()
+            is_last = request is rows.requests[-1] or draft[request.position - start :][:1] != [result[0]]
+            if is_last and sequence.hold(result):
+                return True
             new_tokens.setdefault(sequence, []).extend(sequence.commit(result))
-        if draft and self.speculator and sequence in new_tokens:
-            num_accepted = common_prefix_length(draft, sequence.tokens[start:])
-            self._cache.roll_back(sequence, min(start + num_accepted, sequence.first_output))
-            self.speculator.record(sequence, len(draft), num_accepted)
+        return False
+
+    def _drop_rejected(self, rows: _Rows) -> None:
+        sequence, start = rows.sequence, rows.draft_start
+        num_accepted = common_prefix_length(rows.draft, sequence.tokens[start:])
+        kept = start + num_accepted
+        self._cache.roll_back(sequence, kept if sequence.held else min(kept, sequence.first_output))
+        if self.speculator:
+            self.speculator.record(sequence, len(rows.draft), num_accepted)
+
+    def _resume_guided(self, new_tokens: NewTokens) -> NewTokens:
+        """Commits the held tokens that their grammars have now followed, and adds them to `new_tokens`."""
+        for sequence, error in self._grammars.take_done().items():
+            if error:
+                self._fail(sequence, error)
+            elif sequence.held and not sequence.is_finished:
+                new_tokens.setdefault(sequence, []).extend(sequence.commit(sequence.held))
+        return new_tokens
 
     def _fail(self, sequence: GeneratingSequence, error: Exception) -> None:
         sequence.is_finished = True

@@ -1,30 +1,27 @@
 """Decides which tokens each step computes. It knows only token ids and the cache."""
 
-from collections import abc
+from collections import abc, deque
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from tokenmill.arithmetic import ceil_div
+from tokenmill.engine.admission import Admission
 from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.job import Job
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.waiting import WaitingQueue
+from tokenmill.engine.step_plan import Budget, ScheduledChunk, StepPlan
 
-_OVERTAKING_WINDOW = 8  # how far down the queue a long prompt looks for shorter work
+_MAX_OVERTAKERS = 16  # how many waiting jobs a step looks at for shorter work
 
 S = TypeVar("S", bound=Sequence)
 
 
-class ScheduledChunk(NamedTuple, Generic[S]):
-    """Says that positions `start` to `end` of a sequence are computed in this step."""
-
-    sequence: S
-    start: int
-    end: int
-    states: list[tuple[int, int]]  # the positions and slots of recurrent states, as in `Chunk.states`
-
-
 class Scheduler(Generic[S]):
-    """Spends one token budget a step on uncomputed tokens, oldest first. There is no prefill or decode phase."""
+    """Shares one budget a step among the jobs. There is no prefill or decode phase.
+
+    Decoding goes first, then prompts that are much shorter than the rest, and then the oldest prompts. Each of the
+    three leaves up to half of what it finds to those after it.
+    """
 
     def __init__(
         self,
@@ -45,118 +42,139 @@ class Scheduler(Generic[S]):
         """
         self.steps_in_flight = steps_in_flight
         self.cache = cache
-        self.running: list[S] = []
-        self.waiting: WaitingQueue[S] = WaitingQueue()
-        self.num_preemptions = 0
-        self._max_step_tokens = max_step_tokens - longest_span
-        self._max_step_outputs = max_step_outputs - longest_span
-        self._max_num_seqs = max_num_seqs
+        self.max_num_seqs = max_num_seqs
+        self.admission: Admission[S] = Admission(cache, max_num_seqs)
+        self._max_step_tokens = max_step_tokens
+        self._budget = Budget(max_step_tokens - longest_span, max_step_outputs - longest_span)
         self._chunked_prefill = chunked_prefill
+        self._num_steps = 0
 
     def add(self, sequence: S) -> None:
         self.cache.register(sequence)
-        self.waiting.add(sequence, sequence.priority)
+        sequence.job.max_tokens += sequence.max_length
+        self.admission.add(sequence)
 
     def remove(self, sequence: S) -> None:
-        if sequence in self.waiting:
-            self.waiting.remove(sequence)
-        elif sequence.tables:
-            self.running.remove(sequence)
-            self.cache.release(sequence)
+        self.admission.remove(sequence)
 
     def branch(self, children: abc.Mapping[S, abc.Sequence[S]]) -> None:
-        """Replaces each parent with its children.
-
-        They share its cache while there are seats, and the rest must wait.
-        """
+        """Replaces each parent with its children."""
         for parent, offspring in sorted(children.items(), key=lambda item: len(item[1])):
-            spare = self._max_num_seqs - len(self.running) + 1 if parent.tables else 0
-            if spare:
-                after = self.running.index(parent) + 1
-                self.running[after:after] = offspring[:spare]
-            for child in offspring[:spare]:
-                self.cache.fork(parent, child)
-            for child in offspring[spare:]:
-                self.waiting.add(child, child.priority, first=True)
-            self.remove(parent)
+            self.admission.branch(parent, offspring)
 
     def schedule(self) -> list[ScheduledChunk[S]]:
         """Plans a step. From here on its tokens count as computed."""
-        for sequence in self.running:
+        admission = self.admission
+        self._num_steps += 1
+        for sequence in admission.running:
             self.cache.settle(sequence)
-        plan: list[ScheduledChunk[S]] = []
-        budget = self._max_step_tokens
-        outputs_left = self._max_step_outputs  # a row of logits is large, and scoring a prompt wants many
-        seats = ceil_div(min(len(self.running) + len(self.waiting), self._max_num_seqs), self.steps_in_flight)
-        index, has_overrun = 0, False
-        while budget and outputs_left and seats and (index < len(self.running) or self._admit(budget)):
-            sequence = self.running[index]
-            if sequence.num_computed == sequence.num_tokens:  # its next token is still in flight
-                index += 1
-                continue
-            start = sequence.num_computed
-            first_output = max(start, sequence.first_output)
-            room = min(budget, first_output + outputs_left - start)
-            end = min(sequence.num_tokens, start + room - self._tokens_left_to_others(index, room))
-            charged = end  # the tokens beyond this come out of the reserve, which one span a step may use
-            if span := next((span for span in sequence.unsplittable_spans if span.start < end < span.stop), None):
-                if has_overrun and span.start <= start:
-                    break
-                charged, end = (span.start, span.start) if has_overrun else (end, span.stop)
-            if not self.cache.can_advance(sequence, end):
-                self._preempt_youngest()  # possibly `sequence` itself, which is not yet in the plan
-                if index == len(self.running) and index:
-                    break
-                continue
-            plan.append(ScheduledChunk(sequence, start, end, self.cache.advance(sequence, end)))
-            index += 1
-            if end == sequence.num_tokens and not sequence.moves_in_lockstep:
-                seats -= 1
-            if end > charged:
-                has_overrun = True
-            budget -= charged - start
-            outputs_left -= max(charged - first_output, 0)
-        return plan
+        needs = admission.make_room(self._max_step_tokens)
+        num_seqs = min(len(admission.running) + admission.num_waiting, self.max_num_seqs)
+        budget = self._budget._replace(seqs=ceil_div(num_seqs, self.steps_in_flight))
+        plan = StepPlan(self.cache, budget, needs, chunked_prefill=self._chunked_prefill)
+        decoding, prompts = self._ready_sequences()
+        # The oldest prompts, by job: those that have started, and then the next in the queue.
+        oldest = {sequence.job: _uncomputed(sequence) for sequence in reversed(prompts)}
+        if (front := admission.next_candidate()) and front not in oldest:
+            oldest[front] = front.next_uncomputed
+        head = prompts[0].job if prompts else front
+        shorter = self._shorter_jobs(head, oldest)
+        self._add_decoding(plan, decoding, self._half(plan, oldest | shorter, self._num_steps))
+        if shorter:
+            longer = {job: uncomputed for job, uncomputed in oldest.items() if job not in shorter}
+            self._add_shorter(plan, shorter, prompts, self._half(plan, longer, self._num_steps // 2))
+        self._add_oldest(plan, prompts)
+        self._add_decoding(plan, decoding, Budget())  # the prompts may have needed less than was left to them
+        return list(plan.chunks.values())
 
-    def _tokens_left_to_others(self, index: int, room: int) -> int:
-        """Returns how much of `room` a prompt that would fill the step leaves to shorter work: at most half."""
-        sequence = self.running[index]
-        uncomputed = sequence.num_tokens - sequence.num_computed
-        if uncomputed <= room or not self._chunked_prefill:
-            return 0
-        others = [later.num_tokens - later.num_computed for later in self.running[index + 1 :]]
-        return min(
-            sum(other for other in others if other <= uncomputed // 2) + self._bring_forward(uncomputed // 2), room // 2
+    def _ready_sequences(self) -> tuple[list[S], list[S]]:
+        """Returns the sequences that decode, in the order of their turns, and those within a prompt, oldest first."""
+        turns: dict[S, tuple[int, int, int]] = {}
+        for job in self.admission.jobs:
+            turn, previous = 0, None
+            for sequence in job.running:
+                if sequence.is_ready and _uncomputed(sequence) <= 1:
+                    turn += 0 if previous and sequence.follows_in_lockstep(previous) else 1
+                    turns[sequence], previous = (job.priority, turn, job.last_decoded), sequence
+        prompts = [sequence for sequence in self.admission.running if sequence not in turns and sequence.is_ready]
+        return sorted(turns, key=turns.__getitem__), sorted(prompts, key=lambda sequence: sequence.job.priority)
+
+    def _shorter_jobs(self, head: Job[S] | None, oldest: abc.Mapping[Job[S], int]) -> dict[Job[S], int]:
+        """Returns the jobs that may overtake the `head`, shortest first, with the tokens of their next prompts.
+
+        A prompt of about the same length may not, since it may share a prefix that is still being computed.
+        """
+        admission, longest = self.admission, max(oldest.values(), default=0)
+        if not admission.queue and len(oldest) <= 1:
+            return {}
+        waiting = {
+            job: job.next_uncomputed
+            for job in islice(admission.shortest_first, _MAX_OVERTAKERS)
+            if job.priority == admission.queue.first.priority and admission.is_candidate(job)
+        }
+
+        def overtakes(job: Job[S], uncomputed: int) -> bool:
+            if not head or job.priority < head.priority:
+                return True
+            if admission.is_small(head):
+                return job.max_tokens <= head.max_tokens // 2
+            return job is not head and (admission.is_small(job) or uncomputed <= longest // 2)
+
+        shorter = [entry for entry in {**waiting, **oldest}.items() if overtakes(*entry)]
+        return dict(sorted(shorter, key=lambda entry: admission.size_order(*entry)))
+
+    def _half(self, plan: StepPlan[S], prompts: abc.Mapping[Job[S], int], turn: int) -> Budget:
+        """Returns what to keep for the prompts: all that they need, up to half of what is left.
+
+        What cannot be halved, such as a single place or a step for an unchunked prompt, is theirs in every other turn.
+        """
+        left, odd, tokens = plan.left, turn % 2, sum(prompts.values())
+        half_tokens = (left.tokens + odd) // 2 if self._chunked_prefill else left.tokens * odd
+        return Budget(
+            min(tokens, half_tokens),
+            min(len(prompts), (left.outputs + odd) // 2),
+            min(len(prompts), (left.seqs + odd) // 2),
         )
 
-    def _bring_forward(self, max_tokens: int) -> int:
-        """Moves a waiting sequence with at most `max_tokens` to compute to the front, and returns their number."""
-        following = list(islice(self.waiting, _OVERTAKING_WINDOW)) if len(self.running) < self._max_num_seqs else []
-        for sequence in following:
-            uncomputed = len(sequence.tokens) - self.cache.cached_length(sequence)
-            if uncomputed <= max_tokens and sequence.priority == following[0].priority:
-                self.waiting.add(sequence, sequence.priority, first=True)
-                return uncomputed
-        return 0
+    def _add_decoding(self, plan: StepPlan[S], sequences: list[S], kept: Budget) -> None:
+        previous = None
+        for sequence in sequences:
+            if sequence in plan.chunks:
+                continue
+            if not (plan.has_room(kept) or (previous and sequence.follows_in_lockstep(previous))):
+                return
+            plan.add(sequence, kept)
+            sequence.job.last_decoded, previous = self._num_steps, sequence
 
-    def _admit(self, budget: int) -> bool:
-        """Starts the first waiting sequence if it has room, and returns whether it did."""
-        if not self.waiting or len(self.running) >= self._max_num_seqs:
-            return False
-        sequence = next(iter(self.waiting))
-        if not self._chunked_prefill and sequence.prompt_length - self.cache.cached_length(sequence) > budget:
-            return False
-        if not self.cache.try_start(sequence):
-            return False
-        self.waiting.remove(sequence)
-        self.running.append(sequence)
-        if sequence.num_cached is None:
-            sequence.num_cached = sequence.num_computed
-        return True
+    def _add_shorter(self, plan: StepPlan[S], jobs: abc.Mapping[Job[S], int], prompts: list[S], kept: Budget) -> None:
+        """Gives the jobs one prompt each in turn, for as long as their next ones are no longer."""
+        started = {sequence.job: sequence for sequence in reversed(prompts)}
+        turns = deque(jobs)
+        while turns and plan.has_room(kept):
+            job = turns.popleft()
+            is_whole = plan.add(started.pop(job), kept) if job in started else self._start(plan, job, kept)
+            if is_whole and job.next_uncomputed <= 2 * jobs[job]:
+                turns.append(job)
 
-    def _preempt_youngest(self) -> None:
-        sequence = self.running.pop()
-        self.cache.release(sequence)
-        sequence.lookahead = []
-        self.waiting.add(sequence, sequence.priority, first=True)
-        self.num_preemptions += 1
+    def _add_oldest(self, plan: StepPlan[S], prompts: list[S]) -> None:
+        everything = Budget()
+        for sequence in prompts:
+            if sequence not in plan.chunks and not (plan.has_room(everything) and plan.add(sequence, everything)):
+                return
+        while plan.has_room(everything) and (job := self.admission.next_candidate()):
+            if not self._start(plan, job, everything):
+                return
+
+    def _start(self, plan: StepPlan[S], job: Job[S], kept: Budget) -> bool:
+        """Starts the job's next sequence in this step if it can, and returns whether the step has all its tokens."""
+        admission = self.admission
+        if not (admission.is_candidate(job) and (sequence := admission.start(job, plan.promised))):
+            return False
+        is_whole = sequence.is_ready and plan.add(sequence, kept)
+        admission.measure_next(job)
+        return is_whole
+
+
+def _uncomputed(sequence: Sequence) -> int:
+    """Counts the committed tokens that have yet to go through the model."""
+    return len(sequence.tokens) - sequence.num_computed

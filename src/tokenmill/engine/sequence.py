@@ -1,24 +1,29 @@
 """Defines a sequence as the scheduler and the KV cache see it: tokens, and where the work done on them is kept."""
 
+import sys
 from array import array
 from collections import abc
 from hashlib import blake2b
-from typing import Self
+from typing import Any, Self
 
 from tokenmill.backends.backend import PendingToken
+from tokenmill.engine.job import Job
 
 
 class Sequence:
     """Holds committed tokens and a lookahead. The first `num_computed` of them have been through the model."""
 
     moves_in_lockstep = False  # it must share its steps with its siblings, so a pipeline does not separate them
+    awaits_grammar = False  # another thread is following its grammar
+    max_length = sys.maxsize  # of its prompt and answer together
 
-    def __init__(self, prompt: list[int], priority: int = 0, salt: bytes = b"") -> None:
-        self.tokens = list(prompt)
+    def __init__(self, prompt: list[int], job: Job[Any] | None = None, salt: bytes = b"") -> None:
+        self.tokens = prompt
         # What a step may compute after `tokens`: a draft, or the one token that the device is still sampling.
         self.lookahead: list[int | PendingToken] = []
         self.prompt_length = len(prompt)
-        self.priority = priority
+        self.job: Job[Any] = job or Job()
+        self.ticket = 0  # orders sequences by when they came to the front of their jobs
         self.salt = salt  # sequences share cached work only if theirs are equal
         self.sibling_salt: bytes | None = None  # lets a request's choices share its prompt without a prefix cache
         self.image_digests: abc.Mapping[int, bytes] = {}  # by the first position of each image's placeholders
@@ -58,6 +63,22 @@ class Sequence:
     def first_output(self) -> int:
         """Returns the first position whose logits are needed. The prefix cache cannot stand in for it."""
         return len(self.tokens) - 1
+
+    @property
+    def has_uncomputed(self) -> bool:
+        return self.num_computed < len(self.tokens) + len(self.lookahead)
+
+    @property
+    def is_ready(self) -> bool:
+        """Returns whether a step can take it: it has tokens to compute, and waits for nothing."""
+        return self.has_uncomputed and not self.awaits_grammar
+
+    def is_sibling_of(self, other: "Sequence") -> bool:
+        """Returns whether the two are choices or beams of one prompt."""
+        return self.sibling_salt is not None and self.sibling_salt == other.sibling_salt
+
+    def follows_in_lockstep(self, other: "Sequence") -> bool:
+        return self.moves_in_lockstep and self.is_sibling_of(other)
 
     def tokens_between(self, start: int, end: int) -> list[int | PendingToken]:
         num_committed = len(self.tokens)

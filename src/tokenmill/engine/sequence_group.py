@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tokenmill.backends.backend import SampleResult, Sampling
 from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.generating_sequence import GeneratingSequence
+from tokenmill.engine.job import Job
 from tokenmill.engine.output import OutputProcessor
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Scheduler
@@ -16,7 +17,12 @@ class SequenceGroup:
     """Runs the `n` choices of a request, which know nothing of each other."""
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, max_model_len: int, make_sampler: Callable[[Sampling], object]
+        self,
+        request: Request,
+        job: Job[GeneratingSequence],
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        make_sampler: Callable[[Sampling], object],
     ) -> None:
         self.request = request
         self.sequences: dict[GeneratingSequence, OutputProcessor] = {}  # the unfinished ones
@@ -24,8 +30,7 @@ class SequenceGroup:
         seed = secrets.randbits(64) if params.seed is None else params.seed
         sequence_type, count = self._first_sequences()
         for index in range(count):
-            sampler = make_sampler(Sampling.of(params, seed, index))
-            sequence = sequence_type(request, index, seed, sampler, tokenizer, max_model_len)
+            sequence = sequence_type(request, job, index, seed, make_sampler, tokenizer, max_model_len)
             self.sequences[sequence] = OutputProcessor(request, index, tokenizer, max_model_len)
 
     def update(

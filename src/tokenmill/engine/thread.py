@@ -90,8 +90,8 @@ class EngineThread:
                 self._run_commands()
                 if not self.is_closed:
                     self._loop.step()
-        except Exception as error:  # the state can no longer be trusted, and nobody must be left waiting
-            logger.error("the engine stopped: %r", error)
+        except Exception:  # the state can no longer be trusted, and nobody must be left waiting
+            logger.exception("the engine stopped")
             self.has_crashed = True
         with self._closing:
             self.is_closed = True

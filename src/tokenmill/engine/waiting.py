@@ -1,6 +1,6 @@
-"""Queues the sequences that wait for their turn."""
+"""Queues the work that waits for its turn."""
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -8,29 +8,32 @@ T = TypeVar("T")
 
 
 class WaitingQueue(Generic[T]):
-    """Orders its members by priority, lowest first, and then by arrival. Removing any one takes constant time."""
+    """Keeps its members in the order of their keys, lowest first. No two members may have equal keys."""
 
     def __init__(self) -> None:
-        self._lanes: dict[int, OrderedDict[T, None]] = {}
-        self._priority_of: dict[T, int] = {}
+        self._keys: dict[T, tuple[int, ...]] = {}
+        self._members: list[T] = []
 
     def __len__(self) -> int:
-        return len(self._priority_of)
+        return len(self._members)
 
     def __contains__(self, member: T) -> bool:
-        return member in self._priority_of
+        return member in self._keys
 
     def __iter__(self) -> Iterator[T]:
-        return (member for priority in sorted(self._lanes) for member in self._lanes[priority])
+        return iter(self._members)
 
-    def add(self, member: T, priority: int, *, first: bool = False) -> None:
-        self._priority_of[member] = priority
-        lane = self._lanes.setdefault(priority, OrderedDict())
-        lane[member] = None
-        lane.move_to_end(member, last=not first)
+    @property
+    def first(self) -> T:
+        return self._members[0]
 
-    def remove(self, member: T) -> None:
-        priority = self._priority_of.pop(member)
-        del self._lanes[priority][member]
-        if not self._lanes[priority]:
-            del self._lanes[priority]
+    def put(self, member: T, key: tuple[int, ...]) -> None:
+        """Adds a member, or moves it to its new key."""
+        self.discard(member)
+        self._keys[member] = key
+        insort(self._members, member, key=self._keys.__getitem__)
+
+    def discard(self, member: T) -> None:
+        if member in self._keys:
+            del self._members[bisect_left(self._members, self._keys[member], key=self._keys.__getitem__)]
+            del self._keys[member]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, repeat
+from itertools import count, islice, repeat
 from typing import cast
 
 from tokenmill.engine.output import OutputProcessor
@@ -29,6 +29,7 @@ class _Job:
     """Is one of OpenVINO's requests: a single choice, or a beam search with all the choices that it returns."""
 
     number: int
+    turn: int  # the round in which it may start; a call has one job in each
     request: OpenVinoRequest
     deliver: Deliver
     index: int  # of its first choice
@@ -58,18 +59,21 @@ class Dispatcher:
         self._vlm_prompt_of = vlm_prompt_of
         self._counts: dict[int, Future[int]] = {}
         self._numbers = count()
+        self._turn = 0
         self._is_retiring = False
 
     def start(self, requests: Sequence[OpenVinoRequest], deliver: Deliver) -> None:
-        context = self._plan.limits.max_model_len
+        """Queues the requests. Their jobs take turns with those of other calls."""
+        context, turns = self._plan.limits.max_model_len, count(self._turn)
         for request in requests:
             outputs = [OutputProcessor(request, index, self._tokenizer, context) for index in range(request.params.n)]
             groups = [outputs] if request.params.best_of > 1 else [[output] for output in outputs]
             self._jobs[request.id] = [
-                _Job(next(self._numbers), request, deliver, index, group) for index, group in enumerate(groups)
+                _Job(next(self._numbers), next(turns), request, deliver, index, group)
+                for index, group in enumerate(groups)
             ]
             for job in self._jobs[request.id]:
-                self.waiting.add(job, request.priority)
+                self.waiting.put(job, (request.priority, job.turn, job.number))
 
     def count_tokens(self, vlm_prompt: messages.VlmPrompt, answer: Future[int]) -> None:
         """Asks the worker for a vision prompt's length.
@@ -102,13 +106,12 @@ class Dispatcher:
         if self._is_retiring and not (self.running or self._counts):
             self._close_worker()
         while self.waiting and not self._is_retiring:
-            job = next(iter(self.waiting))
-            width = sum(other.request.params.best_of for other in (job, *self.running.values()))
             if not self.running:
                 self.last_progress = time.monotonic()
-            elif width > self._plan.max_num_seqs:
+            if not (job := self._next_to_start()):
                 return
-            self.waiting.remove(job)
+            self.waiting.discard(job)
+            self._turn = max(self._turn, job.turn)
             self.running[job.number] = job
             try:
                 self._send(job)
@@ -147,6 +150,21 @@ class Dispatcher:
         self.end(list(self._jobs), ENGINE_CLOSED)
         self._end_counts(ENGINE_CLOSED)
 
+    def _next_to_start(self) -> _Job | None:
+        """Returns the first waiting job that has a place.
+
+        OpenVINO cannot pause a job, so an eighth of the places are kept for calls that have none running.
+        """
+        places = self._plan.max_num_seqs
+        free = places - sum(job.request.params.best_of for job in self.running.values())
+        callers = {job.deliver for job in self.running.values()}
+        for job in islice(self.waiting, 2 * len(callers) + 1):
+            if job.request.params.best_of > free and self.running:
+                return None
+            if job.deliver not in callers or free - job.request.params.best_of >= places // 8:
+                return job
+        return None
+
     def _end_counts(self, reason: str) -> None:
         while self._counts:
             self._counts.popitem()[1].set_exception(GenerationError(reason))
@@ -178,8 +196,7 @@ class Dispatcher:
             )
 
     def _drop(self, job: _Job) -> None:
-        if job in self.waiting:
-            self.waiting.remove(job)
+        self.waiting.discard(job)
         if self.running.pop(job.number, None) and self.worker:
             self.worker.send(messages.Cancel(job.number))
         self._jobs[job.request.id].remove(job)

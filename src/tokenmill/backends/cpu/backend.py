@@ -88,9 +88,10 @@ class CpuBackend:
             bytes_per_token=self._recording.bytes_per_row(per_output=False),
             bytes_per_output=self._recording.bytes_per_row(per_output=True),
             block_bytes=self._kv_pool.unit_bytes,
+            block_padding=self._kv_pool.stride - self._kv_pool.unit_bytes,
             block_size=_native.BLOCK_TOKENS,
             windows=self._kv_pool.windows,
-            state_bytes=self._state_pool.unit_bytes,
+            state_bytes=self._state_pool.stride if self._recording.rules else 0,
         )
 
     @property

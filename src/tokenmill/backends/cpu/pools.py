@@ -20,17 +20,17 @@ class _Pool:
     def __init__(self, unit_bytes: int) -> None:
         self.unit_bytes = unit_bytes
         # The stride is an odd number of pages, or one head's blocks would all compete for the same CPU cache sets.
-        self._stride = (ceil_div(unit_bytes, mmap.PAGESIZE) | 1) * mmap.PAGESIZE
+        self.stride = (ceil_div(unit_bytes, mmap.PAGESIZE) | 1) * mmap.PAGESIZE
 
     def release(self, units: Iterable[int]) -> None:
         for unit in units:
-            release_pages(self._pages, unit * self._stride, self._stride)
+            release_pages(self._pages, unit * self.stride, self.stride)
 
     def copy(self, source: int, target: int) -> None:
-        self._pages.move(target * self._stride, source * self._stride, self.unit_bytes)
+        self._pages.move(target * self.stride, source * self.stride, self.unit_bytes)
 
     def _reserve(self, count: int) -> NDArray[np.uint8]:
-        self._pages = reserve_pages(max(count, 1) * self._stride)
+        self._pages = reserve_pages(max(count, 1) * self.stride)
         return np.frombuffer(self._pages, np.uint8)
 
 
@@ -50,7 +50,7 @@ class KvPool(_Pool):
         for index, table in enumerate(self._tables):
             offset = 0
             for cache in table:
-                self._layers[cache].place(pool, self._stride, offset, index)
+                self._layers[cache].place(pool, self.stride, offset, index)
                 offset += self._layers[cache].nbytes
         return self._layers
 
@@ -65,7 +65,7 @@ class StatePool(_Pool):
     def allocate(self, num_slots: int) -> Mapping[DeltaRule, _native.StateLayer]:
         pool, offset = self._reserve(num_slots), 0
         for layer in self._layers.values():
-            layer.place(pool, self._stride, offset)
+            layer.place(pool, self.stride, offset)
             offset += layer.nbytes
         return self._layers
 

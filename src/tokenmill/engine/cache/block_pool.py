@@ -33,6 +33,11 @@ class BlockPool:
         return len(self._resident) + len(self._discarded) + self.capacity - self._untouched
 
     @property
+    def num_resident(self) -> int:
+        """Counts the blocks that have memory behind them."""
+        return self._untouched - len(self._discarded)
+
+    @property
     def num_available(self) -> int:
         return self.capacity - len(self._ref_counts)
 
@@ -107,6 +112,12 @@ class BlockPool:
         del self._resident[keep:]
         self._discarded += surplus
         return surplus
+
+    def shrink(self, count: int) -> list[int]:
+        """Returns up to `count` blocks that nothing holds, whose memory the caller must give back to the system."""
+        while len(self._resident) < count and self._idle:
+            self._evict()
+        return self.evict_idle(max(len(self._resident) - count, 0))
 
     def _evict(self) -> None:
         self.withdraw(next(iter(self._idle)))

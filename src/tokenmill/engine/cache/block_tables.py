@@ -13,10 +13,10 @@ class BlockTables:
 
     def __init__(self, pool: BlockPool, footprint: Footprint, max_step_tokens: int) -> None:
         self.pool = pool
-        self._footprint = footprint
+        self.footprint = footprint
         self._windows = footprint.windows
         self._block_size = footprint.block_size
-        self._max_step_tokens = max_step_tokens
+        self.max_step_tokens = max_step_tokens
         self._copies: list[tuple[int, int]] = []
 
     def cached_lengths(self, sequence: Sequence) -> list[int]:
@@ -34,11 +34,13 @@ class BlockTables:
                 lengths.append(length)
         return lengths
 
-    def can_start(self, sequence: Sequence, cached: int) -> bool:
-        """Returns whether all its tokens fit. With room for only one step, it would start and be preempted at once."""
+    def needed_to_start(self, sequence: Sequence, cached: int) -> int:
+        """Counts the blocks for all its tokens. With room for only one step, it would soon be preempted."""
         shared = sum(self.pool.is_held(block) for table in self._hits(sequence, cached) for block in table)
-        needed = self._footprint.blocks_for(len(sequence.tokens), self._max_step_tokens)
-        return needed - shared <= self.pool.num_available
+        return self.blocks_for(len(sequence.tokens)) - shared
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return self.footprint.blocks_for(num_tokens, self.max_step_tokens)
 
     def start(self, sequence: Sequence, cached: int) -> None:
         sequence.tables = self._hits(sequence, cached)
@@ -46,11 +48,11 @@ class BlockTables:
         for block in self._held(sequence):
             self.pool.share(block)
 
-    def can_advance(self, sequence: Sequence, end: int) -> bool:
+    def needed_to_advance(self, sequence: Sequence, end: int) -> int:
         added = ceil_div(end, self._block_size) - len(sequence.tables[0])
         if self._ends_in_shared_block(sequence):
             added += 1
-        return added * len(self._windows) <= self.pool.num_available
+        return added * len(self._windows)
 
     def advance(self, sequence: Sequence, end: int) -> None:
         if self._ends_in_shared_block(sequence):

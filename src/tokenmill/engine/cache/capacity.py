@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from tokenmill.backends.backend import Footprint
+from tokenmill.engine.cache.memory_budget import USABLE_SHARE
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
 from tokenmill.resources import format_bytes
@@ -14,7 +15,6 @@ logger = logging.getLogger(__name__)
 
 # On a CPU the pool is address space, which takes memory as blocks are used. On a GPU it is allocated at once. Pools
 # leave a tenth of the memory alone. Idle blocks, which only the prefix cache holds, fill a quarter, up to 4 GiB.
-_USABLE_SHARE = 0.9
 _IDLE_SHARE = 0.25
 _IDLE_BYTES = 4 * 2**30
 _STEP_SHARE = 0.25  # what a step of unchunked prompts may take
@@ -38,6 +38,7 @@ class Capacity:
     max_num_seqs: int
     num_slots: int  # for recurrent states
     idle_slots: int
+    activation_bytes: int
 
 
 def plan_capacity(
@@ -62,7 +63,7 @@ def plan_capacity(
 
     activations = footprint.bytes_per_token * step_tokens + footprint.bytes_per_output * step_outputs
     room -= activations
-    if room * _USABLE_SHARE < _smallest_pool_bytes(footprint):
+    if room * USABLE_SHARE < len(footprint.windows) * footprint.padded_block_bytes:
         _refuse_for_memory(options, footprint, activations)
 
     fixed_blocks = _fixed_blocks(options, footprint, room) if requested_bytes else 0
@@ -71,8 +72,8 @@ def plan_capacity(
     if not footprint.pages_on_demand:
         fixed_blocks = fixed_blocks or room // footprint.block_bytes
     if not fixed_blocks:
-        num_blocks = int(room * _USABLE_SHARE) // footprint.block_bytes
-        idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.block_bytes)
+        num_blocks = int(room * USABLE_SHARE) // footprint.padded_block_bytes
+        idle_blocks = min(int(num_blocks * _IDLE_SHARE), _IDLE_BYTES // footprint.padded_block_bytes)
         num_blocks = min(num_blocks, max_num_seqs * footprint.blocks_for(context, step_tokens) + idle_blocks)
         spare_blocks = _SPARE_BYTES // footprint.block_bytes
     else:
@@ -81,7 +82,16 @@ def plan_capacity(
         idle_blocks = 0
     context = _fit_context(context, num_blocks, step_tokens, options, footprint)
     return Capacity(
-        num_blocks, idle_blocks, spare_blocks, context, step_tokens, step_outputs, max_num_seqs, num_slots, idle_slots
+        num_blocks,
+        idle_blocks,
+        spare_blocks,
+        context,
+        step_tokens,
+        step_outputs,
+        max_num_seqs,
+        num_slots,
+        idle_slots,
+        activations,
     )
 
 
@@ -100,7 +110,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
         return 0, 0
     least = 1 if options.enable_prefix_caching else 0  # starting from a snapshot takes a slot beside it
     running = max_num_seqs * (1 + options.max_draft_tokens)  # a draft may be rolled back to any of its tokens
-    left = int(room * _USABLE_SHARE) - _smallest_pool_bytes(footprint) - running * size
+    left = int(room * USABLE_SHARE) - _smallest_pool_bytes(footprint) - running * size
     if left < least * size:
         drafts = f", in {running} slots with their drafts," if options.max_draft_tokens else ""
         raise ModelLoadError(
@@ -116,7 +126,7 @@ def _plan_slots(options: Options, footprint: Footprint, max_num_seqs: int, room:
 
 
 def _refuse_for_memory(options: Options, footprint: Footprint, activations: int) -> NoReturn:
-    if footprint.weight_bytes < footprint.free_bytes * _USABLE_SHARE:
+    if footprint.weight_bytes < footprint.free_bytes * USABLE_SHARE:
         fix = "lower `max_num_batched_tokens`"
     else:
         fix = "use a smaller model" if options.weight_format == "int4" else "use a smaller `weight_format` or model"
@@ -147,9 +157,9 @@ def _fixed_blocks(options: Options, footprint: Footprint, room: int) -> int:
             f"`kv_cache_memory_bytes` is {budget} bytes, too little for {footprint.block_size} tokens; "
             f"raise it to at least {least}"
         )
-    if budget > room:
+    if (padded := budget + budget // footprint.block_bytes * footprint.block_padding) > room:
         raise ModelLoadError(
-            f"{subject} is {format_bytes(budget)}, but only {format_bytes(room)} is left beside the weights; lower it"
+            f"{subject} is {format_bytes(padded)}, but only {format_bytes(room)} is left beside the weights; lower it"
         )
     return budget // footprint.block_bytes
 

@@ -1,20 +1,60 @@
 """Manages all that is cached for sequences: KV blocks and, for a hybrid model, recurrent states."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tokenmill.arithmetic import ceil_div
 from tokenmill.engine.cache.block_tables import BlockTables
+from tokenmill.engine.cache.memory_budget import Allowance, Claim, Usage
 from tokenmill.engine.cache.state_slots import StateSlots
 from tokenmill.engine.sequence import Sequence
 
 _SPARE_SLOTS = 3  # what one sequence goes through
 
 
+class Needs(NamedTuple):
+    """Counts blocks and state slots."""
+
+    blocks: int = 0
+    slots: int = 0
+
+    def plus(self, other: "Needs") -> "Needs":
+        return Needs(self.blocks + other.blocks, self.slots + other.slots)
+
+    def minus(self, other: "Needs") -> "Needs":
+        return Needs(self.blocks - other.blocks, self.slots - other.slots)
+
+    @classmethod
+    def total(cls, parts: Iterable["Needs"]) -> "Needs":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
+NOTHING = Needs()
+
+
 class KVCacheManager:
-    """Gives the scheduler one interface to the block tables, the state slots and the prefix cache."""
+    """Gives the scheduler one interface to the block tables, the state slots, the prefix cache and the budget."""
 
     def __init__(self, blocks: BlockTables, states: StateSlots | None, *, prefix_caching: bool) -> None:
         self.blocks = blocks
         self.states = states
+        self.claim: Claim | None = None  # in the process's budget, unless the cache is on a GPU or in ranks
         self._parts: list[BlockTables | StateSlots] = [blocks, states] if states else [blocks]
         self._prefix_caching = prefix_caching
+        self._allowance = Allowance()
+        self._most_wanted_bytes = 0  # since the allowance was last renewed
+        self._first: Sequence | None = None
+
+    @property
+    def token_capacity(self) -> int:
+        footprint = self.blocks.footprint
+        return self.blocks.pool.capacity * footprint.block_size // len(footprint.windows)
+
+    @property
+    def is_half_full(self) -> bool:
+        """Returns whether the running sequences hold over half of what they may."""
+        is_over_allowance = 2 * self._bytes_of(self._held) > self._allowance.held
+        return is_over_allowance or any(part.pool.num_held > part.pool.num_available for part in self._parts)
 
     def register(self, sequence: Sequence) -> None:
         """Makes a request's choices share their prompt with each other alone, if prefix caching is off."""
@@ -24,26 +64,43 @@ class KVCacheManager:
     def cached_length(self, sequence: Sequence) -> int:
         return self._longest(sequence, self._cached_lengths(sequence))
 
-    def try_start(self, sequence: Sequence) -> bool:
-        """Gives a sequence its cached prefix if there is room for the rest, and returns whether there was."""
+    def has_room(self, needs: Needs) -> bool:
+        """Returns whether the pools and the process's budget can give this much more."""
+        if needs.blocks > self.blocks.pool.num_available or (
+            self.states and needs.slots > self.states.pool.num_available
+        ):
+            return False
+        wanted_bytes = self._bytes_of(self._held.plus(needs))
+        self._most_wanted_bytes = max(self._most_wanted_bytes, wanted_bytes)
+        return wanted_bytes <= self._allowance.held
+
+    def try_start(self, sequence: Sequence, promised: Needs = NOTHING) -> bool:
+        """Gives a sequence its cached prefix if the rest fits beside what is `promised`, and returns whether it did."""
         lengths = self._cached_lengths(sequence)
         cached = self._longest(sequence, lengths)
-        if not self.blocks.can_start(sequence, cached):
+        if self.states and self.states.awaits_snapshot(sequence, cached, lengths):
+            return False
+        slots = (2 if cached else 1) if self.states else 0  # the snapshot that it starts from takes one
+        if not self.has_room(promised.plus(Needs(self.blocks.needed_to_start(sequence, cached), slots))):
             return False
         if self.states:
-            if not self.states.can_start(sequence, cached, lengths):
-                return False
             self.states.start(sequence, cached, lengths[-1] if self._shares(sequence) else None)
         self.blocks.start(sequence, cached)
         sequence.num_computed = cached
         return True
 
-    def can_advance(self, sequence: Sequence, end: int) -> bool:
-        return all(part.can_advance(sequence, end) for part in self._parts)
+    def needs(self, sequence: Sequence, end: int) -> Needs:
+        """Returns what computing a running sequence up to `end` would take."""
+        slots = self.states.needed_to_advance(sequence, end) if self.states else 0
+        return Needs(self.blocks.needed_to_advance(sequence, end), slots)
 
-    def advance(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+    def can_advance(self, sequence: Sequence, end: int) -> bool:
+        needs = self.needs(sequence, end)
+        return needs == NOTHING or self.has_room(needs)
+
+    def advance(self, sequence: Sequence, end: int, promised: Needs = NOTHING) -> list[tuple[int, int]]:
         """Makes room for the tokens up to `end`, and returns where the step reads and writes recurrent states."""
-        marks = self.states.advance(sequence, end) if self.states else []
+        marks = self.states.advance(sequence, end, promised.slots) if self.states else []
         self.blocks.advance(sequence, end)
         sequence.num_computed = end
         self._publish(sequence)
@@ -81,9 +138,52 @@ class KVCacheManager:
 
     def evict_idle(self, spare_blocks: int) -> tuple[list[int], list[int]]:
         """Returns the free blocks and slots, beyond a few spares, whose memory the caller must give back."""
-        return self.blocks.pool.evict_idle(spare_blocks), self.states.pool.evict_idle(
-            _SPARE_SLOTS
-        ) if self.states else []
+        slots = self.states.pool.evict_idle(_SPARE_SLOTS) if self.states else []
+        return self.blocks.pool.evict_idle(spare_blocks), slots
+
+    def renew_budget(self, first: Sequence | None, num_running: int) -> None:
+        """Asks the budget for the next step's memory. `first` is the sequence that must be able to go on."""
+        if not (self.claim and self.claim.context_bytes):
+            return
+        usage = Usage(self._bytes_of(self._resident))
+        if first:
+            # Asking a step ahead lets other models give up their cached blocks before anything here is preempted.
+            ahead = self.blocks.blocks_for(self.blocks.max_step_tokens) + self.blocks.blocks_for(1) * num_running
+            wanted = max(self._most_wanted_bytes, self._bytes_of(self._held)) + self._bytes_of(Needs(ahead, 1))
+            least = Needs(self.blocks.blocks_for(first.num_tokens), 2 + len(first.lookahead))
+            usage = Usage(usage.resident, wanted, self._bytes_of(least))
+        self._allowance = self.claim.renew(usage, is_new_sequence=first is not self._first)
+        self._first, self._most_wanted_bytes = first, 0
+
+    def evict_over_budget(self) -> tuple[list[int], list[int]]:
+        """Returns the blocks and slots whose memory the caller must give back, for other models or for requests."""
+        blocks: list[int] = []
+        slots: list[int] = []
+        if not (self.claim and self.claim.context_bytes):
+            return blocks, slots
+        footprint = self.blocks.footprint
+        if (excess := self._bytes_of(self._resident) - self._allowance.resident) > 0:
+            blocks = self.blocks.pool.shrink(ceil_div(int(excess), footprint.padded_block_bytes))
+            excess -= len(blocks) * footprint.padded_block_bytes
+        if self.states and excess > 0:
+            slots = self.states.pool.shrink(ceil_div(int(excess), footprint.state_bytes))
+        self.claim.usage = self.claim.usage._replace(resident=self._bytes_of(self._resident))
+        return blocks, slots
+
+    def close(self) -> None:
+        if self.claim:
+            self.claim.close()
+
+    @property
+    def _held(self) -> Needs:
+        return Needs(self.blocks.pool.num_held, self.states.pool.num_held if self.states else 0)
+
+    @property
+    def _resident(self) -> Needs:
+        return Needs(self.blocks.pool.num_resident, self.states.pool.num_resident if self.states else 0)
+
+    def _bytes_of(self, needs: Needs) -> int:
+        return needs.blocks * self.blocks.footprint.padded_block_bytes + needs.slots * self.blocks.footprint.state_bytes
 
     def _shares(self, sequence: Sequence) -> bool:
         return self._prefix_caching or sequence.sibling_salt is not None

@@ -26,18 +26,10 @@ class StateSlots:
             (n for n in lengths[:0:-1] if self.pool.find(sequence.prefix_hash(n, self._block_size)) is not None), 0
         )
 
-    def can_start(self, sequence: Sequence, cached: int, lengths: list[int]) -> bool:
-        """Returns whether it has slots.
-
-        It waits if this step will make a snapshot for it, as for a sibling's prompt.
-        """
-        if any(
-            sequence.prefix_hash(length, self._block_size) in self._pending_snapshots
-            for length in lengths
-            if length > cached
-        ):
-            return False
-        return self.pool.num_available >= (2 if cached else 1)
+    def awaits_snapshot(self, sequence: Sequence, cached: int, lengths: list[int]) -> bool:
+        """Returns whether this step will make a later snapshot for the sequence, as it may of a sibling's prompt."""
+        later = (sequence.prefix_hash(length, self._block_size) for length in lengths if length > cached)
+        return not self._pending_snapshots.isdisjoint(later)
 
     def start(self, sequence: Sequence, cached: int, branch: int | None) -> None:
         """Starts a sequence at `cached`.
@@ -53,22 +45,24 @@ class StateSlots:
                 points.add(branch)
             sequence.snapshot_points = sorted(points)
 
-    def can_advance(self, sequence: Sequence, end: int) -> bool:
-        needed = len(self._rollback_points(sequence, end)) + (0 if self._may_overwrite(sequence) else 1)
-        return needed <= self.pool.num_available
+    def needed_to_advance(self, sequence: Sequence, end: int) -> int:
+        return len(self._rollback_points(sequence, end)) + (0 if self._may_overwrite(sequence) else 1)
 
-    def advance(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
-        """Allocates slots for a step, and returns the positions whose state it reads or writes, with their slots."""
+    def advance(self, sequence: Sequence, end: int, promised: int) -> list[tuple[int, int]]:
+        """Allocates slots for a step, and returns the positions whose state it reads or writes, with their slots.
+
+        A snapshot is given up if it would take one of the slots that are `promised` to other sequences.
+        """
         start, states, pool = sequence.num_computed, sequence.states, self.pool
         slots = {start: states[start]} if start else {}
         slots |= {position: pool.allocate() for position in self._rollback_points(sequence, end)}
-        if self._may_overwrite(sequence) and not (pool.is_published(states[start]) and pool.num_available):
+        if self._may_overwrite(sequence) and not (pool.is_published(states[start]) and pool.num_available > promised):
             pool.withdraw(states[start])
             slots[end] = states.pop(start)
         else:
             slots[end] = pool.allocate()
         for position in sequence.snapshot_points:
-            if start < position <= end and (position in slots or pool.num_available):
+            if start < position <= end and (position in slots or pool.num_available > promised):
                 slots[position] = slots[position] if position in slots else pool.allocate()
                 self._pending_snapshots.add(sequence.prefix_hash(position, self._block_size))
         states |= {position: slot for position, slot in slots.items() if position > start}

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from tokenmill.backends.backend import NO_LOGPROBS, Backend, Chunk, SampleRequest, Sampling
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.sequence import Sequence, common_prefix_length
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
+from tokenmill.engine.step_plan import ScheduledChunk
 
 Lengths = abc.Mapping[GeneratingSequence, int]
 

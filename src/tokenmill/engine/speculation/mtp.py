@@ -8,8 +8,8 @@ from tokenmill.backends.backend import Backend, Chunk
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer, DraftSequence
+from tokenmill.engine.step_plan import ScheduledChunk
 
 
 class MtpProposer(DraftModelProposer):

@@ -6,8 +6,8 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.proposer import Drafts, Proposer
+from tokenmill.engine.step_plan import ScheduledChunk
 
 
 class NgramProposer(Proposer):

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.step_costs import StepCosts
+from tokenmill.engine.step_plan import ScheduledChunk
 
 Drafts = dict[GeneratingSequence, list[int]]
 

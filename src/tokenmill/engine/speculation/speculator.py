@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.protocol import Acceptance
-from tokenmill.engine.scheduler import ScheduledChunk
 from tokenmill.engine.speculation.pacing import Pacer
 from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.step_costs import Timing
+from tokenmill.engine.step_plan import ScheduledChunk
 
 _MIN_EXPECTED_TOKENS = 128
 
@@ -54,7 +54,7 @@ class Speculator:
             num_rows = sum(chunk.end - chunk.start for chunk in plan)
             timing = Timing(len(plan), num_rows, now - max(started_at, self._drafted_at))
             self.pacer.record_step(timing, self._drafting_seconds)
-        sequences = [sequence for sequence in grown if sequence.tables and sequence.may_draft]
+        sequences = [sequence for sequence in grown if sequence.tables and sequence.may_draft and not sequence.held]
         spare_rows = self._max_step_outputs - len(plan)
         if is_overtaken:
             has_drafts = bool(self._draft_lengths(list(filter(self.proposer.can_draft, sequences)), spare_rows))

@@ -13,6 +13,8 @@ from tokenmill.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_MAX_FORCED_TOKENS = 1024  # at a time, since consuming them holds the GIL
+
 
 @dataclass(frozen=True)
 class Grammar:
@@ -47,29 +49,35 @@ class Guide:
         self.mask = grammar.first_mask if grammar else None  # a bit for each token
         self.is_complete = False
         self._tokenizer = tokenizer
-        self._matcher = grammar.matcher.deep_copy() if grammar else None
-        self._digit_limit = grammar.digit_limit if grammar else None
+        self._grammar = grammar
+        self._matcher: LLMatcher | None = None  # copied for the first token, so that a waiting sequence holds none
         self._ending = b""
         self._budget = budget
         self._written: list[int] = []
 
-    def advance(self, token: int) -> list[int]:
-        """Consumes a sampled token, and returns the tokens that are forced after it."""
+    def advance(self, token: int, *, needs_mask: bool = True) -> list[int]:
+        """Consumes a sampled token, and returns the tokens that are forced after it. The mask is the costly part."""
         forced = self._close_reasoning(token)
-        if (matcher := self._matcher) is None:
+        if self._grammar is None:
             return forced
+        matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
+
+        def compute_mask() -> bytes | None:
+            return matcher.compute_bitmask() if needs_mask and not matcher.is_stopped() else None
+
         matcher.consume_token(token)
         forced = forced[: matcher.try_consume_tokens(forced)]
-        following = matcher.compute_ff_tokens()
-        forced += following[: matcher.try_consume_tokens(following)]
+        self.mask = compute_mask()  # this also finds the forced text, and unlike the next call it releases the GIL
+        if following := matcher.compute_ff_tokens()[:_MAX_FORCED_TOKENS]:
+            forced += following[: matcher.try_consume_tokens(following)]
+            self.mask = compute_mask()
         self._written += forced if self._budget else ()
         self.is_complete = matcher.is_stopped()
-        self.mask = None if self.is_complete else matcher.compute_bitmask()
         if matcher.is_error():
             raise GenerationError(f"the grammar could not be followed: {matcher_error(matcher)}")
-        if self._digit_limit and self.mask:
+        if digit_limit := self._grammar.digit_limit:
             self._ending = number_ending(self._ending, b"".join(map(self._tokenizer.token_bytes, (token, *forced))))
-            self.mask = self._digit_limit.narrowed(self.mask, self._ending)
+            self.mask = digit_limit.narrowed(self.mask, self._ending) if self.mask else None
         return forced
 
     def masks_along(self, draft: list[int]) -> dict[int, bytes | None]:

@@ -1,0 +1,22 @@
+"""Defines the unit among which the scheduler shares the engine."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+S = TypeVar("S")
+
+
+class Job(Generic[S]):
+    """Holds the sequences that one caller submitted together, such as all the prompts and choices of an API call."""
+
+    def __init__(self, priority: int = 0) -> None:
+        self.priority = priority
+        self.running: list[S] = []  # in the order in which they started
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.max_tokens = 0  # what all its prompts and answers can come to
+        self.next_uncomputed = 0  # the tokens of its next waiting sequence that were not cached when it was queued
+        self.last_decoded = 0  # the number of the last step in which it decoded
+
+    @property
+    def next_waiting(self) -> S:
+        return next(iter(self.waiting))

@@ -1,5 +1,6 @@
 """Replicas on a cluster that the command starts for itself, and the router's choices."""
 
+import signal
 from functools import partial
 
 import psutil
@@ -76,3 +77,18 @@ def test_the_longest_prefix_wins_until_its_replica_is_overloaded():
     assert affinity.choose(request(1, 4, 5), {"a": 100, "b": 124}) == "b"
     assert affinity.choose(request(1, 9), {"a": 3, "b": 2}) == "b"
     assert affinity.choose(request(1, 2, 8), {"b": 2, "c": 0}) == "b"
+
+
+def test_an_exit_at_the_deadline_leaves_no_replica(tiny, ray_environment, tmp_path):
+    with serve_command(tmp_path / "log", tiny, "--replicas", 1, env=ray_environment) as (process, url):
+        # Ray's two agents spend a minute trying to report that their cluster has gone, and then exit.
+        family = [
+            own for own in psutil.Process(process.pid).children(recursive=True) if "Agent" not in own.cmdline()[0]
+        ]
+        body = {"prompt": ["Hello"] * 30, "n": 128, "max_tokens": 400, "ignore_eos": True, "stream": True}
+        with Client(url).http.stream("POST", "/v1/completions", json=body):
+            process.terminate()
+            wait_until(lambda: "stopping" in (tmp_path / "log").read_text())
+            process.send_signal(signal.SIGALRM)  # as the deadline does
+            assert process.wait(60) == 0
+        wait_until(lambda: all(is_gone(own.pid) for own in family))

@@ -97,10 +97,10 @@ def serve_command(log, *arguments, env=None):
 
 
 @contextmanager
-def server_process(log, *arguments, env=None):
+def server_process(log, *arguments, env=None, command=COMMAND):
     """Yields the process and its URL. Its stderr goes to the file `log`."""
     with log.open("w") as stderr:
-        process = subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=stderr, env=env)
+        process = subprocess.Popen([*command, *map(str, arguments)], stderr=stderr, env=env)
     try:
         wait_until(lambda: " at http" in log.read_text() or process.poll() is not None)
         found = re.search(r" at (http\S+)", log.read_text())

@@ -11,13 +11,14 @@ from tokenmill.server.listener import Listener
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
-from tokenmill.server.signals import stop_signals
+from tokenmill.server.signals import exit_on_stop_signals, exit_soon, stop_signals
 
 logger = logging.getLogger(__name__)
 
 
 def open_listener(settings: Settings, key_flag: str) -> Listener:
     listener = Listener(settings)
+    exit_on_stop_signals()
     if not settings.api_keys and not ipaddress.ip_address(urlsplit(listener.url).hostname or "").is_loopback:
         logger.warning("other machines can reach this server, and it has no %s", key_flag)
     if settings.api_keys and settings.allowed_hosts:
@@ -53,6 +54,7 @@ def serve(listener: Listener, settings: Settings, models: ModelManager, poll_sec
         await listener.serve(Service(models, settings))
         if not managing.cancel() and not managing.result():
             raise SystemExit(1)
+        exit_soon()
 
-    with stop_signals() as signals, closing(models):
+    with stop_signals(settings.shutdown_timeout) as signals, closing(models):
         asyncio.run(run())

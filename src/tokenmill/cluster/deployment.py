@@ -25,6 +25,7 @@ from tokenmill.cluster.router import PrefixRouter
 from tokenmill.engine.parallel.ray_cluster import plan_worker_resources
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.server.listener import IDLE_CONNECTION_SECONDS
+from tokenmill.server.signals import FINAL_ERROR_SECONDS, handle_stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ _COMMON = {
     "logging_config": _QUIET,
 }
 _READY = "ready"
+_TEARDOWN_SECONDS = 10  # if it takes longer, the command exits, and the watchdog takes Serve down
 
 
 def run(plan: Plan) -> None:
@@ -54,7 +56,7 @@ def run(plan: Plan) -> None:
     deploy_ingress = serve.deployment(name="ingress", ray_actor_options=_ON_HEAD | _LARGE_MESSAGES, **_COMMON)
     application = deploy_ingress(serve.ingress()(Ingress)).bind(driver, plan, _bind_replicas(driver, plan))
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    handle_stop_signals(signal.default_int_handler, plan.settings.shutdown_timeout, _TEARDOWN_SECONDS)
     try:
         with _running_serve(plan, mailbox):
             threading.Thread(target=_deploy, args=(application, mailbox), daemon=True).start()
@@ -133,11 +135,15 @@ def _follow(mailbox: Any, plan: Plan) -> None:
         while True:
             logger.error("%s", _next_message(mailbox))
     logger.info("stopping")
-    drain = serve.get_app_handle(_APPLICATION).drain
     try:
-        drain.remote(plan.settings.shutdown_timeout).result()
+        _drain(plan.settings.shutdown_timeout)
     except KeyboardInterrupt:
-        drain.remote(0).result()
+        _drain(0)
+
+
+def _drain(seconds: float) -> None:
+    with suppress(TimeoutError):  # the ingress is stuck
+        serve.get_app_handle(_APPLICATION).drain.remote(seconds).result(timeout_s=seconds + FINAL_ERROR_SECONDS)
 
 
 def _next_message(mailbox: Any) -> Any:

@@ -15,12 +15,12 @@ from tokenmill.server.app import create_app
 from tokenmill.server.reply import race
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
+from tokenmill.server.signals import FINAL_ERROR_SECONDS
 
 logger = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so that the server never closes one just as a client sends.
 IDLE_CONNECTION_SECONDS = 120
-_FINAL_ERROR_SECONDS = 2  # for the requests that are ended to send their errors
 
 
 class _Connection(H11Protocol):
@@ -107,7 +107,7 @@ class Listener:
         closing = asyncio.create_task(server.shutdown([self._socket]))
         await race(asyncio.wait([closing], timeout=service.settings.shutdown_timeout), self._stops.get())
         service.end_calls()
-        await asyncio.wait([closing], timeout=_FINAL_ERROR_SECONDS)
+        await asyncio.wait([closing], timeout=FINAL_ERROR_SECONDS)
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await closing

@@ -1,19 +1,24 @@
 #!/usr/bin/env python3
-"""Mixed requests from many clients into a KV cache small enough to preempt. A fifth leave, and a tenth are malformed.
+"""Puts a server under two kinds of load, and exits with 1 if a check fails.
 
-Exits with 1 on a 5xx, a leaked block, growing memory, or an answer that differs from its solo run.
+mixed: many clients and a KV cache small enough to preempt. A fifth of them leave, and a tenth send malformed requests.
+greedy: the costliest legal requests beside a small one. Cap this server's memory with --launcher.
 """
 
 import argparse
 import json
 import random
 import re
+import resource
+import shlex
+import statistics
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from greedy_clients import crowd
 from servers import TOKENMILL_SERVE, chunks_of, fetch, running, send
 
 WORDS = ["the", "sea", "lamp", "keeper", "climbs", "stairs", "storm", "night", "Grüße", "🦦", "42", "and", "why", "."]
@@ -87,13 +92,7 @@ def blocks_settle(port: int) -> bool:
     return time.monotonic() < deadline
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--distinct", type=int, default=150, help="different requests, each first run alone")
-    args = parser.parse_args()
+def soak_mixed(args: argparse.Namespace) -> dict[str, bool]:
     jobs = [make_job(random.Random(seed)) for seed in range(args.distinct)]
     flags = ["--weight-format", "int8", "--kv-cache-tokens", 1024, "--served-model-name", "soak"]
 
@@ -115,6 +114,44 @@ def main() -> None:
         }
     print(*(f"{count} {outcome}" for outcome, count in outcomes.most_common()), sep=", ")
     print(f"{preemptions:.0f} preemptions; memory after each quarter:", *(f"{size:.0f}" for size in memory), "MB")
+    return checks
+
+
+def soak_greedy(args: argparse.Namespace) -> dict[str, bool]:
+    with running([*shlex.split(args.launcher), *TOKENMILL_SERVE, args.vision_model, "--weight-format", "int8"]) as port:
+        seen = crowd(port, args.seconds)
+        checks = {
+            "the server survives": fetch(port, "/health")[0] == 200,
+            "no 5xx beside greedy clients": not metric(port, r'tokenmill:http_responses_total\S*status="5'),
+            "the small client and /health are always served": set(seen.small_statuses) == {200},
+            "/health answers within 1 s": max(seen.health) < 1,
+            "a small request's first token comes within ten full steps": max(seen.first_tokens) < 10 * seen.full_step,
+            "no greedy request is left": blocks_settle(port),
+        }
+        preemptions = metric(port, "vllm:num_preemptions_total")
+    print(*(f"{count} x {outcome}" for outcome, count in sorted(seen.greedy_outcomes.items())), sep="; ")
+    for name, times in (("/health", seen.health), ("first token", seen.first_tokens)):
+        print(f"{name}: median {statistics.median(times):.3f} s, worst {max(times):.3f} s, of {len(times)}")
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    print(f"a full step, alone: {seen.full_step:.3f} s; {preemptions:.0f} preemptions; peak memory {peak:.2f} GiB")
+    return checks
+
+
+def main() -> None:
+    loads = {"mixed": soak_mixed, "greedy": soak_greedy}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=loads)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the mixed load")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--distinct", type=int, default=150, help="different requests, each first run alone")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="for the greedy load")
+    parser.add_argument("--seconds", type=float, default=180, help="of the greedy load")
+    parser.add_argument("--launcher", default="", help="such as 'systemd-run --user --scope -p MemoryMax=3G'")
+    args = parser.parse_args()
+    checks: dict[str, bool] = {}
+    for name in [args.only] if args.only else loads:
+        checks |= loads[name](args)
     for check, passed in checks.items():
         print("ok    " if passed else "FAILED", check)
     raise SystemExit(not all(checks.values()))

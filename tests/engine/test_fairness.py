@@ -147,6 +147,24 @@ def test_an_even_load_keeps_the_steps_full_and_wastes_little(capacity, places, n
     assert steps <= 1.2 * max(least_tokens / 32, 64 * 18 / places)
 
 
+def test_batches_keep_their_own_prefixes_in_a_tight_cache():
+    simulation = Simulation(make(250, 250, 32, 32))
+    for stem in range(1, 7):
+        job = Job()
+        for ending in range(16):
+            simulation.unfinished[add(simulation.scheduler, [-stem] * 400 + [ending] * 4, job, answer=4)] = None
+    simulation.steps_to_finish()
+    assert simulation.num_computed == 6 * (400 + 16 * 7)
+
+
+def test_a_short_chat_without_max_tokens_goes_before_long_prompts_in_a_full_cache():
+    simulation = Simulation(make(4096, 0, 256, 64))
+    for _ in range(30):
+        simulation.submit(3000, 100_000)
+    simulation.steps_until(lambda: simulation.num_steps == 100)
+    assert simulation.steps_to_first_token(simulation.submit(20, 100_000)[0]) <= MAX_WAIT
+
+
 def test_the_lowest_priority_number_starts_first_and_the_highest_waits_for_a_place():
     simulation = Simulation(make(10_000, 1000, 32, 1))
     [running] = simulation.submit(4, 20)

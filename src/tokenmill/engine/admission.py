@@ -1,36 +1,31 @@
 """Decides which sequences hold memory: it starts waiting ones, and preempts running ones."""
 
-import math
 from collections import abc
 from itertools import count
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from tokenmill.engine.cache.manager import NOTHING, KVCacheManager, Needs
 from tokenmill.engine.job import Job
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence import Sequence, common_prefix_length
 from tokenmill.engine.waiting import WaitingQueue
 
-# A job is small if its prompts and answers cannot pass this many tokens, or an eighth of the KV cache.
-_SMALL_TOKENS, _SMALL_SHARE = 512, 8
-_CHOICES_PER_TURN = 8  # a prompt's choices start and stay together, since they share its blocks
+# A job is small if it is expected to come to no more than this many tokens, and an eighth of the KV cache.
+_SMALL_TOKENS, _SMALL_SHARE = 1024, 8
+_EXPECTED_ANSWER_TOKENS = 512  # unless max_tokens is lower
+_MUCH_SMALLER = 4  # times
+# A turn lasts until its sequences have cost four times the prefix that they share. An answer counts up to 64 tokens.
+_TURN_FACTOR, _FOLLOWER_TOKENS = 4, 64
 
 S = TypeVar("S", bound=Sequence)
-
-
-class _Rank(NamedTuple):
-    """Orders the sequences' claims to memory, best first."""
-
-    priority: int
-    size_class: float  # 0 for the oldest sequence, so that each ends; then small jobs, by powers of four
-    turn: int
 
 
 class Admission(Generic[S]):
     """Keeps the running sequences, and the queue of the jobs that have waiting ones.
 
-    Jobs take turns to start a sequence. One that finds no room preempts those of a worse rank. Equals never preempt
-    each other to start, so an even load runs first come, first served.
+    Jobs take turns to start sequences. Those that share a prefix start in one turn, under one ticket. A job that finds
+    no room preempts one that is less urgent, is much larger, or has had more turns. Equals never do, so an even load
+    runs first come, first served. The oldest sequence yields only to a more urgent one, so each of them ends.
     """
 
     def __init__(self, cache: KVCacheManager, max_num_seqs: int) -> None:
@@ -43,24 +38,20 @@ class Admission(Generic[S]):
         self._max_num_seqs = max_num_seqs
         self._small_tokens = min(_SMALL_TOKENS, cache.token_capacity // _SMALL_SHARE)
         self._tickets = count(1)
+        self._max_running_tokens = 0  # what the running sequences could grow to
         self._oldest: S | None = None  # of those that ran or stood first in the queue when this step began
-        self._blocked: Job[S] | None = None  # the best-ranked job that has found no room
+        self._blocked: Job[S] | None = None  # the job with the best claim of those that have found no room
 
     def is_small(self, job: Job[S]) -> bool:
-        return job.max_tokens <= self._small_tokens
+        return job.expected_tokens <= self._small_tokens
 
     def size_order(self, job: Job[S], uncomputed: int) -> tuple[int, int]:
         """Returns the key that puts small jobs first, and then the shortest prompts."""
-        return job.priority, job.max_tokens if self.is_small(job) else self._small_tokens + uncomputed
+        return job.priority, job.expected_tokens if self.is_small(job) else self._small_tokens + uncomputed
 
-    def add(self, sequence: S, *, is_first: bool = False) -> None:
-        job = sequence.job
-        job.waiting[sequence] = None
-        job.waiting.move_to_end(sequence, last=not is_first)
-        self.num_waiting += 1
-        if sequence is job.next_waiting:
-            self.measure_next(job)
-        self._requeue(job)
+    def add(self, sequence: S) -> None:
+        sequence.job.expected_tokens += min(sequence.max_length, sequence.prompt_length + _EXPECTED_ANSWER_TOKENS)
+        self._enqueue(sequence, is_first=False)
 
     def remove(self, sequence: S) -> None:
         job = sequence.job
@@ -70,6 +61,7 @@ class Admission(Generic[S]):
         elif sequence.tables:
             self.running.remove(sequence)
             job.running.remove(sequence)
+            self._count_running(sequence, -1)
             self._cache.release(sequence)
         if sequence is self._oldest:
             self._oldest = None
@@ -85,8 +77,9 @@ class Admission(Generic[S]):
                 running[after:after] = children[:places]
         for child in children[:places]:
             self._cache.fork(parent, child)
+            self._count_running(child, 1)
         for child in children[places:]:
-            self.add(child, is_first=True)
+            self._enqueue(child, is_first=True)
         self.remove(parent)
 
     def make_room(self, max_step_tokens: int) -> dict[S, Needs]:
@@ -105,16 +98,15 @@ class Admission(Generic[S]):
         front = [self.queue.first.next_waiting] if self.queue else []
         self._oldest = min(self.running + front, key=attrgetter("ticket"), default=None)
         cache.renew_budget(self._oldest, len(self.running))
-        if not blocked and cache.has_room(promised):
-            return needs
-        ranks = {s: self._rank(s, index) for job in self.jobs for index, s in enumerate(job.running)}
-        victims = sorted(self.running, key=lambda sequence: (ranks[sequence], sequence.ticket))
-        while victims and not cache.has_room(promised):
-            promised = promised.minus(needs.pop(self._preempt(victims.pop()), NOTHING))
+        while self.running and not cache.has_room(promised):
+            last = self._last_of(self.running)
+            victim = self._last_of(self._much_larger_than(last.job) or [last])
+            promised = promised.minus(needs.pop(self._preempt(victim), NOTHING))
+            if blocked and self._goes_before(victim.job, blocked):
+                blocked = victim.job
         if blocked and self.is_candidate(blocked):
-            rank = self._next_rank(blocked)
-            while not (started := self.start(blocked, promised)) and victims and ranks[victims[-1]] > rank:
-                promised = promised.minus(needs.pop(self._preempt(victims.pop()), NOTHING))
+            while not (started := self.start(blocked, promised)) and (victims := self._yielding_to(blocked)):
+                promised = promised.minus(needs.pop(self._preempt(self._last_of(victims)), NOTHING))
             if started:
                 self._blocked, needs[started] = None, next_step(started)
                 self.measure_next(blocked)
@@ -125,7 +117,7 @@ class Admission(Generic[S]):
 
         When all the places are taken, it still may if it has less than an equal share of them.
         """
-        if not job.waiting or (self._blocked and self._precedence(job) >= self._precedence(self._blocked)):
+        if not job.waiting or (self._blocked and not self._goes_before(job, self._blocked)):
             return False
         if len(self.running) < self._max_num_seqs:
             return True
@@ -151,10 +143,11 @@ class Admission(Generic[S]):
         self.num_waiting -= 1
         self.running.append(sequence)
         job.running.append(sequence)
+        self._count_running(sequence, 1)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
-        if job.waiting and sequence.is_sibling_of(job.next_waiting):
-            job.next_waiting.ticket = sequence.ticket
+        if job.waiting and not job.next_waiting.ticket:
+            self._extend_turn(sequence, job.next_waiting)
         self._requeue(job)
         return sequence
 
@@ -168,11 +161,40 @@ class Admission(Generic[S]):
     def _would_crowd(self, job: Job[S]) -> bool:
         """Returns whether one more sequence would add nothing to the throughput, and may cause preemptions.
 
-        That is accepted for the oldest, and for a job that is smaller than one that runs.
+        That is accepted for the oldest, and for a job that is much smaller than one that runs.
         """
-        if len(self.running) < self._max_num_seqs or not self._cache.is_half_full:
+        if len(self.running) < self._max_num_seqs:
             return False
-        return self._next_rank(job).size_class >= max(map(self._size_class, self.jobs))
+        if self._cache.could_hold(self._max_running_tokens + job.next_waiting.max_length):
+            return False
+        return job.next_waiting is not self._oldest and not any(
+            self._is_much_smaller(job, other) for other in self.jobs
+        )
+
+    def _enqueue(self, sequence: S, *, is_first: bool) -> None:
+        job = sequence.job
+        job.waiting[sequence] = None
+        job.waiting.move_to_end(sequence, last=not is_first)
+        self.num_waiting += 1
+        if sequence is job.next_waiting:
+            self.measure_next(job)
+        self._requeue(job)
+
+    def _count_running(self, sequence: S, change: int) -> None:
+        self._max_running_tokens += change * sequence.max_length
+        tickets = sequence.job.tickets
+        tickets[sequence.ticket] += change
+        if not tickets[sequence.ticket]:
+            del tickets[sequence.ticket]
+
+    def _extend_turn(self, started: S, following: S) -> None:
+        """Gives the next sequence the same ticket, if it is paid for by the prefix that the two share."""
+        job = started.job
+        shared = common_prefix_length(started.tokens, following.tokens)
+        credit = job.turn_credits.get(started.ticket, _TURN_FACTOR * shared)
+        credit -= min(following.max_length, len(following.tokens) + _FOLLOWER_TOKENS) - shared
+        if credit >= 0:
+            following.ticket, job.turn_credits = started.ticket, {started.ticket: credit}
 
     def _requeue(self, job: Job[S]) -> None:
         if job.running:
@@ -182,7 +204,7 @@ class Admission(Generic[S]):
         if job.waiting:
             sequence = job.next_waiting
             sequence.ticket = sequence.ticket or next(self._tickets)
-            self.queue.put(job, (job.priority, _turn(sequence, len(job.running)), sequence.ticket))
+            self.queue.put(job, (job.priority, _next_turn(job), sequence.ticket))
             self.shortest_first.put(job, (*self.size_order(job, job.next_uncomputed), sequence.ticket))
             return
         self.queue.discard(job)
@@ -193,24 +215,48 @@ class Admission(Generic[S]):
     def _preempt(self, sequence: S) -> S:
         self.remove(sequence)
         sequence.lookahead = []
-        self.add(sequence, is_first=True)
+        self._enqueue(sequence, is_first=True)
         self.num_preemptions += 1
         return sequence
 
-    def _precedence(self, job: Job[S]) -> tuple[_Rank, int]:
-        return self._next_rank(job), job.next_waiting.ticket
+    def _is_much_smaller(self, job: Job[S], other: Job[S]) -> bool:
+        is_as_urgent = job.priority <= other.priority
+        return is_as_urgent and self.is_small(job) and _MUCH_SMALLER * job.expected_tokens <= other.expected_tokens
 
-    def _next_rank(self, job: Job[S]) -> _Rank:
-        return self._rank(job.next_waiting, len(job.running))
+    def _goes_before(self, job: Job[S], other: Job[S]) -> bool:
+        """Returns whether one waiting job has a better claim to the next room than another."""
 
-    def _rank(self, sequence: S, index: int) -> _Rank:
-        size_class = 0 if sequence is self._oldest else self._size_class(sequence.job)
-        return _Rank(sequence.job.priority, size_class, _turn(sequence, index))
+        def claim(one: Job[S], rival: Job[S]) -> tuple[int, ...]:
+            is_oldest, is_smaller = one.next_waiting is self._oldest, self._is_much_smaller(one, rival)
+            return one.priority, not is_oldest, not is_smaller, _next_turn(one), one.next_waiting.ticket
 
-    def _size_class(self, job: Job[S]) -> float:
-        return 1 + job.max_tokens.bit_length() // 2 if self.is_small(job) else math.inf
+        return claim(job, other) < claim(other, job)
+
+    def _much_larger_than(self, job: Job[S]) -> list[S]:
+        larger = (other for other in self.jobs if self._is_much_smaller(job, other))
+        return [sequence for other in larger for sequence in other.running if sequence is not self._oldest]
+
+    def _yielding_to(self, job: Job[S]) -> list[S]:
+        """Returns the running sequences that may be preempted for the job's next one."""
+        yielding = self._much_larger_than(job)
+        for other in self.jobs:
+            has_more_turns = len(other.tickets) > _next_turn(job) + 2
+            is_outranked = job.next_waiting is self._oldest or has_more_turns
+            if other is not job and (
+                other.priority > job.priority or (other.priority == job.priority and is_outranked)
+            ):
+                yielding += other.running
+        return yielding
+
+    def _last_of(self, sequences: list[S]) -> S:
+        """Returns the one to preempt first: the youngest of the least urgent job with the most turns."""
+
+        def order(sequence: S) -> tuple[int, ...]:
+            return sequence.job.priority, sequence is not self._oldest, len(sequence.job.tickets), sequence.ticket
+
+        return max(reversed(sequences), key=order)
 
 
-def _turn(sequence: Sequence, index: int) -> int:
-    """Returns the round of turns among the jobs in which a job's sequence number `index` starts."""
-    return index // _CHOICES_PER_TURN if sequence.sibling_salt else index
+def _next_turn(job: Job[S]) -> int:
+    """Counts the turns that the job's running sequences have had, but for the one that its next would join."""
+    return len(job.tickets) - 1 if job.next_waiting.ticket in job.tickets else len(job.tickets)

@@ -15,6 +15,7 @@ from tokenmill.resources import lower_priority, usable_cores
 
 _MAX_THREADS = 8
 _SLOW_NICENESS = 10
+_SMOOTHING = 0.5
 # The engine waits for the workers for a quarter of a step's time, or 5 ms if that is more.
 _STEP_SHARE, _MIN_PATIENCE_SECONDS = 0.25, 0.005
 
@@ -24,7 +25,8 @@ _Task = tuple[float, int, GeneratingSequence | None]  # a turn among the jobs, a
 class GrammarWorkers:
     """Calls `follow_grammar` for sequences in parallel, and keeps each out of the steps until it is taken back.
 
-    A job whose last call took longer than the engine waits is slow. Slow jobs take turns on one thread of low priority.
+    A job is slow if its calls take over 5 ms, and more than their share of the time that the engine waits. Slow jobs
+    take turns on one thread of low priority.
     """
 
     def __init__(self) -> None:
@@ -33,8 +35,11 @@ class GrammarWorkers:
         self._lanes: list[PriorityQueue[_Task]] = []  # one for each thread
         self._slow_turns: WeakKeyDictionary[Job[GeneratingSequence], float] = WeakKeyDictionary()  # the latest of each
         self._slow_turn = 0.0
+        self._costs: WeakKeyDictionary[Job[GeneratingSequence], float] = WeakKeyDictionary()  # in seconds, smoothed
+        # A new job gets one thread until its cost is known, and its other tasks wait here.
+        self._unmeasured: dict[Job[GeneratingSequence], list[_Task]] = {}
         self._tickets = count()
-        self._patience = _MIN_PATIENCE_SECONDS
+        self._slow_seconds = _MIN_PATIENCE_SECONDS
         self._awaited: set[GeneratingSequence] = set()
         self._done: dict[GeneratingSequence, Exception | None] = {}
         self._changed = threading.Condition()
@@ -42,15 +47,15 @@ class GrammarWorkers:
     def is_slow(self, sequence: GeneratingSequence) -> bool:
         return bool(self._slow_turns) and sequence.job in self._slow_turns
 
-    def run(self, sequences: Sequence[GeneratingSequence], step_seconds: float) -> None:
-        """Starts the work, and waits a while for that of the jobs that are not slow."""
+    def run(self, sequences: Sequence[GeneratingSequence], step_seconds: float, step_size: int) -> None:
+        """Starts the work after a step of `step_size` sequences, and waits a while for the jobs that are not slow."""
         if not sequences:
             return
         if not self._lanes:
             self._start_threads()
         turns: Counter[object] = Counter()
         with self._changed:
-            self._patience = max(step_seconds * _STEP_SHARE, _MIN_PATIENCE_SECONDS)
+            self._slow_seconds = max(step_seconds * _STEP_SHARE / step_size, _MIN_PATIENCE_SECONDS)
             for sequence in sequences:
                 sequence.awaits_grammar = True
                 if self.is_slow(sequence):
@@ -58,8 +63,8 @@ class GrammarWorkers:
                 else:
                     turns[sequence.job] += 1
                     self._awaited.add(sequence)
-                    self._quick.put((turns[sequence.job], next(self._tickets), sequence))
-            self._changed.wait_for(lambda: not self._awaited, self._patience)
+                    self._put_quick(sequence.job, (turns[sequence.job], next(self._tickets), sequence))
+            self._changed.wait_for(lambda: not self._awaited, max(step_seconds * _STEP_SHARE, _MIN_PATIENCE_SECONDS))
             self._awaited.clear()
 
     def wait_for(self, sequence: GeneratingSequence) -> None:
@@ -88,6 +93,14 @@ class GrammarWorkers:
         self._lanes = [self._slow, *[self._quick] * min(usable_cores(), _MAX_THREADS)]
         for lane in self._lanes:
             threading.Thread(target=self._work, args=[lane], name="tokenmill-grammar", daemon=True).start()
+
+    def _put_quick(self, job: Job[GeneratingSequence], task: _Task) -> None:
+        if job in self._unmeasured:
+            self._unmeasured[job].append(task)
+            return
+        if job not in self._costs:
+            self._unmeasured[job] = []
+        self._quick.put(task)
 
     def _put_slow(self, sequence: GeneratingSequence) -> None:
         turn = self._slow_turns[sequence.job] = max(self._slow_turns[sequence.job], self._slow_turn) + 1
@@ -120,7 +133,9 @@ class GrammarWorkers:
         except Exception as error:
             failure = error
         with self._changed:
-            if time.thread_time() - started_at > self._patience:
+            cost = self._costs.get(sequence.job, 0)
+            cost = self._costs[sequence.job] = cost + (time.thread_time() - started_at - cost) * _SMOOTHING
+            if cost > self._slow_seconds:
                 self._slow_turns.setdefault(sequence.job, self._slow_turn)
             else:
                 self._slow_turns.pop(sequence.job, None)
@@ -128,6 +143,8 @@ class GrammarWorkers:
         return True
 
     def _finish(self, sequence: GeneratingSequence, failure: Exception | None) -> None:
+        for task in self._unmeasured.pop(sequence.job, ()):
+            self._put_quick(sequence.job, task)
         self._done[sequence] = failure
         self._stop_awaiting(sequence)
 

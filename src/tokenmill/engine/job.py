@@ -1,6 +1,6 @@
 """Defines the unit among which the scheduler shares the engine."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Generic, TypeVar
 
 S = TypeVar("S")
@@ -13,7 +13,9 @@ class Job(Generic[S]):
         self.priority = priority
         self.running: list[S] = []  # in the order in which they started
         self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.max_tokens = 0  # what all its prompts and answers can come to
+        self.expected_tokens = 0  # of all its prompts and answers
+        self.tickets: Counter[int] = Counter()  # of the running sequences
+        self.turn_credits: dict[int, int] = {}  # the tokens left to the latest turn that was extended, by its ticket
         self.next_uncomputed = 0  # the tokens of its next waiting sequence that were not cached when it was queued
         self.last_decoded = 0  # the number of the last step in which it decoded
 

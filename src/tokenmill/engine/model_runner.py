@@ -221,7 +221,7 @@ class ModelRunner:
                     verified.append(rows)
             except Exception as error:
                 self._fail(rows.sequence, error)
-        self._grammars.run(held, step_seconds)
+        self._grammars.run(held, step_seconds, len(step.plan))
         for sequence in held:
             if is_overtaken and sequence.num_computed > len(sequence.tokens):  # the later step must sample for it now
                 self._grammars.wait_for(sequence)
@@ -232,7 +232,7 @@ class ModelRunner:
         if self.speculator:
             grown = [sequence for sequence, length in lengths.items() if len(sequence.tokens) > length]
             self.speculator.after_step(step.plan, grown, step.started_at, is_overtaken=is_overtaken)
-            self._grammars.run([s for s in grown if s.request.grammar and s.draft], step_seconds)
+            self._grammars.run([s for s in grown if s.request.grammar and s.draft], step_seconds, len(step.plan))
             if new_tokens := self._resume_guided({}):
                 yield new_tokens
         self.in_flight.popleft()

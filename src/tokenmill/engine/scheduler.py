@@ -51,7 +51,6 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         self.cache.register(sequence)
-        sequence.job.max_tokens += sequence.max_length
         self.admission.add(sequence)
 
     def remove(self, sequence: S) -> None:
@@ -116,9 +115,11 @@ class Scheduler(Generic[S]):
         def overtakes(job: Job[S], uncomputed: int) -> bool:
             if not head or job.priority < head.priority:
                 return True
+            is_smaller = admission.is_small(job) and job.expected_tokens <= head.expected_tokens // 2
+            is_shorter = uncomputed <= longest // 2
             if admission.is_small(head):
-                return job.max_tokens <= head.max_tokens // 2
-            return job is not head and (admission.is_small(job) or uncomputed <= longest // 2)
+                is_shorter = is_shorter and job.expected_tokens <= head.expected_tokens
+            return job is not head and (is_smaller or is_shorter)
 
         shorter = [entry for entry in {**waiting, **oldest}.items() if overtakes(*entry)]
         return dict(sorted(shorter, key=lambda entry: admission.size_order(*entry)))
@@ -152,14 +153,18 @@ class Scheduler(Generic[S]):
         turns = deque(jobs)
         while turns and plan.has_room(kept):
             job = turns.popleft()
-            is_whole = plan.add(started.pop(job), kept) if job in started else self._start(plan, job, kept)
+            is_whole = (
+                self._add_prompt(plan, started.pop(job), kept) if job in started else self._start(plan, job, kept)
+            )
             if is_whole and job.next_uncomputed <= 2 * jobs[job]:
                 turns.append(job)
 
     def _add_oldest(self, plan: StepPlan[S], prompts: list[S]) -> None:
         everything = Budget()
         for sequence in prompts:
-            if sequence not in plan.chunks and not (plan.has_room(everything) and plan.add(sequence, everything)):
+            if sequence not in plan.chunks and not (
+                plan.has_room(everything) and self._add_prompt(plan, sequence, everything)
+            ):
                 return
         while plan.has_room(everything) and (job := self.admission.next_candidate()):
             if not self._start(plan, job, everything):
@@ -170,8 +175,11 @@ class Scheduler(Generic[S]):
         admission = self.admission
         if not (admission.is_candidate(job) and (sequence := admission.start(job, plan.promised))):
             return False
-        is_whole = sequence.is_ready and plan.add(sequence, kept)
-        admission.measure_next(job)
+        return sequence.is_ready and self._add_prompt(plan, sequence, kept)
+
+    def _add_prompt(self, plan: StepPlan[S], sequence: S, kept: Budget) -> bool:
+        is_whole = plan.add(sequence, kept)
+        self.admission.measure_next(sequence.job)  # which may share what has just been computed
         return is_whole
 
 

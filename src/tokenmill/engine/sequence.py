@@ -73,12 +73,8 @@ class Sequence:
         """Returns whether a step can take it: it has tokens to compute, and waits for nothing."""
         return self.has_uncomputed and not self.awaits_grammar
 
-    def is_sibling_of(self, other: "Sequence") -> bool:
-        """Returns whether the two are choices or beams of one prompt."""
-        return self.sibling_salt is not None and self.sibling_salt == other.sibling_salt
-
     def follows_in_lockstep(self, other: "Sequence") -> bool:
-        return self.moves_in_lockstep and self.is_sibling_of(other)
+        return self.moves_in_lockstep and self.sibling_salt == other.sibling_salt
 
     def tokens_between(self, start: int, end: int) -> list[int | PendingToken]:
         num_committed = len(self.tokens)
@@ -98,6 +94,8 @@ class Sequence:
 
 
 def common_prefix_length(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:
+    if first is second:
+        return len(first)
     for place, (token, other) in enumerate(zip(first, second, strict=False)):
         if token != other:
             return place

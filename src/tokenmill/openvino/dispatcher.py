@@ -64,7 +64,7 @@ class Dispatcher:
 
     def start(self, requests: Sequence[OpenVinoRequest], deliver: Deliver) -> None:
         """Queues the requests. Their jobs take turns with those of other calls."""
-        context, turns = self._plan.limits.max_model_len, count(self._turn)
+        context, turns = self._plan.limits.max_model_len, count(self._turn + 1)
         for request in requests:
             outputs = [OutputProcessor(request, index, self._tokenizer, context) for index in range(request.params.n)]
             groups = [outputs] if request.params.best_of > 1 else [[output] for output in outputs]

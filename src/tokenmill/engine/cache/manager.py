@@ -50,11 +50,11 @@ class KVCacheManager:
         footprint = self.blocks.footprint
         return self.blocks.pool.capacity * footprint.block_size // len(footprint.windows)
 
-    @property
-    def is_half_full(self) -> bool:
-        """Returns whether the running sequences hold over half of what they may."""
-        is_over_allowance = 2 * self._bytes_of(self._held) > self._allowance.held
-        return is_over_allowance or any(part.pool.num_held > part.pool.num_available for part in self._parts)
+    def could_hold(self, num_tokens: int) -> bool:
+        """Returns whether this many tokens fit, in any number of sequences. Recurrent states limit that number."""
+        footprint = self.blocks.footprint
+        blocks = Needs(ceil_div(num_tokens, footprint.block_size) * len(footprint.windows))
+        return not self.states and num_tokens <= self.token_capacity and self._bytes_of(blocks) <= self._allowance.held
 
     def register(self, sequence: Sequence) -> None:
         """Makes a request's choices share their prompt with each other alone, if prefix caching is off."""
@@ -159,7 +159,7 @@ class KVCacheManager:
         """Returns the blocks and slots whose memory the caller must give back, for other models or for requests."""
         blocks: list[int] = []
         slots: list[int] = []
-        if not (self.claim and self.claim.context_bytes):
+        if not self.claim:
             return blocks, slots
         footprint = self.blocks.footprint
         if (excess := self._bytes_of(self._resident) - self._allowance.resident) > 0:
@@ -167,7 +167,7 @@ class KVCacheManager:
             excess -= len(blocks) * footprint.padded_block_bytes
         if self.states and excess > 0:
             slots = self.states.pool.shrink(ceil_div(int(excess), footprint.state_bytes))
-        self.claim.usage = self.claim.usage._replace(resident=self._bytes_of(self._resident))
+        self.claim.note_resident(self._bytes_of(self._resident))
         return blocks, slots
 
     def close(self) -> None:

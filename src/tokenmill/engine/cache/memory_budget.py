@@ -33,10 +33,17 @@ class Claim:
         self.fixed_bytes = fixed_bytes  # its weights and buffers, and its KV cache if the size of that is fixed
         self.context_bytes = context_bytes  # what a growing KV cache needs for one whole context
         self.usage = Usage()
+        self.touched_bytes = 0  # the part of a fixed KV cache that the system no longer counts as available
         self.ticket = 0  # orders the models by when their first sequences came to the front
         self.wake: Callable[[], None] = lambda: None  # makes its engine take a step, in which it gives memory back
         self.renew = partial(budget.renew, self)
         self.close = partial(budget.leave, self)
+
+    def note_resident(self, num_bytes: int) -> None:
+        if self.context_bytes:
+            self.usage = self.usage._replace(resident=num_bytes)
+        else:
+            self.touched_bytes = num_bytes
 
 
 class MemoryBudget:
@@ -54,7 +61,7 @@ class MemoryBudget:
 
     def join(self, free_bytes: int, fixed_bytes: int, context_bytes: int) -> Claim:
         """Adds a model that is about to load. The arguments are as in `Claim`."""
-        claim = Claim(self, free_bytes, fixed_bytes, context_bytes)
+        claim = Claim(self, free_bytes + sum(other.touched_bytes for other in self._claims), fixed_bytes, context_bytes)
         with self._lock:
             self._claims = [*self._claims, claim]
         self.renew(claim, Usage(), is_new_sequence=True)

@@ -210,7 +210,7 @@ def test_a_long_prefill_is_pinged_and_freezes_nothing(scripted_server):
         gate.opened.set()
         assert sum(len(chunk["choices"][0].get("token_ids", ())) for chunk in events(short.result())) == 10
         assert "data: [DONE]" in list(lines)
-    assert server.backend.steps[2:12] == [[6, 2]] + [[7, 1]] * 9
+    assert server.backend.steps[2:12] == [[2, 6]] + [[1, 7]] * 9
 
 
 def test_a_lower_priority_number_starts_first(scripted_server):

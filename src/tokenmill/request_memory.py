@@ -14,7 +14,7 @@ from functools import cached_property
 
 from tokenmill import workers
 from tokenmill.errors import InvalidInputError, OverloadedError
-from tokenmill.resources import available_memory, format_bytes
+from tokenmill.resources import available_memory, format_bytes, trim_heap
 from tokenmill.workers import RequestCancelled
 
 BYTES_PER_TOKEN_ID = 40  # an int, and its place in a list
@@ -23,6 +23,7 @@ _MAX_DEFAULT_LIMIT = 2**30
 # A request leaves room for this many others of its size, up to the reserve. So smaller ones always find some.
 _LASTING_HEADROOM = 16
 _BORROWED_HEADROOM = 4
+_TRIMMED_BYTES = 2**22
 
 
 class Account:
@@ -111,6 +112,8 @@ class RequestMemory:
             yield
         finally:
             _is_borrowing.reset(token)
+            if num_bytes >= _TRIMMED_BYTES:  # or each thread's heap would keep its highest peak, uncounted
+                trim_heap()
             with self._changed:
                 self._borrowed_bytes -= num_bytes
                 self._changed.notify_all()

@@ -54,7 +54,15 @@ void bind_weights(nb::module_& module) {
       .value("q5_k", Format::q5_k)
       .value("q6_k", Format::q6_k)
       .value("mxfp4", Format::mxfp4)
-      .value("fp4_16", Format::fp4_16);
+      .value("fp4_16", Format::fp4_16)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("iq3_s", Format::iq3_s)
+      .value("iq3_xxs", Format::iq3_xxs)
+      .value("iq2", Format::iq2)
+      .value("iq1", Format::iq1);
 
   module.def("packed_bytes", [](Format format, int outputs, int inputs) {
     return shape_of(format, outputs, inputs).bytes();
@@ -106,6 +114,7 @@ void bind_caches(nb::module_& module) {
   nb::enum_<KvType>(module, "KvType")
       .value("f32", KvType::f32)
       .value("f16", KvType::f16)
+      .value("i16", KvType::i16)
       .value("u8", KvType::u8);
 
   static constexpr auto count_units = [](const Bytes& pool, size_t stride, size_t offset,

@@ -3,7 +3,8 @@
 
 #include <vector>
 
-#include "attention_tile.h"
+#include "attention_floats.h"
+#include "attention_integers.h"
 
 namespace tokenmill {
 namespace {
@@ -26,9 +27,10 @@ struct AttentionTask {
 };
 
 INLINE void merge(Partial& into, Partial& next, int head_dim) {
-  const float peak = max(into.peak, next.peak);
-  const F32 old_share = exp(splat(into.peak - peak)), new_share = exp(splat(next.peak - peak));
-  into.peak = peak;
+  const F32 share = exp(-abs(splat(into.peak - next.peak)));
+  const bool is_higher = next.peak > into.peak;
+  const F32 old_share = is_higher ? share : splat(1), new_share = is_higher ? splat(1) : share;
+  into.peak = max(into.peak, next.peak);
   into.total = into.total * old_share[0] + next.total * new_share[0];
   for (int d = 0; d < head_dim; d += kLanes) {
     const F32 kept = load<F32>(into.sums() + d) * old_share;
@@ -49,14 +51,28 @@ class Attention {
 
   void run(Workspace& workspace, std::span<const Span> spans) {
     const size_t partial_count = plan(spans, workspace.pool.size());
-    const Partials partials{
-        static_cast<uint8_t*>(workspace.scratch(partial_count * partial_bytes_)), partial_bytes_};
+    const size_t query_bytes =
+        is_integer(T) ? queries_.count * query_heads() * RoundedQuery::bytes(cache_.head_dim) : 0;
+    auto* scratch =
+        static_cast<uint8_t*>(workspace.scratch(partial_count * partial_bytes_ + query_bytes));
+    const Partials partials{scratch, partial_bytes_};
+    rounded_queries_ = scratch + partial_count * partial_bytes_;
+    if constexpr (is_integer(T)) {
+      for_rows(workspace, queries_.count, 4 * queries_.width, [&](int token) {
+        for (int head = 0; head < query_heads(); ++head) {
+          round_query(queries_[token] + head * cache_.head_dim, cache_.head_dim, scoring_.scale,
+                      *rounded_query(token, head));
+        }
+      });
+    }
     workspace.pool.run(int(tasks_.size()), [&](int index) {
       const AttentionTask task = tasks_[index];
       const AttentionTask next = tasks_[min(index + 1, int(tasks_.size()) - 1)];
       const QueryGroup& group = groups_[task.group];
       if (task.partition < 0) return attend_whole(group, next);
-      attend_partition(group, task.partition, groups_[next.group], max(next.partition, 0),
+      Query queries[kQueryGroupRows];
+      find_queries(group, queries);
+      attend_partition(group, queries, task.partition, groups_[next.group], max(next.partition, 0),
                        partials.from(group.first_partial + size_t(task.partition) * group.rows));
     });
     if (split_.empty()) return;
@@ -64,14 +80,36 @@ class Attention {
     for_rows(workspace, int(split_.size()), floats_each, [&](int index) {
       const QueryGroup& group = *split_[index];
       const Partials merged = partials.from(group.first_partial);
+      Query queries[kMaxRowsToSplit];
+      find_queries(group, queries);
       for (int s = 1; s < group.partitions; ++s) {
-        merge_partition(group, s, merged, merged.from(size_t(s) * group.rows));
+        merge_partition(group, queries, s, merged, merged.from(size_t(s) * group.rows));
       }
       write(group, merged);
     });
   }
 
  private:
+  int query_heads() const { return heads_per_kv_ * cache_.heads; }
+
+  RoundedQuery* rounded_query(int token, int head) const {
+    const size_t index = is_integer(T) ? size_t(head) * queries_.count + token : 0;
+    return reinterpret_cast<RoundedQuery*>(rounded_queries_ +
+                                           index * RoundedQuery::bytes(cache_.head_dim));
+  }
+
+  // Finds a group's queries, with the keys that each sees in the group's first partition.
+  void find_queries(const QueryGroup& group, Query* queries) const {
+    const int start = group.first_partition * kPartition;
+    for (int row = 0; row < group.rows; ++row) {
+      const int token = group.span->first_row + (group.first + row) / heads_per_kv_;
+      queries[row] = {locate(queries_, cache_.head_dim, group, row),
+                      rounded_query(token, query_head(group, row)),
+                      {cache_.first_visible(position(group, row)) - start,
+                       last_visible(group, row) + 1 - start}};
+    }
+  }
+
   int position(const QueryGroup& group, int row) const {
     return group.span->first_position + (group.first + row) / heads_per_kv_;
   }
@@ -87,12 +125,6 @@ class Attention {
   float* locate(const Rows& tensor, int dim, const QueryGroup& group, int row) const {
     const int token = (group.first + row) / heads_per_kv_;
     return tensor[group.span->first_row + token] + query_head(group, row) * dim;
-  }
-
-  KeyRange visible(const QueryGroup& group, int row, int partition) const {
-    const int query_position = position(group, row),
-              start = (group.first_partition + partition) * kPartition;
-    return {cache_.first_visible(query_position) - start, last_visible(group, row) + 1 - start};
   }
 
   // Returns the number of partial results that the split query groups need.
@@ -153,8 +185,8 @@ class Attention {
     }
   }
 
-  void attend_partition(const QueryGroup& group, int index, const QueryGroup& next, int next_index,
-                        Partials partials) const {
+  void attend_partition(const QueryGroup& group, const Query* queries, int index,
+                        const QueryGroup& next, int next_index, Partials partials) const {
     Partition partition;
     partition.half_bytes = cache_.half_bytes();
     partition.head_dim = cache_.head_dim;
@@ -166,22 +198,27 @@ class Attention {
       const int rows = min(kQueryTile, group.rows - first);
       Query tile[kQueryTile];
       for (int r = 0; r < rows; ++r) {
-        tile[r] = {locate(queries_, cache_.head_dim, group, first + r),
-                   visible(group, first + r, index)};
+        tile[r] = queries[first + r];
+        tile[r].visible = tile[r].visible.in_partition(index);
       }
+      // The queries are in order of position. Only keys that one of them sees are initialized.
+      const KeyRange keys{max(tile[0].visible.begin, 0),
+                          min(tile[rows - 1].visible.end, kPartition)};
+      if (keys.begin >= keys.end) continue;
       if (first && rows == kQueryTile) {  // the first tile has fetched the next partition
-        attend_tile<T, kQueryTile, false>(partition, tile, scoring_, partials.from(first));
+        attend_tile<T, kQueryTile, false>(partition, tile, keys, scoring_, partials.from(first));
         continue;
       }
       with_constant<1, kQueryTile>(rows, [&]<int kRows> {
-        attend_tile<T, kRows, true>(partition, tile, scoring_, partials.from(first));
+        attend_tile<T, kRows, true>(partition, tile, keys, scoring_, partials.from(first));
       });
     }
   }
 
-  void merge_partition(const QueryGroup& group, int index, Partials merged, Partials next) const {
+  void merge_partition(const QueryGroup& group, const Query* queries, int index, Partials merged,
+                       Partials next) const {
     for (int r = 0; r < group.rows; ++r) {
-      const KeyRange keys = visible(group, r, index);
+      const KeyRange keys = queries[r].visible.in_partition(index);
       if (keys.end <= 0) continue;
       if (keys.begin < 0) {
         merge(merged[r], next[r], cache_.value_dim());
@@ -195,11 +232,13 @@ class Attention {
     Partial storage[2][kQueryGroupRows * (1 + kMaxHeadDim * sizeof(float) / sizeof(Partial))];
     const Partials merged{reinterpret_cast<uint8_t*>(storage[0]), partial_bytes_};
     const Partials latest{reinterpret_cast<uint8_t*>(storage[1]), partial_bytes_};
+    Query queries[kQueryGroupRows];
+    find_queries(group, queries);
     for (int s = 0; s < group.partitions; ++s) {
       const bool last = s + 1 == group.partitions;
-      attend_partition(group, s, last ? groups_[next.group] : group,
+      attend_partition(group, queries, s, last ? groups_[next.group] : group,
                        last ? max(next.partition, 0) : s + 1, s == 0 ? merged : latest);
-      if (s > 0) merge_partition(group, s, merged, latest);
+      if (s > 0) merge_partition(group, queries, s, merged, latest);
     }
     write(group, merged);
   }
@@ -221,6 +260,7 @@ class Attention {
   const Scoring scoring_;
   const int heads_per_kv_;
   const size_t partial_bytes_;
+  uint8_t* rounded_queries_ = nullptr;
   std::vector<QueryGroup> groups_;
   std::vector<AttentionTask> tasks_;
   std::vector<const QueryGroup*> split_;

@@ -1,4 +1,4 @@
-// Computes the attention of a few queries over one partition of a sequence's cache.
+// Defines what the tiles of attention share. A tile is a few queries over one partition of a cache.
 #pragma once
 
 #include "kv_cache.h"
@@ -32,7 +32,7 @@ struct Prefetcher {
     UNROLL for (int ahead = 0; kIsOn && ahead < kBytes; ahead += kCacheLine) {
       if (kBytes < kCacheLine && bytes % kCacheLine) break;
       const size_t line = (bytes + ahead) / kCacheLine;
-      __builtin_prefetch(blocks[line % kPartitionBlocks] + line / kPartitionBlocks * kCacheLine);
+      prefetch_stream(blocks[line % kPartitionBlocks] + line / kPartitionBlocks * kCacheLine);
     }
     bytes += kBytes;
   }
@@ -42,6 +42,9 @@ struct Prefetcher {
 struct KeyRange {
   int begin, end;
 
+  KeyRange in_partition(int index) const {
+    return {begin - index * kPartition, end - index * kPartition};
+  }
   int first_vector() const { return begin / kLanes * kLanes; }
   // Keeps the lanes of x, which starts at key i, that are in the range.
   INLINE F32 mask(F32 x, int i, float rest) const {
@@ -50,8 +53,19 @@ struct KeyRange {
   }
 };
 
+// Holds a query that is rounded to 16 bits. Its elements follow it in memory.
+struct RoundedQuery {
+  float scale, sum;
+
+  int16_t* elements() { return reinterpret_cast<int16_t*>(this + 1); }
+  static size_t bytes(int head_dim) {
+    return sizeof(RoundedQuery) + round_up(head_dim, kPanel) * 2;
+  }
+};
+
 struct Query {
   const float* values;
+  RoundedQuery* rounded;  // for an integer cache
   KeyRange visible;
 };
 
@@ -77,165 +91,27 @@ constexpr int kTilePanels = kRows * 4 * kPanelVectors <= kAccumulators   ? 4
                             : kRows * 2 * kPanelVectors <= kAccumulators ? 2
                                                                          : 1;
 
-// Computes sums[r][v] += scalar(r) * vector(v), holding the shorter side in registers.
-template <int kRows, int kVectors, class Scalar, class Vector>
-INLINE void add_outer_product(F32 (&sums)[kRows][kVectors], const Scalar& scalar,
-                              const Vector& vector) {
+INLINE F32 add_product(F32 sum, F32 a, F32 b) { return multiply_add(a, b, sum); }
+INLINE I32 add_product(I32 sum, U32 a, U32 b) { return dot_words(sum, a, b); }
+
+// Computes sums[r][v] += row(r) * column(v), holding the shorter side in registers.
+template <class Sum, int kRows, int kVectors, class Row, class Column>
+INLINE void add_outer_product(Sum (&sums)[kRows][kVectors], const Row& row, const Column& column) {
+  using Factor = decltype(row(0));
   if constexpr (kRows < kVectors) {
-    F32 scalars[kRows];
-    UNROLL for (int r = 0; r < kRows; ++r) scalars[r] = splat(scalar(r));
+    Factor rows[kRows];
+    UNROLL for (int r = 0; r < kRows; ++r) rows[r] = row(r);
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const F32 x = vector(v);
-      UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = multiply_add(scalars[r], x, sums[r][v]);
+      const Factor x = column(v);
+      UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = add_product(sums[r][v], rows[r], x);
     }
   } else {
-    F32 vectors[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = vector(v);
+    Factor columns[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = column(v);
     UNROLL for (int r = 0; r < kRows; ++r) {
-      const F32 x = splat(scalar(r));
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-          multiply_add(x, vectors[v], sums[r][v]);
+      const Factor x = row(r);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = add_product(sums[r][v], x, columns[v]);
     }
-  }
-}
-
-template <KvType T, int kRows>
-INLINE void score_keys(const Partition& partition, const Query* queries, KeyRange keys, float scale,
-                       float (*scores)[kPartition], auto& prefetcher) {
-  constexpr int kBlocks = kTilePanels<kRows>, kVectors = kBlocks * kPanelVectors;
-  const int first = keys.begin / kBlockTokens / kBlocks * kBlocks;
-  for (int block = first; block * kBlockTokens < keys.end; block += kBlocks) {
-    const uint8_t* const* halves = partition.keys + block;
-    F32 sums[kRows][kVectors] = {};
-    for (int d = 0; d < partition.head_dim; ++d) {
-      prefetcher.template advance<kBlocks * kPanel * sizeof(KvElement<T>)>();
-      add_outer_product(
-          sums, [&](int r) { return queries[r].values[d]; },
-          [&](int v) {
-            return load_kv<T>(halves[v / kPanelVectors],
-                              d * kBlockTokens + v % kPanelVectors * kLanes);
-          });
-    }
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(scores[r] + block * kBlockTokens + v * kLanes, sums[r][v] * scale);
-      }
-    }
-  }
-}
-
-// Loads the scales or the minimums of u8 keys or values, from key `i` of the partition on.
-template <auto kOffset>
-INLINE F32 load_u8_factors(const Partition& partition, bool of_values, int i) {
-  const uint8_t* half = (of_values ? partition.values : partition.keys)[i / kBlockTokens];
-  return load<F32>(half + kOffset(partition.half_bytes, i % kBlockTokens));
-}
-
-// Turns products with u8 elements into products with the dequantized keys.
-INLINE void restore_scores(const Partition& partition, const float* query, KeyRange keys,
-                           float scale, float* scores) {
-  F32 sums{};
-  int d = 0;
-  for (; d + kLanes <= partition.head_dim; d += kLanes) sums += load<F32>(query + d);
-  float sum = lane_sum(sums);
-  for (; d < partition.head_dim; ++d) sum += query[d];
-  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
-    const F32 shift = load_u8_factors<min_offset>(partition, false, i) * (sum * scale);
-    store(scores + i, multiply_add(load<F32>(scores + i),
-                                   load_u8_factors<scale_offset>(partition, false, i), shift));
-  }
-}
-
-// Folds the values' scales into the weights, and returns the weighted sum of their minimums.
-INLINE float absorb_value_factors(const Partition& partition, KeyRange visible, KeyRange keys,
-                                  float* weights) {
-  F32 shifts{};
-  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
-    const F32 weight = load<F32>(weights + i);
-    shifts += visible.mask(weight * load_u8_factors<min_offset>(partition, true, i), i, 0);
-    store(weights + i,
-          visible.mask(weight * load_u8_factors<scale_offset>(partition, true, i), i, 0));
-  }
-  return lane_sum(shifts);
-}
-
-// Turns scores into weights. A hidden key's weight is exactly 0, so it changes no sum.
-INLINE void weigh(float* scores, KeyRange visible, KeyRange keys, Partial& partial) {
-  F32 peaks = splat(-kInfinity), totals{};
-  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
-    peaks = max(peaks, visible.mask(load<F32>(scores + i), i, -kInfinity));
-  }
-  const float peak = lane_max(peaks);
-  for (int i = keys.first_vector(); i < keys.end; i += kLanes) {
-    const F32 weights = visible.mask(exp(load<F32>(scores + i) - peak), i, 0);
-    store(scores + i, weights);
-    totals += weights;
-  }
-  partial.peak = peak;
-  partial.total = lane_sum(totals);
-}
-
-template <KvType T, int kRows, int kPanels>
-INLINE void sum_values(const Partition& partition, const float (*weights)[kPartition],
-                       const float* shifts, KeyRange keys, int first_dim, Partials partials,
-                       auto& prefetcher) {
-  constexpr int kVectors = kPanels * kPanelVectors, kSize = sizeof(KvElement<T>);
-  const int padded_dim = round_up(partition.head_dim, kPanel);
-  F32 sums[kRows][kVectors] = {};
-  for (int key = keys.begin; key < keys.end;) {
-    const int block = key / kBlockTokens;
-    const uint8_t* values =
-        partition.values[block] + (key % kBlockTokens * padded_dim + first_dim) * kSize;
-    for (const int end = min(keys.end, (block + 1) * kBlockTokens); key < end; ++key) {
-      prefetcher.template advance<kPanels * kPanel * kSize>();
-      add_outer_product(
-          sums, [&](int r) { return weights[r][key]; },
-          [&](int v) { return load_kv<T>(values, v * kLanes); });
-      values += padded_dim * kSize;
-    }
-  }
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(partials[r].sums() + first_dim + v * kLanes, sums[r][v] + shifts[r]);
-    }
-  }
-}
-
-// The queries are in order of position. Only keys that one of them sees are sure to be initialized.
-template <KvType T, int kRows, bool kPrefetches>
-void attend_tile(const Partition& partition, const Query* queries, Scoring scoring,
-                 Partials partials) {
-  const KeyRange keys{max(queries[0].visible.begin, 0),
-                      min(queries[kRows - 1].visible.end, kPartition)};
-  if (keys.begin >= keys.end) return;
-  const float scale = scoring.scale;
-  alignas(kCacheLine) float scores[kRows][kPartition];
-  Prefetcher<kPrefetches> prefetcher{partition.upcoming};
-  score_keys<T, kRows>(partition, queries, keys, scale, scores, prefetcher);
-  float shifts[kRows] = {};
-  for (int r = 0; r < kRows; ++r) {
-    if (T == KvType::u8) restore_scores(partition, queries[r].values, keys, scale, scores[r]);
-    for (int i = keys.first_vector(); scoring.cap && i < keys.end; i += kLanes) {
-      store(scores[r] + i, soft_cap(load<F32>(scores[r] + i), scoring.cap));
-    }
-    if (queries[r].visible.begin <= 0 && queries[r].visible.end >= kPartition) {
-      weigh(scores[r], {0, kPartition}, {0, kPartition},
-            partials[r]);  // so that the masks fold away
-    } else {
-      weigh(scores[r], queries[r].visible, keys, partials[r]);
-    }
-    if (T == KvType::u8)
-      shifts[r] = absorb_value_factors(partition, queries[r].visible, keys, scores[r]);
-  }
-
-  constexpr int kWide = kTilePanels<kRows> * kPanel;
-  int dim = 0;
-  for (; dim + kWide <= partition.value_dim; dim += kWide) {
-    sum_values<T, kRows, kTilePanels<kRows>>(partition, scores, shifts, keys, dim, partials,
-                                             prefetcher);
-  }
-  for (; dim < partition.value_dim; dim += kPanel) {
-    sum_values<T, kRows, 1>(partition, scores, shifts, keys, dim, partials, prefetcher);
   }
 }
 

@@ -1,4 +1,4 @@
-// Holds one group of weights or of inputs, in the form that its dot product takes.
+// Holds weights in the form that their dot product takes.
 #pragma once
 
 #include "dots.h"
@@ -6,148 +6,207 @@
 namespace tokenmill {
 namespace {
 
-// Reads a packed group of weights in place. `v` counts the vectors across the panel.
+// A stretch is the groups that a tile goes through with its totals in registers: those of one
+// header. A format without headers has as many where registers are plenty, and otherwise just one.
 template <Format F>
-struct PackedGroup {
+constexpr int kStretch =
+    layout_of(F).nested || (layout_of(F).quantized && kPanelVectors == 1) ? kGroupsPerHeader : 1;
+
+// A nested format's minimums are multiplied apart from its codes, two parts at a time.
+template <Format F>
+constexpr int kMinimumPairs =
+    layout_of(F).nested && layout_of(F).has_min ? kGroupsPerHeader * layout_of(F).parts / 2 : 0;
+
+template <Format F>
+constexpr int kRuns = DotOf<F>::runs(layout_of(F));
+
+// Reads a stretch of a panel in place. `g` counts its groups, and `v` the vectors across the panel.
+template <Format F>
+struct PackedStretch {
   static constexpr Layout kLayout = layout_of(F);
-  const uint8_t *data, *header;
+  static constexpr int kBytes = kLayout.header_bytes() + kStretch<F> * kLayout.group_bytes();
+  const uint8_t* header;
 
-  INLINE PackedGroup(const uint8_t* panel, int group)
-      : data(panel + kLayout.group_offset(group)), header(panel + kLayout.header_offset(group)) {}
+  INLINE PackedStretch(const uint8_t* panel, int index) : header(panel + size_t(index) * kBytes) {}
 
-  INLINE U32 line(int index, int v) const {
-    return load<U32>(data + index * kLine + v * kLanes * 4);
+  INLINE const uint8_t* group(int g) const {
+    return header + kLayout.header_bytes() + g * kLayout.group_bytes();
   }
 
-  INLINE U32 codes(int quad, int v) const {
+  INLINE U32 line(int g, int index, int v) const {
+    return load<U32>(group(g) + index * kLine + v * kLanes * 4);
+  }
+
+  INLINE U32 stored_bits(int g, int quad, int v) const {
     if constexpr (kLayout.bits == 8) {
-      return line(quad, v);
+      return line(g, quad, v);
+    } else if constexpr (kLayout.bits == 2) {
+      return line(g, quad % 2, v) >> quad / 2 * 2 & 0x03030303;
+    } else if constexpr (kLayout.bits == 3) {
+      if (quad < 6) return line(g, quad % 3, v) >> quad / 3 * 3 & 0x07070707;
+      return (line(g, quad - 6, v) >> 6 & 0x03030303) | (line(g, 2, v) >> (quad - 2) & 0x04040404);
     } else {
-      const U32 nibbles = line(quad % 4, v) >> quad / 4 * 4 & 0x0f0f0f0f;
+      const U32 nibbles = line(g, quad % 4, v) >> quad / 4 * 4 & 0x0f0f0f0f;
       constexpr int kExtra = kLayout.bits - 4;
-      if constexpr (kLayout.is_fp4) {
-        constexpr uint32_t kCodes[4] = {0x13121110, 0x1c181614, 0x0d0e0f10, 0x04080a0c};
-        return look_up_bytes(by_lane<U32>([&](int i) { return kCodes[i % 4]; }), nibbles);
-      }
       if (kExtra == 0) return nibbles;
-      const U32 high = line(4 + quad * kExtra / 8, v);
+      const U32 high = line(g, 4 + quad * kExtra / 8, v);
       const int at = quad * kExtra % 8;
       return nibbles |
              ((at < 4 ? high << (4 - at) : high >> (at - 4)) & ((1u << kExtra) - 1) * 0x10101010);
     }
   }
 
-  INLINE U32 operand(int step, int v) const {
+  INLINE U32 codes(int g, int quad, int v) const {
+    if constexpr (kLayout.has_codebook()) {
+      static constexpr auto kTable = [] {
+        std::array<uint8_t, sizeof(U32)> table;
+        for (size_t i = 0; i < table.size(); ++i) {
+          table[i] = uint8_t(kLayout.codebook[i % 16] + kLayout.center());
+        }
+        return table;
+      }();
+      return look_up_bytes(load<U32>(kTable.data()), stored_bits(g, quad, v));
+    } else {
+      return stored_bits(g, quad, v);
+    }
+  }
+
+  INLINE U32 operand(int g, int step, int v) const {
     if constexpr (F == Format::f32) {
-      return line(step, v);
+      return line(g, step, v);
     } else if constexpr (F == Format::f16) {
-      return U32(load_f16(data + (step * kPanel + v * kLanes) * 2));
+      return U32(load_f16(group(g) + (step * kPanel + v * kLanes) * 2));
     } else if constexpr (F == Format::bf16) {
-      return step % 2 ? line(step / 2, v) & 0xffff0000 : line(step / 2, v) << 16;
+      return step % 2 ? line(g, step / 2, v) & 0xffff0000 : line(g, step / 2, v) << 16;
     } else {
-      return DotOf<F>::operand(codes(step * kQuads / DotOf<F>::kSteps, v), step);
+      constexpr int kCenter = kLayout.center();
+      const U32 quad = codes(g, step * kQuads / DotOf<F>::kSteps, v);
+      if constexpr (DotOf<F>::kFoldsMultiples) {
+        return DotOf<F>::fold(quad, multiples(g, step * kLayout.parts / kQuads, v), kCenter);
+      } else {
+        return DotOf<F>::operand(quad, step, kCenter);
+      }
     }
   }
 
-  INLINE F32 scale(int part, int v) const {
-    const uint8_t* fields = data + kLayout.code_bytes();
-    if (kLayout.has_exponent_scale) return F32(load_u8(fields + v * kLanes) << 23) * 0.5f;
-    if (!kLayout.nested) return load_f16(fields + (part * kPanel + v * kLanes) * 2);
-    const I32 multiples =
-        load_u8(fields + part * kPanel + v * kLanes) - (kLayout.parts > 1 ? 128 : 0);
-    return load_f16(header + v * kLanes * 2) * to_float(multiples);
+  INLINE I32 byte_field(int g, int field, int v) const {
+    return load_u8(group(g) + kLayout.code_bytes() + field * kPanel + v * kLanes);
   }
 
-  INLINE F32 minimum(int v) const {
-    const uint8_t* fields = data + kLayout.code_bytes();
-    const int at = kPanel + v * kLanes;
-    if (!kLayout.nested) return load_f16(fields + at * 2);
-    return load_f16(header + at * 2) * to_float(load_u8(fields + at));
+  INLINE F32 f16_field(int g, int field, int v) const {
+    return load_f16(group(g) + kLayout.code_bytes() + (field * kPanel + v * kLanes) * 2);
   }
 
-  // Returns the weight that the center code stands for.
-  INLINE F32 middle(int v) const {
-    return kLayout.has_min ? multiply_add(scale(0, v), splat(kLayout.center()), minimum(v)) : F32{};
+  INLINE I32 multiples(int g, int part, int v) const {
+    const I32 bytes = byte_field(g, part, v);
+    return kLayout.bits == 2 ? bytes & 15 : kLayout.has_min ? bytes : bytes - 128;
   }
 
-  INLINE F32 weights(int input, int v) const {
+  // In a nested format, this is yet to be multiplied by the header's.
+  INLINE F32 scale(int g, int run, int v) const {
+    const int part = run * kLayout.parts / kRuns<F>;
+    if constexpr (kLayout.nested) return DotOf<F>::scale_of(multiples(g, part, v));
+    if (kLayout.has_exponent_scale) return F32(byte_field(g, 0, v) << 23) * 0.5f;
+    return f16_field(g, part, v);
+  }
+
+  INLINE F32 minimum(int g, int v) const { return f16_field(g, 1, v); }
+
+  // Returns a nested format's multiples of the header's minimum. `index` counts the stretch's
+  // parts.
+  INLINE I32 minimum_multiples(int index, int v) const {
+    const int g = index / kLayout.parts, part = index % kLayout.parts;
+    return kLayout.bits == 2 ? byte_field(g, part, v) >> 4 : byte_field(g, 1, v);
+  }
+
+  // A stretch of `count` groups may end within a pair. Then its last part repeats.
+  INLINE U32 minimum_pair(int pair, int count, int v) const {
+    const int second = kLayout.parts == 2 ? 2 * pair + 1 : min(2 * pair + 1, count - 1);
+    return U32(minimum_multiples(2 * pair, v) | minimum_multiples(second, v) << 16);
+  }
+
+  INLINE F32 header_scale(int v) const { return load_f16(header + v * kLanes * 2) * kLayout.unit; }
+  INLINE F32 header_minimum(int v) const { return load_f16(header + (kPanel + v * kLanes) * 2); }
+
+  INLINE F32 weights(int g, int input, int v) const {
     if constexpr (kLayout.quantized) {
-      const I32 code = I32(codes(input / 4, v) >> (input % 4 * 8) & 0xff);
-      if (kLayout.has_min) return to_float(code) * scale(0, v) + minimum(v);
-      return to_float(code - kLayout.center()) * scale(input * kLayout.parts / kGroup, v);
+      const int part = input * kLayout.parts / kGroup;
+      const I32 code = I32(codes(g, input / 4, v) >> (input % 4 * 8) & 0xff) - kLayout.center();
+      const F32 step = kLayout.nested ? header_scale(v) * to_float(multiples(g, part, v))
+                                      : scale(g, input * kRuns<F> / kGroup, v);
+      if (!kLayout.has_min) return to_float(code) * step;
+      if (!kLayout.nested) return to_float(code) * step + minimum(g, v);
+      const F32 low = to_float(minimum_multiples(g * kLayout.parts + part, v));
+      return to_float(code) * step + header_minimum(v) * low;
     } else {
-      return F32(operand(input, v));
+      return F32(operand(g, input, v));
     }
   }
 };
 
-// Holds the same group decoded once, for many rows of input.
+// Says whether two formats are multiplied alike once they are decoded.
+template <Format A, Format B>
+constexpr bool kAreAlike =
+    std::is_same_v<DotOf<A>, DotOf<B>> &&
+    DotOf<A>::runs(layout_of(A)) == DotOf<B>::runs(layout_of(B)) &&
+    layout_of(A).has_min == layout_of(B).has_min && layout_of(A).nested == layout_of(B).nested;
+
+// Returns the first format that is like F. They share their code for many rows.
+template <Format F, int I = 0>
+constexpr Format first_alike() {
+  if constexpr (kAreAlike<F, Format(I)>) {
+    return Format(I);
+  } else {
+    return first_alike<F, I + 1>();
+  }
+}
+
+// Holds a stretch decoded once, for many rows of input. It has a scale for each run.
 template <Format F>
-struct DecodedGroup {
+struct DecodedStretch {
   static constexpr Layout kLayout = layout_of(F);
-  U32 operands[DotOf<F>::kSteps][kPanelVectors];
-  F32 scales[kLayout.parts][kPanelVectors], middles[kPanelVectors];
+  struct Group {
+    U32 operands[DotOf<F>::kSteps][kPanelVectors];
+    F32 scales[kRuns<F>][kPanelVectors], minimums[kPanelVectors];
+  } groups[kStretch<F>];
+  U32 minimum_pairs[max(kMinimumPairs<F>, 1)][kPanelVectors];
+  F32 header_scales[kPanelVectors], header_minimums[kPanelVectors];
 
-  INLINE explicit DecodedGroup(const PackedGroup<F>& packed) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      UNROLL for (int step = 0; step < DotOf<F>::kSteps; ++step) {
-        operands[step][v] = packed.operand(step, v);
+  template <Format kPacked>
+  INLINE void assign(const PackedStretch<kPacked>& packed, int count) {
+    constexpr bool kHasScales = kLayout.quantized && !DotOf<F>::kFoldsMultiples;
+    NO_UNROLL for (int g = 0; g < count; ++g) {
+      U32 operands[DotOf<F>::kSteps];  // or each store would make the compiler read the packed
+                                       // bytes again
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLL for (int step = 0; step < DotOf<F>::kSteps; ++step) {
+          operands[step] = packed.operand(g, step, v);
+        }
+        UNROLL for (int step = 0; step < DotOf<F>::kSteps; ++step) {
+          groups[g].operands[step][v] = operands[step];
+        }
+        UNROLL for (int run = 0; run < (kHasScales ? kRuns<F> : 0); ++run) {
+          groups[g].scales[run][v] = packed.scale(g, run, v);
+        }
+        if (kLayout.has_min && !kLayout.nested) groups[g].minimums[v] = packed.minimum(g, v);
       }
-      UNROLL for (int part = 0; part < kLayout.parts; ++part) {
-        if (kLayout.quantized) scales[part][v] = packed.scale(part, v);
+    }
+    UNROLL for (int v = 0; v < (kLayout.nested ? kPanelVectors : 0); ++v) {
+      header_scales[v] = packed.header_scale(v);
+      if (!kLayout.has_min) continue;
+      header_minimums[v] = packed.header_minimum(v);
+      for (int pair = 0; 2 * pair < count * kLayout.parts; ++pair) {
+        minimum_pairs[pair][v] = packed.minimum_pair(pair, count, v);
       }
-      if (kLayout.has_min) middles[v] = packed.middle(v);
     }
   }
 
-  INLINE U32 operand(int step, int v) const { return operands[step][v]; }
-  INLINE F32 scale(int part, int v) const { return scales[part][v]; }
-  INLINE F32 middle(int v) const { return kLayout.has_min ? middles[v] : F32{}; }
-};
-
-using GroupValues = F32[kGroup / kLanes];
-
-template <Format F, bool = layout_of(F).quantized>
-struct InputGroup {
-  float values[kGroup];
-
-  INLINE void assign(const GroupValues& from) { std::memcpy(values, from, sizeof values); }
-};
-
-// The scale belongs to one group of one row, so no row's rounding depends on another row.
-template <Format F>
-struct InputGroup<F, true> {
-  using Dot = DotOf<F>;
-  typename Dot::Input values[kGroup];
-  int32_t starts[layout_of(F).parts];
-  float scale, rounder, sum;
-
-  INLINE void assign(const GroupValues& from) {
-    constexpr float kLargest = std::numeric_limits<typename Dot::Input>::max();
-    // Magnitudes order as integers do, and then a NaN wins and reaches the output.
-    I32 magnitudes{};
-    UNROLL for (F32 x : from) magnitudes = max(magnitudes, I32(abs(x)));
-    const float peak = F32(fold(magnitudes, [](I32 a, I32 b) { return max(a, b); }))[0];
-    const float inverse = peak > 1e-30f ? kLargest / peak : 0;
-    // Without its last two bits, its product with kRounder is exact.
-    scale = std::bit_cast<float>(std::bit_cast<uint32_t>(peak * (1 / kLargest)) & ~3u);
-    rounder = scale * -kRounder;
-
-    constexpr int kParts = layout_of(F).parts, kVectors = kGroup / kLanes / kParts;
-    int32_t rounded[kGroup];
-    UNROLL for (int part = 0; part < kParts; ++part) {
-      I32 sums{};
-      UNROLL for (int v = part * kVectors; v < (part + 1) * kVectors; ++v) {
-        const I32 integers = round_to_int(from[v] * inverse) << 16 >> 16;
-        store(rounded + v * kLanes, Dot::arrange(integers));
-        sums += integers;
-      }
-      sums = fold<4>(sums + swap_lanes<1>(sums), [](I32 a, I32 b) { return a + b; });
-      starts[part] = Dot::start(layout_of(F).center(), sums[0], sums[2]);
-      sum = float(sums[0] + sums[2]) * scale;  // for formats with a minimum, which have one part
-    }
-    for (int i = 0; i < kGroup; ++i) values[i] = typename Dot::Input(rounded[i]);
-  }
+  INLINE U32 operand(int g, int step, int v) const { return groups[g].operands[step][v]; }
+  INLINE F32 scale(int g, int run, int v) const { return groups[g].scales[run][v]; }
+  INLINE F32 minimum(int g, int v) const { return groups[g].minimums[v]; }
+  INLINE U32 minimum_pair(int pair, int /*count*/, int v) const { return minimum_pairs[pair][v]; }
+  INLINE F32 header_scale(int v) const { return header_scales[v]; }
+  INLINE F32 header_minimum(int v) const { return header_minimums[v]; }
 };
 
 }  // namespace

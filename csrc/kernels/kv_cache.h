@@ -10,7 +10,7 @@ namespace {
 
 template <KvType T>
 using KvElement = std::conditional_t<T == KvType::f32, float,
-                                     std::conditional_t<T == KvType::f16, uint16_t, uint8_t>>;
+                                     std::conditional_t<T == KvType::u8, int8_t, int16_t>>;
 
 template <class Visit>
 INLINE void with_kv_type(KvType type, const Visit& visit) {
@@ -21,59 +21,100 @@ INLINE void with_kv_type(KvType type, const Visit& visit) {
 template <KvType T>
 INLINE F32 load_kv(const uint8_t* half, int index) {
   const uint8_t* at = half + index * sizeof(KvElement<T>);
-  return T == KvType::f32 ? load<F32>(at) : T == KvType::f16 ? load_f16(at) : to_float(load_u8(at));
+  return T == KvType::f32 ? load<F32>(at) : load_f16(at);
 }
 
-// In a u8 half, an element stands for its token's scale times the element, plus its token's
-// minimum.
-INLINE size_t scale_offset(size_t half_bytes, int slot) {
-  return half_bytes + (slot - 2 * kBlockTokens) * 4;
-}
-INLINE size_t min_offset(size_t half_bytes, int slot) {
-  return half_bytes + (slot - kBlockTokens) * 4;
+// Loads a vector of an integer half's pairs, from pair number `index` on.
+template <KvType T>
+INLINE U32 load_kv_pairs(const uint8_t* half, int index) {
+  const uint8_t* at = half + index * 2 * sizeof(KvElement<T>);
+  return T == KvType::i16 ? load<U32>(at) : load_byte_pairs(at);
 }
 
-INLINE void quantize_head(const float* values, int head_dim, uint8_t* elements, uint8_t* half,
-                          int slot) {
+// An integer element stands for its token's scale times the element, plus any offset.
+struct Factors {
+  float scale, offset;
+};
+
+// Holds a head's values, padded with zeros to whole panels.
+struct Head {
+  float values[kMaxHeadDim];
+  int dim, padded_dim;
+
+  INLINE Head(const float* from, int dim) : dim(dim), padded_dim(round_up(dim, kPanel)) {
+    std::memset(values + padded_dim - kPanel, 0, kPanel * sizeof(float));
+    std::memcpy(values, from, dim * sizeof(float));
+  }
+
+  template <class Integer>
+  INLINE void round(float offset, float inverse, Integer* to) const {
+    for (int d = 0; d < padded_dim; d += kLanes) {
+      store_low_bits(to + d, round_to_int((load<F32>(values + d) - offset) * inverse));
+    }
+  }
+};
+
+// The product of two vectors is at most that of their lengths. So a length, and not a peak, is
+// scaled to fit 16 bits: no sum can overflow, and a few large channels cost the rest little.
+constexpr float kLargestLength = 32700;
+
+INLINE Factors quantize_head(const Head& head, int16_t* elements) {
+  F32 peaks{}, squares{};
+  for (int d = 0; d < head.padded_dim; d += kLanes) {
+    peaks = max(peaks, abs(load<F32>(head.values + d)));
+  }
+  const float peak = max(lane_max(peaks), 1e-30f);
+  for (int d = 0; d < head.padded_dim; d += kLanes) {
+    const F32 x = load<F32>(head.values + d) * (1 / peak);  // NaN for any value that is not finite
+    squares = multiply_add(x, x, squares);
+  }
+  const float scale = __builtin_sqrtf(max(lane_sum(squares), 1.0f)) * (peak / kLargestLength);
+  head.round(0, 1 / scale, elements);
+  return {scale, 0};
+}
+
+INLINE Factors quantize_head(const Head& head, int8_t* elements) {
   F32 highs = splat(-kInfinity), negated_lows = highs, invalid{};
-  for (int d = 0; d < head_dim; d += kLanes) {
-    const F32 x = load<F32>(values + d);
-    highs = max(highs, first_lanes(x, head_dim - d, -kInfinity));
-    negated_lows = max(negated_lows, first_lanes(-x, head_dim - d, -kInfinity));
+  for (int d = 0; d < head.dim; d += kLanes) {
+    const F32 x = load<F32>(head.values + d);
+    highs = max(highs, first_lanes(x, head.dim - d, -kInfinity));
+    negated_lows = max(negated_lows, first_lanes(-x, head.dim - d, -kInfinity));
     invalid += x * 0.0f;  // a NaN must not turn into a plausible byte
   }
   const float low = -lane_max(negated_lows), range = lane_max(highs) - low + lane_sum(invalid);
-  const float inverse = range > 1e-30f ? 255 / range : 0;
-  for (int d = 0; d < round_up(head_dim, kPanel); d += kLanes) {
-    const I32 codes = round_to_int((load<F32>(values + d) - low) * inverse);
-    for (int i = 0; i < kLanes; ++i) elements[d + i] = uint8_t(codes[i]);
-  }
-  store(half + scale_offset(kv_half_bytes(KvType::u8, head_dim), slot), range / 255);
-  store(half + min_offset(kv_half_bytes(KvType::u8, head_dim), slot), low);
+  head.round(low, range > 1e-30f ? 255 / range : 0, elements);
+  for (int d = 0; d < head.padded_dim; ++d) elements[d] ^= -128;
+  return {range / 255, low + 128 * (range / 255)};
 }
 
-// Writes one token's key or value. Dimension d goes to element first + d * step of `half`.
-template <KvType T>
-void store_head(const float* from, int head_dim, uint8_t* half, int slot, int first, int step) {
-  const int padded_dim = round_up(head_dim, kPanel);
-  float values[kMaxHeadDim];
-  std::memset(values + padded_dim - kPanel, 0, kPanel * sizeof(float));
-  std::memcpy(values, from, head_dim * sizeof(float));
-
+// Writes one token's key or value into its half.
+template <KvType T, bool kIsKey>
+void store_head(const float* from, int head_dim, uint8_t* half, int slot) {
+  const Head head(from, head_dim);
+  const int padded_dim = head.padded_dim;
   KvElement<T> elements[kMaxHeadDim];
-  if constexpr (T == KvType::u8) {
-    quantize_head(values, head_dim, elements, half, slot);
+  if constexpr (is_integer(T)) {
+    const Factors factors = quantize_head(head, elements);
+    uint8_t* const scale = half + kv_element_bytes(T, head_dim) + slot * 4;
+    store(scale, factors.scale);
+    if (T == KvType::u8) store(scale + kBlockTokens * 4, factors.offset);
   } else if constexpr (T == KvType::f16) {
     for (int d = 0; d < padded_dim; d += kLanes) {
       // A value out of range fails its request as NaN. An infinite key could pass for a masked one.
-      const F32 x = load<F32>(values + d);
+      const F32 x = load<F32>(head.values + d);
       store_f16(elements + d, abs(x) <= kLargestF16 ? x : splat(kNaN));
     }
   } else {
-    std::memcpy(elements, values, padded_dim * sizeof(float));
+    std::memcpy(elements, head.values, padded_dim * sizeof(float));
   }
-  for (int d = 0; d < padded_dim; ++d) {
-    store(half + (first + d * step) * sizeof(KvElement<T>), elements[d]);
+  constexpr int kPair = is_integer(T) ? 2 : 1, kSize = sizeof(KvElement<T>);
+  if constexpr (kIsKey) {
+    for (int d = 0; d < padded_dim; d += kPair) {
+      std::memcpy(half + (d * kBlockTokens + slot * kPair) * kSize, elements + d, kPair * kSize);
+    }
+  } else {
+    uint8_t* const first = half + (slot / kPair * padded_dim * kPair + slot % kPair) * kSize;
+    for (int d = 0; d < padded_dim; ++d) store(first + d * kPair * kSize, elements[d]);
   }
 }
 
@@ -81,20 +122,31 @@ void store_head(const float* from, int head_dim, uint8_t* half, int slot, int fi
 template <KvType T>
 void keys_as_values(const uint8_t* keys, int head_dim, int dims, uint8_t* values) {
   using Element = KvElement<T>;
-  constexpr int kTile = kPanel * kBlockTokens;
+  constexpr int kTile = kPanel * kBlockTokens, kPair = is_integer(T) ? 2 : 1;
+  // What moves as one: an element, or two dimensions of two tokens.
+  using Square = std::conditional_t<T == KvType::i16, uint64_t, uint32_t>;
+  using Unit = std::conditional_t<is_integer(T), Square, Element>;
+  constexpr int kSide = kPanel / kPair, kUnits = kSide * kSide, kRounds = is_integer(T) ? 3 : 4;
   for (int first = 0; first < dims; first += kPanel) {
-    // Four perfect shuffles transpose a tile, and each is a loop that compilers vectorize.
-    Element tiles[2][kTile];
-    std::memcpy(tiles[0], keys + first * kBlockTokens * sizeof(Element), sizeof tiles[0]);
-    UNROLL for (int round = 0; round < 4; ++round) {
-      for (int i = 0; i < kTile / 2; ++i) {
-        tiles[1 - round % 2][2 * i] = tiles[round % 2][i];
-        tiles[1 - round % 2][2 * i + 1] = tiles[round % 2][i + kTile / 2];
+    // A few perfect shuffles transpose a tile, and each is a loop that compilers vectorize.
+    Unit tiles[2][kUnits];
+    std::memcpy(tiles[0], keys + first / kPanel * kTile * sizeof(Element), sizeof tiles[0]);
+    if constexpr (is_integer(T)) {
+      constexpr int kBits = 8 * sizeof(Element);
+      for (Unit& square : tiles[0]) {  // its second and third elements change places
+        const Unit change = (square ^ square >> kBits) & ((Unit{1} << kBits) - 1) << kBits;
+        square ^= change | change << kBits;
       }
     }
-    for (int token = 0; token < kBlockTokens; ++token) {
-      std::memcpy(values + (token * round_up(head_dim, kPanel) + first) * sizeof(Element),
-                  tiles[0] + token * kPanel, kPanel * sizeof(Element));
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      for (int i = 0; i < kUnits / 2; ++i) {
+        tiles[1 - round % 2][2 * i] = tiles[round % 2][i];
+        tiles[1 - round % 2][2 * i + 1] = tiles[round % 2][i + kUnits / 2];
+      }
+    }
+    for (int row = 0; row < kSide; ++row) {
+      std::memcpy(values + (row * round_up(head_dim, kPanel) + first) * kPair * sizeof(Element),
+                  tiles[kRounds % 2] + row * kSide, kSide * sizeof(Unit));
     }
   }
   const size_t factors = kv_element_bytes(T, head_dim);
@@ -123,10 +175,9 @@ void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span
         uint8_t* half = cache.keys(run.block, head);
         for (int i = 0; i < run.count; ++i) {
           const int row = run.first_row + i, slot = run.first_slot + i;
-          store_head<T>(keys[row] + head * dim, dim, half, slot, slot, kBlockTokens);
+          store_head<T, true>(keys[row] + head * dim, dim, half, slot);
           if (cache.latent_dim) continue;
-          store_head<T>(values[row] + head * dim, dim, half + cache.half_bytes(), slot,
-                        slot * round_up(dim, kPanel), 1);
+          store_head<T, false>(values[row] + head * dim, dim, half + cache.half_bytes(), slot);
         }
       }
     });

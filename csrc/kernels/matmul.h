@@ -5,108 +5,190 @@
 #include <algorithm>
 #include <vector>
 
-#include "groups.h"
+#include "inputs.h"
 
 namespace tokenmill {
 namespace {
 
-// A task multiplies up to kTaskPanels panels by kBlockRows rows at a time: 16 KB of running totals,
-// which stay in L1 beside one group of inputs.
+// A task multiplies up to kTaskPanels panels by kBlockRows rows at a time. Totals that each group
+// adds to must fit the L1 cache.
 constexpr int kTaskPanels = 4;
-constexpr int kBlockRows = 64;
-constexpr int kPrefetchBytes = 1536;
+template <Format F>
+constexpr int kBlockRows = kStretch<F> > 1 ? 256 : 64;
+constexpr int kSmallTileRows = 4;
+// Up to this many rows are one tile, which reads the weights as they are packed.
+constexpr int kFewRows = kPanelVectors == 1 ? 8 : kSmallTileRows;
+constexpr int kPrefetchBytes = 3072;
 // Panels that are one vector wide go in pairs, or each product would wait for a separate load.
-constexpr bool kPairsPanels = kPanelVectors == 1;
+constexpr int kTilePanelsOfWeights = kPanelVectors == 1 ? 2 : 1;
+
+// A tile has registers for its sums and, over a stretch, as many for its totals.
+template <Format F>
+constexpr int kTileRows = min(8, (kStretch<F> > 1          ? kAccumulators / 2
+                                  : layout_of(F).quantized ? kAccumulators * 2 / 3
+                                                           : kAccumulators) /
+                                     (kTilePanelsOfWeights * kPanelVectors));
 
 using Totals = F32[kPanelVectors];
 
-// Multiplies one register tile: one group of weights from each of kPanels panels, times kRows rows.
-// The panels' totals are `stride` apart.
-template <Format F, int kRows, int kPanels, class Group>
-INLINE void multiply_tile(const Group (&groups)[kPanels], const InputGroup<F>* inputs,
-                          Totals* totals, int stride) {
+// Multiplies one register tile: `count` groups of a stretch from each of kPanels panels, times
+// kRows rows. The panels' totals are `stride` apart. `before(g)` is called for each group.
+template <Format F, int kRows, int kPanels, class Stretch>
+INLINE void multiply_tile(const Stretch* stretches, int count, const InputStretch<F>* inputs,
+                          Totals* totals, int stride, const auto& before) {
   using Dot = DotOf<F>;
   using Sum = typename Dot::Sum;
   constexpr Layout kLayout = layout_of(F);
-  constexpr int kSteps = Dot::kSteps / kLayout.parts, kVectors = kPanels * kPanelVectors;
-
-  UNROLL for (int part = 0; part < kLayout.parts; ++part) {
-    Sum sums[kRows][kVectors];
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (Sum& sum : sums[r]) {
-        sum = Sum{};
-        if constexpr (kLayout.quantized) sum += inputs[r].starts[part];
-      }
-    }
-    UNROLL for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-      U32 weights[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
-          groups[v / kPanelVectors].operand(step, v % kPanelVectors);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const U32 input = U32{} + load<uint32_t>(inputs[r].values + step * (kGroup / Dot::kSteps));
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Dot::step(sums[r][v], weights[v], input);
-        }
-      }
-    }
+  constexpr int kSteps = Dot::kSteps / kRuns<F>, kVectors = kPanels * kPanelVectors;
+  // Calls visit(row, vector of the tile, its stretch, vector of the panel).
+  const auto each = [&](const auto& visit) INLINED {
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int panel = v / kPanelVectors, vector = v % kPanelVectors;
-      Totals* const to = totals + panel * stride;
-      if constexpr (kLayout.quantized) {
-        const F32 scale = groups[panel].scale(part, vector), middle = groups[panel].middle(vector);
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const F32 sum = Dot::finish(sums[r][v], inputs[r].scale, inputs[r].rounder);
-          F32 total = multiply_add(sum, scale, to[r][vector]);
-          if (kLayout.has_min) total = multiply_add(middle, splat(inputs[r].sum), total);
-          to[r][vector] = total;
-        }
-      } else {
-        UNROLL for (int r = 0; r < kRows; ++r) to[r][vector] += sums[r][v];
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        visit(r, v, stretches[v / kPanelVectors], v % kPanelVectors);
       }
+    }
+  };
+  const auto total = [&](int r, int v) -> F32& {
+    return totals[v / kPanelVectors * stride + r][v % kPanelVectors];
+  };
+
+  // A nested format sums a stretch apart, and then applies the header's factor.
+  F32 scaled[kRows][kVectors];
+  each([&](int r, int v, const Stretch&, int)
+           INLINED { scaled[r][v] = kLayout.nested || kStretch<F> == 1 ? F32{} : total(r, v); });
+  if (count < 1) __builtin_unreachable();
+  NO_UNROLL for (int g = 0; g < count; ++g) {
+    before(g);
+    UNROLL for (int run = 0; run < kRuns<F>; ++run) {
+      Sum sums[kRows][kVectors];
+      UNROLL for (int i = 0; i < kSteps; ++i) {
+        // A line's nibbles are taken one after the other, so that it need not stay in a register.
+        const int step =
+            kSteps == kQuads && Dot::kSteps == kQuads ? i / 2 + i % 2 * 4 : run * kSteps + i;
+        U32 weights[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          weights[v] = stretches[v / kPanelVectors].operand(g, step, v % kPanelVectors);
+        }
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const auto& group = inputs[r].groups[g];
+          const U32 input = U32{} + load<uint32_t>(group.values + step * (kGroup / Dot::kSteps));
+          Sum start{};
+          if constexpr (Dot::needs_start(kLayout)) start += group.starts[run];
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            sums[r][v] = Dot::step(i ? sums[r][v] : start, weights[v], input);
+          }
+        }
+      }
+      each([&](int r, int v, const Stretch& stretch, int vector) INLINED {
+        F32& to = kStretch<F> > 1 ? scaled[r][v] : total(r, v);
+        if constexpr (kLayout.quantized) {
+          const auto& group = inputs[r].groups[g];
+          to = Dot::add(to, sums[r][v], stretch.scale(g, run, vector), group.scale, group.rounder);
+          if (kLayout.has_min && !kLayout.nested && run == 0) {
+            to = multiply_add(stretch.minimum(g, vector), splat(group.sums[0]), to);
+          }
+        } else {
+          to += sums[r][v];
+        }
+      });
     }
   }
+  if constexpr (kLayout.nested) {
+    I32 lows[kRows][kVectors] = {};
+    UNROLL for (int pair = 0; pair < kMinimumPairs<F>; ++pair) {
+      if (2 * pair >= count * kLayout.parts) break;
+      each([&](int r, int v, const Stretch& stretch, int vector) INLINED {
+        lows[r][v] = dot_words(lows[r][v], stretch.minimum_pair(pair, count, vector),
+                               splat_pair(inputs[r].sums + 2 * pair));
+      });
+    }
+    each([&](int r, int v, const Stretch& stretch, int vector) INLINED {
+      const F32 unit = splat(inputs[r].unit), scale = stretch.header_scale(vector);
+      F32 sum = total(r, v), in_units = scaled[r][v] * scale;
+      if constexpr (!Dot::kSharesScale) sum = multiply_add(scaled[r][v], scale, sum);
+      if constexpr (kLayout.has_min) {
+        const F32 low = to_float(lows[r][v]), minimum = stretch.header_minimum(vector);
+        in_units = Dot::kSharesScale ? multiply_add(low, minimum, in_units) : low * minimum;
+      }
+      total(r, v) = Dot::kSharesScale || kLayout.has_min ? multiply_add(in_units, unit, sum) : sum;
+    });
+  } else if constexpr (kStretch<F> > 1) {
+    each([&](int r, int v, const Stretch&, int) INLINED { total(r, v) = scaled[r][v]; });
+  }
 }
+
+// Says what is left to prefetch of each panel, and how many lines of it each group of a tile asks
+// for. Spread so thinly, they are never waited for.
+struct Upcoming {
+  const uint8_t *weights, *end;
+  size_t panel_bytes;
+  int lines;
+};
 
 template <Format F, int kPanels>
-__attribute__((noinline)) void multiply_rows(const DecodedGroup<F> (&groups)[kPanels],
-                                             const InputGroup<F>* inputs, int rows,
-                                             Totals* totals) {
-  constexpr int kTile = DotOf<F>::kTileRows;
+__attribute__((noinline)) void multiply_rows(const DecodedStretch<F>* stretches, int count,
+                                             const InputStretch<F>* inputs, int rows,
+                                             Totals* totals, Upcoming next) {
+  constexpr int kTile = kTileRows<F>, kLastTile = max(kTile, kSmallTileRows);
   const int stride = rows;
-  for (; rows >= kTile; rows -= kTile, inputs += kTile, totals += kTile) {
-    multiply_tile<F, kTile>(groups, inputs, totals, stride);
-    asm volatile("" ::: "memory");  // or the compiler copies the whole group to the stack first
+  const auto prefetch = [&](int g) INLINED {
+    constexpr int kPiece = kStretch<F> > 1 ? kTile * sizeof(InputStretch<F>) / kStretch<F> : 0;
+    const char* following = reinterpret_cast<const char*>(inputs + kTile) + g * kPiece;
+    UNROLL for (int line = 0; line < kPiece; line += kCacheLine) {
+      __builtin_prefetch(following + line);
+    }
+    if (next.weights >= next.end) return;
+    for (int line = 0; line < next.lines; ++line, next.weights += kCacheLine) {
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch_stream(next.weights + p * next.panel_bytes);
+      }
+    }
+  };
+  const auto multiply = [&]<int kRows>() INLINED {
+    multiply_tile<F, kRows, kPanels>(stretches, kStretch<F> == 1 ? 1 : count, inputs, totals,
+                                     stride, prefetch);
+  };
+  for (; rows > kLastTile; rows -= kTile, inputs += kTile, totals += kTile) {
+    multiply.template operator()<kTile>();
+    asm volatile("" ::: "memory");  // or the compiler copies the weights to the stack first
   }
-  if (rows == 0) return;
-  with_constant<1, kTile - 1>(
-      rows, [&]<int kRows> { multiply_tile<F, kRows>(groups, inputs, totals, stride); });
+  with_constant<1, kLastTile>(rows, multiply);
 }
 
-// Holds up to kBlockRows rows of input, as [group][row].
+template <Format F>
+constexpr int stretches_of(int inputs) {
+  return ceil_div(inputs, kStretch<F> * kGroup);
+}
+
+// Holds up to kBlockRows rows of input, as [stretch][row].
 template <Format F>
 struct InputBlock {
-  InputGroup<F>* groups;
-  int first_row, rows;
+  InputStretch<F>* stretches;
+  int first_row, rows, stride;
 
-  InputBlock(InputGroup<F>* all, const Projection& projection, int index)
-      : groups(all + size_t(index) * kBlockRows * ceil_div(projection.x.width, kGroup)),
-        first_row(index * kBlockRows),
-        rows(min(kBlockRows, projection.out.count - first_row)) {}
+  InputBlock(InputStretch<F>* all, const Projection& projection, int index)
+      : stretches(all + size_t(index) * kBlockRows<F> * stretches_of<F>(projection.x.width)),
+        first_row(index * kBlockRows<F>),
+        rows(min(kBlockRows<F>, projection.out.count - first_row)),
+        stride(rows) {}
+
+  InputBlock part(int first, int count) const {
+    InputBlock part = *this;
+    part.stretches += first;
+    part.first_row += first;
+    part.rows = count;
+    return part;
+  }
 };
 
 template <Format F>
-void prepare_row(const Projection& projection, int row, InputGroup<F>* all) {
+void prepare_row(const Projection& projection, int row, InputStretch<F>* all) {
   const Rows& x = projection.x;
   const float* from = x[projection.picks ? projection.picks[row] : row];
-  const InputBlock<F> block(all, projection, row / kBlockRows);
-  InputGroup<F>* to = block.groups + row % kBlockRows;
-  for (int first = 0; first < x.width; first += kGroup, to += block.rows) {
-    GroupValues values;
-    UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
-      const int column = first + v * kLanes;
-      values[v] = first_lanes(load<F32>(from + column), x.width - column, 0);
-    }
-    to->assign(values);
+  const InputBlock<F> block(all, projection, row / kBlockRows<F>);
+  InputStretch<F>* to = block.stretches + row % kBlockRows<F>;
+  for (int column = 0; column < x.width; column += kStretch<F> * kGroup, to += block.rows) {
+    to->template assign<F>(from + column, x.width - column);
   }
 }
 
@@ -114,41 +196,59 @@ void prepare_row(const Projection& projection, int row, InputGroup<F>* all) {
 template <Format F, int kRows>
 void multiply_panels(const Projection& projection, int first_panel, int panels,
                      const InputBlock<F>& block) {
-  constexpr int kGroupBytes = layout_of(F).group_bytes();
+  constexpr int kBytes = PackedStretch<F>::kBytes;
+  constexpr Format kAlike = first_alike<F>();
   const int rows = kRows ? kRows : block.rows;
   const int groups = ceil_div(projection.matrix.inputs, kGroup);
+  const int stretches = ceil_div(groups, kStretch<F>);
   const size_t panel_bytes = projection.matrix.panel_bytes();
   const uint8_t* weights = projection.matrix.panel(first_panel);
   float* const out = projection.out[block.first_row] + first_panel * kPanel;
   const size_t out_stride = projection.out.stride;
   const float* const bias = projection.bias ? projection.bias + first_panel * kPanel : nullptr;
 
-  Totals totals[kTaskPanels * (kRows ? kRows : kBlockRows)];
+  // Returns where a panel's stream will be. At its end, it moves on to a panel of the next task.
+  const auto locate = [&](int p, size_t offset) {
+    return weights + (offset < panel_bytes ? p : p + panels - 1) * panel_bytes + offset;
+  };
+  const int tile_lines = ceil_div(kBytes, kCacheLine * kStretch<F> * ceil_div(rows, kTileRows<F>));
+  // With few rows, the panels are prefetched a group each in turn, which memory serves fastest.
+  int turn = 0;
+  size_t ahead = max(kBytes, kPrefetchBytes);
+  const auto prefetch = [&](int) INLINED {
+    constexpr int kPiece = kBytes / kStretch<F>;
+    const uint8_t* next = locate(turn, ahead);
+    UNROLL for (int line = 0; line < kPiece; line += kCacheLine) prefetch_stream(next + line);
+    if (++turn == panels) turn = 0, ahead += kPiece;
+  };
+
+  Totals totals[kTaskPanels * (kRows ? kRows : kBlockRows<F>)];
   std::memset(totals, 0, panels * rows * sizeof(Totals));
-  for (int g = 0; g < groups; ++g) {
-    const InputGroup<F>* inputs = block.groups + g * rows;
-    // Near its end, a panel's stream moves on to the panel that follows it in the next task.
-    const bool ending = layout_of(F).group_offset(g) + kPrefetchBytes >= panel_bytes;
-    const size_t ahead = kPrefetchBytes + (ending ? (panels - 1) * panel_bytes : 0);
+  for (int s = 0; s < stretches; ++s) {
+    const InputStretch<F>* inputs = block.stretches + s * block.stride;
+    const int count = kStretch<F> == 1 ? 1 : min(kStretch<F>, groups - s * kStretch<F>);
+    DecodedStretch<kAlike> decoded[kTilePanelsOfWeights];
     for (int p = 0; p < panels; ++p) {
-      const PackedGroup<F> group(weights + p * panel_bytes, g);
-      UNROLL for (int line = 0; line < kGroupBytes; line += kCacheLine) {
-        __builtin_prefetch(group.data + ahead + line);
-      }
-      // Many rows of output outgrow the cache, and would each be waited for at the end.
-      for (int r = g; !kRows && r < rows; r += groups) {
-        __builtin_prefetch(out + r * out_stride + p * kPanel, 1, 2);
-      }
+      const PackedStretch<F> stretch(weights + p * panel_bytes, s);
       if constexpr (kRows > 0) {
-        const PackedGroup<F> alone[] = {group};
-        multiply_tile<F, kRows>(alone, inputs, totals + p * rows, rows);
-      } else if (kPairsPanels && p % 2) {
-        const PackedGroup<F> before(weights + (p - 1) * panel_bytes, g);
-        const DecodedGroup<F> pair[] = {DecodedGroup<F>(before), DecodedGroup<F>(group)};
-        multiply_rows(pair, inputs, rows, totals + (p - 1) * rows);
-      } else if (!kPairsPanels || p + 1 == panels) {
-        const DecodedGroup<F> alone[] = {DecodedGroup<F>(group)};
-        multiply_rows(alone, inputs, rows, totals + p * rows);
+        multiply_tile<F, kRows, 1>(&stretch, count, inputs, totals + p * rows, rows, prefetch);
+      } else {
+        // Many rows of output outgrow the cache, and would each be waited for at the end.
+        for (int r = s; r < rows; r += stretches) {
+          __builtin_prefetch(out + r * out_stride + p * kPanel, 1, 2);
+        }
+        const int place = p % kTilePanelsOfWeights;
+        decoded[place].assign(stretch, count);
+        Totals* const to = totals + (p - place) * rows;
+        const size_t later = size_t(s + max(kPrefetchBytes / kBytes, 1)) * kBytes;
+        const uint8_t* const upcoming = locate(p - place, later);
+        const Upcoming next{upcoming, upcoming + (block.first_row ? 0 : kBytes), panel_bytes,
+                            tile_lines};
+        if (place + 1 == kTilePanelsOfWeights) {
+          multiply_rows<kAlike, kTilePanelsOfWeights>(decoded, count, inputs, rows, to, next);
+        } else if (p + 1 == panels) {
+          multiply_rows<kAlike, 1>(decoded, count, inputs, rows, to, next);
+        }
       }
     }
   }
@@ -165,11 +265,12 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
   }
 }
 
-// Holds a projection's position among the panels, the input rows and the input groups of one pass.
+// Holds a projection's position among the panels, the input rows and the input stretches of one
+// pass.
 struct Job {
   const Projection* projection;
   int64_t first_panel, first_row;
-  size_t first_group;
+  size_t first_stretch;
 };
 
 // Returns the last job whose `first` is at most `index`.
@@ -181,22 +282,23 @@ template <Format F>
 void linear_in(Workspace& workspace, std::span<const Projection> projections) {
   std::vector<Job> jobs, inputs;  // the latter without those that share their neighbour's input
   int64_t all_panels = 0, all_rows = 0;
-  size_t all_groups = 0;
+  size_t all_stretches = 0;
   for (const Projection& projection : projections) {
     if (projection.matrix.format != F) continue;
     const Projection* last = jobs.empty() ? nullptr : jobs.back().projection;
     if (!last || last->x.data != projection.x.data || last->picks != projection.picks) {
-      inputs.push_back({&projection, 0, all_rows, all_groups});
+      inputs.push_back({&projection, 0, all_rows, all_stretches});
       all_rows += projection.out.count;
-      all_groups += size_t(projection.out.count) * ceil_div(projection.x.width, kGroup);
+      all_stretches += size_t(projection.out.count) * stretches_of<F>(projection.x.width);
     }
-    jobs.push_back({&projection, all_panels, 0, inputs.back().first_group});
+    jobs.push_back({&projection, all_panels, 0, inputs.back().first_stretch});
     all_panels += projection.matrix.panels();
   }
-  auto* groups = static_cast<InputGroup<F>*>(workspace.scratch(sizeof(InputGroup<F>) * all_groups));
+  auto* stretches =
+      static_cast<InputStretch<F>*>(workspace.scratch(sizeof(InputStretch<F>) * all_stretches));
   for_rows(workspace, int(all_rows), jobs[0].projection->x.width, [&](int row) {
     const Job& input = *job_at(inputs, &Job::first_row, row);
-    prepare_row<F>(*input.projection, int(row - input.first_row), groups + input.first_group);
+    prepare_row<F>(*input.projection, int(row - input.first_row), stretches + input.first_stretch);
   });
 
   // Every thread starts with the same number of tasks and, within one, the same number of panels.
@@ -209,12 +311,19 @@ void linear_in(Workspace& workspace, std::span<const Projection> projections) {
       const Projection& projection = *job->projection;
       const int first = int(next - job->first_panel);
       const int panels = min(int(end - next), projection.matrix.panels() - first);
-      for (int index = 0; index * kBlockRows < projection.out.count; ++index) {
-        const InputBlock<F> block(groups + job->first_group, projection, index);
-        constexpr int kTile = min(DotOf<F>::kTileRows, 4);
-        with_constant<0, kTile>(block.rows <= kTile ? block.rows : 0, [&]<int kRows> {
-          multiply_panels<F, kRows>(projection, first, panels, block);
-        });
+      for (int index = 0; index * kBlockRows<F> < projection.out.count; ++index) {
+        const InputBlock<F> block(stretches + job->first_stretch, projection, index);
+        const auto multiply = [&](const InputBlock<F>& part) {
+          with_constant<0, kFewRows>(part.rows <= kFewRows ? part.rows : 0, [&]<int kRows> {
+            multiply_panels<F, kRows>(projection, first, panels, part);
+          });
+        };
+        // Decoding the weights once does not pay for two small tiles.
+        const bool is_halved =
+            kTileRows<F> <= kSmallTileRows && ceil_div(block.rows, kFewRows) == 2;
+        const int lower = is_halved ? ceil_div(block.rows, 2) : block.rows;
+        multiply(block.part(0, lower));
+        if (is_halved) multiply(block.part(lower, block.rows - lower));
       }
       next += panels;
     }
@@ -236,9 +345,10 @@ void embed(Workspace& workspace, const Matrix& table, const int* tokens, Rows ou
     for_rows(workspace, out.count, out.width, [&](int row) {
       const int output = tokens[row] % kPanel;
       for (int g = 0; g * kGroup < table.inputs; ++g) {
-        const PackedGroup<F> group(table.panel(tokens[row] / kPanel), g);
+        const PackedStretch<F> stretch(table.panel(tokens[row] / kPanel), g / kStretch<F>);
         for (int i = 0; i < kGroup; ++i) {
-          out[row][g * kGroup + i] = group.weights(i, output / kLanes)[output % kLanes];
+          out[row][g * kGroup + i] =
+              stretch.weights(g % kStretch<F>, i, output / kLanes)[output % kLanes];
         }
       }
     });

@@ -43,7 +43,7 @@ void quantize_panel(const uint8_t* from, const float* importance, const Matrix& 
       pack_floats<kSource>(from, shape, panel, first + g, floats);
       for (int v = 0; v < kPanelVectors; ++v) {
         UNROLL for (int i = 0; i < kGroup; ++i) weights[v][g][i] =
-            PackedGroup<kSource>(floats, 0).weights(i, v);
+            PackedStretch<kSource>(floats, 0).weights(0, i, v);
       }
     }
     for (int v = 0; v < kPanelVectors; ++v) {

@@ -15,6 +15,19 @@ INLINE void store_codes(const Layout& layout, const Quads& quads, int v, uint8_t
     for (int q = 0; q < kQuads; ++q) put(q, quads[q]);
     return;
   }
+  if (layout.bits == 2) {
+    for (int q = 0; q < 2; ++q) {
+      put(q, quads[q] | quads[q + 2] << 2 | quads[q + 4] << 4 | quads[q + 6] << 6);
+    }
+    return;
+  }
+  if (layout.bits == 3) {
+    const U32 tops = (quads[6] >> 2 & 0x01010101) | (quads[7] >> 1 & 0x02020202);
+    for (int q = 0; q < 3; ++q) {
+      put(q, quads[q] | quads[q + 3] << 3 | (q < 2 ? quads[q + 6] & 0x03030303 : tops) << 6);
+    }
+    return;
+  }
   for (int q = 0; q < 4; ++q) put(q, (quads[q] & 0x0f0f0f0f) | (quads[q + 4] & 0x0f0f0f0f) << 4);
   const int extra = layout.bits - 4;
   U32 high[2] = {};
@@ -36,7 +49,16 @@ struct StoredGroup {
   uint32_t codes(int quad) const {
     constexpr int kEnd = kLayout.stored_bytes();
     const int at = 4 * quad;
-    if constexpr (F == Format::q8_0) {
+    if constexpr (kLayout.is_unpacked) {
+      return word(kEnd - 256 + index * kGroup + at) & ((1 << kLayout.bits) - 1) * 0x01010101;
+    } else if constexpr (F == Format::q2_k) {
+      return word(16 + index / 4 * 32 + at) >> index % 4 * 2 & 0x03030303;
+    } else if constexpr (F == Format::q3_k) {
+      const uint32_t high = word(at) >> index & 0x01010101;
+      return (word(32 + index / 4 * 32 + at) >> index % 4 * 2 & 0x03030303) | high << 2;
+    } else if constexpr (F == Format::iq4_xs) {
+      return nibbles(8 + index * 16 + at % 16, quad / 4);
+    } else if constexpr (F == Format::q8_0) {
       return word(2 + at) ^ 0x80808080;
     } else if constexpr (F == Format::q6_k) {
       const uint32_t high = word(128 + index / 4 * 32 + at) >> index % 4 * 2 & 0x03030303;
@@ -53,12 +75,25 @@ struct StoredGroup {
 
   // Field 0 is the scale. Field 1 is a second one or the minimum, which nested blocks negate.
   uint16_t half_float(int field) const {
-    const uint16_t bits = load<uint16_t>(block + (F == Format::q6_k ? 208 : 2 * field));
+    constexpr bool kAreLast = F == Format::q2_k || F == Format::q3_k || F == Format::q6_k;
+    constexpr int kFirst = kAreLast ? kLayout.stored_bytes() - 2 * (1 + kLayout.has_min) : 0;
+    const uint16_t bits = load<uint16_t>(block + kFirst + 2 * field);
     return kLayout.nested && field == 1 ? bits ^ 0x8000 : bits;
   }
 
   uint8_t multiple(int field) const {
-    if (F == Format::q6_k) return block[192 + 2 * index + field] ^ 0x80;
+    const int at = kLayout.parts * index + field;
+    if (kLayout.is_unpacked) return block[2 + at] ^ 0x80;
+    if (F == Format::q6_k) return block[192 + at] ^ 0x80;
+    if (F == Format::q2_k) return block[at];
+    if (F == Format::q3_k) {
+      const int low = block[96 + at % 8] >> at / 8 * 4, high = block[104 + at % 4] >> at / 4 * 2;
+      return uint8_t(((low & 15) | (high & 3) << 4) - 32 + 128);
+    }
+    if (F == Format::iq4_xs) {
+      const int low = block[4 + at / 2] >> at % 2 * 4, high = block[2 + at / 4] >> at % 4 * 2;
+      return uint8_t(((low & 15) | (high & 3) << 4) - 32 + 128);
+    }
     const uint8_t* six_bits = block + 4;
     if (index < 4) return six_bits[4 * field + index] & 63;
     return uint8_t((six_bits[4 + index] >> 4 * field & 15) |
@@ -92,8 +127,9 @@ void repack_panel(const uint8_t* from, const Matrix& shape, int panel, uint8_t* 
         store(half_floats + (field * kPanel + lane) * 2, stored.half_float(field));
       }
       if constexpr (kLayout.nested) {
-        for (int field = 0; field < 2; ++field)
+        for (int field = 0; field < kLayout.fields(); ++field) {
           fields[field * kPanel + lane] = stored.multiple(field);
+        }
       }
     }
     for (int v = 0; v < kPanelVectors; ++v) {

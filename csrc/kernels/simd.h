@@ -27,6 +27,9 @@ constexpr INLINE T max(T a, T b) {
   return b > a ? b : a;
 }
 
+// Fetches into the L2 cache, which can wait for more lines at once than L1 can.
+INLINE void prefetch_stream(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Returns the vector whose lane i is lane(i).
 template <class V, class Lane>
 INLINE V by_lane(const Lane& lane) {
@@ -36,6 +39,7 @@ INLINE V by_lane(const Lane& lane) {
 }
 
 INLINE F32 splat(float value) { return value - F32{}; }
+INLINE U32 splat_pair(const int16_t* from) { return U32{} + load<uint32_t>(from); }
 INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7fffffff); }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
@@ -84,6 +88,13 @@ INLINE F32 lanes_between(F32 x, int begin, int end, float rest) {
 INLINE void store_first(float* to, F32 x, int count) {
   if (count >= kLanes) return store(to, x);
   for (int i = 0; i < count; ++i) to[i] = x[i];
+}
+
+// Stores as many of each lane's low bits as an Integer has.
+template <class Integer>
+INLINE void store_low_bits(Integer* to, I32 x) {
+  typedef Integer Integers __attribute__((vector_size(kLanes * sizeof(Integer))));
+  store(to, __builtin_convertvector(x, Integers));
 }
 
 // This is accurate to 2 ulp. It is 0 below -64, which keeps subnormals out of later products.

@@ -12,7 +12,7 @@ from tokenmill.errors import InvalidInputError
 
 DEVICES = ("auto", "cpu", "cuda")
 WEIGHT_FORMATS = ("stored", "int8", "int4")
-KV_CACHE_DTYPES = ("auto", "f32", "f16", "u8")
+KV_CACHE_DTYPES = ("auto", "f32", "f16", "i16", "u8")
 PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92

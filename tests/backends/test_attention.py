@@ -14,7 +14,15 @@ def round_to_u8(x):
     return np.round((x - low) * (255 / extent)) * (extent / 255) + low
 
 
-ROUNDING = {"f32": lambda x: x, "f16": lambda x: x.astype(np.float16), "u8": round_to_u8}
+def round_to_i16(x):
+    step = np.linalg.norm(x, axis=-1, keepdims=True) / 32700
+    return np.round(x / step) * step
+
+
+ROUNDING = {"f32": lambda x: x, "f16": lambda x: x.astype(np.float16), "i16": round_to_i16, "u8": round_to_u8}
+# The integer types also round each query's element, by up to 1/65,400 of its length, and each of a partition's 128
+# weights, by as much of their sum. For values as large as 4, that comes to about 2e-3 at worst.
+TOLERANCE = {"f32": 3e-5, "f16": 3e-5, "i16": 2e-3, "u8": 2e-3}
 
 
 def reference(queries, keys, values, scale, window=0, cap=0, sinks=()):
@@ -63,7 +71,7 @@ def test_attention_is_accurate_and_ignores_chunking(tier, dtype, length, heads, 
     whole = attend(*arguments, cuts=[], threads=1)
 
     expected = reference(queries, ROUNDING[dtype](keys), ROUNDING[dtype](values), head_dim**-0.5)
-    np.testing.assert_allclose(whole, expected, atol=3e-5)
+    np.testing.assert_allclose(whole, expected, atol=TOLERANCE[dtype])
     assert (attend(*arguments, cuts=cuts, threads=2) == whole).all()
     assert (attend(*arguments, cuts=range(length), threads=3) == whole).all()
 
@@ -91,10 +99,43 @@ def test_windows_caps_sinks_and_latents(tier, dtype, length, group, window, cap,
 
     stored_values = ROUNDING[dtype](keys)[..., :latent_dim] if latent_dim else ROUNDING[dtype](values)
     np.testing.assert_allclose(
-        whole, reference(queries, ROUNDING[dtype](keys), stored_values, 0.14, **scoring), atol=3e-5
+        whole, reference(queries, ROUNDING[dtype](keys), stored_values, 0.14, **scoring), atol=TOLERANCE[dtype]
     )
     assert (attend(*arguments, cuts, 2, **scoring, latent_dim=latent_dim) == whole).all()
     assert (attend(*arguments, range(length), 3, **scoring, latent_dim=latent_dim) == whole).all()
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("outlier", [1, 100])
+@pytest.mark.parametrize("size", [2.0**-40, 1, 2.0**40])
+def test_i16_is_close_to_the_truth_at_any_size_and_with_a_few_huge_channels(tier, outlier, size):
+    queries, keys, values = np.random.default_rng(0).standard_normal((3, 300, 2, 64), np.float32)
+    expected = reference(queries, keys, values, 0.125)
+    factors = np.where(np.arange(64) % 20 == 3, outlier, 1).astype(np.float32) * size
+    actual = attend(tier, "i16", queries / factors, keys * factors, values * size, 0.125, [], 2) / size
+    assert np.linalg.norm(actual - expected) < (5e-4 if outlier == 1 else 3e-3) * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("dtype", ["i16", "u8"])
+def test_integer_sums_do_not_overflow_at_their_largest(tier, dtype):
+    same = np.ones((200, 1, 640), np.float32)
+    same[:, :, 1:] = np.where(np.arange(200) < 100, 1, 0)[:, None, None]
+    np.testing.assert_allclose(
+        attend(tier, dtype, same, same, same, 1, [], 1), reference(same, same, same, 1), atol=1e-2
+    )
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("dtype", ["i16", "u8"])
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_an_integer_cache_hides_no_value_that_is_not_finite(tier, dtype, which, fault):
+    inputs = np.random.default_rng(0).standard_normal((3, 20, 1, 32), np.float32)
+    inputs[which, 9, 0, 5] = fault
+    actual = attend(tier, dtype, *inputs, 0.2, [], 1)
+    assert np.isfinite(actual[:9]).all()
+    assert not np.isfinite(actual[9]).any()
 
 
 def test_a_latent_is_held_once():

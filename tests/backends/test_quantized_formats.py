@@ -5,10 +5,11 @@ import pytest
 
 from tests.support.gguf_files import Type, random_blocks
 from tests.support.native import TIERS, Rig, pack, pack_bytes, unpack, weights
-from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu import _native, grids
 from tokenmill.checkpoint import dtypes
 
-KINDS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+SAME_SIZE = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+KINDS = [*SAME_SIZE, *map(str.upper, grids.PACKED_FORMATS)]
 pytestmark = pytest.mark.parametrize("tier", TIERS)
 
 
@@ -21,7 +22,9 @@ def multiply(tier, matrix, outputs, x, rows):
 
 def load_blocks(tier, kind, blocks):
     weights = gguf.dequantize(blocks, Type[kind])
-    return pack_bytes(_native.Device(tier, 2), blocks, kind.lower(), kind.lower(), *weights.shape), weights
+    name = grids.PACKED_FORMATS.get(kind.lower(), kind.lower())
+    blocks = blocks if kind in SAME_SIZE else grids.unpack(blocks.reshape(-1), kind.lower())
+    return pack_bytes(_native.Device(tier, 2), blocks, name, name, *weights.shape), weights
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -29,7 +32,11 @@ def test_gguf_blocks_keep_their_values_and_their_size(tier, kind):
     blocks = random_blocks(np.random.default_rng(0), kind, 37, 768)
     matrix, weights = load_blocks(tier, kind, blocks)
     assert (unpack(tier, matrix, weights.shape) == weights).all()
-    assert _native.packed_bytes(_native.Format[kind.lower()], 48, 768) <= 1.03 * blocks.nbytes * 48 / 37
+    size = _native.packed_bytes(_native.Format[grids.PACKED_FORMATS.get(kind.lower(), kind.lower())], 48, 768)
+    if kind in SAME_SIZE:
+        assert size <= (1.04 if kind == "Q3_K" else 1.03) * blocks.nbytes * 48 / 37
+    else:
+        assert size * 8 <= (4.32 if kind.startswith("IQ3") else 3.57) * 48 * 768
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -39,6 +46,8 @@ def test_products_are_exact_for_inputs_that_need_no_rounding(tier, kind, fill):
     blocks = random_blocks(rng, kind, 37, 512)
     if fill is not None:  # every code at an extreme, where a 16-bit sum would overflow first
         blocks[blocks == random_blocks(np.random.default_rng(0), kind, 37, 512, scale=0.37)] = fill
+        if kind == "IQ1_M":
+            blocks[:, 55::56] &= 0x9F  # or its factor would be NaN
         blocks = blocks[np.isfinite(gguf.dequantize(blocks, Type[kind])).all(1)]
     matrix, weights = load_blocks(tier, kind, blocks)
     x = rng.integers(-1, 2, (70, 512)).astype(np.float32)
@@ -47,8 +56,41 @@ def test_products_are_exact_for_inputs_that_need_no_rounding(tier, kind, fill):
     actual = multiply(tier, matrix, len(weights), x, range(70))
 
     assert (np.abs(actual - x @ weights.T.astype(np.float64)) <= 1e-5 * np.abs(weights).sum(1)).all()
-    for count in range(1, 8):
+    for count in range(1, 15):
         assert (multiply(tier, matrix, len(weights), x, range(count)) == actual[:count]).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_input_overflows_a_sum_or_is_rounded_too_coarsely(tier, kind):
+    rng = np.random.default_rng(0)
+    blocks = random_blocks(rng, kind, 48, 256)
+    for rows, fill in ((slice(0, 4), 0x00), (slice(4, 8), 0xFF)):
+        blocks[rows][(blocks == random_blocks(np.random.default_rng(0), kind, 48, 256, scale=0.37))[rows]] = fill
+    matrix, weights = load_blocks(tier, kind, blocks[np.isfinite(gguf.dequantize(blocks, Type[kind])).all(1)])
+    # Inputs that agree in sign with a row of weights give it the largest sums.
+    sizes = rng.uniform(rng.uniform(0, 1, (len(weights), 1)), 1, weights.shape) * (rng.random(weights.shape) < 0.9)
+    x = np.concatenate([np.sign(weights) * sizes, rng.standard_normal((64, 256))]).astype(np.float32)
+
+    errors = multiply(tier, matrix, len(weights), x, range(len(x))) - x @ weights.T.astype(np.float64)
+
+    assert (np.abs(errors) <= np.abs(x).max(1, keepdims=True) / 60 * np.abs(weights).sum(1) + 1e-9).all()
+    expected_size = np.sqrt(64) * np.linalg.norm(weights)
+    # A scale for each 32 inputs errs by 0.0053, and one that eight groups share up to a power of two by 0.0068.
+    assert np.linalg.norm(errors[-64:]) < (0.011 if kind.startswith("IQ4") else 0.008) * expected_size
+
+
+@pytest.mark.parametrize("kind", ["Q3_K", "Q6_K", "IQ4_XS", "IQ2_S"])
+@pytest.mark.parametrize("outlier", [1e2, 1e3])
+def test_an_outlier_coarsens_only_its_own_group(tier, kind, outlier):
+    rng = np.random.default_rng(0)
+    matrix, weights = load_blocks(tier, kind, random_blocks(rng, kind, 48, 256))
+    x = rng.standard_normal((64, 256)).astype(np.float32)
+    x[:, :32] = 0
+    x[:, 0] = outlier
+    errors = multiply(tier, matrix, 48, x, range(64)) - x @ weights.T.astype(np.float64)
+    # The outlier itself may be off by half a step, and then its error is in proportion to its weight.
+    errors -= np.outer(errors @ weights[:, 0], weights[:, 0]) / (weights[:, 0] ** 2).sum()
+    assert np.linalg.norm(errors) < 0.015 * np.linalg.norm(x[:, 32:] @ weights[:, 32:].T)
 
 
 def fp4_blocks(rng, kind, rows, columns):

@@ -24,7 +24,7 @@ def layer(dtype, precision="plain"):
         ("int4", "q4_0", "plain", "q4_0", "q4_0"),
         ("int8", "q4_0", "plain", "q4_0", "q4_0"),
         ("int4", "q5_k", "plain", "q4_k", "q8_0"),
-        ("stored", "iq4_nl", "plain", "q8_0", "q8_0"),
+        ("stored", "tq2_0", "plain", "q8_0", "q8_0"),
     ],
 )
 def test_the_choice_of_a_format(weight_format, dtype, precision, with_q5_k, without_q5_k):

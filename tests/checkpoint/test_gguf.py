@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import SMOL, VOCAB_SIZE, copy, edit_json, reference_model, save_random_llama, worst_error
 from tests.support.gguf_files import Type, finish, random_blocks, write_gguf
 from tokenmill import LLM, ModelLoadError, SamplingParams
+from tokenmill.backends.cpu import weights
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.text.tokenizer import Tokenizer
@@ -74,7 +75,9 @@ def test_a_quantized_file_is_the_model_that_its_values_spell(source, tmp_path, c
     assert "widened to int8" not in caplog.text
 
 
-def test_a_type_without_a_kernel_is_widened(source, tmp_path, caplog):
+def test_a_type_without_a_kernel_is_widened(source, tmp_path, caplog, monkeypatch):
+    monkeypatch.delitem(weights._FORMAT_BITS, "iq4_nl")  # the types that really have none need wider rows
+
     def add_head(writer):
         blocks = random_blocks(np.random.default_rng(0), "IQ4_NL", VOCAB_SIZE, 96)
         writer.add_tensor("output.weight", blocks, raw_dtype=Type.IQ4_NL)

@@ -16,8 +16,11 @@ def test_what_f16_cannot_hold_is_an_error(folder, tiny, larger, smaller, weight_
     save_file(
         {name: t * factors.get(name.split(".")[-2], 1) for name, t in tensors.items()}, folder / "model.safetensors"
     )
-    with LLM(folder, weight_format=weight_format) as llm, pytest.raises(GenerationError, match="`kv_cache_dtype` f32"):
+    with (
+        LLM(folder, weight_format=weight_format, kv_cache_dtype="f16") as llm,
+        pytest.raises(GenerationError, match="`kv_cache_dtype` f32"),
+    ):
         llm.generate("Hello there", GREEDY)
-    if weight_format == "stored":
-        with LLM(folder, kv_cache_dtype="f32") as scaled, LLM(tiny, kv_cache_dtype="f32") as plain:
+    for dtype in ("f32", "i16") if weight_format == "stored" else ():
+        with LLM(folder, kv_cache_dtype=dtype) as scaled, LLM(tiny, kv_cache_dtype=dtype) as plain:
             assert scaled.generate("Hello there", GREEDY)[0].outputs == plain.generate("Hello there", GREEDY)[0].outputs

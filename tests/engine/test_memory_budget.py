@@ -98,5 +98,5 @@ def test_the_padding_of_blocks_is_budgeted(tiny, monkeypatch):
     monkeypatch.setattr(backend, "available_memory", lambda: 2**26)
     with LLM(tiny) as llm:
         kv_pool = llm._model.engine.backend._kv_pool
-        assert kv_pool.stride > kv_pool.unit_bytes
+        assert kv_pool.stride > kv_pool.block_bytes
         assert len(kv_pool._pages) <= USABLE_SHARE * 2**26

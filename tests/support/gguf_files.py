@@ -9,6 +9,7 @@ import safetensors.torch
 Type = gguf.GGMLQuantizationType
 # Where each block keeps its f16 factors.
 FACTOR_OFFSETS = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q2_K": [80, 82]}
+FACTOR_OFFSETS |= {"Q3_K": [108], "IQ1_M": []}
 
 
 def random_blocks(rng, kind, rows, columns, scale=1e-3):
@@ -17,6 +18,8 @@ def random_blocks(rng, kind, rows, columns, scale=1e-3):
     blocks = rng.integers(0, 256, (rows * columns // weights, size), np.uint8)
     for offset in FACTOR_OFFSETS.get(kind, [0]):
         blocks[:, offset : offset + 2] = (scale * rng.standard_normal((len(blocks), 1))).astype("f2").view(np.uint8)
+    if kind == "IQ1_M":  # its factor is spread over four words, and this keeps it small and finite
+        blocks[:, -1] &= 0x9F
     return blocks.reshape(rows, -1)
 
 

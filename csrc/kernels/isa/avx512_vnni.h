@@ -40,5 +40,15 @@ INLINE I32 dot_bytes(I32 sum, U32 codes, U32 inputs) {
   return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
 }
 
+// Adds to each lane the products of its two pairs of signed 16-bit values.
+INLINE I32 dot_words(I32 sum, U32 a, U32 b) {
+  return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
+// Widens two signed bytes for each lane to its two halves.
+INLINE U32 load_byte_pairs(const uint8_t* from) {
+  return U32(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+}
+
 }  // namespace
 }  // namespace tokenmill

@@ -32,5 +32,15 @@ INLINE I32 dot_bytes(I32 sum, U32 codes, U32 inputs) {
   return vdotq_s32(sum, int8x16_t(codes), int8x16_t(inputs));
 }
 
+// Adds to each lane the products of its two pairs of signed 16-bit values.
+INLINE I32 dot_words(I32 sum, U32 a, U32 b) {
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return vaddq_s32(sum,
+                   vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
+// Widens two signed bytes for each lane to its two halves.
+INLINE U32 load_byte_pairs(const uint8_t* from) { return U32(vmovl_s8(load<int8x8_t>(from))); }
+
 }  // namespace
 }  // namespace tokenmill

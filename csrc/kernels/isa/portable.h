@@ -52,5 +52,18 @@ INLINE I32 dot_bytes(I32 sum, U32 codes, U32 inputs) {
          (I32(odd) >> 16);
 }
 
+// Adds to each lane the products of its two pairs of signed 16-bit values.
+INLINE I32 dot_words(I32 sum, U32 a, U32 b) {
+  return I32(U32(sum) + U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16)) +
+             U32((I32(a) >> 16) * (I32(b) >> 16)));
+}
+
+// Widens two signed bytes for each lane to its two halves.
+INLINE U32 load_byte_pairs(const uint8_t* from) {
+  using I8 = int8_t __attribute__((vector_size(kLanes * 2)));
+  using I16 = int16_t __attribute__((vector_size(kLanes * 4)));
+  return U32(__builtin_convertvector(load<I8>(from), I16));
+}
+
 }  // namespace
 }  // namespace tokenmill

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <cstring>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define INLINE inline INLINED
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace tokenmill {

@@ -29,5 +29,10 @@ INLINE void store_f16(void* to, F32 values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Widens two signed bytes for each lane to its two halves.
+INLINE U32 load_byte_pairs(const uint8_t* from) {
+  return U32(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
+
 }  // namespace
 }  // namespace tokenmill

@@ -104,7 +104,7 @@ def _add_engine_flags(parser: Parser) -> None:
         "--kv-cache-precision",
         type=kv_type,
         choices=KV_CACHE_DTYPES,
-        help="(default: auto, which is f16)",
+        help="(default: auto, which is i16 on x86 and otherwise f16)",
     )
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself (default: the model's)")
     add(

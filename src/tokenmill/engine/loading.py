@@ -165,7 +165,7 @@ def _open_encoder(
     encoder_options = replace(
         options,
         weight_format="stored" if options.weight_format == "stored" else "int8",
-        kv_cache_dtype="f32" if options.kv_cache_dtype == "f32" else "f16",
+        kv_cache_dtype="auto" if options.kv_cache_dtype == "u8" else options.kv_cache_dtype,
     )
     lanes = plan_lanes(min(processor.max_tile_tokens, context) * tower.merge**2)
     encoder = backend.encoder(tower.stages, lanes[-1].stop, encoder_options)

@@ -181,6 +181,8 @@ def _properties(options: Options) -> dict[str, Any]:
     if options.kv_cache_dtype != "auto":
         if _is_on(options, "NPU"):
             raise InvalidInputError("kv_cache_dtype", "cannot be chosen on an NPU", "leave it out")
+        if options.kv_cache_dtype == "i16":
+            raise InvalidInputError("kv_cache_dtype", "is i16, which OpenVINO does not have", "leave it out")
         _set_once(properties, "KV_CACHE_PRECISION", "kv_cache_dtype", options.kv_cache_dtype)
     if _is_on(options, "CPU"):
         if options.threads:

@@ -37,7 +37,7 @@ class CpuEncoder:
         self._segments = {stage: index for index, stage in enumerate(stages)}
         self._recording = Recording(*stages)
         self._weights = PackedWeights(self._recording.uses, options.weight_format)
-        self._pool = KvPool(self._recording.caches, options.kv_cache_dtype)
+        self._pool = KvPool(self._recording.caches, _choose_kv_dtype(options))
         self._num_blocks, self._num_touched = ceil_div(max_length, _native.BLOCK_TOKENS), 0
         activations = self.max_rows * self._recording.bytes_per_row(per_output=False)
         self.nbytes = self._weights.nbytes + activations + self._num_blocks * self._pool.unit_bytes
@@ -78,7 +78,7 @@ class CpuBackend:
             stage_weights = {layer.weight for layer, _ in uses}
             uses = [(layer, guess) for layer, guess in Recording(whole).uses if layer.weight in stage_weights]
         self._weights: PackedWeights = PackedWeights(uses, options.weight_format, primary._weights if primary else ())
-        self._kv_pool = KvPool(self._recording.caches, options.kv_cache_dtype)
+        self._kv_pool = KvPool(self._recording.caches, _choose_kv_dtype(options))
         self._state_pool = StatePool(self._recording.rules)
         read_shares = self._recording.multiplied.items()
         self.footprint = Footprint(
@@ -87,8 +87,8 @@ class CpuBackend:
             weight_bytes_per_step=int(sum(self._weights.size_of(tensor) * share for tensor, share in read_shares)),
             bytes_per_token=self._recording.bytes_per_row(per_output=False),
             bytes_per_output=self._recording.bytes_per_row(per_output=True),
-            block_bytes=self._kv_pool.unit_bytes,
-            block_padding=self._kv_pool.stride - self._kv_pool.unit_bytes,
+            block_bytes=self._kv_pool.block_bytes,
+            block_padding=self._kv_pool.stride - self._kv_pool.block_bytes,
             block_size=_native.BLOCK_TOKENS,
             windows=self._kv_pool.windows,
             state_bytes=self._state_pool.stride if self._recording.rules else 0,
@@ -156,14 +156,12 @@ class CpuBackend:
         self._state_pool.release(slots)
 
     def measure_bandwidth(self) -> float:
-        import statistics  # which would slow every start
-
         seconds: list[float] = []
         while len(seconds) < 3 or sum(seconds) < _BANDWIDTH_SECONDS:
             start = time.perf_counter()
             _native.read_memory(self._device, self._weights.buffer)
             seconds.append(time.perf_counter() - start)
-        return self._weights.nbytes / statistics.median(seconds)
+        return self._weights.nbytes / min(seconds)
 
     def interrupt(self) -> None:
         self._program.interrupt()
@@ -181,6 +179,12 @@ def _shared_device(tier: str, threads: int) -> _native.Device:
         except RuntimeError as error:
             raise ModelLoadError(f"{threads} threads could not start ({error}); lower `threads`") from None
         return device
+
+
+def _choose_kv_dtype(options: Options) -> str:
+    if options.kv_cache_dtype != "auto":
+        return options.kv_cache_dtype
+    return "i16" if _choose_tier().startswith("avx") else "f16"  # elsewhere, 16-bit products are slower than floats
 
 
 def _choose_tier() -> str:

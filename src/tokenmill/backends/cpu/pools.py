@@ -38,12 +38,16 @@ class KvPool(_Pool):
     """Holds the KV blocks. A block has 16 tokens of all the layers of one table, side by side."""
 
     def __init__(self, caches: Iterable[PagedKv], dtype: str) -> None:
-        self.dtype = "f16" if dtype == "auto" else dtype
+        self.dtype = dtype
         self._layers = {cache: _kv_layer(cache, self.dtype) for cache in caches}
         sizes = {cache: layer.nbytes for cache, layer in self._layers.items()}
         self._tables = share_tables(sizes)
         self.windows = tuple(table[0].window for table in self._tables) or (None,)
         super().__init__(max((sum(sizes[cache] for cache in table) for table in self._tables), default=mmap.PAGESIZE))
+        # i16's scales count as padding, so that a cache of a given size holds as many tokens as in f16.
+        if dtype == "i16":
+            sizes = {cache: _kv_layer(cache, "f16").nbytes for cache in sizes}
+        self.block_bytes = max((sum(sizes[cache] for cache in table) for table in self._tables), default=mmap.PAGESIZE)
 
     def allocate(self, num_blocks: int) -> Mapping[PagedKv, _native.KvLayer]:
         pool = self._reserve(num_blocks)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arithmetic import round_up
-from tokenmill.backends.cpu import _native
+from tokenmill.backends.cpu import _native, grids
 from tokenmill.backends.cpu._native import Format
 from tokenmill.backends.cpu.importance import Importance
 from tokenmill.backends.cpu.weight_cache import WeightCache
@@ -19,7 +19,8 @@ from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.resources import reserve_pages
 
 _ALIGNMENT = 64
-_FORMAT_BITS = {format.name: _native.format_bits(format) for format in Format}
+_FORMATS = {name: Format[grids.PACKED_FORMATS.get(name, name)] for name in (*Format.__members__, *grids.PACKED_FORMATS)}
+_FORMAT_BITS = {name: _native.format_bits(format) for name, format in _FORMATS.items()}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class PackedWeights:
         policy = FormatPolicy(weight_format, _FORMAT_BITS)
         last_uses = {layer.weight: (layer, importance) for layer, importance in uses if layer.weight not in held}
         for tensor, (layer, importance) in last_uses.items():
-            packed_format = Format[policy.choose(layer)]
+            packed_format = _FORMATS[policy.choose(layer)]
             size = _native.packed_bytes(packed_format, *tensor.shape)
             self._placements[tensor] = _Placement(packed_format, slice(self.nbytes, self.nbytes + size), importance)
             self.nbytes += round_up(size, _ALIGNMENT)
@@ -81,12 +82,15 @@ class PackedWeights:
 
 def _pack(device: _native.Device, tensor: StoredTensor, placement: _Placement, packed: NDArray[np.uint8]) -> None:
     target, inputs = placement.format, tensor.shape[1]
-    needs_no_decoding = tensor.dtype == target.name or tensor.dtype in dtypes.FLOAT_TYPES
-    source_format = Format[tensor.dtype] if needs_no_decoding else Format.f32
-    uses_importance = tensor.dtype != target.name and target is not Format.q8_0
+    is_kept = _FORMATS.get(tensor.dtype) is target
+    needs_no_decoding = is_kept or tensor.dtype in dtypes.FLOAT_TYPES
+    source_format = _FORMATS[tensor.dtype] if needs_no_decoding else Format.f32
+    uses_importance = not is_kept and target is not Format.q8_0
     importance = placement.input_importance() if uses_importance else np.ones(inputs, np.float32)
     for rows, data in tensor.slices():
         source = data if needs_no_decoding else dtypes.to_float32(data, tensor.dtype).view(np.uint8).reshape(-1)
+        if is_kept and tensor.dtype in grids.PACKED_FORMATS:
+            source = grids.unpack(data, tensor.dtype)
         size = _native.packed_bytes(target, rows, inputs)
         _native.pack(device, source, source_format, rows, importance, target, packed[:size])
         packed = packed[size:]

@@ -12,6 +12,7 @@ from tokenmill.backends.tables import share_tables
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.delta_rule import StateLayer
 from tokenmill.backends.torch.kernels.heads import KvLayer
+from tokenmill.errors import InvalidInputError
 
 _KV_TYPES = {"f32": torch.float32, "f16": torch.float16, "u8": torch.uint8}
 _ALIGNMENT = 128
@@ -26,6 +27,8 @@ class Pools:
     """
 
     def __init__(self, device: torch.device, kv_dtype: str) -> None:
+        if kv_dtype == "i16":
+            raise InvalidInputError("kv_cache_dtype", "is i16, which only a CPU has", "leave it out")
         self.kv_dtype = "f16" if kv_dtype == "auto" else kv_dtype
         self._device = device
         self._caches: dict[PagedKv, KvLayer] = {}

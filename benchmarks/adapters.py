@@ -38,7 +38,7 @@ def main() -> None:
         adapters = list(map(llm._model.load_adapter, sources))
         for streams in args.streams:
             pairs = [
-                [measure(llm._model.engine, streams, 32, 24, 1, own) for own in ((), adapters)]
+                [measure(llm._model.engine, streams, 32, 24, own) for own in ((), adapters)]
                 for _ in range(args.rounds)
             ]
             for phase in ("prefill", "decode"):

@@ -88,13 +88,14 @@ def time_tokenmill(llm: LLM, copying: float, baseline: float) -> None:
     reading = engine.backend.measure_bandwidth()
     print(f"  memory: {reading / 1e9:.0f} GB/s reading, {copying / 1e9:.0f} copying; shares are of the higher")
     for streams, prompt_tokens in ((1, PROMPT_TOKENS), (1, 8192), (16, PROMPT_TOKENS), (STREAMS, PROMPT_TOKENS)):
-        run = partial(measure, engine, streams, prompt_tokens, NEW_TOKENS, max(reading, copying))
+        run = partial(measure, engine, streams, prompt_tokens, NEW_TOKENS)
         rows = [run() for _ in range(ROUNDS)]
         row = sorted(rows, key=lambda row: row.decode_tokens_per_second)[ROUNDS // 2]
         prefill = statistics.median(row.prefill_tokens_per_second for row in rows)
+        share = row.bytes_per_second / max(reading, copying)
         print(
             f"  {streams:2} x {prompt_tokens:4} tokens: prefill {prefill:6.0f} tok/s, "
-            f"decode {row.decode_tokens_per_second:7.1f} tok/s, {row.bandwidth_share:.1%} of the bandwidth"
+            f"decode {row.decode_tokens_per_second:7.1f} tok/s, {share:.1%} of the bandwidth"
         )
     greedy, sampled = tokenmill_rate(llm, temperature=0), tokenmill_rate(llm, temperature=0.6, top_k=20, top_p=0.95)
     print(f"  generate, {STREAMS} streams: {greedy:.0f} tok/s, {greedy / baseline:.2f} x transformers")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from peers import GGUF_FILES, PEERS, SIZES, THREADS
+from peers import PEERS, SIZES, THREADS, gguf_of
 from servers import TOKENMILL_SERVE, chunks_of, fetch, running
 
 CLIENTS, PROMPT_TOKENS, NEW_TOKENS = 16, 128, 128
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     folder = PEERS / "models" / args.size
-    llama = [PEERS / "build/bin/llama-server", "-m", folder / GGUF_FILES["Q8_0"], "-t", THREADS, "-np", CLIENTS]
+    llama = [PEERS / "build/bin/llama-server", "-m", folder / gguf_of("Q8_0"), "-t", THREADS, "-np", CLIENTS]
     contenders = {
         "tokenmill serve": lambda: over_http([*TOKENMILL_SERVE, folder / "hf", "--weight-format", "int8"]),
         "Python API": lambda: in_process(folder / "hf"),

@@ -20,6 +20,12 @@ SHAPES = {
         | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
         | {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}},
     ),
+    "qwen3-4B": (
+        "qwen3",
+        _QWEN3
+        | {"num_hidden_layers": 36, "hidden_size": 2560, "num_attention_heads": 32, "head_dim": 128}
+        | {"intermediate_size": 9728, "max_position_embeddings": 40960},
+    ),
     "qwen3-8B": (
         "qwen3",
         _QWEN3

@@ -17,7 +17,7 @@ uint32_t read_memory(Workspace& workspace, const uint8_t* data, size_t bytes) {
       for (size_t stream = 0; stream < kStreams; ++stream) {
         const uint8_t* burst = data + (task * kStreams + stream) * stream_bytes + offset;
         UNROLL for (size_t i = 0; i < kBurst; i += sizeof sums) {
-          if (i % kCacheLine == 0) __builtin_prefetch(burst + kBurst + i);
+          if (i % kCacheLine == 0) prefetch_stream(burst + 6 * kBurst + i);
           sums += load<U32>(burst + i);
         }
       }

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 
 from tokenmill import validation
 from tokenmill.cli import flags
@@ -33,19 +32,23 @@ def main(arguments: Sequence[str]) -> None:
 
             if not isinstance(engine := llm._model.engine, LocalEngine):
                 raise InvalidInputError("model", "is OpenVINO IR, which bench cannot time", "give safetensors or GGUF")
-            bandwidth = engine.backend.measure_bandwidth()
-            measure(engine, 1, min(args.prompt_tokens, 32), 2, bandwidth)  # warms up
-            run = partial(measure, engine, bandwidth=bandwidth, adapters=list(llm._model.adapters.values()))
-            rows = [run(n, args.prompt_tokens, args.max_tokens) for n in args.concurrency]
+            measure(engine, 1, min(args.prompt_tokens, 32), 2)  # warms up
+            adapters = list(llm._model.adapters.values())
+            # A shared machine's bandwidth drifts, so the limit is the best of the readings around the runs.
+            rows, bandwidth = [], engine.backend.measure_bandwidth()
+            for streams in args.concurrency:
+                rows.append(measure(engine, streams, args.prompt_tokens, args.max_tokens, adapters))
+                bandwidth = max(bandwidth, engine.backend.measure_bandwidth())
             setup = engine.backend.describe()
             peak = peak_memory() + (engine.backend.peak_memory() if isinstance(engine.backend, ParallelBackend) else 0)
 
     if args.json:
         report = {"model": args.model, "setup": setup, "prompt_tokens": args.prompt_tokens}
         report |= {"max_tokens": args.max_tokens, "peak_memory_bytes": peak, "bandwidth_bytes_per_second": bandwidth}
-        print(json.dumps(report | {"results": [asdict(row) for row in rows]}, indent=2))
+        results = [asdict(row) | {"bandwidth_share": row.bytes_per_second / bandwidth} for row in rows]
+        print(json.dumps(report | {"results": results}, indent=2))
     else:
-        print_table(rows)
+        print_table(rows, bandwidth)
         print(f"\npeak memory {format_bytes(peak)}, memory bandwidth {bandwidth / 1e9:.1f} GB/s")
 
 

@@ -22,7 +22,7 @@ class Measurement:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     first_token_seconds: float  # the median over the streams, which all arrive at once
-    bandwidth_share: float  # the bytes that decoding must read, as a share of what memory can deliver
+    bytes_per_second: float  # that decoding must read
 
 
 def measure(
@@ -30,7 +30,6 @@ def measure(
     streams: int,
     prompt_tokens: int,
     new_tokens: int,
-    bandwidth: float,
     adapters: Sequence[Adapter] = (),
 ) -> Measurement:
     """Times prefill and decoding with this many concurrent streams, which use the adapters in turn."""
@@ -56,16 +55,16 @@ def measure(
         prefill_tokens_per_second=streams * prompt_tokens / max(first_tokens),
         decode_tokens_per_second=streams * steps_per_second,
         first_token_seconds=statistics.median(first_tokens),
-        bandwidth_share=steps_per_second * step_bytes / bandwidth,
+        bytes_per_second=steps_per_second * step_bytes,
     )
 
 
-def print_table(rows: Sequence[Measurement]) -> None:
+def print_table(rows: Sequence[Measurement], bandwidth: float) -> None:
     print("streams  prefill tok/s  decode tok/s  first token  bandwidth used")
     for row in rows:
         print(
             f"{row.concurrency:7}  {row.prefill_tokens_per_second:13.1f}  {row.decode_tokens_per_second:12.1f}  "
-            f"{row.first_token_seconds:9.3f} s  {row.bandwidth_share:14.0%}"
+            f"{row.first_token_seconds:9.3f} s  {row.bytes_per_second / bandwidth:14.0%}"
         )
 
 

@@ -112,7 +112,8 @@ struct ByteDot : IntegerDot {
 };
 
 // Where both factors of the byte product are signed, codes over 127 lose their center beforehand.
-struct SignedByteDot : ByteDot {
+template <class Dot>
+struct Centered : Dot {
   static INLINE U32 operand(U32 codes, int /*step*/, int center) {
     using U8 = uint8_t __attribute__((vector_size(kLanes * 4)));
     return U32(U8(codes) - uint8_t(center));
@@ -154,12 +155,15 @@ struct FoldedDot : NestedByteDot {
 };
 
 template <Format F>
-using SignedDot = std::conditional_t<(layout_of(F).center() > 63), SignedByteDot, ByteDot>;
+using PlainDot = std::conditional_t<layout_of(F).nested, NestedByteDot, ByteDot>;
+
+template <Format F>
+using SignedDot =
+    std::conditional_t<(layout_of(F).center() > 63), Centered<PlainDot<F>>, PlainDot<F>>;
 
 template <Format F>
 using UnsignedDot =
-    std::conditional_t<F == Format::q2_k || F == Format::q3_k, FoldedDot,
-                       std::conditional_t<layout_of(F).nested, NestedByteDot, ByteDot>>;
+    std::conditional_t<F == Format::q2_k || F == Format::q3_k, FoldedDot, PlainDot<F>>;
 
 template <Format F>
 using CodeDot = std::conditional_t<kByteDotIsSigned, SignedDot<F>, UnsignedDot<F>>;

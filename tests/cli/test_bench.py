@@ -18,7 +18,7 @@ def test_json_has_every_figure(tiny):
     assert "weights int4" in report["setup"]
     assert report["peak_memory_bytes"] > 10**7
     assert [row["concurrency"] for row in report["results"]] == [1, 3]
-    assert all(len(row) == 5 and min(row.values()) > 0 for row in report["results"])
+    assert all(len(row) == 6 and min(row.values()) > 0 for row in report["results"])
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ int main() {
   using namespace tokenmill;
   test_formats();
   for (bool is_narrow : {false, true}) test_adapter(is_narrow);
-  for (const KvType type : {KvType::f32, KvType::f16, KvType::u8}) {
+  for (const KvType type : {KvType::f32, KvType::f16, KvType::i16, KvType::u8}) {
     test_attention(type, 1, 64, 0, 0);
     test_attention(type, 3, 20, 37, 0);
     test_attention(type, 2, 44, 0, 35);

@@ -29,6 +29,7 @@ BUILDS = {
     "avx512_vnni": (SIMDE, []),
     "neon_dotprod": (["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"], ["qemu-aarch64", "-cpu", "max"]),
 }
+INTEGER_ATTENTION = ("attend2", "attend3")
 HAS_TOOLS = (
     all(map(shutil.which, ["g++", "aarch64-linux-gnu-g++", "qemu-aarch64"])) and Path("/usr/include/simde").exists()
 )
@@ -57,7 +58,7 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("tier", [tier for tier in BUILDS if tier != "portable"])
 def test_a_tier_agrees_with_the_portable_one_and_with_itself(results, tier):
-    assert len(results["portable"]) == 60
+    assert len(results["portable"]) == 82
     for name, expected in results["portable"].items():
         actual = results[tier][name]
         assert np.isfinite(expected).all(), name
@@ -66,4 +67,9 @@ def test_a_tier_agrees_with_the_portable_one_and_with_itself(results, tier):
         elif name.startswith("pieces/"):
             assert (actual == results[tier][name.removeprefix("pieces/")]).all(), name
         else:
-            assert np.abs(actual - expected).max() <= 1e-5 * np.abs(expected).max(), name
+            errors = np.abs(actual - expected) / np.abs(expected).max()
+            if name.startswith(INTEGER_ATTENTION):  # a weight on the edge between two 16-bit steps may round either way
+                assert errors.max() <= 4 / 2**15, name
+                assert np.mean(errors > 1e-5) < 0.02, name
+            else:
+                assert errors.max() <= 1e-5, name

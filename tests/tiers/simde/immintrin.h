@@ -4,8 +4,10 @@
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx2.h>
+#include <simde/x86/avx512/add.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
 
@@ -36,6 +38,13 @@ Vector fuse(Vector a, Vector b, Vector c) {
   return c;
 }
 
+// It also lacks `dpwssd`, which is `madd` and a sum.
+#undef _mm512_dpwssd_epi32
+#define _mm256_dpwssd_avx_epi32(sum, a, b) simde_mm256_add_epi32(sum, simde_mm256_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b))
+#undef _mm512_cvtepi8_epi16
+#define _mm512_cvtepi8_epi16(x) \
+  convert_halves<simde__m512i, simde__m128i>(x, simde_mm256_cvtepi8_epi16)
 #undef _mm256_fmadd_ps
 #undef _mm512_fmadd_ps
 #define _mm256_fmadd_ps fuse

@@ -33,13 +33,15 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[4, 16])
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    with LLM(args.model, weight_format=args.weight_format) as llm, tempfile.TemporaryDirectory() as folder:
+    with (
+        LLM(args.model, weight_format=args.weight_format, enable_speculation=False) as llm,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         sources = [save_random_adapter(llm, Path(folder, f"{seed}.safetensors"), seed) for seed in range(4)]
         adapters = list(map(llm._model.load_adapter, sources))
         for streams in args.streams:
             pairs = [
-                [measure(llm._model.engine, streams, 32, 24, own) for own in ((), adapters)]
-                for _ in range(args.rounds)
+                [measure(llm._model.engine, streams, 32, 24, own) for own in ((), adapters)] for _ in range(args.rounds)
             ]
             for phase in ("prefill", "decode"):
                 rates = [[getattr(own, f"{phase}_tokens_per_second") for own in pair] for pair in pairs]

@@ -120,7 +120,7 @@ def main() -> None:
         del model
         for weight_format in args.weight_formats:
             start = time.perf_counter()
-            with LLM(folder, device="cuda", weight_format=weight_format) as llm:
+            with LLM(folder, device="cuda", weight_format=weight_format, enable_speculation=False) as llm:
                 print(
                     f"tokenmill: {llm._model.engine.backend.describe()}, loaded in {time.perf_counter() - start:.0f} s"
                 )

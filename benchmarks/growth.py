@@ -33,7 +33,7 @@ def measure(model: str, requests: int, prompt_tokens: int, new_tokens: int, at_o
 
     prompts = [{"prompt_token_ids": random.choices(range(100, 40_000), k=prompt_tokens)} for _ in range(requests)]
     params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
-    with LLM(model, weight_format="int8", max_num_seqs=at_once) as llm:
+    with LLM(model, weight_format="int8", max_num_seqs=at_once, enable_speculation=False) as llm:
         llm.generate("Warming up", params)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before, start = resident("VmRSS"), time.perf_counter()

@@ -49,7 +49,7 @@ def in_process(model: Path) -> float:
         params = SamplingParams(max_tokens=wanted, temperature=0, ignore_eos=True)
         return len(llm.generate({"prompt_token_ids": prompt}, params)[0].outputs[0].token_ids)
 
-    with LLM(model, weight_format="int8", threads=THREADS) as llm:
+    with LLM(model, weight_format="int8", threads=THREADS, enable_speculation=False) as llm:
         return rate(count_tokens)
 
 
@@ -61,7 +61,9 @@ def main() -> None:
     folder = PEERS / "models" / args.size
     llama = [PEERS / "build/bin/llama-server", "-m", folder / gguf_of("Q8_0"), "-t", THREADS, "-np", CLIENTS]
     contenders = {
-        "tokenmill serve": lambda: over_http([*TOKENMILL_SERVE, folder / "hf", "--weight-format", "int8"]),
+        "tokenmill serve": lambda: over_http(
+            [*TOKENMILL_SERVE, folder / "hf", "--weight-format", "int8", "--no-enable-speculation"]
+        ),
         "Python API": lambda: in_process(folder / "hf"),
         "llama-server": lambda: over_http([*llama, "-c", CLIENTS * 512]),
     }

@@ -6,17 +6,18 @@ Run setup.sh first.
 
 import argparse
 import os
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from peers import PEERS, SIZES, THREADS, source_of
+from real_prompts import PROMPTS
 from servers import fetch, running
 
 PROMPT = "The capital of France is"
@@ -60,8 +61,8 @@ def python_share(model: Path, weight_format: str, streams: int) -> float:
     with LLM(model, weight_format=weight_format, threads=THREADS) as llm:
         backend = llm._model.engine.backend
         backend.forward, backend.sample = timed(backend.forward), timed(backend.sample)
-        prompts = [{"prompt_token_ids": random.choices(range(100, 40_000), k=4)} for _ in range(streams)]
-        llm.generate(prompts, SamplingParams(temperature=0.8, top_p=0.95, max_tokens=48, ignore_eos=True))
+        prompts = list(islice(cycle(PROMPTS["code"]), streams))
+        llm.generate(prompts, SamplingParams(temperature=0.8, top_p=0.95, max_tokens=128, ignore_eos=True))
     decoding = calls[2:]
     return 1 - sum(end - start for start, end in decoding) / (decoding[-1][1] - decoding[0][0])
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 PEERS = Path(os.environ.get("TOKENMILL_PEERS", Path.home() / ".cache/tokenmill-peers"))
+IK_LLAMA_CPP = Path(folder) if (folder := os.environ.get("IK_LLAMA_CPP")) else None  # its build folder
 THREADS = len(os.sched_getaffinity(0))
 SIZES = ("135M", "360M", "1.7B")
 

@@ -1,138 +1,110 @@
 #!/usr/bin/env python3
-"""Times decoding with and without speculation, in turns, and checks that the answers are the same."""
+"""Times decoding of real text with and without speculation, prompt by prompt in turns, over HTTP.
+
+Every server starts anew for each kind of prompt, and sees each prompt once. tokenmill's answers must not change.
+Run setup.sh first. To include ik_llama.cpp, set IK_LLAMA_CPP to its build folder.
+"""
 
 import argparse
-import asyncio
-import statistics
+import json
 import time
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import chain
 from typing import NamedTuple
 
-from tokenmill import AsyncLLM, SamplingParams
+from peers import IK_LLAMA_CPP, PEERS, SIZES, THREADS
+from real_prompts import PROMPTS
+from servers import TOKENMILL_SERVE, running, send
 
-FUNCTION = '''def summarize_orders(orders, rates, today):
-    """Return the totals for each customer, in euros."""
-    res = {}
-    skipped = []
-    for order in orders:
-        if order.status == "cancelled":
-            skipped.append(order.id)
-            continue
-        if order.currency not in rates:
-            raise ValueError(f"no rate for {order.currency}")
-        amount = 0
-        for line in order.lines:
-            price = line.unit_price * line.quantity
-            if line.discount:
-                price -= price * line.discount / 100
-            amount += price
-        amount = round(amount * rates[order.currency], 2)
-        if order.customer not in res:
-            res[order.customer] = {
-                "total": 0,
-                "count": 0,
-                "overdue": 0,
-                "latest": order.date,
-            }
-        entry = res[order.customer]
-        entry["total"] += amount
-        entry["count"] += 1
-        if order.date > entry["latest"]:
-            entry["latest"] = order.date
-        if not order.paid and order.due_date < today:
-            entry["overdue"] += amount
-    for customer, entry in res.items():
-        entry["average"] = round(entry["total"] / entry["count"], 2)
-        if entry["overdue"] > 1000:
-            logger.warning("%s owes %s", customer, entry["overdue"])
-    if skipped:
-        logger.info("skipped %d cancelled orders", len(skipped))
-    if not res:
-        logger.info("there were no orders")
-    return res
-'''
-RENAME = f"Rename the variable `res` to `totals` in this function, and show all of it.\n\n```python\n{FUNCTION}```"
-TASKS = (
-    "checks whether a string is a palindrome",
-    "merges two sorted lists",
-    "returns the n-th Fibonacci number",
-    "counts the words in a text file",
-    "finds an item in a sorted list by binary search",
-)
-CODE = [f"Write a Python function that {task}." for task in TASKS]
-PLACES = ("a lighthouse", "a night train", "an orchard", "a flooded town")
-PEOPLE = ("a clockmaker", "two sisters", "a retired judge", "a lost child")
-PROSE = [f"Write a story about {person} and {place}." for person in PEOPLE for place in PLACES]
-GREEDY = SamplingParams(temperature=0, max_tokens=500)
-FREE = SamplingParams(temperature=1, seed=1, max_tokens=128, ignore_eos=True)
+STREAMS = 16
+BATCHED = f"{STREAMS} streams"
 
 
-class Job(NamedTuple):
-    batches: list[list[str]]  # each is asked at once
-    params: SamplingParams
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+    first_at: float
+    last_at: float
 
 
-JOBS = {
-    "rename": Job([[RENAME]], GREEDY),
-    "code": Job([[request] for request in CODE], replace(GREEDY, max_tokens=200)),
-    "prose": Job([[request] for request in PROSE[:3]], FREE),
-    "prose x 16": Job([PROSE], FREE),
-    "code x 16": Job([[f"{request} Call it f{i}." for i, request in enumerate((CODE * 4)[:16])]], FREE),
-}
+def ask(port: int, prompt: str, max_tokens: int, *, to_the_end: bool) -> Answer:
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0.7, "seed": 1, "max_tokens": max_tokens}
+    body |= {"top_p": 1, "top_k": 0, "min_p": 0, "ignore_eos": to_the_end}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    pieces, times, tokens = [], [], 0
+    with closing(send(port, "/v1/chat/completions", body)) as connection:
+        for line in connection.getresponse():
+            if not line.startswith(b"data: {"):
+                continue
+            chunk = json.loads(line[6:])
+            tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+            if any(choice["delta"].get("content") or choice.get("finish_reason") for choice in chunk["choices"]):
+                pieces.append(chunk["choices"][0]["delta"].get("content") or "")
+                times.append(time.perf_counter())
+    return Answer("".join(pieces), tokens, times[0], times[-1])
 
 
-async def decode(llm: AsyncLLM, job: Job) -> tuple[float, list[list[int]]]:
-    """Tokens a second, from each batch's first token to its last, and the answers."""
-    seconds, answers, arrivals = 0.0, [], []
-
-    async def ask(request: str) -> list[int]:
-        tokens = []
-        async for delta in llm.stream([{"role": "user", "content": request}], job.params):
-            tokens += delta.token_ids
-            arrivals.append(time.perf_counter())
-        return tokens
-
-    llm._model.engine.reset_prefix_cache()
-    for batch in job.batches:
-        answers += await asyncio.gather(*map(ask, batch))
-        seconds += arrivals[-1] - arrivals[0]
-        arrivals.clear()
-    return sum(len(answer) - 1 for answer in answers) / seconds, answers
+def commands_for(args: argparse.Namespace) -> dict[str, list[object]]:
+    folder = PEERS / "models" / args.size
+    ours = [*TOKENMILL_SERVE, folder / "hf", "--weight-format", args.weights]
+    commands = {"off": [*ours, "--no-enable-speculation"], "default": ours}
+    if args.draft:
+        commands["draft model"] = [*ours, "--draft-source-model", args.draft]
+    builds = {"llama.cpp": (PEERS / "build", []), "ik_llama.cpp": (IK_LLAMA_CPP, ["-rtr", "-fa", "on"])}
+    for name in args.peers:
+        build, flags = builds[name]
+        peer = [build / "bin/llama-server", "-m", folder / f"{args.weights}.gguf", "-t", THREADS, "-c", 2048, *flags]
+        commands |= {name: peer, f"{name} n-gram": [*peer, "--spec-type", args.peer_method]}
+    return commands
 
 
-async def main() -> None:
+def time_kind(commands: dict[str, list[object]], batches: list[list[str]], max_tokens: int) -> dict[str, float]:
+    """Returns each server's tokens a second, from when a batch has all its first tokens until it has all its last."""
+    tokens, seconds = dict.fromkeys(commands, 0), dict.fromkeys(commands, 0.0)
+    with ExitStack() as stack, ThreadPoolExecutor(STREAMS) as pool:
+        ports = {name: stack.enter_context(running(command)) for name, command in commands.items()}
+        for turn, batch in enumerate(batches):
+            texts = {}
+            for name in list(ports)[:: -1 if turn % 2 else 1]:
+                asked = [pool.submit(ask, ports[name], own, max_tokens, to_the_end=len(batch) > 1) for own in batch]
+                answers = [future.result() for future in asked]
+                texts[name] = [answer.text for answer in answers]
+                tokens[name] += sum(answer.tokens - 1 for answer in answers)
+                seconds[name] += max(own.last_at for own in answers) - max(own.first_at for own in answers)
+            if any(own != texts["off"] for name, own in texts.items() if "llama.cpp" not in name):
+                raise SystemExit("speculation changed an answer")
+    return {name: tokens[name] / seconds[name] for name in commands}
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--weight-format", default="int8")
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--size", default="1.7B", choices=SIZES)
+    parser.add_argument("--weights", default="int4", choices=["int8", "int4"])
+    parser.add_argument("--kinds", nargs="+", choices=[*PROMPTS, BATCHED], default=[*PROMPTS, BATCHED])
+    parser.add_argument("--prompts", type=int, default=12, help="of each kind")
+    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--draft", help="a draft model to time as well")
+    parser.add_argument(
+        "--peers", nargs="+", default=[], choices=["llama.cpp", "ik_llama.cpp"][: 1 + bool(IK_LLAMA_CPP)]
+    )
+    parser.add_argument("--peer-method", default="ngram-simple", help="the peers' --spec-type")
     args = parser.parse_args()
-    configs = {
-        "none": None,
-        "ngram": {"method": "ngram", "num_speculative_tokens": 8},
-        "draft": {"method": "draft_model", "model": args.draft, "num_speculative_tokens": 5},
-    }
-    for name in args.jobs:
-        rates = {method: [] for method in configs}
-        shares, expected = {}, None
-        for _ in range(args.rounds):
-            for method, config in configs.items():  # each starts knowing nothing of the costs or the acceptance
-                async with AsyncLLM(args.model, weight_format=args.weight_format, speculative_config=config) as llm:
-                    rate, answers = await decode(llm, JOBS[name])
-                    shares[method] = llm._model.engine.stats().acceptance
-                if answers != (expected := expected or answers):
-                    raise SystemExit(f"{method} changed an answer")
-                rates[method].append(rate)
-        print(f"{name}: {sum(map(len, expected))} tokens, {statistics.median(rates['none']):.1f} tok/s without")
-        for method in list(configs)[1:]:
-            ratios = sorted(own / plain for own, plain in zip(rates[method], rates["none"], strict=True))
-            print(
-                f"  {method}: {statistics.median(ratios):.2f} x ({ratios[0]:.2f} to {ratios[-1]:.2f}), "
-                f"{shares[method].accepted_tokens} of {shares[method].drafted_tokens} drafted tokens accepted",
-                flush=True,
-            )
+    for kind in args.kinds:
+        commands = commands_for(args)
+        if kind == BATCHED:
+            short = list(chain(*zip(PROMPTS["code"], PROMPTS["chat"], strict=True)))
+            batches = [short[:STREAMS], [f"Be thorough. {prompt}" for prompt in short[-STREAMS:]]]
+            commands = {name: command for name, command in commands.items() if "llama.cpp" not in name}
+        else:
+            batches = [[prompt] for prompt in PROMPTS[kind][: args.prompts]]
+        rates = time_kind(commands, batches, args.max_tokens)
+        print(
+            f"{kind:10}",
+            *(f"| {name} {rate:.1f} ({rate / rates['off']:.2f})" for name, rate in rates.items()),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

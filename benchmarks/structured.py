@@ -108,7 +108,7 @@ def main() -> None:
     args = parser.parse_args()
     rng = random.Random(args.seed)
     schemas = [draw_schema(rng) for _ in range(args.schemas)]
-    with LLM(args.model, weight_format="int8") as llm:
+    with LLM(args.model, weight_format="int8", enable_speculation=False) as llm:
         if args.speed:
             measure_speed(llm, schemas, args.batches)
         else:

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "exit_deadline.h"
+#include "ngram_index.h"
 #include "sampler.h"
 #include "tiers.h"
 
@@ -260,6 +261,7 @@ void bind_program(nb::module_& module) {
       .def("attend", &Program::attend, nb::keep_alive<1, 3>())
       .def("delta_rule", &Program::delta_rule, nb::keep_alive<1, 5>())
       .def("select_outputs", &Program::select_outputs)
+      .def("limit_columns", &Program::limit_columns)
       .def("begin_segment", &Program::begin_segment)
       .def(
           "run",
@@ -330,6 +332,24 @@ void bind_sampler(nb::module_& module) {
       "program"_a, "logits"_a, "draws"_a.none(), ReleaseGil());
 }
 
+void bind_ngram_index(nb::module_& module) {
+  using Ids = std::vector<int>;
+  using Fields = std::tuple<int, int, int, int, float>;
+  nb::class_<NgramIndex>(module, "NgramIndex")
+      .def(nb::init<>())
+      .def("__len__", &NgramIndex::size)
+      .def("extend", [](NgramIndex& self, const Ids& tokens) { self.extend(tokens); })
+      .def("drop_first", &NgramIndex::drop_first)
+      .def("continuation",
+           [](const NgramIndex& self, const Ids& draft,
+              const NgramIndex& history) -> std::optional<Fields> {
+             const auto found = self.continuation(draft, history);
+             if (!found) return std::nullopt;
+             const auto [token, length, position, count, share] = *found;
+             return Fields{token, length, position, count, share};
+           });
+}
+
 }  // namespace
 }  // namespace tokenmill
 
@@ -355,4 +375,5 @@ NB_MODULE(_native, module) {
   bind_descriptions(module);
   bind_program(module);
   bind_sampler(module);
+  bind_ngram_index(module);
 }

@@ -107,8 +107,15 @@ size_t Program::linear(TensorId x, std::vector<LinearTarget> targets) {
   }
   record(x, [=, this, projections = std::vector<Projection>()]() mutable {
     projections.clear();
-    for (const auto& [weights, out] : targets)
-      projections.push_back(weights.on(rows(x), rows(out)));
+    for (const auto& [weights, out] : targets) {
+      const Rows to = rows(out);
+      const int width = tensors_[out].computed_width;
+      projections.push_back(weights.on(rows(x), to));
+      projections.back().matrix.outputs = width;
+      for (int row = 0; width < to.width && row < to.count; ++row) {
+        std::fill(to[row] + width, to[row] + to.width, -INFINITY);
+      }
+    }
     kernels_.linear(workspace_, projections);
     AdaptedRows& adapted = tensors_[x].per_output ? adapted_outputs_ : adapted_;
     adapted.apply(kernels_, workspace_, first_site, projections);

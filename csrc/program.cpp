@@ -45,6 +45,12 @@ Rows Program::rows(TensorId id) const {
   return {tensor.data.get(), int(count), tensor.width, round_up(tensor.width, kGroup)};
 }
 
+void Program::limit_columns(TensorId id, int count) {
+  Tensor& tensor = tensors_.at(id);
+  require(count > 0 && count <= tensor.width, "the tensor has no such column");
+  tensor.computed_width = std::min(round_up(count, kPanel), tensor.width);
+}
+
 void Program::require_shape(TensorId id, int64_t width, bool per_output) const {
   const Tensor& tensor = tensors_.at(id);
   require(tensor.width == width && tensor.per_output == per_output, "tensor shapes do not match");

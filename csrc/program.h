@@ -118,6 +118,10 @@ class Program {
                   TensorId out);
   void select_outputs(TensorId x, TensorId out);
 
+  // From now on, a linear layer that writes this tensor computes only about its first `count`
+  // columns, and fills the others with minus infinity.
+  void limit_columns(TensorId id, int count);
+
   // Starts a new segment, which takes all later operations.
   void begin_segment() { segments_.emplace_back(); }
 
@@ -144,6 +148,7 @@ class Program {
     std::shared_ptr<float> data;
     int width;
     bool per_output;
+    int computed_width = width;
   };
 
   struct Segment {

@@ -80,7 +80,7 @@ def scripted(tiny, monkeypatch):
     def make(*scripts, model=tiny, kind=LLM, **options):
         backend = ScriptedBackend(scripts)
         monkeypatch.setattr(loading, "open_backend", lambda *_: backend)
-        opened.append(kind(model, **options))
+        opened.append(kind(model, **{"enable_speculation": False} | options))  # so that its steps are known
         return opened[-1], backend
 
     yield make

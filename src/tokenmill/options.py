@@ -15,6 +15,7 @@ WEIGHT_FORMATS = ("stored", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "f32", "f16", "i16", "u8")
 PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
+DEFAULT_DRAFT_TOKENS = 15  # at most, without a speculative config
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 MAX_ADAPTER_NAME = 256
 MAX_RANKS = 256  # for tensor parallelism, and for pipeline parallelism
@@ -28,7 +29,13 @@ _DRAFT_OPTIONS = (
 )
 _DRAFT_TOKENS = 5  # for draft_source_model
 
-_SWITCHES = ("enable_prefix_caching", "enable_chunked_prefill", "enable_tool_guided_generation", "language_model_only")
+_SWITCHES = (
+    "enable_prefix_caching",
+    "enable_speculation",
+    "enable_chunked_prefill",
+    "enable_tool_guided_generation",
+    "language_model_only",
+)
 _PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "allowed_local_media_path")
 _DICTS = ("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config")
 _COUNT_LIMITS = {
@@ -139,6 +146,7 @@ class Options:
     enable_tool_guided_generation: bool = False
     revision: str | None = None
     download_dir: str | os.PathLike[str] | None = None
+    enable_speculation: bool = True
     speculative_config: Mapping[str, Any] | None = None
     draft_source_model: str | os.PathLike[str] | None = None
     lora_modules: Mapping[str, Any] | None = None
@@ -185,7 +193,13 @@ class Options:
         return None if config is None else SpeculativeConfig.parse(config)
 
     @property
+    def speculates_by_default(self) -> bool:
+        """Tells whether the engine is to choose its own ways of drafting, which take only what is spare."""
+        return self.enable_speculation and not self.speculation
+
+    @property
     def max_draft_tokens(self) -> int:
+        """Returns how many drafted tokens each sequence must have room for."""
         return self.speculation.max_tokens if self.speculation else 0
 
     @cached_property

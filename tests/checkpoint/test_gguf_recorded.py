@@ -15,7 +15,7 @@ from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.translation import translate
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.checkpoint.tensors import index_by_name
+from tokenmill.checkpoint.tensors import Tensors, index_by_name
 from tokenmill.models.registry import build_model
 
 EXPECTED = json.loads((RECORDED / "logprobs.json").read_text())
@@ -158,4 +158,4 @@ def test_an_odd_value_or_shape_is_refused_or_builds(name):
     for metadata, tensors in odd:
         with suppress(ModelLoadError):
             config, translated = translate(Config("odd", metadata), tensors)
-            build_model(replace(checkpoint, config=config, tensors=translated))
+            build_model(replace(checkpoint, config=config, tensors=Tensors("odd", translated)))

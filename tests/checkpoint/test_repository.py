@@ -177,6 +177,17 @@ def test_a_second_gguf_goes_beside_the_first(hub, place):
     assert (hub.paths, list(place.parent.iterdir())) == ([], [place])
 
 
+def test_an_mtp_head_comes_with_its_model_which_is_whole_without_it(hub, place):
+    wanted = {"m-Q4_0.gguf": gguf(b"4"), "MTP/mtp-m-Q4_0.gguf": gguf(b"head")}
+    hub.files = wanted | {"MTP/mtp-m-BF16.gguf": gguf(b"large")}
+    pull(REPO, place)
+    assert contents(place) == wanted
+    (place / "MTP/mtp-m-Q4_0.gguf").unlink()
+    hub.downloads.clear()
+    assert pull(REPO, place) == place / "m-Q4_0.gguf"
+    assert not hub.downloads
+
+
 def test_a_gguf_that_cannot_be_meant(hub, place):
     hub.files = GGUFS
     with pytest.raises(ModelLoadError, match=r"no GGUF file named Q4_0\.gguf; name one of"):

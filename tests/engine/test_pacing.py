@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tokenmill.engine.speculation.pacing import Pacer
+from tokenmill.engine.speculation.pacing import Offer, Pacer
+from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 CEILING = 8
@@ -21,17 +22,18 @@ def step_seconds(rows):
 
 def simulate(streams, chance, share, pacer, steps=600):
     """The speed, against that without drafts. A pass of the draft takes `share` of the time of a step."""
-    rng, choices = random.Random(0), [Stream() for _ in range(streams)]
+    rng, choices, proposer = random.Random(0), [Stream() for _ in range(streams)], Proposer(CEILING)
     drafting = StepCosts(Timing(1, 40, share * step_seconds(40))) if share else None
     tokens = seconds = 0
-    for _ in range(steps):
-        lengths = pacer.lengths(choices, CEILING, drafting)
+    for number in range(steps):
+        lengths = pacer.choose([Offer([proposer.chances(own, CEILING, 0) for own in choices], drafting)]).lengths
         gained, drafted = streams, sum(lengths)
         for choice, length in zip(choices, lengths, strict=True):
-            accepted = next((place for place in range(length) if rng.random() >= chance), length)
+            now = chance(number) if callable(chance) else chance
+            accepted = next((place for place in range(length) if rng.random() >= now), length)
             gained += accepted
             if length:
-                pacer.record_draft(choice, length, accepted)
+                proposer.record(choice, length, accepted)
         spent = 0
         for rows in (sum(length > depth for length in lengths) for depth in range(max(lengths) if share else 0)):
             drafting.record(Timing(1, rows, share * step_seconds(rows)))
@@ -60,13 +62,20 @@ def test_it_comes_near_the_best_length_and_is_never_much_slower(streams, chance,
 
 
 def test_it_starts_again_when_drafts_get_better():
-    pacer = Pacer()
-    simulate(1, 0, 0.1, pacer)
-    assert simulate(1, 0.9, 0.1, pacer, steps=400) > 2
+    assert simulate(1, lambda number: 0.9 * (number >= 600), 0.1, Pacer(), steps=1000) > 1.5
 
 
 def test_it_does_not_catch_up_with_a_long_text_for_its_last_tokens():
     pacer, drafting = Pacer(), StepCosts(Timing(1, 40, 0.1 * step_seconds(40)))
     simulate(1, 0.9, 0.1, pacer)
-    [level], [behind] = (pacer.lengths([Stream()], CEILING, drafting, [rows]) for rows in (0, 1000))
+    chances = [[0.9**count for count in range(1, CEILING + 1)]]
+    [level], [behind] = (pacer.choose([Offer(chances, drafting, [rows])]).lengths for rows in (0, 1000))
     assert level > 2 > behind
+
+
+@pytest.mark.parametrize(("from_text", "best"), [([], 1), ([0.2], 1), ([0.95, 0.9, 0.85], 0)])
+def test_it_takes_the_offer_that_promises_more(from_text, best):
+    pacer = Pacer()
+    simulate(1, 0.9, 0, pacer)
+    from_head = Offer([[0.7, 0.5, 0.35]], StepCosts(Timing(1, 1, 0.05)))
+    assert pacer.choose([Offer([from_text]), from_head]).offer == best

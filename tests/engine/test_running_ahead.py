@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.drafts import add_mtp_head, always_draft, speculator_of
+from tests.support.drafts import add_mtp_head, always_draft, draft_when
 from tests.support.families import save_family
 from tests.support.schedules import check_schedules
 from tests.support.scripted import ScriptedBackend, assert_settles
@@ -50,7 +50,7 @@ def test_drafting_and_running_ahead_take_turns_whatever_the_schedule(tmp_path, m
 
     def draft_now_and_then(llm, *_):
         backends.append(llm._model.engine.backend)
-        speculator_of(llm).pacer.lengths = lambda sequences, most, *_: [rng.choice([0, most])] * len(sequences)
+        draft_when(llm, lambda: rng.random() < 0.5)
 
     run_ahead(monkeypatch)
     model = save_family(tmp_path, family)
@@ -97,6 +97,8 @@ def test_with_grammars_stops_and_a_next_turn(tiny, monkeypatch):
         expected = converse(llm)
     monkeypatch.setattr(loading, "open_backend", AheadBackend)
     with LLM(tiny) as llm:
+        assert converse(llm) == expected
+    with LLM(tiny, enable_speculation=False) as llm:  # a step that is followed by a draft cannot be overtaken
         assert converse(llm) == expected
         assert llm._model.engine.backend.filled_in > 100
 

@@ -87,7 +87,7 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
     budget, max_num_seqs, drafts = rng.randint(1, 40), rng.randint(1, 6), rng.choice([0, 0, 3])
     capacity = footprint_of(windows).blocks_for(64, budget + drafts) + rng.randint(0, 30)
     idle_limit, chunked = rng.randint(0, capacity), rng.random() < 0.8
-    slots = rng.choice([0, max_num_seqs * (drafts + 1) + rng.randint(1, 6)])
+    slots = rng.choice([0, max_num_seqs * (rng.randint(0, drafts) + 1) + rng.randint(1, 6)])
     switches = {"prefix_caching": rng.random() < 0.8, "chunked_prefill": chunked}
     scheduler = make(capacity, idle_limit, budget, max_num_seqs, windows, slots, **switches)
     cache, memory, lengths = scheduler.cache, Memory(windows), {}
@@ -187,6 +187,27 @@ def test_the_youngest_is_preempted_and_goes_first_again():
     young.tokens.append(0)
     assert step(scheduler) == [(old, 4, 5)]
     assert list(scheduler.admission.queue) == [young.job, queued.job]
+
+
+@pytest.mark.parametrize(("pools", "kept"), [({"capacity": 3}, [4, 0]), ({"slots": 4}, [2, 0])])
+def test_drafts_are_cut_to_the_memory_that_is_left_and_preempt_nobody(pools, kept):
+    scheduler = make(prefix_caching=False, **pools)
+    sequences = [add(scheduler, [1] * 3), add(scheduler, [2] * 3)]
+    scheduler.schedule()
+    for sequence in sequences:
+        sequence.tokens, sequence.lookahead = [*sequence.tokens, 0], [5] * 6
+    assert [end - start - 1 for _, start, end in step(scheduler)] == kept
+    assert not scheduler.admission.num_preemptions
+
+
+def test_a_draft_evicts_no_snapshot():
+    scheduler = make(slots=3)
+    finish(scheduler, range(14))
+    sequence = add(scheduler, [9] * 3)
+    scheduler.schedule()
+    sequence.tokens, sequence.lookahead = [*sequence.tokens, 0], [5] * 6
+    assert step(scheduler) == [(sequence, 3, 5)]
+    assert scheduler.cache.states.pool.num_cached == 1
 
 
 def test_the_end_of_an_idle_prefix_is_evicted_first():

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.support.checkpoints import SMOL, copy, edit_json
-from tests.support.drafts import ScriptedProposer, add_mtp_head, always_draft, record_drafts, speculator_of
+from tests.support.drafts import ScriptedProposer, add_mtp_head, always_draft, record_drafts, steady_clock
 from tests.support.families import save_family
 from tests.support.schedules import check_schedules
 from tests.support.scripted import assert_settles
@@ -36,8 +36,7 @@ def test_every_accepted_length_whatever_the_schedule(tmp_path, family):
             right = rng.randint(0, length)
             return draft[:right] + [(token + 1) % 1000 for token in draft[right : right + 1]] + draft[right + 1 :]
 
-        ScriptedProposer(llm, guess)
-        speculator_of(llm).pacer.record_draft = lambda _, drafted, accepted: lengths.update([(drafted, accepted)])
+        ScriptedProposer(llm, guess).record = lambda _, drafted, accepted: lengths.update([(drafted, accepted)])
 
     check_schedules(save_family(tmp_path, family), random.Random(family), NGRAM, prepare)
     assert {accepted for drafted, accepted in lengths if drafted == K} == set(range(K + 1))
@@ -45,8 +44,8 @@ def test_every_accepted_length_whatever_the_schedule(tmp_path, family):
 
 @pytest.mark.parametrize(("family", "paced"), [("llama", False), ("qwen3_next", False), ("gemma2", True)])
 def test_prompt_lookup_whatever_the_schedule(tmp_path, family, paced):
-    prepare = None if paced else always_draft
-    acceptance = check_schedules(save_family(tmp_path, family), random.Random(family), NGRAM, prepare)
+    prepare = steady_clock if paced else always_draft
+    acceptance = check_schedules(save_family(tmp_path, family), random.Random(1), NGRAM, prepare)
     assert paced or acceptance.drafted_tokens > acceptance.accepted_tokens
 
 
@@ -203,6 +202,7 @@ def test_one_lookup_size_sets_both(given, sizes):
 
 
 @pytest.mark.parametrize("field", ["num_assistant_tokens", "assistant_confidence_threshold", "max_ngram_size"])
-def test_a_drafting_field_needs_its_method(smol, field):
+def test_a_drafting_field_needs_its_method(scripted, field):
+    llm, _ = scripted([2])
     with pytest.raises(InvalidInputError, match=f"{field} needs `speculative_config`"):
-        smol.generate("Hi", SamplingParams(**{field: 1}))
+        llm.generate("Hi", SamplingParams(**{field: 1}))

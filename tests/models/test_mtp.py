@@ -58,7 +58,7 @@ def test_the_head_matches_its_definition(tmp_path, family):
     folder = add_mtp_head(save_family(tmp_path / "model", family))
     config = {"method": "mtp", "num_speculative_tokens": 3}
     with LLM(folder, speculative_config=config, kv_cache_dtype="f32", max_num_batched_tokens=29) as llm:
-        drafts, head, logits = record_drafts(llm), speculator_of(llm).proposer._backend, []
+        drafts, head, logits = record_drafts(llm), speculator_of(llm).proposers[-1]._backend, []
         sample = head.sample
         head.sample = lambda draws: logits.extend(head.logits().copy()) or sample(draws)
         prompt = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=70)}

@@ -1,8 +1,12 @@
 """Speculation under the tests' control, and checkpoints with an MTP head."""
 
+import json
+
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.checkpoints import edit_json
+from tokenmill.engine.speculation.pacing import Choice
 from tokenmill.engine.speculation.proposer import Proposer
 
 
@@ -10,24 +14,44 @@ def speculator_of(llm):
     return llm._model.engine.core.runner.speculator
 
 
+def draft_when(llm, wants_to):
+    """The last proposer drafts all that it can, or nothing. Otherwise the lengths would depend on the clock."""
+
+    def choose(offers):
+        is_wanted = wants_to()
+        lengths = [len(chances) * is_wanted for chances in offers[-1].chances]
+        return Choice(len(offers) - 1, lengths, [True] * len(offers))
+
+    speculator = speculator_of(llm)
+    speculator.pacer.choose, speculator.pacer.least_chance = choose, lambda _: 0.01
+
+
 def always_draft(llm, *_):
-    """Otherwise the lengths of drafts would depend on the clock."""
-    speculator_of(llm).pacer.lengths = lambda choices, ceiling, *_: [ceiling] * len(choices)
+    if speculator_of(llm):
+        draft_when(llm, lambda: True)
+
+
+def steady_clock(llm, *_, row_cost=0.01):
+    """The pacer decides as it does for users, but on a make-believe machine."""
+    pacer = speculator_of(llm).pacer
+    record = pacer.record_step
+    pacer.record_step = lambda timing, _: record(timing._replace(seconds=1 + row_cost * timing.rows), 0)
 
 
 class ScriptedProposer(Proposer):
     def __init__(self, llm, guess):
         always_draft(llm)
-        speculator_of(llm).proposer, self._guess = self, guess
+        super().__init__(speculator_of(llm).proposers[-1].max_tokens)
+        speculator_of(llm).proposers[-1], self._guess = self, guess
 
     def propose(self, step, lengths):
         return {choice: self._guess(choice, length)[:length] for choice, length in lengths.items()}
 
 
-def record_drafts(llm):
-    """Each draft, with the tokens that it follows."""
-    always_draft(llm)
-    proposer, recorded = speculator_of(llm).proposer, []
+def record_drafts(llm, pace=always_draft):
+    """Each draft of the last proposer, with the tokens that it follows."""
+    pace(llm)
+    proposer, recorded = speculator_of(llm).proposers[-1], []
     propose = proposer.propose
 
     def recording(step, lengths):
@@ -50,4 +74,20 @@ def add_mtp_head(folder, like_layer=3):
     shapes["fc.weight"] = (len(norm), 2 * len(norm))
     tensors |= {f"mtp.{name}": (0.2 * torch.randn(shape)).to(norm.dtype) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def add_deepseek_mtp_head(folder):
+    """Random weights, in a layer after the last."""
+    torch.manual_seed(1)
+    tensors, depth = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    depth, norm = depth["num_hidden_layers"], tensors["model.norm.weight"]
+    last = f"model.layers.{depth - 1}."
+    shapes = {name.removeprefix(last): own.shape for name, own in tensors.items() if name.startswith(last)}
+    shapes |= {f"{name}.weight": norm.shape for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes["eh_proj.weight"] = (len(norm), 2 * len(norm))
+    for name, shape in shapes.items():
+        tensors[f"model.layers.{depth}.{name}"] = (0.2 * torch.randn(shape)).to(norm.dtype)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
     return folder

@@ -10,8 +10,11 @@ from pathlib import Path
 
 from tests.support import checkpoints, converter
 from tests.support.converter import CASES, resized
+from tests.support.drafts import add_mtp_head
 
 RECORDED = Path(__file__).parents[1] / "data/gguf"
+RECORDED_MTP = RECORDED / "mtp"
+MTP_CASES = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 _VOCAB_SIZE = 40
 _SIZES = {"vocab_size": _VOCAB_SIZE, "vocab_size_per_layer_input": _VOCAB_SIZE, "hidden_size": 16, "n_embd": 16}
 _SIZES |= {"num_attention_heads": 4, "n_head": 4, "head_dim": 8, "query_pre_attn_scalar": 8, "global_head_dim": 16}
@@ -33,6 +36,22 @@ _CHANGES = {
 }
 
 
+def save_mtp_case(folder, name):
+    return converter.save_case(folder, resized(CASES[name], **_SIZES | _HYBRID)._replace(edit=add_mtp_head))
+
+
+def mtp_jobs(scratch):
+    """Each model with its head inside, and as two files."""
+    RECORDED_MTP.mkdir(exist_ok=True)
+    forms = {"{}-whole": (), "{}-body": ("--no-mtp",), "mtp-{}-body": ("--mtp",)}
+    folders = {name: save_mtp_case(Path(scratch, "mtp", name), name) for name in MTP_CASES}
+    return [
+        (folder, RECORDED_MTP / f"{form.format(name)}.gguf", "bf16", *flags)
+        for name, folder in folders.items()
+        for form, flags in forms.items()
+    ]
+
+
 def main():
     prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=80)
     logprobs, jobs = {}, []
@@ -45,7 +64,7 @@ def main():
             rows = checkpoints.reference_logprobs(checkpoints.reference_model(folder), prompt)
             logprobs[name] = [round(float(row[token]), 4) for row, token in zip(rows, prompt[1:], strict=False)]
             jobs.append((source, RECORDED / f"{name}.gguf", "bf16", *case.flags))
-        if problems := converter.convert(jobs):
+        if problems := converter.convert(jobs + mtp_jobs(scratch)):
             raise SystemExit(problems)
     lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in ({"prompt": prompt} | logprobs).items()]
     (RECORDED / "logprobs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

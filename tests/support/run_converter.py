@@ -1,9 +1,10 @@
-"""Runs llama.cpp's converter on many checkpoints in one process, since importing it takes longer than they do.
+"""Runs llama.cpp's converter on many checkpoints after one import, which takes longer than they do.
 
 Usage, with the peers' interpreter: run_converter.py LLAMA_CPP_SOURCE < a JSON list of argument lists
 """
 
 import json
+import multiprocessing
 import sys
 
 
@@ -14,12 +15,18 @@ def main():
 
     # It knows a byte-level vocabulary by a hash of published ones, and ours is made up.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    for arguments in json.load(sys.stdin):
+
+    def convert(arguments):
         sys.argv[1:] = arguments
         try:
             convert_hf_to_gguf.main()
         except (Exception, SystemExit) as error:
             print(f"{arguments[0]}: {error!r}")
+
+    for arguments in json.load(sys.stdin):  # its flags are kept in its classes, so each run needs a process
+        process = multiprocessing.get_context("fork").Process(target=convert, args=[arguments])
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Runs random requests under random schedules, and requires the answers that they get alone."""
 
+from tests.support.drafts import steady_clock
 from tests.support.scripted import assert_settles, scheduler_of
 from tokenmill import LLM, SamplingParams
 from tokenmill.engine.protocol import Acceptance
@@ -30,11 +31,14 @@ def random_requests(rng):
 
 
 def check_schedules(model, rng, speculation=None, prepare=None, requests=None, **common):
-    """`speculation` is left out of the runs alone. `prepare` gets each other engine, the requests and their answers."""
+    """The runs alone draft nothing, and the others draft by default or as `speculation` says.
+
+    `prepare` gets each of those engines, the requests and their answers.
+    """
     names = [None, *common.get("lora_modules", ())]
     requests = [(*own, names[i % len(names)]) for i, own in enumerate(requests or random_requests(rng))]
     alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
-    with LLM(model, **common, **alone, kv_cache_tokens=512) as llm:
+    with LLM(model, **common, **alone, kv_cache_tokens=512, enable_speculation=False) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
         footprint = llm._model.engine.backend.footprint
     block_bytes, common = footprint.block_bytes, common | {"speculative_config": speculation}
@@ -53,6 +57,8 @@ def check_schedules(model, rng, speculation=None, prepare=None, requests=None, *
             "kv_cache_memory_bytes": int(room * footprint.blocks_for(384, step_tokens)) * block_bytes,
         }
         with LLM(model, **common, **options) as llm:
+            if not speculation:
+                steady_clock(llm)
             if prepare:
                 prepare(llm, requests, expected)
             for _ in range(2):
@@ -65,4 +71,7 @@ def check_schedules(model, rng, speculation=None, prepare=None, requests=None, *
             cache_hits += sum(r.num_cached_tokens for r in llm.generate(again, SamplingParams(max_tokens=1)))
     assert preemptions
     assert cache_hits
-    return speculation and Acceptance(*map(sum, zip(*acceptances, strict=True)))
+    acceptance = Acceptance(*map(sum, zip(*acceptances, strict=True)))
+    if not speculation and any(params.best_of == 1 for _, params, _ in requests):
+        assert acceptance.drafted_tokens > acceptance.accepted_tokens > 0
+    return acceptance

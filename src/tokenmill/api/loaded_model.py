@@ -55,6 +55,7 @@ class LoadedModel:
         checkpoint = open_checkpoint(model, options, check_architecture)
         self.options = options
         self._config = checkpoint.config
+        self._drafts_by_default = options.speculates_by_default and not checkpoint.ir_folder
         self.tokenizer = Tokenizer(checkpoint)
         self.tokenizer_config = checkpoint.tokenizer_config
         self.generation_config = checkpoint.generation_config
@@ -200,6 +201,8 @@ class LoadedModel:
         if params.best_of > (limit := self.options.best_of_limit):
             raise InvalidInputError("best_of", f"is {params.best_of}, and `best_of_limit` is {limit}", "lower it")
         for field, methods in _DRAFTING_FIELDS.items():
+            if field == "num_assistant_tokens" and self._drafts_by_default:
+                continue
             if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
                 cause = f"needs `speculative_config` with {' or '.join(methods)}"
                 raise InvalidInputError(field, cause, "leave it out")

@@ -185,6 +185,9 @@ class Backend(Protocol):
 
     def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None: ...
 
+    def limit_vocabulary(self, size: int) -> None:
+        """Allows later passes to save time by giving every token from this id on a logit of minus infinity."""
+
     def sent(self) -> Floats:
         """Returns the hidden states that the model passed to `Ops.send` in the last forward pass."""
 

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection
+from itertools import takewhile
+from operator import eq
 from pathlib import Path, PurePosixPath
 
 from tokenmill.checkpoint.config import Config
@@ -96,6 +98,19 @@ def choose_gguf(source: str, names: Collection[str], tag: str = "") -> str:
     if tag:
         raise ModelLoadError(f"{source} has no GGUF file named {tag}; name one of {', '.join(models)}")
     return models[0]
+
+
+def choose_mtp_file(model: str, names: Collection[str]) -> str | None:
+    """Returns the side file with an MTP head whose name is most like the model's file, and of those the best type."""
+    model = PurePosixPath(model).name.lower()
+    stems = {name: PurePosixPath(name).name.lower() for name in sorted(names)}
+    heads = {name: stem[4:] for name, stem in stems.items() if stem.startswith("mtp-") and stem.endswith(".gguf")}
+
+    def rank(name: str) -> tuple[int, list[bool]]:
+        shared_words = takewhile(bool, map(eq, re.split(r"[-.]", heads[name]), re.split(r"[-.]", model)))
+        return sum(shared_words), [tag.lower() in heads[name] for tag in (*_DEFAULT_TAGS, "Q")]
+
+    return max(heads, key=rank, default=None)
 
 
 def _best_match(models: list[str], tag: str) -> str | None:

@@ -18,6 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--prompt-tokens", type=int, default=128, metavar="N", help="in each prompt (default: 128)")
     add("--max-tokens", type=int, default=64, metavar="N", help="generated for each prompt (default: 64)")
     add("--json", action="store_true", help="print one JSON object in place of the table")
+    parser.set_defaults(enable_speculation=False)  # it would be right about the loops that follow random prompts
     args = parser.parse(arguments)
 
     with report_failure("benchmark"):

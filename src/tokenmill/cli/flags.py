@@ -120,6 +120,7 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
     add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of a GPU's memory, in all (default: 0.92)")
+    add("--enable-speculation", action=switch, help="guess tokens ahead, for the same answer sooner (default: on)")
     add("--speculative-config", type=json_object, metavar="JSON", help="with the method ngram, draft_model or mtp")
     add("--draft-source-model", metavar="MODEL", help="speculate with this smaller model")
     add("--lora-modules", action=AddAdapter, metavar="[NAME=]PATH[:ALPHA]", help="LoRA adapters; may be repeated")

@@ -65,7 +65,7 @@ def _complete(llm: LLM, prompt: str | Conversation, params: SamplingParams, lora
             f"run={run}/{runs} finish_reason={output.finish_reason} "
             f"prompt_tokens={len(result.prompt_token_ids)} completion_tokens={len(output.token_ids)} "
             f"secs={seconds:.3f} tok_s={len(output.token_ids) / seconds:.3f}"
-            + _describe_drafts(before, llm._model.engine.stats().acceptance)
+            + (_describe_drafts(before, llm._model.engine.stats().acceptance) if llm._model.options.speculation else "")
         )
 
 

@@ -85,12 +85,14 @@ class Admission(Generic[S]):
     def make_room(self, max_step_tokens: int) -> dict[S, Needs]:
         """Preempts until every running sequence can take its next step, and returns the memory that each needs for it.
 
-        The job that found no room in the last step then starts, if it can do so at the cost of worse ones.
+        The job that found no room in the last step then starts, if it can do so at the cost of worse ones. Drafts get
+        only the memory that is left after that.
         """
         cache = self._cache
 
-        def next_step(sequence: S) -> Needs:
-            return cache.needs(sequence, min(sequence.num_tokens, sequence.num_computed + max_step_tokens))
+        def next_step(sequence: S, num_drafted: int = 0) -> Needs:
+            end = max(sequence.num_tokens - len(sequence.draft) + num_drafted, sequence.num_computed + 1)
+            return cache.needs(sequence, min(end, sequence.num_computed + max_step_tokens))
 
         needs = {sequence: next_step(sequence) for sequence in self.running if sequence.has_uncomputed}
         promised = Needs.total(needs.values())
@@ -110,6 +112,16 @@ class Admission(Generic[S]):
             if started:
                 self._blocked, needs[started] = None, next_step(started)
                 self.measure_next(blocked)
+                promised = promised.plus(needs[started])
+        for sequence in [sequence for sequence in needs if sequence.lookahead and sequence.draft]:
+            others = promised.minus(needs[sequence])
+            least = max(sequence.num_computed + 1 - len(sequence.tokens), 0)
+            for length in range(len(sequence.lookahead), least - 1, -1):
+                del sequence.lookahead[length:]
+                needs[sequence] = next_step(sequence, length)
+                promised = others.plus(needs[sequence])
+                if cache.has_spare_room(promised):
+                    break
         return needs
 
     def is_candidate(self, job: Job[S]) -> bool:

@@ -1,10 +1,11 @@
 """Loads a checkpoint onto a backend, and builds the engine around it."""
 
 import logging
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Backend, Footprint
@@ -13,7 +14,7 @@ from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.cache.block_pool import BlockPool
 from tokenmill.engine.cache.block_tables import BlockTables
-from tokenmill.engine.cache.capacity import Capacity, plan_capacity
+from tokenmill.engine.cache.capacity import Capacity, leave_room, plan_capacity
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET, Claim
 from tokenmill.engine.cache.state_slots import StateSlots
@@ -24,13 +25,14 @@ from tokenmill.engine.model_set import ModelSet
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer
+from tokenmill.engine.speculation.lookup import LookupProposer
 from tokenmill.engine.speculation.mtp import MtpProposer
 from tokenmill.engine.speculation.ngram import NgramProposer
 from tokenmill.engine.speculation.proposer import Proposer
-from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.engine.speculation.speculator import MAX_DEFAULT_BATCH, Speculator
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.vision.tower import Tower
-from tokenmill.options import Options
+from tokenmill.options import DEFAULT_DRAFT_TOKENS, Options
 from tokenmill.resources import available_memory, format_bytes
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -42,6 +44,8 @@ logger = logging.getLogger(__name__)
 
 # Encoded images take up to a twentieth of the memory, and at most 4 GiB.
 _FEATURE_SHARE, _FEATURE_BYTES = 0.05, 4 * 2**30
+# An MTP head that nobody asked for has a cache of this many tokens, and reads only the end of a long prompt.
+_HEAD_CACHE_TOKENS, _HEAD_PROMPT_TOKENS, _HEAD_DRAFT_TOKENS = 2**15, 1024, 4
 
 
 def start_local_engine(
@@ -87,7 +91,8 @@ def _start_local(
 ) -> LocalEngine:
     """`has_failed` is for ranks, whose memory is in other processes."""
     model, drafter, tower = models
-    draft_backend = backend.companion(drafter, _draft_options(options)) if drafter else None
+    config = options.speculation
+    draft_backend = backend.companion(drafter, _draft_options(options)) if drafter and config else None
     footprint = backend.footprint.with_companion(draft_backend.footprint) if draft_backend else backend.footprint
     images, longest_span = None, 0
     if tower and processor:
@@ -101,14 +106,20 @@ def _start_local(
         footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
+    drafting = None
+    if drafter and draft_backend:
+        drafting = _Drafting(drafter, draft_backend, _mirror_capacity(capacity, backend, drafter, draft_backend))
+    elif drafter and (fitted := _fit_default_head(drafter, backend, footprint, capacity, options)):
+        drafting, footprint, capacity = fitted
+    if options.speculates_by_default and is_in_budget and footprint.state_bytes:  # only the budget can fill these
+        capacity = replace(capacity, num_slots=capacity.num_slots + DEFAULT_DRAFT_TOKENS)
     claim = _join_budget(footprint, capacity, options) if is_in_budget else None
     if claim:
         on_failure.callback(claim.close)
     cache = _load(backend, footprint, capacity, options)
     cache.claim = claim
     # An MTP head reads each step's hidden states before the next step replaces them.
-    uses_mtp = options.speculation and options.speculation.method == "mtp"
-    steps_in_flight = 1 if uses_mtp else options.pipeline_parallel_size
+    steps_in_flight = 1 if config and config.method == "mtp" else options.pipeline_parallel_size
     scheduler: Scheduler[GeneratingSequence] = Scheduler(
         cache,
         max_step_tokens=step_tokens,
@@ -127,12 +138,8 @@ def _start_local(
         context,
     )
     speculator = None
-    if config := options.speculation:
-        proposer: Proposer = NgramProposer(config.lookup_min, config.lookup_max)
-        if drafter and draft_backend:
-            proposer = _load_drafter(model, backend, drafter, draft_backend, capacity, options)
-        speculator = Speculator(proposer, config.max_tokens, capacity.max_step_outputs - longest_span)
-        logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
+    if proposers := _load_proposers(model, backend, drafting, options):
+        speculator = Speculator(proposers, capacity.max_step_outputs - longest_span, is_modest=not config)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
     runner = ModelRunner(
         backend,
@@ -180,24 +187,77 @@ def _draft_options(options: Options) -> Options:
     return replace(options, weight_format=asked or ("int4" if options.weight_format == "int4" else "int8"))
 
 
-def _load_drafter(
-    model: Model, backend: Backend, drafter: Model, draft_backend: Backend, capacity: Capacity, options: Options
-) -> Proposer:
+class _Drafting(NamedTuple):
+    """Holds a draft model or an MTP head that has its share of the memory, and is yet to be loaded."""
+
+    model: Model
+    backend: Backend
+    capacity: Capacity
+
+
+def _mirror_capacity(capacity: Capacity, backend: Backend, drafter: Model, draft_backend: Backend) -> Capacity:
+    """Returns the capacity of a drafter whose cache holds as many tokens as the model's."""
     tables, draft_tables = len(backend.footprint.windows), len(draft_backend.footprint.windows)
-    draft_capacity = replace(
+    return replace(
         capacity,
         num_blocks=max(capacity.num_blocks * draft_tables // tables, draft_tables),
         idle_blocks=capacity.idle_blocks * draft_tables // tables,
         max_model_len=min(capacity.max_model_len, drafter.longest_context),
     )
-    cache = _load(draft_backend, draft_backend.footprint, draft_capacity, options)
-    vocab_size = min(model.vocab_size, drafter.vocab_size)
+
+
+def _fit_default_head(
+    head: Model, backend: Backend, footprint: Footprint, capacity: Capacity, options: Options
+) -> tuple[_Drafting, Footprint, Capacity] | None:
+    """Opens an MTP head that nobody asked for, if the model keeps its context and its concurrency beside it.
+
+    It also returns the model's footprint and capacity from then on.
+    """
+    try:
+        head_backend = backend.companion(head, replace(options, max_num_seqs=MAX_DEFAULT_BATCH))
+    except ModelLoadError as error:
+        logger.info("the MTP head is not used: %s", error)
+        return None
+    own, step_tokens = head_backend.footprint, capacity.max_step_tokens
+    num_blocks = min(own.blocks_for(_HEAD_CACHE_TOKENS, step_tokens), capacity.num_blocks)
+    size = own.weight_bytes + num_blocks * own.padded_block_bytes
+    size += own.bytes_per_token * step_tokens + own.bytes_per_output * MAX_DEFAULT_BATCH
+    if not (fitted := leave_room(size, capacity, options, footprint)):
+        logger.info("the MTP head is not used, since the KV cache needs its %s", format_bytes(size))
+        head_backend.close()
+        return None
+    context = min(capacity.max_model_len, num_blocks * own.block_size)
+    head_capacity = replace(capacity, num_blocks=num_blocks, idle_blocks=num_blocks // 2, max_model_len=context)
+    with_head = replace(footprint, weight_bytes=footprint.weight_bytes + size)
+    return _Drafting(head, head_backend, head_capacity), with_head, fitted
+
+
+def _load_proposers(model: Model, backend: Backend, drafting: _Drafting | None, options: Options) -> list[Proposer]:
+    proposers: list[Proposer] = []
+    if config := options.speculation:
+        logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
+        if config.method == "ngram":
+            return [NgramProposer(config.max_tokens, config.lookup_min, config.lookup_max)]
+    elif options.enable_speculation:
+        # Without a prefix cache, no request's speed may depend on an earlier one's text.
+        proposers.append(LookupProposer(DEFAULT_DRAFT_TOKENS, keeps_answers=options.enable_prefix_caching))
+    if not drafting:
+        return proposers
+    drafter, draft_backend, capacity = drafting
+    cache = _load(draft_backend, draft_backend.footprint, capacity, options)
     limits = DraftLimits(
-        vocab_size, ceil_div(drafter.vocab_size, 8), draft_capacity.max_model_len, draft_capacity.max_step_tokens
+        min(model.vocab_size, drafter.vocab_size),
+        ceil_div(drafter.vocab_size, 8),
+        capacity.max_model_len,
+        capacity.max_step_tokens,
+        config.max_tokens if config else _HEAD_DRAFT_TOKENS,
     )
-    if options.speculation and options.speculation.method == "mtp":
-        return MtpProposer(backend, draft_backend, cache, limits)
-    return DraftModelProposer(draft_backend, cache, limits)
+    if config and config.method == "draft_model":
+        return [DraftModelProposer(draft_backend, cache, limits)]
+    if not config:
+        logger.info("speculating with the model's MTP head")
+    prompt_tokens = sys.maxsize if config else _HEAD_PROMPT_TOKENS
+    return [*proposers, MtpProposer(backend, draft_backend, cache, limits, prompt_tokens)]
 
 
 def _load(backend: Backend, footprint: Footprint, capacity: Capacity, options: Options) -> KVCacheManager:

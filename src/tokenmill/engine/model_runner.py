@@ -126,6 +126,8 @@ class ModelRunner:
 
     def reset_prefix_cache(self) -> None:
         self._cache.forget_contents()
+        if self.speculator:
+            self.speculator.forget_contents()
         if self.image_encoder:
             self.image_encoder.forget_contents()
 
@@ -146,7 +148,7 @@ class ModelRunner:
         self._cache.close()
         del self.backend
         if speculator:
-            speculator.proposer.close()
+            speculator.close()
         if self.image_encoder:
             self.image_encoder.close()
         backend.close()

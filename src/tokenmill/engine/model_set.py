@@ -1,14 +1,17 @@
 """Builds the models that an engine runs. That reads no weights, so every rank builds them all."""
 
+import logging
 from typing import NamedTuple, Self
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower, check_architecture
+from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower, check_architecture, has_mtp_head
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
+
+logger = logging.getLogger(__name__)
 
 
 class ModelSet(NamedTuple):
@@ -24,6 +27,12 @@ class ModelSet(NamedTuple):
         images = tower.image_settings if tower else None
         if options.speculation and options.speculation.method == "mtp":
             return cls(*build_model_with_mtp(checkpoint, images), tower)
+        # Over ranks, a head would keep a pipeline's steps from overlapping.
+        if options.speculates_by_default and options.num_ranks == 1 and has_mtp_head(checkpoint):
+            try:
+                return cls(*build_model_with_mtp(checkpoint, images), tower)
+            except ModelLoadError as error:
+                logger.info("the MTP head is not used: %s", error)
         return cls(build_model(checkpoint, images), build_model(draft) if draft else None, tower)
 
 

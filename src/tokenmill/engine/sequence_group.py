@@ -37,13 +37,19 @@ class SequenceGroup:
         self, sequence: GeneratingSequence, samples: Sequence[SampleResult], scheduler: Scheduler[GeneratingSequence]
     ) -> list[ChoiceUpdate]:
         """Takes a sequence's new tokens, removes it if they end it, and returns what is ready to be delivered."""
-        output = self.sequences[sequence]
-        output.add(samples, completes_grammar=sequence.completes_grammar)
-        if output.is_finished:
-            sequence.is_finished = True
-            scheduler.remove(sequence)
-            del self.sequences[sequence]
-        return [output.take_update(sequence.num_cached or 0)] if output.has_update else []
+        output, updates = self.sequences[sequence], []
+        # A stream has an update for each token, so that its chunks do not depend on which drafts were right.
+        parts = [[sample] for sample in samples] if self.request.streamed and samples else [samples]
+        for part in parts:
+            output.add(part, completes_grammar=part is parts[-1] and sequence.completes_grammar)
+            if output.has_update:
+                updates.append(output.take_update(sequence.num_cached or 0))
+            if output.is_finished:
+                sequence.is_finished = True
+                scheduler.remove(sequence)
+                del self.sequences[sequence]
+                break
+        return updates
 
     def _first_sequences(self) -> tuple[type[GeneratingSequence], int]:
         """Returns the kind of sequence that the request starts with, and how many."""

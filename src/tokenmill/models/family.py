@@ -57,6 +57,10 @@ class Family(ABC):
     def check_config(self) -> None:  # noqa: B027 (a family may have nothing to add to its constructor's checks)
         """Raises for a setting that cannot run, as far as that shows without the tensors."""
 
+    @property
+    def has_mtp_head(self) -> bool:
+        return False
+
     def build_with_mtp(self) -> tuple[Decoder, Decoder]:
         """Returns the model, made to send its hidden states, and the MTP head that drafts a token from them."""
-        self.config.fail("the method mtp needs Qwen3.5, Qwen3.6 or Qwen3-Next; use ngram or draft_model")
+        self.config.fail("the method mtp needs Qwen3.5, Qwen3.6, Qwen3-Next or DeepSeek-V3; use ngram or draft_model")

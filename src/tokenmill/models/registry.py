@@ -144,6 +144,11 @@ def build_model_with_mtp(checkpoint: Checkpoint, images: ImageSettings | None = 
         return family.build_with_mtp()
 
 
+def has_mtp_head(checkpoint: Checkpoint) -> bool:
+    config = _text_config(checkpoint.config)
+    return _find_family(config)(config, Scope(checkpoint.tensors)).has_mtp_head
+
+
 def check_architecture(config: Config) -> None:
     """Raises if the config alone shows that the model cannot run."""
     text = _text_config(config)

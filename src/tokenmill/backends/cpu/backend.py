@@ -135,6 +135,9 @@ class CpuBackend:
     def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
         self._program.run(chunks, None if received is None else received.reshape(-1))
 
+    def limit_vocabulary(self, size: int) -> None:
+        self._program.limit_columns(self._logits, size)
+
     def sent(self) -> Floats:
         return self._program.view(self._sent[0]).copy()
 

@@ -24,7 +24,7 @@ from tokenmill.backends.torch.weights import Weights
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.errors import ModelLoadError
-from tokenmill.options import DEFAULT_GPU_MEMORY_UTILIZATION, DEFAULT_NUM_SEQS, Options
+from tokenmill.options import DEFAULT_DRAFT_TOKENS, DEFAULT_GPU_MEMORY_UTILIZATION, DEFAULT_NUM_SEQS, Options
 from tokenmill.resources import format_bytes
 from tokenmill.sampling_params import SamplingParams
 
@@ -131,6 +131,7 @@ class TorchBackend:
             self._allocate(num_blocks, num_slots, max_model_len, max_step_tokens)
             run = partial(_run, self._model, self._resources)
             rows = self._max_num_seqs * (1 + self._options.max_draft_tokens)
+            rows = max(rows, 1 + DEFAULT_DRAFT_TOKENS) if self._options.speculates_by_default else rows
             self._graphs = Graphs(self._device, run, self._bounds, min(rows, self._bounds.samples, max_step_tokens))
 
     def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
@@ -157,6 +158,9 @@ class TorchBackend:
         if results.sent is not None:
             rows = len(self._logits) if results.sends_outputs else sum(len(chunk.tokens) for chunk in chunks)
             self._sent = results.sent[:rows]
+
+    def limit_vocabulary(self, size: int) -> None:
+        """Does nothing, since a CUDA graph's shapes are fixed."""
 
     def sent(self) -> Floats:
         return self._sent.float().cpu().numpy().copy()

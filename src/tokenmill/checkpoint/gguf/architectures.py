@@ -44,7 +44,12 @@ _GEMMA4_NAMES = _GEMMA_NAMES | {
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
 }
+_MTP_NAMES = {
+    **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("norm", "head")},
+}
 _HYBRID_NAMES = {
+    **_MTP_NAMES,
     **_LLAMA_NAMES | _QUERY_KEY_NORMS | _AFTER_ATTENTION | _EXPERTS,
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
@@ -61,6 +66,7 @@ _HYBRID_NAMES = {
     "ssm_out": "linear_attn.out_proj",
 }
 _DEEPSEEK_NAMES = {
+    **_MTP_NAMES,
     **_LLAMA_NAMES | _EXPERTS,
     **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b", "k_b", "v_b")},

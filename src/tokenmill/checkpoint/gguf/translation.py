@@ -8,7 +8,7 @@ from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
 from tokenmill.checkpoint.gguf.model import GgufModel
 from tokenmill.checkpoint.gguf.rope import rope_parameters
-from tokenmill.checkpoint.tensors import StoredTensor, Tensors
+from tokenmill.checkpoint.tensors import StoredTensor
 
 _INFORMATIVE_KEYS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
 _MAX_EXPERTS = 2**14
@@ -27,7 +27,8 @@ def architecture_name(metadata: Config) -> str:
     return metadata.choice("general.architecture", ARCHITECTURES)
 
 
-def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, Tensors]:
+def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, dict[str, StoredTensor]]:
+    """Returns the config and the tensors of the model, without any MTP head."""
     name = architecture_name(metadata)
     architecture, model = ARCHITECTURES[name], GgufModel(metadata, name, stored)
     for tensor_name, tensor in model.tensors.items():
@@ -40,7 +41,25 @@ def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Con
     _refuse_unread_keys(model, architecture)
     _undo_conversion(model, architecture)
     tensors = dict(entry for tensor_name in model.tensors for entry in _renamed(model, architecture.names, tensor_name))
-    return Config(metadata.source, model.config), Tensors(metadata.source, tensors)
+    return Config(metadata.source, model.config), tensors
+
+
+def translate_mtp_head(metadata: Config, stored: Mapping[str, StoredTensor], depth: int) -> dict[str, StoredTensor]:
+    """Returns the tensors of the MTP head in the block after the model's `depth` layers, if there is one.
+
+    The block is translated in the place of the last layer, which is of its kind.
+    """
+    names = ARCHITECTURES[architecture_name(metadata)].names
+    if "nextn.eh_proj" not in names or f"blk.{depth}.nextn.eh_proj.weight" not in stored:
+        return {}
+    block = {
+        name.replace(f"blk.{depth}.", f"blk.{depth - 1}.", 1): tensor
+        for name, tensor in stored.items()
+        if name.startswith(f"blk.{depth}.")
+    }
+    _, tensors = translate(metadata, block)
+    layers = names["blk"]
+    return {name.replace(f"{layers}.{depth - 1}.", f"{layers}.{depth}.", 1): own for name, own in tensors.items()}
 
 
 def _read_common_keys(model: GgufModel, architecture: Architecture) -> None:

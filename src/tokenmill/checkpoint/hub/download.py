@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tokenmill.checkpoint.hub.checksums import is_intact, is_intact_in_cache
 from tokenmill.checkpoint.hub.failures import explained, retried
-from tokenmill.checkpoint.hub.selection import FileSelector, shards_beside
+from tokenmill.checkpoint.hub.selection import FileSelector, optional_files, shards_beside
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import format_bytes
 
@@ -65,6 +65,12 @@ def download(
         precheck(folder)
     for name in shards:
         download_file(name, commit)
+    for name in optional_files(names, listed):
+        try:
+            download_file(name, commit)
+            shards.append(name)
+        except ModelLoadError as error:
+            logger.warning("the MTP head is left out: %s", error)
     return Download(folder, names + shards, commit, listed)
 
 

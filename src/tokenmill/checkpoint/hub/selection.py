@@ -95,6 +95,12 @@ def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[st
     return shards.weight_files(folder, listed) if is_safetensors else []
 
 
+def optional_files(chosen: list[str], listed: list[str]) -> list[str]:
+    """Returns the files that a model is faster with, and complete without: a GGUF model's MTP head."""
+    head = shards.choose_mtp_file(chosen[0], listed) if chosen[0].lower().endswith(".gguf") else None
+    return [head] if head and head not in chosen else []
+
+
 def needed_files(folder: Path, listed: list[str], choose: FileSelector) -> list[str]:
     """Returns all the files that the model in `folder` needs, whether or not they are there."""
     chosen = choose(listed)

@@ -2,9 +2,10 @@
 
 import logging
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Footprint
 from tokenmill.engine.cache.memory_budget import USABLE_SHARE
 from tokenmill.errors import InvalidInputError, ModelLoadError
@@ -93,6 +94,22 @@ def plan_capacity(
         idle_slots,
         activations,
     )
+
+
+def leave_room(size: int, capacity: Capacity, options: Options, footprint: Footprint) -> Capacity | None:
+    """Returns a capacity that leaves `size` more bytes free, or None if that would cost any of the context.
+
+    Of the memory that a CPU's pools leave alone, half may go.
+    """
+    pools = capacity.num_blocks * footprint.padded_block_bytes + capacity.num_slots * footprint.state_bytes
+    unused = max(footprint.free_bytes - footprint.weight_bytes - capacity.activation_bytes - pools, 0)
+    missing = size - (unused // 2 if footprint.pages_on_demand else unused)
+    if missing <= 0:
+        return capacity
+    num_blocks = capacity.num_blocks - ceil_div(missing, footprint.padded_block_bytes)
+    if options.fixes_kv_cache or num_blocks < footprint.blocks_for(capacity.max_model_len, capacity.max_step_tokens):
+        return None
+    return replace(capacity, num_blocks=num_blocks, idle_blocks=min(capacity.idle_blocks, num_blocks))
 
 
 def _default_num_seqs(options: Options, footprint: Footprint, room: int) -> int:

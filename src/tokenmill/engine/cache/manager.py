@@ -74,6 +74,10 @@ class KVCacheManager:
         self._most_wanted_bytes = max(self._most_wanted_bytes, wanted_bytes)
         return wanted_bytes <= self._allowance.held
 
+    def has_spare_room(self, needs: Needs) -> bool:
+        """Returns whether there is room for this much more that no snapshot of a recurrent state must make way for."""
+        return not (self.states and needs.slots > self.states.pool.num_free) and self.has_room(needs)
+
     def try_start(self, sequence: Sequence, promised: Needs = NOTHING) -> bool:
         """Gives a sequence its cached prefix if the rest fits beside what is `promised`, and returns whether it did."""
         lengths = self._cached_lengths(sequence)

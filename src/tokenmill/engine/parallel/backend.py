@@ -96,6 +96,9 @@ class ParallelBackend:
         plain = [chunk._replace(adapter=chunk.adapter and cast(_Adapter, chunk.adapter).number) for chunk in chunks]
         self._tell_all("forward", plain, received)
 
+    def limit_vocabulary(self, size: int) -> None:
+        self._tell_all("backend.limit_vocabulary", size)
+
     def sent(self) -> Floats:
         return cast(Floats, self.workers.ask(self._sampling_rank, f"{self._shard}.backend.sent"))
 

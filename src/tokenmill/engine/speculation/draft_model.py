@@ -11,11 +11,8 @@ from tokenmill.backends.backend import NO_LOGPROBS, Backend, Chunk, SampleReques
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.sequence import Sequence, common_prefix_length
-from tokenmill.engine.speculation.proposer import Drafts, Proposer
+from tokenmill.engine.speculation.proposer import Drafts, Lengths, Proposer, Step
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
-from tokenmill.engine.step_plan import ScheduledChunk
-
-Lengths = abc.Mapping[GeneratingSequence, int]
 
 
 class DraftLimits(NamedTuple):
@@ -23,6 +20,7 @@ class DraftLimits(NamedTuple):
     mask_bytes: int  # for the draft model's vocabulary
     context: int
     step_tokens: int
+    max_tokens: int  # of a draft
 
 
 class DraftSequence(Sequence):
@@ -47,10 +45,11 @@ class DraftModelProposer(Proposer):
     """Keeps a KV cache of its own, and catches up with a sequence only when asked to draft for it."""
 
     def __init__(self, backend: Backend, cache: KVCacheManager, limits: DraftLimits) -> None:
+        super().__init__(limits.max_tokens)
         self._backend, self._cache, self._limits = backend, cache, limits
         self._sequences: dict[GeneratingSequence, DraftSequence] = {}
 
-    def propose(self, step: abc.Sequence[ScheduledChunk[GeneratingSequence]], lengths: Lengths) -> Drafts:
+    def propose(self, step: Step, lengths: Lengths) -> Drafts:
         self._drop(target for target in self._sequences if not target.tables)
         sequences = self._prepare(step, lengths)
         unfinished = sequences
@@ -63,13 +62,14 @@ class DraftModelProposer(Proposer):
         return max(len(sequence.tokens) - 2 - (mirror.offset + mirror.num_computed if mirror else 0), 0)
 
     def release_idle_memory(self) -> None:
+        super().release_idle_memory()
         self._drop(self._sequences)
         self._backend.release(*self._cache.evict_idle(spare_blocks=0))
 
     def close(self) -> None:
         self._backend.close()
 
-    def _prepare(self, step: abc.Sequence[ScheduledChunk[GeneratingSequence]], lengths: Lengths) -> list[DraftSequence]:
+    def _prepare(self, step: Step, lengths: Lengths) -> list[DraftSequence]:
         """Returns the sequences for the first pass. Those with the least to compute come first."""
         sequences = [self._sequences.get(t) or self._add(t, 0, t.request.cache_salt) for t in lengths]
         ready = [sequence for sequence in sequences if self._follow(sequence, len(sequence.target.tokens))]

@@ -1,30 +1,27 @@
 """Drafts by prompt lookup: what followed the last few tokens before is likely to follow them again."""
 
 import sys
-from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.speculation.proposer import Drafts, Proposer
-from tokenmill.engine.step_plan import ScheduledChunk
+from tokenmill.engine.speculation.proposer import Drafts, Lengths, Proposer, Step
 
 
 class NgramProposer(Proposer):
     """Looks up a sequence's last `shortest` to `longest` tokens among its earlier ones."""
 
-    def __init__(self, shortest: int, longest: int) -> None:
+    def __init__(self, max_tokens: int, shortest: int, longest: int) -> None:
+        super().__init__(max_tokens)
         self._shortest, self._longest = shortest, longest
         # Each token is kept as one character, so that `str.rfind` does the search.
         self._texts: WeakKeyDictionary[GeneratingSequence, str] = WeakKeyDictionary()
 
-    def propose(
-        self, step: Sequence[ScheduledChunk[GeneratingSequence]], lengths: Mapping[GeneratingSequence, int]
-    ) -> Drafts:
+    def propose(self, step: Step, lengths: Lengths) -> Drafts:
         return {sequence: self._look_up(sequence, length) for sequence, length in lengths.items()}
 
-    def can_draft(self, sequence: GeneratingSequence) -> bool:
-        return bool(self._look_up(sequence, 1))
+    def chances(self, sequence: GeneratingSequence, length: int, least: float) -> list[float]:
+        return super().chances(sequence, length, least) if self._look_up(sequence, 1) else []
 
     def _look_up(self, sequence: GeneratingSequence, length: int) -> list[int]:
         text = self._texts.get(sequence, "")

@@ -6,7 +6,7 @@ from tokenmill.backends.ops import Linear, Norm, PagedKv, Routing
 from tokenmill.checkpoint.tensors import unpair
 from tokenmill.models.blocks import Block, Mixture, Sum
 from tokenmill.models.experts import count_experts, read_experts
-from tokenmill.models.families.llama import Llama
+from tokenmill.models.families.mtp import WithMtpHead
 from tokenmill.models.family import sizes
 from tokenmill.models.mixers import LatentAttention
 from tokenmill.models.scope import Scope, rearranged, split
@@ -15,10 +15,13 @@ _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
 _GROUP_TOP_K = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
-class DeepseekV2(Llama):
+class DeepseekV2(WithMtpHead):
     defaults = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
     defaults |= {"v_head_dim": 128, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
     defaults |= {"vocab_size": 102400, "num_experts": 64, "moe_intermediate_size": 1407}
+
+    def mtp_layer_index(self) -> int:
+        return self.depth
 
     def head_shape(self, index: int) -> tuple[int, int]:
         return 1, self.config.size("qk_rope_head_dim")

@@ -6,9 +6,9 @@ import numpy as np
 
 from tokenmill.backends.ops import DeltaRule, Linear, Norm, PagedKv
 from tokenmill.checkpoint.tensors import tiled_heads
-from tokenmill.models.blocks import Block, ConcatenateReceived, Send, Sum
-from tokenmill.models.decoder import Decoder
-from tokenmill.models.families.llama import FULL, LINEAR, Llama
+from tokenmill.models.blocks import Block, Sum
+from tokenmill.models.families.llama import FULL, LINEAR
+from tokenmill.models.families.mtp import WithMtpHead
 from tokenmill.models.families.qwen import Qwen3Moe
 from tokenmill.models.family import require_multiple, sizes
 from tokenmill.models.mixers import Attention, DeltaNet
@@ -17,7 +17,7 @@ from tokenmill.models.scope import Scope, rearranged, split
 _MAX_SIZE = 4096
 
 
-class Qwen35(Llama):
+class Qwen35(WithMtpHead):
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
     defaults |= sizes(vocab=248320, hidden=4096, intermediate=12288, layers=32, heads=16)
     defaults |= {"num_key_value_heads": 4, "linear_num_key_heads": 16, "linear_key_head_dim": 128}
@@ -26,26 +26,9 @@ class Qwen35(Llama):
     query_key_norms = "by head"
     layer_types = (FULL, LINEAR)
 
-    def build_with_mtp(self) -> tuple[Decoder, Decoder]:
-        config, scope = self.config, self.weights / "mtp"
-        if "fc.weight" not in scope:
-            config.fail("the method mtp needs the tensor mtp.fc.weight, which this checkpoint lacks; use ngram")
-        config.size("mtp_num_hidden_layers", 1, high=1)
-        if config.flag("mtp_use_dedicated_embeddings", False):
-            config.fail("mtp_use_dedicated_embeddings is not supported; use ngram or draft_model")
-        model = self.build()
-        *body, head, _ = model.blocks
-        full_layer = next(index for index in range(self.depth) if self.layer_type(index) == FULL)
-        blocks = (
-            ConcatenateReceived(self.norm(scope, "pre_fc_norm_embedding"), self.norm(scope, "pre_fc_norm_hidden")),
-            scope.linear("fc", self.width, 2 * self.width, "sensitive"),
-            *self.layer(scope / "layers" / 0, full_layer),
-            self.norm(scope, "norm"),
-        )
-        return (
-            replace(model, blocks=(*body, Send(every_token=True), head)),
-            replace(model, blocks=(*blocks, Send(every_token=False), head)),
-        )
+    def mtp_layer_index(self) -> int:
+        full_layers = [index for index in range(self.depth) if self.layer_type(index) == FULL]
+        return full_layers[0] if full_layers else self.config.fail("an MTP head needs a layer of full attention")
 
     def is_full_by_default(self, index: int) -> bool:
         return (index + 1) % self.config.size("full_attention_interval", 4) == 0

@@ -212,14 +212,16 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
     return weights + (offset < panel_bytes ? p : p + panels - 1) * panel_bytes + offset;
   };
   const int tile_lines = ceil_div(kBytes, kCacheLine * kStretch<F> * ceil_div(rows, kTileRows<F>));
-  // With few rows, the panels are prefetched a group each in turn, which memory serves fastest.
-  int turn = 0;
+  // With few rows, the panels are prefetched a line each in turn, which memory serves fastest.
+  int owed = 0;
   size_t ahead = max(kBytes, kPrefetchBytes);
   const auto prefetch = [&](int) INLINED {
-    constexpr int kPiece = kBytes / kStretch<F>;
-    const uint8_t* next = locate(turn, ahead);
-    UNROLL for (int line = 0; line < kPiece; line += kCacheLine) prefetch_stream(next + line);
-    if (++turn == panels) turn = 0, ahead += kPiece;
+    for (owed += kBytes / kStretch<F>; owed > 0; owed -= panels * kCacheLine, ahead += kCacheLine) {
+      const uint8_t* next = locate(0, ahead);
+      UNROLL for (int p = 0; p < kTaskPanels; ++p) {
+        prefetch_stream(next + min(p, panels - 1) * panel_bytes);
+      }
+    }
   };
 
   Totals totals[kTaskPanels * (kRows ? kRows : kBlockRows<F>)];

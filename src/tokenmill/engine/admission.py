@@ -91,7 +91,8 @@ class Admission(Generic[S]):
         cache = self._cache
 
         def next_step(sequence: S, num_drafted: int = 0) -> Needs:
-            end = max(sequence.num_tokens - len(sequence.draft) + num_drafted, sequence.num_computed + 1)
+            end = sequence.num_tokens - len(sequence.draft) if sequence.lookahead else len(sequence.tokens)
+            end = max(end + num_drafted, sequence.num_computed + 1)
             return cache.needs(sequence, min(end, sequence.num_computed + max_step_tokens))
 
         needs = {sequence: next_step(sequence) for sequence in self.running if sequence.has_uncomputed}

@@ -69,9 +69,12 @@ class Scheduler(Generic[S]):
             self.cache.settle(sequence)
         needs = admission.make_room(self._max_step_tokens)
         num_seqs = min(len(admission.running) + admission.num_waiting, self.max_num_seqs)
-        budget = self._budget._replace(seqs=ceil_div(num_seqs, self.steps_in_flight))
+        budget = Budget(self._budget.tokens, self._budget.outputs, ceil_div(num_seqs, self.steps_in_flight))
         plan = StepPlan(self.cache, budget, needs, chunked_prefill=self._chunked_prefill)
         decoding, prompts = self._ready_sequences()
+        if not (prompts or admission.num_waiting):  # most steps, and every call shows beside a small model's
+            self._add_decoding(plan, decoding, Budget())
+            return list(plan.chunks.values())
         # The oldest prompts, by job: those that have started, and then the next in the queue.
         oldest = {sequence.job: _uncomputed(sequence) for sequence in reversed(prompts)}
         if (front := admission.next_candidate()) and front not in oldest:

@@ -49,11 +49,14 @@ class StepPlan(Generic[S]):
         first_output = max(start, sequence.first_output)
         end = min(sequence.num_tokens, start + tokens, first_output + outputs)
         charged = end  # the tokens beyond this come out of the reserve, which one span a step may use
-        if span := next((span for span in sequence.unsplittable_spans if span.start < end < span.stop), None):
-            charged, end = (span.start, span.start) if self._has_overrun else (end, span.stop)
+        for span in sequence.unsplittable_spans:
+            if span.start < end < span.stop:
+                charged, end = (span.start, span.start) if self._has_overrun else (end, span.stop)
+                break
         if charged <= start or not self._cache.can_advance(sequence, end):
             return False
-        self.promised = self.promised.minus(self._needs.pop(sequence, NOTHING))
+        if (needs := self._needs.pop(sequence, NOTHING)) != NOTHING:
+            self.promised = self.promised.minus(needs)
         self.chunks[sequence] = ScheduledChunk(sequence, start, end, self._cache.advance(sequence, end, self.promised))
         self._has_overrun |= end > charged
         left = self.left

@@ -44,6 +44,8 @@ class KVCacheManager:
         self._allowance = Allowance()
         self._most_wanted_bytes = 0  # since the allowance was last renewed
         self._first: Sequence | None = None
+        self._block_bytes, self._slot_bytes = blocks.footprint.padded_block_bytes, blocks.footprint.state_bytes
+        self._step_blocks, self._token_blocks = blocks.blocks_for(blocks.max_step_tokens), blocks.blocks_for(1)
 
     @property
     def token_capacity(self) -> int:
@@ -53,8 +55,8 @@ class KVCacheManager:
     def could_hold(self, num_tokens: int) -> bool:
         """Returns whether this many tokens fit, in any number of sequences. Recurrent states limit that number."""
         footprint = self.blocks.footprint
-        blocks = Needs(ceil_div(num_tokens, footprint.block_size) * len(footprint.windows))
-        return not self.states and num_tokens <= self.token_capacity and self._bytes_of(blocks) <= self._allowance.held
+        size = self._bytes_of(ceil_div(num_tokens, footprint.block_size) * len(footprint.windows), 0)
+        return not self.states and num_tokens <= self.token_capacity and size <= self._allowance.held
 
     def register(self, sequence: Sequence) -> None:
         """Makes a request's choices share their prompt with each other alone, if prefix caching is off."""
@@ -70,7 +72,7 @@ class KVCacheManager:
             self.states and needs.slots > self.states.pool.num_available
         ):
             return False
-        wanted_bytes = self._bytes_of(self._held.plus(needs))
+        wanted_bytes = self._held_bytes + self._bytes_of(*needs)
         self._most_wanted_bytes = max(self._most_wanted_bytes, wanted_bytes)
         return wanted_bytes <= self._allowance.held
 
@@ -149,13 +151,13 @@ class KVCacheManager:
         """Asks the budget for the next step's memory. `first` is the sequence that must be able to go on."""
         if not (self.claim and self.claim.context_bytes):
             return
-        usage = Usage(self._bytes_of(self._resident))
+        wanted = least = 0
         if first:
             # Asking a step ahead lets other models give up their cached blocks before anything here is preempted.
-            ahead = self.blocks.blocks_for(self.blocks.max_step_tokens) + self.blocks.blocks_for(1) * num_running
-            wanted = max(self._most_wanted_bytes, self._bytes_of(self._held)) + self._bytes_of(Needs(ahead, 1))
-            least = Needs(self.blocks.blocks_for(first.num_tokens), 2 + len(first.lookahead))
-            usage = Usage(usage.resident, wanted, self._bytes_of(least))
+            ahead = self._step_blocks + self._token_blocks * num_running
+            wanted = max(self._most_wanted_bytes, self._held_bytes) + self._bytes_of(ahead, 1)
+            least = self._bytes_of(self.blocks.blocks_for(first.num_tokens), 2 + len(first.lookahead))
+        usage = Usage(self._resident_bytes, wanted, least)
         self._allowance = self.claim.renew(usage, is_new_sequence=first is not self._first)
         self._first, self._most_wanted_bytes = first, 0
 
@@ -165,13 +167,14 @@ class KVCacheManager:
         slots: list[int] = []
         if not self.claim:
             return blocks, slots
-        footprint = self.blocks.footprint
-        if (excess := self._bytes_of(self._resident) - self._allowance.resident) > 0:
-            blocks = self.blocks.pool.shrink(ceil_div(int(excess), footprint.padded_block_bytes))
-            excess -= len(blocks) * footprint.padded_block_bytes
-        if self.states and excess > 0:
-            slots = self.states.pool.shrink(ceil_div(int(excess), footprint.state_bytes))
-        self.claim.note_resident(self._bytes_of(self._resident))
+        resident = self._resident_bytes
+        if (excess := resident - self._allowance.resident) > 0:
+            blocks = self.blocks.pool.shrink(ceil_div(int(excess), self._block_bytes))
+            excess -= len(blocks) * self._block_bytes
+            if self.states and excess > 0:
+                slots = self.states.pool.shrink(ceil_div(int(excess), self._slot_bytes))
+            resident = self._resident_bytes
+        self.claim.note_resident(resident)
         return blocks, slots
 
     def close(self) -> None:
@@ -179,15 +182,15 @@ class KVCacheManager:
             self.claim.close()
 
     @property
-    def _held(self) -> Needs:
-        return Needs(self.blocks.pool.num_held, self.states.pool.num_held if self.states else 0)
+    def _held_bytes(self) -> int:
+        return self._bytes_of(self.blocks.pool.num_held, self.states.pool.num_held if self.states else 0)
 
     @property
-    def _resident(self) -> Needs:
-        return Needs(self.blocks.pool.num_resident, self.states.pool.num_resident if self.states else 0)
+    def _resident_bytes(self) -> int:
+        return self._bytes_of(self.blocks.pool.num_resident, self.states.pool.num_resident if self.states else 0)
 
-    def _bytes_of(self, needs: Needs) -> int:
-        return needs.blocks * self.blocks.footprint.padded_block_bytes + needs.slots * self.blocks.footprint.state_bytes
+    def _bytes_of(self, blocks: int, slots: int) -> int:
+        return blocks * self._block_bytes + slots * self._slot_bytes
 
     def _shares(self, sequence: Sequence) -> bool:
         return self._prefix_caching or sequence.sibling_salt is not None

@@ -40,10 +40,10 @@ class Claim:
         self.close = partial(budget.leave, self)
 
     def note_resident(self, num_bytes: int) -> None:
-        if self.context_bytes:
-            self.usage = self.usage._replace(resident=num_bytes)
-        else:
+        if not self.context_bytes:
             self.touched_bytes = num_bytes
+        elif num_bytes != self.usage.resident:
+            self.usage = self.usage._replace(resident=num_bytes)
 
 
 class MemoryBudget:

@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ENGINES = {"tokenmill": "#0b7285", "llama.cpp": "#e8a33d", "OpenVINO": "#adb5bd"}
+ENGINES = {"tokenmill": "#0b7285", "ik_llama.cpp": "#e8a33d", "llama.cpp": "#adb5bd"}
 LEFT, BAR_WIDTH, BAR_HEIGHT, ROW_HEIGHT, TOP = 190, 460, 13, 52, 60
 
 
@@ -17,15 +17,15 @@ def speed_table() -> list[list[str]]:
 
 def main() -> None:
     rows = speed_table()
-    largest = max(float(rate) for row in rows for rate in row[2:5])
-    shapes = ['<text x="12" y="22" font-weight="bold">SmolLM2-360M on two cores, tokens/s</text>']
+    largest = max(float(rate) for row in rows for rate in row[1:4])
+    shapes = ['<text x="12" y="22" font-weight="bold">Qwen3-4B as Q4_K_M on two cores, tokens/s</text>']
     for index, (engine, colour) in enumerate(ENGINES.items()):
         x = LEFT + 110 * index
         shapes.append(f'<rect x="{x}" y="34" width="12" height="12" fill="{colour}"/>')
         shapes.append(f'<text x="{x + 17}" y="45">{engine}</text>')
-    for row, (weights, case, *rates) in enumerate(rows):
+    for row, (case, *rates) in enumerate(rows):
         top = TOP + row * ROW_HEIGHT
-        shapes.append(f'<text x="{LEFT - 8}" y="{top + 25}" text-anchor="end">{weights}, {case}</text>')
+        shapes.append(f'<text x="{LEFT - 8}" y="{top + 25}" text-anchor="end">{case}</text>')
         for index, (rate, colour) in enumerate(zip(rates, ENGINES.values(), strict=False)):
             y, width = top + index * (BAR_HEIGHT + 1), round(float(rate) / largest * BAR_WIDTH)
             shapes.append(f'<rect x="{LEFT}" y="{y}" width="{width}" height="{BAR_HEIGHT}" fill="{colour}"/>')

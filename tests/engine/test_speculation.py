@@ -106,9 +106,10 @@ def test_a_stop_inside_an_accepted_run(scripted, tokenizer):
     assert backend.steps == [[1], [5]]
     assert [(own.text, own.token_ids, own.finish_reason) for own in deltas] == [
         ("x", [first], None),
-        (" a", [a, 2], "stop"),
+        (" a", [a], None),
+        ("", [2], "stop"),
     ]
-    assert len(deltas[1].logprobs) == 2
+    assert [len(own.logprobs) for own in deltas] == [1, 1, 1]
     assert_settles(llm)
 
 

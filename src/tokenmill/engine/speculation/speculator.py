@@ -11,6 +11,7 @@ from tokenmill.engine.speculation.proposer import Lengths, Proposer, Step
 from tokenmill.engine.speculation.step_costs import Timing
 
 MAX_DEFAULT_BATCH = 32  # sequences in a step; more leave no arithmetic to spare
+_MAX_DEFAULT_ROWS = 48  # of logits in a step, each of which takes as many floats as the vocabulary has tokens
 _PATIENCE_STEPS = 32
 _MIN_EXPECTED_TOKENS = 128
 
@@ -27,7 +28,7 @@ class Speculator:
         self.pacer = Pacer()
         self.acceptance = Acceptance()
         self.is_modest = is_modest
-        self._max_step_outputs = max_step_outputs
+        self._max_step_outputs = min(max_step_outputs, _MAX_DEFAULT_ROWS) if is_modest else max_step_outputs
         self._authors: WeakKeyDictionary[GeneratingSequence, Proposer] = WeakKeyDictionary()  # of the latest drafts
         self._useless_steps = [0] * len(proposers)
         self._is_drafting = True  # whether there was anything to draft after the last step

@@ -72,7 +72,7 @@ class Scheduler(Generic[S]):
         budget = Budget(self._budget.tokens, self._budget.outputs, ceil_div(num_seqs, self.steps_in_flight))
         plan = StepPlan(self.cache, budget, needs, chunked_prefill=self._chunked_prefill)
         decoding, prompts = self._ready_sequences()
-        if not (prompts or admission.num_waiting):  # most steps, and every call shows beside a small model's
+        if not (prompts or admission.num_waiting):  # most steps only decode, and need no sharing out
             self._add_decoding(plan, decoding, Budget())
             return list(plan.chunks.values())
         # The oldest prompts, by job: those that have started, and then the next in the queue.

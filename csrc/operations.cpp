@@ -99,12 +99,16 @@ void Program::add_image_embeddings(TensorId x, int part, int parts, TensorId out
 }
 
 size_t Program::linear(TensorId x, std::vector<LinearTarget> targets) {
-  const size_t first_site = sites_.size();
+  require(!targets.empty(), "a product needs a matrix");
+  const size_t first_site = sites_.size(), index = products_.size();
+  size_t bytes = 0;
   for (auto& [weights, out] : targets) {
+    bytes += weights.matrix.bytes();
     require_shape(out, rows(out).width, tensors_.at(x).per_output);
     require_weights(weights, rows(out).width, rows(x).width);
     sites_.push_back({weights.matrix.outputs, weights.matrix.inputs, false});
   }
+  products_.emplace_back(targets[0].weights.matrix.data, bytes);
   record(x, [=, this, projections = std::vector<Projection>()]() mutable {
     projections.clear();
     for (const auto& [weights, out] : targets) {
@@ -116,6 +120,7 @@ size_t Program::linear(TensorId x, std::vector<LinearTarget> targets) {
         std::fill(to[row] + width, to[row] + to.width, -INFINITY);
       }
     }
+    workspace_.pool.expect(products_[(index + 1) % products_.size()]);
     kernels_.linear(workspace_, projections);
     AdaptedRows& adapted = tensors_[x].per_output ? adapted_outputs_ : adapted_;
     adapted.apply(kernels_, workspace_, first_site, projections);

@@ -176,6 +176,8 @@ class Program {
   std::vector<int> windows_;  // by table: the widest window of its layers
   size_t feature_width_ = 0;
   std::vector<Site> sites_;
+  // Where each linear operation's matrices lie, if they were packed in the order of their use.
+  std::vector<std::span<const uint8_t>> products_;
   std::vector<Tensor> tensors_;
   std::vector<Segment> segments_{1};
   std::atomic<bool> interrupted_{false};

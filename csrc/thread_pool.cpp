@@ -1,7 +1,10 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
+
+#include "workspace.h"
 
 namespace tokenmill {
 namespace {
@@ -9,10 +12,29 @@ namespace {
 // This outlasts the Python between two steps, and still lets an idle engine sleep.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsPerYield = 1024;
+constexpr size_t kMaxPrefetchBytes = 256 * 1024;  // half of a small L2 cache
+constexpr int kLinesPerSpin = 4;
+
+}  // namespace
+
+void ThreadPool::Prefetch::aim(uintptr_t share, size_t bytes) {
+  if (share != start) *this = {share, share, share + std::min(bytes, kMaxPrefetchBytes)};
+}
+
+bool ThreadPool::Prefetch::advance() {
+  if (next >= end) return false;
+  for (int line = 0; line < kLinesPerSpin; ++line, next += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+  }
+  return true;
+}
 
 // Spins briefly, then offers the core to whoever else wants it. Returns whether `ready` came true.
 template <class Ready>
-bool spin(const Ready& ready) {
+bool ThreadPool::spin(int self, const Ready& ready) {
+  while (prefetches_[self].advance()) {
+    if (ready()) return true;
+  }
   for (int i = 0; i < kSpinsPerYield; ++i) {
     if (ready()) return true;
 #if defined(__x86_64__)
@@ -24,8 +46,6 @@ bool spin(const Ready& ready) {
   std::this_thread::yield();
   return false;
 }
-
-}  // namespace
 
 bool ThreadPool::Range::empty() const {
   const uint64_t seen = bounds.load();
@@ -41,7 +61,7 @@ int ThreadPool::Range::take(bool from_back) {
   return -1;
 }
 
-ThreadPool::ThreadPool(int threads) : size_(threads), ranges_(threads) {
+ThreadPool::ThreadPool(int threads) : size_(threads), ranges_(threads), prefetches_(threads) {
   try {
     for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
   } catch (...) {
@@ -57,6 +77,11 @@ void ThreadPool::stop() {
   ++wake_;
   wake_.notify_all();
   for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::expect(std::span<const uint8_t> memory) {
+  expected_.store(reinterpret_cast<uintptr_t>(memory.data()), std::memory_order_relaxed);
+  expected_bytes_.store(memory.size(), std::memory_order_relaxed);
 }
 
 void ThreadPool::run(int count, Invoke invoke, const void* task) {
@@ -77,7 +102,7 @@ void ThreadPool::run(int count, Invoke invoke, const void* task) {
     wake_.notify_all();
   }
   work(0);
-  while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  while (!spin(0, [&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
   if (failure_) {
     has_failed_ = false;
@@ -98,6 +123,8 @@ void ThreadPool::work(int self) {
       }
     }
   }
+  const size_t share = expected_bytes_.load(std::memory_order_relaxed) / size_;
+  prefetches_[self].aim(expected_.load(std::memory_order_relaxed) + self * share, share);
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
@@ -105,7 +132,7 @@ void ThreadPool::serve(int self) {
   const auto wanted = [&] { return !ranges_[self].empty() || stopping_; };
   while (!stopping_) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin(wanted)) {
+    while (!spin(self, wanted)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
       const uint32_t seen = wake_;
       ++sleepers_;

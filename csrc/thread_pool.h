@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -26,6 +27,10 @@ class ThreadPool {
     run(count, [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); }, &task);
   }
 
+  // Names the memory that a later job will read, each thread an equal share. From their next job
+  // on, threads that wait prefetch the start of their shares. The memory is never dereferenced.
+  void expect(std::span<const uint8_t> memory);
+
  private:
   using Invoke = void (*)(const void*, int);
 
@@ -36,6 +41,16 @@ class ThreadPool {
     int take(bool from_back);  // -1 when empty
   };
 
+  // Holds what one thread has left to prefetch.
+  struct alignas(128) Prefetch {
+    uintptr_t start = 0, next = 0, end = 0;
+
+    void aim(uintptr_t share, size_t bytes);
+    bool advance();  // false when nothing is left
+  };
+
+  template <class Ready>
+  bool spin(int self, const Ready& ready);
   void run(int count, Invoke invoke, const void* task);
   void work(int self);
   void serve(int self);
@@ -43,11 +58,13 @@ class ThreadPool {
 
   const int size_;
   std::vector<Range> ranges_;
+  std::vector<Prefetch> prefetches_;
   std::vector<std::thread> workers_;
   Invoke invoke_ = nullptr;
   const void* task_ = nullptr;
   std::atomic<bool> has_failed_{false};
   std::exception_ptr failure_;  // written only by the thread that set has_failed_
+  alignas(128) std::atomic<uintptr_t> expected_{0}, expected_bytes_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<uint32_t> wake_{0};

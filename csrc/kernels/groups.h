@@ -176,14 +176,11 @@ struct DecodedStretch {
   INLINE void assign(const PackedStretch<kPacked>& packed, int count) {
     constexpr bool kHasScales = kLayout.quantized && !DotOf<F>::kFoldsMultiples;
     NO_UNROLL for (int g = 0; g < count; ++g) {
-      U32 operands[DotOf<F>::kSteps];  // or each store would make the compiler read the packed
-                                       // bytes again
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        UNROLL for (int step = 0; step < DotOf<F>::kSteps; ++step) {
-          operands[step] = packed.operand(g, step, v);
-        }
-        UNROLL for (int step = 0; step < DotOf<F>::kSteps; ++step) {
-          groups[g].operands[step][v] = operands[step];
+        UNROLL for (int first = 0; first < DotOf<F>::kSteps; first += kQuads) {
+          U32 operands[kQuads];  // or each store would make the compiler read the bytes again
+          UNROLL for (int i = 0; i < kQuads; ++i) operands[i] = packed.operand(g, first + i, v);
+          UNROLL for (int i = 0; i < kQuads; ++i) groups[g].operands[first + i][v] = operands[i];
         }
         UNROLL for (int run = 0; run < (kHasScales ? kRuns<F> : 0); ++run) {
           groups[g].scales[run][v] = packed.scale(g, run, v);

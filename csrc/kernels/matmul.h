@@ -22,12 +22,13 @@ constexpr int kPrefetchBytes = 3072;
 // Panels that are one vector wide go in pairs, or each product would wait for a separate load.
 constexpr int kTilePanelsOfWeights = kPanelVectors == 1 ? 2 : 1;
 
-// A tile has registers for its sums and, over a stretch, as many for its totals.
+// A tile has registers for its sums and, where they are plenty, as many for a stretch's totals.
 template <Format F>
-constexpr int kTileRows = min(8, (kStretch<F> > 1          ? kAccumulators / 2
-                                  : layout_of(F).quantized ? kAccumulators * 2 / 3
-                                                           : kAccumulators) /
-                                     (kTilePanelsOfWeights * kPanelVectors));
+constexpr int kTileSums = !layout_of(F).quantized ? kAccumulators
+                          : kPanelVectors == 1    ? kAccumulators / 2
+                                                  : kAccumulators * 2 / 3;
+template <Format F>
+constexpr int kTileRows = min(8, kTileSums<F> / (kTilePanelsOfWeights * kPanelVectors));
 
 using Totals = F32[kPanelVectors];
 
@@ -118,7 +119,7 @@ INLINE void multiply_tile(const Stretch* stretches, int count, const InputStretc
 }
 
 // Says what is left to prefetch of each panel, and how many lines of it each group of a tile asks
-// for. Spread so thinly, they are never waited for.
+// for. Spread so thinly, they are never waited for. A copy of this would stall every call.
 struct Upcoming {
   const uint8_t *weights, *end;
   size_t panel_bytes;
@@ -128,7 +129,7 @@ struct Upcoming {
 template <Format F, int kPanels>
 __attribute__((noinline)) void multiply_rows(const DecodedStretch<F>* stretches, int count,
                                              const InputStretch<F>* inputs, int rows,
-                                             Totals* totals, Upcoming next) {
+                                             Totals* totals, Upcoming& next) {
   constexpr int kTile = kTileRows<F>, kLastTile = max(kTile, kSmallTileRows);
   const int stride = rows;
   const auto prefetch = [&](int g) INLINED {
@@ -140,7 +141,8 @@ __attribute__((noinline)) void multiply_rows(const DecodedStretch<F>* stretches,
     if (next.weights >= next.end) return;
     for (int line = 0; line < next.lines; ++line, next.weights += kCacheLine) {
       UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch_stream(next.weights + p * next.panel_bytes);
+        // Single groups are small enough to go straight to the L1 cache.
+        __builtin_prefetch(next.weights + p * next.panel_bytes, 0, kStretch<F> == 1 ? 3 : 2);
       }
     }
   };
@@ -148,11 +150,11 @@ __attribute__((noinline)) void multiply_rows(const DecodedStretch<F>* stretches,
     multiply_tile<F, kRows, kPanels>(stretches, kStretch<F> == 1 ? 1 : count, inputs, totals,
                                      stride, prefetch);
   };
-  for (; rows > kLastTile; rows -= kTile, inputs += kTile, totals += kTile) {
+  for (; rows > kLastTile || rows == kTile; rows -= kTile, inputs += kTile, totals += kTile) {
     multiply.template operator()<kTile>();
     asm volatile("" ::: "memory");  // or the compiler copies the weights to the stack first
   }
-  with_constant<1, kLastTile>(rows, multiply);
+  if (rows) with_constant<1, kLastTile>(rows, multiply);
 }
 
 template <Format F>
@@ -242,10 +244,10 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
         const int place = p % kTilePanelsOfWeights;
         decoded[place].assign(stretch, count);
         Totals* const to = totals + (p - place) * rows;
-        const size_t later = size_t(s + max(kPrefetchBytes / kBytes, 1)) * kBytes;
+        constexpr int kDistance = kStretch<F> == 1 ? kPrefetchBytes / 2 : kPrefetchBytes;
+        const size_t later = size_t(s + max(kDistance / kBytes, 1)) * kBytes;
         const uint8_t* const upcoming = locate(p - place, later);
-        const Upcoming next{upcoming, upcoming + (block.first_row ? 0 : kBytes), panel_bytes,
-                            tile_lines};
+        Upcoming next{upcoming, upcoming + (block.first_row ? 0 : kBytes), panel_bytes, tile_lines};
         if (place + 1 == kTilePanelsOfWeights) {
           multiply_rows<kAlike, kTilePanelsOfWeights>(decoded, count, inputs, rows, to, next);
         } else if (p + 1 == panels) {

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from tokenmill.engine.speculation.acceptance_rates import RatedProposer
 from tokenmill.engine.speculation.pacing import Offer, Pacer
-from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 CEILING = 8
@@ -22,7 +22,7 @@ def step_seconds(rows):
 
 def simulate(streams, chance, share, pacer, steps=600):
     """The speed, against that without drafts. A pass of the draft takes `share` of the time of a step."""
-    rng, choices, proposer = random.Random(0), [Stream() for _ in range(streams)], Proposer(CEILING)
+    rng, choices, proposer = random.Random(0), [Stream() for _ in range(streams)], RatedProposer(CEILING)
     drafting = StepCosts(Timing(1, 40, share * step_seconds(40))) if share else None
     tokens = seconds = 0
     for number in range(steps):

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_json
+from tokenmill.engine.speculation.acceptance_rates import RatedProposer
 from tokenmill.engine.speculation.pacing import Choice
-from tokenmill.engine.speculation.proposer import Proposer
 
 
 def speculator_of(llm):
@@ -38,7 +38,7 @@ def steady_clock(llm, *_, row_cost=0.01):
     pacer.record_step = lambda timing, _: record(timing._replace(seconds=1 + row_cost * timing.rows), 0)
 
 
-class ScriptedProposer(Proposer):
+class ScriptedProposer(RatedProposer):
     def __init__(self, llm, guess):
         always_draft(llm)
         super().__init__(speculator_of(llm).proposers[-1].max_tokens)

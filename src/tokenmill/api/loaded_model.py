@@ -38,8 +38,9 @@ if TYPE_CHECKING:
     from tokenmill.vision.prompts import ImagePlaceholders
 
 _BYTES_PER_BIAS = 200
+_DEFAULT_METHOD = "default"  # of drafting, which no config names
 _DRAFTING_FIELDS = {
-    "num_assistant_tokens": ("ngram", "draft_model", "mtp"),
+    "num_assistant_tokens": (_DEFAULT_METHOD, "ngram", "draft_model", "mtp"),
     "assistant_confidence_threshold": ("draft_model", "mtp"),
     "max_ngram_size": ("ngram",),
 }
@@ -55,7 +56,8 @@ class LoadedModel:
         checkpoint = open_checkpoint(model, options, check_architecture)
         self.options = options
         self._config = checkpoint.config
-        self._drafts_by_default = options.speculates_by_default and not checkpoint.ir_folder
+        drafts_by_default = options.speculates_by_default and not checkpoint.ir_folder
+        self._draft_method = _DEFAULT_METHOD if drafts_by_default else getattr(options.speculation, "method", None)
         self.tokenizer = Tokenizer(checkpoint)
         self.tokenizer_config = checkpoint.tokenizer_config
         self.generation_config = checkpoint.generation_config
@@ -201,10 +203,8 @@ class LoadedModel:
         if params.best_of > (limit := self.options.best_of_limit):
             raise InvalidInputError("best_of", f"is {params.best_of}, and `best_of_limit` is {limit}", "lower it")
         for field, methods in _DRAFTING_FIELDS.items():
-            if field == "num_assistant_tokens" and self._drafts_by_default:
-                continue
-            if getattr(params, field) and getattr(self.options.speculation, "method", None) not in methods:
-                cause = f"needs `speculative_config` with {' or '.join(methods)}"
+            if getattr(params, field) and self._draft_method not in methods:
+                cause = f"needs `speculative_config` with {' or '.join(m for m in methods if m != _DEFAULT_METHOD)}"
                 raise InvalidInputError(field, cause, "leave it out")
 
     def _check_custom_template(self) -> None:

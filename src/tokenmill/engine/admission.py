@@ -89,13 +89,7 @@ class Admission(Generic[S]):
         only the memory that is left after that.
         """
         cache = self._cache
-
-        def next_step(sequence: S, num_drafted: int = 0) -> Needs:
-            end = sequence.num_tokens - len(sequence.draft) if sequence.lookahead else len(sequence.tokens)
-            end = max(end + num_drafted, sequence.num_computed + 1)
-            return cache.needs(sequence, min(end, sequence.num_computed + max_step_tokens))
-
-        needs = {sequence: next_step(sequence) for sequence in self.running if sequence.has_uncomputed}
+        needs = {own: self._next_step(own, max_step_tokens) for own in self.running if own.has_uncomputed}
         promised = Needs.total(needs.values())
         blocked, self._blocked = self._blocked, None
         front = [self.queue.first.next_waiting] if self.queue else []
@@ -111,18 +105,13 @@ class Admission(Generic[S]):
             while not (started := self.start(blocked, promised)) and (victims := self._yielding_to(blocked)):
                 promised = promised.minus(needs.pop(self._preempt(self._last_of(victims)), NOTHING))
             if started:
-                self._blocked, needs[started] = None, next_step(started)
+                self._blocked, needs[started] = None, self._next_step(started, max_step_tokens)
                 self.measure_next(blocked)
                 promised = promised.plus(needs[started])
         for sequence in [sequence for sequence in needs if sequence.lookahead and sequence.draft]:
             others = promised.minus(needs[sequence])
-            least = max(sequence.num_computed + 1 - len(sequence.tokens), 0)
-            for length in range(len(sequence.lookahead), least - 1, -1):
-                del sequence.lookahead[length:]
-                needs[sequence] = next_step(sequence, length)
-                promised = others.plus(needs[sequence])
-                if cache.has_spare_room(promised):
-                    break
+            needs[sequence] = self._fit_draft(sequence, others, max_step_tokens)
+            promised = others.plus(needs[sequence])
         return needs
 
     def is_candidate(self, job: Job[S]) -> bool:
@@ -170,6 +159,20 @@ class Admission(Generic[S]):
             sequence = job.next_waiting
             job.next_uncomputed = len(sequence.tokens) - self._cache.cached_length(sequence)
             self._requeue(job)
+
+    def _next_step(self, sequence: S, max_step_tokens: int, num_drafted: int = 0) -> Needs:
+        end = sequence.num_tokens - len(sequence.draft) if sequence.lookahead else len(sequence.tokens)
+        end = max(end + num_drafted, sequence.num_computed + 1)
+        return self._cache.needs(sequence, min(end, sequence.num_computed + max_step_tokens))
+
+    def _fit_draft(self, sequence: S, promised: Needs, max_step_tokens: int) -> Needs:
+        """Shortens a draft until it fits beside the `promised` memory, and returns what its step then needs."""
+        least = max(sequence.num_computed + 1 - len(sequence.tokens), 0)
+        while True:
+            needs = self._next_step(sequence, max_step_tokens, len(sequence.lookahead))
+            if self._cache.has_spare_room(promised.plus(needs)) or len(sequence.lookahead) <= least:
+                return needs
+            sequence.lookahead.pop()
 
     def _would_crowd(self, job: Job[S]) -> bool:
         """Returns whether one more sequence would add nothing to the throughput, and may cause preemptions.

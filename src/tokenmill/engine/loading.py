@@ -25,11 +25,11 @@ from tokenmill.engine.model_set import ModelSet
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer
-from tokenmill.engine.speculation.lookup import LookupProposer
 from tokenmill.engine.speculation.mtp import MtpProposer
 from tokenmill.engine.speculation.ngram import NgramProposer
 from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.speculator import MAX_DEFAULT_BATCH, Speculator
+from tokenmill.engine.speculation.suffix import SuffixProposer
 from tokenmill.errors import ModelLoadError
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import DEFAULT_DRAFT_TOKENS, Options
@@ -139,7 +139,7 @@ def _start_local(
     )
     speculator = None
     if proposers := _load_proposers(model, backend, drafting, options):
-        speculator = Speculator(proposers, capacity.max_step_outputs - longest_span, is_modest=not config)
+        speculator = Speculator(proposers, capacity.max_step_outputs - longest_span, is_default=not config)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
     runner = ModelRunner(
         backend,
@@ -240,7 +240,7 @@ def _load_proposers(model: Model, backend: Backend, drafting: _Drafting | None, 
             return [NgramProposer(config.max_tokens, config.lookup_min, config.lookup_max)]
     elif options.enable_speculation:
         # Without a prefix cache, no request's speed may depend on an earlier one's text.
-        proposers.append(LookupProposer(DEFAULT_DRAFT_TOKENS, keeps_answers=options.enable_prefix_caching))
+        proposers.append(SuffixProposer(DEFAULT_DRAFT_TOKENS, keeps_answers=options.enable_prefix_caching))
     if not drafting:
         return proposers
     drafter, draft_backend, capacity = drafting

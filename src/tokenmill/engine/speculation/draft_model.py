@@ -11,7 +11,8 @@ from tokenmill.backends.backend import NO_LOGPROBS, Backend, Chunk, SampleReques
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.sequence import Sequence, common_prefix_length
-from tokenmill.engine.speculation.proposer import Drafts, Lengths, Proposer, Step
+from tokenmill.engine.speculation.acceptance_rates import RatedProposer
+from tokenmill.engine.speculation.proposer import Drafts, Lengths, Step
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing
 
 
@@ -41,7 +42,7 @@ class DraftSequence(Sequence):
         return self.offset + len(self.tokens) == len(self.target.tokens)
 
 
-class DraftModelProposer(Proposer):
+class DraftModelProposer(RatedProposer):
     """Keeps a KV cache of its own, and catches up with a sequence only when asked to draft for it."""
 
     def __init__(self, backend: Backend, cache: KVCacheManager, limits: DraftLimits) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tokenmill.backends.cpu._native import NgramIndex
 from tokenmill.engine.speculation.match_odds import MatchOdds
 
-MAX_TOKENS = 2**18  # of all the histories together, at up to 64 bytes each
+MAX_TOKENS = 2**18  # of all the histories together, at up to 72 bytes each
 MAX_OWNERS = 256
 _SEPARATOR = -1
 

@@ -5,10 +5,11 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.speculation.proposer import Drafts, Lengths, Proposer, Step
+from tokenmill.engine.speculation.acceptance_rates import RatedProposer
+from tokenmill.engine.speculation.proposer import Drafts, Lengths, Step
 
 
-class NgramProposer(Proposer):
+class NgramProposer(RatedProposer):
     """Looks up a sequence's last `shortest` to `longest` tokens among its earlier ones."""
 
     def __init__(self, max_tokens: int, shortest: int, longest: int) -> None:
@@ -16,12 +17,14 @@ class NgramProposer(Proposer):
         self._shortest, self._longest = shortest, longest
         # Each token is kept as one character, so that `str.rfind` does the search.
         self._texts: WeakKeyDictionary[GeneratingSequence, str] = WeakKeyDictionary()
+        self._guesses: WeakKeyDictionary[GeneratingSequence, list[int]] = WeakKeyDictionary()
 
     def propose(self, step: Step, lengths: Lengths) -> Drafts:
-        return {sequence: self._look_up(sequence, length) for sequence, length in lengths.items()}
+        return {sequence: self._guesses[sequence][:length] for sequence, length in lengths.items()}
 
     def chances(self, sequence: GeneratingSequence, length: int, least: float) -> list[float]:
-        return super().chances(sequence, length, least) if self._look_up(sequence, 1) else []
+        guess = self._guesses[sequence] = self._look_up(sequence, length)
+        return super().chances(sequence, length, least) if guess else []
 
     def _look_up(self, sequence: GeneratingSequence, length: int) -> list[int]:
         text = self._texts.get(sequence, "")

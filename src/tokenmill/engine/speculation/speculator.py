@@ -19,16 +19,16 @@ _MIN_EXPECTED_TOKENS = 128
 class Speculator:
     """Asks the proposers what they could draft, the pacer what to take of that, and one proposer for the drafts.
 
-    If nobody asked for it, it `is_modest`. Then it leaves a step with a large batch or an unfinished prompt alone, and
-    a proposer that costs time in every step rests once it has long promised nothing.
+    Without a speculative config it `is_default`. Then it leaves a step with a large batch or an unfinished prompt
+    alone, and a proposer that costs time in every step rests once it has long promised nothing.
     """
 
-    def __init__(self, proposers: Sequence[Proposer], max_step_outputs: int, *, is_modest: bool) -> None:
+    def __init__(self, proposers: Sequence[Proposer], max_step_outputs: int, *, is_default: bool) -> None:
         self.proposers = proposers
         self.pacer = Pacer()
         self.acceptance = Acceptance()
-        self.is_modest = is_modest
-        self._max_step_outputs = min(max_step_outputs, _MAX_DEFAULT_ROWS) if is_modest else max_step_outputs
+        self.is_default = is_default
+        self._max_step_outputs = min(max_step_outputs, _MAX_DEFAULT_ROWS) if is_default else max_step_outputs
         self._authors: WeakKeyDictionary[GeneratingSequence, Proposer] = WeakKeyDictionary()  # of the latest drafts
         self._useless_steps = [0] * len(proposers)
         self._is_drafting = True  # whether there was anything to draft after the last step
@@ -67,7 +67,7 @@ class Speculator:
             timing = Timing(len(plan), num_rows, now - max(started_at, self._drafted_at))
             self.pacer.record_step(timing, self._drafting_seconds)
         sequences = [sequence for sequence in grown if sequence.tables and sequence.may_draft and not sequence.held]
-        if self.is_modest and any(chunk.end < chunk.sequence.prompt_length for chunk in plan):
+        if self.is_default and any(chunk.end < chunk.sequence.prompt_length for chunk in plan):
             sequences = []
         chosen, lengths = self._choose(sequences, self._max_step_outputs - len(plan))
         if is_overtaken:
@@ -92,11 +92,11 @@ class Speculator:
             proposer.close()
 
     def _is_too_large(self, plan: Step) -> bool:
-        return self.is_modest and len(plan) > MAX_DEFAULT_BATCH
+        return self.is_default and len(plan) > MAX_DEFAULT_BATCH
 
     def _follows(self, index: int) -> bool:
         """Returns whether a proposer is to be shown each step, even one after which it drafts nothing."""
-        is_resting = self.is_modest and self._useless_steps[index] >= _PATIENCE_STEPS
+        is_resting = self.is_default and self._useless_steps[index] >= _PATIENCE_STEPS
         return self.proposers[index].follows_every_step and not is_resting
 
     def _choose(self, sequences: Sequence[GeneratingSequence], spare_rows: int) -> tuple[int, Lengths]:

@@ -36,8 +36,8 @@ class _Text:
         self.guess, self.grounds = [], []
 
 
-class LookupProposer(Proposer):
-    """Guesses one token at a time, and knows the chance of each before it is asked for a draft."""
+class SuffixProposer(Proposer):
+    """Matches the text's suffix one token at a time, and knows the chance of each before it is asked for a draft."""
 
     def __init__(self, max_tokens: int, *, keeps_answers: bool) -> None:
         super().__init__(max_tokens)

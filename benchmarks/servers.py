@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from typing import Any
 
-TOKENMILL_SERVE = [sys.executable, "-m", "tokenmill", "serve"]
+TOKENMILL_SERVE = [sys.executable, "-m", "tokenmill", "serve", "--prefix-cache-disk", "0"]  # no run may help another
 
 
 @contextmanager

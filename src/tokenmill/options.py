@@ -16,6 +16,7 @@ KV_CACHE_DTYPES = ("auto", "f32", "f16", "i16", "u8")
 PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_DRAFT_TOKENS = 15  # at most, without a speculative config
+DEFAULT_PREFIX_CACHE_DISK = 10 * 2**30  # of the commands that run for long
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.92
 MAX_ADAPTER_NAME = 256
 MAX_RANKS = 256  # for tensor parallelism, and for pipeline parallelism
@@ -134,6 +135,7 @@ class Options:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
+    prefix_cache_disk: int = 0  # the cap in bytes
     enable_chunked_prefill: bool = True
     kv_cache_memory_bytes: int | None = None
     kv_cache_tokens: int | None = None
@@ -232,6 +234,8 @@ class Options:
             count, default = getattr(self, name), getattr(Options, name)
             if count is not None or default is not None:
                 object.__setattr__(self, name, validation.integer(name, count, 1, limit))
+        disk_bytes = validation.integer("prefix_cache_disk", self.prefix_cache_disk, 0, 2**50)
+        object.__setattr__(self, "prefix_cache_disk", disk_bytes)
         if self.gpu_memory_utilization is not None:
             validation.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:

@@ -96,6 +96,13 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(available, 0)
 
 
+def start_time() -> float:
+    """Returns when this process started, in seconds since the epoch."""
+    import psutil
+
+    return float(psutil.Process().create_time())
+
+
 def peak_memory() -> int:
     """Returns the most bytes that this process has had resident."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.checkpoints import SMOL, save_random_llama
+from tests.support.disk import use_own_disk
 from tests.support.families import save_family
 from tests.support.native import TIERS
-from tests.support.schedules import check_schedules
+from tests.support.schedules import check_restarts, check_schedules
 from tests.support.scripted import assert_settles, scheduler_of
 from tokenmill import LLM, ContextLengthError, SamplingParams
 from tokenmill.options import KV_CACHE_DTYPES, WEIGHT_FORMATS
@@ -47,6 +48,22 @@ def test_whatever_the_schedule(model, monkeypatch, tier, weight_format, kv_cache
 def test_with_windows_experts_latents_and_recurrent_states(tmp_path, family, weight_format, kv_cache_dtype):
     save_family(tmp_path, family)
     check_schedules(tmp_path, random.Random(family), weight_format=weight_format, kv_cache_dtype=kv_cache_dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_format", "kv_cache_dtype"),
+    [
+        ("llama", "int4", "i16"),
+        ("mistral", "stored", "u8"),
+        ("gemma4", "int8", "f16"),
+        ("deepseek_v3", "int8", "i16"),
+        ("qwen3_5", "stored", "f32"),
+    ],
+)
+def test_from_disk_after_restarts_and_evictions(tmp_path, monkeypatch, family, weight_format, kv_cache_dtype):
+    use_own_disk(monkeypatch, tmp_path / "cache")
+    model = save_family(tmp_path / "model", family)
+    check_restarts(model, random.Random(family), weight_format=weight_format, kv_cache_dtype=kv_cache_dtype)
 
 
 def test_a_hybrids_second_turn_starts_from_the_cache(tmp_path):

@@ -1,5 +1,6 @@
 """Starts the kind of engine that a checkpoint needs, and refuses options that are for the other kind."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.vision.processors import Processor
+
+logger = logging.getLogger(__name__)
 
 
 def start_engine(
@@ -34,6 +37,8 @@ def start_engine(
     if folder := checkpoint.ir_folder:
         from tokenmill.openvino.engine import start_openvino
 
+        if options.prefix_cache_disk:
+            logger.info("`prefix_cache_disk` has no effect on OpenVINO IR")
         draft_folder = draft.ir_folder if draft else None
         return start_openvino(folder, checkpoint.config, draft_folder, tokenizer, options, adapters, files)
     engine = start_local_engine(checkpoint, draft, tokenizer, options, processor, tenants)

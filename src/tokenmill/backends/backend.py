@@ -213,3 +213,17 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Frees whatever would not be freed with the object itself."""
+
+
+class DeviceBackend(Backend, Protocol):
+    """Is a backend whose caches are in this process, and so can be copied to and from the disk."""
+
+    @property
+    def arithmetic(self) -> str:
+        """Names what decides the bits of its results, beside the model, the weight format and this package's code."""
+
+    def read_cache(self, table: int | None, index: int) -> bytes:
+        """Returns a copy of a block of this block table or, without one, of a state slot."""
+
+    def write_cache(self, table: int | None, index: int, data: bytes) -> None:
+        """Fills a block or a slot with what `read_cache` returned."""

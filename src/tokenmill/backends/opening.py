@@ -2,7 +2,7 @@
 
 import logging
 
-from tokenmill.backends.backend import Backend
+from tokenmill.backends.backend import DeviceBackend
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.ops import Model
 from tokenmill.backends.torch import availability
@@ -27,7 +27,7 @@ def usable_gpus(device: str) -> int:
     return count
 
 
-def open_backend(model: Model, options: Options, whole: Model | None = None) -> Backend:
+def open_backend(model: Model, options: Options, whole: Model | None = None) -> DeviceBackend:
     """Returns a backend for the model. If that is a pipeline stage, `whole` is the model that it was cut from."""
     if not usable_gpus(options.device):
         return CpuBackend(model, options, whole=whole)

@@ -14,6 +14,7 @@ from tokenmill.cli.adapter_flags import add_adapter_choice, chosen_adapter
 from tokenmill.cli.images import image_error_labels, user_message
 from tokenmill.cli.reporting import report, report_failure
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
+from tokenmill.options import DEFAULT_PREFIX_CACHE_DISK
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.spelling import FLAGS
 from tokenmill.text.messages import Message
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system prompt (default: the template's)")
     flags.add_sampling_flags(parser)
     add_adapter_choice(parser)
+    parser.set_defaults(prefix_cache_disk=DEFAULT_PREFIX_CACHE_DISK)
     args = parser.parse(arguments)
     lora = chosen_adapter(parser, args)
     system: list[Message] = [] if args.system is None else [{"role": "system", "content": args.system}]

@@ -89,6 +89,12 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--max-num-seqs", type=count, metavar="N", help="sequences that run at once (default: 256)")
     add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256; GPU: 2048)")
     add("--enable-prefix-caching", action=switch, help="reuse the work on shared prefixes (default: on)")
+    add(
+        "--prefix-cache-disk",
+        type=cap,
+        metavar="SIZE",
+        help="keep prefixes on disk too, up to this; 0 is off (default: 10GiB in serve and chat, otherwise 0)",
+    )
     add("--enable-chunked-prefill", action=switch, help="spread long prompts over steps (default: on)")
     add(
         "--kv-cache-memory",
@@ -201,6 +207,11 @@ def count(text: str) -> int | None:
 
 def size(text: str) -> int | None:
     return parse_bytes(text) or None
+
+
+def cap(text: str) -> int:
+    """Parses a size, in which 0 turns something off."""
+    return parse_bytes(text)
 
 
 def kv_type(text: str) -> str:

@@ -90,11 +90,12 @@ def _serve(args: argparse.Namespace) -> None:
     config = server_config.read_config(args.config_path) if args.config_path else None
     settings = _settings(args, config)
     listener = open_listener(settings, "--api_key_file")
-    media = {
+    options = {
+        "prefix_cache_disk": args.prefix_cache_disk,
         "allowed_media_domains": names(args.allowed_media_domains),
         "allowed_local_media_path": args.allowed_local_media_path,
     }
-    server = ServerOptions(media, has_ovms_defaults=True, cache_dir=args.cache_dir)
+    server = ServerOptions(options, has_ovms_defaults=True, cache_dir=args.cache_dir)
     if config:
         read_plans = partial(server_config.read_plans, args.config_path, server)
         serve(listener, settings, ModelManager(read_plans), args.file_system_poll_wait_seconds)

@@ -12,7 +12,7 @@ from tokenmill.api.client import load
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import report_failure, route_server_logs
 from tokenmill.cli.serving import open_listener, serve
-from tokenmill.options import Options
+from tokenmill.options import DEFAULT_PREFIX_CACHE_DISK, Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.served_model import ServedModel
@@ -25,6 +25,7 @@ _POLL_SECONDS = 1
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser("serve", "MODEL [flags]", __doc__)
     serve_flags.add_flags(parser)
+    parser.set_defaults(prefix_cache_disk=DEFAULT_PREFIX_CACHE_DISK)
     args = parser.parse(arguments)
     if args.config and (args.model or args.served_model_name):
         parser.error("--config names the models; leave out the model and --served-model-name")

@@ -18,7 +18,7 @@ from tokenmill.api.submission import UnavailableError
 from tokenmill.arithmetic import ceil_div
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.cluster.replica import ReplicaJob, WeightsRef
-from tokenmill.engine.protocol import Acceptance, Deliver, Limits, Stats
+from tokenmill.engine.protocol import Acceptance, Deliver, DiskStats, Limits, Stats
 from tokenmill.engine.request import Adapter, Request
 from tokenmill.errors import GenerationError, ModelLoadError
 
@@ -75,8 +75,8 @@ class ReplicatedEngine:
     def stats(self) -> Stats:
         return self._stats
 
-    def reset_prefix_cache(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._ask_all("reset_prefix_cache"), self._loop)
+    def reset_prefix_cache(self, owner: bytes = b"", keeps_memory: bool = False) -> None:
+        asyncio.run_coroutine_threadsafe(self._ask_all("reset_prefix_cache", owner, keeps_memory), self._loop)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._reporting.cancel)
@@ -140,9 +140,11 @@ class ReplicatedEngine:
 def _add_up(reports: Sequence[Stats]) -> Stats:
     """Adds up the replicas' statistics. The whole is healthy while any replica is."""
     drafts = [report.acceptance for report in reports if report.acceptance]
+    disks = [report.disk for report in reports if report.disk]
     return Stats(
         **{name: sum(getattr(report, name) for report in reports) for name in _COUNTS},
         step_seconds=min(report.step_seconds for report in reports),
         last_step_failed=all(report.last_step_failed for report in reports),
         acceptance=Acceptance(*map(sum, zip(*drafts, strict=True))) if drafts else None,
+        disk=DiskStats(*map(sum, zip(*disks, strict=True))) if disks else None,
     )

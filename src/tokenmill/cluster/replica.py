@@ -99,8 +99,8 @@ class Replica:
             return error
         return None
 
-    async def reset_prefix_cache(self) -> None:
-        self._loaded.engine.reset_prefix_cache()
+    async def reset_prefix_cache(self, owner: bytes, keeps_memory: bool) -> None:
+        self._loaded.engine.reset_prefix_cache(owner, keeps_memory)
 
     async def check_health(self) -> None:
         """Exits if the engine is unhealthy. Serve goes on sending requests to a replica that only fails the check."""

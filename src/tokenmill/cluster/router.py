@@ -73,6 +73,6 @@ class PrefixRouter(RequestRouter):
 def _block_keys(request: Request) -> list[bytes]:
     """Returns the block hashes by which a replica's prefix cache knows the prompt."""
     sequence = Sequence(request.prompt_token_ids, salt=request.salt)
-    sequence.image_digests = {start: tile.key for start, tile in request.tiles.items()}
+    sequence.image_digests = {start: tile.digest for start, tile in request.tiles.items()}
     ends = range(_BLOCK_TOKENS, len(sequence.tokens) + 1, _BLOCK_TOKENS)
     return [sequence.prefix_hash(end, _BLOCK_TOKENS) for end in ends]

@@ -89,7 +89,8 @@ class Admission(Generic[S]):
         only the memory that is left after that.
         """
         cache = self._cache
-        needs = {own: self._next_step(own, max_step_tokens) for own in self.running if own.has_uncomputed}
+        stepping = (sequence for sequence in self.running if sequence.has_uncomputed and not sequence.awaits_disk)
+        needs = {sequence: self._next_step(sequence, max_step_tokens) for sequence in stepping}
         promised = Needs.total(needs.values())
         blocked, self._blocked = self._blocked, None
         front = [self.queue.first.next_waiting] if self.queue else []

@@ -74,9 +74,7 @@ class EngineCore:
                 self._update(new_tokens)
             self._progress.note(plan)
         except Exception as error:
-            sequences = [chunk.sequence for chunk in plan] + self.runner.discard_steps()
-            self._fail([sequence.request.id for sequence in sequences] or list(self.groups), error)
-            self.scheduler.cache.forget_contents()  # the step's blocks were offered for reuse, but never written
+            self._fail_step(plan, error)
         self._report_failures()
         if self.groups and not plan and not self._is_closing:
             self.runner.wait_if_stalled()
@@ -124,6 +122,16 @@ class EngineCore:
         for request_id in {sequence.request.id for sequence in new_tokens} & self.groups.keys():
             if not self.groups[request_id].sequences:
                 self.abort([request_id])
+
+    def _fail_step(self, plan: Sequence[ScheduledChunk[GeneratingSequence]], error: Exception) -> None:
+        """Fails a step's requests. Its blocks were offered for reuse, but never written."""
+        cache, was_interrupted = self.scheduler.cache, self._is_closing and bool(plan)
+        for chunk in plan if was_interrupted else ():  # what earlier steps computed is sound, and may yet be saved
+            cache.withdraw(chunk.sequence, chunk.start)
+        sequences = [chunk.sequence for chunk in plan] + self.runner.discard_steps()
+        self._fail([sequence.request.id for sequence in sequences] or list(self.groups), error)
+        if not was_interrupted:
+            cache.forget_contents()
 
     def _report_failures(self) -> None:
         while self.runner.failures:

@@ -41,6 +41,7 @@ class GeneratingSequence(Sequence):
         params = self._params = request.params
         self.request, self.index, self.seed = request, index, seed
         self.sibling_salt = request.id.encode() if params.n > 1 or params.best_of > 1 else None
+        self.disk_salt, self.owner, self.saves_to_disk = request.disk_salt, request.owner, index == 0
         self.is_finished = False
         # A logits processor must see each position once, so it cannot be shown a draft.
         self.may_draft = params.best_of == 1 and params.num_assistant_tokens != 0 and not request.logits_processor

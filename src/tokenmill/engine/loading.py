@@ -2,13 +2,15 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.arithmetic import ceil_div
-from tokenmill.backends.backend import Backend, Footprint
+from tokenmill.backends.backend import Backend, DeviceBackend, Footprint
 from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
@@ -37,6 +39,7 @@ from tokenmill.resources import available_memory, format_bytes
 from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from tokenmill.engine.cache.disk.tier import DiskTier
     from tokenmill.engine.images.encoding import ImageEncoder
     from tokenmill.vision.processors import Processor
 
@@ -68,13 +71,16 @@ def start_local_engine(
     with ExitStack() as on_failure:
         if options.num_ranks == 1 and not options.ray_address:
             backend = open_backend(models.model, options)
-            engine = _start_local(backend, models, tokenizer, options, processor, tenants, on_failure)
+            open_disk = partial(_open_disk, checkpoint, models.model, backend, options)
+            engine = _start_local(backend, models, tokenizer, options, processor, tenants, on_failure, open_disk)
         else:
             from tokenmill.engine.parallel.starting import starting_ranks
 
+            if options.prefix_cache_disk:
+                logger.info("`prefix_cache_disk` has no effect on a model that runs in ranks")
             with starting_ranks(checkpoint.name, models, options) as ranks:
-                has_failed = ranks.workers.has_failed
-                engine = _start_local(ranks, models, tokenizer, options, processor, tenants, on_failure, has_failed)
+                failed = ranks.workers.has_failed
+                engine = _start_local(ranks, models, tokenizer, options, processor, tenants, on_failure, None, failed)
         on_failure.pop_all()
     return engine
 
@@ -87,6 +93,7 @@ def _start_local(
     processor: "Processor | None",
     tenants: int,
     on_failure: ExitStack,
+    open_disk: Callable[[KVCacheManager, int], "DiskTier | None"] | None,
     has_failed: Event | None = None,
 ) -> LocalEngine:
     """`has_failed` is for ranks, whose memory is in other processes."""
@@ -141,6 +148,9 @@ def _start_local(
     if proposers := _load_proposers(model, backend, drafting, options):
         speculator = Speculator(proposers, capacity.max_step_outputs - longest_span, is_default=not config)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
+    cache.disk = open_disk(cache, context) if open_disk else None
+    if images and cache.disk:
+        images.use_disk(cache.disk)
     runner = ModelRunner(
         backend,
         scheduler.cache,
@@ -150,6 +160,19 @@ def _start_local(
         image_encoder=images,
     )
     return LocalEngine(scheduler, runner, tokenizer, Limits(model.vocab_size, context, max_prompt_tokens), has_failed)
+
+
+def _open_disk(
+    checkpoint: Checkpoint, model: Model, backend: DeviceBackend, options: Options, cache: KVCacheManager, context: int
+) -> "DiskTier | None":
+    if not options.prefix_cache_disk:
+        return None
+    if not options.enable_prefix_caching:
+        logger.info("`prefix_cache_disk` has no effect without `enable_prefix_caching`")
+        return None
+    from tokenmill.engine.cache.disk.opening import open_disk_tier
+
+    return open_disk_tier(checkpoint, model, backend, cache, options, context)
 
 
 def _join_budget(footprint: Footprint, capacity: Capacity, options: Options) -> Claim:

@@ -39,8 +39,11 @@ class LocalEngine:
         self._backend_failed = backend_failed or threading.Event()
         self._tokens_per_block = self.backend.footprint.block_size / len(self.backend.footprint.windows)
         self._thread = EngineThread(self.core)
+        wake = partial(self._thread.post, lambda: None)
         if claim := scheduler.cache.claim:
-            claim.wake = partial(self._thread.post, lambda: None)
+            claim.wake = wake
+        if disk := scheduler.cache.disk:
+            disk.writer.wake = wake
 
     @property
     def backend(self) -> Backend:
@@ -50,7 +53,12 @@ class LocalEngine:
         self._thread.check_open()
         backend = self.backend
         updates = fit_adapter(stored, backend.adaptable, has_encoder=bool(self.core.runner.image_encoder))
-        return Adapter(backend.make_adapter(updates), secrets.token_bytes(16))
+        adapter = Adapter(backend.make_adapter(updates), secrets.token_bytes(16))
+        if not self.core.scheduler.cache.disk:
+            return adapter
+        from tokenmill.engine.cache.disk.fingerprint import adapter_digest
+
+        return adapter._replace(digest=adapter_digest(backend.adaptable, updates))
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
         self._thread.submit(partial(self.core.add, requests, deliver))
@@ -61,7 +69,7 @@ class LocalEngine:
     def stats(self) -> Stats:
         scheduler, runner = self.core.scheduler, self.core.runner
         pool, encoder, speculator = scheduler.cache.blocks.pool, runner.image_encoder, runner.speculator
-        admission = scheduler.admission
+        admission, disk = scheduler.admission, scheduler.cache.disk
         num_started = len(admission.running)
         num_running = min(num_started, scheduler.max_num_seqs)  # any others wait for their turns
         return Stats(
@@ -74,10 +82,11 @@ class LocalEngine:
             step_seconds=self._thread.busy_seconds,
             last_step_failed=self.core.last_step_failed or self._thread.has_crashed or self._backend_failed.is_set(),
             acceptance=speculator.acceptance if speculator else None,
+            disk=disk.stats() if disk else None,
         )
 
-    def reset_prefix_cache(self) -> None:
-        self._thread.post(self.core.runner.reset_prefix_cache)
+    def reset_prefix_cache(self, owner: bytes = b"", keeps_memory: bool = False) -> None:
+        self._thread.post(partial(self.core.runner.reset_prefix_cache, owner, keeps_memory))
 
     def close(self) -> None:
         self._thread.close(self.core.interrupt)

@@ -100,22 +100,18 @@ class ModelRunner:
         """
         if any(surplus := self._cache.evict_over_budget()):
             self.backend.release(*surplus)
-        if not plan:
-            if self.in_flight:
-                yield from self._finish_oldest(is_overtaken=False)
-            elif new_tokens := self._resume_guided({}):
-                yield new_tokens
-            return
-        step = self._forward(plan)
-        if self.backend.runs_ahead and self.in_flight:  # masks and penalties depend on the previous step's tokens
-            yield from self._finish_oldest(is_overtaken=True)
-        self._sample(step)
-        for _ in range(len(self.in_flight) - (0 if self._must_wait_for(step) else self._max_in_flight)):
+        if plan:
+            yield from self._queue_step(plan)
+        elif self.in_flight:
             yield from self._finish_oldest(is_overtaken=False)
+        elif new_tokens := self._resume_guided({}):
+            yield new_tokens
+        if self._cache.disk:
+            self._cache.disk.exchange(is_idle=not (plan or self.in_flight or self._is_encoding))
 
     def wait_if_stalled(self) -> None:
         """Pauses after an empty plan, if all that is left waits for a grammar or for another model's memory."""
-        if not (self.in_flight or (self.image_encoder and self.image_encoder.num_waiting)):
+        if not (self.in_flight or self._is_encoding or (self._cache.disk and self._cache.disk.has_just_read)):
             self._grammars.wait_for_any(_STALLED_POLL_SECONDS)
 
     def discard_steps(self) -> list[GeneratingSequence]:
@@ -124,12 +120,11 @@ class ModelRunner:
         self.in_flight.clear()
         return sequences
 
-    def reset_prefix_cache(self) -> None:
-        self._cache.forget_contents()
-        if self.speculator:
-            self.speculator.forget_contents()
-        if self.image_encoder:
-            self.image_encoder.forget_contents()
+    def reset_prefix_cache(self, owner: bytes, keeps_memory: bool) -> None:
+        if not keeps_memory:
+            self._forget_contents()
+        if self._cache.disk:
+            self._cache.disk.clear(owner)
 
     def release_idle_memory(self) -> None:
         self.backend.release(*self._cache.evict_idle(self._spare_blocks))
@@ -152,6 +147,25 @@ class ModelRunner:
         if self.image_encoder:
             self.image_encoder.close()
         backend.close()
+
+    @property
+    def _is_encoding(self) -> bool:
+        return bool(self.image_encoder and self.image_encoder.num_waiting)
+
+    def _forget_contents(self) -> None:
+        self._cache.forget_contents()
+        if self.speculator:
+            self.speculator.forget_contents()
+        if self.image_encoder:
+            self.image_encoder.forget_contents()
+
+    def _queue_step(self, plan: Sequence[ScheduledChunk[GeneratingSequence]]) -> Iterator[NewTokens]:
+        step = self._forward(plan)
+        if self.backend.runs_ahead and self.in_flight:  # masks and penalties depend on the previous step's tokens
+            yield from self._finish_oldest(is_overtaken=True)
+        self._sample(step)
+        for _ in range(len(self.in_flight) - (0 if self._must_wait_for(step) else self._max_in_flight)):
+            yield from self._finish_oldest(is_overtaken=False)
 
     def _forward(self, plan: Sequence[ScheduledChunk[GeneratingSequence]]) -> _Step:
         step = _Step(plan, [], time.perf_counter())
@@ -214,6 +228,8 @@ class ModelRunner:
         new_tokens: NewTokens = {}
         lengths = {rows.sequence: len(rows.sequence.tokens) for rows in step.rows}
         step_seconds = time.perf_counter() - step.started_at
+        if self._cache.disk:
+            self._cache.disk.note_step(sum(chunk.end - chunk.start for chunk in step.plan), step_seconds)
         verified, held = [], []
         for rows in step.rows:
             try:
@@ -253,6 +269,8 @@ class ModelRunner:
                 break
             if result[0] < 0:  # its NaNs may have spread to blocks that others would reuse
                 self._cache.forget_contents()
+                if self._cache.disk:
+                    self._cache.disk.remove(sequence)
             is_last = request is rows.requests[-1] or draft[request.position - start :][:1] != [result[0]]
             if is_last and sequence.hold(result):
                 return True

@@ -26,6 +26,14 @@ class Acceptance(NamedTuple):
     accepted_tokens: int = 0
 
 
+class DiskStats(NamedTuple):
+    """Counts what the prefix cache's disk tier has done since the engine started."""
+
+    hit_tokens: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+
+
 @dataclass(frozen=True)
 class Limits:
     """Holds the sizes that a request must fit."""
@@ -48,6 +56,7 @@ class Stats:
     step_seconds: float  # how long the step in progress has taken, or 0 when idle
     last_step_failed: bool
     acceptance: Acceptance | None = None
+    disk: DiskStats | None = None
 
 
 class Engine(Protocol):
@@ -67,7 +76,8 @@ class Engine(Protocol):
     def stats(self) -> Stats:
         """Returns at once, without waiting for the step in progress."""
 
-    def reset_prefix_cache(self) -> None: ...
+    def reset_prefix_cache(self, owner: bytes = b"", keeps_memory: bool = False) -> None:
+        """Forgets an owner's prefixes on disk, and everyone's in memory unless it `keeps_memory`."""
 
     def close(self) -> None: ...
 

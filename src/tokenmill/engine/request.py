@@ -23,6 +23,7 @@ class Adapter(NamedTuple):
 
     weights: object
     salt: bytes  # new with each load, so that no other weights' cached blocks can pass for its own
+    digest: bytes = b""  # of its contents, if the engine caches prefixes on disk
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,26 @@ class Request:
     tiles: Mapping[int, "Tile"] = field(default_factory=dict)  # of images, by their first positions
     logits_processor: LogitsProcessor | None = None
     cache_salt: bytes = b""  # requests share cached prefixes only if theirs are equal
+    owner: bytes = b""  # stands for its API key, which may reset its own prefixes
+    num_resets: int = 0  # how often it has, in this process
+
+    @property
+    def memory_salt(self) -> bytes:
+        """Returns what keeps this request's work in memory apart from others', and from its own before a reset."""
+        if not (self.cache_salt or self.num_resets):
+            return b""
+        return blake2b(self.num_resets.to_bytes(8) + self.cache_salt, digest_size=32).digest()
 
     @property
     def salt(self) -> bytes:
-        """Returns what seeds the hashes of this request's blocks: its adapter's salt and its own."""
-        adapter_salt = self.adapter.salt if self.adapter else b""
-        return adapter_salt + blake2b(self.cache_salt, digest_size=32).digest() if self.cache_salt else adapter_salt
+        """Returns what goes with the hashes of this request's blocks: its adapter's salt and its own."""
+        return (self.adapter.salt if self.adapter else b"") + self.memory_salt
+
+    @property
+    def disk_salt(self) -> bytes:
+        """Returns what does that job on disk, and so is the same after a restart."""
+        parts = (self.adapter.digest if self.adapter else None, self.cache_salt, self.owner)
+        return blake2b(repr(parts).encode(), digest_size=32).digest()
 
     @property
     def ending_token_ids(self) -> frozenset[int]:

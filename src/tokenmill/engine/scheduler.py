@@ -175,8 +175,10 @@ class Scheduler(Generic[S]):
 
     def _start(self, plan: StepPlan[S], job: Job[S], kept: Budget) -> bool:
         """Starts the job's next sequence in this step if it can, and returns whether the step has all its tokens."""
-        admission = self.admission
-        if not (admission.is_candidate(job) and (sequence := admission.start(job, plan.promised))):
+        admission, disk = self.admission, self.cache.disk
+        if not admission.is_candidate(job) or (disk and disk.restorer.is_fetching_for(job.next_waiting)):
+            return False
+        if not (sequence := admission.start(job, plan.promised)):
             return False
         return sequence.is_ready and self._add_prompt(plan, sequence, kept)
 

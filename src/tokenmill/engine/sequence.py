@@ -4,10 +4,19 @@ import sys
 from array import array
 from collections import abc
 from hashlib import blake2b
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tokenmill.backends.backend import PendingToken
 from tokenmill.engine.job import Job
+
+_HASH_BYTES = 32
+
+
+class CacheKey(NamedTuple):
+    """Names a prefix's last block in one of the block tables or, without a table, its recurrent state."""
+
+    prefix_hash: bytes
+    table: int | None
 
 
 class Sequence:
@@ -15,6 +24,8 @@ class Sequence:
 
     moves_in_lockstep = False  # it must share its steps with its siblings, so a pipeline does not separate them
     awaits_grammar = False  # another thread is following its grammar
+    awaits_disk = False  # its prefix is being read
+    saves_to_disk = True
     max_length = sys.maxsize  # of its prompt and answer together
 
     def __init__(self, prompt: list[int], job: Job[Any] | None = None, salt: bytes = b"") -> None:
@@ -25,6 +36,7 @@ class Sequence:
         self.job: Job[Any] = job or Job()
         self.ticket = 0  # orders sequences by when they came to the front of their jobs
         self.salt = salt  # sequences share cached work only if theirs are equal
+        self.disk_salt = self.owner = b""  # as in `Request`
         self.sibling_salt: bytes | None = None  # lets a request's choices share its prompt without a prefix cache
         self.image_digests: abc.Mapping[int, bytes] = {}  # by the first position of each image's placeholders
         self.unsplittable_spans: abc.Iterable[range] = ()  # no step ends within one
@@ -34,7 +46,7 @@ class Sequence:
         self.num_published = 0  # how many of each table's blocks have been offered to the prefix cache
         self.states: dict[int, int] = {}  # recurrent states: from a position to its slot
         self.snapshot_points: list[int] = []
-        self.answer_snapshot: bytes | None = None
+        self.answer_snapshot: CacheKey | None = None
         self._block_hashes: list[bytes] = []
 
     def __copy__(self) -> Self:
@@ -71,7 +83,7 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         """Returns whether a step can take it: it has tokens to compute, and waits for nothing."""
-        return self.has_uncomputed and not self.awaits_grammar
+        return self.has_uncomputed and not (self.awaits_grammar or self.awaits_disk)
 
     def follows_in_lockstep(self, other: "Sequence") -> bool:
         return self.moves_in_lockstep and self.sibling_salt == other.sibling_salt
@@ -81,16 +93,23 @@ class Sequence:
         return [*self.tokens[start:end], *self.lookahead[max(start - num_committed, 0) : max(end - num_committed, 0)]]
 
     def prefix_hash(self, length: int, block_size: int) -> bytes:
-        """Returns the hash of the first `length` tokens, which are whole blocks."""
+        """Returns the salt, and then the hash of the first `length` tokens, which are whole blocks."""
         hashes = self._block_hashes
         while len(hashes) < length // block_size:
             start = len(hashes) * block_size
             tokens = array("i", self.tokens[start : start + block_size]).tobytes()
             if digests := self.image_digests:
                 tokens += b"".join(bytes([i]) + digests[start + i] for i in range(block_size) if start + i in digests)
-            parent = hashes[-1] if hashes else self.salt
-            hashes.append(blake2b(parent + tokens, digest_size=32).digest())
+            parent = hashes[-1][-_HASH_BYTES:] if hashes else bytes(_HASH_BYTES)
+            hashes.append(self.salt + blake2b(parent + tokens, digest_size=_HASH_BYTES).digest())
         return hashes[length // block_size - 1]
+
+    def cache_key(self, length: int, block_size: int, table: int | None = None) -> CacheKey:
+        return CacheKey(self.prefix_hash(length, block_size), table)
+
+    def disk_secret(self, key: CacheKey) -> bytes:
+        """Returns what stands for one of its keys on disk, where `salt` would not outlast the process."""
+        return b"%b%b%r" % (self.disk_salt, key.prefix_hash[-_HASH_BYTES:], key.table)
 
 
 def common_prefix_length(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:

@@ -121,8 +121,8 @@ class OpenVinoEngine:
             last_step_failed=dispatcher.last_step_failed or self._thread.has_crashed,
         )
 
-    def reset_prefix_cache(self) -> None:
-        if self._plan.caches_prefixes:
+    def reset_prefix_cache(self, owner: bytes = b"", keeps_memory: bool = False) -> None:
+        if self._plan.caches_prefixes and not keeps_memory:
             self._thread.post(self._dispatcher.retire_worker)
 
     def close(self) -> None:
@@ -138,7 +138,7 @@ class OpenVinoEngine:
         OpenVINO has one prefix cache and takes no salt, so the cache is turned off once a second client would share it.
         """
         if self._plan.caches_prefixes:
-            self._salts |= {request.cache_salt for request in requests}
+            self._salts |= {request.memory_salt for request in requests}
             if len(self._salts) > 1:
                 logger.warning("prefix caching is off from here on, since OpenVINO cannot keep keys or salts apart")
                 model, draft = self._plan.model, self._plan.draft

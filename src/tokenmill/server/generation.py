@@ -85,8 +85,8 @@ class Generation:
         adapter = model.find_adapter(fields.model, fields.lora_adapter)
 
         def prepare_all() -> list[Prepared]:
-            salt = call.prefix_salt(fields.cache_salt)
-            changes = {"streamed": True, "priority": fields.priority, "adapter": adapter, "cache_salt": salt}
+            changes: dict[str, object] = {"streamed": True, "priority": fields.priority, "adapter": adapter}
+            changes |= call.cache_fields(fields.cache_salt)
             with renaming(fields.sent_names):
                 return [prompt.with_request_fields(**changes) for prompt in prepare()]
 

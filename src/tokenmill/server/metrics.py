@@ -16,6 +16,11 @@ _SPECULATION = {
     "vllm:spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "vllm:spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
 }
+_DISK = {
+    "tokenmill:prefix_cache_disk_hits": "Prompt tokens found in the prefix cache that came from disk.",
+    "tokenmill:prefix_cache_disk_read_bytes": "Bytes read from the prefix cache on disk.",
+    "tokenmill:prefix_cache_disk_written_bytes": "Bytes written to the prefix cache on disk.",
+}
 
 
 class Metrics(Collector):
@@ -58,6 +63,7 @@ class Metrics(Collector):
         tokens = GaugeMetricFamily("tokenmill:kv_cache_tokens", "The KV cache, by state.", labels=[*_MODEL, "state"])
         preemptions = CounterMetricFamily("vllm:num_preemptions", "Sequences sent back to the queue.", labels=_MODEL)
         speculation = [CounterMetricFamily(name, meaning, labels=_MODEL) for name, meaning in _SPECULATION.items()]
+        disk = [CounterMetricFamily(name, meaning, labels=_MODEL) for name, meaning in _DISK.items()]
         for model in self._models:
             name, stats = model.names[0], model.loaded.engine.stats()
             running.add_metric([name], stats.num_running)
@@ -67,7 +73,8 @@ class Metrics(Collector):
             tokens.add_metric([name, "cached"], stats.kv_tokens_cached)
             tokens.add_metric([name, "free"], stats.kv_tokens - stats.kv_tokens_held - stats.kv_tokens_cached)
             preemptions.add_metric([name], stats.num_preemptions)
-            for counter, count in zip(speculation, stats.acceptance or (), strict=False):
-                counter.add_metric([name], count)
+            for counters, counts in ((speculation, stats.acceptance), (disk, stats.disk)):
+                for counter, count in zip(counters, counts or (), strict=False):
+                    counter.add_metric([name], count)
         yield from (running, waiting, usage, tokens, preemptions)
-        yield from (counter for counter in speculation if counter.samples)
+        yield from (counter for counter in speculation + disk if counter.samples)

@@ -72,11 +72,10 @@ async def server_info(call: Call) -> Json:
 async def reset_prefix_cache(call: Call) -> Json:
     """Forgets the prefixes that were cached for this API key, or all without keys. Requests in progress go on."""
     service = call.service
-    if len(set(service.settings.api_keys)) > 1:
-        service.cache_resets[call.api_key] += 1  # its blocks are never found again, and are evicted in time
-    else:
-        for model in service.models:
-            model.loaded.engine.reset_prefix_cache()
+    if has_other_keys := len(set(service.settings.api_keys)) > 1:
+        service.cache_resets[call.api_key] += 1  # its blocks in memory are never found again, and are evicted in time
+    for model in service.models:
+        model.loaded.engine.reset_prefix_cache(call.owner(""), keeps_memory=has_other_keys)
     return {"success": True}
 
 

@@ -76,10 +76,10 @@ class Call(ExitStack):
             return b""
         return hashlib.sha256(json.dumps([self.api_key, cache_salt]).encode()).digest()
 
-    def prefix_salt(self, cache_salt: str) -> bytes:
-        """Returns the salt of this request's cached prefixes. It changes whenever its API key resets its cache."""
-        owner, num_resets = self.owner(cache_salt), self.service.cache_resets[self.api_key]
-        return hashlib.sha256(owner + str(num_resets).encode()).digest() if num_resets else owner
+    def cache_fields(self, cache_salt: str) -> dict[str, object]:
+        """Returns the fields of a `Request` that say whose cached prefixes it may use."""
+        num_resets = self.service.cache_resets[self.api_key]
+        return {"cache_salt": self.owner(cache_salt), "owner": self.owner(""), "num_resets": num_resets}
 
     def use_model(self, name: str | None) -> ServedModel:
         """Returns the named model, which stays loaded until the call ends."""

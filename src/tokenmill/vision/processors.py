@@ -36,8 +36,12 @@ class Tile(NamedTuple):
         return self.rows * self.columns
 
     @property
+    def digest(self) -> bytes:
+        return self.image.digest + self.number.to_bytes(4)
+
+    @property
     def key(self) -> bytes:
-        return self.image.digest + self.number.to_bytes(4) + self.cache_salt
+        return self.digest + self.cache_salt
 
 
 class Processor(ABC):

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.cpu import _native
@@ -16,7 +18,7 @@ from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
-from tokenmill.checkpoint.tensors import Floats, StoredTensor
+from tokenmill.checkpoint.tensors import Bytes, Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
 from tokenmill.resources import available_memory, format_bytes, usable_cores
@@ -98,6 +100,10 @@ class CpuBackend:
     def adaptable(self) -> Iterable[Linear]:
         return self._sites
 
+    @property
+    def arithmetic(self) -> str:
+        return f"{self._tier} {self._kv_pool.dtype}"
+
     def companion(self, model: Model, options: Options) -> "CpuBackend":
         return CpuBackend(model, options, self)
 
@@ -131,6 +137,12 @@ class CpuBackend:
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         for source, target in pairs:
             self._kv_pool.copy(source, target)
+
+    def read_cache(self, table: int | None, index: int) -> bytes:
+        return self._unit(table, index).tobytes()
+
+    def write_cache(self, table: int | None, index: int, data: bytes) -> None:
+        self._unit(table, index)[:] = np.frombuffer(data, np.uint8)
 
     def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
         self._program.run(chunks, None if received is None else received.reshape(-1))
@@ -171,6 +183,11 @@ class CpuBackend:
 
     def close(self) -> None:
         """Does nothing, since the memory and the threads are freed with the object."""
+
+    def _unit(self, table: int | None, index: int) -> Bytes:
+        if table is None:
+            return self._state_pool.view(index, self._state_pool.unit_bytes)
+        return self._kv_pool.view(index, self._kv_pool.table_bytes[table])
 
 
 def _shared_device(tier: str, threads: int) -> _native.Device:

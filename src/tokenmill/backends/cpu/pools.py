@@ -29,6 +29,9 @@ class _Pool:
     def copy(self, source: int, target: int) -> None:
         self._pages.move(target * self.stride, source * self.stride, self.unit_bytes)
 
+    def view(self, unit: int, size: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self._pages, np.uint8, size, unit * self.stride)
+
     def _reserve(self, count: int) -> NDArray[np.uint8]:
         self._pages = reserve_pages(max(count, 1) * self.stride)
         return np.frombuffer(self._pages, np.uint8)
@@ -43,7 +46,9 @@ class KvPool(_Pool):
         sizes = {cache: layer.nbytes for cache, layer in self._layers.items()}
         self._tables = share_tables(sizes)
         self.windows = tuple(table[0].window for table in self._tables) or (None,)
-        super().__init__(max((sum(sizes[cache] for cache in table) for table in self._tables), default=mmap.PAGESIZE))
+        # Beyond its table's bytes, a block may hold what another prompt left there.
+        self.table_bytes = [sum(sizes[cache] for cache in table) for table in self._tables] or [mmap.PAGESIZE]
+        super().__init__(max(self.table_bytes))
         # i16's scales count as padding, so that a cache of a given size holds as many tokens as in f16.
         if dtype == "i16":
             sizes = {cache: _kv_layer(cache, "f16").nbytes for cache in sizes}

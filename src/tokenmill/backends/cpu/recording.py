@@ -69,6 +69,7 @@ class Recording:
         self.caches: list[PagedKv] = []
         self.rules: list[DeltaRule] = []
         self._operations: list[_Operation] = []
+        self.rotaries: list[Rotary] = []
         self._sent: list[Value] = []
         self._results: list[Value] = []
         for stage in stages:
@@ -182,6 +183,8 @@ class Recording:
         return self._record([a, b], joined, lambda t, a, b, out: t.program.join_heads(a, b, heads, out))
 
     def rotary_angles(self, rotary: Rotary) -> Value:
+        self.rotaries.append(rotary)
+
         def emit(target: Target, out: int) -> None:
             frequencies, magnitude = rotary.resolve(target.max_model_len)
             target.program.rotary_angles(frequencies.tolist(), rotary.axes, magnitude, *rotary.growth, out)

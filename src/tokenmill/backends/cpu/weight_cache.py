@@ -52,7 +52,7 @@ class WeightCache:
             return None
         try:
             create_private_folder(self.folder)
-            contents = [self._digest_of(source) for source in sources]
+            contents = [self.digest_of(source) for source in sources]
         except OSError as error:
             self._warn_not_cached(error.strerror)
             return None
@@ -98,7 +98,7 @@ class WeightCache:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.folder)
 
-    def _digest_of(self, source: ModelFile) -> bytes:
+    def digest_of(self, source: ModelFile) -> bytes:
         """Returns a file's digest. It is remembered until the file changes, so that a warm start need not read it."""
         identity = (str(source.path.resolve()), source.identity)
         memo = self.folder / f"{xxhash.xxh3_128_hexdigest(repr(identity).encode())}.source"

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import triton
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
@@ -110,6 +111,10 @@ class TorchBackend:
     def adaptable(self) -> Iterable[Linear]:
         return self._weights.sites
 
+    @property
+    def arithmetic(self) -> str:
+        return f"{self._device.name} {self._pools.kv_dtype} {torch.__version__} {triton.__version__}"
+
     def companion(self, model: Model, options: Options) -> "TorchBackend":
         return TorchBackend(model, options, self._device, self._weights)
 
@@ -142,6 +147,13 @@ class TorchBackend:
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         for source, target in pairs:
             self._pools.copy_block(source, target)
+
+    def read_cache(self, table: int | None, index: int) -> bytes:
+        return self._pools.unit(table, index).cpu().numpy().tobytes()
+
+    def write_cache(self, table: int | None, index: int, data: bytes) -> None:
+        self._device.select()
+        self._device.upload(np.frombuffer(data, np.uint8), self._pools.unit(table, index))
 
     def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
         if self._is_interrupted:

@@ -62,7 +62,7 @@ class Pools:
 
     def allocate(self, num_blocks: int, num_slots: int) -> None:
         blocks, slots = self._reserve(num_blocks, self.block_bytes), self._reserve(num_slots, self.state_bytes)
-        self._blocks = blocks
+        self._blocks, self._slots = blocks, slots
         for index, table in enumerate(self.tables):
             rest = blocks
             for cache in table:
@@ -72,6 +72,13 @@ class Pools:
 
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]
+
+    def unit(self, table: int | None, index: int) -> Tensor:
+        """Returns a slot or a block, without any part of the block that its table leaves to another prompt's remains."""
+        if table is None:
+            return self._slots[index]
+        caches = self.tables[table] if self.tables else []
+        return self._blocks[index, : sum(_size(self._kv_specs(cache)) for cache in caches) or None]
 
     def _reserve(self, count: int, size: int) -> Tensor:
         """Returns memory that is not cleared, since no kernel reads what has not been written."""

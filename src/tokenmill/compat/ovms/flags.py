@@ -13,7 +13,8 @@ from tokenmill.checkpoint.hub.repository import model_folder
 from tokenmill.compat.ovms.graph import INITIAL_QUEUE_SIZE, QUEUE_MAX_SIZE, WEIGHT_FORMAT, Graph, find_graph
 from tokenmill.compat.ovms.plugin_config import parse_plugin_config
 from tokenmill.errors import InvalidInputError
-from tokenmill.options import DEFAULT_NUM_SEQS, PIPELINE_TYPES
+from tokenmill.options import DEFAULT_NUM_SEQS, DEFAULT_PREFIX_CACHE_DISK, PIPELINE_TYPES
+from tokenmill.resources import parse_bytes
 
 AddArgument = Callable[..., argparse.Action]  # the `add_argument` of a group of flags
 
@@ -105,6 +106,14 @@ def _add_server_flags(add: AddArgument) -> None:
     _add_switch(add, "metrics_enable", "serve /metrics")
     add("--metrics_list", default="", metavar="LIST", help="which of the ovms_ metrics (default: all)")
     add("--cache_dir", metavar="DIR", help="for OpenVINO's compiled models")
+    add(
+        "--prefix_cache_disk",
+        "--prefix-cache-disk",
+        type=size,
+        default=DEFAULT_PREFIX_CACHE_DISK,
+        metavar="SIZE",
+        help="keep prefixes on disk too, up to this; 0 is off (default: 10GiB)",
+    )
     _add_switch(add, "verbose_response", "add the prompt and the raw output to each answer")
     add("--allowed_hosts", "--allowed-hosts", default="", metavar="LIST", help="further names to answer to with no key")
     add(
@@ -246,6 +255,10 @@ def count(text: str) -> int:
     if not 0 <= int(text) < 2**32:
         raise ValueError(text)
     return int(text)
+
+
+def size(text: str) -> int:
+    return parse_bytes(text)
 
 
 def queue_size(text: str) -> str:

@@ -1,9 +1,11 @@
 """Keeps each sequence's blocks of keys and values. A table with a sliding window frees the blocks behind it."""
 
+from collections.abc import Container
+
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Footprint
 from tokenmill.engine.cache.block_pool import BlockPool
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence import CacheKey, Sequence
 
 GONE = -1  # stands in a table for a block that is behind the window
 
@@ -19,14 +21,14 @@ class BlockTables:
         self.max_step_tokens = max_step_tokens
         self._copies: list[tuple[int, int]] = []
 
-    def cached_lengths(self, sequence: Sequence) -> list[int]:
+    def cached_lengths(self, sequence: Sequence, on_disk: Container[object] = ()) -> list[int]:
         """Returns the cached prefix lengths, shortest first, at which every table has what the next token reads."""
         lengths = [0]
         found_since = [0] * len(self._windows)
         for length in range(self._block_size, sequence.first_output + 1, self._block_size):
             key = sequence.prefix_hash(length, self._block_size)
             for table, window in enumerate(self._windows):
-                if self.pool.find((key, table)) is None:
+                if self.pool.find((key, table)) is None and (key, table) not in on_disk:
                     if window is None:
                         return lengths
                     found_since[table] = length // self._block_size
@@ -43,10 +45,22 @@ class BlockTables:
         return self.footprint.blocks_for(num_tokens, self.max_step_tokens)
 
     def start(self, sequence: Sequence, cached: int) -> None:
-        sequence.tables = self._hits(sequence, cached)
+        """Gives the sequence a cached prefix, in place of any that it has."""
+        earlier, sequence.tables = self._held(sequence), self._hits(sequence, cached)
         sequence.num_published = cached // self._block_size
         for block in self._held(sequence):
             self.pool.share(block)
+        self.pool.release(earlier)
+
+    def keys_of(self, sequence: Sequence, length: int) -> list[CacheKey]:
+        """Returns the keys of the blocks that the token after a prefix reads, in order of position."""
+        firsts = [self._first_read(table, length) for table in range(len(self._windows))]
+        return [
+            sequence.cache_key((index + 1) * self._block_size, self._block_size, table)
+            for index in range(min(firsts), length // self._block_size)
+            for table, first in enumerate(firsts)
+            if index >= first
+        ]
 
     def needed_to_advance(self, sequence: Sequence, end: int) -> int:
         added = ceil_div(end, self._block_size) - len(sequence.tables[0])
@@ -80,6 +94,12 @@ class BlockTables:
             for table, blocks in enumerate(sequence.tables):
                 self.pool.publish(blocks[index], (key, table))
             sequence.num_published = index + 1
+
+    def withdraw(self, sequence: Sequence, length: int) -> None:
+        sequence.num_published = min(sequence.num_published, length // self._block_size)
+        for blocks in sequence.tables:
+            for block in blocks[length // self._block_size :]:
+                self.pool.withdraw(block)
 
     def trim(self, sequence: Sequence) -> None:
         """Frees the blocks that have fallen behind a sliding window."""

@@ -1,13 +1,17 @@
 """Manages all that is cached for sequences: KV blocks and, for a hybrid model, recurrent states."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Container, Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.arithmetic import ceil_div
+from tokenmill.engine.cache.block_pool import BlockPool
 from tokenmill.engine.cache.block_tables import BlockTables
 from tokenmill.engine.cache.memory_budget import Allowance, Claim, Usage
 from tokenmill.engine.cache.state_slots import StateSlots
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence import CacheKey, Sequence
+
+if TYPE_CHECKING:
+    from tokenmill.engine.cache.disk.tier import DiskTier
 
 _SPARE_SLOTS = 3  # what one sequence goes through
 
@@ -39,6 +43,7 @@ class KVCacheManager:
         self.blocks = blocks
         self.states = states
         self.claim: Claim | None = None  # in the process's budget, unless the cache is on a GPU or in ranks
+        self.disk: DiskTier | None = None
         self._parts: list[BlockTables | StateSlots] = [blocks, states] if states else [blocks]
         self._prefix_caching = prefix_caching
         self._allowance = Allowance()
@@ -89,11 +94,28 @@ class KVCacheManager:
         slots = (2 if cached else 1) if self.states else 0  # the snapshot that it starts from takes one
         if not self.has_room(promised.plus(Needs(self.blocks.needed_to_start(sequence, cached), slots))):
             return False
-        if self.states:
-            self.states.start(sequence, cached, lengths[-1] if self._shares(sequence) else None)
-        self.blocks.start(sequence, cached)
-        sequence.num_computed = cached
+        self._start(sequence, cached, lengths[-1])
+        if self.disk:
+            self.disk.start(sequence)
         return True
+
+    def restart(self, sequence: Sequence, branch: int) -> None:
+        """Gives a sequence that has taken no step what is cached by now. Earlier prompts had `branch` of its tokens."""
+        lengths = self._cached_lengths(sequence)
+        self._start(sequence, self._longest(sequence, lengths), max(branch, lengths[-1]))
+
+    def longest_prefix(self, sequence: Sequence, on_disk: Container[object]) -> tuple[int, int]:
+        """Returns how far the sequence could start from memory and disk together, and how far its blocks alone go."""
+        lengths = self.blocks.cached_lengths(sequence, on_disk)
+        return self._longest(sequence, lengths, on_disk), lengths[-1]
+
+    def keys_of(self, sequence: Sequence, length: int) -> list[CacheKey]:
+        """Returns the keys of all that the sequence needs to start after this many tokens."""
+        snapshot = [sequence.cache_key(length, self.blocks.footprint.block_size)] if self.states and length else []
+        return self.blocks.keys_of(sequence, length) + snapshot
+
+    def pool_of(self, key: CacheKey) -> BlockPool:
+        return self.states.pool if self.states and key.table is None else self.blocks.pool
 
     def needs(self, sequence: Sequence, end: int) -> Needs:
         """Returns what computing a running sequence up to `end` would take."""
@@ -125,6 +147,13 @@ class KVCacheManager:
             part.roll_back(sequence)
         self._publish(sequence)
 
+    def withdraw(self, sequence: Sequence, length: int) -> None:
+        """Takes back the work from `length` on, which was scheduled but never done, from the prefix cache too."""
+        self.blocks.withdraw(sequence, length)
+        sequence.num_computed = min(sequence.num_computed, length)
+        for part in self._parts:
+            part.roll_back(sequence)
+
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Makes the child share all that has been computed for the parent. It runs between steps."""
         self.settle(parent)
@@ -134,6 +163,8 @@ class KVCacheManager:
 
     def release(self, sequence: Sequence) -> None:
         self.settle(sequence)
+        if self.disk:
+            self.disk.release(sequence)
         for part in self._parts:
             part.release(sequence)
         sequence.num_computed = 0
@@ -180,6 +211,9 @@ class KVCacheManager:
     def close(self) -> None:
         if self.claim:
             self.claim.close()
+        if disk := self.disk:
+            self.disk = None  # which refers to the backend
+            disk.close()
 
     @property
     def _held_bytes(self) -> int:
@@ -192,6 +226,12 @@ class KVCacheManager:
     def _bytes_of(self, blocks: int, slots: int) -> int:
         return blocks * self._block_bytes + slots * self._slot_bytes
 
+    def _start(self, sequence: Sequence, cached: int, branch: int) -> None:
+        if self.states:
+            self.states.start(sequence, cached, branch if self._shares(sequence) else None)
+        self.blocks.start(sequence, cached)
+        sequence.num_computed = cached
+
     def _shares(self, sequence: Sequence) -> bool:
         return self._prefix_caching or sequence.sibling_salt is not None
 
@@ -202,5 +242,5 @@ class KVCacheManager:
     def _cached_lengths(self, sequence: Sequence) -> list[int]:
         return self.blocks.cached_lengths(sequence) if self._shares(sequence) else [0]
 
-    def _longest(self, sequence: Sequence, lengths: list[int]) -> int:
-        return self.states.longest_cached(sequence, lengths) if self.states else lengths[-1]
+    def _longest(self, sequence: Sequence, lengths: list[int], on_disk: Container[object] = ()) -> int:
+        return self.states.longest_cached(sequence, lengths, on_disk) if self.states else lengths[-1]

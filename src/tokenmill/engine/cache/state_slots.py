@@ -4,8 +4,10 @@ A state cannot be cut back to a shorter prefix, as keys can. So it is saved wher
 another way: near the prompt's end, near the answer's end, and where this prompt left an earlier one.
 """
 
+from collections.abc import Container
+
 from tokenmill.engine.cache.block_pool import BlockPool
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence import CacheKey, Sequence
 
 # The next turn's template often rewrites a prompt's last few tokens, such as an opening <think>.
 _REWRITTEN_TOKENS = 8
@@ -18,27 +20,28 @@ class StateSlots:
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self.pool = pool
         self._block_size = block_size
-        self._pending_snapshots: set[bytes] = set()  # the snapshots that the step being planned will make
+        self._pending_snapshots: set[CacheKey] = set()  # the snapshots that the step being planned will make
 
-    def longest_cached(self, sequence: Sequence, lengths: list[int]) -> int:
+    def longest_cached(self, sequence: Sequence, lengths: list[int], on_disk: Container[object] = ()) -> int:
         """Returns the longest of the cached prefix lengths that also has a snapshot."""
-        return next(
-            (n for n in lengths[:0:-1] if self.pool.find(sequence.prefix_hash(n, self._block_size)) is not None), 0
-        )
+        keys = ((length, sequence.cache_key(length, self._block_size)) for length in lengths[:0:-1])
+        return next((length for length, key in keys if self.pool.find(key) is not None or key in on_disk), 0)
 
     def awaits_snapshot(self, sequence: Sequence, cached: int, lengths: list[int]) -> bool:
         """Returns whether this step will make a later snapshot for the sequence, as it may of a sibling's prompt."""
-        later = (sequence.prefix_hash(length, self._block_size) for length in lengths if length > cached)
+        later = (sequence.cache_key(length, self._block_size) for length in lengths if length > cached)
         return not self._pending_snapshots.isdisjoint(later)
 
     def start(self, sequence: Sequence, cached: int, branch: int | None) -> None:
-        """Starts a sequence at `cached`.
+        """Starts a sequence at `cached`, in place of any state that it has.
 
         `branch` is how much of it earlier prompts had, or None without a prefix cache.
         """
+        earlier, sequence.states = list(sequence.states.values()), {}
         if cached:
-            sequence.states[cached] = self.pool.block_of(sequence.prefix_hash(cached, self._block_size))
+            sequence.states[cached] = self.pool.block_of(sequence.cache_key(cached, self._block_size))
             self.pool.share(sequence.states[cached])
+        self.pool.release(earlier)
         if branch is not None:
             points = {(sequence.prompt_length - _REWRITTEN_TOKENS) // self._block_size * self._block_size}
             if branch - cached >= _MIN_BRANCH_BLOCKS * self._block_size:
@@ -64,7 +67,7 @@ class StateSlots:
         for position in sequence.snapshot_points:
             if start < position <= end and (position in slots or pool.num_available > promised):
                 slots[position] = slots[position] if position in slots else pool.allocate()
-                self._pending_snapshots.add(sequence.prefix_hash(position, self._block_size))
+                self._pending_snapshots.add(sequence.cache_key(position, self._block_size))
         states |= {position: slot for position, slot in slots.items() if position > start}
         return sorted(slots.items())
 
@@ -76,7 +79,7 @@ class StateSlots:
         self._pending_snapshots.clear()
         for position, slot in sorted(sequence.states.items()):
             if position in sequence.snapshot_points:
-                self.pool.publish(slot, sequence.prefix_hash(position, self._block_size))
+                self.pool.publish(slot, sequence.cache_key(position, self._block_size))
             elif sequence.snapshot_points and sequence.prompt_length <= position <= len(sequence.tokens):
                 self._offer_from_answer(sequence, position, slot)
             if position < sequence.num_settled:
@@ -98,7 +101,7 @@ class StateSlots:
         """Publishes a snapshot from the answer in place of the last, or a long answer would evict all others."""
         if (
             position % self._block_size == 0
-            and (key := sequence.prefix_hash(position, self._block_size)) != sequence.answer_snapshot
+            and (key := sequence.cache_key(position, self._block_size)) != sequence.answer_snapshot
         ):
             if (earlier := self.pool.find(sequence.answer_snapshot)) is not None:
                 self.pool.withdraw(earlier)

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,10 @@ from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.models.vision.tower import Coordinates, EncodingJob, Pixels, Rows, Stage, Tower
 from tokenmill.vision.images import ImageData
 from tokenmill.vision.processors import Processor, Tile
+
+if TYPE_CHECKING:
+    from tokenmill.engine.cache.disk.tier import DiskTier
+    from tokenmill.engine.images.stored_features import Fetch, StoredFeatures
 
 _KEYS_OF_A_FULL_PIECE = 4096  # where a tile has more, its pieces have fewer rows
 _MIN_ROWS = 48
@@ -52,6 +56,7 @@ class _Job:
     group: SequenceGroup
     tiles: dict[int, Tile]  # by their first positions in the prompt
     num_tokens_left: int
+    fetch: "Fetch | None" = None
     preprocessing: _Preprocessing | None = None
     pieces: Iterator[None] | None = None  # the work that is left for the tile in progress
 
@@ -66,6 +71,7 @@ class ImageEncoder:
         self.device_bytes = encoder.nbytes
         self._tower, self._processor, self._encoder, self._lanes = tower, processor, encoder, lanes
         self._cache = FeatureCache(max_bytes, 4 * tower.text_width * len(tower.heads))
+        self._stored: StoredFeatures | None = None
         self._jobs: dict[SequenceGroup, _Job] = {}  # the oldest first
         self._lane_users: dict[range, _Job] = {}
         self._current: _Job | None = None
@@ -77,10 +83,15 @@ class ImageEncoder:
     def num_waiting(self) -> int:
         return sum(group.request.params.n for group in list(self._jobs))
 
+    def use_disk(self, disk: "DiskTier") -> None:
+        from tokenmill.engine.images.stored_features import StoredFeatures
+
+        self._stored = StoredFeatures(disk, self._cache)
+
     def add(self, group: SequenceGroup) -> bool:
         """Returns whether all the request's images were encoded already, so that it need not wait."""
         request = group.request
-        tiles = {start: tile._replace(cache_salt=request.cache_salt) for start, tile in request.tiles.items()}
+        tiles = {start: tile._replace(cache_salt=request.memory_salt) for start, tile in request.tiles.items()}
         job = self._jobs[group] = _Job(group, tiles, 0)
         self._count_tokens_left(job)
         if is_ready := not job.num_tokens_left and self._admit(job):
@@ -106,14 +117,16 @@ class ImageEncoder:
         for job in admitted:
             if job not in (oldest, shortest):
                 self._drop_pixels(job)
-        for_oldest, for_shortest = self._runnable_for(oldest), self._runnable_for(shortest)
+        fetched = [job for job in (oldest, shortest) if self._has_fetched(job)]  # which may change either's next tile
+        for_oldest, for_shortest = (self._runnable_for(job) if job in fetched else None for job in (oldest, shortest))
         if oldest is shortest:
             self._lead_of_oldest = 0
         is_contested = oldest is not shortest and for_oldest and for_shortest
         self._current = (for_oldest or for_shortest) if self._lead_of_oldest < 0 else (for_shortest or for_oldest)
         self._share = 0 if not is_contested else 1 if self._current is oldest else -1
         if not self._current:
-            pending = [job.preprocessing.tiles for job in (oldest, shortest) if job.preprocessing]
+            pending: list[Future[Any]] = [job.preprocessing.tiles for job in (oldest, shortest) if job.preprocessing]
+            pending += [job.fetch.future for job in (oldest, shortest) if job.fetch and not job.fetch.future.done()]
             wait(pending, _POLL_SECONDS, FIRST_COMPLETED)
         return self._current.group if self._current else None
 
@@ -123,6 +136,7 @@ class ImageEncoder:
         assert job
         if not job.pieces and (tile := self._next_tile(job)):
             assert job.preprocessing
+            assert job.preprocessing.image is tile.image
             job.pieces = self._encode(tile, job.preprocessing.tiles.result()[tile.number])
             self._lane_users[self._lane_of(tile)] = job
         for _ in job.pieces or ():
@@ -144,7 +158,7 @@ class ImageEncoder:
             self.remove(group)
         self._cache.clear()
         self._preprocessor.shutdown(wait=False, cancel_futures=True)
-        del self._encoder
+        del self._encoder, self._stored
 
     def _admit(self, job: _Job) -> bool:
         """Returns whether the job has room for its features. While the oldest has none, others get only the reserve."""
@@ -153,6 +167,13 @@ class ImageEncoder:
         oldest = _oldest(self._jobs.values())
         reserve_only = job is not oldest and not self._cache.holds(oldest.group)
         return self._cache.try_hold(job.group, job.tiles.values(), reserve_only=reserve_only)
+
+    def _has_fetched(self, job: _Job) -> bool:
+        """Takes the job's features that are on disk, and returns whether the wait for them is over."""
+        if not self._stored:
+            return True
+        job.fetch = job.fetch or self._stored.fetch(job.group.request, job.tiles.values())
+        return job.fetch.take()
 
     def _runnable_for(self, job: _Job) -> _Job | None:
         """Returns the job, or the one that is in its next tile's lane, or None while its image is being decoded."""
@@ -186,6 +207,8 @@ class ImageEncoder:
         del self._jobs[job.group]
         for tile in job.tiles.values():
             self._cache.features.move_to_end(tile.key)
+        if self._stored:
+            self._stored.offer(job.group.request, job.tiles.values())
         layout = ImageLayout(job.tiles, self._cache.features, self._tower.image_settings)
         for sequence in job.group.sequences:
             sequence.set_images(layout)

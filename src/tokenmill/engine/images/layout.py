@@ -16,7 +16,7 @@ class ImageLayout:
 
     def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], image_input: ImageSettings) -> None:
         """Takes the tiles by their first positions, in order."""
-        self.digests = {start: tile.key for start, tile in tiles.items()}
+        self.digests = {start: tile.digest for start, tile in tiles.items()}
         self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
         self.unsplittable_spans = list(self._features) if image_input.is_bidirectional else []
         self._coordinates = _coordinates(tiles) if image_input.rope_sections else None

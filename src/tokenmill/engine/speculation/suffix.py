@@ -47,7 +47,7 @@ class SuffixProposer(Proposer):
 
     def chances(self, sequence: GeneratingSequence, length: int, least: float) -> list[float]:
         if not (text := self._texts.get(sequence)):
-            text = self._texts[sequence] = _Text(self.histories.of(sequence.request.cache_salt))
+            text = self._texts[sequence] = _Text(self.histories.of(sequence.request.memory_salt))
         text.follow(sequence.tokens)
         answers, odds, chances = text.history.answers, text.history.odds, [1.0]
         while len(text.guess) < length and (found := text.index.continuation(text.guess, answers)):
@@ -67,7 +67,7 @@ class SuffixProposer(Proposer):
         self._texts.pop(sequence, None)
         if self._keeps_answers:
             first = max(sequence.prompt_length - _LEAD_IN_TOKENS, 0)
-            self.histories.add(sequence.request.cache_salt, sequence.tokens[first:])
+            self.histories.add(sequence.request.memory_salt, sequence.tokens[first:])
 
     def forget_contents(self) -> None:
         self.histories.clear()

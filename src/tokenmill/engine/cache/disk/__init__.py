@@ -1,0 +1,1 @@
+"""Keeps the prefix cache on disk too, so that it outlasts evictions and restarts."""

@@ -66,9 +66,8 @@ def restart(serve: list[object], args: argparse.Namespace) -> None:
     if any(answer != answers[0] for answer in answers):
         raise SystemExit("the disk changed an answer")
     cold, warm = seconds[0], statistics.median(seconds[1:])
-    print(
-        f"cold {cold:.2f} s, from disk {warm:.2f} s ({cold / warm:.0f} times); {cached} tokens in {size / 1e6:.0f} MB"
-    )
+    print(f"cold {cold:.2f} s, from disk {warm:.2f} s ({cold / warm:.0f} times), at worst {max(seconds[1:]):.2f} s")
+    print(f"{cached} tokens were cached, in {size / 1e6:.0f} MB")
 
 
 def writing(model: Path, args: argparse.Namespace) -> None:

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times this tokenmill against another install of it, on the cases of compare.py.
 
-A shared machine's speed drifts within seconds. So both stay loaded, and take turns with pieces of work that last about a
-second or less. Run setup.sh first.
+A shared machine's speed drifts within seconds. So both stay loaded, and take turns with pieces of work that last about
+a second or less. Run setup.sh first.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 // Divides paged attention into tasks, and merges the results of a context's partitions.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "attention_floats.h"
@@ -12,7 +13,10 @@ namespace {
 // The query heads that share a KV head, over consecutive tokens, are the rows of one small product.
 // A query group is as many of those rows as go through a partition while it is in the CPU cache.
 constexpr int kQueryGroupRows = 48;
-constexpr int kMaxRowsToSplit = 16;  // bounds the memory for partial results
+// A long context's partitions are separate tasks. These two bound the memory for partial results.
+constexpr int kMaxRowsToSplit = 16;
+constexpr size_t kMaxPartials = 16384;
+constexpr int kMinPartitionsToSplit = 4;
 
 struct QueryGroup {
   const Span* span;
@@ -147,8 +151,9 @@ class Attention {
     for (int index = 0; index < int(groups_.size()); ++index) {
       QueryGroup& group = groups_[index];
       const size_t share = size_t(group.rows) * group.partitions;
+      const bool is_long = group.partitions >= kMinPartitionsToSplit && work <= kMaxPartials;
       if (threads == 1 || group.partitions == 1 || group.rows > kMaxRowsToSplit ||
-          share * 8 * threads < work) {
+          (share * 8 * threads < work && !is_long)) {
         tasks_.push_back({index, -1});
         continue;
       }
@@ -157,6 +162,11 @@ class Attention {
       split_.push_back(&group);
       for (int s = 0; s < group.partitions; ++s) tasks_.push_back({index, s});
     }
+    if (split_.empty()) return 0;
+    // A block's heads lie side by side, so memory is read in longer runs if they follow each other.
+    std::ranges::stable_sort(tasks_, {}, [&](AttentionTask task) {
+      return std::pair(groups_[task.group].span, task.partition);
+    });
     return partials;
   }
 

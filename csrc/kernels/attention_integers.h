@@ -87,7 +87,7 @@ struct RoundedWeights {
 template <KvType T, int kRows, bool kSeesAll>
 INLINE void weigh_for_integers(const Partition& partition, const Query* queries, KeyRange keys,
                                float (*scores)[kPartition], RoundedWeights<kRows>& rounded,
-                               Partials partials) {
+                               Partials partials, auto& prefetcher) {
   const int first = kSeesAll ? 0 : keys.first_vector(), end = kSeesAll ? kPartition : keys.end;
   const auto masked = [&](int r, F32 x, int i, float rest) {
     return kSeesAll ? x : queries[r].visible.mask(x, i, rest);
@@ -106,6 +106,7 @@ INLINE void weigh_for_integers(const Partition& partition, const Query* queries,
     const float peak = partials[r].peak;
     F32 totals{}, scaled_totals{}, offsets{};
     for (int i = first; i < end; i += kLanes) {
+      prefetcher.template advance<2 * kCacheLine>();  // or memory would idle during the softmax
       const F32 weights = masked(r, rough_exp(load<F32>(scores[r] + i) - peak), i, 0);
       const auto times = [&](int which) {
         return masked(r, weights * load_factors<T>(partition, partition.values, which, i), i, 0);
@@ -140,7 +141,9 @@ INLINE void sum_integer_values(const Partition& partition, const RoundedWeights<
   for (int block = keys.begin / kBlockTokens; block * kBlockTokens < keys.end; ++block) {
     const uint8_t* values = partition.values[block] + first_dim * kPairBytes;
     UNROLL for (int pair = 0; pair < kPairs; ++pair, values += padded_dim * kPairBytes) {
-      prefetcher.template advance<kPanels * kPanel * kPairBytes>();
+      if (prefetcher.bytes < 2 * kPartitionBlocks * partition.half_bytes) {
+        prefetcher.template advance<kPanels * kPanel * kPairBytes>();
+      }
       add_outer_product(
           sums,
           [&](int r) { return splat_pair(weights.elements[r] + block * kBlockTokens + 2 * pair); },
@@ -172,9 +175,11 @@ void attend_tile(const Partition& partition, const Query* queries, KeyRange keys
   }
   RoundedWeights<kRows> weights;
   if (queries[kRows - 1].visible.begin <= 0 && queries[0].visible.end >= kPartition) {
-    weigh_for_integers<T, kRows, true>(partition, queries, keys, scores, weights, partials);
+    weigh_for_integers<T, kRows, true>(partition, queries, keys, scores, weights, partials,
+                                       prefetcher);
   } else {
-    weigh_for_integers<T, kRows, false>(partition, queries, keys, scores, weights, partials);
+    weigh_for_integers<T, kRows, false>(partition, queries, keys, scores, weights, partials,
+                                        prefetcher);
   }
   prefetcher.template advance<kPartitionBlocks * kv_half_bytes(T, 0)>();
 

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import threading
+import time
 from array import array
 from dataclasses import replace
 
@@ -135,6 +136,7 @@ def test_any_change_to_the_kernels_or_the_code_changes_the_version(tmp_path, mon
     monkeypatch.setattr(fingerprint, "_PACKAGE", tmp_path / "package")
     monkeypatch.setattr(_native, "__file__", shutil.copy2(_native.__file__, tmp_path / "native.so"))
     before = fingerprint.code_version.__wrapped__()
+    monkeypatch.setattr(fingerprint, "start_time", lambda: time.time() - 5)
     with (tmp_path / changed).open("ab") as file:
         file.write(b"\n")
     assert fingerprint.code_version.__wrapped__() != fingerprint.code_version.__wrapped__()  # newer than this process

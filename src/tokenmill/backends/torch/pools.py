@@ -74,7 +74,7 @@ class Pools:
         self._blocks[target] = self._blocks[source]
 
     def unit(self, table: int | None, index: int) -> Tensor:
-        """Returns a slot or a block, without any part of the block that its table leaves to another prompt's remains."""
+        """Returns a slot or a block, without the part that its table does not use, which may be another prompt's."""
         if table is None:
             return self._slots[index]
         caches = self.tables[table] if self.tables else []

@@ -24,6 +24,7 @@ from tokenmill.options import Options
 from tokenmill.resources import start_time
 
 _PACKAGE = Path(__file__).parents[3]
+_CLOCK_ERROR_SECONDS = 1.5  # the system gives its boot time in whole seconds
 
 
 def model_fingerprint(
@@ -64,7 +65,7 @@ def code_version() -> tuple[object, ...]:
     """Returns a version that nobody has to remember to raise, since it is a digest of the installed code itself."""
     files = [Path(_native.__file__), *sorted(_PACKAGE.rglob("*.py"))]
     digest = xxhash.xxh3_128_digest(b"".join(xxhash.xxh3_128_digest(path.read_bytes()) for path in files))
-    started_at = start_time()
+    started_at = start_time() + _CLOCK_ERROR_SECONDS
     if any(started_at < path.stat().st_mtime < time.time() for path in files):
         digest = os.urandom(16)  # this process may be running older code
     # The libraries compute RoPE's angles and a quantizer's weighting, and resize images.

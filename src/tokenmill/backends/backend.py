@@ -216,7 +216,7 @@ class Backend(Protocol):
 
 
 class DeviceBackend(Backend, Protocol):
-    """Is a backend whose caches are in this process, and so can be copied to and from the disk."""
+    """Keeps its caches in this process, so that they can be copied to and from the disk."""
 
     @property
     def arithmetic(self) -> str:

@@ -63,7 +63,7 @@ class Request:
 
     @property
     def disk_salt(self) -> bytes:
-        """Returns what does that job on disk, and so is the same after a restart."""
+        """Returns what keeps this request's prefixes on disk apart from others'. A restart does not change it."""
         parts = (self.adapter.digest if self.adapter else None, self.cache_salt, self.owner)
         return blake2b(repr(parts).encode(), digest_size=32).digest()
 

@@ -150,9 +150,7 @@ class KVCacheManager:
     def withdraw(self, sequence: Sequence, length: int) -> None:
         """Takes back the work from `length` on, which was scheduled but never done, from the prefix cache too."""
         self.blocks.withdraw(sequence, length)
-        sequence.num_computed = min(sequence.num_computed, length)
-        for part in self._parts:
-            part.roll_back(sequence)
+        self.roll_back(sequence, length)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Makes the child share all that has been computed for the parent. It runs between steps."""

@@ -34,6 +34,8 @@ class Fetch:
 
 
 class StoredFeatures:
+    """Moves the features of a request's tiles between the feature cache and the disk."""
+
     def __init__(self, disk: DiskTier, cache: FeatureCache) -> None:
         self._disk, self._cache = disk, cache
 

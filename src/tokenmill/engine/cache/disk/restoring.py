@@ -13,7 +13,7 @@ from tokenmill.engine.cache.manager import KVCacheManager, Needs
 from tokenmill.engine.sequence import CacheKey, Sequence
 
 _LOOKUP_SECONDS = 0.003  # most lookups end sooner, and a miss then costs its sequence no step
-_SHARED_TOKENS = 256
+_SHARED_TOKENS = 256  # a sequence that shares this many with a restoring one waits for it
 _READ_AHEAD_BYTES = 16 * 2**20  # for all sequences together
 
 

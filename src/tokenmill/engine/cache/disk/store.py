@@ -71,7 +71,6 @@ class Store:
 
     def tidy(self) -> None:
         """Mends what a killed or careless process has left, and evicts down to the cap."""
-        create_private_folder(self.folder)
         with self._locked() as index:
             self._make_room(index, 0, 0)
             self._forget_missing(index)
@@ -112,9 +111,7 @@ class Store:
 
     def clear(self, prefixes: tuple[str, ...]) -> None:
         """Deletes the segments whose names start with one of the prefixes. No lock or index can prevent that."""
-        for segment in self._segments():
-            if segment.startswith(prefixes):
-                self.remove_segment(segment)
+        self._remove_segments(prefixes)
         with suppress(*DISK_ERRORS), self._locked() as index:
             self._forget_missing(index)
 
@@ -146,12 +143,12 @@ class Store:
             try:
                 with closing(self._connect()) as index:
                     if index.execute("PRAGMA user_version").fetchone() != (1,):
-                        self._remove_all_segments()  # nothing could find their pieces
+                        self._remove_segments()  # nothing could find their pieces
                         index.executescript(_SCHEMA)
                     yield index
             except (sqlite3.Error, UnicodeError) as error:
                 if not getattr(error, "sqlite_errorname", "").startswith(_PASSING_FAULTS):
-                    self._remove_all_segments()
+                    self._remove_segments()
                     for path in self.folder.glob(f"{_INDEX}*"):
                         path.unlink()
                 raise
@@ -232,6 +229,7 @@ class Store:
                 query = f"DELETE FROM {table} WHERE {column} NOT IN (SELECT value FROM json_each(?))"
                 index.execute(query, [json.dumps(list(present))])
 
-    def _remove_all_segments(self) -> None:
+    def _remove_segments(self, prefixes: tuple[str, ...] = ("",)) -> None:
         for segment in self._segments():
-            self.remove_segment(segment)
+            if segment.startswith(prefixes):
+                self.remove_segment(segment)

@@ -109,7 +109,7 @@ def server_process(log, *arguments, env=None, command=COMMAND):
     finally:
         process.kill()
         process.wait()
-    assert "Traceback" not in log.read_text()
+    assert "Traceback" not in (text := log.read_text()), text
 
 
 def events(response):

@@ -57,12 +57,16 @@ def run(plan: Plan) -> None:
     application = deploy_ingress(serve.ingress()(Ingress)).bind(driver, plan, _bind_replicas(driver, plan))
 
     handle_stop_signals(signal.default_int_handler, plan.settings.shutdown_timeout, _TEARDOWN_SECONDS)
+    deploying = threading.Thread(target=_deploy, args=(application, mailbox), daemon=True)
     try:
         with _running_serve(plan, mailbox):
-            threading.Thread(target=_deploy, args=(application, mailbox), daemon=True).start()
+            deploying.start()
             _follow(mailbox, plan)
     except RayError as error:
         raise ModelLoadError(f"Ray failed ({type(error).__name__}); its logs have the cause") from None
+    finally:
+        if deploying.is_alive():  # Ray aborts the process if a thread calls it during the exit
+            deploying.join(_TEARDOWN_SECONDS)
 
 
 @contextmanager

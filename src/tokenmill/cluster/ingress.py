@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Any
 
-from starlette.types import ASGIApp
+from ray.exceptions import TaskCancelledError
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.cluster.driver import Driver
@@ -26,7 +28,12 @@ class Ingress:
             self._service = Service(ModelManager.of(plan.to_served_model(loaded)), plan.settings)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self._service)
+        app = create_app(self._service)
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            await app(scope, partial(_receive_or_disconnect, receive), send)
+
+        return serve
 
     async def drain(self, seconds: float) -> None:
         """Lets requests finish for up to `seconds`. Serve would give new ones a 404, and cut off the rest."""
@@ -34,3 +41,11 @@ class Ingress:
         while self._service.calls and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
         self._service.end_calls()
+
+
+async def _receive_or_disconnect(receive: Receive) -> Message:
+    """Receives a message. When a client leaves, Serve's cancellation of this call may come before its disconnect."""
+    try:
+        return await receive()
+    except TaskCancelledError:
+        return {"type": "http.disconnect"}

@@ -180,6 +180,10 @@ void bind_descriptions(nb::module_& module) {
       .value("clamped_silu", Function::clamped_silu)
       .value("soft_cap", Function::soft_cap)
       .value("scale", Function::scale);
+  nb::enum_<Index>(module, "Index")
+      .value("token", Index::token)
+      .value("position", Index::position)
+      .value("token_type", Index::token_type);
   nb::class_<Activation>(module, "Activation").def(nb::init<Function, float, float>());
   nb::class_<Weights>(module, "Weights")
       .def(nb::init<Matrix, Program::Floats>(), nb::keep_alive<1, 2>());
@@ -189,9 +193,9 @@ void bind_descriptions(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   using Ids = std::vector<int>;
-  using ImageFields = std::tuple<std::vector<std::pair<int, Floats>>, Ids, int>;
+  using ImageFields = std::tuple<std::vector<std::pair<int, Floats>>, Ids>;
   using ChunkFields = std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>,
-                                 const Adapter*, std::optional<ImageFields>>;
+                                 const Adapter*, std::optional<ImageFields>, int, int>;
 
   nb::class_<Adapter>(module, "Adapter")
       .def(
@@ -268,16 +272,23 @@ void bind_program(nb::module_& module) {
           [](Program& self, std::vector<ChunkFields>& arguments,
              const std::optional<Floats>& received, size_t segment) {
             std::vector<Chunk> chunks;
-            for (auto& [tokens, first_position, outputs, tables, states, adapter, images] :
-                 arguments) {
-              chunks.push_back(
-                  {std::move(tokens), first_position, outputs, std::move(tables), {}, adapter});
+            for (auto& [tokens, first_position, outputs, tables, states, adapter, images,
+                        visible_end, token_type] : arguments) {
+              chunks.push_back({std::move(tokens),
+                                first_position,
+                                outputs,
+                                std::move(tables),
+                                {},
+                                adapter,
+                                {},
+                                visible_end,
+                                token_type});
               for (const auto& [position, slot] : states) {
                 chunks.back().states.push_back({position, slot});
               }
               if (!images) continue;
-              auto& [embeddings, coordinates, visible_end] = *images;
-              chunks.back().images = {{}, std::move(coordinates), visible_end};
+              auto& [embeddings, coordinates] = *images;
+              chunks.back().images = {{}, std::move(coordinates)};
               for (const auto& [row, features] : embeddings) {
                 chunks.back().images.embeddings.push_back(
                     {row, {features.data(), features.size()}});

@@ -81,6 +81,11 @@ struct KvLayer {
   int first_visible(int position) const {
     return window && position >= window ? position - window + 1 : 0;
   }
+  // A window reaches as far ahead as it does back, where a token sees later ones at all.
+  int last_visible(int position, int visible_end) const {
+    const int ahead = std::max(visible_end - 1 - position, 0);
+    return position + (window ? std::min(ahead, window - 1) : ahead);
+  }
   size_t half_bytes() const { return kv_half_bytes(type, head_dim); }
   size_t head_bytes() const { return (latent_dim ? 1 : 2) * half_bytes(); }
   uint8_t* keys(int block, int head) const {

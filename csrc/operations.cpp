@@ -29,12 +29,15 @@ void Program::require_weights(Weights& weights, int outputs, int inputs) const {
   pad(weights.bias);
 }
 
-void Program::embed(const Matrix& table, bool by_position, TensorId out) {
+void Program::embed(const Matrix& table, Index index, TensorId out) {
   require_shape(out, table.inputs, false);
-  int& bound = by_position ? context_ : vocabulary_;
-  bound = std::min(bound, table.outputs);
-  record(out, [=, this] {
-    kernels_.embed(workspace_, table, (by_position ? positions_ : tokens_).data(), rows(out));
+  const auto [bound, numbers] = index == Index::token ? std::pair(&vocabulary_, &tokens_)
+                                : index == Index::position
+                                    ? std::pair(&context_, &positions_)
+                                    : std::pair(&num_token_types_, &token_types_);
+  *bound = std::min(*bound, table.outputs);
+  record(out, [=, this, numbers = numbers] {
+    kernels_.embed(workspace_, table, numbers->data(), rows(out));
   });
 }
 

@@ -66,7 +66,7 @@ void Program::record(TensorId out, std::function<void()> operation) {
 
 void Program::check_tables(const Chunk& chunk) const {
   const size_t end =
-      std::max<size_t>(chunk.first_position + chunk.tokens.size(), chunk.images.visible_end);
+      std::max<size_t>(chunk.first_position + chunk.tokens.size(), chunk.visible_end);
   require(chunk.tables.size() >= windows_.size(), "a block table is missing");
   for (size_t index = 0; index < windows_.size(); ++index) {
     const std::vector<int>& table = chunk.tables[index];
@@ -91,7 +91,7 @@ void Program::check_states(const Chunk& chunk) const {
 
 void Program::load_images(const Chunk& chunk, int first_row) {
   const size_t count = chunk.tokens.size();
-  const auto& [embeddings, coordinates, visible_end] = chunk.images;
+  const auto& [embeddings, coordinates] = chunk.images;
   require(coordinates.empty() || coordinates.size() == 3 * count, "the coordinates do not fit");
   coordinates_.insert(coordinates_.end(), coordinates.begin(), coordinates.end());
   for (size_t i = 0; coordinates.empty() && i < count; ++i) {
@@ -108,6 +108,7 @@ void Program::load_images(const Chunk& chunk, int first_row) {
 void Program::load_step(const std::vector<Chunk>& chunks) {
   tokens_.clear();
   positions_.clear();
+  token_types_.clear();
   coordinates_.clear();
   image_embeddings_.clear();
   output_rows_.clear();
@@ -122,9 +123,10 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
     const int count = int(chunk.tokens.size()), first_row = int(tokens_.size());
     require(chunk.outputs >= 0 && chunk.outputs <= count, "more outputs than tokens");
     require(chunk.first_position >= 0 && chunk.first_position <= context_ - count &&
-                chunk.images.visible_end >= 0,
+                chunk.visible_end >= 0,
             "position out of range");
     require(all_below(chunk.tokens, vocabulary_), "token id out of range");
+    require(all_below({&chunk.token_type, 1}, num_token_types_), "token type out of range");
     check_tables(chunk);
     check_states(chunk);
     load_images(chunk, first_row);
@@ -138,16 +140,17 @@ void Program::load_step(const std::vector<Chunk>& chunks) {
     const bool resumes = slots_ && chunk.first_position;
     spans_.push_back({first_row, count, chunk.first_position, chunk.tables.data(),
                       resumes ? chunk.states[0].slot : -1, std::span(chunk.states).subspan(resumes),
-                      chunk.images.visible_end});
+                      chunk.visible_end});
     output_spans_.push_back({int(output_rows_.size()),
                              chunk.outputs,
                              chunk.first_position + count - chunk.outputs,
                              chunk.tables.data(),
                              -1,
                              {},
-                             chunk.images.visible_end});
+                             chunk.visible_end});
     tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int i = 0; i < count; ++i) positions_.push_back(chunk.first_position + i);
+    token_types_.insert(token_types_.end(), count, chunk.token_type);
     for (int i = count - chunk.outputs; i < count; ++i) output_rows_.push_back(first_row + i);
   }
 }

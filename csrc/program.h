@@ -48,11 +48,10 @@ struct ImageEmbeddings {
   std::span<const float> features;
 };
 
-// Holds the image embeddings, positions and attention mask of a chunk that has images.
+// Holds the image embeddings and positions of a chunk that has images.
 struct ImageInputs {
   std::vector<ImageEmbeddings> embeddings;
   std::vector<int> coordinates;  // three M-RoPE positions for each token, or none for text
-  int visible_end = 0;
 };
 
 // Says what a step computes for one sequence. Its last `outputs` tokens get logits.
@@ -65,7 +64,12 @@ struct Chunk {
   std::vector<StateMark> states;
   const Adapter* adapter = nullptr;
   ImageInputs images{};
+  int visible_end = 0;  // as in Span
+  int token_type = 0;
 };
+
+// Says which of a token's numbers selects its row of a table.
+enum class Index { token, position, token_type };
 
 class Program {
  public:
@@ -84,7 +88,7 @@ class Program {
   TensorId tensor(int width, bool per_output);
 
   // Each of these appends an operation. A `scratch` tensor holds only temporary values.
-  void embed(const Matrix& table, bool by_position, TensorId out);
+  void embed(const Matrix& table, Index index, TensorId out);
   // The table has the rows from `first` on, and any other token gets zeros.
   void embed_part(const Matrix& table, int first, TensorId out);
   // Lets adapters change x, which holds the tokens' embeddings, in place. Returns its site.
@@ -172,7 +176,8 @@ class Program {
   Workspace& workspace_;
   const int max_tokens_;
   // These bound a step's indexes. Without a recurrent layer there are no slots.
-  int vocabulary_ = INT32_MAX, context_ = 1 << 30, blocks_ = INT32_MAX, slots_ = 0;
+  int vocabulary_ = INT32_MAX, context_ = 1 << 30, num_token_types_ = INT32_MAX;
+  int blocks_ = INT32_MAX, slots_ = 0;
   std::vector<int> windows_;  // by table: the widest window of its layers
   size_t feature_width_ = 0;
   std::vector<Site> sites_;
@@ -182,7 +187,7 @@ class Program {
   std::vector<Segment> segments_{1};
   std::atomic<bool> interrupted_{false};
 
-  std::vector<int> tokens_, positions_, coordinates_, output_rows_;
+  std::vector<int> tokens_, positions_, token_types_, coordinates_, output_rows_;
   std::vector<ImageEmbeddings> image_embeddings_;
   std::vector<Span> spans_, output_spans_;
   AdaptedRows adapted_, adapted_outputs_;

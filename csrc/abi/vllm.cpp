@@ -196,6 +196,33 @@ vllm_status vllm_chat_stream(vllm_engine* engine, const char* request_json,
   });
 }
 
+vllm_status vllm_embed(vllm_engine* engine, const char* const* texts, int32_t n_texts,
+                       vllm_embedding_result* out) {
+  clear(out);
+  return last.record([&] {
+    REQUIRE(engine);
+    REQUIRE(texts);
+    REQUIRE(out);
+    require(n_texts > 0, "n_texts must be above 0");
+    Message request{"embed"};
+    for (int32_t index = 0; index < n_texts; ++index) {
+      require(texts[index], "texts has a NULL where n_texts promises a string");
+      request.emplace_back(texts[index]);
+    }
+    // The answer has the count of tokens, and then each embedding.
+    const Message done = Call(engine->board, request).next().value();
+    const int32_t prompt_tokens = std::stoi(done.at(1)), dim = done.at(2).size() / sizeof(float);
+    const size_t bytes = dim * sizeof(float);
+    if (done.size() != 2 + size_t(n_texts))
+      throw Failure(VLLM_ERR_RUNTIME, "an embedding is missing");
+    char* const values = static_cast<char*>(std::calloc(n_texts, bytes));
+    if (!values) throw std::bad_alloc();
+    for (int32_t index = 0; index < n_texts; ++index)
+      done[2 + index].copy(values + index * bytes, bytes);
+    *out = {reinterpret_cast<float*>(values), n_texts, dim, prompt_tokens};
+  });
+}
+
 vllm_status vllm_request_submit(vllm_engine* engine, const char* prompt,
                                 const vllm_sampling_params* params, vllm_token_callback callback,
                                 void* user_data, vllm_request** out) {
@@ -258,6 +285,11 @@ void vllm_string_free(char* text) { std::free(text); }
 void vllm_completion_free(vllm_completion* completion) {
   if (completion) std::free(completion->text);
   clear(completion);
+}
+
+void vllm_embedding_result_free(vllm_embedding_result* result) {
+  if (result) std::free(result->values);
+  clear(result);
 }
 
 const char* vllm_last_error() { return last.reason; }

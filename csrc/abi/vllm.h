@@ -1,4 +1,4 @@
-/* tokenmill's C interface, which is the text part of vllm.cpp's ABI v16.
+/* tokenmill's C interface, which is the text and embedding parts of vllm.cpp's ABI v16.
  *
  * Any thread may call any function, and calls on one engine are batched together. Arguments are
  * borrowed only until the call returns. A call that fails zeroes its outputs, and leaves its reason
@@ -22,9 +22,9 @@ extern "C" {
 
 typedef enum vllm_status {
   VLLM_OK = 0,
-  VLLM_ERR_INVALID_ARGUMENT = 1, /* NULL, a bad model parameter, or a bad chat request */
+  VLLM_ERR_INVALID_ARGUMENT = 1, /* NULL, a bad parameter or chat, or the wrong kind of model */
   VLLM_ERR_MODEL_LOAD = 2,
-  VLLM_ERR_RUNTIME = 3, /* also a completion's bad prompt or sampling value */
+  VLLM_ERR_RUNTIME = 3, /* also a bad prompt, text or sampling value */
   VLLM_ERR_UNKNOWN = 4
 } vllm_status;
 
@@ -91,6 +91,13 @@ typedef struct vllm_completion {
   int32_t completion_tokens;
 } vllm_completion;
 
+typedef struct vllm_embedding_result {
+  float* values; /* one embedding after another; yours: see vllm_embedding_result_free() */
+  int32_t n_embeddings;
+  int32_t dim;
+  int32_t prompt_tokens; /* of all the texts */
+} vllm_embedding_result;
+
 /* Gets each piece of a stream, which lasts until it returns. The last call has `finished` set, and
  * may have text too. Returning false ends the stream with VLLM_OK, and with no further call. */
 typedef bool (*vllm_token_callback)(const char* delta_text, bool finished, void* user_data);
@@ -124,6 +131,10 @@ VLLM_API vllm_status vllm_chat(vllm_engine* engine, const char* request_json,
 VLLM_API vllm_status vllm_chat_stream(vllm_engine* engine, const char* request_json,
                                       vllm_token_callback callback, void* user_data);
 
+/* Embeds each text, with an embedding model. The embeddings have unit length. It blocks. */
+VLLM_API vllm_status vllm_embed(vllm_engine* engine, const char* const* texts, int32_t n_texts,
+                                vllm_embedding_result* out);
+
 /* Returns once the request is checked and queued. The callback runs on a library thread, where it
  * may cancel its request but not wait for it. */
 VLLM_API vllm_status vllm_request_submit(vllm_engine* engine, const char* prompt,
@@ -143,6 +154,8 @@ VLLM_API void vllm_request_free(vllm_request* request);
 VLLM_API void vllm_string_free(char* text);
 /* Frees the text, and zeroes the struct. */
 VLLM_API void vllm_completion_free(vllm_completion* completion);
+/* Frees the values, and zeroes the struct. */
+VLLM_API void vllm_embedding_result_free(vllm_embedding_result* result);
 
 /* Why this thread's last call that returns a status failed, or "" if it did not. */
 VLLM_API const char* vllm_last_error(void);

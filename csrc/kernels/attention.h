@@ -119,7 +119,7 @@ class Attention {
   }
 
   int last_visible(const QueryGroup& group, int row) const {
-    return max(position(group, row), group.span->visible_end - 1);
+    return cache_.last_visible(position(group, row), group.span->visible_end);
   }
 
   int query_head(const QueryGroup& group, int row) const {

@@ -51,6 +51,18 @@ void add(Workspace& workspace, Rows a, Rows b, float b_scale, Rows out) {
   elementwise(workspace, a, b, out, [=](F32 x, F32 y) { return x + y * b_scale; });
 }
 
+// The series is a minimax fit to the logarithm of the normal distribution's tail. Its error in the
+// result is below 2e-8, and it falls without bound, so a large input needs no clamp.
+INLINE F32 gelu(F32 x) {
+  const F32 size = abs(x);
+  F32 series = splat(-1.57750264e-6f);
+  UNROLL for (float term : {2.28515619e-5f, -1.09016815e-4f, -1.40348813e-4f, 4.95100021e-3f,
+                            -3.64224128e-2f, -0.318288386f, -0.797886550f, -0.693147123f}) {
+    series = multiply_add(series, size, splat(term));
+  }
+  return multiply_add(-size, exp(series), max(x, F32{}));
+}
+
 template <Function kFunction>
 INLINE F32 apply(F32 x, const Activation& activation) {
   switch (kFunction) {
@@ -59,7 +71,7 @@ INLINE F32 apply(F32 x, const Activation& activation) {
     case Function::gelu_tanh:
       return x / (1.0f + exp(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
     case Function::gelu:
-      return 0.5f * x * by_lane<F32>([&](int i) { return std::erfc(x[i] * -0.70710678f); });
+      return gelu(x);
     case Function::relu:
       return max(x, F32{});
     case Function::sigmoid:

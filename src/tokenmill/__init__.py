@@ -2,6 +2,7 @@
 
 from tokenmill.api.llm import LLM, AsyncLLM
 from tokenmill.api.outputs import CompletionOutput, Delta, RequestOutput
+from tokenmill.api.pooling_outputs import EmbeddingOutput, EmbeddingRequestOutput, ScoringOutput, ScoringRequestOutput
 from tokenmill.engine.events import Logprob, ToolCall
 from tokenmill.errors import ContextLengthError, GenerationError, InvalidInputError, ModelLoadError, TokenmillError
 from tokenmill.sampling_params import SamplingParams, StructuredOutputsParams
@@ -12,12 +13,16 @@ __all__ = [
     "CompletionOutput",
     "ContextLengthError",
     "Delta",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "GenerationError",
     "InvalidInputError",
     "Logprob",
     "ModelLoadError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TokenmillError",
     "ToolCall",

@@ -1,4 +1,6 @@
-"""Rounds integers upward."""
+"""Rounds integers upward, and compares lists of them."""
+
+from collections.abc import Sequence
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -7,3 +9,12 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    if first is second:
+        return len(first)
+    for place, (token, other) in enumerate(zip(first, second, strict=False)):
+        if token != other:
+            return place
+    return min(len(first), len(second))

@@ -13,6 +13,8 @@ from tokenmill.errors import InvalidInputError
 DEVICES = ("auto", "cpu", "cuda")
 WEIGHT_FORMATS = ("stored", "int8", "int4")
 KV_CACHE_DTYPES = ("auto", "f32", "f16", "i16", "u8")
+TASKS = ("auto", "generate", "embed", "score")
+POOLING_TYPES = ("CLS", "MEAN", "LAST")
 PIPELINE_TYPES = ("AUTO", "LM", "LM_CB", "VLM", "VLM_CB")
 DEFAULT_NUM_SEQS = 256
 DEFAULT_DRAFT_TOKENS = 15  # at most, without a speculative config
@@ -38,7 +40,10 @@ _SWITCHES = (
     "language_model_only",
 )
 _PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "allowed_local_media_path")
-_DICTS = ("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config")
+_DICTS = (
+    *("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs"),
+    *("speculative_config", "pooler_config"),
+)
 _COUNT_LIMITS = {
     "threads": 1024,
     "max_model_len": 2**24,
@@ -123,10 +128,31 @@ class SpeculativeConfig:
         return cls(method, max_tokens, shortest, longest, model, weight_format)
 
 
+class PoolerConfig(NamedTuple):
+    """Holds a parsed `pooler_config`, which outranks a model's files. Its keys are vLLM's."""
+
+    pooling_type: str | None = None
+    use_activation: bool | None = None  # an embedding is normalized, or a score goes through a sigmoid
+
+    @classmethod
+    def parse(cls, config: Mapping[str, object]) -> Self:
+        values = {"use_activation" if key == "normalize" else key: value for key, value in config.items()}
+        for key in values:
+            validation.one_of("pooler_config's key", key, (*cls._fields, "normalize"))
+        name, use = values.get("pooling_type"), values.get("use_activation")
+        name = name.upper() if isinstance(name, str) else name
+        return cls(
+            None if name is None else validation.one_of("pooler_config's pooling_type", name, POOLING_TYPES),
+            None if use is None else validation.boolean("pooler_config's use_activation", use),
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Says how a model is loaded and scheduled. None leaves a value to the engine."""
 
+    task: str = "auto"
+    pooler_config: Mapping[str, Any] | None = None
     device: str = "auto"
     weight_format: str = "stored"
     threads: int | None = None
@@ -205,6 +231,10 @@ class Options:
         return self.speculation.max_tokens if self.speculation else 0
 
     @cached_property
+    def pooler(self) -> PoolerConfig:
+        return PoolerConfig.parse(self.pooler_config or {})
+
+    @cached_property
     def max_images(self) -> int:
         limits = dict(self.limit_mm_per_prompt or {})
         max_images = validation.integer("limit_mm_per_prompt", limits.pop("image", _MAX_IMAGES), 0, 4096)
@@ -218,6 +248,7 @@ class Options:
         return {name: AdapterSource.parse("lora_modules", name, source) for name, source in (sources or {}).items()}
 
     def __post_init__(self) -> None:
+        validation.one_of("task", self.task, TASKS)
         validation.one_of("device", self.device, DEVICES)
         validation.one_of("weight_format", self.weight_format, WEIGHT_FORMATS)
         validation.one_of("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
@@ -250,4 +281,4 @@ class Options:
             validation.one_of("draft_options", name, _DRAFT_OPTIONS)
         if self.draft_options:
             replace(self, draft_options=None, **self.draft_options)
-        _ = self.speculation, self.adapters, self.max_images
+        _ = self.speculation, self.adapters, self.max_images, self.pooler

@@ -157,5 +157,5 @@ def test_an_odd_value_or_shape_is_refused_or_builds(name):
             odd += [(file.metadata, stored | {key: tensor.computed("odd", np.asarray, *shape)}) for shape in shapes]
     for metadata, tensors in odd:
         with suppress(ModelLoadError):
-            config, translated = translate(Config("odd", metadata), tensors)
+            config, translated, _ = translate(Config("odd", metadata), tensors)
             build_model(replace(checkpoint, config=config, tensors=Tensors("odd", translated)))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tokenmill.backends.backend import Chunk
 from tokenmill.backends.cpu import _native
 from tokenmill.checkpoint.dtypes import numpy_type
 
@@ -44,7 +45,7 @@ class Rig:
 
     def rows_of(self, matrix, width):
         tensor = self.program.tensor(width, False)
-        self.program.embed(matrix, False, tensor)
+        self.program.embed(matrix, _native.Index.token, tensor)
         return tensor
 
     def input(self, values):
@@ -56,7 +57,7 @@ class Rig:
     def run(self, tensor, rows, first_position=0, blocks=None, states=()):
         rows = list(rows)
         blocks = list(range((first_position + len(rows)) // 16 + 1)) if blocks is None else blocks
-        self.program.run([(rows, first_position, 0, [blocks], states, None, None)])
+        self.program.run([Chunk(rows, first_position, 0, [blocks], states)])
         return self.program.view(tensor).copy()
 
 

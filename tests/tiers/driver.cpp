@@ -58,7 +58,7 @@ struct Rig {
     tables.emplace_back(random_floats(kTokens * width).data(), Format::f32, Format::f32, kTokens,
                         width);
     const Program::TensorId id = program.tensor(width, false);
-    program.embed(tables.back().matrix, false, id);
+    program.embed(tables.back().matrix, Index::token, id);
     return id;
   }
 

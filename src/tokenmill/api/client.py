@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tokenmill import validation
 from tokenmill.api.inputs import Chat, ChatOptions, Downloads, Lora, Params, Prepared
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.options import Options
@@ -12,6 +13,8 @@ from tokenmill.resources import cap_library_threads, reclaim_memory, trim_heap
 
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
+    from tokenmill.api.pooling import PoolingBatch
+    from tokenmill.checkpoint.tensors import Floats
 
 
 def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
@@ -74,6 +77,28 @@ class Client:
         if chat_only := [name for name, value in options.items() if value is not None]:
             raise InvalidInputError(chat_only[0], "applies only to messages, not to a prompt")
         return self._with_adapters([self._model.prepare_prompt(prompt, params, streamed=True)], lora)
+
+    def _prepare_embeddings(
+        self, inputs: object, prompt_name: object, dimensions: object, truncate: object
+    ) -> "PoolingBatch[Floats]":
+        from tokenmill.api.pooling import name_each
+
+        self._model.require_task("embed")
+        pooling = self._model.pooling
+        truncation = pooling.truncation(validation.boolean("truncate", truncate))
+        return pooling.embeddings(
+            name_each("inputs", inputs), truncation, prompt_name=prompt_name, dimensions=dimensions
+        )
+
+    def _prepare_scores(self, query: object, documents: object, truncate: object) -> "PoolingBatch[float]":
+        from tokenmill.api.pooling import name_each, pair_up
+
+        self._model.require_task("score")
+        pairs, pooling = (
+            pair_up(name_each("query", query), name_each("documents", documents), "query"),
+            self._model.pooling,
+        )
+        return pooling.scores(pairs, pooling.truncation(validation.boolean("truncate", truncate)))
 
     def _with_adapters(self, prepared: Sequence[Prepared], lora: Lora) -> list[Prepared]:
         pairs = zip(prepared, _per_prompt(prepared, "lora", lora), strict=True)

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.checkpoint.files import require_unchanged
+from tokenmill.checkpoint.files import WatchedFile, require_unchanged
 from tokenmill.checkpoint.openvino import export_command, has_vision
 from tokenmill.engine.loading import start_local_engine
 from tokenmill.engine.model_set import open_draft
@@ -29,8 +30,10 @@ def start_engine(
     processor: "Processor | None" = None,
     tenants: int = 1,
 ) -> Engine:
-    """Returns OpenVINO's engine for an IR folder, and otherwise tokenmill's. `adapters` will be loaded next."""
+    """Returns OpenVINO's engine for IR that generates, and otherwise tokenmill's. `adapters` will be loaded next."""
     _check_options(checkpoint, options)
+    if checkpoint.pooling.task in ("embed", "score"):
+        return _unless_changed(checkpoint.files, _start_pooling(checkpoint, options, tenants))
     if draft := open_draft(options):
         _check_draft(checkpoint, draft, tokenizer)
     files = [*checkpoint.files, *(draft.files if draft else ())]
@@ -41,7 +44,22 @@ def start_engine(
             logger.info("`prefix_cache_disk` has no effect on OpenVINO IR")
         draft_folder = draft.ir_folder if draft else None
         return start_openvino(folder, checkpoint.config, draft_folder, tokenizer, options, adapters, files)
-    engine = start_local_engine(checkpoint, draft, tokenizer, options, processor, tenants)
+    return _unless_changed(files, start_local_engine(checkpoint, draft, tokenizer, options, processor, tenants))
+
+
+def _start_pooling(checkpoint: Checkpoint, options: Options, tenants: int) -> Engine:
+    from tokenmill.engine.pooling.loading import open_pooling_model, start_pooling_engine
+
+    if folder := checkpoint.ir_folder:
+        from tokenmill.openvino.pooling import open_ir_pooling_model
+
+        model = open_ir_pooling_model(checkpoint, folder, options)
+    else:
+        model = open_pooling_model(checkpoint, replace(options, device="cpu") if options.target_device else options)
+    return start_pooling_engine(model, checkpoint.pooling.max_length, options, tenants)
+
+
+def _unless_changed(files: Sequence[WatchedFile], engine: Engine) -> Engine:
     try:
         require_unchanged(files)  # or the config and the weights, or two ranks' shards, may be of different versions
     except ModelLoadError:

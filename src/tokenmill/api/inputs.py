@@ -9,6 +9,7 @@ from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.messages import Message
 
 Prompt = str | Mapping[str, Any]
+Texts = str | Sequence[str]
 Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = str | Sequence[str | None] | None  # an adapter's name, or one for each prompt

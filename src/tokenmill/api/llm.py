@@ -4,9 +4,11 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Self, Unpack
 
 from tokenmill.api.client import Client
-from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt
+from tokenmill.api.inputs import ChatOptions, Conversation, Lora, Params, Prepared, Prompt, Texts
 from tokenmill.api.outputs import Delta, RequestOutput, deltas_of, gather
+from tokenmill.api.pooling_outputs import EmbeddingRequestOutput, ScoringRequestOutput, gather_embeddings, gather_scores
 from tokenmill.api.submission import AsyncSubmission, BlockingSubmission
+from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.workers import run_in_worker
 
@@ -41,6 +43,25 @@ class LLM(Client):
     ) -> Generator[Delta, None, None]:
         """Yields the answer to one prompt or conversation as it grows. Closing the generator cancels it."""
         return self._stream(self._prepare_stream(prompt, sampling_params, lora, options))
+
+    def embed(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embeds each input, which is text or `{"prompt_token_ids": [...]}`."""
+        batch = self._prepare_embeddings(inputs, prompt_name, dimensions, truncate)
+        with BlockingSubmission(self._model.engine, batch.prepared) as updates:
+            return gather_embeddings(batch, updates)
+
+    def score(self, query: Texts, documents: Texts, *, truncate: bool = False) -> list[ScoringRequestOutput]:
+        """Scores each document against the query, or against its own from a list of queries."""
+        batch = self._prepare_scores(query, documents, truncate)
+        with BlockingSubmission(self._model.engine, batch.prepared) as updates:
+            return gather_scores(batch, updates)
 
     def __enter__(self) -> Self:
         return self
@@ -93,6 +114,21 @@ class AsyncLLM(Client):
                 for delta in deltas_of(update):
                     yield delta
 
+    async def embed(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[EmbeddingRequestOutput]:
+        batch = await run_in_worker(self._prepare_embeddings, inputs, prompt_name, dimensions, truncate)
+        return await run_in_worker(gather_embeddings, batch, await self._await_updates(batch.prepared))
+
+    async def score(self, query: Texts, documents: Texts, *, truncate: bool = False) -> list[ScoringRequestOutput]:
+        batch = await run_in_worker(self._prepare_scores, query, documents, truncate)
+        return await run_in_worker(gather_scores, batch, await self._await_updates(batch.prepared))
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -102,5 +138,8 @@ class AsyncLLM(Client):
         await asyncio.to_thread(self.close)
 
     async def _complete(self, prepared: Sequence[Prepared]) -> list[RequestOutput]:
+        return gather(prepared, await self._await_updates(prepared))
+
+    async def _await_updates(self, prepared: Sequence[Prepared]) -> list[ChoiceUpdate]:
         with AsyncSubmission(self._model.engine, prepared) as updates:
-            return gather(prepared, [update async for update in updates])
+            return [update async for update in updates]

@@ -12,11 +12,13 @@ from tokenmill import validation
 from tokenmill.api.defaults import eos_token_ids, sampling_defaults
 from tokenmill.api.engines import start_engine
 from tokenmill.api.inputs import Chat, Prepared
+from tokenmill.api.tasks import require_task, with_task
 from tokenmill.api.vision_support import open_processor, should_load_vision
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
+from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.protocol import Engine, ExternalRuntime
-from tokenmill.engine.request import Adapter, LogitsProcessor, Request
+from tokenmill.engine.request import Adapter, LogitsProcessor, PoolingParams, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
@@ -32,6 +34,7 @@ from tokenmill.workers import run_in_worker
 
 if TYPE_CHECKING:
     from tokenmill.api.chat import ChatFormat
+    from tokenmill.api.pooling import PoolingFormat
     from tokenmill.text.grammars.compiler import GrammarCompiler
     from tokenmill.text.grammars.guide import Grammar
     from tokenmill.vision.processors import Tile
@@ -59,14 +62,17 @@ class LoadedModel:
         drafts_by_default = options.speculates_by_default and not checkpoint.ir_folder
         self._draft_method = _DEFAULT_METHOD if drafts_by_default else getattr(options.speculation, "method", None)
         self.tokenizer = Tokenizer(checkpoint)
+        checkpoint = with_task(checkpoint, self.tokenizer, options)
+        self.task = checkpoint.pooling.task or "generate"
+        generates = self.task == "generate"
         self.tokenizer_config = checkpoint.tokenizer_config
         self.generation_config = checkpoint.generation_config
-        self.sampling_defaults = sampling_defaults(checkpoint.generation_config)
-        if options.chat_template:
+        self.sampling_defaults = sampling_defaults(checkpoint.generation_config) if generates else {}
+        if options.chat_template and generates:
             self._check_custom_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
-        has_vision = should_load_vision(checkpoint, options)
+        has_vision = generates and should_load_vision(checkpoint, options)
         needs_processor = has_vision and not checkpoint.ir_folder  # OpenVINO prepares images itself
         processor = open_processor(checkpoint, self.tokenizer, options) if needs_processor else None
         self.engine = start(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
@@ -75,6 +81,8 @@ class LoadedModel:
             self.processor = self.engine.layout
         try:
             self.adapters = {name: self.engine.load_adapter(stored) for name, stored in adapters.items()}
+            if not generates:
+                self.pooling = self._open_pooling(checkpoint)
         except BaseException:
             self.engine.close()
             raise
@@ -87,6 +95,7 @@ class LoadedModel:
         from tokenmill.api.chat import ChatFormat
         from tokenmill.text.templates.chat_template import ChatTemplate
 
+        self.require_task("generate")
         template = ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens)
         return ChatFormat(template, self.tokenizer, self.options, self.processor)
 
@@ -95,6 +104,15 @@ class LoadedModel:
         from tokenmill.text.grammars.compiler import GrammarCompiler
 
         return GrammarCompiler(self.tokenizer, self.engine.limits.vocab_size, self._eos_ids)
+
+    def require_task(self, task: str) -> None:
+        require_task(self.task, task)
+
+    def prepare_probe(self) -> Prepared:
+        """Returns the cheapest request that takes a step."""
+        if self.task != "generate":
+            return Prepared(None, Request.to_pool([0], PoolingParams()))
+        return self.prepare_prompt({"prompt_token_ids": [0]}, SamplingParams(max_tokens=0))
 
     def load_adapter(self, source: AdapterSource) -> Adapter:
         return self.engine.load_adapter(self._open_adapter(source))
@@ -117,6 +135,7 @@ class LoadedModel:
         logits_processor: LogitsProcessor | None = None,
     ) -> Prepared:
         """Returns the request for a prompt, which is text or token ids."""
+        self.require_task("generate")
         text: str | None = None
         match {"prompt": prompt} if isinstance(prompt, str) else prompt:
             case {"prompt": str(text), **others} if not others:
@@ -157,6 +176,12 @@ class LoadedModel:
             expected=turn.expected if turn.expected.reasoning or turn.expected.calls else None,
         )
         return Prepared(turn.prompt, self._constrain(request, turn.prompt, turn.expected, turn.use))
+
+    def _open_pooling(self, checkpoint: Checkpoint) -> "PoolingFormat":
+        from tokenmill.api.pooling import PoolingFormat
+
+        has_own_template = bool(self.options.chat_template)
+        return PoolingFormat(checkpoint, self.tokenizer, self.engine.limits, has_own_template=has_own_template)
 
     def _image_urls(self, messages: object) -> dict[str, str]:
         from tokenmill.vision.sources import urls_to_download

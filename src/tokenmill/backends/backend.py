@@ -22,11 +22,10 @@ class PendingToken(NamedTuple):
 
 
 class ImageInputs(NamedTuple):
-    """Holds the image embeddings, positions and attention mask of a chunk that has images."""
+    """Holds the image embeddings and positions of a chunk that has images."""
 
     image_embeddings: Sequence[tuple[int, Floats]]  # for each image: its first row here, and its flattened features
     coordinates: Sequence[int]  # three M-RoPE positions for each token, or none if all equal its position
-    visible_end: int  # tokens attend to all keys before this position, even to later ones
 
 
 class Chunk(NamedTuple):
@@ -41,6 +40,8 @@ class Chunk(NamedTuple):
     states: Sequence[tuple[int, int]] = ()
     adapter: object | None = None
     images: ImageInputs | None = None
+    visible_end: int = 0  # tokens attend to all keys before this position, even to later ones
+    token_type: int = 0  # 1 in the second text of a pair
 
 
 class EncoderChunk(NamedTuple):
@@ -54,7 +55,8 @@ class EncoderChunk(NamedTuple):
 
     def as_chunk(self, block_size: int) -> Chunk:
         table = list(range(self.cache_start // block_size, ceil_div(self.cache_start + self.total, block_size)))
-        return Chunk([0] * len(self.rows), self.first, 0, [table], images=ImageInputs((), self.coordinates, self.total))
+        images = ImageInputs((), self.coordinates)
+        return Chunk([0] * len(self.rows), self.first, 0, [table], images=images, visible_end=self.total)
 
 
 class SampleRequest(NamedTuple):
@@ -152,15 +154,38 @@ class Encoder(Protocol):
     def release_idle_memory(self) -> None: ...
 
 
-class Backend(Protocol):
+class ForwardBackend(Protocol):
+    """Runs a model's forward passes, which is all that pooling needs."""
+
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def describe(self) -> str:
+        """Returns the device and the formats, as the start-up log shows them."""
+
+    def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None: ...
+
+    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None: ...
+
+    def sent(self) -> Floats:
+        """Returns the hidden states that the model passed to `Ops.send` in the last forward pass."""
+
+    def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
+        """Gives the memory of unused blocks and state slots back to the system."""
+
+    def interrupt(self) -> None:
+        """Makes the forward pass in progress, and any later one, raise. Any thread may call it."""
+
+    def close(self) -> None:
+        """Frees whatever would not be freed with the object itself."""
+
+
+class Backend(ForwardBackend, Protocol):
     """Runs a model on one device, and samples from its logits."""
 
     @property
     def runs_ahead(self) -> bool:
         """Tells whether `forward` and `sample` only queue their work, so that the next step can be queued behind it."""
-
-    @property
-    def footprint(self) -> Footprint: ...
 
     @property
     def adaptable(self) -> Iterable[Linear]:
@@ -172,24 +197,14 @@ class Backend(Protocol):
     def encoder(self, stages: Sequence[Stage], max_length: int, options: Options) -> Encoder:
         """Returns an encoder that shares this model's device, and is loaded with it."""
 
-    def describe(self) -> str:
-        """Returns the device and the formats, as the start-up log shows them."""
-
-    def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None: ...
-
     def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
         """Loads a LoRA adapter, from any thread. Its memory is freed with the last reference to it."""
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Copies each (source, target) pair of KV blocks, in order."""
 
-    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None: ...
-
     def limit_vocabulary(self, size: int) -> None:
         """Allows later passes to save time by giving every token from this id on a logit of minus infinity."""
-
-    def sent(self) -> Floats:
-        """Returns the hidden states that the model passed to `Ops.send` in the last forward pass."""
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
         """Lets `edit` change a row of the last forward pass's logits in place."""
@@ -202,17 +217,8 @@ class Backend(Protocol):
         It may only queue the work. Iterating over the results waits for them.
         """
 
-    def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:
-        """Gives the memory of unused blocks and state slots back to the system."""
-
     def measure_bandwidth(self) -> float:
         """Returns the bytes per second at which the device can read the weights when it does nothing else."""
-
-    def interrupt(self) -> None:
-        """Makes the forward pass in progress, and any later one, raise. Any thread may call it."""
-
-    def close(self) -> None:
-        """Frees whatever would not be freed with the object itself."""
 
 
 class DeviceBackend(Backend, Protocol):

@@ -15,6 +15,9 @@ Tensor = TypeVar("Tensor")
 # How much a matrix's rounding harms the output. An exact one, such as a router, is never narrowed.
 Precision = Literal["plain", "sensitive", "exact"]
 
+# Which of a token's numbers selects its row of a table.
+Index = Literal["token", "position", "token_type"]
+
 # A collective fills its second array from the first array of every rank. Both are NumPy's or PyTorch's, in f32.
 Collective = Callable[[Any, Any], None]
 
@@ -130,8 +133,8 @@ class Rotary(Protocol):
 
 
 class Ops(Protocol[Tensor]):
-    def embed(self, table: Linear, *, by_position: bool = False) -> Tensor:
-        """Looks up the table's rows for the step's tokens, or for their positions."""
+    def embed(self, table: Linear, index: Index = "token") -> Tensor:
+        """Looks up a row of the table for each of the step's tokens."""
 
     def embed_part(self, table: Linear, first: int) -> Tensor:
         """Looks tokens up in a shard of a table, whose rows start at `first`. Any other token gets zeros."""
@@ -187,8 +190,8 @@ class Ops(Protocol[Tensor]):
     ) -> Tensor:
         """Computes attention over the cache, so the step's keys must be stored first.
 
-        It is causal except within a bidirectional image. A `cap` other than 0 soft-caps the scores. A head's sink is
-        one more score, which has no value.
+        It is causal unless a chunk has a `visible_end`, and then a window reaches both ways. A `cap` other than 0
+        soft-caps the scores. A head's sink is one more score, which has no value.
         """
 
     def delta_rule(self, rule: DeltaRule, qkv: Tensor, dt: Tensor, beta: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import WatchedFile
+from tokenmill.checkpoint.pooling import PoolingConfig
 from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
 
@@ -22,3 +23,4 @@ class Checkpoint:
     tokenizer_settings: TokenizerSettings = field(default_factory=TokenizerSettings)
     ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors
     processor_config: Config = field(default_factory=lambda: Config("", {}))  # how images are sized, if it has any
+    pooling: PoolingConfig = field(default_factory=PoolingConfig)

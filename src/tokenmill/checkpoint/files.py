@@ -93,6 +93,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), str(path))
 
 
+def read_json_list(path: Path) -> list[Any]:
+    values = _load_json(read_text(path), str(path))
+    if not isinstance(values, list):
+        raise ModelLoadError(f"{path} must hold a JSON list; check that it is the right file")
+    return values
+
+
 def read_state(path: Path) -> dict[str, Any]:
     """Reads a JSON file in which we keep notes of our own. One that is missing or damaged counts as empty."""
     with suppress(ModelLoadError):
@@ -109,13 +116,17 @@ def parse_json(text: str | bytes, source: str, *, unique_keys: bool = False) -> 
                 raise ModelLoadError(f"{source} repeats the key {key[:80]!r} in one object; keep one, or split them up")
         return dict(pairs)
 
-    try:
-        values = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
-    except (ValueError, RecursionError) as error:
-        raise ModelLoadError(f"{source} is not valid JSON ({error}); mend or replace it") from None
+    values = _load_json(text, source, object_pairs_hook=without_repeats if unique_keys else None)
     if not isinstance(values, dict):
         raise ModelLoadError(f"{source} must hold a JSON object; check that it is the right file")
     return values
+
+
+def _load_json(text: str | bytes, source: str, **hooks: Any) -> Any:
+    try:
+        return json.loads(text, **hooks)
+    except (ValueError, RecursionError) as error:
+        raise ModelLoadError(f"{source} is not valid JSON ({error}); mend or replace it") from None
 
 
 def file_identity(stat: os.stat_result) -> tuple[int, ...]:

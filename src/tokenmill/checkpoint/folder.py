@@ -1,7 +1,9 @@
 """Reads a model's folder in the Hugging Face layout as a checkpoint."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from tokenmill.checkpoint import sentence_transformers
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import WatchedFile, read_text
@@ -42,6 +44,14 @@ def read_folder(name: str, folder: Path) -> Checkpoint:
         ir_folder=folder if holds_ir else None,
         processor_config=read_processor_config(folder),
     )
+
+
+def with_pooling(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """Adds what sentence-transformers' files say, if the folder has any."""
+    files = [*checkpoint.files, *map(WatchedFile, sentence_transformers.pooling_paths(folder))]
+    pooling = sentence_transformers.read_pooling(folder, checkpoint.config, checkpoint.tokenizer_config)
+    files += [file for module in pooling.modules for file in module.tensors.files]
+    return replace(checkpoint, pooling=pooling, files=files)
 
 
 def read_tokenizer_config(folder: Path) -> Config:

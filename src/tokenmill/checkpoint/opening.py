@@ -12,7 +12,7 @@ from tokenmill import validation
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text, user_path
-from tokenmill.checkpoint.folder import read_folder
+from tokenmill.checkpoint.folder import read_folder, with_pooling
 from tokenmill.checkpoint.gguf.reader import read_leading_metadata
 from tokenmill.checkpoint.hub.cache import fetch
 from tokenmill.checkpoint.hub.download import Precheck
@@ -39,6 +39,8 @@ def open_checkpoint(
         path = _locate(model, options, partial(precheck_model, check_config=check_config))
         if path.is_dir():
             checkpoint = read_folder(os.fspath(model), path)
+            if options.task != "generate":
+                checkpoint = with_pooling(checkpoint, path)
         else:
             from tokenmill.checkpoint.gguf.loader import read_model  # its tables take 10 ms to import
 

@@ -1,5 +1,6 @@
 """Recognizes and checks folders of OpenVINO IR, whose weights only OpenVINO reads."""
 
+import re
 from pathlib import Path
 
 from tokenmill.checkpoint.files import ModelFile, read_text
@@ -9,6 +10,7 @@ from tokenmill.errors import ModelLoadError
 IR_FILES = ("openvino_model.xml", "openvino_language_model.xml")  # of a text model, and of one that also sees
 _VISION_PARTS = (IR_FILES[1], "openvino_text_embeddings_model.xml", "openvino_vision_embeddings_model.xml")
 _TOKENIZER_PARTS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")  # a vision pipeline takes only text
+_OUTPUT_NAME = re.compile(r'(?:names="|,)(logits|last_hidden_state|token_embeddings)[",]')
 
 
 def is_ir(path: Path) -> bool:
@@ -26,6 +28,12 @@ def has_vision(folder: Path) -> bool:
 def attends_both_ways(folder: Path) -> bool:
     """Tells whether image tokens attend bidirectionally, which shows in the graph taking token_type_ids."""
     return 'name="token_type_ids"' in read_text(folder / IR_FILES[1])
+
+
+def gives_hidden_states(folder: Path) -> bool:
+    """Tells whether the graph was exported for embeddings, which shows in the names of its outputs."""
+    names = set() if has_vision(folder) else set(_OUTPUT_NAME.findall(read_text(folder / IR_FILES[0])))
+    return bool(names) and "logits" not in names
 
 
 def export_command(model: str = "MODEL") -> str:

@@ -12,7 +12,7 @@ from tokenmill.api.llm import LLM
 from tokenmill.cli.adapter_flags import AddAdapter
 from tokenmill.cli.reporting import report, report_failure
 from tokenmill.errors import InvalidInputError
-from tokenmill.options import DEVICES, KV_CACHE_DTYPES, PIPELINE_TYPES, WEIGHT_FORMATS, Options
+from tokenmill.options import DEVICES, KV_CACHE_DTYPES, PIPELINE_TYPES, TASKS, WEIGHT_FORMATS, Options
 from tokenmill.resources import parse_bytes
 from tokenmill.sampling_params import SamplingParams
 
@@ -81,6 +81,8 @@ class Parser(UsageParser):
 def _add_engine_flags(parser: Parser) -> None:
     add = parser.add_argument_group("engine").add_argument
     switch = argparse.BooleanOptionalAction
+    add("--task", type=str.lower, choices=TASKS, help="what the model is for (default: auto, from its files)")
+    add("--pooler-config", type=json_object, metavar="JSON", help='for embeddings, as in {"pooling_type": "MEAN"}')
     add("--device", type=str.lower, metavar="{auto,cpu,cuda}", help="(default: auto)")
     add("--weight-format", type=str.lower, choices=WEIGHT_FORMATS, help="(default: stored)")
     add("--threads", type=count, metavar="N", help="(default: the cores that this process may use)")

@@ -1,4 +1,4 @@
-"""Take the place of OpenVINO Model Server, for text generation."""
+"""Take the place of OpenVINO Model Server, for text generation, embeddings and reranking."""
 
 import argparse
 import logging

@@ -59,13 +59,13 @@ def measure(
     )
 
 
-def print_table(rows: Sequence[Measurement], bandwidth: float) -> None:
-    print("streams  prefill tok/s  decode tok/s  first token  bandwidth used")
-    for row in rows:
-        print(
-            f"{row.concurrency:7}  {row.prefill_tokens_per_second:13.1f}  {row.decode_tokens_per_second:12.1f}  "
-            f"{row.first_token_seconds:9.3f} s  {row.bytes_per_second / bandwidth:14.0%}"
-        )
+def format_table(rows: Sequence[Measurement], bandwidth: float) -> str:
+    lines = [
+        f"{row.concurrency:7}  {row.prefill_tokens_per_second:13.1f}  {row.decode_tokens_per_second:12.1f}  "
+        f"{row.first_token_seconds:9.3f} s  {row.bytes_per_second / bandwidth:14.0%}"
+        for row in rows
+    ]
+    return "\n".join(["streams  prefill tok/s  decode tok/s  first token  bandwidth used", *lines])
 
 
 def _token_times(

@@ -5,9 +5,10 @@ from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from tokenmill.arithmetic import common_prefix_length
 from tokenmill.engine.cache.manager import NOTHING, KVCacheManager, Needs
 from tokenmill.engine.job import Job
-from tokenmill.engine.sequence import Sequence, common_prefix_length
+from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.waiting import WaitingQueue
 
 # A job is small if it is expected to come to no more than this many tokens, and an eighth of the KV cache.

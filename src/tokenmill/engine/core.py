@@ -1,18 +1,17 @@
 """Runs the engine's step: schedule, execute, update."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import Generic
 
 from tokenmill.engine.events import ChoiceUpdate
-from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.job import Job
-from tokenmill.engine.model_runner import ModelRunner, NewTokens
 from tokenmill.engine.progress import ProgressLog
 from tokenmill.engine.protocol import Deliver
 from tokenmill.engine.request import Request
+from tokenmill.engine.runner import Group, Result, Runner, S
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.engine.step_plan import ScheduledChunk
 from tokenmill.engine.thread import ENGINE_CLOSED
 from tokenmill.errors import GenerationError, TokenmillError
@@ -20,35 +19,29 @@ from tokenmill.errors import GenerationError, TokenmillError
 logger = logging.getLogger(__name__)
 
 
-class EngineCore:
+class EngineCore(Generic[S, Result]):
     """Owns the requests in progress. A fault in one request fails it alone, and a fault in a step fails that step's."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler[GeneratingSequence],
-        runner: ModelRunner,
-        make_group: Callable[[Request, Job[GeneratingSequence]], SequenceGroup],
-    ) -> None:
+    def __init__(self, scheduler: Scheduler[S], runner: Runner[S, Result]) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.groups: dict[str, SequenceGroup] = {}
+        self.groups: dict[str, Group[S, Result]] = {}
         self.last_step_failed = False
-        self._make_group = make_group
         self._listeners: dict[str, Deliver] = {}
         self._is_closing = False
         self._progress = ProgressLog()
 
     @property
     def has_work(self) -> bool:
-        return bool(self.groups) or bool(self.runner.in_flight)
+        return bool(self.groups) or self.runner.has_steps_in_flight
 
     def add(self, requests: Sequence[Request], deliver: Deliver) -> None:
         """Takes requests that together get one share of the engine."""
-        jobs = {priority: Job[GeneratingSequence](priority) for priority in {request.priority for request in requests}}
+        jobs = {priority: Job[S](priority) for priority in {request.priority for request in requests}}
         for request in requests:
             self._listeners[request.id] = deliver
             try:
-                group = self.groups[request.id] = self._make_group(request, jobs[request.priority])
+                group = self.groups[request.id] = self.runner.make_group(request, jobs[request.priority])
                 if self.runner.load_inputs(group):
                     self._enqueue(group)
             except Exception as error:
@@ -64,14 +57,14 @@ class EngineCore:
                     sequence.is_finished = True
 
     def step(self) -> None:
-        plan: list[ScheduledChunk[GeneratingSequence]] = []
+        plan: list[ScheduledChunk[S]] = []
         try:
             if group := self.runner.continue_loading_inputs():
                 self._enqueue(group)
             plan = self.scheduler.schedule()
-            # The tokens may be those of an earlier step, if the device works while the next one is planned.
-            for new_tokens in self.runner.execute(plan):
-                self._update(new_tokens)
+            # The results may be those of an earlier step, if the device works while the next one is planned.
+            for results in self.runner.execute(plan):
+                self._update(results)
             self._progress.note(plan)
         except Exception as error:
             self._fail_step(plan, error)
@@ -96,21 +89,21 @@ class EngineCore:
         self._listeners.clear()
         self.groups.clear()
 
-    def _enqueue(self, group: SequenceGroup) -> None:
+    def _enqueue(self, group: Group[S, Result]) -> None:
         for sequence in group.sequences:
             self.scheduler.add(sequence)
 
-    def _update(self, new_tokens: NewTokens) -> None:
+    def _update(self, results: Mapping[S, Result]) -> None:
         self.last_step_failed = False
         self._report_failures()
         updates: list[tuple[Deliver, ChoiceUpdate]] = []
-        for sequence, samples in new_tokens.items():
+        for sequence, result in results.items():
             request_id = sequence.request.id
             if not (group := self.groups.get(request_id)):
                 continue
             try:
                 deliver = self._listeners[request_id]
-                updates += [(deliver, update) for update in group.update(sequence, samples, self.scheduler)]
+                updates += [(deliver, update) for update in group.update(sequence, result, self.scheduler)]
             except Exception as error:
                 self.runner.failures[request_id] = error
         for deliver, update in updates:  # in one burst, so that a listener's thread wakes once
@@ -119,11 +112,11 @@ class EngineCore:
             except Exception as error:
                 self.runner.failures[update.request_id] = error
         self._report_failures()
-        for request_id in {sequence.request.id for sequence in new_tokens} & self.groups.keys():
+        for request_id in {sequence.request.id for sequence in results} & self.groups.keys():
             if not self.groups[request_id].sequences:
                 self.abort([request_id])
 
-    def _fail_step(self, plan: Sequence[ScheduledChunk[GeneratingSequence]], error: Exception) -> None:
+    def _fail_step(self, plan: Sequence[ScheduledChunk[S]], error: Exception) -> None:
         """Fails a step's requests. Its blocks were offered for reuse, but never written."""
         cache, was_interrupted = self.scheduler.cache, self._is_closing and bool(plan)
         for chunk in plan if was_interrupted else ():  # what earlier steps computed is sound, and may yet be saved

@@ -1,7 +1,10 @@
 """Defines what an engine delivers: for each choice, a stream of updates that hold typed events."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from tokenmill.checkpoint.tensors import Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,7 @@ class ChoiceUpdate:
     prompt_logprobs: list[PositionLogprobs | None] | None  # in the first update of choice 0
     num_prompt_tokens: int
     num_cached_tokens: int
+    pooled: "Floats | None" = None  # the result of a request to pool, which has this one update
 
     @property
     def finish(self) -> Finish | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.backends.backend import NO_LOGPROBS, SampleRequest, SampleResult, Sampling
 from tokenmill.engine.job import Job
 from tokenmill.engine.request import Request
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.sequence import RequestSequence
 from tokenmill.errors import GenerationError
 from tokenmill.text.grammars.guide import Guide
 from tokenmill.text.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ _NOT_FINITE = (
 )
 
 
-class GeneratingSequence(Sequence):
+class GeneratingSequence(RequestSequence):
     """Knows tokens and nothing of their text, which is the business of an `OutputProcessor`."""
 
     images: "ImageLayout | None" = None
@@ -37,12 +37,11 @@ class GeneratingSequence(Sequence):
         max_model_len: int,
     ) -> None:
         """Makes no copy of the prompt and no sampler yet, since thousands of sequences may wait."""
-        super().__init__(request.prompt_token_ids, job, request.salt)
+        super().__init__(request, job)
         params = self._params = request.params
-        self.request, self.index, self.seed = request, index, seed
+        self.index, self.seed = index, seed
         self.sibling_salt = request.id.encode() if params.n > 1 or params.best_of > 1 else None
         self.disk_salt, self.owner, self.saves_to_disk = request.disk_salt, request.owner, index == 0
-        self.is_finished = False
         # A logits processor must see each position once, so it cannot be shown a draft.
         self.may_draft = params.best_of == 1 and params.num_assistant_tokens != 0 and not request.logits_processor
         # The tokens from this position on are known, but wait for their logprobs. Choice 0 scores the prompt.

@@ -14,12 +14,10 @@ from tokenmill.backends.backend import Backend, DeviceBackend, Footprint
 from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.engine.cache.block_pool import BlockPool
-from tokenmill.engine.cache.block_tables import BlockTables
 from tokenmill.engine.cache.capacity import Capacity, leave_room, plan_capacity
 from tokenmill.engine.cache.manager import KVCacheManager
-from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET, Claim
-from tokenmill.engine.cache.state_slots import StateSlots
+from tokenmill.engine.cache.opening import join_budget, load_cache, share_memory
+from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.engine.model_runner import ModelRunner
@@ -107,10 +105,7 @@ def _start_local(
         footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
         longest_span = processor.max_tile_tokens if tower.image_settings.is_bidirectional else 0
     is_in_budget = footprint.pages_on_demand and not has_failed
-    if is_in_budget:
-        footprint = replace(footprint, free_bytes=footprint.free_bytes + MEMORY_BUDGET.cache_bytes)
-    if (room := footprint.free_bytes - footprint.weight_bytes) > 0:
-        footprint = replace(footprint, free_bytes=footprint.weight_bytes + room // tenants)
+    footprint = share_memory(footprint, tenants, is_in_budget)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     drafting = None
@@ -120,10 +115,10 @@ def _start_local(
         drafting, footprint, capacity = fitted
     if options.speculates_by_default and is_in_budget and footprint.state_bytes:  # only the budget can fill these
         capacity = replace(capacity, num_slots=capacity.num_slots + DEFAULT_DRAFT_TOKENS)
-    claim = _join_budget(footprint, capacity, options) if is_in_budget else None
+    claim = join_budget(footprint, capacity, options) if is_in_budget else None
     if claim:
         on_failure.callback(claim.close)
-    cache = _load(backend, footprint, capacity, options)
+    cache = load_cache(backend, footprint, capacity, options)
     cache.claim = claim
     # An MTP head reads each step's hidden states before the next step replaces them.
     steps_in_flight = 1 if config and config.method == "mtp" else options.pipeline_parallel_size
@@ -153,13 +148,15 @@ def _start_local(
         images.use_disk(cache.disk)
     runner = ModelRunner(
         backend,
-        scheduler.cache,
+        cache,
+        tokenizer,
+        max_model_len=context,
         steps_in_flight=steps_in_flight,
         spare_blocks=capacity.spare_blocks,
         speculator=speculator,
         image_encoder=images,
     )
-    return LocalEngine(scheduler, runner, tokenizer, Limits(model.vocab_size, context, max_prompt_tokens), has_failed)
+    return LocalEngine(EngineCore(scheduler, runner), Limits(model.vocab_size, context, max_prompt_tokens), has_failed)
 
 
 def _open_disk(
@@ -173,17 +170,6 @@ def _open_disk(
     from tokenmill.engine.cache.disk.opening import open_disk_tier
 
     return open_disk_tier(checkpoint, model, backend, cache, options, context)
-
-
-def _join_budget(footprint: Footprint, capacity: Capacity, options: Options) -> Claim:
-    def size(num_blocks: int, num_slots: int) -> int:
-        return num_blocks * footprint.padded_block_bytes + num_slots * footprint.state_bytes
-
-    fixed_bytes = footprint.weight_bytes + capacity.activation_bytes
-    if options.fixes_kv_cache:
-        return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes + size(capacity.num_blocks, capacity.num_slots), 0)
-    context_blocks = footprint.blocks_for(capacity.max_model_len, capacity.max_step_tokens)
-    return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes, size(context_blocks, 2 + options.max_draft_tokens))
 
 
 def _open_encoder(
@@ -267,7 +253,7 @@ def _load_proposers(model: Model, backend: Backend, drafting: _Drafting | None, 
     if not drafting:
         return proposers
     drafter, draft_backend, capacity = drafting
-    cache = _load(draft_backend, draft_backend.footprint, capacity, options)
+    cache = load_cache(draft_backend, draft_backend.footprint, capacity, options)
     limits = DraftLimits(
         min(model.vocab_size, drafter.vocab_size),
         ceil_div(drafter.vocab_size, 8),
@@ -281,22 +267,3 @@ def _load_proposers(model: Model, backend: Backend, drafting: _Drafting | None, 
         logger.info("speculating with the model's MTP head")
     prompt_tokens = sys.maxsize if config else _HEAD_PROMPT_TOKENS
     return [*proposers, MtpProposer(backend, draft_backend, cache, limits, prompt_tokens)]
-
-
-def _load(backend: Backend, footprint: Footprint, capacity: Capacity, options: Options) -> KVCacheManager:
-    """Loads the weights and allocates the pools, and returns the pools' manager.
-
-    The model's `footprint` includes any drafter's, whose cache grows with it.
-    """
-    step_tokens = capacity.max_step_tokens
-    try:
-        backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)
-    except MemoryError:
-        raise ModelLoadError(
-            f"there is not enough memory for steps of {step_tokens} tokens; lower `max_num_batched_tokens`"
-        ) from None
-    blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
-    states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
-    return KVCacheManager(
-        blocks, states if backend.footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
-    )

@@ -1,28 +1,36 @@
 """Turns the scheduler's plan into calls to the backend, and commits the tokens that come back."""
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from tokenmill.arithmetic import common_prefix_length
 from tokenmill.backends.backend import Backend, Chunk, PendingToken, SampleRequest, SampleResult, Sampling
+from tokenmill.checkpoint.adapter import StoredAdapter
+from tokenmill.engine.beam_search import BeamSearch
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.grammar_workers import GrammarWorkers
-from tokenmill.engine.sequence import common_prefix_length
+from tokenmill.engine.job import Job
+from tokenmill.engine.protocol import Acceptance
+from tokenmill.engine.request import Adapter, Request
+from tokenmill.engine.runner import STALLED_POLL_SECONDS, Group, Runner
 from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.step_plan import ScheduledChunk
+from tokenmill.models.adapters import fit_adapter
+from tokenmill.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.engine.images.encoding import ImageEncoder
 
-_STALLED_POLL_SECONDS = 0.01
-
 NewTokens = dict[GeneratingSequence, list[SampleResult]]
+_Group = Group[GeneratingSequence, list[SampleResult]]
 
 
 @dataclass(slots=True)
@@ -47,36 +55,63 @@ class _Step:
     results: Iterable[SampleResult] = ()
 
 
-class ModelRunner:
-    """Executes steps. On a GPU or a pipeline, some are still in flight while the next one is planned."""
+class ModelRunner(Runner[GeneratingSequence, list[SampleResult]]):
+    """Executes the steps that generate. On a GPU or a pipeline, some are still in flight while the next one is planned."""
 
     def __init__(
         self,
         backend: Backend,
         cache: KVCacheManager,
+        tokenizer: Tokenizer,
         *,
+        max_model_len: int,
         steps_in_flight: int,
         spare_blocks: int,
         speculator: Speculator | None,
         image_encoder: "ImageEncoder | None",
     ) -> None:
-        """`spare_blocks` is how many free blocks keep their memory while the engine is idle."""
-        self.backend = backend
+        super().__init__(backend, cache, spare_blocks)
+        self.backend: Backend = backend
         self.speculator = speculator
         self.image_encoder = image_encoder
         self.in_flight: deque[_Step] = deque()
-        self.failures: dict[str, Exception] = {}  # by request id, until the core reports them
-        self._cache = cache
+        self._tokenizer, self._max_model_len = tokenizer, max_model_len
         self._grammars = GrammarWorkers()
         self._max_in_flight = steps_in_flight if backend.runs_ahead else steps_in_flight - 1
-        self._spare_blocks = spare_blocks
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self.in_flight)
+
+    @property
+    def num_loading(self) -> int:
+        return self.image_encoder.num_waiting if self.image_encoder else 0
+
+    @property
+    def acceptance(self) -> Acceptance | None:
+        return self.speculator.acceptance if self.speculator else None
+
+    def make_group(self, request: Request, job: Job[GeneratingSequence]) -> SequenceGroup:
+        group_type = BeamSearch if request.params.best_of > 1 else SequenceGroup
+        return group_type(request, job, self._tokenizer, self._max_model_len, self.make_sampler)
 
     def make_sampler(self, sampling: Sampling) -> object:
         return self.backend.make_sampler(sampling)
 
-    def load_inputs(self, group: SequenceGroup) -> bool:
-        """Returns whether the request can be scheduled now. If not, `continue_loading_inputs` returns it later."""
-        return self.image_encoder.add(group) if self.image_encoder and group.request.tiles else True
+    def load_adapter(self, stored: StoredAdapter) -> Adapter:
+        backend = self.backend
+        updates = fit_adapter(stored, backend.adaptable, has_encoder=bool(self.image_encoder))
+        adapter = Adapter(backend.make_adapter(updates), secrets.token_bytes(16))
+        if not self._cache.disk:
+            return adapter
+        from tokenmill.engine.cache.disk.fingerprint import adapter_digest
+
+        return adapter._replace(digest=adapter_digest(backend.adaptable, updates))
+
+    def load_inputs(self, group: _Group) -> bool:
+        return (
+            self.image_encoder.add(cast(SequenceGroup, group)) if self.image_encoder and group.request.tiles else True
+        )
 
     def continue_loading_inputs(self) -> SequenceGroup | None:
         """Encodes one piece of an image, and returns the request that this makes ready."""
@@ -88,9 +123,9 @@ class ModelRunner:
             self.failures[group.request.id] = error
             return None
 
-    def unload_inputs(self, group: SequenceGroup) -> None:
+    def unload_inputs(self, group: _Group) -> None:
         if self.image_encoder:
-            self.image_encoder.remove(group)
+            self.image_encoder.remove(cast(SequenceGroup, group))
 
     def execute(self, plan: Sequence[ScheduledChunk[GeneratingSequence]]) -> Iterator[NewTokens]:
         """Queues the plan's step, and yields the new tokens of each step that must finish before the next is planned.
@@ -98,8 +133,7 @@ class ModelRunner:
         The caller must apply what is yielded before it asks for more, so that nothing is sampled or drafted for a
         sequence that has ended.
         """
-        if any(surplus := self._cache.evict_over_budget()):
-            self.backend.release(*surplus)
+        self._release_surplus()
         if plan:
             yield from self._queue_step(plan)
         elif self.in_flight:
@@ -107,15 +141,14 @@ class ModelRunner:
         elif new_tokens := self._resume_guided({}):
             yield new_tokens
         if self._cache.disk:
-            self._cache.disk.exchange(is_idle=not (plan or self.in_flight or self._is_encoding))
+            self._cache.disk.exchange(is_idle=not (plan or self.in_flight or self.num_loading))
 
     def wait_if_stalled(self) -> None:
         """Pauses after an empty plan, if all that is left waits for a grammar or for another model's memory."""
-        if not (self.in_flight or self._is_encoding or (self._cache.disk and self._cache.disk.has_just_read)):
-            self._grammars.wait_for_any(_STALLED_POLL_SECONDS)
+        if not (self.in_flight or self.num_loading or (self._cache.disk and self._cache.disk.has_just_read)):
+            self._grammars.wait_for_any(STALLED_POLL_SECONDS)
 
     def discard_steps(self) -> list[GeneratingSequence]:
-        """Drops the steps in flight after a fault, and returns their sequences."""
         sequences = [chunk.sequence for step in self.in_flight for chunk in step.plan]
         self.in_flight.clear()
         return sequences
@@ -127,16 +160,13 @@ class ModelRunner:
             self._cache.disk.clear(owner)
 
     def release_idle_memory(self) -> None:
-        self.backend.release(*self._cache.evict_idle(self._spare_blocks))
-        self._cache.renew_budget(None, 0)
-        self.backend.release(*self._cache.evict_over_budget())
+        super().release_idle_memory()
         if self.speculator:
             self.speculator.release_idle_memory()
         if self.image_encoder:
             self.image_encoder.release_idle_memory()
 
     def close(self) -> None:
-        """Frees the memory and the threads now, even if something still refers to the engine."""
         backend, speculator, self.speculator = self.backend, self.speculator, None
         self.in_flight.clear()
         self._grammars.close()
@@ -147,10 +177,6 @@ class ModelRunner:
         if self.image_encoder:
             self.image_encoder.close()
         backend.close()
-
-    @property
-    def _is_encoding(self) -> bool:
-        return bool(self.image_encoder and self.image_encoder.num_waiting)
 
     def _forget_contents(self) -> None:
         self._cache.forget_contents()

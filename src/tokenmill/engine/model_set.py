@@ -40,7 +40,9 @@ def open_draft(options: Options) -> Checkpoint | None:
     config = options.speculation
     if not config or config.method != "draft_model":
         return None
-    return open_checkpoint(config.model, Options(download_dir=options.download_dir), check_architecture)
+    return open_checkpoint(
+        config.model, Options(download_dir=options.download_dir, task="generate"), check_architecture
+    )
 
 
 def _build_tower(checkpoint: Checkpoint) -> Tower:

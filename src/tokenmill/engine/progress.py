@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.step_plan import ScheduledChunk
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.step_plan import S, ScheduledChunk
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +23,9 @@ class ProgressLog:
     """Writes a line every few seconds for each prompt that is still being computed."""
 
     def __init__(self) -> None:
-        self._marks: WeakKeyDictionary[GeneratingSequence, _Mark] = WeakKeyDictionary()
+        self._marks: WeakKeyDictionary[Sequence, _Mark] = WeakKeyDictionary()
 
-    def note(self, plan: Iterable[ScheduledChunk[GeneratingSequence]]) -> None:
+    def note(self, plan: Iterable[ScheduledChunk[S]]) -> None:
         """Takes a step that has just run."""
         for sequence, _, end, _ in plan:
             if end >= sequence.prompt_length:

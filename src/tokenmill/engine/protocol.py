@@ -41,6 +41,7 @@ class Limits:
     vocab_size: int
     max_model_len: int
     max_prompt_tokens: int  # lower than the context only without chunked prefill
+    dimensions: int = 0  # of a pooled result
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Stats:
 
 
 class Engine(Protocol):
-    """Generates tokens for requests. Any thread may call its methods."""
+    """Generates tokens for requests, or pools them. Any thread may call its methods."""
 
     @property
     def limits(self) -> Limits: ...

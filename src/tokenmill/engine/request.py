@@ -1,9 +1,10 @@
 """Defines the request that an engine takes, which has already been checked against its limits."""
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from tokenmill.sampling_params import SamplingParams
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from tokenmill.text.grammars.guide import Grammar, ThinkingBudget
     from tokenmill.text.output.formats import Expectation
     from tokenmill.vision.processors import Tile
+
+_NO_ANSWER = SamplingParams(max_tokens=0)
 
 # Edits the logits in place, given the tokens so far. The engine's thread waits for it.
 LogitsProcessor = Callable[[Sequence[int], "Floats"], None]
@@ -26,9 +29,16 @@ class Adapter(NamedTuple):
     digest: bytes = b""  # of its contents, if the engine caches prefixes on disk
 
 
+class PoolingParams(NamedTuple):
+    """Says which parts an input to pool has."""
+
+    first_pooled: int = 0  # the tokens before this position are only attended to
+    second_start: int = 0  # if not 0, the tokens from this position on have the second token type
+
+
 @dataclass(frozen=True)
 class Request:
-    """Holds one prompt, and all that decides what is generated for it."""
+    """Holds one prompt, and all that decides what is generated for it or how it is pooled."""
 
     id: str
     prompt_token_ids: list[int]
@@ -48,6 +58,11 @@ class Request:
     cache_salt: bytes = b""  # requests share cached prefixes only if theirs are equal
     owner: bytes = b""  # stands for its API key, which may reset its own prefixes
     num_resets: int = 0  # how often it has, in this process
+    pooling: PoolingParams | None = None  # set if the task is to pool
+
+    @classmethod
+    def to_pool(cls, token_ids: list[int], pooling: PoolingParams, priority: int = 0) -> Self:
+        return cls(uuid.uuid4().hex, token_ids, _NO_ANSWER, frozenset(), False, priority, pooling=pooling)
 
     @property
     def memory_salt(self) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from tokenmill.backends.backend import PendingToken
 from tokenmill.engine.job import Job
+from tokenmill.engine.request import Request
 
 _HASH_BYTES = 32
 
@@ -112,10 +113,10 @@ class Sequence:
         return b"%b%b%r" % (self.disk_salt, key.prefix_hash[-_HASH_BYTES:], key.table)
 
 
-def common_prefix_length(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:
-    if first is second:
-        return len(first)
-    for place, (token, other) in enumerate(zip(first, second, strict=False)):
-        if token != other:
-            return place
-    return min(len(first), len(second))
+class RequestSequence(Sequence):
+    """Is a sequence that works for a request, and not for a proposer or a router."""
+
+    def __init__(self, request: Request, job: Job[Any]) -> None:
+        super().__init__(request.prompt_token_ids, job, request.salt)
+        self.request = request
+        self.is_finished = False

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Generic, Protocol, TypeAlias
 
-from tokenmill.backends.ops import Activation, Collective, Expert, Linear, Norm, Ops, Routing, Tensor
+from tokenmill.backends.ops import Activation, Collective, Expert, Index, Linear, Norm, Ops, Routing, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
 
 
@@ -59,6 +59,17 @@ class Step(Generic[Tensor]):
         """Returns only the rows that need logits, and makes the shared tensors do likewise from now on."""
         self._by_output = {}
         return self.ops.select_outputs(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Runs blocks on rows that the caller supplies."""
+
+    width: int  # of its input
+    blocks: Block
+
+    def __call__(self, ops: Ops[Tensor]) -> Tensor:
+        return Step(ops).run(self.blocks, ops.receive(self.width))
 
 
 def walk(block: object) -> Iterator[object]:
@@ -132,13 +143,14 @@ class Keep:
 
 
 @dataclass(frozen=True)
-class Positions:
-    """Adds learned position embeddings."""
+class AddEmbeddings:
+    """Adds learned embeddings of the tokens' positions or types."""
 
     table: Linear
+    index: Index = "position"
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        return step.ops.add(x, step.ops.embed(self.table, by_position=True))
+        return step.ops.add(x, step.ops.embed(self.table, self.index))
 
 
 @dataclass(frozen=True)

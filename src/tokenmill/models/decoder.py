@@ -1,4 +1,4 @@
-"""Defines a decoder-only language model: an embedding, and then blocks that end in logits."""
+"""Defines a language model: an embedding, and then blocks that end in logits or, for pooling, in hidden states."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tokenmill.backends.ops import Activation
 from tokenmill.checkpoint.config import Config
+from tokenmill.models.blocks import Block
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.scope import Scope
 
@@ -14,6 +15,7 @@ ACTIVATIONS = {
     "gelu": Activation("gelu"),
     "relu": Activation("relu"),
 }
+TANH = Activation("soft_cap", limit=1)
 
 
 def sizes(vocab: int, hidden: int, intermediate: int | None, layers: int, heads: int) -> dict[str, Any]:
@@ -40,9 +42,17 @@ class ImageSettings(NamedTuple):
     is_bidirectional: bool = False  # whether the tokens of one tile all attend to each other
 
 
+class Classifier(NamedTuple):
+    """Holds a cross-encoder's head, and the pooling mode that feeds it."""
+
+    mode: str
+    blocks: tuple[Block, ...]
+
+
 class Family(ABC):
     # These are transformers' values for the keys that a config leaves out. A family's override those of its bases.
     defaults: ClassVar[dict[str, Any]] = {}
+    is_encoder: ClassVar[bool] = False  # it has no LM head, and its tokens attend both ways
 
     images: ImageSettings | None = None  # set before `build` is called
 
@@ -56,6 +66,21 @@ class Family(ABC):
 
     def check_config(self) -> None:  # noqa: B027 (a family may have nothing to add to its constructor's checks)
         """Raises for a setting that cannot run, as far as that shows without the tensors."""
+
+    def check_causal(self) -> bool:
+        """Returns whether a token sees only those before it, when the model pools. It runs before `build`."""
+        config = self.config
+        if not self.is_encoder and "AutoModel" in config.section("auto_map") and "is_causal" not in config:
+            config.fail("auto_map names code that is never run, and may attend both ways; set is_causal to say")
+        return not self.is_encoder and config.flag("is_causal", True)
+
+    def classifier(self, width: int) -> Classifier:
+        return Classifier("lasttoken", (self.weights.labels("score", width),))
+
+    @property
+    def can_tie_head(self) -> bool:
+        """Tells whether the embedding may stand in for an LM head that the checkpoint lacks."""
+        return self.config.flag("tie_word_embeddings", False)
 
     @property
     def has_mtp_head(self) -> bool:

@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.opening import precheck_model
+from tokenmill.checkpoint.openvino import gives_hidden_states
+from tokenmill.checkpoint.pooling import PoolingConfig
 from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import (
+    bert,
     deepseek,
     dense,
     gemma,
@@ -22,11 +25,13 @@ from tokenmill.models.families import (
     gpt_oss,
     llama,
     mixtral,
+    modernbert,
     opt,
     qwen,
     qwen_hybrid,
 )
 from tokenmill.models.family import Family, ImageSettings
+from tokenmill.models.pooling import Pooler, build_trunk_and_pooler
 from tokenmill.models.scope import Scope
 from tokenmill.models.vision import qwen as qwen_vision
 from tokenmill.models.vision import siglip
@@ -36,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 # Families are found by `architectures`, or by the `model_type` listed here if a config lacks that.
 _FAMILIES: dict[str, tuple[str, type[Family]]] = {
+    "BertModel": ("bert", bert.Bert),
+    "CamembertModel": ("camembert", bert.Roberta),
     "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek.DeepseekV2),
     "DeepseekV3ForCausalLM": ("deepseek_v3", deepseek.DeepseekV3),
     "Gemma2ForCausalLM": ("gemma2", gemma.Gemma2),
@@ -52,6 +59,8 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "MinistralForCausalLM": ("ministral", dense.Mistral),
     "MistralForCausalLM": ("mistral", dense.Mistral),
     "MixtralForCausalLM": ("mixtral", mixtral.Mixtral),
+    "ModernBertModel": ("modernbert", modernbert.ModernBert),
+    "NomicBertModel": ("nomic_bert", bert.NomicBert),
     "Olmo2ForCausalLM": ("olmo2", dense.Olmo2),
     "Olmo3ForCausalLM": ("olmo3", dense.Olmo3),
     "OPTForCausalLM": ("opt", opt.Opt),
@@ -62,7 +71,9 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "Qwen3NextForCausalLM": ("qwen3_next", qwen_hybrid.Qwen3Next),
     "Qwen3_5ForCausalLM": ("qwen3_5_text", qwen_hybrid.Qwen35),
     "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", qwen_hybrid.Qwen35Moe),
+    "RobertaModel": ("roberta", bert.Roberta),
     "SmolLM3ForCausalLM": ("smollm3", dense.SmolLm3),
+    "XLMRobertaModel": ("xlm-roberta", bert.Roberta),
 }
 
 
@@ -98,11 +109,13 @@ _WRAPPERS = {
     "SmolVLMForConditionalGeneration": _Wrapper("smolvlm", "llama", True),
 }
 _MODEL_TYPES = {name: row[0] for name, row in _FAMILIES.items()} | {name: row[0] for name, row in _WRAPPERS.items()}
-# An architecture may be spelled by its name in any case, by its model_type, or by its class without a head.
+_CLASSIFIER = "ForSequenceClassification"
+# An architecture may be spelled by its name in any case, by its model_type, or by its class with another head or none.
 _SPELLINGS = {
     spelling.lower(): name
     for name, model_type in _MODEL_TYPES.items()
-    for spelling in (name, model_type, re.sub("(ForCausalLM|LMHeadModel)$", "Model", name))
+    for head in ("Model", "TextModel", "ForMaskedLM", "ForPreTraining", _CLASSIFIER, f"Text{_CLASSIFIER}")
+    for spelling in (name, model_type, re.sub("(ForCausalLM|LMHeadModel|Model)$", head, name))
 }
 # These architectures take images. Each has the name of its image processor, and its vision encoder.
 _TOWERS: dict[str, tuple[str, type[Tower]]] = {
@@ -132,6 +145,46 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 # A text model has no use for cached frequencies, other modalities, or MTP heads.
 NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
+_NOT_FOR_POOLING = re.compile(r"(^|\.)(cls|lm_head|pooler|head|decoder|classifier|score)\.")  # heads for other tasks
+
+
+def detect_task(checkpoint: Checkpoint) -> str:
+    """Returns what a model is for, where neither the options nor its pooling files say."""
+    config = checkpoint.config
+    if _names_head(config, _CLASSIFIER):
+        return "score"
+    if checkpoint.ir_folder:
+        return "embed" if gives_hidden_states(checkpoint.ir_folder) else "generate"
+    text = _text_config(config)
+    family = _find_family(text)
+    if family.is_encoder or text.values.get("use_bidirectional_attention") is True:
+        return "embed"
+    if _names_head(config, "(?<!LMHead)Model") and "lm_head.weight" not in checkpoint.tensors:
+        return "generate" if family(text, Scope(checkpoint.tensors)).can_tie_head else "embed"
+    return "generate"
+
+
+def attends_both_ways(config: Config) -> bool:
+    """Tells whether a model is an encoder. One of no known family is taken for one, unless it has an LM head."""
+    if config.values.get("use_bidirectional_attention") is True or config.values.get("is_causal") is False:
+        return True
+    known = [_FAMILIES[name][1] for name in _names(config) if name in _FAMILIES]
+    return known[0].is_encoder if known else not _names_head(config, "ForCausalLM")
+
+
+def count_unused_positions(config: Config) -> int:
+    """Returns how many of max_position_embeddings come before the first token's, as they do in RoBERTa."""
+    is_roberta = any(_FAMILIES.get(name, ("", None))[1] is bert.Roberta for name in _names(config))
+    return config.count("pad_token_id", 1) + 1 if is_roberta or config.get("model_type") == "mpnet" else 0
+
+
+def build_pooling_model(checkpoint: Checkpoint, pooling: PoolingConfig) -> tuple[Decoder, Pooler]:
+    if not pooling.label_tokens:  # the LM head is built only to be cut off, and the checkpoint may lack it
+        tied = replace(checkpoint.config, values={**checkpoint.config.values, "tie_word_embeddings": True})
+        checkpoint = replace(checkpoint, config=tied)
+    checkpoint.tensors.unused -= {name for name in checkpoint.tensors.unused if _NOT_FOR_POOLING.search(name)}
+    with _family_of(checkpoint, None, pools=True) as family:
+        return build_trunk_and_pooler(family, pooling)
 
 
 def build_model(checkpoint: Checkpoint, images: ImageSettings | None = None) -> Decoder:
@@ -172,11 +225,13 @@ def build_tower(checkpoint: Checkpoint) -> Tower:
 
 
 @contextmanager
-def _family_of(checkpoint: Checkpoint, images: ImageSettings | None) -> Iterator[Family]:
+def _family_of(checkpoint: Checkpoint, images: ImageSettings | None, *, pools: bool = False) -> Iterator[Family]:
     """Yields the checkpoint's family, and then checks that building it has used every setting and tensor."""
     config = _text_config(checkpoint.config)
     family = _find_family(config)(config, Scope(checkpoint.tensors))
     family.images = images
+    if family.is_encoder and not pools:
+        config.fail(f"{_names(config)[0]} is an encoder, which cannot generate text; use it to embed or score")
     if images and not isinstance(family, llama.Llama):
         config.fail("this text model cannot read images; use `language_model_only`")
     yield family
@@ -201,6 +256,11 @@ def _names(config: Config) -> list[str]:
     if by_type and not config.get("auto_map"):  # a trainer's subclass, with no code of its own, runs as its parent
         names = [by_type if name.endswith(by_type) else name for name in names]
     return [_SPELLINGS.get(name.lower(), name) for name in names]
+
+
+def _names_head(config: Config, pattern: str) -> bool:
+    """Tells whether the name of the config's class ends as the pattern says."""
+    return bool(re.search(rf"{pattern}\b", str(config.get("architectures")), re.IGNORECASE))
 
 
 def _wrapper_of(config: Config) -> _Wrapper | None:

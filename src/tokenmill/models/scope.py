@@ -52,6 +52,10 @@ class Scope:
         weight, bias = self.tensor(f"{name}.weight", outputs, inputs), self.optional(f"{name}.bias", outputs)
         return Linear(weight, bias, precision, Origin(self.prefix + name, outputs))
 
+    def labels(self, name: str, inputs: int) -> Linear:
+        """Returns a classifier's last layer, with as many outputs as it has labels."""
+        return self.linear(name, (self.shape_of(f"{name}.weight") or (1,))[0] or 1, inputs, "exact")
+
     def fused(self, name: str, parts: dict[str, int], inputs: int) -> list[Linear]:
         """Returns layers that are stored either separately, or fused under one name."""
         if f"{name}.weight" not in self:

@@ -96,5 +96,25 @@ class Ended(NamedTuple):
     reason: str
 
 
+class PoolingSetup(NamedTuple):
+    """Is the first message to a worker that pools. Each later one is a list of `PoolingInput`."""
+
+    model: CompileConfig
+    gives_logits: bool  # a row for each input; if false, hidden states
+
+
+class PoolingInput(NamedTuple):
+    token_ids: list[int]
+    token_types: list[int]
+
+
+class Compiled(NamedTuple):
+    """Answers a `PoolingSetup`."""
+
+    version: str
+    width: int  # of the model's output
+    streams: int  # how many inputs it runs at once
+
+
 Command = Start | Count | Cancel
 Report = Ready | Progress | Counted | Notice | Ended

@@ -98,6 +98,14 @@ def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: 
     )
 
 
+def plan_pooling(folder: Path, config: Config, options: Options) -> tuple[CompileConfig, int]:
+    """Returns how to compile a model that embeds or scores, and how many positions it has."""
+    options = replace(options, speculative_config=None, draft_source_model=None, draft_options=None)
+    _refuse_what_is_lacking(options)
+    positions = _context(config, replace(options, max_model_len=None) if _CONTEXT_KEYS[0] in config else options)
+    return CompileConfig(str(folder), _device(options), _properties(options), None), positions
+
+
 def _device(options: Options) -> str:
     return options.target_device or "CPU"
 

@@ -23,6 +23,9 @@ from tokenmill.server.openai.fields import ChatFields, CompletionFields
 from tokenmill.server.openai.models import get_model, list_models
 from tokenmill.server.openapi import describe_api
 from tokenmill.server.pages import page_routes
+from tokenmill.server.pooling.embeddings import EmbeddingFields, create_embeddings, create_ovms_embeddings
+from tokenmill.server.pooling.rerank import RerankFields, rerank, rerank_as_ovms
+from tokenmill.server.pooling.score import ScoreFields, score
 from tokenmill.server.reply import Dialect, Json
 from tokenmill.server.request_log import log_refusal
 from tokenmill.server.responses import routes as responses
@@ -80,6 +83,15 @@ def _routes(settings: Settings) -> Iterator[Route]:
     for prefix in _PREFIXES:
         for route in _PREFIXED_ROUTES:
             yield replace(route, path=prefix + route.path, is_listed=prefix == _PREFIXES[0])
+    yield Route("POST", "/v1/embeddings", create_embeddings, EmbeddingFields)
+    for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
+        yield Route("POST", path, rerank, RerankFields, is_listed=path == "/v1/rerank")
+    for path in ("/v1/score", "/score"):
+        yield Route("POST", path, score, ScoreFields, is_listed=path == "/v1/score")
+    for prefix in _PREFIXES[1:]:
+        yield Route("POST", f"{prefix}/embeddings", create_ovms_embeddings, EmbeddingFields, is_listed=False)
+        yield Route("POST", f"{prefix}/rerank", rerank_as_ovms, RerankFields, is_listed=False)
+        yield Route("POST", f"{prefix}/score", score, ScoreFields, is_listed=False)
     yield Route("GET", "/v1/config", operations.get_config)
     yield Route("POST", "/v1/config/reload", operations.reload_config)
     yield Route("GET", "/v2", operations.get_metadata, is_listed=False)

@@ -4,7 +4,7 @@ import asyncio
 import difflib
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import Any, ClassVar, Self
 
 import pydantic
@@ -18,7 +18,6 @@ from tokenmill.server.settings import Settings
 from tokenmill.validation import plain_number
 
 _MAX_FIELDS = 256
-_TOKEN_ID_FIELDS = ("prompt", "tokens", "logit_bias", "stop_token_ids")
 
 
 class Fields(pydantic.BaseModel):
@@ -32,6 +31,8 @@ class Fields(pydantic.BaseModel):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # Other servers' names for fields, each with its name here. A dot leads into an object.
     aliases: ClassVar[Mapping[str, str]] = {}
+    # Fields that may hold millions of numbers.
+    token_id_fields: ClassVar[Collection[str]] = ("prompt", "tokens", "logit_bias", "stop_token_ids")
 
     _sent_names: dict[str, str] = pydantic.PrivateAttr(default_factory=dict)
 
@@ -65,7 +66,7 @@ class Fields(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, content: bytes | bytearray) -> Self:
-        values = _parse_object(content)
+        values = _parse_object(content, cls.token_id_fields)
         sent_names = cls._resolve_aliases(values)
         with renaming(sent_names):
             fields = cls._validated(values)
@@ -121,9 +122,9 @@ async def read_body(request: Request, settings: Settings, hold: Callable[[int], 
     return content
 
 
-def _parse_object(content: bytes | bytearray) -> dict[str, Any]:
+def _parse_object(content: bytes | bytearray, token_id_fields: Collection[str]) -> dict[str, Any]:
     try:
-        values = parse_json("request", content or b"{}", _TOKEN_ID_FIELDS)
+        values = parse_json("request", content or b"{}", token_id_fields)
     except InvalidInputError:
         raise
     except JsonLimitError as error:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.api.submission import AsyncSubmission, UnavailableError
 from tokenmill.engine.request import Adapter
 from tokenmill.errors import GenerationError, InvalidInputError
-from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
 
+MAX_CHUNKS = 10_000  # of the documents that one request scores
 _PROBE_SECONDS = 5
 _MAX_TOKENIZED = 2**20
 
@@ -27,6 +27,8 @@ class ServedModel:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
     caps_max_tokens: bool = False  # a request above the limit is cut to it, where OVMS would refuse it
+    truncates: bool = False  # an input to embed that is too long, unless its request says otherwise
+    max_chunks: int = MAX_CHUNKS
 
     def __post_init__(self) -> None:
         if taken := self.loaded.adapters.keys() & set(self.names):
@@ -75,7 +77,7 @@ class ServedModel:
         if not stats.last_step_failed:
             return None
         # A one-token probe tells a lasting fault from a passing one, even after a balancer has stopped all traffic.
-        probe = self.loaded.prepare_prompt({"prompt_token_ids": [0]}, SamplingParams(max_tokens=0))
+        probe = self.loaded.prepare_probe()
         try:
             with AsyncSubmission(self.loaded.engine, [probe]) as submission:
                 await asyncio.wait_for(anext(submission), _PROBE_SECONDS)

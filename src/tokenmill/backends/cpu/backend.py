@@ -190,6 +190,13 @@ class CpuBackend:
         return self._kv_pool.view(index, self._kv_pool.table_bytes[table])
 
 
+def open_small_encoder(stage: Stage) -> CpuEncoder:
+    """Returns a loaded encoder for a stage without attention, which is too little work for more than one thread."""
+    encoder, tier = CpuEncoder([stage], 1, Options()), _choose_tier()
+    encoder.load(_shared_device(tier, 1), tier)
+    return encoder
+
+
 def _shared_device(tier: str, threads: int) -> _native.Device:
     """Returns a thread pool that the process's models share, since separate pools would spin against each other."""
     with _devices_lock:

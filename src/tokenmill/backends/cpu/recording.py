@@ -13,6 +13,7 @@ from tokenmill.backends.ops import (
     Collective,
     DeltaRule,
     Expert,
+    Index,
     Linear,
     Norm,
     PagedKv,
@@ -90,10 +91,10 @@ class Recording:
             operation.emit(target, *(ids[self._buffers[value]] for value in operation.values))
         return [ids[self._buffers[value]] for value in self._results]
 
-    def embed(self, table: Linear, *, by_position: bool = False) -> Value:
-        output = Value(table.weight.shape[1])
+    def embed(self, table: Linear, index: Index = "token") -> Value:
+        output, by = Value(table.weight.shape[1]), _native.Index[index]
         self.uses.append((table, output.importance))
-        return self._record([], output, lambda t, out: t.program.embed(t.matrices[table.weight], by_position, out))
+        return self._record([], output, lambda t, out: t.program.embed(t.matrices[table.weight], by, out))
 
     def embed_part(self, table: Linear, first: int) -> Value:
         output = Value(table.weight.shape[1])

@@ -8,7 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill.backends.ops import Activation, Collective, DeltaRule, Expert, Linear, Norm, PagedKv, Rotary, Routing
+from tokenmill.backends.ops import (
+    Activation,
+    Collective,
+    DeltaRule,
+    Expert,
+    Index,
+    Linear,
+    Norm,
+    PagedKv,
+    Rotary,
+    Routing,
+)
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, low_rank, matmul, rowwise
 from tokenmill.backends.torch.kernels.heads import Heads
@@ -107,9 +118,12 @@ class EagerOps:
     def send(self, x: Value) -> None:
         self._sent = x.get(), x.per_output
 
-    def embed(self, table: Linear, *, by_position: bool = False) -> Value:
+    def embed(self, table: Linear, index: Index = "token") -> Value:
         [matrix] = self._matrices((table,), share=0)
-        indexes = self._step.positions if by_position else self._step.tokens
+        step = self._step
+        indexes = {"token": step.tokens, "position": step.positions, "token_type": step.token_types}[index]
+        if index == "token_type":
+            indexes = indexes.clamp(0, table.weight.shape[0] - 1)
         return Value(matmul.look_up(matrix, indexes, self._resources.sampled), per_output=False)
 
     def embed_part(self, table: Linear, first: int) -> Value:

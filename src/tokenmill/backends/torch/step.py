@@ -21,11 +21,11 @@ from tokenmill.checkpoint.tensors import Floats
 # This pads a CUDA graph's batch. It reads and writes no block and no state.
 _PADDING = Chunk([0], -1, 1, ())
 _NO_LORAS = LoraUsage()
-_NO_IMAGES = ImageInputs((), (), 0)
+_NO_IMAGES = ImageInputs((), ())
 _SHORT_SPAN = 8
 _MAX_SPLIT_ROWS = 128  # each takes memory for every partition of the longest context
 # These arrays of `Step` are gathered on the host under the same names. Some hold records of several values.
-_ARRAYS = ("tokens", "positions", "table_starts", "owners", "saves", "output_rows")
+_ARRAYS = ("tokens", "positions", "token_types", "table_starts", "owners", "saves", "output_rows")
 _RECORD_WIDTHS = {"coordinates": 3, "sequences": 3, "tiles": 4, "output_tiles": 4}
 _ALIGNMENT = 4  # or Triton would compile a kernel again for each way that its pointers can fall
 
@@ -57,6 +57,7 @@ class Step:
     # For each row:
     tokens: Tensor
     positions: Tensor
+    token_types: Tensor
     coordinates: Tensor
     table_starts: Tensor
     owners: Tensor  # the index of its sequence
@@ -80,7 +81,7 @@ class _HostArrays:
 
     def __init__(self, by_row: bool, has_axes: bool) -> None:
         self._by_row, self._has_axes = by_row, has_axes
-        self.coordinates = array("i")
+        self.coordinates, self.token_types = array("i"), array("i")
         self.image_embeddings: list[tuple[int, Floats]] = []
         self.tokens, self.positions, self.table_starts, self.owners, self.saves = (array("i") for _ in range(5))
         self.sequences, self.output_rows, self.tables, self.tiles, self.output_tiles = (array("i") for _ in range(5))
@@ -94,6 +95,7 @@ class _HostArrays:
         # The embedding kernel reads ~i as the token of sample i.
         self.tokens.fromlist([token if isinstance(token, int) else ~token.sample_index for token in chunk.tokens])
         self.positions.extend(range(first, first + count))
+        self.token_types.fromlist([chunk.token_type] * count)
         images = chunk.images or _NO_IMAGES
         self.image_embeddings += [(row + offset, features) for offset, features in images.image_embeddings]
         if self._has_axes:
@@ -117,7 +119,7 @@ class _HostArrays:
 
     def _add_rows(self, spans: list[tuple[int, ...]], tiles: "array[int]", chunk: Chunk, row: int, count: int) -> None:
         """Adds the spans and adapter tiles for the chunk's last `count` tokens, whose rows start at `row`."""
-        first, visible_end = chunk.first_position + len(chunk.tokens) - count, (chunk.images or _NO_IMAGES).visible_end
+        first, visible_end = chunk.first_position + len(chunk.tokens) - count, chunk.visible_end
         if self._by_row:
             spans += [(row + i, 1, first + i, len(self.tables), visible_end) for i in range(count)]
         elif count:
@@ -178,7 +180,7 @@ def build_step(
 def max_input_length(rows: int, bounds: Bounds) -> int:
     """Returns the length of the longest array that a graph with this many rows can need."""
     blocks = bounds.num_tables * ceil_div(bounds.context, BLOCK_TOKENS.value)
-    return rows * (32 + bounds.received_width + blocks) + 16 * _ALIGNMENT
+    return rows * (33 + bounds.received_width + blocks) + 17 * _ALIGNMENT
 
 
 def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
@@ -212,7 +214,7 @@ def _check(chunk: Chunk, bounds: Bounds) -> None:
     end = chunk.first_position + len(chunk.tokens)
     if not (0 <= chunk.first_position < end <= bounds.context and 0 <= chunk.num_outputs <= len(chunk.tokens)):
         raise ValueError("position out of range")
-    _, coordinates, visible_end = chunk.images or _NO_IMAGES
+    coordinates, visible_end = (chunk.images or _NO_IMAGES).coordinates, chunk.visible_end
     if len(coordinates) not in (0, 3 * len(chunk.tokens)) or visible_end > bounds.context:
         raise ValueError("the images do not fit the chunk")
     if len(chunk.tables) != bounds.num_tables or len(chunk.tables[0]) * BLOCK_TOKENS.value < max(end, visible_end):

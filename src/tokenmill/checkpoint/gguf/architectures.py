@@ -11,6 +11,7 @@ _LLAMA_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "cls.output": "score",
     "blk": "model.layers",
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -97,7 +98,47 @@ _GPT2_NAMES = {
     "ffn_up": "mlp.c_fc",
     "ffn_down": "mlp.c_proj",
 }
+_BERT_EMBEDDINGS = {
+    "token_embd": "embeddings.word_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm",
+}
+_BERT_NAMES = {
+    **_BERT_EMBEDDINGS,
+    "position_embd": "embeddings.position_embeddings",
+    "cls": "pooler.dense",
+    "cls.output": "classifier",
+    "blk": "encoder.layer",
+    **{f"attn_{name[0]}": f"attention.self.{name}" for name in ("query", "key", "value")},
+    "attn_output": "attention.output.dense",
+    "attn_output_norm": "attention.output.LayerNorm",
+    "ffn_up": "intermediate.dense",
+    "ffn_down": "output.dense",
+    "layer_output_norm": "output.LayerNorm",
+}
+_NOMIC_NAMES = {
+    **_LLAMA_NAMES | _BERT_EMBEDDINGS,
+    "blk": "layers",
+    "attn_output_norm": "post_attention_layernorm",
+    "layer_output_norm": "post_mlp_layernorm",
+}
+_MODERNBERT_NAMES = {
+    "token_embd": "embeddings.tok_embeddings",
+    "token_embd_norm": "embeddings.norm",
+    "output_norm": "final_norm",
+    "cls": "head.dense",
+    "cls.norm": "head.norm",
+    "cls.output": "classifier",
+    "blk": "layers",
+    "attn_norm": "attn_norm",
+    "attn_qkv": "attn.Wqkv",
+    "attn_output": "attn.Wo",
+    "ffn_norm": "mlp_norm",
+    "ffn_up": "mlp.Wi",
+    "ffn_down": "mlp.Wo",
+}
 
+LAYER_NORM_KEY = "attention.layer_norm_epsilon"
 _FINAL_CAP = {"final_logit_softcapping": "final_logit_softcapping"}
 _GRANITE_KEYS = {
     "attention_multiplier": "attention.scale",
@@ -123,7 +164,7 @@ _GPT2_KEYS = {
     "n_embd": "embedding_length",
     "n_inner": "feed_forward_length",
     "n_head": "attention.head_count",
-    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    "layer_norm_epsilon": LAYER_NORM_KEY,
 }
 # In text, the axes of a multimodal RoPE all count the same positions, and no layer is given image features.
 _FOR_IMAGES = ("rope.dimension_sections", "n_deepstack_layers", "deepstack_mapping")
@@ -143,6 +184,7 @@ class Architecture:
     ignored: tuple[str, ...] = ()  # the prefixes of keys that have no effect
     pairs_rotary_rows: bool = False  # the converter has permuted Q and K to RoPE's interleaved layout
     adds_one_to_norms: bool = False  # the converter has added 1 to norm weights, which the model does again
+    is_causal: bool = True
 
 
 _LLAMA = Architecture("LlamaForCausalLM", pairs_rotary_rows=True)
@@ -160,9 +202,16 @@ _QWEN3_5 = Architecture(
     adds_one_to_norms=True,
 )
 
+_GEMMA3 = Architecture("Gemma3ForCausalLM", _GEMMA_NAMES, special_cases.gemma3, _FINAL_CAP, adds_one_to_norms=True)
+_BERT = Architecture("BertModel", _BERT_NAMES, special_cases.bert, {"layer_norm_eps": LAYER_NORM_KEY}, is_causal=False)
+
 ARCHITECTURES = {
+    "bert": _BERT,
     "chatglm": Architecture("GlmForCausalLM", _LLAMA_NAMES | _FUSED_MLP),
     "deepseek2": Architecture("DeepseekV2ForCausalLM", _DEEPSEEK_NAMES, special_cases.deepseek2, _DEEPSEEK_KEYS),
+    "gemma-embedding": replace(
+        _GEMMA3, config={"use_bidirectional_attention": True}, ignored=("dense_2_", "dense_3_"), is_causal=False
+    ),
     "gemma2": Architecture(
         "Gemma2ForCausalLM",
         _GEMMA_NAMES,
@@ -170,7 +219,7 @@ ARCHITECTURES = {
         _FINAL_CAP | {"attn_logit_softcapping": "attn_logit_softcapping"},
         adds_one_to_norms=True,
     ),
-    "gemma3": Architecture("Gemma3ForCausalLM", _GEMMA_NAMES, special_cases.gemma3, _FINAL_CAP, adds_one_to_norms=True),
+    "gemma3": _GEMMA3,
     "gemma4": Architecture("Gemma4ForCausalLM", _GEMMA4_NAMES, special_cases.gemma4, _FINAL_CAP),
     "glm4": Architecture("Glm4ForCausalLM", _GLM4_NAMES, special_cases.glm4),
     "gpt-oss": Architecture("GptOssForCausalLM", _GPT_OSS_NAMES, special_cases.gpt_oss),
@@ -184,6 +233,14 @@ ARCHITECTURES = {
     ),
     "llama": replace(_LLAMA, names=_LLAMA_NAMES | _EXPERTS, special_case=special_cases.llama),
     "mistral3": replace(_LLAMA, special_case=special_cases.mistral3),
+    "modern-bert": Architecture(
+        "ModernBertModel",
+        _MODERNBERT_NAMES,
+        special_cases.modernbert,
+        {"norm_eps": LAYER_NORM_KEY, "local_attention": "attention.sliding_window"},
+        is_causal=False,
+    ),
+    "nomic-bert": replace(_BERT, family="NomicBertModel", names=_NOMIC_NAMES),
     "olmo2": Architecture("Olmo2ForCausalLM", _LLAMA_NAMES | _QUERY_KEY_NORMS | _OUTPUT_NORMS, special_cases.olmo2),
     "phi3": Architecture(
         "Phi3ForCausalLM", _LLAMA_NAMES | _FUSED_MLP, keys={"sliding_window": "attention.sliding_window"}

@@ -33,7 +33,7 @@ def read_model(name: str, path: Path) -> Checkpoint:
             f"{path} is one of {expected} parts; keep their names, which end as in -00001-of-00002.gguf"
         )
     stored = index_by_name(tensor for part in parts for tensor in part.tensors)
-    config, tensors = translate(metadata, stored)
+    config, tensors, pooling = translate(metadata, stored)
     head, side_files = _read_mtp_head(path, metadata, stored, config.size("num_hidden_layers"))
     if head:
         config = Config(config.source, {**config.values, "num_nextn_predict_layers": 1})
@@ -49,6 +49,7 @@ def read_model(name: str, path: Path) -> Checkpoint:
         tokenizer_settings=vocab.tokenizer_settings(),
         tensors=Tensors(metadata.source, tensors | head),
         files=[part.file for part in parts] + side_files,
+        pooling=pooling,
     )
 
 

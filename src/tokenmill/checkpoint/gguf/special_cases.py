@@ -9,6 +9,7 @@ from tokenmill.checkpoint.gguf.model import GgufModel
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _SOFTMAX, _SIGMOID = 1, 2
+_CLS_POOLING = 2
 
 
 def llama(model: GgufModel) -> None:
@@ -148,6 +149,28 @@ def deepseek2(model: GgufModel) -> None:
     config["norm_topk_prob"] = keys.flag("expert_weights_norm", False)
     config["n_shared_experts"] = keys.count("expert_shared_count", 0)
     config["first_k_dense_replace"] = keys.count("leading_dense_block_count", 0)
+
+
+def bert(model: GgufModel) -> None:
+    if types := model.tensors.get("token_types.weight"):
+        model.config["type_vocab_size"] = types.shape[0]
+    model.config["max_trained_positions"] = model.config["max_position_embeddings"]
+    if "cls.output.weight" in model.tensors and "cls.weight" not in model.tensors:
+        model.keys.fail(
+            "the converter has left out this reranker's pooler, so its scores are wrong; use its safetensors"
+        )
+
+
+def modernbert(model: GgufModel) -> None:
+    keys, key = model.keys, "attention.sliding_window_pattern"
+    _unscaled_sliding_rope(model, 10000)
+    if isinstance(keys.get(key), list):
+        model.config["layer_types"] = [_SLIDING if flag else _FULL for flag in model.flags(key)]
+    else:
+        model.config["global_attn_every_n_layers"] = keys.size(key, 3) if keys.get("attention.sliding_window") else 1
+    model.config["hidden_activation"] = keys.get("hidden_activation", "gelu")
+    model.config["classifier_activation"] = keys.get("classifier.activation", "gelu")
+    model.config["classifier_pooling"] = "cls" if keys.get("classifier.pooling_type") == _CLS_POOLING else "mean"
 
 
 def _windows(model: GgufModel, period: int) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
-from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
+from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES, LAYER_NORM_KEY, Architecture
 from tokenmill.checkpoint.gguf.model import GgufModel
+from tokenmill.checkpoint.gguf.pooling import take_pooling
 from tokenmill.checkpoint.gguf.rope import rope_parameters
+from tokenmill.checkpoint.pooling import PoolingConfig
 from tokenmill.checkpoint.tensors import StoredTensor
 
 _INFORMATIVE_KEYS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
@@ -27,21 +29,24 @@ def architecture_name(metadata: Config) -> str:
     return metadata.choice("general.architecture", ARCHITECTURES)
 
 
-def translate(metadata: Config, stored: Mapping[str, StoredTensor]) -> tuple[Config, dict[str, StoredTensor]]:
-    """Returns the config and the tensors of the model, without any MTP head."""
+def translate(
+    metadata: Config, stored: Mapping[str, StoredTensor]
+) -> tuple[Config, dict[str, StoredTensor], PoolingConfig]:
+    """Returns the config, the tensors and the pooling settings of the model, without any MTP head."""
     name = architecture_name(metadata)
     architecture, model = ARCHITECTURES[name], GgufModel(metadata, name, stored)
     for tensor_name, tensor in model.tensors.items():
         if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.dtype not in FLOAT_TYPES):
             metadata.fail(f"{tensor_name} is empty, or is a vector that is not in floats; convert the model again")
 
+    pooling = take_pooling(model)
     _read_common_keys(model, architecture)
     if architecture.special_case:
         architecture.special_case(model)
     _refuse_unread_keys(model, architecture)
     _undo_conversion(model, architecture)
     tensors = dict(entry for tensor_name in model.tensors for entry in _renamed(model, architecture.names, tensor_name))
-    return Config(metadata.source, model.config), tensors
+    return Config(metadata.source, model.config), tensors, pooling
 
 
 def translate_mtp_head(metadata: Config, stored: Mapping[str, StoredTensor], depth: int) -> dict[str, StoredTensor]:
@@ -57,7 +62,7 @@ def translate_mtp_head(metadata: Config, stored: Mapping[str, StoredTensor], dep
         for name, tensor in stored.items()
         if name.startswith(f"blk.{depth}.")
     }
-    _, tensors = translate(metadata, block)
+    _, tensors, _ = translate(metadata, block)
     layers = names["blk"]
     return {name.replace(f"{layers}.{depth - 1}.", f"{layers}.{depth}.", 1): own for name, own in tensors.items()}
 
@@ -78,8 +83,9 @@ def _read_common_keys(model: GgufModel, architecture: Architecture) -> None:
         **architecture.config,
     }
     model.copy(**architecture.keys)
-    if "position_embd" not in architecture.names:
+    if LAYER_NORM_KEY not in architecture.keys.values():
         model.config["rms_norm_eps"] = model.keys.positive("attention.layer_norm_rms_epsilon")
+    if "position_embd" not in architecture.names:
         model.config["rope_parameters"] = rope_parameters(model)
     if "ffn_exps" in architecture.names:
         model.config["moe_intermediate_size"] = model.uniform("expert_feed_forward_length", 0, low=0) or None
@@ -89,7 +95,7 @@ def _read_common_keys(model: GgufModel, architecture: Architecture) -> None:
 
 
 def _refuse_unread_keys(model: GgufModel, architecture: Architecture) -> None:
-    model.require("attention.causal", True)
+    model.require("attention.causal", architecture.is_causal)
     if "attention.value_length" not in model.keys.asked:
         model.require("attention.value_length", model.head_dim)
     for key, value in model.keys.values.items():

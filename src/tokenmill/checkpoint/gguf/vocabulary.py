@@ -1,5 +1,6 @@
 """Builds a tokenizer from GGUF's metadata."""
 
+import base64
 import json
 import logging
 import reprlib
@@ -12,15 +13,21 @@ from tokenmill import validation
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf import control_tokens
 from tokenmill.checkpoint.gguf.merges import merges_of
+from tokenmill.checkpoint.gguf.pooling import rerank_template
 from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
+from tokenmill.checkpoint.tokenizer.settings import PairLayout, TokenizerSettings
 
 logger = logging.getLogger(__name__)
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
+# For each kind of vocabulary, the ids of the tokens that the file does not name. GGUF spells "seperator" so.
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+    "t5": {"eos": 1, "unknown": 2},
+}
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_UNSUPPORTED_FLAGS = ("tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents")
+_LOWERCASE, _STRIP_ACCENTS = "tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE_TO_METASPACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
@@ -28,9 +35,10 @@ _SPACE_TO_METASPACE = {"type": "Replace", "pattern": {"String": " "}, "content":
 class Vocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
-        self._model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4"))
-        self._pre_tokenizer = None if self._model == "llama" else self._find_pre_tokenizer()
-        metadata.refuse_if_set(_UNSUPPORTED_FLAGS, "use the model's safetensors")
+        self._model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4", "bert", "t5"))
+        self._pre_tokenizer = self._find_pre_tokenizer() if self._model in ("gpt2", "gemma4") else None
+        if self._model != "bert":
+            metadata.refuse_if_set((_LOWERCASE, _STRIP_ACCENTS), "use the model's safetensors")
         self._tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = list(self._list("token_type", int, len(self._tokens), default=_NORMAL))
         self._ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
@@ -54,16 +62,28 @@ class Vocabulary:
             for key, text in self._metadata.values.items()
             if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
         }
+        if judging := rerank_template(templates):
+            templates["default"] = judging
         return Config(self._metadata.source, values | {"chat_template": templates})
 
     def tokenizer_json(self) -> str:
         splitter = self._pre_tokenizer
-        parts = self._byte_level(splitter) if splitter and splitter.is_byte_level else self._sentencepiece()
+        if splitter and splitter.is_byte_level:
+            parts = self._byte_level(splitter)
+        else:
+            parts = {"bert": self._wordpiece, "t5": self._unigram}.get(self._model, self._sentencepiece)()
         parts["added_tokens"] = self._added_tokens()
         return json.dumps(parts, ensure_ascii=False)  # the library is slower to read escapes
 
     def tokenizer_settings(self) -> TokenizerSettings:
-        return TokenizerSettings("its tokenizer", bos_and_eos=self._bos_and_eos(), decodes_as_llama_cpp=True)
+        before, after = self._bos_and_eos()
+        is_wordpiece, architecture = self._model == "bert", self._metadata.get("general.architecture")
+        # RoBERTa's files have BERT's architecture, and only their vocabulary shows that a pair has two separators.
+        pair = PairLayout(after * (2 if architecture == "bert" and not is_wordpiece else 1), int(is_wordpiece))
+        joins_bytes = self._model not in ("bert", "t5")
+        return TokenizerSettings(
+            "its tokenizer", bos_and_eos=(before, after), pair=pair, decodes_as_llama_cpp=joins_bytes
+        )
 
     def _find_pre_tokenizer(self) -> PreTokenizer:
         name = "gemma4" if self._model == "gemma4" else str(self._metadata.get("tokenizer.ggml.pre", ""))
@@ -143,6 +163,38 @@ class Vocabulary:
             parts["normalizer"] = {"type": "Sequence", "normalizers": [_SPACE_TO_METASPACE, prepend]}
         return parts | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None}
 
+    def _wordpiece(self) -> dict[str, Any]:
+        """Builds BERT's tokenizer. GGUF marks the pieces that start a word, where WordPiece marks the others."""
+        vocab = {
+            token if token_type in (_UNKNOWN, _CONTROL) else token[1:] if token[:1] == "▁" else f"##{token}": index
+            for index, (token, token_type) in enumerate(zip(self._tokens, self._types, strict=True))
+        }
+        unknown, lowercase = self._require_named("unknown"), self._metadata.flag(_LOWERCASE, True)
+        options = {"unk_token": unknown, "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+        cleaning = {"clean_text": True, "handle_chinese_chars": True, "lowercase": lowercase}
+        cleaning["strip_accents"] = self._metadata.flag(_STRIP_ACCENTS, lowercase)
+        return {
+            "model": {"type": "WordPiece", "vocab": vocab, **options},
+            "normalizer": {"type": "BertNormalizer", **cleaning},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        }
+
+    def _unigram(self) -> dict[str, Any]:
+        """Builds XLM-RoBERTa's tokenizer."""
+        pieces = list(zip(self._tokens, self._list("scores", float, len(self._tokens)), strict=True))
+        scheme = "always" if self._metadata.flag("tokenizer.ggml.add_space_prefix", False) else "never"
+        metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": True}
+        parts = {
+            "model": {"type": "Unigram", "vocab": pieces, "unk_id": self._ids[self._require_named("unknown")]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
+            "decoder": metaspace,
+        }
+        if self._metadata.get("tokenizer.ggml.precompiled_charsmap"):
+            charsmap = base64.b64encode(bytes(byte % 256 for byte in self._list("precompiled_charsmap", int)))
+            parts["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": charsmap.decode()}
+        return parts
+
     def _best_first(self) -> list[str]:
         scores = self._metadata.get("tokenizer.ggml.scores")
         item_type = int if isinstance(scores, list) and scores and type(scores[0]) is int else float
@@ -156,15 +208,21 @@ class Vocabulary:
             token = self._named(key)
             return [token] if token and self._metadata.flag(f"tokenizer.ggml.add_{key}_token", default) else []
 
+        if self._model == "bert":
+            return [self._named("cls") or self._require_named("bos")], [self._require_named("seperator")]
         before, after = wanted("bos", not self._pre_tokenizer or self._pre_tokenizer.adds_bos), wanted("eos", False)
         if self._pre_tokenizer == PRE_TOKENIZERS["gemma4"] and (bos := self._named("bos")):
             before = [bos]  # the model needs it, though its first files say otherwise
         return before, after
 
+    def _require_named(self, key: str) -> str:
+        return self._named(key) or self._metadata.fail(
+            f"tokenizer.ggml.{key}_token_id is missing; convert the model again"
+        )
+
     def _named(self, key: str) -> str | None:
         index = self._metadata.get(f"tokenizer.ggml.{key}_token_id")
-        if index is None and self._model == "llama" and key in _SENTENCEPIECE_IDS:
-            usual = _SENTENCEPIECE_IDS[key]
+        if index is None and (usual := _USUAL_IDS.get(self._model, {}).get(key)) is not None:
             index = usual if self._types[usual : usual + 1] in ([_UNKNOWN], [_CONTROL]) else None
         return self._tokens[index] if type(index) is int and 0 <= index < len(self._tokens) else None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tokenmill.checkpoint import shards
+from tokenmill.checkpoint import sentence_transformers, shards
 from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES, TOKENIZER_FILES
 from tokenmill.checkpoint.openvino import IR_FILES
 from tokenmill.checkpoint.quantized.settings import SIDE_FILES
@@ -40,6 +40,7 @@ def model_files(source: str, tag: str, listed: list[str]) -> list[str]:
     unread = [*tokenizers[1:], "merges.txt"] if tokenizers[0] == "tokenizer.json" else []
     common = [name for name in present(*REQUIRED_FILES, *OPTIONAL_FILES) if name not in unread]
     common += [name for name in listed if fnmatchcase(name, NAMED_TEMPLATES)]
+    common += present(*sentence_transformers.FILES) + list(filter(sentence_transformers.MODULE_FILE.fullmatch, listed))
     if present(*IR_FILES) and not present("model.safetensors", shards.INDEX_FILE):
         stems = [match[1] for name in listed if (match := _IR_PART.fullmatch(name))]
         return common + present(*_IR_SIDE_FILES) + [stem + suffix for stem in stems for suffix in (".xml", ".bin")]

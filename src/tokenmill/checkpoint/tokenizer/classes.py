@@ -27,6 +27,8 @@ class TokenizerClass:
     resets_special: bool = False
     # The named tokens before and after every text. None leaves them to add_bos_token and add_eos_token.
     bos_and_eos: tuple[Sequence[str], Sequence[str]] | None = None
+    between: Sequence[str] | None = None  # the named tokens between the texts of a pair, as in `PairLayout`
+    has_token_types: bool = False
     extra_tokens: Callable[[Config], list[str]] | None = None  # special tokens that it has without being told
     unigram: Callable[[ScoredPieces, Config], dict[str, Any]] | None = None  # its model, if that is not BPE
 
@@ -130,7 +132,9 @@ _ROBERTA_TOKENS = {**_T5_TOKENS, "bos_token": "<s>", "cls_token": "<s>", "sep_to
 _CLS_AND_SEP = (["cls_token"], ["sep_token"])
 
 GENERIC = TokenizerClass()
-BERT = TokenizerClass(_bert, _BERT_TOKENS, sets_post_processor=True, bos_and_eos=_CLS_AND_SEP)
+BERT = TokenizerClass(
+    _bert, _BERT_TOKENS, sets_post_processor=True, bos_and_eos=_CLS_AND_SEP, between=["sep_token"], has_token_types=True
+)
 _CLASSES = {
     "BertTokenizer": BERT,
     "CodeLlamaTokenizer": TokenizerClass(
@@ -148,7 +152,12 @@ _CLASSES = {
     "Qwen2Tokenizer": TokenizerClass(partial(_qwen, "qwen2"), _QWEN_TOKENS, is_byte_level=True, resets_special=True),
     "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, "qwen35"), _QWEN_TOKENS, is_byte_level=True),
     "RobertaTokenizer": TokenizerClass(
-        _gpt2, _ROBERTA_TOKENS, is_byte_level=True, sets_post_processor=True, bos_and_eos=_CLS_AND_SEP
+        _gpt2,
+        _ROBERTA_TOKENS,
+        is_byte_level=True,
+        sets_post_processor=True,
+        bos_and_eos=_CLS_AND_SEP,
+        between=["sep_token"] * 2,
     ),
     "T5Tokenizer": TokenizerClass(
         _t5,
@@ -163,6 +172,7 @@ _CLASSES = {
         _ROBERTA_TOKENS,
         sets_post_processor=True,
         bos_and_eos=(["bos_token"], ["eos_token"]),
+        between=["eos_token"] * 2,
         unigram=_xlm_roberta_unigram,
     ),
 }
@@ -173,7 +183,7 @@ _DEFAULT_CLASSES = {
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
     "qwen3_5_text": "Qwen3_5Tokenizer",
-    "bert": "BertTokenizer",
+    **dict.fromkeys(("bert", "nomic_bert"), "BertTokenizer"),
     "roberta": "RobertaTokenizer",
     "t5": "T5Tokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",

@@ -14,7 +14,7 @@ from tokenmill.checkpoint.files import ModelFile, read_text
 from tokenmill.checkpoint.tokenizer import added_tokens, byte_level
 from tokenmill.checkpoint.tokenizer.added_tokens import TokenLists, spelling_of, with_flags
 from tokenmill.checkpoint.tokenizer.classes import BERT, GENERIC, TokenizerClass, choose_class, choose_class_for_merges
-from tokenmill.checkpoint.tokenizer.settings import Pipeline, TokenizerSettings
+from tokenmill.checkpoint.tokenizer.settings import PairLayout, Pipeline, TokenizerSettings
 from tokenmill.errors import ModelLoadError
 
 # A folder needs one of these, and the first that it has is read.
@@ -85,11 +85,13 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
         resets_special=tokenizer_class.resets_special,
     )
     keeps_post_processor = has_json and not tokenizer_class.sets_post_processor
+    between = tokenizer_class.between
     settings = TokenizerSettings(
         source=path.name,
         pipeline=pipeline,
         tokens=tokens,
         bos_and_eos=None if keeps_post_processor else _bos_and_eos(tokenizer_class, config),
+        pair=PairLayout(between and _spelled(config, between), int(tokenizer_class.has_token_types)),
         split_special_tokens=bool(config.get("split_special_tokens")),
         fix_mistral_regex=bool(config.get("fix_mistral_regex")) and _may_have_wrong_regex(model_config),
         clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")),
@@ -164,15 +166,15 @@ def _to_json(parts: dict[str, Any]) -> str:
 
 def _bos_and_eos(tokenizer_class: TokenizerClass, config: Config) -> tuple[list[str], list[str]]:
     """Returns the tokens that go before every text, and those that go after it."""
-
-    def spelled(names: Sequence[str]) -> list[str]:
-        return [text for name in names if (text := spelling_of(config, name))]
-
     before, after = tokenizer_class.bos_and_eos or (
         ["bos_token"] if config.get("add_bos_token") else [],
         ["eos_token"] if config.get("add_eos_token") else [],
     )
-    return spelled(before), spelled(after)
+    return _spelled(config, before), _spelled(config, after)
+
+
+def _spelled(config: Config, names: Sequence[str]) -> list[str]:
+    return [text for name in names if (text := spelling_of(config, name))]
 
 
 def _may_have_wrong_regex(model_config: Config) -> bool:

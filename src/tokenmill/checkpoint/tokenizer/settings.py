@@ -29,6 +29,14 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
+class PairLayout:
+    """Says how two texts are joined. By default, each has all the special tokens of a single one."""
+
+    between: Sequence[str] | None = None
+    second_type: int = 1  # the token type of the second text, and of what follows it
+
+
+@dataclass(frozen=True)
 class TokenizerSettings:
     """Holds the changes to make to a tokenizer.json. The defaults change nothing."""
 
@@ -36,6 +44,7 @@ class TokenizerSettings:
     pipeline: Pipeline | None = None
     tokens: TokenLists = field(default_factory=TokenLists)
     bos_and_eos: tuple[Sequence[str], Sequence[str]] | None = None  # the tokens before and after every text
+    pair: PairLayout = field(default_factory=PairLayout)  # with `bos_and_eos`
     split_special_tokens: bool = False
     fix_mistral_regex: bool = False
     clean_up_spaces: bool = False
@@ -52,7 +61,7 @@ def build_tokenizer(tokenizer_json: str, settings: TokenizerSettings) -> tokeniz
     add_tokens(tokenizer, saved, settings.tokens)
     if settings.bos_and_eos is not None:
         before, after = settings.bos_and_eos
-        tokenizer.post_processor = _post_processor(tokenizer, before, after)
+        tokenizer.post_processor = _post_processor(tokenizer, before, after, settings.pair)
     if settings.fix_mistral_regex and tokenizer.pre_tokenizer and tokenizer.get_vocab_size() >= _MISTRAL_MIN_VOCAB_SIZE:
         _fix_mistral_regex(tokenizer)
     tokenizer.encode_special_tokens = settings.split_special_tokens
@@ -89,15 +98,18 @@ def _rebuilt(saved: tokenizers.Tokenizer, bpe_options: Mapping[str, Any]) -> tok
     return tokenizer
 
 
-def _post_processor(tokenizer: tokenizers.Tokenizer, before: Sequence[str], after: Sequence[str]) -> Any:
+def _post_processor(
+    tokenizer: tokenizers.Tokenizer, before: Sequence[str], after: Sequence[str], layout: PairLayout
+) -> Any:
+    between = [*after, *before] if layout.between is None else layout.between
     # The template names each token by its place, since a spelling with a colon or a dollar would be misread.
-    names = [f"token{place}" for place in range(len(before) + len(after))]
+    names = {token: f"token{place}" for place, token in enumerate([*before, *between, *after])}
     special_tokens = [
-        {"id": name, "ids": [tokenizer.token_to_id(token)], "tokens": [token]}
-        for name, token in zip(names, [*before, *after], strict=True)
+        {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]} for text, name in names.items()
     ]
-    single = [*names[: len(before)], "$A", *names[len(before) :]]
-    return processors.TemplateProcessing(single=single, special_tokens=special_tokens)
+    first, middle, last = ([names[token] for token in tokens] for tokens in (before, between, after))
+    pair = [*first, "$A", *middle, *(f"{name}:{layout.second_type}" for name in ("$B", *last))]
+    return processors.TemplateProcessing(single=[*first, "$A", *last], pair=pair, special_tokens=special_tokens)
 
 
 def _fix_mistral_regex(tokenizer: tokenizers.Tokenizer) -> None:

@@ -10,26 +10,48 @@ from typing import Any, NoReturn
 
 from tokenmill import validation
 from tokenmill.checkpoint.hub.repository import model_folder
-from tokenmill.compat.ovms.graph import INITIAL_QUEUE_SIZE, QUEUE_MAX_SIZE, WEIGHT_FORMAT, Graph, find_graph
+from tokenmill.compat.ovms.graph import (
+    EMBEDDINGS,
+    GENERATION,
+    INITIAL_QUEUE_SIZE,
+    QUEUE_MAX_SIZE,
+    RERANK,
+    TASKS,
+    WEIGHT_FORMAT,
+    Graph,
+    find_graph,
+)
 from tokenmill.compat.ovms.plugin_config import parse_plugin_config
 from tokenmill.errors import InvalidInputError
-from tokenmill.options import DEFAULT_NUM_SEQS, DEFAULT_PREFIX_CACHE_DISK, PIPELINE_TYPES
+from tokenmill.options import DEFAULT_NUM_SEQS, DEFAULT_PREFIX_CACHE_DISK, PIPELINE_TYPES, POOLING_TYPES
 from tokenmill.resources import parse_bytes
+from tokenmill.server.served_model import MAX_CHUNKS
 
 AddArgument = Callable[..., argparse.Action]  # the `add_argument` of a group of flags
 
 MODES = ("pull", "configure", "list_models", "add_to_config", "remove_from_config")
-_GRAPH_DEFAULTS = {"max_num_seqs": DEFAULT_NUM_SEQS, "enable_prefix_caching": True, "cache_size": 0}
-_GRAPH_FLAGS = (
-    *_GRAPH_DEFAULTS,
-    *("pipeline_type", "max_num_batched_tokens", "dynamic_split_fuse", "tool_parser", "reasoning_parser"),
-    *("enable_tool_guided_generation", "cache_interval_multiplier"),
-)
-_PLUGIN_FLAGS = ("max_prompt_len", "kv_cache_precision", "model_distribution_policy")
+# For each task: the flags that are its graph's options, each with any value that a written graph has by default.
+_GRAPH_FLAGS: dict[str, dict[str, object]] = {
+    GENERATION: {
+        **{"max_num_seqs": DEFAULT_NUM_SEQS, "enable_prefix_caching": True, "cache_size": 0},
+        **dict.fromkeys(("pipeline_type", "max_num_batched_tokens", "dynamic_split_fuse", "tool_parser")),
+        **dict.fromkeys(("reasoning_parser", "enable_tool_guided_generation", "cache_interval_multiplier")),
+    },
+    EMBEDDINGS: {"normalize": True, "truncate": None, "pooling": None},
+    RERANK: {"max_allowed_chunks": MAX_CHUNKS},
+}
+_OPTION_OF_FLAG = {"normalize": "normalize_embeddings"}
+_GENERATION_PLUGIN_FLAGS = ("max_prompt_len", "kv_cache_precision", "model_distribution_policy")
+_PLUGIN_FLAGS = (*_GENERATION_PLUGIN_FLAGS, "num_streams")
+_FLAGS_OF_TASK = {
+    GENERATION: (*_GRAPH_FLAGS[GENERATION], *_GENERATION_PLUGIN_FLAGS, "draft_source_model"),
+    **{task: (*_GRAPH_FLAGS[task], "num_streams") for task in (EMBEDDINGS, RERANK)},
+}
+_TASK_ONLY_FLAGS = tuple(dict.fromkeys(name for names in _FLAGS_OF_TASK.values() for name in names))
 _NOTE_FLAGS = {"graph_queue_max_size": QUEUE_MAX_SIZE, "graph_initial_queue_size": INITIAL_QUEUE_SIZE}
-_OTHER_TASK_FLAGS = ("task", "draft_source_model", "plugin_config", "weight_format")
+_OTHER_TASK_FLAGS = ("task", "plugin_config", "weight_format")
 # With any of these, the flags and not a file say what the graph is.
-TASK_FLAGS = (*_GRAPH_FLAGS, *_PLUGIN_FLAGS, *_NOTE_FLAGS, *_OTHER_TASK_FLAGS)
+TASK_FLAGS = (*_TASK_ONLY_FLAGS, *_NOTE_FLAGS, *_OTHER_TASK_FLAGS)
 _WEIGHT_FORMATS = {"int8": "int8", "int4": "int4", "fp16": "stored", "fp32": "stored", "stored": "stored"}
 _IGNORED_COUNTS = (
     *("rest_workers", "grpc_workers", "grpc_max_threads", "grpc_memory_quota", "port"),
@@ -57,12 +79,14 @@ _RULES = {
 
 class Parser(argparse.ArgumentParser):
     def __init__(self) -> None:
-        description = "Take the place of OpenVINO Model Server, for text generation."
+        description = "Take the place of OpenVINO Model Server, for text generation, embeddings and reranking."
         super().__init__("tokenmill ovms", "%(prog)s [OVMS's flags]", description, allow_abbrev=False)
         self.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
         _add_mode_flags(self.add_argument_group("modes").add_argument)
         _add_server_flags(self.add_argument_group("server").add_argument)
-        _add_task_flags(self.add_argument_group("text generation").add_argument)
+        _add_model_flags(self.add_argument_group("model").add_argument)
+        _add_generation_flags(self.add_argument_group("text generation").add_argument)
+        _add_pooling_flags(self.add_argument_group("embeddings and rerank").add_argument)
         for name in (*WITHOUT_EFFECT, *NOT_BUILT):
             self.add_argument(f"--{name}", type=count if name in _IGNORED_COUNTS else str, help=argparse.SUPPRESS)
 
@@ -130,11 +154,24 @@ def _add_server_flags(add: AddArgument) -> None:
     add("--allowed_local_media_path", metavar="DIR", help="a folder whose images requests may name")
 
 
-def _add_task_flags(add: AddArgument) -> None:
-    add("--task", type=str.lower, choices=("text_generation",))
+def _add_model_flags(add: AddArgument) -> None:
+    add("--task", type=str.lower, choices=TASKS, help="(default: from the model)")
     add("--target_device", metavar="NAME", help="CPU, CUDA or, for OpenVINO IR, GPU, NPU... (default: AUTO)")
     add("--plugin_config", metavar="JSON", help="OpenVINO's properties")
     add("--weight-format", type=str.lower, choices=_WEIGHT_FORMATS, help="(default: int8 for what is pulled)")
+    for name in _NOTE_FLAGS:
+        add(f"--{name}", type=queue_size, metavar="N|AUTO", help="has no effect")
+
+
+def _add_pooling_flags(add: AddArgument) -> None:
+    add("--pooling", type=str.upper, choices=POOLING_TYPES, help="(default: the model's, or CLS)")
+    _add_switch(add, "normalize", "give embeddings unit length (default: true)")
+    _add_switch(add, "truncate", "cut a text that is too long to embed (default: false)")
+    add("--max_allowed_chunks", type=count, metavar="N", help="of the documents to rerank (default: 10000)")
+    add("--num_streams", type=count, metavar="N", help="inputs that OpenVINO runs at once (default: 1)")
+
+
+def _add_generation_flags(add: AddArgument) -> None:
     add("--pipeline_type", type=str.upper, choices=PIPELINE_TYPES, help="(default: AUTO)")
     add("--max_num_seqs", type=count, metavar="N", help="(default: 256)")
     add("--max_num_batched_tokens", type=count, metavar="N", help="tokens in a step")
@@ -149,8 +186,6 @@ def _add_task_flags(add: AddArgument) -> None:
     add("--kv_cache_precision", type=str.lower, metavar="TYPE", help="such as u8")
     add("--model_distribution_policy", type=str.upper, choices=("TENSOR_PARALLEL", "PIPELINE_PARALLEL"))
     add("--cache_interval_multiplier", type=count, metavar="N", help="has no effect")
-    for name in _NOTE_FLAGS:
-        add(f"--{name}", type=queue_size, metavar="N|AUTO", help="has no effect")
 
 
 def check_mode(args: argparse.Namespace) -> str:
@@ -172,6 +207,8 @@ def check_mode(args: argparse.Namespace) -> str:
     if args.source_model:
         _check_source(args)
     plugin_config_of(args)
+    if args.task:
+        _check_task_flags(args, args.task)
     if mode in MODES:
         return mode
     _check_serving(args)
@@ -180,6 +217,11 @@ def check_mode(args: argparse.Namespace) -> str:
 
 def _flags_set(args: argparse.Namespace, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(args, name) is not None]
+
+
+def _check_task_flags(args: argparse.Namespace, task: str) -> None:
+    for name in _flags_set(args, (name for name in _TASK_ONLY_FLAGS if name not in _FLAGS_OF_TASK[task])):
+        raise InvalidInputError(name, f"does not apply to the task {task}", "leave it out, or give another --task")
 
 
 def _check_config_edit(args: argparse.Namespace) -> None:
@@ -211,7 +253,7 @@ def has_task_flags(args: argparse.Namespace) -> bool:
     return any(getattr(args, name) is not None for name in TASK_FLAGS)
 
 
-def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | None = None) -> Graph:
+def graph_of(args: argparse.Namespace, task: str, folder: Path, model: Path, draft: Path | None = None) -> Graph:
     """Builds the graph that the flags describe for a model. Its paths are relative to `folder`."""
 
     def relative(path: Path) -> str:
@@ -219,11 +261,14 @@ def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | 
             return str(path.resolve())
         return "./" if path == folder else f"./{path.relative_to(folder)}"
 
-    options: dict[str, Any] = {"models_path": relative(model), **_GRAPH_DEFAULTS}
-    options |= {name: getattr(args, name) for name in _GRAPH_FLAGS if getattr(args, name) is not None}
+    _check_task_flags(args, task)
+    options: dict[str, Any] = {"models_path": relative(model)}
+    for name, default in _GRAPH_FLAGS[task].items():
+        if (value := default if getattr(args, name) is None else getattr(args, name)) is not None:
+            options[_OPTION_OF_FLAG.get(name, name)] = value
     plugin = plugin_config_of(args)
     if args.target_device:
-        options["device"] = args.target_device
+        options["device" if task == GENERATION else "target_device"] = args.target_device
     if plugin:
         options["plugin_config"] = json.dumps(plugin)
     if draft:
@@ -231,7 +276,7 @@ def graph_of(args: argparse.Namespace, folder: Path, model: Path, draft: Path | 
     notes = {QUEUE_MAX_SIZE: "AUTO"}
     notes |= {note: size for name, note in _NOTE_FLAGS.items() if (size := getattr(args, name))}
     notes |= {WEIGHT_FORMAT: _WEIGHT_FORMATS[args.weight_format]} if args.weight_format else {}
-    return Graph("the flags", folder, options, notes)
+    return Graph("the flags", folder, options, notes, task)
 
 
 def plugin_config_of(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Reads and writes graph.pbtxt."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from google.protobuf import text_format
 
@@ -20,10 +20,26 @@ QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE = "OVMS_GRAPH_QUEUE_MAX_SIZE", "OVMS_GRAPH_IN
 WEIGHT_FORMAT = "TOKENMILL_WEIGHT_FORMAT"
 _NOTES = (QUEUE_MAX_SIZE, INITIAL_QUEUE_SIZE, WEIGHT_FORMAT)
 _NOTE = re.compile(rf"\s*#\s*({'|'.join(_NOTES)})\s*:(.*)", re.IGNORECASE)
-_CALCULATOR = "HttpLLMCalculator"
 _NAMED_CALCULATOR = re.compile(r"""^[^#\n]*?\bcalculator\s{0,9}:\s{0,99}["'](\w+)""", re.MULTILINE)
 _NOT_BUILT = re.compile(r"[^#]*?\b(cache_eviction_config|sparse_attention_config)\b")
-_OPTIONS = "LLMCalculatorOptions"
+GENERATION, EMBEDDINGS, RERANK = "text_generation", "embeddings", "rerank"
+
+
+class Task(NamedTuple):
+    """Names the parts of a graph for one of OVMS's tasks."""
+
+    ours: str
+    node: str
+    calculator: str
+    options: str
+
+
+TASKS = {
+    GENERATION: Task("generate", "LLMExecutor", "HttpLLMCalculator", "LLMCalculatorOptions"),
+    EMBEDDINGS: Task("embed", "EmbeddingsExecutor", "EmbeddingsCalculatorOV", "EmbeddingsCalculatorOVOptions"),
+    RERANK: Task("score", "RerankExecutor", "RerankCalculatorOV", "RerankCalculatorOVOptions"),
+}
+_TASK_OF_CALCULATOR = {task.calculator: name for name, task in TASKS.items()}
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,7 @@ class Graph:
     folder: Path  # that its paths are relative to
     options: dict[str, Any]  # those that are set
     notes: dict[str, str] = field(default_factory=dict)
+    task: str | None = None  # None leaves it to the model, and then the options are those of text generation
 
     def fail(self, problem: str) -> NoReturn:
         raise ModelLoadError(f"{self.source}: {problem}") from None
@@ -48,38 +65,48 @@ def parse_graph(path: Path, text: str) -> Graph:
             name = note[1].upper()
             with Config(f"{path}: line {number}", {}).blamed():
                 graph.notes[name] = _note_value(name, note[2].strip())
-    if others := [name for name in _NAMED_CALCULATOR.findall(text) if name != _CALCULATOR]:
-        graph.fail(f"the calculator {others[0]} is not supported; only text generation is, with {_CALCULATOR}")
+    if others := [name for name in _NAMED_CALCULATOR.findall(text) if name not in _TASK_OF_CALCULATOR]:
+        graph.fail(f"the calculator {others[0]} is not supported; use one of {', '.join(_TASK_OF_CALCULATOR)}")
     try:
         text_format.Parse(text, message, descriptor_pool=POOL)
     except text_format.ParseError as error:
         graph.fail(_explain(error, text))
-    options = new_message(_OPTIONS)
+    calculator = message.node[0].calculator if message.node else ""
+    name = _TASK_OF_CALCULATOR.get(calculator, GENERATION)
+    task, options = TASKS[name], new_message(TASKS[name].options)
     packed = [packed_options for node in message.node for packed_options in node.node_options]
-    if not (len(message.node) == len(packed) == 1 and message.node[0].calculator and packed[0].Unpack(options)):
-        graph.fail(f"it must have one node, with the calculator {_CALCULATOR} and mediapipe.{_OPTIONS}")
-    graph.options.update(_as_dict(options))
-    return graph
+    if not (len(message.node) == len(packed) == 1 and calculator == task.calculator and packed[0].Unpack(options)):
+        graph.fail(f"it must have one node, with the calculator {task.calculator} and mediapipe.{task.options}")
+    return replace(graph, options=_as_dict(options), task=name)
 
 
 def write_graph(graph: Graph) -> None:
     """Writes graph.pbtxt, including the stream connections that only OVMS itself needs."""
-    request, response, loopback = "HTTP_REQUEST_PAYLOAD:input", "HTTP_RESPONSE_PAYLOAD:output", "LOOPBACK:loopback"
-    message = new_message("Graph", input_stream=[request], output_stream=[response])
-    node = message.node.add(
-        name="LLMExecutor",
-        calculator=_CALCULATOR,
-        input_stream=[loopback, request],
-        input_side_packet=["LLM_NODE_RESOURCES:llm", "LLM_NODE_EXECUTION_CONTEXTS:llm_ctx"],
-        output_stream=[loopback, response],
-        input_stream_info=[{"tag_index": "LOOPBACK:0", "back_edge": True}],
-        input_stream_handler={"input_stream_handler": "SyncSetInputStreamHandler"},
-    )
-    extension = POOL.FindExtensionByName("mediapipe.SyncSetInputStreamHandlerOptions.ext")
-    node.input_stream_handler.options.Extensions[extension].sync_set.add(tag_index=["LOOPBACK:0"])
-    node.node_options.add().Pack(new_message(_OPTIONS, **graph.options))
+    name = graph.task or GENERATION
+    task, prefix = TASKS[name], "HTTP_" if name == GENERATION else ""
+    streams = {
+        "input_stream": [f"{prefix}REQUEST_PAYLOAD:input"],
+        "output_stream": [f"{prefix}RESPONSE_PAYLOAD:output"],
+    }
+    message = new_message("Graph", **streams)
+    node = message.node.add(name=task.node, calculator=task.calculator, **streams)
+    if name == GENERATION:
+        _add_loopback(node)
+        node.input_side_packet.extend(["LLM_NODE_RESOURCES:llm", "LLM_NODE_EXECUTION_CONTEXTS:llm_ctx"])
+    else:
+        node.input_side_packet.append(f"{name.upper()}_NODE_RESOURCES:{name}_servable")
+    node.node_options.add().Pack(new_message(task.options, **graph.options))
     notes = "".join(f"# {name}: {value}\n" for name, value in graph.notes.items())
     write_atomically(graph.folder / GRAPH_FILE, notes + text_format.MessageToString(message, descriptor_pool=POOL))
+
+
+def _add_loopback(node: Any) -> None:
+    for streams in (node.input_stream, node.output_stream):
+        streams.insert(0, "LOOPBACK:loopback")
+    node.input_stream_info.add(tag_index="LOOPBACK:0", back_edge=True)
+    node.input_stream_handler.input_stream_handler = "SyncSetInputStreamHandler"
+    extension = POOL.FindExtensionByName("mediapipe.SyncSetInputStreamHandlerOptions.ext")
+    node.input_stream_handler.options.Extensions[extension].sync_set.add(tag_index=["LOOPBACK:0"])
 
 
 def _as_dict(message: Any) -> dict[str, Any]:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from tokenmill.api.tasks import task_of
 from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
 from tokenmill.checkpoint.hub.repository import model_folder, pull
+from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.openvino import is_ir
 from tokenmill.compat.ovms.flags import graph_of
-from tokenmill.compat.ovms.graph import GRAPH_FILE, WEIGHT_FORMAT, Graph, find_graph, write_graph
+from tokenmill.compat.ovms.graph import GENERATION, GRAPH_FILE, TASKS, WEIGHT_FORMAT, Graph, find_graph, write_graph
 from tokenmill.compat.ovms.servable import ServerOptions, translate
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.models.registry import check_runnable
@@ -30,7 +32,7 @@ def pull_model(args: argparse.Namespace) -> Path:
         if source := args.draft_source_model:
             model_folder(folder, source)  # checks the name
             draft = pull_runnable(source, _draft_folder(folder, source))
-        graph = graph_of(args, folder, model, draft)
+        graph = graph_of(args, args.task or _infer_task(model), folder, model, draft)
         if not is_converted:
             graph.notes.setdefault(WEIGHT_FORMAT, "int8")
         save(graph)
@@ -51,7 +53,8 @@ def local_graph(args: argparse.Namespace) -> Graph:
     folder, draft = path if path.is_dir() else path.parent, None
     if source := args.draft_source_model:
         draft = Path(source) if Path(source).exists() else _draft_folder(folder, source)
-    return graph_of(args, folder, folder / args.gguf_filename if args.gguf_filename else path, draft)
+    model = folder / args.gguf_filename if args.gguf_filename else path
+    return graph_of(args, args.task or _infer_task(model), folder, model, draft)
 
 
 def save(graph: Graph) -> None:
@@ -76,6 +79,14 @@ def list_models(repository: Path) -> Iterator[str]:
         is_version = graph == folder / "1" / GRAPH_FILE
         children = [child for child in folders if not child.startswith(".") and not (is_version and child == "1")]
         folders[:] = sorted(children) if is_new else []
+
+
+def _infer_task(model: Path) -> str:
+    try:
+        ours = task_of(open_checkpoint(model))
+    except ModelLoadError:  # which the load will report
+        return GENERATION
+    return next(name for name, task in TASKS.items() if task.ours == ours)
 
 
 def _draft_folder(folder: Path, source: str) -> Path:

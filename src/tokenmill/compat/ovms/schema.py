@@ -1,4 +1,4 @@
-"""Describes the protobuf messages of a text-generation graph.
+"""Describes the protobuf messages of a graph.
 
 Only the text format is used, so field numbers do not matter.
 """
@@ -10,7 +10,11 @@ from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_fa
 
 from tokenmill.checkpoint.protobuf import describe_field
 
-_ENUMS = {"PipelineType": "LM VLM LM_CB VLM_CB AUTO OMNI", "ChatTemplateMode": "MINJA JINJA"}
+_ENUMS = {
+    "PipelineType": "LM VLM LM_CB VLM_CB AUTO OMNI",
+    "ChatTemplateMode": "MINJA JINJA",
+    "Pooling": "CLS LAST MEAN",
+}
 # For each message, its fields' names by their type. A star marks repeated ones.
 _MESSAGES: dict[str, Mapping[str, str]] = {
     "Graph": {
@@ -42,6 +46,15 @@ _MESSAGES: dict[str, Mapping[str, str]] = {
         "*LoraAdapter": "lora_adapter",
     },
     "LoraAdapter": {"string": "name model_path", "double": "alpha"},
+    "EmbeddingsCalculatorOVOptions": {
+        "string": "models_path target_device plugin_config",
+        "bool": "normalize_embeddings truncate",
+        "Pooling": "pooling",
+    },
+    "RerankCalculatorOVOptions": {
+        "string": "models_path target_device plugin_config",
+        "uint64": "max_allowed_chunks max_position_embeddings",
+    },
 }
 
 

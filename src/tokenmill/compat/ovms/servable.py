@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tokenmill import validation
 from tokenmill.api.client import load
+from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.openvino import is_ir
+from tokenmill.checkpoint.sentence_transformers import has_pooling_files
 from tokenmill.compat.ovms import plugin_config
-from tokenmill.compat.ovms.graph import WEIGHT_FORMAT, Graph
+from tokenmill.compat.ovms.graph import EMBEDDINGS, RERANK, TASKS, WEIGHT_FORMAT, Graph
 from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.models.registry import attends_both_ways
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
 from tokenmill.server.served_model import ServedModel
 from tokenmill.spelling import Spelling
@@ -66,7 +69,9 @@ def load_servable(name: str, graph: Graph, server: ServerOptions) -> ServedModel
     try:
         # The flag caps a request, as it does for one model. A graph's own limit refuses it, as in OVMS.
         caps = server.max_tokens_limit is not None
-        return ServedModel(loaded, [name], limit, server.template_variables, caps_max_tokens=caps)
+        served = ServedModel(loaded, [name], limit, server.template_variables, caps_max_tokens=caps)
+        max_chunks = graph.options.get("max_allowed_chunks", served.max_chunks)
+        return replace(served, truncates=graph.options.get("truncate", False), max_chunks=max_chunks)
     except InvalidInputError as error:
         loaded.engine.close()
         graph.fail(_GRAPH_NAMES.explain(error))
@@ -79,25 +84,45 @@ def translate(graph: Graph, server: ServerOptions) -> tuple[Path, Options, list[
     notices = [name for name in _WITHOUT_EFFECT if name in settings]
     notices += [name for name, value in graph.notes.items() if name != WEIGHT_FORMAT and value != "AUTO"]
     try:
-        validation.integer("max_tokens_limit", settings.get("max_tokens_limit", 1), 1, 2**32)
+        for name in ("max_tokens_limit", "max_allowed_chunks"):
+            validation.integer(name, settings.get(name, 1), 1, 2**32)
         plugin = plugin_config.parse_plugin_config(settings.get("plugin_config", ""))
-        values = {name: settings[name] for name in _SAME_NAMES if name in settings}
-        values |= {
-            name: settings[name].strip().lower() for name in ("tool_parser", "reasoning_parser") if settings.get(name)
-        }
-        values |= {
-            "enable_prefix_caching": settings.get("enable_prefix_caching", False),
-            "weight_format": graph.notes.get(WEIGHT_FORMAT, "stored"),
-            "max_prompt_len": plugin_config.take_prompt_limit(plugin),
-            "speculative_config": _speculation(graph, plugin_config.take_prompt_lookup(plugin)),
-            "lora_modules": _adapters(graph),
-        }
-        values |= _scheduling(settings, notices)
+        if graph.task in (EMBEDDINGS, RERANK):
+            values, settings = _for_pooling(graph, path), {"device": settings.get("target_device", "")}
+        else:
+            values = _for_generation(graph, plugin, notices)
+        values["task"] = TASKS[graph.task].ours if graph.task else "auto"
+        values["weight_format"] = graph.notes.get(WEIGHT_FORMAT, "stored")
         engine_options = _for_openvino if is_ir(path) else _for_native_engine
         values |= engine_options(settings, plugin, server, notices)
         return path, Options(**values | dict(server.options)), notices
     except InvalidInputError as error:
         graph.fail(_GRAPH_NAMES.explain(error))
+
+
+def _for_generation(graph: Graph, plugin: _Values, notices: list[str]) -> _Values:
+    settings = graph.options
+    values = {name: settings[name] for name in _SAME_NAMES if name in settings}
+    values |= {
+        name: settings[name].strip().lower() for name in ("tool_parser", "reasoning_parser") if settings.get(name)
+    }
+    values |= {
+        "enable_prefix_caching": settings.get("enable_prefix_caching", False),
+        "max_prompt_len": plugin_config.take_prompt_limit(plugin),
+        "speculative_config": _speculation(graph, plugin_config.take_prompt_lookup(plugin)),
+        "lora_modules": _adapters(graph),
+    }
+    return values | _scheduling(settings, notices)
+
+
+def _for_pooling(graph: Graph, path: Path) -> _Values:
+    settings = graph.options
+    if graph.task == RERANK:
+        return {"max_model_len": settings.get("max_position_embeddings")}
+    pooling_type = settings.get("pooling")
+    if not pooling_type and path.is_dir() and not has_pooling_files(path) and (path / "config.json").exists():
+        pooling_type = "CLS" if attends_both_ways(Config.read(path / "config.json")) else None
+    return {"pooler_config": {"pooling_type": pooling_type, "normalize": settings.get("normalize_embeddings", True)}}
 
 
 def _existing(graph: Graph, option: str, path: str | None) -> Path:

@@ -16,6 +16,7 @@ from tokenmill.api.client import load
 from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import gather
 from tokenmill.api.submission import AsyncSubmission
+from tokenmill.api.tasks import WrongTaskError
 from tokenmill.compat.vllm.params import C_NAMES, STRUCTURED_NAMES, Struct, model_params, sampling_params
 from tokenmill.compat.vllm.wire import encode_message, read_message
 from tokenmill.engine.events import Text
@@ -74,6 +75,8 @@ class _Worker:
     async def _answer(self, call: int, method: str, subject: bytes, *fields: bytes) -> None:
         if method == "load":
             replies = self._load(subject.decode(), Struct(fields))
+        elif method == "embed":
+            replies = self._embed([subject, *fields])
         elif method in ("chat", "chat_stream"):
             replies = self._chat(subject, streamed=method == "chat_stream")
         else:
@@ -112,6 +115,15 @@ class _Worker:
         [output] = result.outputs
         ids = array("i", output.token_ids).tobytes()
         yield "done", output.text, output.finish_reason or "", str(len(result.prompt_token_ids)), ids
+
+    async def _embed(self, texts: list[bytes]) -> Replies:
+        self._loaded.require_task("embed")
+        pooling = self._loaded.pooling
+        inputs = {f"texts[{index}]": text.decode(errors="replace") for index, text in enumerate(texts)}
+        batch = await run_in_worker(partial(pooling.embeddings, inputs, pooling.truncation(), normalizes=True))
+        with AsyncSubmission(self._loaded.engine, batch.prepared) as updates:
+            vectors = batch.results([update async for update in updates])
+        yield "done", str(batch.num_tokens), *(vector.tobytes() for vector in vectors)
 
     def _prepare(self, call: int, method: str, prompt: bytes, struct: Struct) -> Prepared:
         is_text = method != "tokens"
@@ -159,6 +171,6 @@ def _explain(method: str, error: Exception) -> tuple[str, str]:
         return _UNKNOWN, repr(error)
     if not isinstance(error, InvalidInputError):
         return _MODEL_LOAD if method == "load" else _RUNTIME, C_NAMES.explain(error)
-    if method in ("chat", "chat_stream"):
+    if method in ("chat", "chat_stream") or isinstance(error, WrongTaskError):
         return _INVALID_ARGUMENT, C_NAMES.options_in(str(error))
     return _INVALID_ARGUMENT if method == "load" else _RUNTIME, C_NAMES.explain(error)

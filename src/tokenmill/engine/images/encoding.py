@@ -17,7 +17,8 @@ from tokenmill.backends.backend import Encoder, EncoderChunk
 from tokenmill.engine.images.features import FeatureCache
 from tokenmill.engine.images.layout import ImageLayout
 from tokenmill.engine.sequence_group import SequenceGroup
-from tokenmill.models.vision.tower import Coordinates, EncodingJob, Pixels, Rows, Stage, Tower
+from tokenmill.models.blocks import Stage
+from tokenmill.models.vision.tower import Coordinates, EncodingJob, Pixels, Rows, Tower
 from tokenmill.vision.images import ImageData
 from tokenmill.vision.processors import Processor, Tile
 

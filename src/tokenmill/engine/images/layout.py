@@ -31,6 +31,7 @@ class ImageLayout:
                 first_position=first,
                 num_outputs=max(last - max(first, end - chunk.num_outputs), 0),
                 images=self._image_inputs(first, last),
+                visible_end=next((span.stop for span in self.unsplittable_spans if first in span), 0),
             )
 
     def _image_inputs(self, start: int, end: int) -> ImageInputs:
@@ -39,13 +40,12 @@ class ImageLayout:
             for span, rows in self._features.items()
             if span.start < end and start < span.stop
         ]
-        sees_until = next((span.stop for span in self.unsplittable_spans if start in span), 0)
         if (known := self._coordinates) is None:
-            return ImageInputs(embeddings, (), sees_until)
+            return ImageInputs(embeddings, ())
         last = len(known) - 1  # the first token after the images, from which text counts on
         positions = np.arange(start, end)
         coordinates = known[np.minimum(positions, last)] + np.maximum(positions - last, 0)[:, None]
-        return ImageInputs(embeddings, coordinates.reshape(-1).tolist(), sees_until)
+        return ImageInputs(embeddings, coordinates.reshape(-1).tolist())
 
 
 def _coordinates(tiles: Mapping[int, Tile]) -> np.ndarray:

@@ -7,10 +7,11 @@ from collections import abc
 from dataclasses import replace
 from typing import NamedTuple
 
+from tokenmill.arithmetic import common_prefix_length
 from tokenmill.backends.backend import NO_LOGPROBS, Backend, Chunk, SampleRequest, Sampling
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
-from tokenmill.engine.sequence import Sequence, common_prefix_length
+from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.acceptance_rates import RatedProposer
 from tokenmill.engine.speculation.proposer import Drafts, Lengths, Step
 from tokenmill.engine.speculation.step_costs import StepCosts, Timing

@@ -44,3 +44,12 @@ class Gemma3(Gemma2):
     sliding_theta_key = "rope_local_base_freq"
     full_period = 6
     full_period_key = "sliding_window_pattern"
+    _is_bidirectional = False
+
+    def check_causal(self) -> bool:
+        self._is_bidirectional = self.config.get("use_bidirectional_attention") is True  # as in EmbeddingGemma
+        return not self._is_bidirectional and super().check_causal()
+
+    def window(self, index: int) -> int | None:
+        window = super().window(index)
+        return window // 2 + 1 if window and self._is_bidirectional else window  # the config's spans both sides

@@ -1,7 +1,7 @@
 """Builds GPT-2, which has learned positions, LayerNorm, and matrices stored with their inputs first."""
 
 from tokenmill.backends.ops import Linear, Norm, Origin, PagedKv
-from tokenmill.models.blocks import Block, Positions, Residual
+from tokenmill.models.blocks import AddEmbeddings, Block, Residual
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.family import ACTIVATIONS, Family, require_multiple
 from tokenmill.models.mixers import Attention
@@ -10,6 +10,7 @@ from tokenmill.models.scope import Scope, split
 
 class Gpt2(Family):
     defaults = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
+    defaults |= {"tie_word_embeddings": True}
 
     def build(self) -> Decoder:
         config, body = self.config, self.weights.holding("ln_f.weight", "", "transformer.")
@@ -18,7 +19,7 @@ class Gpt2(Family):
         embedding = body.embedding("wte", config.size("vocab_size"), width, tied=tied)
         layers = [block for index in range(config.size("n_layer")) for block in self._layer(body / "h" / index, index)]
         head = self.weights.head(embedding, tied=tied)
-        blocks = (Positions(body.linear("wpe", context, width, "exact")), *layers, self._norm(body, "ln_f"), head)
+        blocks = (AddEmbeddings(body.linear("wpe", context, width, "exact")), *layers, self._norm(body, "ln_f"), head)
         return Decoder.of(embedding, blocks, context, context)
 
     def _layer(self, scope: Scope, index: int) -> list[Block]:

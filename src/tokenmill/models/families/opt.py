@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.backends.ops import Norm, PagedKv
-from tokenmill.models.blocks import Block, Positions, Residual
+from tokenmill.models.blocks import AddEmbeddings, Block, Residual
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.family import ACTIVATIONS, Family, require_multiple
 from tokenmill.models.mixers import Attention
@@ -14,7 +14,7 @@ _UNUSED_POSITIONS = 2
 
 class Opt(Family):
     defaults = {"max_position_embeddings": 2048, "vocab_size": 50272, "hidden_size": 768, "ffn_dim": 3072}
-    defaults |= {"num_hidden_layers": 12, "num_attention_heads": 12}
+    defaults |= {"num_hidden_layers": 12, "num_attention_heads": 12, "tie_word_embeddings": True}
 
     def build(self) -> Decoder:
         config, body = self.config, self.weights.holding("embed_positions.weight", "decoder.", "model.decoder.")
@@ -28,7 +28,7 @@ class Opt(Family):
         layers = (self._layer(body / "layers" / index) for index in range(config.size("num_hidden_layers")))
         blocks = (
             body.linear("project_in", width, embed_dim) if embed_dim != width else None,
-            Positions(replace(positions, weight=positions.weight.select(slice(_UNUSED_POSITIONS, None)))),
+            AddEmbeddings(replace(positions, weight=positions.weight.select(slice(_UNUSED_POSITIONS, None)))),
             *(block for layer in layers for block in layer),
             self._norm(body, "final_layer_norm") if has_final_norm else None,
             body.linear("project_out", embed_dim, width) if embed_dim != width else None,

@@ -7,9 +7,10 @@ import numpy as np
 
 from tokenmill.backends.ops import Activation
 from tokenmill.checkpoint.tensors import Floats
+from tokenmill.models.blocks import Stage
 from tokenmill.models.family import ACTIVATIONS, ImageSettings
 from tokenmill.models.scope import Scope, split
-from tokenmill.models.vision.tower import Head, Layer, Stage, Tower
+from tokenmill.models.vision.tower import Head, Layer, Tower
 
 _EPSILON = 1e-6
 

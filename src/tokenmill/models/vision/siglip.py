@@ -3,9 +3,10 @@
 import math
 
 from tokenmill.backends.ops import Linear, Norm
+from tokenmill.models.blocks import Stage
 from tokenmill.models.family import ACTIVATIONS, ImageSettings
 from tokenmill.models.scope import Scope
-from tokenmill.models.vision.tower import Head, Layer, Stage, Tower
+from tokenmill.models.vision.tower import Head, Layer, Tower
 
 _PREFIXES = ("model.vision_tower.vision_model.", "vision_tower.vision_model.", "model.vision_tower.", "vision_tower.")
 

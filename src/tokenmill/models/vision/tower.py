@@ -13,10 +13,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Linear, Norm, Ops, PagedKv, Rotary, Tensor
+from tokenmill.backends.ops import Linear, Norm, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
-from tokenmill.models.blocks import Block, Residual, Step
+from tokenmill.models.blocks import Block, Residual, Stage, Step
 from tokenmill.models.family import ImageSettings, require_multiple
 from tokenmill.models.mixers import Attention, StoreKeys
 from tokenmill.models.scope import Scope
@@ -24,15 +24,6 @@ from tokenmill.models.scope import Scope
 Pixels = NDArray[np.uint8]  # as [row, column, channel]
 Coordinates = NDArray[np.int32]  # three for each row
 EncodingJob = Generator[None, None, Floats]  # it yields after each chunk, so that decoding can go on
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    width: int  # of its input
-    blocks: Block
-
-    def __call__(self, ops: Ops[Tensor]) -> Tensor:
-        return Step(ops).run(self.blocks, ops.receive(self.width))
 
 
 class Rows(Protocol):

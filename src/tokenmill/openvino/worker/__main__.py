@@ -1,20 +1,18 @@
 """Loads a model and runs its jobs, until the engine's end of the socket closes."""
 
-import os
-import sys
 from multiprocessing.connection import Connection
 
 from tokenmill.engine.child import run_as_child
 from tokenmill.errors import TokenmillError
 from tokenmill.openvino.messages import Ended, Ready, Setup
 from tokenmill.openvino.worker.faults import explain, send_traceback
+from tokenmill.openvino.worker.runtime import import_openvino
 
 
 def main(connection: Connection) -> None:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports to Intel
-    os.umask(0o077)  # the compiled models that OpenVINO caches hold the weights
     setup: Setup = connection.recv()
     try:
+        import_openvino()
         from tokenmill.openvino.worker.opening import VERSION, open_pipeline
 
         pipeline = open_pipeline(setup, connection)

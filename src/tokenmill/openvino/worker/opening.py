@@ -8,37 +8,33 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import openvino
 import openvino_genai as genai
 
 from tokenmill.checkpoint.folder import read_processor_config
-from tokenmill.errors import ModelLoadError
 from tokenmill.openvino.messages import CompileConfig, Setup
 from tokenmill.openvino.worker.batching import Batching
 from tokenmill.openvino.worker.inputs import VERBATIM_TEMPLATE
+from tokenmill.openvino.worker.runtime import UNMAPPED, require_device
 from tokenmill.openvino.worker.stateful import Stateful
 
 VERSION = genai.__version__.partition("-")[0]
-_VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
-# OpenVINO would otherwise run on a mapping of the files, and die or answer wrongly once they were overwritten.
-_UNMAPPED = {"ENABLE_MMAP": False}
 _IMAGE_SETTINGS = "preprocessor_config.json"
 
 
 def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
-    model, properties = setup.model, _UNMAPPED | setup.model.properties
-    _require_device(model.device)
+    model, properties = setup.model, UNMAPPED | setup.model.properties
+    require_device(model.device)
     if model.has_vision:
         return _open_with_vision(model, properties, connection)
     if draft := setup.draft:
-        _require_device(draft.device)
+        require_device(draft.device)
         scheduling = {"scheduler_config": _scheduler_config(draft)} if draft.scheduler else {}
         properties["draft_model"] = genai.draft_model(
-            draft.folder, draft.device, **_UNMAPPED | draft.properties, **scheduling
+            draft.folder, draft.device, **UNMAPPED | draft.properties, **scheduling
         )
     if model.scheduler:
         scheduler = _scheduler_config(model)
-        batching = genai.ContinuousBatchingPipeline(model.folder, scheduler, model.device, properties, _UNMAPPED)
+        batching = genai.ContinuousBatchingPipeline(model.folder, scheduler, model.device, properties, UNMAPPED)
         return Batching(batching, connection)
     if setup.prototype_adapter:
         properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.prototype_adapter))
@@ -50,9 +46,7 @@ def _open_with_vision(model: CompileConfig, properties: dict[str, Any], connecti
     with _with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
             scheduler = _scheduler_config(model)
-            pipeline = genai.ContinuousBatchingPipeline(
-                folder, scheduler, model.device, properties, _UNMAPPED, _UNMAPPED
-            )
+            pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, model.device, properties, UNMAPPED, UNMAPPED)
         else:
             pipeline = genai.VLMPipeline(folder, model.device, **properties)
     pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)
@@ -73,16 +67,6 @@ def _with_image_settings(folder: Path) -> Iterator[str]:
         for path in folder.iterdir():
             Path(view, path.name).symlink_to(path)
         yield view
-
-
-def _require_device(name: str) -> None:
-    """Raises if a named device is absent. OpenVINO itself would skip one that is listed, as in AUTO:GPU,CPU."""
-    first, _, listed = name.partition(":")
-    present = openvino.Core().available_devices
-    for device in filter(None, listed.split(",")) if first in _VIRTUAL_DEVICES else [name]:
-        device = device.partition("(")[0].removesuffix(".0")
-        if not device.startswith("-") and device not in (known.removesuffix(".0") for known in present):
-            raise ModelLoadError(f"the device {device} is absent; set `target_device` to {' or '.join(present)}")
 
 
 def _scheduler_config(placement: CompileConfig) -> Any:

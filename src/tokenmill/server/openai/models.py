@@ -6,7 +6,7 @@ from tokenmill.server.service import Call
 
 
 async def list_models(call: Call) -> Json:
-    """Lists the models that are served and their adapters, each with its context length."""
+    """Lists the models that are served and their adapters, each with its context length and its task."""
     cards = [_card(call, model, name) for model in call.service.models for name in model.all_names]
     return {"object": "list", "data": cards}
 
@@ -22,4 +22,5 @@ def _card(call: Call, model: ServedModel, name: str) -> Json:
     context = model.loaded.engine.limits.max_model_len
     owner = call.service.settings.profile.model_owner
     card = {"id": name, "object": "model", "created": model.created, "owned_by": owner, "max_model_len": context}
+    card["task"] = model.loaded.task
     return card if name in model.names else card | {"parent": model.names[0]}

@@ -12,7 +12,7 @@ export class RequestError extends Error {
 
 export async function listModels(key) {
   const response = await request("v1/models", key);
-  return (await response.json()).data.map((model) => model.id);
+  return (await response.json()).data.filter((model) => model.task === "generate").map((model) => model.id);
 }
 
 /** Yields the chunks of a chat completion, and throws unless the stream ends as it should. */

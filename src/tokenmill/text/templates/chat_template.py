@@ -26,7 +26,7 @@ class ChatTemplate:
     """Holds a model's default template and its named ones. It is safe to share between threads."""
 
     def __init__(self, tokenizer_config: Config, named_tokens: Mapping[str, str]) -> None:
-        self._sources = _sources(tokenizer_config.get("chat_template"))
+        self._sources = template_sources(tokenizer_config.get("chat_template"))
         if "default" not in self._sources:
             raise InvalidInputError("messages", "need a chat template, and this model has none", _FIX)
         listed = tokenizer_config.get("chat_control_tokens")
@@ -125,7 +125,7 @@ def _render_open_ended(render: Callable[[Sequence[Message]], str], messages: Seq
     return (before if after.startswith(" ") else before.rstrip()).replace(f"{mark} ", "").replace(mark, "")
 
 
-def _sources(setting: object) -> dict[str, str]:
+def template_sources(setting: object) -> dict[str, str]:
     """Returns the templates by name, from one template, a dict of them, or a list of named entries."""
     if isinstance(setting, list):
         setting = {str(entry.get("name")): entry.get("template") for entry in setting if isinstance(entry, dict)}

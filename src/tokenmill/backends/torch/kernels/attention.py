@@ -110,7 +110,8 @@ def _locate(
     token, head = row // GROUP, tl.program_id(1) * GROUP + row % GROUP
     first = tl.maximum(first_position + block * ROWS // GROUP - window + 1, 0)
     end = first_position + tl.minimum((block * ROWS + ROWS - 1) // GROUP + 1, count)
-    end = tl.where(block * ROWS < count * GROUP, tl.maximum(end, tl.load(span + 4)), 0)
+    end = tl.maximum(end, tl.minimum(tl.load(span + 4), end + window - 1))
+    end = tl.where(block * ROWS < count * GROUP, end, 0)
     partial = (tl.load(span + 5) + token).to(tl.int64) * (HEADS * GROUP) + head
     return (tl.load(span) + token).to(tl.int64), head, partial, token < count, first_position + token, first, end
 
@@ -190,7 +191,7 @@ def _attend(
         rest = tl.load(queries + DIM + rest_column, exists[:, None] & (rest_column < REST), 0.0)
         rest = narrow_or_nan(rest.to(tl.float32), DTYPE)
     tables += tl.load(span + 3) + table
-    last = tl.maximum(position, tl.load(span + 4) - 1)
+    last = tl.maximum(position, tl.minimum(tl.load(span + 4), position + window) - 1)
     num_visible = (last - position + window).to(tl.uint32)
 
     merged_peak, merged_total = tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)

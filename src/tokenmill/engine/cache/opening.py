@@ -1,0 +1,51 @@
+"""Gives a model its share of the memory, and loads it with the pools that its capacity allows."""
+
+from dataclasses import replace
+
+from tokenmill.backends.backend import Footprint, ForwardBackend
+from tokenmill.engine.cache.block_pool import BlockPool
+from tokenmill.engine.cache.block_tables import BlockTables
+from tokenmill.engine.cache.capacity import Capacity
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET, Claim
+from tokenmill.engine.cache.state_slots import StateSlots
+from tokenmill.errors import ModelLoadError
+from tokenmill.options import Options
+
+
+def share_memory(footprint: Footprint, tenants: int, is_in_budget: bool) -> Footprint:
+    """Returns the footprint with the free memory of one of `tenants`. Other models' growing caches count as free."""
+    free_bytes = footprint.free_bytes + (MEMORY_BUDGET.cache_bytes if is_in_budget else 0)
+    if (room := free_bytes - footprint.weight_bytes) > 0:
+        free_bytes = footprint.weight_bytes + room // tenants
+    return replace(footprint, free_bytes=free_bytes)
+
+
+def join_budget(footprint: Footprint, capacity: Capacity, options: Options) -> Claim:
+    def size(num_blocks: int, num_slots: int) -> int:
+        return num_blocks * footprint.padded_block_bytes + num_slots * footprint.state_bytes
+
+    fixed_bytes = footprint.weight_bytes + capacity.activation_bytes
+    if options.fixes_kv_cache:
+        return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes + size(capacity.num_blocks, capacity.num_slots), 0)
+    context_blocks = footprint.blocks_for(capacity.max_model_len, capacity.max_step_tokens)
+    return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes, size(context_blocks, 2 + options.max_draft_tokens))
+
+
+def load_cache(backend: ForwardBackend, footprint: Footprint, capacity: Capacity, options: Options) -> KVCacheManager:
+    """Loads the weights and allocates the pools, and returns the pools' manager.
+
+    The model's `footprint` includes any drafter's, whose cache grows with it.
+    """
+    step_tokens = capacity.max_step_tokens
+    try:
+        backend.load(capacity.num_blocks, capacity.num_slots, capacity.max_model_len, step_tokens)
+    except MemoryError:
+        raise ModelLoadError(
+            f"there is not enough memory for steps of {step_tokens} tokens; lower `max_num_batched_tokens`"
+        ) from None
+    blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
+    states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
+    return KVCacheManager(
+        blocks, states if backend.footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
+    )

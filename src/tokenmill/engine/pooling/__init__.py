@@ -1,0 +1,1 @@
+"""Runs the task that turns a whole input into an embedding or a score."""

@@ -1,0 +1,1 @@
+"""Serves embeddings, reranking and scores."""

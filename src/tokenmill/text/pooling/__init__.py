@@ -1,0 +1,1 @@
+"""Turns the texts that are embedded or scored into token ids."""

@@ -7,8 +7,6 @@
 namespace tokenmill {
 namespace {
 
-using GroupValues = F32[kGroup / kLanes];
-
 INLINE void load_group(const float* from, int count, GroupValues& to) {
   UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
     to[v] = first_lanes(load<F32>(from + v * kLanes), count - v * kLanes, 0);

@@ -42,8 +42,9 @@ struct Head {
   int dim, padded_dim;
 
   INLINE Head(const float* from, int dim) : dim(dim), padded_dim(round_up(dim, kPanel)) {
-    std::memset(values + padded_dim - kPanel, 0, kPanel * sizeof(float));
-    std::memcpy(values, from, dim * sizeof(float));
+    for (int d = 0; d < padded_dim; d += kLanes) {
+      store(values + d, first_lanes(load<F32>(from + d), dim - d, 0));
+    }
   }
 
   template <class Integer>
@@ -58,17 +59,30 @@ struct Head {
 // scaled to fit 16 bits: no sum can overflow, and a few large channels cost the rest little.
 constexpr float kLargestLength = 32700;
 
-INLINE Factors quantize_head(const Head& head, int16_t* elements) {
-  F32 peaks{}, squares{};
+INLINE float squared_length(const Head& head, float unit) {
+  F32 squares{};
+  for (int d = 0; d < head.padded_dim; d += kLanes) {
+    const F32 x = load<F32>(head.values + d) * unit;
+    squares = multiply_add(x, x, squares);
+  }
+  return lane_sum(squares);
+}
+
+// Returns the scale for a length whose square a float cannot hold, or NaN if a value is not finite.
+__attribute__((noinline)) float extreme_scale(const Head& head) {
+  F32 peaks{};
   for (int d = 0; d < head.padded_dim; d += kLanes) {
     peaks = max(peaks, abs(load<F32>(head.values + d)));
   }
   const float peak = max(lane_max(peaks), 1e-30f);
-  for (int d = 0; d < head.padded_dim; d += kLanes) {
-    const F32 x = load<F32>(head.values + d) * (1 / peak);  // NaN for any value that is not finite
-    squares = multiply_add(x, x, squares);
-  }
-  const float scale = __builtin_sqrtf(max(lane_sum(squares), 1.0f)) * (peak / kLargestLength);
+  return __builtin_sqrtf(max(squared_length(head, 1 / peak), 1.0f)) * (peak / kLargestLength);
+}
+
+INLINE Factors quantize_head(const Head& head, int16_t* elements) {
+  const float square = squared_length(head, 1);
+  const bool is_ordinary = square > 1e-30f && square < 1e30f;
+  const float scale =
+      is_ordinary ? __builtin_sqrtf(square) * (1 / kLargestLength) : extreme_scale(head);
   head.round(0, 1 / scale, elements);
   return {scale, 0};
 }
@@ -111,6 +125,15 @@ void store_head(const float* from, int head_dim, uint8_t* half, int slot) {
   if constexpr (kIsKey) {
     for (int d = 0; d < padded_dim; d += kPair) {
       std::memcpy(half + (d * kBlockTokens + slot * kPair) * kSize, elements + d, kPair * kSize);
+    }
+  } else if constexpr (T ==
+                       KvType::i16) {  // each lane holds this token's element and its neighbour's
+    typedef uint16_t Elements __attribute__((vector_size(kLanes * kSize)));
+    uint8_t* const pairs = half + slot / kPair * padded_dim * sizeof(uint32_t);
+    const int shift = slot % kPair * 16;
+    for (int d = 0; d < padded_dim; d += kLanes) {
+      const U32 own = __builtin_convertvector(load<Elements>(elements + d), U32) << shift;
+      store(pairs + d * 4, (load<U32>(pairs + d * 4) & ~(0xffffu << shift)) | own);
     }
   } else {
     uint8_t* const first = half + (slot / kPair * padded_dim * kPair + slot % kPair) * kSize;

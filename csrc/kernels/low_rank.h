@@ -6,7 +6,6 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kGroupVectors = kGroup / kLanes;
 constexpr int kUpdateRows = min(max(kAccumulators * 2 / 3 / kGroupVectors, 1), 4);
 constexpr int kUpdatePrefetchWords = 1024;
 

@@ -14,10 +14,14 @@ namespace {
 // adds to must fit the L1 cache.
 constexpr int kTaskPanels = 4;
 template <Format F>
-constexpr int kBlockRows = kStretch<F> > 1 ? 256 : 64;
+constexpr int kBlockRows = kStretch<F> > 1          ? 256
+                           : layout_of(F).quantized ? 64
+                                                    : 72;
 constexpr int kSmallTileRows = 4;
 // Up to this many rows are one tile, which reads the weights as they are packed.
 constexpr int kFewRows = kPanelVectors == 1 ? 8 : kSmallTileRows;
+constexpr size_t kBandedBytes = 4 << 20;
+constexpr int kMinBandRows = 48;
 constexpr int kPrefetchBytes = 3072;
 // Panels that are one vector wide go in pairs, or each product would wait for a separate load.
 constexpr int kTilePanelsOfWeights = kPanelVectors == 1 ? 2 : 1;
@@ -126,8 +130,8 @@ struct Upcoming {
   int lines;
 };
 
-template <Format F, int kPanels>
-__attribute__((noinline)) void multiply_rows(const DecodedStretch<F>* stretches, int count,
+template <Format F, int kPanels, class Stretch>
+__attribute__((noinline)) void multiply_rows(const Stretch* stretches, int count,
                                              const InputStretch<F>* inputs, int rows,
                                              Totals* totals, Upcoming& next) {
   constexpr int kTile = kTileRows<F>, kLastTile = max(kTile, kSmallTileRows);
@@ -242,16 +246,25 @@ void multiply_panels(const Projection& projection, int first_panel, int panels,
           __builtin_prefetch(out + r * out_stride + p * kPanel, 1, 2);
         }
         const int place = p % kTilePanelsOfWeights;
-        decoded[place].assign(stretch, count);
+        if constexpr (F != Format::f32) decoded[place].assign(stretch, count);
         Totals* const to = totals + (p - place) * rows;
         constexpr int kDistance = kStretch<F> == 1 ? kPrefetchBytes / 2 : kPrefetchBytes;
         const size_t later = size_t(s + max(kDistance / kBytes, 1)) * kBytes;
         const uint8_t* const upcoming = locate(p - place, later);
-        Upcoming next{upcoming, upcoming + (block.first_row ? 0 : kBytes), panel_bytes, tile_lines};
+        Upcoming next{upcoming, upcoming + (block.first_row && F != Format::f32 ? 0 : kBytes),
+                      panel_bytes, tile_lines};
+        const auto multiply = [&]<int kPanels>() INLINED {
+          if constexpr (F == Format::f32) {  // which needs no decoding
+            const PackedStretch<F> packed[] = {{weights + (p - place) * panel_bytes, s}, stretch};
+            multiply_rows<F, kPanels>(packed, count, inputs, rows, to, next);
+          } else {
+            multiply_rows<kAlike, kPanels>(decoded, count, inputs, rows, to, next);
+          }
+        };
         if (place + 1 == kTilePanelsOfWeights) {
-          multiply_rows<kAlike, kTilePanelsOfWeights>(decoded, count, inputs, rows, to, next);
+          multiply.template operator()<kTilePanelsOfWeights>();
         } else if (p + 1 == panels) {
-          multiply_rows<kAlike, 1>(decoded, count, inputs, rows, to, next);
+          multiply.template operator()<1>();
         }
       }
     }
@@ -286,7 +299,7 @@ template <Format F>
 void linear_in(Workspace& workspace, std::span<const Projection> projections) {
   std::vector<Job> jobs, inputs;  // the latter without those that share their neighbour's input
   int64_t all_panels = 0, all_rows = 0;
-  size_t all_stretches = 0;
+  size_t all_stretches = 0, all_bytes = 0;
   for (const Projection& projection : projections) {
     if (projection.matrix.format != F) continue;
     const Projection* last = jobs.empty() ? nullptr : jobs.back().projection;
@@ -297,6 +310,7 @@ void linear_in(Workspace& workspace, std::span<const Projection> projections) {
     }
     jobs.push_back({&projection, all_panels, 0, inputs.back().first_stretch});
     all_panels += projection.matrix.panels();
+    all_bytes += projection.matrix.bytes();
   }
   auto* stretches =
       static_cast<InputStretch<F>*>(workspace.scratch(sizeof(InputStretch<F>) * all_stretches));
@@ -305,18 +319,31 @@ void linear_in(Workspace& workspace, std::span<const Projection> projections) {
     prepare_row<F>(*input.projection, int(row - input.first_row), stretches + input.first_stretch);
   });
 
+  // Where the weights are no larger than the activations, threads divide the rows as the other
+  // kernels do, so that a row stays in one core's caches. Each band of rows then reads all weights.
+  const int threads = workspace.pool.size(), rows = jobs[0].projection->out.count;
+  const bool is_small = inputs.size() == 1 && all_bytes <= kBandedBytes;
+  const int bands = is_small ? max(min(threads, rows / kMinBandRows), 1) : 1;
   // Every thread starts with the same number of tasks and, within one, the same number of panels.
-  const int threads = workspace.pool.size();
-  const int tasks = threads * max(ceil_div(int(all_panels), kTaskPanels * threads), 4);
-  workspace.pool.run(tasks, [&](int task) {
+  const int sharers = ceil_div(threads, bands);
+  const int tasks = sharers * max(ceil_div(int(all_panels), kTaskPanels * sharers), 4);
+  workspace.pool.run(bands * tasks, [&](int index) {
+    const int band = index / tasks, task = index % tasks;
     const int64_t end = all_panels * (task + 1) / tasks;
     int64_t next = all_panels * task / tasks;
     for (const Job* job = job_at(jobs, &Job::first_panel, next); next < end; ++job) {
       const Projection& projection = *job->projection;
       const int first = int(next - job->first_panel);
       const int panels = min(int(end - next), projection.matrix.panels() - first);
-      for (int index = 0; index * kBlockRows<F> < projection.out.count; ++index) {
-        const InputBlock<F> block(stretches + job->first_stretch, projection, index);
+      const auto edge = [&](int64_t at) {
+        return min(round_up(int(projection.out.count * at / bands), kTileRows<F>),
+                   projection.out.count);
+      };
+      for (int row = edge(band), last = edge(band + 1); row < last;) {
+        const InputBlock<F> whole(stretches + job->first_stretch, projection, row / kBlockRows<F>);
+        const InputBlock<F> block =
+            whole.part(row - whole.first_row, min(whole.first_row + whole.rows, last) - row);
+        row += block.rows;
         const auto multiply = [&](const InputBlock<F>& part) {
           with_constant<0, kFewRows>(part.rows <= kFewRows ? part.rows : 0, [&]<int kRows> {
             multiply_panels<F, kRows>(projection, first, panels, part);

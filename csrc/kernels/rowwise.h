@@ -34,33 +34,62 @@ void normalize(Workspace& workspace, Rows x, const Norm& norm, Rows out) {
   });
 }
 
+// Calls combine(x, y) on a group of each row of a and b at a time. It leaves its result in x.
 template <class Combine>
 void elementwise(Workspace& workspace, Rows a, Rows b, Rows out, const Combine& combine) {
   for_rows(workspace, out.count, out.width, [&](int row) {
     const float *left = a[row], *right = b[row];
     float* to = out[row];
     const bool is_broadcast = a.width < out.width;
-    for (int i = 0, width = out.width; i < width; i += kLanes) {
-      store(to + i,
-            combine(is_broadcast ? splat(*left) : load<F32>(left + i), load<F32>(right + i)));
+    for (int i = 0, width = out.width; i < width; i += kGroup) {
+      GroupValues x, y;
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        x[v] = is_broadcast ? splat(*left) : load<F32>(left + i + v * kLanes);
+        y[v] = load<F32>(right + i + v * kLanes);
+      }
+      combine(x, y);
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) store(to + i + v * kLanes, x[v]);
     }
   });
 }
 
 void add(Workspace& workspace, Rows a, Rows b, float b_scale, Rows out) {
-  elementwise(workspace, a, b, out, [=](F32 x, F32 y) { return x + y * b_scale; });
+  elementwise(workspace, a, b, out, [=](GroupValues& x, GroupValues& y) INLINED {
+    UNROLL for (int v = 0; v < kGroupVectors; ++v) x[v] += y[v] * b_scale;
+  });
 }
 
-// The series is a minimax fit to the logarithm of the normal distribution's tail. Its error in the
-// result is below 2e-8, and it falls without bound, so a large input needs no clamp.
-INLINE F32 gelu(F32 x) {
-  const F32 size = abs(x);
-  F32 series = splat(-1.57750264e-6f);
-  UNROLL for (float term : {2.28515619e-5f, -1.09016815e-4f, -1.40348813e-4f, 4.95100021e-3f,
-                            -3.64224128e-2f, -0.318288386f, -0.797886550f, -0.693147123f}) {
-    series = multiply_add(series, size, splat(term));
+// Evaluates a polynomial, highest power first, for several vectors, whose latencies then overlap.
+template <int kTerms>
+INLINE void evaluate(const float (&terms)[kTerms], const GroupValues& x, GroupValues& out) {
+  UNROLL for (F32& sum : out) sum = splat(terms[0]);
+  UNROLL for (int i = 1; i < kTerms; ++i) {
+    UNROLL for (int v = 0; v < kGroupVectors; ++v) out[v] =
+        multiply_add(out[v], x[v], splat(terms[i]));
   }
-  return multiply_add(-size, exp(series), max(x, F32{}));
+}
+
+// Computes max(x, 0) - |x| * tail(|x|) to within 1e-7, for the normal distribution's tail. The
+// first polynomial is a minimax fit to its base-2 logarithm, and falls without bound. The second is
+// 2^x.
+INLINE void gelu(GroupValues& x) {
+  GroupValues sizes, logs, shifted, powers;
+  UNROLL for (int v = 0; v < kGroupVectors; ++v) sizes[v] = abs(x[v]);
+  evaluate({-2.27585524e-06f, 3.2967835e-05f, -0.000157278019f, -0.000202480537f, 0.00714278346f,
+            -0.0525464344f, -0.459193076f, -1.15110697f, -0.999999917f},
+           sizes, logs);
+  UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+    logs[v] = max(logs[v], splat(-64));
+    shifted[v] = logs[v] + (kRounder + 127);
+    logs[v] -= shifted[v] - (kRounder + 127);
+  }
+  evaluate(
+      {1.32764718e-3f, 9.67554133e-3f, 5.55071327e-2f, 0.240221197f, 0.693146967f, 1.00000007f},
+      logs, powers);
+  UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+    const F32 tail = powers[v] * F32(U32(shifted[v]) << 23);
+    x[v] = multiply_add(-min(sizes[v], splat(64)), tail, max(x[v], F32{}));
+  }
 }
 
 template <Function kFunction>
@@ -71,7 +100,7 @@ INLINE F32 apply(F32 x, const Activation& activation) {
     case Function::gelu_tanh:
       return x / (1.0f + exp(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
     case Function::gelu:
-      return gelu(x);
+      return x;  // `activate` has computed it, for a whole group
     case Function::relu:
       return max(x, F32{});
     case Function::sigmoid:
@@ -88,12 +117,16 @@ INLINE F32 apply(F32 x, const Activation& activation) {
 
 void activate(Workspace& workspace, Rows x, Activation activation, const Rows* times, Rows out) {
   with_constant<0, int(Function::scale)>(int(activation.function), [&]<int I> {
-    elementwise(workspace, x, times ? *times : x, out, [=](F32 gate, F32 up) {
-      if (Function(I) == Function::clamped_silu) {
-        up = clamp(up, -activation.limit, activation.limit) + 1.0f;
-      }
-      return apply<Function(I)>(gate, activation) * (times ? up : splat(1));
-    });
+    elementwise(
+        workspace, x, times ? *times : x, out, [=](GroupValues& gates, GroupValues& ups) INLINED {
+          if (Function(I) == Function::gelu) gelu(gates);
+          UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+            if (Function(I) == Function::clamped_silu) {
+              ups[v] = clamp(ups[v], -activation.limit, activation.limit) + 1.0f;
+            }
+            gates[v] = apply<Function(I)>(gates[v], activation) * (times ? ups[v] : splat(1));
+          }
+        });
   });
 }
 

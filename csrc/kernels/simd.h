@@ -12,6 +12,8 @@ namespace tokenmill {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kGroupVectors = kGroup / kLanes;
+using GroupValues = F32[kGroupVectors];
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLargestF16 = 65504;

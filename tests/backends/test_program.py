@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.native import TIERS, Rig, activation, pack, placed, weights
+from tokenmill.backends.backend import Chunk
 from tokenmill.backends.cpu import _native
 
 
@@ -93,7 +94,7 @@ def rig():
 )
 def test_a_malformed_step_is_refused(rig, chunk, message):
     with pytest.raises(ValueError, match=message):
-        rig.program.run([(*chunk[:3], [chunk[3]], [], None, None)])
+        rig.program.run([Chunk(*chunk[:3], [chunk[3]])])
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,14 @@ def test_a_malformed_step_is_refused(rig, chunk, message):
 def test_a_malformed_sight_is_refused(rig, sight, message):
     rig.program.inlay(rig.x, 1, 2, rig.output(32))
     with pytest.raises(ValueError, match=message):
-        rig.program.run([([0], 0, 0, [[0]], [], None, sight)])
+        rig.program.run([Chunk([0], 0, 0, [[0]], images=sight[:2], visible_end=sight[2])])
+
+
+@pytest.mark.parametrize("token_type", [-1, 2])
+def test_a_token_type_outside_its_table_is_refused(rig, token_type):
+    rig.program.embed(pack(rig.device, np.ones((2, 32), np.float32)), _native.Index.token_type, rig.output(32))
+    with pytest.raises(ValueError, match="token type out of range"):
+        rig.program.run([Chunk([0], 0, 0, [[0]], token_type=token_type)])
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class _Step:
 
 
 class ModelRunner(Runner[GeneratingSequence, list[SampleResult]]):
-    """Executes the steps that generate. On a GPU or a pipeline, some are still in flight while the next one is planned."""
+    """Executes the steps that generate. On a GPU or a pipeline, some are in flight while the next is planned."""
 
     def __init__(
         self,

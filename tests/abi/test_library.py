@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import tokenmill
+from tests.support.pooling import embed, save_family
 from tests.support.scripted import wait_until
+from tokenmill import LLM
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "csrc" / "abi"
@@ -50,6 +52,15 @@ def test_the_checks_pass_under_a_sanitizer(run, tiny, tmp_path, sanitizer):
     done = run(*steady, tmp_path / "checks", tiny, TOKENMILL_COMMAND=COMMAND)
     assert (done.returncode, done.stdout) == (0, "passed\n"), done.stderr
     assert "Sanitizer" not in done.stderr
+
+
+def test_embeddings_have_the_bits_of_python_s(build, run, tiny, tmp_path):
+    program, texts = build("cc", HERE / "embed.c"), ["ab c", "", "é"]
+    done = run(program, save_family(tmp_path, "bert"), tiny, *texts)
+    *rows, tokens = done.stdout.splitlines()
+    with LLM(tmp_path) as llm:
+        assert [list(map(float.fromhex, row.split())) for row in rows] == embed(llm, texts).tolist(), done.stderr
+    assert (tokens, done.returncode) == ("10 tokens", 0), done.stderr
 
 
 def test_no_exception_crosses_the_boundary(build, run, tiny):

@@ -49,7 +49,7 @@ def ones(*shape):
 
 
 def test_every_architecture_has_a_file():
-    recorded = {read_gguf(path).metadata["general.architecture"] for path in RECORDED.glob("*.gguf")}
+    recorded = {read_gguf(path).metadata["general.architecture"] for path in RECORDED.rglob("*.gguf")}
     assert ARCHITECTURES.keys() - recorded == {"qwen2vl", "qwen3vl", "qwen3vlmoe"}  # whose rows are their text models'
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.commands import tokenmill
+from tests.support.pooling import save_family
 
 SHORT = ["--concurrency", "1,3", "--prompt-tokens", "20", "--max-tokens", "8"]
 
@@ -19,6 +20,14 @@ def test_json_has_every_figure(tiny):
     assert report["peak_memory_bytes"] > 10**7
     assert [row["concurrency"] for row in report["results"]] == [1, 3]
     assert all(len(row) == 6 and min(row.values()) > 0 for row in report["results"])
+
+
+def test_a_model_that_embeds_is_measured_in_inputs(tmp_path):
+    save_family(tmp_path, "bert")
+    report = json.loads(tokenmill("bench", tmp_path, "--concurrency", "3", "--prompt-tokens", "20", "--json").stdout)
+    [row] = report["results"]
+    assert (report["task"], row["tokens_per_second"]) == ("embed", pytest.approx(20 * row["inputs_per_second"]))
+    assert "--max-tokens is for a model that generates" in tokenmill("bench", tmp_path, *SHORT).stderr
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_random_llama
+from tests.support.pooling import embed, letters, save_family
 from tests.support.ranks import is_gone, listening_hosts
 from tests.support.scripted import wait_until
 from tests.support.serving import Client, ThreadedServer, answer, refusal, serve_command, text_of
@@ -55,6 +56,16 @@ def test_a_model_splits_across_the_nodes(tiny, alone, cluster, ray_environment, 
         wait_until(lambda: client.http.get("/health").status_code == 503)
         assert "was lost" in refusal(client.complete("Hello"), 500)["message"]
         wait_until(lambda: is_gone(ranks[1].pid))
+
+
+def test_replicas_embed_as_one_server_does(cluster, ray_environment, tmp_path):
+    model, texts = save_family(tmp_path / "bert", "bert"), [letters(count) for count in range(1, 100)]
+    flags = ["--replicas", 2, "--ray-address", cluster]
+    with LLM(model) as llm, serve_command(tmp_path / "log", model, *flags, env=ray_environment) as (process, url):
+        reply = Client(url).sdk.embeddings.create(model=str(model), input=texts)
+        assert [item.embedding for item in reply.data] == embed(llm, texts).tolist()
+        process.terminate()
+        assert process.wait(60) == 0
 
 
 class TestReplicas:

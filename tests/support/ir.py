@@ -1,15 +1,18 @@
-"""Writes a Llama checkpoint as OpenVINO IR, with the inputs, states and layer names of optimum-cli's exports.
+"""Writes checkpoints as OpenVINO IR, with the inputs, states and layer names of optimum-cli's exports.
 
-optimum-intel needs an older transformers than the tests do, so the graph is built here.
+optimum-intel needs an older transformers than the tests do, so a Llama's graph is built here.
 """
 
 import json
 import shutil
 import sys
+import warnings
 
 import numpy as np
+import torch
 from transformers import AutoTokenizer
 
+from tests.support.checkpoints import reference_model
 from tokenmill.checkpoint.safetensors import read_file
 
 sys.modules["openvino_telemetry"] = None  # or the import reports to Intel
@@ -51,6 +54,25 @@ def save_vision_ir(source, folder):
         text_embeddings_model=openvino.Model([embedded], [ids]),
         vision_embeddings_model=openvino.Model([features], [pixels]),
     )
+
+
+def save_encoder_ir(source, folder, kind="AutoModel"):
+    """OpenVINO's own conversion of a model that embeds or scores, with the names that optimum-cli gives."""
+    _copy_and_read(source, folder)
+    names = AutoTokenizer.from_pretrained(source).model_input_names
+
+    class Exported(torch.nn.Module):
+        def forward(self, input_ids, attention_mask, token_type_ids=None):
+            return self.model(input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)[0]
+
+    exported = Exported()
+    exported.model = reference_model(source, kind)
+    example = {name: torch.tensor([[1, 1, 1], [1, 1, 0]]) * (name != "token_type_ids") for name in names}
+    with warnings.catch_warnings(action="ignore"):  # of tracing
+        model = openvino.convert_model(exported, example_input=example)
+    model.output(0).set_names({"last_hidden_state" if kind == "AutoModel" else "logits"})
+    openvino.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
+    return folder
 
 
 def _copy_and_read(source, folder):

@@ -18,7 +18,7 @@ _XET_CHUNK_BYTES = 2**16
 class MockHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         self.faults = {}  # by file name: from the right bytes to those that are sent
         self.downloads = Counter()
         self.paths = []

@@ -75,6 +75,8 @@ def _check_options(checkpoint: Checkpoint, options: Options) -> None:
                 fix = "give safetensors or GGUF, or set MODEL_DISTRIBUTION_POLICY in `plugin_config`"
                 raise InvalidInputError(name, "is not for OpenVINO IR", fix)
         return
+    if options.ray_address and checkpoint.pooling.task in ("embed", "score"):
+        raise InvalidInputError("ray_address", "cannot split a model that embeds or scores", "serve replicas of it")
     if options.target_device not in (None, "", "CPU"):
         source = checkpoint.name if ".gguf" not in checkpoint.name.lower() and ":" not in checkpoint.name else "MODEL"
         raise InvalidInputError(

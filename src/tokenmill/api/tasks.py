@@ -66,7 +66,7 @@ def _check_pooling_options(options: Options) -> None:
     def given(names: tuple[str, ...]) -> list[str]:
         return [name for name in names if (getattr(options, name) or None) != (getattr(Options, name) or None)]
 
-    for name in given((*_REFUSED_FOR_POOLING, "ray_address")):
+    for name in given(_REFUSED_FOR_POOLING):
         fix = "merge the adapter into it" if name == "lora_modules" else "leave it out, and serve replicas if needed"
         raise InvalidInputError(name, "is not supported for a model that embeds or scores", fix)
     if unused := given(_ONLY_FOR_GENERATING):

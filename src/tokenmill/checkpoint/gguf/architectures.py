@@ -238,6 +238,7 @@ ARCHITECTURES = {
         _MODERNBERT_NAMES,
         special_cases.modernbert,
         {"norm_eps": LAYER_NORM_KEY, "local_attention": "attention.sliding_window"},
+        ignored=("attention.layer_norm_rms_epsilon",),  # the converter writes the one epsilon under both names
         is_causal=False,
     ),
     "nomic-bert": replace(_BERT, family="NomicBertModel", names=_NOMIC_NAMES),

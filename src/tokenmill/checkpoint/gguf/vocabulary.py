@@ -24,7 +24,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _USUAL_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},
-    "t5": {"eos": 1, "unknown": 2},
+    "t5": {"eos": 1},
 }
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _LOWERCASE, _STRIP_ACCENTS = "tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"
@@ -210,7 +210,9 @@ class Vocabulary:
 
         if self._model == "bert":
             return [self._named("cls") or self._require_named("bos")], [self._require_named("seperator")]
-        before, after = wanted("bos", not self._pre_tokenizer or self._pre_tokenizer.adds_bos), wanted("eos", False)
+        is_encoder = str(self._metadata.get("general.architecture")).endswith("bert")  # which is trained with both
+        before = wanted("bos", is_encoder or not self._pre_tokenizer or self._pre_tokenizer.adds_bos)
+        after = wanted("eos", is_encoder)
         if self._pre_tokenizer == PRE_TOKENIZERS["gemma4"] and (bos := self._named("bos")):
             before = [bos]  # the model needs it, though its first files say otherwise
         return before, after
@@ -222,6 +224,8 @@ class Vocabulary:
 
     def _named(self, key: str) -> str | None:
         index = self._metadata.get(f"tokenizer.ggml.{key}_token_id")
+        if index is None and key == "unknown" and self._model == "t5" and _UNKNOWN in self._types:
+            index = self._types.index(_UNKNOWN)
         if index is None and (usual := _USUAL_IDS.get(self._model, {}).get(key)) is not None:
             index = usual if self._types[usual : usual + 1] in ([_UNKNOWN], [_CONTROL]) else None
         return self._tokens[index] if type(index) is int and 0 <= index < len(self._tokens) else None

@@ -33,7 +33,9 @@ MODES = ("pull", "configure", "list_models", "add_to_config", "remove_from_confi
 # For each task: the flags that are its graph's options, each with any value that a written graph has by default.
 _GRAPH_FLAGS: dict[str, dict[str, object]] = {
     GENERATION: {
-        "max_num_seqs": DEFAULT_NUM_SEQS, "enable_prefix_caching": True, "cache_size": 0,
+        "max_num_seqs": DEFAULT_NUM_SEQS,
+        "enable_prefix_caching": True,
+        "cache_size": 0,
         **dict.fromkeys(("pipeline_type", "max_num_batched_tokens", "dynamic_split_fuse", "tool_parser")),
         **dict.fromkeys(("reasoning_parser", "enable_tool_guided_generation", "cache_interval_multiplier")),
     },

@@ -114,11 +114,11 @@ class TemplateFormat(InputFormat):
     def for_documents(self, field: str, query: str, prompt: str, truncation: Truncation) -> Framer:
         for_query = Truncation(max_tokens=truncation.max_tokens, is_on=truncation.is_on)
         query, others = self._useful_part(field, query, for_query), {"system": prompt} if prompt else {}
-        ids = self._encode(field, query, for_query)
+        length = len(self._encode(field, query, for_query))
         if truncation.is_on:
             empty = self._tokenize(field, others | {"query": "", "document": ""}, truncation)
-            if len(ids) > (half := max(truncation.max_tokens - len(empty), 0) // 2):
-                query = self._tokenizer.decode(ids[:half])
+            if length > (half := max(truncation.max_tokens - len(empty), 0) // 2):
+                query = self._tokenizer.first_tokens(query, half)
         return self._framer(others | {"query": query}, "document", truncation)
 
     def _framer(self, others: dict[str, str], role: str, truncation: Truncation) -> Framer:

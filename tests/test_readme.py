@@ -41,7 +41,7 @@ def test_a_command_of_the_readme(arguments, tmp_path, monkeypatch):
     assert done.stdout.strip() if "--image" in arguments else "Paris" in done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/embeddings.md"])
 def test_the_first_python_example(page):
     assert subprocess.check_output([sys.executable, "-c", blocks(page, "python")[0]], text=True).strip()
 

@@ -117,7 +117,7 @@ def test_a_large_batch_does_not_hold_up_a_query(bert):
         batch.result()
     [place] = [index for index, chunks in enumerate(steps) if any(len(chunk.tokens) == 10 for chunk in chunks)]
     assert place <= 2
-    assert len(steps) > 30
+    assert len(steps) > 20
 
 
 def test_an_input_that_overflows_fails_alone(bert, tmp_path):

@@ -22,6 +22,8 @@ from tokenmill.options import DEFAULT_NUM_SEQS, Options
 
 logger = logging.getLogger(__name__)
 
+_SMALL_MODEL_BYTES = 2**27  # its steps are so short that longer ones save Python's share, and hold up nobody
+
 
 class PoolingModel(NamedTuple):
     """Holds a trunk on its backend, and what the engine must know of it."""
@@ -47,6 +49,8 @@ def start_pooling_engine(model: PoolingModel, max_length: int | None, options: O
     longest_span = 0 if pooler.is_causal else context
     is_in_budget = backend.footprint.pages_on_demand
     footprint = share_memory(backend.footprint, tenants, is_in_budget)
+    if is_in_budget and footprint.weight_bytes_per_step < _SMALL_MODEL_BYTES:
+        footprint = replace(footprint, step_tokens=2 * footprint.step_tokens)
     shares_prefixes = options.enable_prefix_caching
     # Nothing stays cached, and an input that attends both ways is never split in any case.
     is_chunked = options.enable_chunked_prefill or not pooler.is_causal

@@ -69,8 +69,8 @@ class PlainFormat(InputFormat):
         self._pair_tokens, self._has_second_type = _special_tokens(pair, 2), any(pair.type_ids)
 
     def for_texts(self, prompt: str, truncation: Truncation) -> Framer:
-        prompt_ids = self._encode("prompt", self._useful_part("prompt", prompt, truncation), truncation)
-        prompt_length = len(self.before) + len(prompt_ids) if prompt else 0
+        prompt = self._useful_part("prompt", prompt, truncation)
+        prompt_length = len(self.before) + len(self._encode("prompt", prompt, truncation)) if prompt else 0
 
         def frame(field: str, text: str) -> Framed:
             ids = self._encode(field, self._useful_part(field, prompt + text, truncation), truncation)

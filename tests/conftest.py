@@ -34,6 +34,7 @@ def private_weight_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENMILL_CACHE", str(folder))
+        patch.setenv("OLLAMA_MODELS", str(folder / "no-ollama"))
         yield
     shutil.rmtree(folder)
 

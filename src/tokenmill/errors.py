@@ -21,6 +21,7 @@ class InvalidInputError(TokenmillError, ValueError):
         self.field = field
         self.cause = cause
         self.fix = fix
+        self.index: int | None = None  # of the prompt or the conversation, if it was one of a list
 
     @property
     def problem(self) -> str:
@@ -28,7 +29,7 @@ class InvalidInputError(TokenmillError, ValueError):
         return f"{self.cause}; {self.fix}" if self.fix else self.cause
 
     def __str__(self) -> str:
-        return f"{self.field} {self.problem}"
+        return ("" if self.index is None else f"item {self.index} of the list: ") + f"{self.field} {self.problem}"
 
 
 class ContextLengthError(InvalidInputError):

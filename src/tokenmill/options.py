@@ -174,6 +174,7 @@ class Options:
     enable_tool_guided_generation: bool = False
     revision: str | None = None
     download_dir: str | os.PathLike[str] | None = None
+    models_dir: Sequence[str | os.PathLike[str]] | None = None
     enable_speculation: bool = True
     speculative_config: Mapping[str, Any] | None = None
     draft_source_model: str | os.PathLike[str] | None = None
@@ -220,6 +221,10 @@ class Options:
         config = self.speculative_config
         return None if config is None else SpeculativeConfig.parse(config)
 
+    def with_draft_format(self, weight_format: str) -> Self:
+        config = self.speculative_config or {"model": self.draft_source_model, "num_speculative_tokens": _DRAFT_TOKENS}
+        return replace(self, draft_source_model=None, speculative_config={**config, "weight_format": weight_format})
+
     @property
     def speculates_by_default(self) -> bool:
         """Tells whether the engine is to choose its own ways of drafting, which take only what is spare."""
@@ -259,6 +264,10 @@ class Options:
             validation.instance(name, getattr(self, name), str | os.PathLike | None, "a path")
         for name in _DICTS:
             validation.instance(name, getattr(self, name), Mapping | None, "a dict, or a JSON object")
+        if isinstance(self.models_dir, str | os.PathLike):
+            object.__setattr__(self, "models_dir", [self.models_dir])
+        for folder in validation.instance("models_dir", self.models_dir or (), list | tuple, "a list of folders"):
+            validation.instance("models_dir", folder, str | os.PathLike, "a list of folders")
         validation.instance("revision", self.revision, str | None, "a branch, a tag or a commit")
         validation.instance("target_device", self.target_device, str | None, "a name such as CPU, GPU.1 or NPU")
         for name, limit in _COUNT_LIMITS.items():

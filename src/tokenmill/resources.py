@@ -152,6 +152,15 @@ def lock_file(file: BinaryIO) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
 
 
+def try_lock_file(file: BinaryIO) -> bool:
+    """Locks a file as `lock_file` does, but returns false at once if another process holds it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 def is_locked(file: BinaryIO) -> bool:
     """Tells whether `lock_file` holds another opening of this file."""
     try:

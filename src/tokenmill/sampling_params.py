@@ -59,6 +59,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repeat_last_n: int | None = None  # the penalties see only so many of the latest tokens, or all if it is -1
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
@@ -162,6 +163,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "repetition_penalty": partial(validation.number, low=0.01, high=100),
     "presence_penalty": partial(validation.number, low=-2, high=2),
     "frequency_penalty": partial(validation.number, low=-2, high=2),
+    "repeat_last_n": partial(validation.integer, low=-1),
     "logit_bias": _logit_bias,
     "seed": _seed,
     "stop": _stop_strings,

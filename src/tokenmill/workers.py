@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -157,3 +158,13 @@ def _resolve(future: Future[T], function: Callable[[], T]) -> None:
     except BaseException as error:
         future.set_exception(error)
         del future  # the error's traceback holds this frame
+
+
+@contextmanager
+def with_value(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for a block, and so for the work that the block hands to threads."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -22,7 +22,8 @@ from tokenmill.backends.cpu import weights
 from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.checkpoint.files import ModelFile
 from tokenmill.options import AdapterSource, Options
-from tokenmill.server.model_manager import ModelManager, ModelPlan, Status
+from tokenmill.server.model_manager import ModelManager, Status
+from tokenmill.server.model_plans import ModelPlan
 from tokenmill.server.served_model import ServedModel
 
 KINDS = ("safetensors", "gguf", "adapter", "draft", "vision")

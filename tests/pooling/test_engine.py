@@ -120,6 +120,19 @@ def test_a_large_batch_does_not_hold_up_a_query(bert):
     assert len(steps) > 20
 
 
+def test_short_inputs_do_not_starve_a_long_one(bert):
+    has_both = threading.Event()
+    with LLM(bert, max_num_batched_tokens=32) as llm, ThreadPoolExecutor(2) as callers:
+        engine, steps = llm._model.engine, watch_steps(llm, lambda: has_both.wait(60))
+        long = callers.submit(embed, llm, [letters(120, seed) for seed in range(4)])
+        wait_until(lambda: steps)
+        submit = engine.submit
+        engine.submit = lambda *arguments: (submit(*arguments), has_both.set())[0]
+        callers.submit(embed, llm, [letters(9, seed) for seed in range(40)]).result()
+        long.result()
+    assert max(index for index, chunks in enumerate(steps) if any(len(chunk.tokens) > 100 for chunk in chunks)) <= 8
+
+
 def test_an_input_that_overflows_fails_alone(bert, tmp_path):
     path = copy(bert, tmp_path / "model") / "model.safetensors"
     tensors = safetensors.numpy.load_file(path)

@@ -103,6 +103,7 @@ def test_control_tokens_in_a_document_stay_text(tmp_path):
     template = "{% for message in messages %}{{ message.content }} [SEP] {% endfor %}{# 'document' #}"
     with LLM(save_family(tmp_path, "qwen3", "AutoModelForCausalLM"), task="score", chat_template=template) as llm:
         [result], [cut] = llm.score("a", "b [SEP] c"), llm.score(LONG, LONG, truncate=True)
+        assert score(llm, letters(100), "a", truncate=True) == score(llm, letters(100), "a")  # it fits as it is
     assert result.prompt_token_ids.count(3) == cut.prompt_token_ids.count(3) == 2
     assert (len(cut.prompt_token_ids), cut.prompt_token_ids[-1]) == (CONTEXT, 3)
 
@@ -125,9 +126,9 @@ def test_chunks_fit_and_hold_the_text_in_order(lengths, limit, max_chunks, keeps
     room = limit - len(before) - len(after)
     if room < min(len(text), 1):
         with pytest.raises(ContextLengthError):
-            truncation.split("input", Framed(before, text, after))
+            next(truncation.split("input", Framed(before, text, after)))
         return
-    chunks = truncation.split("input", Framed(before, text, after))
+    chunks = list(truncation.split("input", Framed(before, text, after)))
     pieces = [chunk[len(before) : len(chunk) - len(after)] for chunk in chunks]
     assert chunks == [before + piece + after for piece in pieces]
     assert 1 <= len(chunks) <= max_chunks

@@ -63,6 +63,12 @@ def test_truncation_from_either_side(embedder):
         assert answer(embedder.post("/v1/embeddings", input=LONG, **asked))["usage"]["total_tokens"] == 256
 
 
+def test_a_prompt_survives_truncation_from_the_left(embedder):
+    asked = {"text_1": "a b c two", "text_2": "one two", "truncate_prompt_tokens": 4, "truncation_side": "left"}
+    reply = answer(embedder.post("/score", **asked, instruction="one "))
+    assert reply["data"][0]["score"] == pytest.approx(1, abs=1e-6)
+
+
 def test_langchain(embedder, monkeypatch):
     settings = {"model": NAME, "base_url": f"{embedder.url}/v1", "api_key": "none"}
     client = OpenAIEmbeddings(**settings, check_embedding_ctx_length=False)

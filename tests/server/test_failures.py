@@ -13,7 +13,8 @@ from tests.support.scripted import wait_until
 from tests.support.serving import NAME, TIMED_LINE, answer, refusal
 from tokenmill import ModelLoadError
 from tokenmill.cli.reporting import route_server_logs
-from tokenmill.server.model_manager import ModelManager, ModelPlan
+from tokenmill.server.model_manager import ModelManager
+from tokenmill.server.model_plans import ModelPlan
 from tokenmill.tracebacks import as_remote_error, format_traceback
 
 SECRET = "my private words"

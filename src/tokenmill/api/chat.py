@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill import validation
 from tokenmill.api.inputs import Chat
+from tokenmill.checkpoint.local.ollama import Modelfile
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.options import Options
 from tokenmill.request_memory import REQUEST_MEMORY, hold
 from tokenmill.text.control_tokens import Sanitizer, find_control_tokens, pattern_of
 from tokenmill.text.grammars.guide import ThinkingBudget
-from tokenmill.text.messages import REASONING_KEYS, Message, normalize, take_images, text_part
+from tokenmill.text.messages import INSTRUCTION_ROLES, REASONING_KEYS, Message, normalize, take_images, text_part
 from tokenmill.text.output.detection import choose_formats
 from tokenmill.text.output.formats import Expectation, ReasoningFormat, ReasoningState, ToolFormat, words
 from tokenmill.text.output.parsers import TOOL_FORMATS
@@ -60,8 +61,14 @@ class ChatFormat:
     """Builds one model's chat prompts, and knows the formats of its reasoning and tool calls."""
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, options: Options, layout: "ImagePlaceholders | None" = None
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        options: Options,
+        layout: "ImagePlaceholders | None" = None,
+        modelfile: Modelfile | None = None,
     ) -> None:
+        self._modelfile = modelfile or Modelfile()
         self._template = template
         self._tokenizer = tokenizer
         self._options = options
@@ -158,6 +165,7 @@ class ChatFormat:
         """Normalizes the messages, and reads their images."""
         bare, sources = take_images(chat.messages, reads_images=self._layout is not None)
         messages = [_without_channels(message, self._formats.reasoning) for message in normalize(bare)]
+        messages = _with_opening(messages, self._modelfile)
         if not (sources and self._layout):
             return messages, None
         from tokenmill.vision.prompts import PromptImages
@@ -218,6 +226,15 @@ class ChatFormat:
         opening = reasoning.open.strip() if thought == "before" and reasoning.unopened == "answer" else ""
         closing_ids = self._tokenizer.encode(reasoning.close, add_special_tokens=False)
         return ThinkingBudget(tokens, opening.encode(), words(reasoning.close)[0].encode(), closing_ids)
+
+
+def _with_opening(messages: list[Message], modelfile: Modelfile) -> list[Message]:
+    """Adds an Ollama model's system prompt, unless the chat starts with its own, and then the model's messages."""
+    system = messages[:1] if messages[0]["role"] in INSTRUCTION_ROLES else []
+    rest = messages[len(system) :]
+    if modelfile.system and not system:
+        system = [{"role": "system", "content": modelfile.system}]
+    return [*system, *(normalize(modelfile.messages) if modelfile.messages else ()), *rest]
 
 
 def _starts_of_calls(tool_format: ToolFormat, messages: Sequence[Message]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import validation
@@ -52,8 +52,7 @@ class Client:
 
     def _prepare_prompts(self, prompts: object, params: Params, lora: Lora) -> list[Prepared]:
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        prepared = map(self._model.prepare_prompt, batch, _per_prompt(batch, "sampling_params", params))
-        return self._with_adapters(list(prepared), lora)
+        return self._with_adapters(_prepare_each(self._model.prepare_prompt, batch, params), lora)
 
     async def _download_images(self, messages: object) -> Downloads:
         downloads: dict[str, bytes] = {}
@@ -65,8 +64,7 @@ class Client:
         self, messages: object, params: Params, lora: Lora, options: ChatOptions, downloads: Downloads = None
     ) -> list[Prepared]:
         chats = [Chat(conversation, downloads=downloads, **options) for conversation in _conversations(messages)]
-        prepared = map(self._model.prepare_chat, chats, _per_prompt(chats, "sampling_params", params))
-        return self._with_adapters(list(prepared), lora)
+        return self._with_adapters(_prepare_each(self._model.prepare_chat, chats, params), lora)
 
     def _prepare_stream(
         self, prompt: object, params: object, lora: Lora, options: ChatOptions, downloads: Downloads = None
@@ -103,6 +101,19 @@ class Client:
     def _with_adapters(self, prepared: Sequence[Prepared], lora: Lora) -> list[Prepared]:
         pairs = zip(prepared, _per_prompt(prepared, "lora", lora), strict=True)
         return [entry.with_request_fields(adapter=self._model.find_adapter("lora", name)) for entry, name in pairs]
+
+
+def _prepare_each(
+    prepare: Callable[[Any, object], Prepared], inputs: Sequence[object], params: Params
+) -> list[Prepared]:
+    prepared = []
+    for index, arguments in enumerate(zip(inputs, _per_prompt(inputs, "sampling_params", params), strict=True)):
+        try:
+            prepared.append(prepare(*arguments))
+        except InvalidInputError as error:
+            error.index = index if len(inputs) > 1 else None
+            raise
+    return prepared
 
 
 def _conversations(messages: object) -> Sequence[object]:

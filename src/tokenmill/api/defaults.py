@@ -1,6 +1,7 @@
 """Reads the sampling defaults and the end-of-sequence tokens from a model's files."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
@@ -20,6 +21,12 @@ _NOT_APPLIED = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "penalty_alpha"), 0),
     **dict.fromkeys(("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
 }
+# Ollama's options by the field that each stands for, and those that are not built by their neutral values.
+OLLAMA_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
+    key: key for key in (*_SAMPLING_ONLY, "repeat_last_n", "presence_penalty", "frequency_penalty", "seed", "stop")
+}
+OLLAMA_UNSUPPORTED = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}
+_OLLAMA_WINDOW = 64
 
 
 def sampling_defaults(generation_config: Config) -> dict[str, Any]:
@@ -39,6 +46,24 @@ def sampling_defaults(generation_config: Config) -> dict[str, Any]:
     if ignored:
         logger.warning("%s: these settings are not applied: %s", generation_config.source, ", ".join(ignored))
     return defaults
+
+
+def modelfile_defaults(source: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults that an Ollama model's parameters give, by field."""
+    values = {key: _usable_value(field, parameters[key]) for key, field in OLLAMA_OPTIONS.items() if key in parameters}
+    ignored = [key for key, value in values.items() if value is None and parameters[key] not in (None, -1, -2)]
+    ignored += [key for key, neutral in OLLAMA_UNSUPPORTED.items() if parameters.get(key, neutral) != neutral]
+    if ignored:
+        logger.warning("%s: these parameters are not applied: %s", source, ", ".join(ignored))
+    return with_ollama_window({OLLAMA_OPTIONS[key]: value for key, value in values.items() if value is not None})
+
+
+def with_ollama_window(values: dict[str, Any]) -> dict[str, Any]:
+    """Adds the window that Ollama gives its penalties, if the sampling fields have a penalty and no window."""
+    has_penalty = (
+        values.get("repetition_penalty", 1) != 1 or values.get("presence_penalty") or values.get("frequency_penalty")
+    )
+    return {"repeat_last_n": _OLLAMA_WINDOW} | values if has_penalty else values
 
 
 def _usable_value(field: str, value: Any) -> Any:

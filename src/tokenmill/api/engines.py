@@ -9,6 +9,7 @@ from tokenmill.checkpoint.adapter import StoredAdapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.files import WatchedFile, require_unchanged
 from tokenmill.checkpoint.openvino import export_command, has_vision
+from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET
 from tokenmill.engine.loading import start_local_engine
 from tokenmill.engine.model_set import open_draft
 from tokenmill.engine.protocol import Engine
@@ -32,10 +33,13 @@ def start_engine(
 ) -> Engine:
     """Returns OpenVINO's engine for IR that generates, and otherwise tokenmill's. `adapters` will be loaded next."""
     _check_options(checkpoint, options)
+    if checkpoint.ir_folder:  # OpenVINO plans its own memory, so only the weights are known
+        MEMORY_BUDGET.make_room(sum(path.stat().st_size for path in checkpoint.ir_folder.glob("*.bin")), 0)
     if checkpoint.pooling.task in ("embed", "score"):
         return _unless_changed(checkpoint.files, _start_pooling(checkpoint, options, tenants))
     if draft := open_draft(options):
         _check_draft(checkpoint, draft, tokenizer)
+        options = options.with_draft_format(draft.weight_format) if draft.weight_format else options
     files = [*checkpoint.files, *(draft.files if draft else ())]
     if folder := checkpoint.ir_folder:
         from tokenmill.openvino.engine import start_openvino

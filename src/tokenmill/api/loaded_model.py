@@ -9,9 +9,10 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from tokenmill import validation
-from tokenmill.api.defaults import eos_token_ids, sampling_defaults
+from tokenmill.api.defaults import eos_token_ids, modelfile_defaults, sampling_defaults
 from tokenmill.api.engines import start_engine
 from tokenmill.api.inputs import Chat, Prepared
+from tokenmill.api.model_card import card_of
 from tokenmill.api.tasks import require_task, with_task
 from tokenmill.api.vision_support import open_processor, should_load_vision
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
@@ -57,7 +58,7 @@ class LoadedModel:
     ) -> None:
         check_names(options.tool_parser, options.reasoning_parser)
         checkpoint = open_checkpoint(model, options, check_architecture)
-        self.options = options
+        options = self.options = replace(options, weight_format=checkpoint.weight_format or options.weight_format)
         self._config = checkpoint.config
         drafts_by_default = options.speculates_by_default and not checkpoint.ir_folder
         self._draft_method = _DEFAULT_METHOD if drafts_by_default else getattr(options.speculation, "method", None)
@@ -68,6 +69,8 @@ class LoadedModel:
         self.tokenizer_config = checkpoint.tokenizer_config
         self.generation_config = checkpoint.generation_config
         self.sampling_defaults = sampling_defaults(checkpoint.generation_config) if generates else {}
+        self.sampling_defaults |= modelfile_defaults(checkpoint.name, checkpoint.modelfile.parameters)
+        card = card_of(checkpoint, options, lambda token: self.tokenizer.backend.token_to_id(token) is not None)
         if options.chat_template and generates:
             self._check_custom_template()
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
@@ -86,6 +89,7 @@ class LoadedModel:
         except BaseException:
             self.engine.close()
             raise
+        self.card = replace(card, context=self.engine.limits.max_model_len)
         self._eos_ids = frozenset(token for token in eos_ids if token < self.engine.limits.vocab_size)
         self._bad_words = lru_cache(maxsize=64)(partial(BadWords, self.tokenizer, self.engine.limits.vocab_size))
 
@@ -97,7 +101,7 @@ class LoadedModel:
 
         self.require_task("generate")
         template = ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens)
-        return ChatFormat(template, self.tokenizer, self.options, self.processor)
+        return ChatFormat(template, self.tokenizer, self.options, self.processor, self.card.modelfile)
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
@@ -163,7 +167,7 @@ class LoadedModel:
         """Returns the request for a chat. By default it adds no special tokens, since the template writes them."""
         context = self.engine.limits.max_model_len
         turn = self.chat_format.turn(chat, add_special_tokens=add_special_tokens, max_tokens=context)
-        request = self._request("messages", turn.prompt_token_ids, params, streamed)
+        request = self._request("messages", [*chat.earlier_ids, *turn.prompt_token_ids], params, streamed)
         if turn.budget and request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used with a limit on reasoning", "leave one out")
         request = replace(
@@ -172,10 +176,11 @@ class LoadedModel:
             kept_tokens=turn.kept_tokens,
             thinking_budget=turn.budget,
             bad_words=self._bad_words(turn.bad_words) if turn.bad_words else None,
-            tiles=self._load_images(turn.tiles),
+            tiles=self._load_images({len(chat.earlier_ids) + start: tile for start, tile in turn.tiles.items()}),
             expected=turn.expected if turn.expected.reasoning or turn.expected.calls else None,
         )
-        return Prepared(turn.prompt, self._constrain(request, turn.prompt, turn.expected, turn.use))
+        text = None if chat.earlier_ids else turn.prompt
+        return Prepared(text, self._constrain(request, text, turn.expected, turn.use))
 
     def _open_pooling(self, checkpoint: Checkpoint) -> "PoolingFormat":
         from tokenmill.api.pooling import PoolingFormat

@@ -4,7 +4,7 @@ import logging
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.request import PoolingParams, Request
 from tokenmill.errors import InvalidInputError
+from tokenmill.models.registry import attends_both_ways
 from tokenmill.request_memory import BYTES_PER_TOKEN_ID, check_cancelled, hold
 from tokenmill.text.pooling.formats import Framer, InputFormat, PlainFormat, TemplateFormat
 from tokenmill.text.pooling.truncation import Framed, Truncation
@@ -72,7 +73,7 @@ class PoolingFormat:
         frames_pairs = config.task == "score" and ('"document"' in template or "'document'" in template)
         if template and (has_own_template or config.uses_template or frames_pairs):
             self._format = TemplateFormat(tokenizer, template, config.template_variables, lowercases=config.lowercases)
-        elif config.label_tokens:
+        elif config.task == "score" and not attends_both_ways(checkpoint.config):
             logger.warning(
                 "no chat template frames a query and a document, so they are only joined; see `chat_template`"
             )
@@ -119,6 +120,8 @@ class PoolingFormat:
         A document that is split gets the score of its best chunk. All the documents may come to `max_chunks`.
         """
         is_cosine = self._config.task == "embed"
+        if instruction and not self._format.takes_prompt:
+            raise InvalidInputError("instruction", "has no place in this model's template", "leave it out")
         prompt = self._prompt("query" if is_cosine else None) if instruction is None else instruction
         queries: dict[str, tuple[list[Prepared], Framer]] = {}
         parts, num_chunks = [], 0
@@ -141,7 +144,7 @@ class PoolingFormat:
         """Returns any request for the query's own embedding, and the framer for its documents."""
         if self._config.task == "score":
             return [], self._format.for_documents(field, _text(field, query), prompt, truncation)
-        for_query = replace(truncation, max_chunks=1, max_text_tokens=None)
+        for_query = truncation.for_query
         embedded = self._prepare(
             field, _text(field, query), self._format.for_texts(prompt, for_query), for_query, priority
         )
@@ -171,8 +174,8 @@ class PoolingFormat:
                 validation.refuse(field, 'text or {"prompt_token_ids": [...]}', value)
         first_pooled = 0 if self._config.includes_prompt else framed.prompt_length
         params = PoolingParams(first_pooled, len(framed.before) if framed.has_second_type else 0)
-        chunks = truncation.split(field, framed)
-        for ids in chunks:
+        prepared = []
+        for ids in truncation.split(field, framed):
             if not ids:
                 raise InvalidInputError(field, "must not be empty")
             if max(ids) >= self._limits.vocab_size:
@@ -180,7 +183,8 @@ class PoolingFormat:
                     field, f"has the token {max(ids)}, which the model lacks", "leave that text out"
                 )
             hold(field, _REQUEST_BYTES + BYTES_PER_TOKEN_ID * len(ids) + 4 * self._limits.dimensions)
-        return [Prepared(None, Request.to_pool(ids, params, priority)) for ids in chunks]
+            prepared.append(Prepared(None, Request.to_pool(ids, params, priority)))
+        return prepared
 
     def _frame_ids(self, ids: list[int]) -> Framed:
         """Sets apart any special tokens that the ids start and end with, so that truncation keeps them."""

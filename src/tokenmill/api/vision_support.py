@@ -21,7 +21,7 @@ def should_load_vision(checkpoint: Checkpoint, options: Options) -> bool:
     """Says whether the model will take images, and raises if an option contradicts that."""
     if (folder := options.allowed_local_media_path) and not user_path(folder).is_dir():
         raise InvalidInputError("allowed_local_media_path", f"is {folder}, which is no folder", "check the path")
-    pipeline, reason = options.pipeline_type, _why_no_vision(checkpoint, options)
+    pipeline, reason = options.pipeline_type, why_no_vision(checkpoint, options)
     if reason and pipeline.startswith("VLM"):
         raise InvalidInputError("pipeline_type", f"is {pipeline}, but {reason}", f"use {pipeline[1:]} or AUTO")
     if reason:
@@ -43,7 +43,7 @@ def open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Option
     return processor_class(checkpoint, tokenizer, options.mm_processor_kwargs or {})
 
 
-def _why_no_vision(checkpoint: Checkpoint, options: Options) -> str | None:
+def why_no_vision(checkpoint: Checkpoint, options: Options) -> str | None:
     """Returns the reason why the model cannot take images, or None if it can."""
     folder = checkpoint.ir_folder
     if not (has_vision(folder) if folder else "vision_config" in checkpoint.config):

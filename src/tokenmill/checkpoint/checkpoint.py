@@ -1,11 +1,13 @@
 """Defines the checkpoint, which holds all that a model's files say, in whichever format they came."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import WatchedFile
+from tokenmill.checkpoint.local.ollama import Modelfile
 from tokenmill.checkpoint.pooling import PoolingConfig
 from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.checkpoint.tokenizer.settings import TokenizerSettings
@@ -24,3 +26,7 @@ class Checkpoint:
     ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors
     processor_config: Config = field(default_factory=lambda: Config("", {}))  # how images are sized, if it has any
     pooling: PoolingConfig = field(default_factory=PoolingConfig)
+    location: Path = Path()  # of its folder, or of its first GGUF file
+    header: Mapping[str, Any] = field(default_factory=dict)  # GGUF's general keys
+    modelfile: Modelfile = field(default_factory=Modelfile)
+    weight_format: str | None = None  # that its name asks for, which outranks the option

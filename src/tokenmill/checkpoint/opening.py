@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,16 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text, user_path
 from tokenmill.checkpoint.folder import read_folder, with_pooling
 from tokenmill.checkpoint.gguf.reader import read_leading_metadata
-from tokenmill.checkpoint.hub.cache import fetch
-from tokenmill.checkpoint.hub.download import Precheck
-from tokenmill.checkpoint.hub.names import is_hub_name
+from tokenmill.checkpoint.hub.cache import fetch, hub_cache
+from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
+from tokenmill.checkpoint.hub.download import Precheck, cache_entry
+from tokenmill.checkpoint.hub.failures import TransferError
+from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
 from tokenmill.checkpoint.hub.selection import ADAPTER_WEIGHTS, means_gguf, refuse_adapter
+from tokenmill.checkpoint.local.catalog import match_model, read_catalog
+from tokenmill.checkpoint.local.model import LocalModel, location
+from tokenmill.checkpoint.local.names import did_you_mean, split_weight_format
+from tokenmill.checkpoint.local.ollama import read_modelfile
 from tokenmill.checkpoint.quantized.settings import read_quantization
 from tokenmill.checkpoint.shards import choose_gguf, gguf_models
 from tokenmill.checkpoint.tokenizer.reading import read_tokenizer
@@ -26,30 +33,59 @@ from tokenmill.options import Options
 
 logger = logging.getLogger(__name__)
 
+_WHAT_TO_GIVE = "give a folder, a GGUF file or a Hub id such as org/name"
+
 
 def open_checkpoint(
     model: str | os.PathLike[str], options: Options | None = None, check_config: Callable[[Config], None] | None = None
 ) -> Checkpoint:
     """Reads a model from disk or the Hub. `check_config` may refuse a Hub model before its weights are downloaded."""
-    if not isinstance(model, str | os.PathLike) or not model:
-        validation.refuse("model", "a path or a Hub id", model)
     options = options or Options()
     overrides = _tokenizer_overrides(options)
-    try:
-        path = _locate(model, options, partial(precheck_model, check_config=check_config))
+    found = locate(model, options, partial(precheck_model, check_config=check_config))
+    name, path = os.fspath(found) if found.files else found.name, found.path
+    with _reading(name):
         if path.is_dir():
-            checkpoint = read_folder(os.fspath(model), path)
+            checkpoint = read_folder(name, path)
             if options.task != "generate":
                 checkpoint = with_pooling(checkpoint, path)
         else:
             from tokenmill.checkpoint.gguf.loader import read_model  # its tables take 10 ms to import
 
-            checkpoint = read_model(os.fspath(model), path)
-    except OSError as error:
-        raise ModelLoadError(f"{model} cannot be read ({error.strerror}); check the path") from None
+            checkpoint = read_model(name, path)
+    if found.source == "ollama" and found.container:
+        checkpoint = replace(checkpoint, modelfile=read_modelfile(found.container))
     saved = checkpoint.tokenizer_config
     tokenizer_config = Config(overrides.source or saved.source, {**saved.values, **overrides.values})
-    return replace(checkpoint, tokenizer_config=tokenizer_config)
+    return replace(
+        checkpoint, tokenizer_config=tokenizer_config, location=location(path), weight_format=found.weight_format
+    )
+
+
+def locate(model: object, options: Options, precheck: Precheck = None) -> LocalModel:
+    """Finds a model by its path or by the name of a local one, or else downloads it."""
+    if isinstance(model, LocalModel):
+        return model
+    if not isinstance(model, str | os.PathLike) or not model:
+        validation.refuse("model", "a path or a Hub id", model)
+    name = os.fspath(model)
+    with _reading(name):
+        base, weight_format = (name, None) if user_path(name).exists() else split_weight_format(name)
+        if (path := user_path(base)).exists():
+            if options.revision:
+                raise InvalidInputError("revision", f"applies to a Hub id, and {path} is on disk", "leave it out")
+            return LocalModel(base, _model_in(path) if path.is_dir() else path, weight_format=weight_format)
+        if isinstance(model, str):
+            return _find_by_name(model, options, precheck)
+    raise ModelLoadError(f"{name} does not exist; {_WHAT_TO_GIVE}")
+
+
+def require_intact(model: LocalModel) -> None:
+    """Checks the files of a listed model in the Hub's cache, since another program may have put them there."""
+    for path in model.files if model.source == "hub" else ():
+        with _reading(model.name):
+            if not is_intact_in_cache(path):
+                raise ModelLoadError(f"{path} has the wrong SHA-256; pull {model.name} again")
 
 
 def precheck_model(path: Path, check_config: Callable[[Config], None] | None = None) -> None:
@@ -93,17 +129,33 @@ def _read_chat_template(template: str | os.PathLike[str]) -> object:
     return values["chat_template"]
 
 
-def _locate(model: str | os.PathLike[str], options: Options, precheck: Precheck) -> Path:
-    path = user_path(model)
-    if options.revision and path.exists():
-        raise InvalidInputError("revision", f"applies to a Hub id, and {path} is on disk", "leave it out")
-    if path.is_dir():
-        return _model_in(path)
-    if path.exists():
-        return path
-    if is_hub_name(model):
-        return fetch(str(model), options.revision, options.download_dir, precheck)
-    raise ModelLoadError(f"{model} does not exist; give a folder, a GGUF file or a Hub id such as org/name")
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelLoadError(f"{name} cannot be read ({error.strerror}); check the path") from None
+
+
+def _find_by_name(name: str, options: Options, precheck: Precheck) -> LocalModel:
+    repo_id = parse_hub_name("model", name).repo_id if is_hub_name(name) else ""
+    is_cached = repo_id and cache_entry(hub_cache(options.download_dir), repo_id).exists()
+    catalog = {} if (is_cached or options.revision) and not options.models_dir else read_catalog(options)
+    if not options.revision and (found := match_model(name, catalog)):
+        if found.name != name:
+            logger.info("%s is %s", name, found.name)
+        require_intact(found)
+        return found
+    question = did_you_mean(name, catalog)
+    # A whole id may be as close to a local one as two sizes of a model are, so there only the Hub can tell a typo.
+    if not repo_id or (question and "/" not in repo_id):
+        raise ModelLoadError(f"{name} does not exist; {question or _WHAT_TO_GIVE}")
+    try:
+        path = fetch(name, options.revision, options.download_dir, precheck)
+    except TransferError as error:
+        raise TransferError(f"{error}; or {question}" if question else str(error)) from None
+    base, weight_format = split_weight_format(name) if path.is_dir() else (name, None)
+    return LocalModel(base, path, "hub", weight_format=weight_format)
 
 
 def _model_in(folder: Path) -> Path:

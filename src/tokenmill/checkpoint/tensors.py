@@ -208,6 +208,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def __iter__(self) -> Iterator[StoredTensor]:
+        return iter(self._tensors.values())
+
     @property
     def files(self) -> list[ModelFile]:
         return list(dict.fromkeys(file for tensor in self._tensors.values() for file in tensor.files))

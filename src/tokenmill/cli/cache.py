@@ -6,8 +6,12 @@ from collections.abc import Sequence
 
 from tokenmill.backends.cpu.weight_cache import PARTIAL_FILES, WeightCache
 from tokenmill.checkpoint.files import user_path
+from tokenmill.checkpoint.local.catalog import read_catalog
+from tokenmill.checkpoint.local.model import location
+from tokenmill.checkpoint.local.names import match_name
 from tokenmill.cli.reporting import CommandError
 from tokenmill.engine.cache.disk.store import Store
+from tokenmill.options import Options
 from tokenmill.resources import format_bytes
 
 _UNKNOWN = "an unknown model"
@@ -40,9 +44,13 @@ def _weights(*, clears: bool) -> None:
 
 def _prefixes(model: str | None, *, clears: bool) -> None:
     store = Store()
-    names, sizes = store.model_names(), store.sizes()
-    wanted = (model, str(user_path(model).resolve())) if model else ()
-    chosen = [model_id for model_id in sizes if model is None or names.get(model_id) in wanted]
+    sizes = store.sizes()
+    catalog = read_catalog(Options()) if sizes else {}
+    by_place = {str(location(local.path)): local.name for local in catalog.values()}
+    names = {model_id: by_place.get(place, place) for model_id, place in store.model_names().items()}
+    place = str(location(user_path(model or "")))
+    wanted = (match_name(model, catalog), by_place.get(place, place)) if model else ()
+    chosen = [model_id for model_id in sizes if model is None or names.get(model_id, _UNKNOWN) in wanted]
     if model is not None and not chosen:
         raise CommandError(f"no prefixes of {model} are cached; `tokenmill cache` lists the models that have some")
     if not chosen:

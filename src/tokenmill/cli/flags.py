@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -31,14 +31,15 @@ class Parser(UsageParser):
 
     def __init__(self, command: str, usage: str, description: str | None) -> None:
         super().__init__(f"tokenmill {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
-        self.add_argument(
-            "--model",
-            help="a Hub id, a folder, a GGUF file or org/repo:QUANT; may be given as the first argument",
-        )
-        _add_engine_flags(self)
-        _add_image_flags(self)
+        self.add_argument("--model", help="a name from `tokenmill list`, a Hub id or a path; may be the first argument")
+        self.add_argument("--weight-format", type=str.lower, choices=WEIGHT_FORMATS, help="(default: stored)")
+        self.add_argument("--max-model-len", type=count, metavar="N", help="the context (default: the model's)")
+        self.add_argument("--threads", type=count, metavar="N", help="(default: the cores that this process may use)")
 
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+    def parse(self, arguments: Sequence[str], *, max_words: int = 0, needs_model: bool = True) -> argparse.Namespace:
+        """Parses the arguments. Up to `max_words` that are no flags may follow the model, and become `words`."""
+        _add_engine_flags(self)  # only now, so that the help shows a command's own flags first
+        _add_image_flags(self)
         joined: list[str] = []
         positional: list[str] = []
         words = iter(arguments)
@@ -50,7 +51,7 @@ class Parser(UsageParser):
             if action is None and takes_more and (positional or "=" in word or word.startswith("{")):
                 joined.append(f"--lora-modules={word}")  # vLLM lists several after one flag
             elif action is None:
-                if word.startswith("-") or positional:
+                if word.startswith("-") or len(positional) > max_words:
                     self.error(f"unknown argument '{word}'")
                 positional.append(word)
             elif action.nargs == 0 or "=" in word:
@@ -60,12 +61,14 @@ class Parser(UsageParser):
             else:
                 joined.append(f"{word}={value}")
         args = self.parse_args(joined)
-        if positional and args.model is not None:
+        if args.model is None and positional:
+            args.model = positional.pop(0)
+        if len(positional) > max_words:
             self.error(f"unknown argument '{positional[0]}'")
-        args.model = positional[0] if positional else args.model
+        args.words = positional
         if args.device not in (None, *DEVICES):
             self.error(f"unknown --device '{args.device}' (expected auto, cpu, or cuda)")
-        if not (args.model or getattr(args, "config", None)):
+        if not args.model and (needs_model or args.model == ""):
             self.error("--model <dir> is required")
         return args
 
@@ -84,9 +87,6 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--task", type=str.lower, choices=TASKS, help="what the model is for (default: auto, from its files)")
     add("--pooler-config", type=json_object, metavar="JSON", help='for embeddings, as in {"pooling_type": "MEAN"}')
     add("--device", type=str.lower, metavar="{auto,cpu,cuda}", help="(default: auto)")
-    add("--weight-format", type=str.lower, choices=WEIGHT_FORMATS, help="(default: stored)")
-    add("--threads", type=count, metavar="N", help="(default: the cores that this process may use)")
-    add("--max-model-len", type=count, metavar="N", help="the context, in tokens (default: the model's)")
     add("--max-prompt-len", type=count, metavar="N", help="refuse longer prompts (default: the context)")
     add("--max-num-seqs", type=count, metavar="N", help="sequences that run at once (default: 256)")
     add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256; GPU: 2048)")
@@ -125,7 +125,7 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--reasoning-parser", type=str.lower, metavar="NAME", help="or none (default: from the template)")
     add("--enable-tool-guided-generation", action=switch, help="hold every call to its tool's schema (default: off)")
     add("--revision", metavar="NAME", help="a Hub model's branch, tag or commit (default: main)")
-    add("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
+    add_place_flags(add)
     add("--tokenizer-config", metavar="FILE", help="take the chat template and special tokens from this file")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of a GPU's memory, in all (default: 0.92)")
     add("--enable-speculation", action=switch, help="guess tokens ahead, for the same answer sooner (default: on)")
@@ -139,6 +139,11 @@ def _add_engine_flags(parser: Parser) -> None:
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that share each layer (default: 1)")
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of consecutive layers (default: 1)")
     add("--ray-address", metavar="HOST:PORT", help="run the ranks on this Ray cluster; auto finds one on this machine")
+
+
+def add_place_flags(add: Callable[..., object]) -> None:
+    add("--download-dir", metavar="DIR", help="where Hub models are kept (default: the Hub's cache)")
+    add("--models-dir", action="append", metavar="DIR", help="a further folder to find models in; may be repeated")
 
 
 def _add_image_flags(parser: Parser) -> None:

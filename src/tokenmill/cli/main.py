@@ -13,13 +13,17 @@ from tokenmill.errors import TokenmillError
 from tokenmill.spelling import FLAGS
 
 _COMMANDS = {
-    "run": "complete a prompt",
     "chat": "talk to a model in the terminal",
-    "serve": "serve a model over HTTP, with OpenAI's API and a chat page",
-    "ovms": "take OpenVINO Model Server's flags, repositories and clients",
-    "bench": "measure speed and memory on this machine",
+    "serve": "serve models over HTTP, with the APIs of OpenAI, Anthropic and Ollama, and a chat page",
     "pull": "download a model from the Hub",
-    "cache": "show or clear the cache of packed weights",
+    "list": "list the models on this machine, with the disk that each takes",
+    "rm": "delete a model",
+    "ps": "list the models that a server has loaded",
+    "run": "complete a prompt as it stands",
+    "batch": "answer a file of requests",
+    "bench": "measure speed and memory on this machine",
+    "cache": "show or clear the caches of packed weights and prefixes",
+    "ovms": "take OpenVINO Model Server's flags, repositories and clients",
     "c-config": "print the flags that compile a program against vllm.h",
 }
 _INTERNAL_COMMANDS = ("c-worker",)

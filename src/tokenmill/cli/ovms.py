@@ -17,7 +17,8 @@ from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
 from tokenmill.compat.ovms.profile import ovms_profile
 from tokenmill.compat.ovms.servable import ServerOptions, load_servable
 from tokenmill.errors import InvalidInputError, TokenmillError
-from tokenmill.server.model_manager import ModelManager, ModelPlan
+from tokenmill.server.model_manager import ModelManager
+from tokenmill.server.model_plans import ModelPlan
 from tokenmill.server.settings import Settings
 from tokenmill.spelling import Spelling
 

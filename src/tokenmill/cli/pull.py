@@ -46,5 +46,5 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if args.repository == "":
         parser.error("--repository is empty; name a folder")
     if args.overwrite and not args.repository:
-        parser.error("--overwrite needs --repository; to renew a model in the cache, remove it with `hf cache rm`")
+        parser.error("--overwrite needs --repository; to renew a model in the cache, remove it with `tokenmill rm`")
     return args

@@ -13,6 +13,7 @@ from tokenmill import validation
 from tokenmill.checkpoint.files import read_text, user_path
 from tokenmill.cli import flags
 from tokenmill.errors import InvalidInputError, ModelLoadError
+from tokenmill.server.durations import parse_duration
 from tokenmill.server.settings import Settings
 from tokenmill.spelling import flag_of
 
@@ -32,6 +33,7 @@ _WITHOUT_EFFECT = {
 
 def add_flags(parser: flags.Parser) -> None:
     parser.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
+    _add_everyday_flags(parser.add_argument)
     _add_model_flags(parser.add_argument_group("model").add_argument)
     _add_network_flags(parser.add_argument_group("network").add_argument)
     _add_limit_flags(parser.add_argument_group("limits").add_argument)
@@ -39,7 +41,25 @@ def add_flags(parser: flags.Parser) -> None:
     _add_vllm_flags(parser.add_argument_group("for vllm-server's command lines").add_argument)
 
 
+def _add_everyday_flags(add: AddArgument) -> None:
+    add("--host", help=f"0.0.0.0 admits other machines (default: {Settings.host})")
+    add("--port", type=int, help=f"0 takes a free one (default: {Settings.port})")
+    add("--api-key", action="append", metavar="KEY", help="may be repeated (default: $TOKENMILL_API_KEY, or none)")
+    add(
+        "--keep-alive",
+        type=duration,
+        metavar="TIME",
+        help="unload a model that is idle for so long (default: 5m, or never for models that are named)",
+    )
+
+
+def duration(text: str) -> float:
+    return parse_duration(text)
+
+
 def _add_model_flags(add: AddArgument) -> None:
+    add("--max-loaded-models", type=flags.count, metavar="N", help="(default: as many as fit, or 1 on a GPU)")
+    add("--allow-model-management", action="store_true", help="let requests pull and delete models")
     add("--config", type=Path, metavar="FILE", help="serve the models of this config.json, and follow its edits")
     add("--replicas", type=int, metavar="N", help="serve this many copies of the model, on Ray Serve")
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: the model's)")
@@ -56,9 +76,6 @@ def _add_model_flags(add: AddArgument) -> None:
 
 
 def _add_network_flags(add: AddArgument) -> None:
-    add("--host", help=f"0.0.0.0 admits other machines (default: {Settings.host})")
-    add("--port", type=int, help=f"0 takes a free one (default: {Settings.port})")
-    add("--api-key", action="append", metavar="KEY", help="may be repeated (default: $TOKENMILL_API_KEY, or none)")
     add("--api-key-file", metavar="FILE", help="holds the key, and # starts a comment")
     add(
         "--allowed-hosts",

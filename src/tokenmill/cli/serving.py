@@ -33,11 +33,11 @@ def serve(listener: Listener, settings: Settings, models: ModelManager, poll_sec
 
     async def manage_models() -> bool:
         try:
-            await models.update()
+            await models.start()
         except Exception:
             listener.stop()
             raise
-        if models.faults and poll_seconds is None:
+        if models.faults and poll_seconds is None and (not models.on_demand or models.on_demand.preloads):
             listener.stop()
             return False
         if poll_seconds:

@@ -43,8 +43,8 @@ class Beam(GeneratingSequence):
     def candidates(self) -> list[tuple[float, int]]:
         """Returns the cumulative logprob that each top token would lead to, with its place among them."""
         params, banned = self._params, self._banned_tokens([])
-        seen = set(self.tokens) if self._has_penalties else ()
-        generated = Counter(self.tokens[self.prompt_length :] if self._has_penalties else ())
+        history, num_from_prompt = self._penalized_tokens([])
+        seen, generated = set(history), Counter(history[num_from_prompt:])
 
         def penalized(token: int, logprob: float) -> float:
             logprob *= (params.repetition_penalty or 1) if token in seen else 1

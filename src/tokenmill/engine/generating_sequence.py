@@ -115,12 +115,20 @@ class GeneratingSequence(RequestSequence):
         """Returns the request that samples the token after the committed ones and `draft`."""
         position = len(self.tokens) + len(draft)
         banned = self._banned_tokens(draft) if mask is None else ()
-        history: abc.Sequence[int] = ()
-        if self._has_penalties:
-            history = self.tokens + draft if draft else self.tokens  # a copy costs as much as the context is long
+        history, num_from_prompt = self._penalized_tokens(draft)
         return SampleRequest(
-            row, self._sampler, 0, position, self._top_logprobs, banned, history, self.prompt_length, mask
+            row, self._sampler, 0, position, self._top_logprobs, banned, history, num_from_prompt, mask
         )
+
+    def _penalized_tokens(self, draft: list[int]) -> tuple[abc.Sequence[int], int]:
+        """Returns the tokens that the penalties count, and how many of those are the prompt's."""
+        if not self._has_penalties:
+            return (), 0
+        window, length = self._params.repeat_last_n, len(self.tokens) + len(draft)
+        if window is None or not 0 <= window < length:  # a copy costs as much as the context is long
+            return self.tokens + draft if draft else self.tokens, self.prompt_length
+        first = length - window
+        return self.tokens[first:] + draft[max(first - len(self.tokens), 0) :], max(self.prompt_length - first, 0)
 
     @property
     def next_token_mask(self) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +17,7 @@ from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.cache.capacity import Capacity, leave_room, plan_capacity
 from tokenmill.engine.cache.manager import KVCacheManager
-from tokenmill.engine.cache.opening import join_budget, load_cache, share_memory
+from tokenmill.engine.cache.opening import join_budget, load_cache, make_room, share_memory
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.local_engine import LocalEngine
@@ -31,6 +32,8 @@ from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.speculator import MAX_DEFAULT_BATCH, Speculator
 from tokenmill.engine.speculation.suffix import SuffixProposer
 from tokenmill.errors import ModelLoadError
+from tokenmill.models.blocks import layers_of
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import DEFAULT_DRAFT_TOKENS, Options
 from tokenmill.resources import available_memory, format_bytes
@@ -105,7 +108,7 @@ def _start_local(
         footprint = replace(footprint, weight_bytes=footprint.weight_bytes + images.device_bytes)
         longest_span = processor.max_tile_tokens if tower.image_settings.is_bidirectional else 0
     is_in_budget = footprint.pages_on_demand and not has_failed
-    footprint = share_memory(footprint, tenants, is_in_budget)
+    footprint = share_memory(make_room(footprint, model.default_context, options), tenants, is_in_budget)
     capacity = plan_capacity(options, footprint, model.default_context, model.longest_context, longest_span)
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     drafting = None
@@ -139,6 +142,8 @@ def _start_local(
         capacity.num_blocks * footprint.block_size // len(footprint.windows),
         context,
     )
+    if footprint.pages_on_demand and options.weight_format == "stored" and _has_16_bit_weights(model):
+        logger.info("these weights have 16 bits; with `weight_format` int8, a CPU generates about twice as fast")
     speculator = None
     if proposers := _load_proposers(model, backend, drafting, options):
         speculator = Speculator(proposers, capacity.max_step_outputs - longest_span, is_default=not config)
@@ -157,6 +162,11 @@ def _start_local(
         image_encoder=images,
     )
     return LocalEngine(EngineCore(scheduler, runner), Limits(model.vocab_size, context, max_prompt_tokens), has_failed)
+
+
+def _has_16_bit_weights(model: Decoder) -> bool:
+    types = Counter(layer.weight.dtype for layer in layers_of(model.blocks))
+    return max(types, key=types.__getitem__, default=None) in ("bf16", "f16")
 
 
 def _open_disk(

@@ -40,9 +40,8 @@ def open_draft(options: Options) -> Checkpoint | None:
     config = options.speculation
     if not config or config.method != "draft_model":
         return None
-    return open_checkpoint(
-        config.model, Options(download_dir=options.download_dir, task="generate"), check_architecture
-    )
+    places = Options(download_dir=options.download_dir, models_dir=options.models_dir, task="generate")
+    return open_checkpoint(config.model, places, check_architecture)
 
 
 def _build_tower(checkpoint: Checkpoint) -> Tower:

@@ -70,7 +70,7 @@ class Scheduler(Generic[S]):
         needs = admission.make_room(self._max_step_tokens)
         num_seqs = min(len(admission.running) + admission.num_waiting, self.max_num_seqs)
         budget = Budget(self._budget.tokens, self._budget.outputs, ceil_div(num_seqs, self.steps_in_flight))
-        plan = StepPlan(self.cache, budget, needs, chunked_prefill=self._chunked_prefill)
+        plan = StepPlan(self.cache, budget, needs, chunked_prefill=self._chunked_prefill, step=self._num_steps)
         decoding, prompts = self._ready_sequences()
         if not (prompts or admission.num_waiting):  # most steps only decode, and need no sharing out
             self._add_decoding(plan, decoding, Budget())

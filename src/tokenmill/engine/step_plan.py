@@ -26,7 +26,9 @@ class Budget(NamedTuple):
 class StepPlan(Generic[S]):
     """Collects a step's chunks. A sequence gets at most one, and from then on its tokens count as computed."""
 
-    def __init__(self, cache: KVCacheManager, budget: Budget, needs: dict[S, Needs], *, chunked_prefill: bool) -> None:
+    def __init__(
+        self, cache: KVCacheManager, budget: Budget, needs: dict[S, Needs], *, chunked_prefill: bool, step: int
+    ) -> None:
         """`needs` has the memory that each running sequence may take in this step, which no newcomer may use."""
         self.chunks: dict[S, ScheduledChunk[S]] = {}
         self.left = budget
@@ -35,6 +37,7 @@ class StepPlan(Generic[S]):
         self._needs = needs
         self._chunked_prefill = chunked_prefill
         self._has_overrun = False
+        self._saves_overrun = step % 2 == 0  # for the oldest prompts, whose long spans could otherwise never start
 
     def has_room(self, kept: Budget) -> bool:
         """Returns whether a chunk could be added that leaves `kept` unspent."""
@@ -51,7 +54,8 @@ class StepPlan(Generic[S]):
         charged = end  # the tokens beyond this come out of the reserve, which one span a step may use
         for span in sequence.unsplittable_spans:
             if span.start < end < span.stop:
-                charged, end = (span.start, span.start) if self._has_overrun else (end, span.stop)
+                may_overrun = not (self._has_overrun or (self._saves_overrun and kept.tokens))
+                charged, end = (end, span.stop) if may_overrun else (span.start, span.start)
                 break
         if charged <= start or not self._cache.can_advance(sequence, end):
             return False

@@ -166,6 +166,7 @@ def detect_task(checkpoint: Checkpoint) -> str:
 
 def attends_both_ways(config: Config) -> bool:
     """Tells whether a model is an encoder. One of no known family is taken for one, unless it has an LM head."""
+    config = _text_config(config)
     if config.values.get("use_bidirectional_attention") is True or config.values.get("is_causal") is False:
         return True
     known = [_FAMILIES[name][1] for name in _names(config) if name in _FAMILIES]
@@ -176,6 +177,13 @@ def count_unused_positions(config: Config) -> int:
     """Returns how many of max_position_embeddings come before the first token's, as they do in RoBERTa."""
     is_roberta = any(_FAMILIES.get(name, ("", None))[1] is bert.Roberta for name in _names(config))
     return config.count("pad_token_id", 1) + 1 if is_roberta or config.get("model_type") == "mpnet" else 0
+
+
+def stated_context(config: Config) -> int:
+    """Returns the context length that a config gives, without building the model, or 0 if it gives none."""
+    values = _text_config(config).values
+    length = values.get("max_position_embeddings", values.get("n_positions"))
+    return length if isinstance(length, int) else 0
 
 
 def build_pooling_model(checkpoint: Checkpoint, pooling: PoolingConfig) -> tuple[Decoder, Pooler]:

@@ -29,6 +29,9 @@ def check_request(request: Request, plan: Plan) -> None:
         _check_logprobs(request, plan)
     if params.logit_bias:
         _refuse("logit_bias", "is not supported")
+    has_penalty = any((getattr(params, field) or neutral) != neutral for field, neutral in _PENALTIES.items())
+    if has_penalty and params.repeat_last_n not in (None, -1):
+        _refuse("repeat_last_n", "is not supported", "set it to -1")
     if request.logits_processor:
         _refuse("logits_processor", "is not supported")
     if request.grammar and plan.speculation:

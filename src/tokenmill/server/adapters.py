@@ -31,7 +31,7 @@ class LoadFields(UnloadFields):
 
 async def load_adapter(call: Call, fields: LoadFields) -> Response:
     """Loads a LoRA adapter. Requests in progress keep the weights that they started with."""
-    model, name = call.service.models.find(fields.model), fields.lora_name
+    model, name = await call.use_model(fields.model), fields.lora_name
     source = AdapterSource.parse("lora_name", name, {"path": fields.lora_path, "alpha": fields.alpha})
 
     def check_room() -> None:

@@ -17,8 +17,9 @@ from tokenmill.server.anthropic import routes as anthropic
 from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.endpoint import Endpoint, Route
 from tokenmill.server.errors import HttpError
-from tokenmill.server.openai.chat import create_chat_completion
-from tokenmill.server.openai.completions import create_completion
+from tokenmill.server.ollama.routes import OLLAMA_ROUTES
+from tokenmill.server.openai.chat import chat_while_loading, create_chat_completion
+from tokenmill.server.openai.completions import completion_while_loading, create_completion
 from tokenmill.server.openai.fields import ChatFields, CompletionFields
 from tokenmill.server.openai.models import get_model, list_models
 from tokenmill.server.openapi import describe_api
@@ -36,7 +37,7 @@ from tokenmill.server.settings import Settings
 
 def create_app(service: Service) -> ASGIApp:
     settings = service.settings
-    routes = list(_routes(settings))
+    routes = list(api_routes(settings))
     description = describe_api(routes)
 
     async def get_description(call: Call) -> Json:
@@ -66,12 +67,26 @@ def create_app(service: Service) -> ASGIApp:
 # These are served under each of `_PREFIXES`. The API page lists the first.
 _PREFIXES = ("/v1", "/v3", "/v3/v1")
 _PREFIXED_ROUTES = (
-    Route("POST", "/chat/completions", create_chat_completion, ChatFields),
-    Route("POST", "/completions", create_completion, CompletionFields),
-    Route("POST", "/responses", responses.create_response, ResponseFields, dialect=responses.DIALECT),
+    Route("POST", "/chat/completions", create_chat_completion, ChatFields, while_loading=chat_while_loading),
+    Route("POST", "/completions", create_completion, CompletionFields, while_loading=completion_while_loading),
+    Route(
+        "POST",
+        "/responses",
+        responses.create_response,
+        ResponseFields,
+        dialect=responses.DIALECT,
+        while_loading=lambda *_: [],
+    ),
     Route("GET", "/responses/{id}", responses.get_response, dialect=responses.DIALECT),
     Route("DELETE", "/responses/{id}", responses.delete_response, dialect=responses.DIALECT),
-    Route("POST", "/messages", anthropic.create_message, MessageFields, dialect=anthropic.DIALECT),
+    Route(
+        "POST",
+        "/messages",
+        anthropic.create_message,
+        MessageFields,
+        dialect=anthropic.DIALECT,
+        while_loading=lambda *_: [{"type": "ping"}],
+    ),
     Route("POST", "/messages/count_tokens", anthropic.count_tokens, CountFields, dialect=anthropic.DIALECT),
     Route("GET", "/models", list_models),
     Route("GET", "/models/{model:path}", get_model),
@@ -79,7 +94,7 @@ _PREFIXED_ROUTES = (
 )
 
 
-def _routes(settings: Settings) -> Iterator[Route]:
+def api_routes(settings: Settings) -> Iterator[Route]:
     for prefix in _PREFIXES:
         for route in _PREFIXED_ROUTES:
             yield replace(route, path=prefix + route.path, is_listed=prefix == _PREFIXES[0])
@@ -92,6 +107,7 @@ def _routes(settings: Settings) -> Iterator[Route]:
         yield Route("POST", f"{prefix}/embeddings", create_ovms_embeddings, EmbeddingFields, is_listed=False)
         yield Route("POST", f"{prefix}/rerank", rerank_as_ovms, RerankFields, is_listed=False)
         yield Route("POST", f"{prefix}/score", score, ScoreFields, is_listed=False)
+    yield from OLLAMA_ROUTES
     yield Route("GET", "/v1/config", operations.get_config)
     yield Route("POST", "/v1/config/reload", operations.reload_config)
     yield Route("GET", "/v2", operations.get_metadata, is_listed=False)

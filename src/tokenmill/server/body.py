@@ -100,7 +100,7 @@ class Fields(pydantic.BaseModel):
             if first["type"] == "missing":
                 raise InvalidInputError(field, "is required") from None
             problem = "must be an object" if first["type"] == "model_type" else first["msg"]
-            problem = re.sub(r"^\w+ should", "must", problem)
+            problem = re.sub(r"^\w+ should", "must", problem).removeprefix("Value error, ")
             raise InvalidInputError(field, f"{problem}, not {reprlib.repr(first['input'])}") from None
 
 

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import NoReturn
 
@@ -37,6 +38,7 @@ class Route:
     is_listed: bool = True
     is_queued: bool = True  # whether a request with a body takes a place in the queue
     dialect: Dialect = field(default_factory=Dialect)
+    while_loading: Callable[..., list[Json]] | None = None  # takes the same, and gives a stream's keep-alive events
 
 
 class Endpoint:
@@ -62,7 +64,7 @@ class Endpoint:
             else:
                 reply.status = _CLIENT_LEFT
         self._record(call, reply, describe_failure(failure, self._service.settings) if failure else "")
-        call.describe_work = str  # breaks the reference cycle that holds the prompts
+        call.describe_work, call.while_loading = str, None  # breaks the reference cycles that hold the prompts
 
     async def _serve(self, call: Call, reply: Reply) -> None:
         route, settings = self._route, self._service.settings
@@ -80,6 +82,8 @@ class Endpoint:
         arguments = [await run_in_worker(fields.parse, content)] if fields else []
         call.hold_bytes(-len(content))
         content.clear()
+        if self._route.while_loading and getattr(arguments[0], "stream", False):
+            call.while_loading = partial(reply.keep_waiting, partial(self._route.while_loading, call, *arguments))
         await reply.answer(await self._route.handler(call, *arguments))
 
     def _check_key(self, request: Request) -> str:

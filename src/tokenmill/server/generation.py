@@ -12,7 +12,7 @@ from tokenmill.engine.events import ChoiceUpdate, Reasoning, Text
 from tokenmill.engine.request import Request
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.answer_memory import UPDATE_BYTES, AnswerMemory
-from tokenmill.server.openai.fields import CommonFields, CompletionFields
+from tokenmill.server.openai.fields import CompletionFields, SubmissionFields
 from tokenmill.server.reasoning import ReasoningFields
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
@@ -50,7 +50,7 @@ class _Arrivals:
 class Generation:
     """Yields updates whose indexes run through all the prompts' choices. The work is aborted when the call ends."""
 
-    def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], fields: CommonFields) -> None:
+    def __init__(self, call: Call, model: ServedModel, prepared: Sequence[Prepared], fields: SubmissionFields) -> None:
         self.prepared = prepared
         self.n = prepared[0].request.params.n
         self.usage = Usage(sum(len(prompt.request.prompt_token_ids) for prompt in prepared))
@@ -77,12 +77,12 @@ class Generation:
 
     @classmethod
     async def start(
-        cls, call: Call, model: ServedModel, prepare: Callable[[], Iterable[Prepared]], fields: CommonFields
+        cls, call: Call, model: ServedModel, prepare: Callable[[], Iterable[Prepared]], fields: SubmissionFields
     ) -> Self:
         """Runs `prepare`, which renders and tokenizes the prompts, off the event loop, and submits them."""
         if fields.priority and not call.service.settings.enable_priority:
             raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")
-        adapter = model.find_adapter(fields.model, fields.lora_adapter)
+        adapter = model.find_adapter(call.model_name, fields.lora_adapter)
 
         def prepare_all() -> list[Prepared]:
             changes: dict[str, object] = {"streamed": True, "priority": fields.priority, "adapter": adapter}

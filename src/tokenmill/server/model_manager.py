@@ -3,32 +3,25 @@
 import asyncio
 import logging
 import reprlib
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple, NoReturn, Self
 
+from tokenmill.api.model_card import ModelCard
+from tokenmill.checkpoint.hub.download import MAY_DOWNLOAD
+from tokenmill.checkpoint.local.names import UnknownModelError, did_you_mean, match_name, split_weight_format
+from tokenmill.engine.cache.memory_budget import UNLOAD_ANOTHER
 from tokenmill.errors import ModelLoadError, TokenmillError
 from tokenmill.resources import reclaim_memory
 from tokenmill.server.errors import RETRY_SOON, HttpError
+from tokenmill.server.model_plans import ModelPlan, OnDemand
+from tokenmill.server.resident_models import Resident, ResidentModels
 from tokenmill.server.served_model import ServedModel
 from tokenmill.spelling import FLAGS
+from tokenmill.workers import with_value
 
 logger = logging.getLogger(__name__)
-
-_DRAINING_POLL_SECONDS = 0.05
-_RECLAIM_RETRY_SECONDS = (0.1, 1, 10, 100)
-
-
-@dataclass(frozen=True)
-class ModelPlan:
-    """Names a model that should be served, and says how to load it."""
-
-    name: str
-    version: Hashable  # when it changes, the model is loaded again
-    load: Callable[[], ServedModel]
 
 
 class Status(NamedTuple):
@@ -36,81 +29,154 @@ class Status(NamedTuple):
     fault: str | None = None  # why the last load failed
 
 
-class ModelManager:
-    """Keeps the loaded models in line with a list of plans, which may change. Iterating it yields those models.
+class Listed(NamedTuple):
+    """Describes one model of a listing."""
 
-    A new version is loaded beside the old one, which goes on serving if that fails. A model is closed only once the
-    requests that use it have ended.
+    name: str
+    card: ModelCard
+    resident: Resident | None
+
+
+class ModelManager:
+    """Keeps the models in line with a list of plans, which may change. Iterating it yields those that are loaded.
+
+    By default each model is loaded at once, and stays. A new version is then loaded beside the old one, which goes on
+    serving if that fails. With `on_demand`, models load one at a time as requests ask for them.
     """
 
-    def __init__(self, read_plans: Callable[[], Sequence[ModelPlan]]) -> None:
+    def __init__(self, read_plans: Callable[[], Sequence[ModelPlan]], on_demand: OnDemand | None = None) -> None:
+        self.on_demand = on_demand
         self.is_ready = False  # becomes true once the first plans have been tried
         self.statuses: dict[str, Status] = {}  # of the models that are loading, have failed, or were removed
+        self.residents = ResidentModels(self._note_unloaded)
         self._read_plans = read_plans
-        self._models: dict[str, ServedModel] = {}
-        self._tried_versions: dict[str, Hashable] = {}
-        self._num_requests: Counter[object] = Counter()  # in progress, for each loaded model
-        self._unloading: dict[asyncio.Task[None], ServedModel] = {}
-        self._update_lock = asyncio.Lock()
+        self._plans: dict[str, ModelPlan] = {}
+        self._read_at = 0.0
+        self._cards: dict[tuple[str, Hashable], ModelCard | None] = {}  # None for a model that cannot run
+        self._adapters: dict[str, str] = {}  # the model that each last came with
+        self._waiting: dict[str, list[asyncio.Future[Resident]]] = {}
+        self._loads: set[asyncio.Task[None]] = set()
+        self._updating, self._loading, self._listing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
 
     @classmethod
     def of(cls, model: ServedModel) -> Self:
         """Returns a manager whose only plan is a model that is already loaded."""
         plan = ModelPlan(model.names[0], None, lambda: model)
         manager = cls(lambda: [plan])
-        manager._tried_versions[plan.name] = plan.version
-        manager._models[plan.name] = model
+        manager._plans[plan.name] = plan
+        manager.residents[plan.name] = Resident(plan.name, model)
         manager.is_ready = True
         return manager
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return iter(list(self._models.values()))
+        return iter([resident.model for resident in self.residents.values()])
 
     @property
     def faults(self) -> dict[str, str]:
         """Returns the reason for each model whose last load failed."""
         return {name: status.fault for name, status in self.statuses.items() if status.fault is not None}
 
-    def find(self, name: str | None) -> ServedModel:
-        """Returns the model with this name or adapter. With only one model, the name may be left out."""
-        for model in self:
-            if name in model.all_names or (not name and len(self._models) == 1):
-                return model
-        if name in self.statuses and self.statuses[name].state == "LOADING":
-            problem = "failed to load; /v1/config has the cause" if name in self.faults else "is loading; retry"
-            raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", RETRY_SOON)
-        served = ", ".join(name for model in self for name in (model.names[0], *model.loaded.adapters))
-        problem = f"model {reprlib.repr(name)} is not served here; use {served or 'none yet'}"
+    def is_loading(self, name: str) -> bool:
+        return self.statuses.get(name) == Status("LOADING")
+
+    async def resolve(self, asked: str | None) -> tuple[str, str]:
+        """Returns the full name of the model or adapter that is meant, and that of its plan.
+
+        With only one model, the name may be left out.
+        """
+        if self.on_demand and not self._is_loaded(asked):
+            await self.update()
+        owners = self._owners()
+        if not asked and len(only := set(owners.values()) - self._unlisted()) == 1:
+            asked = only.pop()
+        try:
+            name = match_name(asked, owners) if asked else None
+        except UnknownModelError as error:
+            raise HttpError(404, f"model {error}", "model_not_found", "model") from None
+        if name:
+            return name, owners[name]
+        if asked in self.statuses and self.statuses[asked].state == "LOADING":
+            problem = "failed to load; /v1/config has the cause" if asked in self.faults else "is loading; retry"
+            raise HttpError(503, f"model {asked!r} {problem}", "model_not_ready", "model", RETRY_SOON)
+        served = [name for name in owners if name not in self._unlisted()]
+        fix = "/v1/models lists them" if self.on_demand else f"use {', '.join(served) or 'none yet'}"
+        problem = f"model {reprlib.repr(asked)} is not served here; {did_you_mean(asked or '', served) or fix}"
         raise HttpError(404, problem, "model_not_found", "model")
 
-    @contextmanager
-    def use(self, name: str | None) -> Iterator[ServedModel]:
-        """Finds a model, and keeps it loaded until the context ends."""
-        model = self.find(name)
-        self._num_requests[model.loaded] += 1
+    async def acquire(self, name: str) -> Resident:
+        """Returns a plan's model, which stays loaded until `residents` releases it. It waits for any load."""
+        if (resident := self.residents.get(name)) and not resident.is_making_way:
+            return self.residents.hold(resident)
+        if name not in self._waiting:
+            self._loads.add(load := asyncio.create_task(self._load_for_requests(name)))
+            load.add_done_callback(self._loads.discard)
+        admission: asyncio.Future[Resident] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(name, []).append(admission)
         try:
-            yield model
-        finally:
-            self._num_requests[model.loaded] -= 1
+            return await admission
+        except asyncio.CancelledError:
+            if not admission.cancelled() and not admission.exception():
+                self.residents.release(admission.result())
+            raise
+
+    async def listing(self) -> list[Listed]:
+        """Returns the models that are loaded, and on demand all the others that can run."""
+        if self.on_demand:
+            await self.update()
+            async with self._listing:
+                for plan in list(self._plans.values()):
+                    if plan.read_card and plan.name not in self.residents:
+                        await self.card_of(plan.name)
+        listed = []
+        for name, plan in self._plans.items():
+            resident = self.residents.get(name)
+            if card := resident.model.loaded.card if resident else self._cards.get((name, plan.version)):
+                listed.append(Listed(name, card, resident))
+        return listed
+
+    async def card_of(self, name: str) -> ModelCard | None:
+        """Describes a plan's model without loading it, or returns None if it cannot run."""
+        if resident := self.residents.get(name):
+            return resident.model.loaded.card
+        plan = self._plans.get(name)
+        if plan and not plan.read_card:  # it differs from another only in its weight format
+            plan = self._plans.get(split_weight_format(name)[0])
+        if not (plan and plan.read_card):
+            return None
+        if (key := (plan.name, plan.version)) not in self._cards:
+            self._cards[key] = await asyncio.to_thread(_read_card, plan.name, plan.read_card)
+        return self._cards.get(key)
 
     async def update(self, *, retries_failed: bool = False) -> bool:
         """Reads the plans, loads and unloads models to match them, and returns whether anything changed."""
-        async with self._update_lock:
-            plans = {plan.name: plan for plan in await asyncio.to_thread(self._read_plans)}
-            removed = self._tried_versions.keys() - plans.keys()
+        asked_at = time.monotonic()
+        async with self._updating:
+            if self.on_demand and self._read_at > asked_at:  # requests that come together share one reading
+                return False
+            read_at, plans = time.monotonic(), await asyncio.to_thread(self._read_plans)
+            earlier, self._plans, self._read_at = self._plans, {plan.name: plan for plan in plans}, read_at
+            removed = earlier.keys() - self._plans.keys()
             for name in removed:
-                del self._tried_versions[name]
-                self.statuses[name] = Status("UNLOADING" if name in self._models else "END")
-                self._start_unloading(name)
-            unchanged = {name for name, version in self._tried_versions.items() if version == plans[name].version}
-            due = [name for name in plans if name not in unchanged or (retries_failed and name in self.faults)]
-            self.statuses |= dict.fromkeys(due, Status("LOADING"))
-            for name in due:
-                await self._load(plans[name])
-                if name in self.faults:
-                    await asyncio.to_thread(reclaim_memory)  # the error's frames hold all that was loaded
-            self.is_ready = True
+                self.statuses[name] = Status("UNLOADING" if name in self.residents else "END")
+                self.residents.unload(name)
+            due = [plan for plan in plans if plan.name not in earlier or earlier[plan.name].version != plan.version]
+            if self.on_demand:
+                self._forget([plan.name for plan in due if plan.name in earlier])
+            else:
+                await self._load_at_once(
+                    [plan for plan in plans if plan in due or (retries_failed and plan.name in self.faults)]
+                )
             return bool(removed or due)
+
+    async def start(self) -> None:
+        """Reads the first plans, and loads what is not left for requests to ask for."""
+        await self.update()
+        if self.on_demand and self.on_demand.preloads:
+            for plan in reversed(list(self._plans.values())):  # so that the first ones stay if not all fit
+                async with self._loading:
+                    if plan.name not in self.residents and (resident := await self._load(plan)):
+                        self.residents.release(self.residents.hold(resident))
+        self.is_ready = True
 
     async def watch(self, poll_seconds: float) -> NoReturn:
         """Updates the models at intervals. A failure is logged once, and the watching goes on."""
@@ -127,54 +193,116 @@ class ModelManager:
 
     async def reload(self) -> bool:
         """Updates the models, tries the failed ones again, and raises if any fails. It goes on if it is cancelled."""
+        had_faults = bool(self.faults)
         has_changed = await asyncio.shield(self.update(retries_failed=True))
-        if self.faults:
+        if self.faults and not self.on_demand:
             raise ModelLoadError("; ".join(self.faults.values()))
-        return has_changed
+        return has_changed or (had_faults and not self.on_demand)
+
+    @asynccontextmanager
+    async def kept_unloaded(self, name: str) -> AsyncIterator[None]:
+        """Unloads a model in all its weight formats, and loads none until the context ends."""
+        async with self._loading:
+            names = [own for own in self._plans if name in (own, split_weight_format(own)[0])]
+            for own in names:
+                self.residents.unload(own)
+            await self.residents.await_unloading(*names)
+            yield
 
     def close(self) -> None:
-        for model in (*self, *self._unloading.values()):
-            model.loaded.engine.close()
+        self.residents.close()
 
-    async def _load(self, plan: ModelPlan) -> None:
+    def _is_loaded(self, asked: str | None) -> bool:
+        return (asked or "").removesuffix(":latest") in self.residents or asked in self.residents
+
+    def _owners(self) -> dict[str, str]:
+        """Maps each name that a request may give to its plan."""
+        owners = {name: resident.name for resident in self.residents.values() for name in resident.model.all_names}
+        if not self.on_demand:
+            return owners
+        planned = {name: plan.name for plan in self._plans.values() for name in (plan.name, *plan.aliases)}
+        return {name: plan for name, plan in self._adapters.items() if plan in self._plans} | planned | owners
+
+    def _unlisted(self) -> set[str]:
+        return {name for name, plan in self._plans.items() if self.on_demand and not plan.read_card}
+
+    def _forget(self, changed: Sequence[str]) -> None:
+        for name in changed:
+            self.residents.unload(name)
+            self.statuses.pop(name, None)
+        current = {(name, plan.version) for name, plan in self._plans.items()}
+        self._cards = {key: card for key, card in self._cards.items() if key in current}
+
+    async def _load_at_once(self, plans: Sequence[ModelPlan]) -> None:
+        self.statuses |= {plan.name: Status("LOADING") for plan in plans}
+        for plan in plans:
+            await self._load(plan)
+
+    async def _load_for_requests(self, name: str) -> None:
+        async with self._loading:
+            resident = self.residents.get(name)
+            is_wanted = not all(admission.done() for admission in self._waiting[name])
+            if is_wanted and not resident and (plan := self._plans.get(name)):
+                await self.residents.await_unloading(name)
+                with with_value(MAY_DOWNLOAD, False):
+                    resident = await self._load(plan)
+            problem = f"model {name!r} " + (
+                f"failed to load: {self.faults[name]}" if name in self.faults else "is gone"
+            )
+            if resident:
+                self.residents.hold(resident)
+            for admission in self._waiting.pop(name):
+                if admission.done():
+                    continue
+                if resident:
+                    admission.set_result(self.residents.hold(resident))
+                else:
+                    admission.set_exception(HttpError(500, problem, "model_load_failed", "model"))
+            if resident:  # which starts its timer if every request has left
+                self.residents.release(resident)
+
+    async def _load(self, plan: ModelPlan) -> Resident | None:
         logger.info("loading %s", plan.name)
-        self._tried_versions[plan.name] = plan.version
+        self.statuses[plan.name] = Status("LOADING")
+        on_demand, loop = self.on_demand, asyncio.get_running_loop()
+
+        def unload_another() -> bool:
+            return asyncio.run_coroutine_threadsafe(self.residents.unload_another(), loop).result()
+
+        while on_demand and on_demand.max_loaded and self.residents.count_in_memory >= on_demand.max_loaded:
+            await self.residents.unload_another()
         try:
-            model = await asyncio.to_thread(plan.load)
+            with with_value(UNLOAD_ANOTHER, unload_another if on_demand else None):
+                model = await asyncio.to_thread(plan.load)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # a panic in a Rust library, such as tokenizers, is no Exception
             self.statuses[plan.name] = Status("LOADING", _explain(error))
             logger.error("%s failed to load: %s", plan.name, _explain(error), exc_info=_if_unexpected(error))
-            return
-        del self.statuses[plan.name]
-        self._start_unloading(plan.name)
-        self._models[plan.name] = model
-        logger.info("serving %s", plan.name)
+        else:
+            self.statuses.pop(plan.name, None)
+            self.residents.unload(plan.name)
+            resident = self.residents[plan.name] = Resident(plan.name, model)
+            resident.keep_alive = on_demand.keep_alive if on_demand else resident.keep_alive
+            self._adapters |= dict.fromkeys(model.loaded.adapters, plan.name)
+            logger.info("serving %s", plan.name)
+            return resident
+        await asyncio.to_thread(reclaim_memory)  # the error's frames held all that was loaded
+        return None
 
-    def _start_unloading(self, name: str) -> None:
-        if model := self._models.pop(name, None):
-            self._unloading[asyncio.create_task(self._unload(name, model))] = model
-
-    async def _unload(self, name: str, model: ServedModel) -> None:
-        while self._num_requests[model.loaded]:
-            await asyncio.sleep(_DRAINING_POLL_SECONDS)
-        del self._num_requests[model.loaded]
-        try:
-            await asyncio.to_thread(model.loaded.engine.close)
-        except Exception:
-            logger.exception("%s did not close cleanly", name)
-        self._unloading = {task: other for task, other in self._unloading.items() if other is not model}
-        tokenizer = weakref.ref(model.loaded.tokenizer)  # whatever is left of a model refers to this
-        del model
-        await asyncio.to_thread(reclaim_memory)
+    def _note_unloaded(self, name: str) -> None:
         if self.statuses.get(name) == Status("UNLOADING"):
             self.statuses[name] = Status("END")
+        if self.on_demand or name not in self.residents:
             logger.info("unloaded %s", name)
-        for seconds in _RECLAIM_RETRY_SECONDS:  # the work of a client that has left may still be ending
-            if tokenizer():
-                await asyncio.sleep(seconds)
-                await asyncio.to_thread(reclaim_memory)
+
+
+def _read_card(name: str, read: Callable[[], ModelCard]) -> ModelCard | None:
+    try:
+        return read()
+    except Exception as error:
+        logger.info("%s is not listed: %s", name, _explain(error), exc_info=_if_unexpected(error))
+        return None
 
 
 def _explain(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Handles the routes for operators: health, the models' states, metrics, settings, reloads, cache resets and aborts."""
 
+import asyncio
 import re
 from dataclasses import asdict
 from importlib.metadata import version
@@ -16,7 +17,7 @@ from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
 
 _FILE_OPTIONS = {"tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules"}
-_HIDDEN = _FILE_OPTIONS | {"plugin_config", "ray_address"}
+_HIDDEN = _FILE_OPTIONS | {"models_dir", "plugin_config", "ray_address"}
 
 
 class AbortFields(Fields):
@@ -26,7 +27,7 @@ class AbortFields(Fields):
 async def health(call: Call) -> Json:
     """Returns 200 while every model can answer, and 503 if none is loaded, or if an engine stalls or fails."""
     status = await is_ready(call)
-    if not any(call.service.models):
+    if not (any(call.service.models) or call.service.models.on_demand):
         raise HttpError(503, "the config names no model; add one", "not_ready")
     return status
 
@@ -37,11 +38,11 @@ async def is_ready(call: Call) -> Json:
     call.service.require_running()
     if not models.is_ready:
         raise HttpError(503, "the models are loading; retry", "not_ready")
-    if not any(models) and any(status.state == "LOADING" for status in models.statuses.values()):
+    is_any_loading = any(status.state == "LOADING" for status in models.statuses.values())
+    if is_any_loading and not (any(models) or models.on_demand):
         raise HttpError(503, "every model has failed to load or is loading; /v1/config says which", "not_ready")
-    for model in models:
-        if fault := await model.find_fault(call.service.settings.stall_timeout):
-            raise HttpError(503, fault, "unhealthy")
+    for name in list(models.residents):
+        await _require_healthy(call, name)
     return {"status": "ok"}
 
 
@@ -76,6 +77,10 @@ async def reset_prefix_cache(call: Call) -> Json:
         service.cache_resets[call.api_key] += 1  # its blocks in memory are never found again, and are evicted in time
     for model in service.models:
         model.loaded.engine.reset_prefix_cache(call.owner(""), keeps_memory=has_other_keys)
+    if service.models.on_demand:  # the models that are not loaded have prefixes on disk too
+        from tokenmill.engine.cache.disk.archive import clear_owner
+
+        await asyncio.to_thread(clear_owner, call.owner(""))
     return {"success": True}
 
 
@@ -115,15 +120,14 @@ async def is_model_ready(call: Call) -> Json:
     """Returns 200 if this model can answer."""
     name = _model_name(call)
     call.service.require_running()
-    if fault := await call.service.models.find(name).find_fault(call.service.settings.stall_timeout):
-        raise HttpError(503, fault, "unhealthy")
+    await _require_healthy(call, (await call.service.models.resolve(name))[1])
     return {"name": name, "ready": True}
 
 
 async def get_model_metadata(call: Call) -> Json:
     """Returns a model's KServe metadata as OVMS does for text generation, whose streams have no tensor type."""
     name = _model_name(call)
-    call.service.models.find(name)
+    await call.service.models.resolve(name)
     untyped: Json = {"datatype": "INVALID", "shape": []}
     inputs, outputs = [{"name": "input", **untyped}], [{"name": "output", **untyped}]
     return {"name": name, "versions": ["1"], "platform": "OpenVINO", "inputs": inputs, "outputs": outputs}
@@ -131,6 +135,15 @@ async def get_model_metadata(call: Call) -> Json:
 
 async def get_metadata(call: Call) -> Json:
     return {"name": "tokenmill", "version": version("tokenmill")}
+
+
+async def _require_healthy(call: Call, name: str) -> None:
+    """Raises if the model is loaded and cannot answer."""
+    residents = call.service.models.residents
+    resident = residents.get(name)
+    fault = resident and await resident.model.find_fault(call.service.settings.stall_timeout)
+    if fault and residents.get(name) is resident:  # it may have been unloaded during the probe
+        raise HttpError(503, fault, "unhealthy")
 
 
 def _model_name(call: Call) -> str:

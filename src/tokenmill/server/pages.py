@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from tokenmill.server.endpoint import Route
 from tokenmill.server.service import Call
@@ -28,6 +28,8 @@ def _route(file: Path) -> Route:
     content = file.read_bytes()
 
     async def send_file(call: Call) -> Response:
+        if file.name == "index.html" and "text/html" not in call.request.headers.get("accept", ""):
+            return PlainTextResponse("Ollama is running", headers=_HEADERS)  # as its clients check before they start
         return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
     return Route("GET", _PATH_OF_PAGE.get(file.name, f"/page/{file.name}"), send_file, needs_key=False, is_listed=False)

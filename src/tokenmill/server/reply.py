@@ -1,9 +1,9 @@
-"""Writes an answer, either whole or as server-sent events."""
+"""Writes an answer, either whole or as a stream of events."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -28,11 +28,7 @@ EventSource = AsyncGenerator[Json | Encoded, None]
 # The output is ASCII, since some clients also split lines at U+2028 and U+0085. An iterator is written as a list.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=list)
 _ITEMS_PER_PIECE = 16
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # or nginx holds the events back
 
 
 @dataclass(frozen=True)
@@ -53,14 +49,18 @@ class Dialect:
     error_body: Callable[[HttpError], Json] = HttpError.body
     error_schema: Json = field(default_factory=ERROR_SCHEMA.copy)  # describes that body, and has a title
     names_events: bool = False  # whether each event gets an `event:` line with its `type`
+    stream_type: bytes = b"text/event-stream; charset=utf-8"
+    around_event: tuple[bytes, bytes] = (b"data: ", b"\n\n")
     ending: bytes = b"data: [DONE]\n\n"
+    statuses: Mapping[int, int] = field(default_factory=dict)  # that it has in place of OpenAI's
 
     def frame(self, event: Json) -> bytes:
-        name = b"event: %s\n" % event["type"].encode() if self.names_events else b""
-        return b"%sdata: %s\n\n" % (name, encode_json(event))
+        name = b"event: %s\n" % event.get("type", "error").encode() if self.names_events else b""
+        return name + encode_json(event).join(self.around_event)
 
     def error_response(self, error: HttpError) -> Response:
-        return Response(encode_json(self.error_body(error)), error.status, error.headers, "application/json")
+        status = self.statuses.get(error.status, error.status)
+        return Response(encode_json(self.error_body(error)), status, error.headers, "application/json")
 
 
 def json_response(body: Json, status: int = 200) -> Response:
@@ -107,6 +107,13 @@ class Reply:
             self.outbox.add([bytes(response.body)])
         await self.outbox.flush(last=True)
 
+    async def keep_waiting(self, make_events: Callable[[], Iterable[Json]]) -> NoReturn:
+        """Opens a stream that has no source yet, and keeps it alive."""
+        while True:
+            await asyncio.sleep(self._settings.ping_interval)
+            self._ping(make_events())
+            await self.outbox.flush()
+
     async def fail(self, error: HttpError) -> None:
         """Sends the error, if there is still a way to. The listener drops a connection that does not read it."""
         self.outbox.timeout = None
@@ -125,7 +132,7 @@ class Reply:
             async for event in events:
                 self.num_events += 1
                 if isinstance(event, Encoded):
-                    self._add_to_stream([b"data: ", *event, b"\n\n"])
+                    self._add_to_stream([self._dialect.around_event[0], *event, self._dialect.around_event[1]])
                 else:
                     self._add_to_stream([self._dialect.frame(event)])
                 if self.outbox.is_full:
@@ -136,19 +143,19 @@ class Reply:
         if events.has_opening:
             await asyncio.sleep(min(self._settings.opening_delay, interval))
             if not self._is_streaming:
-                self._ping(events)
+                self._ping(events.keep_alive())
         while True:
             await asyncio.sleep(self._last_event_time + interval - time.monotonic())
             if time.monotonic() - self._last_event_time >= interval:
-                self._ping(events)
+                self._ping(events.keep_alive())
 
-    def _ping(self, events: Events) -> None:
-        frames = b"".join(map(self._dialect.frame, events.keep_alive()))
+    def _ping(self, events: Iterable[Json]) -> None:
+        frames = b"".join(map(self._dialect.frame, events))
         self._add_to_stream([frames or b": ping\n\n"])
 
     def _add_to_stream(self, pieces: Iterable[bytes]) -> None:
         if not self._is_streaming:
-            self._start(200, _STREAM_HEADERS)
+            self._start(200, [(b"content-type", self._dialect.stream_type), *_STREAM_HEADERS])
             self._is_streaming = True
         self.outbox.add(pieces)
         self._last_event_time = time.monotonic()

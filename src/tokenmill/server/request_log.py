@@ -13,7 +13,7 @@ _MAX_CHARACTERS = 500
 # Matches the fields that hold users' text. The type or role of a message or a part is not private.
 _PRIVATE_FIELD = re.compile(
     r"(prompt|suffix|messages|input|instructions|system|text|tokens|documents|prediction|chat_template_kwargs|cache_salt"
-    r"|query|queries|instruction|texts|items|text_[12]|data_[12])"
+    r"|query|queries|instruction|texts|items|text_[12]|data_[12]|images|context)"
     r"\b(?!.*\.(type|role)$)"
 )
 

@@ -6,9 +6,9 @@ import json
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from starlette.requests import Request
 
@@ -36,6 +36,7 @@ class Service:
         self.calls: set[Call] = set()
         self.pending_seqs = 0
         self.busy_requests = asyncio.Lock()  # they take turns on the event loop
+        self.managing = asyncio.Lock()  # models are pulled and deleted one at a time
         self.responses = ResponseStore(max_bytes=REQUEST_MEMORY.limit // 4)
         self.cache_resets: Counter[str] = Counter()  # for each API key, on a server that has several
 
@@ -61,6 +62,9 @@ class Call(ExitStack):
         self.started = time.monotonic()
         self.describe_work: Callable[[], str] = str  # returns the end of the request's log line
         self.model: ServedModel | None = None
+        self.model_name = ""  # in full, of the model or the adapter that the request means
+        self.load_seconds = 0.0
+        self.while_loading: Callable[[], Coroutine[Any, Any, None]] | None = None  # keeps a stream alive
         self.api_key = ""  # the one that admitted it, if the server has any
         self._seqs = 0
         self._account = self.enter_context(REQUEST_MEMORY.account())
@@ -81,9 +85,21 @@ class Call(ExitStack):
         num_resets = self.service.cache_resets[self.api_key]
         return {"cache_salt": self.owner(cache_salt), "owner": self.owner(""), "num_resets": num_resets}
 
-    def use_model(self, name: str | None) -> ServedModel:
-        """Returns the named model, which stays loaded until the call ends."""
-        model = self.model = self.enter_context(self.service.models.use(name))
+    async def use_model(self, name: str | None, keep_alive: float | None = None) -> ServedModel:
+        """Returns the named model, once it is loaded. It stays so until the call ends, and `keep_alive` beyond that."""
+        models, started = self.service.models, time.monotonic()
+        self.model_name, plan = await models.resolve(name)
+        pinging = asyncio.create_task(self.while_loading()) if self.while_loading and models.on_demand else None
+        try:
+            resident = await models.acquire(plan)
+        finally:
+            if pinging:
+                pinging.cancel()
+        self.callback(models.residents.release, resident)
+        if models.on_demand and keep_alive is not None:
+            resident.keep_alive = keep_alive
+        model, self.load_seconds = resident.model, time.monotonic() - started
+        self.model = model
         for observer in self.service.metrics.observers:
             self.enter_context(observer.in_progress(model.names[0]))
         return model

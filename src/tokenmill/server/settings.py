@@ -46,6 +46,7 @@ class Settings:
     enable_server_dev_mode: bool = False
     enable_runtime_lora: bool = False
     enable_priority: bool = False
+    allow_model_management: bool = False
     log_requests: bool = True
     log_prompts: bool = False
     log_outputs: bool = False

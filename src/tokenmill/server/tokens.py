@@ -36,7 +36,7 @@ class DetokenizeFields(Fields):
 
 async def tokenize(call: Call, fields: TokenizeFields) -> Response:
     """Returns the token ids of a prompt or a conversation."""
-    model = call.use_model(fields.model)
+    model = await call.use_model(fields.model)
     loaded, is_prompt = model.loaded, fields.prompt is not None
     if is_prompt == (fields.messages is not None):
         raise InvalidInputError("prompt", "or messages must be given, but not both")
@@ -68,7 +68,7 @@ async def tokenize(call: Call, fields: TokenizeFields) -> Response:
 
 async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
     """Returns the text of token ids, special tokens included."""
-    model = call.use_model(fields.model)
+    model = await call.use_model(fields.model)
 
     def work() -> Response:
         tokenizer, limit = model.loaded.tokenizer, model.max_tokenized
@@ -85,7 +85,8 @@ async def detokenize(call: Call, fields: DetokenizeFields) -> Response:
 
 async def tokenizer_info(call: Call) -> Json:
     """Returns the tokenizer's settings, with its chat template."""
-    return dict(call.service.models.find(call.request.query_params.get("model")).loaded.tokenizer_config.values)
+    model = await call.use_model(call.request.query_params.get("model"))
+    return dict(model.loaded.tokenizer_config.values)
 
 
 class TextFields(Fields):
@@ -99,7 +100,7 @@ class TextFields(Fields):
 
 async def tokenize_texts(call: Call, fields: TextFields) -> Response:
     """Returns the token ids of a text, or a list of them for each of several texts."""
-    model = call.use_model(fields.model)
+    model = await call.use_model(fields.model)
     tokenizer = model.loaded.tokenizer
     limit, expected = model.max_tokenized, f"a string or a list of 1 to {_MAX_TEXTS}"
     texts = [fields.text] if isinstance(fields.text, str) else validation.list_of("text", fields.text, str, expected)

@@ -1,5 +1,7 @@
 """Builds fill-in-the-middle prompts, which ask a code model for the text between a prefix and a suffix."""
 
+from collections.abc import Callable
+
 from tokenmill.checkpoint.gguf.control_tokens import FIM_ENDINGS
 from tokenmill.errors import InvalidInputError
 from tokenmill.text.tokenizer import Tokenizer
@@ -22,6 +24,10 @@ _ENDINGS = (
 def infill_ending_ids(tokenizer: Tokenizer) -> list[int]:
     """Returns the ids that end the answer to an infill prompt, besides the model's own end of sequence."""
     return [token for token in map(tokenizer.backend.token_to_id, _ENDINGS) if token is not None]
+
+
+def can_infill(has_token: Callable[[str], bool]) -> bool:
+    return any(map(has_token, _LAYOUTS))
 
 
 def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str) -> str:

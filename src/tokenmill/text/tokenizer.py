@@ -113,10 +113,12 @@ class Tokenizer:
         with REQUEST_MEMORY.borrow(field, _PEAK_BYTES_PER_BYTE * len(text.encode(errors="surrogatepass"))):
             return self.encode(text, add_special_tokens=add_special_tokens)
 
-    def first_tokens(self, text: str, count: int) -> str:
-        """Returns the start of a text, up to where the token after its first `count` begins."""
+    def cut(self, text: str, count: int, *, keeps_end: bool) -> str:
+        """Returns the part of a text that makes its first `count` tokens, or its last. It must have more than that."""
         [encoding] = self.backend.encode_batch([text := well_formed(text)], add_special_tokens=False)
-        return text[: encoding.token_to_chars(count)[0]] if count < len(encoding) else text
+        if keeps_end:
+            return text[encoding.offsets[max(len(encoding) - count - 1, 0)][1] :]
+        return text[: encoding.offsets[min(count, len(encoding) - 1)][0]]
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         """Adds the special tokens that the tokenizer puts around a text, but no second BOS."""

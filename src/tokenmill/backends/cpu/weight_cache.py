@@ -1,7 +1,7 @@
 """Keeps packed weights on disk, so that the next start only has to map them.
 
 An entry is the packed bytes and then their XXH3-128 digest. Its name is a digest of everything that decides those
-bytes.
+bytes. Beside it lies a note for each model file that it has been made from, so that a model's entries can be found.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from pathlib import Path
 import xxhash
 
 from tokenmill.checkpoint.files import ModelFile
+from tokenmill.checkpoint.local.model import location
 from tokenmill.checkpoint.private_cache import cache_folder, create_private_folder, make_private, private_opener
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import is_locked, lock_file, parse_bytes, prefer_huge_pages
@@ -85,6 +86,26 @@ class WeightCache:
         except OSError as error:
             self._warn_not_cached(error.strerror)
 
+    def note_use(self, entry: Path, source: ModelFile) -> None:
+        place = os.fsencode(location(source.path))
+        note = entry.with_name(f"{entry.stem}.{xxhash.xxh3_64_hexdigest(place)}.use")
+        with contextlib.suppress(OSError):
+            if entry.exists() and not note.exists():
+                self._write_atomically(note, place)
+
+    def uses(self) -> dict[Path, dict[Path, Path]]:
+        """Returns, for each entry that has notes, the model file in each."""
+        uses: dict[Path, dict[Path, Path]] = {}
+        for note in self.folder.glob("*.use"):
+            with contextlib.suppress(OSError):
+                source = Path(os.fsdecode(note.read_bytes()))
+                uses.setdefault(note.with_suffix("").with_suffix(".bin"), {})[note] = source
+        return uses
+
+    def remove(self, entry: Path) -> None:
+        for path in self.folder.glob(f"{entry.stem}.*"):
+            path.unlink(missing_ok=True)
+
     def sizes(self, pattern: str = "*.bin") -> dict[Path, int]:
         """Returns the size of each entry, or of each file that matches a pattern, least recently used first."""
         stats = {}
@@ -127,7 +148,7 @@ class WeightCache:
         excess = sum(sizes.values()) + size - self.limit
         for path, freed in sizes.items():
             if excess > 0:
-                path.unlink(missing_ok=True)
+                self.remove(path)
                 excess -= freed
 
     def _write_atomically(self, path: Path, *pieces: bytes | mmap.mmap) -> None:

@@ -70,6 +70,8 @@ class PackedWeights:
             pages = self._pack_all(device)
             if entry:
                 cache.write(entry, pages)
+        if entry and sources:
+            cache.note_use(entry, sources[0])
         self.buffer = np.frombuffer(pages, np.uint8)
         return {t: _native.Matrix(self.buffer[p.span], p.format, *t.shape) for t, p in self._placements.items()}
 

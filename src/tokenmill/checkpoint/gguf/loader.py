@@ -50,6 +50,7 @@ def read_model(name: str, path: Path) -> Checkpoint:
         tensors=Tensors(metadata.source, tensors | head),
         files=[part.file for part in parts] + side_files,
         pooling=pooling,
+        header={key: value for key, value in metadata.values.items() if key.startswith("general.")},
     )
 
 

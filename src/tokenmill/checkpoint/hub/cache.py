@@ -11,7 +11,7 @@ from tokenmill.checkpoint.files import read_state, user_path
 from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
 from tokenmill.checkpoint.hub.download import Precheck, cache_entry, download
 from tokenmill.checkpoint.hub.failures import TransferError
-from tokenmill.checkpoint.hub.names import parse_hub_name
+from tokenmill.checkpoint.hub.names import NAMED_FORMATS, parse_hub_name
 from tokenmill.checkpoint.hub.selection import FileSelector, adapter_files, model_files, model_path, needed_files
 from tokenmill.errors import ModelLoadError
 
@@ -21,7 +21,11 @@ CacheFolder = str | os.PathLike[str] | None
 def fetch(model: str, revision: str | None = None, cache: CacheFolder = None, precheck: Precheck = None) -> Path:
     """Returns the model's folder, or its first GGUF file."""
     repo_id, tag, revision = parse_hub_name("model", model, revision)
-    return _cached(repo_id, partial(model_files, repo_id, tag), tag.lower(), revision, cache, precheck)
+    select, label = partial(model_files, repo_id, tag), tag.lower()
+    if label in NAMED_FORMATS:  # it may only ask for a weight format of a model that is here
+        snapshot, names = find_cached(cache_entry(hub_cache(cache), repo_id), "")
+        label = "" if names and model_path(snapshot, names).is_dir() else label
+    return _cached(repo_id, select, label, revision, cache, precheck)
 
 
 def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
@@ -30,23 +34,46 @@ def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
     return _cached(repo_id, partial(adapter_files, repo_id, tag), f"+adapter{tag.lower()}", revision, cache, None)
 
 
+def hub_cache(cache: CacheFolder = None) -> Path:
+    from huggingface_hub import constants
+
+    return user_path(cache or constants.HF_HUB_CACHE)
+
+
+def find_cached(repo: Path, tag: str) -> tuple[Path, list[str]]:
+    """Returns the snapshot and the files that `fetch` would use offline, which are none unless all are there."""
+    select = partial(model_files, repo.name, tag)
+    snapshot, names = _find_verified(_receipt(repo, tag.lower(), None), select)
+    return (snapshot, names) if snapshot and names else _find_existing_snapshot(repo, select, "main")
+
+
+def _receipt(repo: Path, label: str, revision: str | None) -> Path:
+    """Returns the file that lists all the repository's files, so that a release that needs more of them finds out."""
+    variant = ("-" + quote(label, "+") if label else "") + ("@" + quote(revision, "") if revision else "")
+    return repo / "tokenmill" / f"verified{variant}.json"
+
+
+def _find_verified(receipt: Path, select: FileSelector) -> tuple[Path | None, list[str]]:
+    """Returns any snapshot that the receipt names, and the model's files if they are all still there."""
+    match values := read_state(receipt):
+        case {"commit": str(commit), "listed": list(listed)}:
+            if (snapshot := receipt.parents[1] / "snapshots" / commit).is_dir():
+                names = _complete_files(snapshot, list(map(str, listed)), select)
+                return snapshot, [] if _has_resized_file(snapshot, names, values.get("sizes")) else names
+    return None, []
+
+
 def _cached(
     repo_id: str, select: FileSelector, label: str, revision: str | None, cache: CacheFolder, precheck: Precheck
 ) -> Path:
-    from huggingface_hub import constants
-
-    cache_dir = user_path(cache or constants.HF_HUB_CACHE)
+    cache_dir = hub_cache(cache)
     repo = cache_entry(cache_dir, repo_id)
-    variant = ("-" + quote(label, "+") if label else "") + ("@" + quote(revision, "") if revision else "")
-    # It lists all the repository's files, so that a release that needs more of them finds out.
-    receipt = repo / "tokenmill" / f"verified{variant}.json"
-    match values := read_state(receipt):
-        case {"commit": str(commit), "listed": list(listed)} if (repo / "snapshots" / commit).is_dir():
-            snapshot = repo / "snapshots" / commit
-            names = _complete_files(snapshot, list(map(str, listed)), select)
-            if names and not _has_resized_file(snapshot, names, values.get("sizes")):
-                return model_path(snapshot, names)
-            revision = commit  # what it lacks must come from the commit that the rest came from
+    receipt = _receipt(repo, label, revision)
+    verified, names = _find_verified(receipt, select)
+    if verified and names:
+        return model_path(verified, names)
+    if verified:
+        revision = verified.name  # what it lacks must come from the commit that the rest came from
 
     snapshot, names = _find_existing_snapshot(repo, select, revision or "main")
     try:

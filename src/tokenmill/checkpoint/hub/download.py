@@ -4,12 +4,13 @@ import errno
 import logging
 import shutil
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenmill.checkpoint.hub.checksums import is_intact, is_intact_in_cache
-from tokenmill.checkpoint.hub.failures import explained, retried
+from tokenmill.checkpoint.hub.failures import TransferError, explained, retried
 from tokenmill.checkpoint.hub.selection import FileSelector, optional_files, shards_beside
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import format_bytes
@@ -23,6 +24,10 @@ _PREVIEWED_ABOVE_BYTES = 2**24
 
 # It may refuse a model before its weights are downloaded, from the rest of its folder or the start of its GGUF file.
 Precheck = Callable[[Path], None] | None
+
+# A server sets these for the work that a request causes. The second gets a file's ETag, its size and its bytes so far.
+MAY_DOWNLOAD = ContextVar("may_download", default=True)
+ON_PROGRESS: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("on_progress", default=None)
 
 
 class Download(NamedTuple):
@@ -47,6 +52,8 @@ def download(
     waits_for_hub: bool = True,
 ) -> Download:
     """Downloads a model into a cache in the Hub's layout, or into a plain folder. Finished files there are kept."""
+    if not MAY_DOWNLOAD.get():
+        raise TransferError(f"{repo_id} is not on this machine, and a request starts no download; pull it first")
     from huggingface_hub import HfApi
 
     with explained(repo_id, revision, destination):
@@ -93,6 +100,8 @@ def _download_file(
                 logger.info("downloading %s (%s)", name, format_bytes(size))
 
     get = partial(hf_hub_download, repo_id, name, cache_dir=destination, revision=revision)
+    if report := ON_PROGRESS.get():
+        get = partial(get, tqdm_class=_progress_bar(partial(report, etag, size)))
     if not is_cache:  # with the usual cache_dir, a damaged file there would be copied at every retry
         get = partial(get, local_dir=destination, revision=commit or revision)
     verify = is_intact_in_cache if is_cache else is_intact
@@ -108,8 +117,25 @@ def _download_file(
             path.resolve().unlink()
             path.unlink(missing_ok=True)
             raise ModelLoadError(f"{path.name} has the wrong SHA-256 and was discarded; retry the download")
+    if report:
+        report(etag, size, size)
     folder = path.parents[name.count("/")]
     return folder, folder.name if is_cache else commit
+
+
+def _progress_bar(report: Callable[[int], None]) -> Any:
+    """Returns a class of bar for the Hub's client, which draws nothing and reports the bytes so far."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            report(int(self.n))
+
+    return Bar
 
 
 def _precheck_gguf(precheck: Callable[[Path], None], name: str, url: str) -> None:

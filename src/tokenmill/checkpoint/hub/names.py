@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from tokenmill import validation
 from tokenmill.errors import InvalidInputError
 
+NAMED_FORMATS = ("int8", "int4")  # the weight formats that a tag may ask for, unless the model is GGUF
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _HOST = r"(?i:(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://)"
 _ID = re.compile(rf"{_HOST}?(?P<repo_id>{_WORD}(?:/{_WORD})?)(?::(?P<tag>{_WORD}))?")

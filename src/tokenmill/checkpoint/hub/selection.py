@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenmill.checkpoint import sentence_transformers, shards
 from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES, TOKENIZER_FILES
+from tokenmill.checkpoint.hub.names import NAMED_FORMATS
 from tokenmill.checkpoint.openvino import IR_FILES
 from tokenmill.checkpoint.quantized.settings import SIDE_FILES
 from tokenmill.errors import ModelLoadError
@@ -26,7 +27,7 @@ def model_files(source: str, tag: str, listed: list[str]) -> list[str]:
     def present(*names: str) -> list[str]:
         return [name for name in names if name in listed]
 
-    if tag or means_gguf(listed):
+    if tag.lower() not in ("", *NAMED_FORMATS) or means_gguf(listed):
         return shards.parts_of(shards.choose_gguf(source, listed, tag))
     refuse_adapter(source, listed)
     if missing := [name for name in REQUIRED_FILES if name not in listed]:

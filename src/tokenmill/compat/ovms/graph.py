@@ -49,6 +49,7 @@ class Graph:
     options: dict[str, Any]  # those that are set
     notes: dict[str, str] = field(default_factory=dict)
     task: str | None = None  # None leaves it to the model, and then the options are those of text generation
+    model_name: str | None = None  # a Hub id or a local model's name, which stands in for models_path
 
     def fail(self, problem: str) -> NoReturn:
         raise ModelLoadError(f"{self.source}: {problem}") from None

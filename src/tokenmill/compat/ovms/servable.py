@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import validation
-from tokenmill.api.client import load
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.openvino import is_ir
 from tokenmill.checkpoint.sentence_transformers import has_pooling_files
@@ -16,6 +15,7 @@ from tokenmill.compat.ovms.graph import EMBEDDINGS, RERANK, TASKS, WEIGHT_FORMAT
 from tokenmill.errors import InvalidInputError, ModelLoadError
 from tokenmill.models.registry import attends_both_ways
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
+from tokenmill.server.model_plans import load_where_suited
 from tokenmill.server.served_model import ServedModel
 from tokenmill.spelling import Spelling
 
@@ -51,14 +51,17 @@ class ServerOptions:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     has_ovms_defaults: bool = False
     cache_dir: str | None = None
+    finds_names: bool = False  # a base_path that is no folder may be a Hub id or a local model's name
 
 
 def load_servable(name: str, graph: Graph, server: ServerOptions) -> ServedModel:
-    path, options, notices = translate(graph, server)
+    path, _, notices = translate(graph, server)
     if notices:
         logger.info("%s: these have no effect here: %s", graph.source, ", ".join(notices))
     try:
-        loaded = load(path, options)
+        loaded = load_where_suited(
+            path, lambda shared: translate(graph, replace(server, options=shared))[1], server.options
+        )
     except (InvalidInputError, ModelLoadError) as error:
         graph.fail(_GRAPH_NAMES.explain(error))
     if server.has_ovms_defaults:  # OVMS ignores do_sample
@@ -77,10 +80,11 @@ def load_servable(name: str, graph: Graph, server: ServerOptions) -> ServedModel
         graph.fail(_GRAPH_NAMES.explain(error))
 
 
-def translate(graph: Graph, server: ServerOptions) -> tuple[Path, Options, list[str]]:
-    """Returns the model's path, its options, and the names of the settings that have no effect."""
+def translate(graph: Graph, server: ServerOptions) -> tuple[Path | str, Options, list[str]]:
+    """Returns the model's path or name, its options, and the names of the settings that have no effect."""
     settings = graph.options
-    path = _existing(graph, "models_path", settings.get("models_path"))
+    named = settings.get("models_path")
+    path = Path(named or "") if graph.model_name else _existing(graph, "models_path", named)
     notices = [name for name in _WITHOUT_EFFECT if name in settings]
     notices += [name for name, value in graph.notes.items() if name != WEIGHT_FORMAT and value != "AUTO"]
     try:
@@ -95,7 +99,7 @@ def translate(graph: Graph, server: ServerOptions) -> tuple[Path, Options, list[
         values["weight_format"] = graph.notes.get(WEIGHT_FORMAT, "stored")
         engine_options = _for_openvino if is_ir(path) else _for_native_engine
         values |= engine_options(settings, plugin, server, notices)
-        return path, Options(**values | dict(server.options)), notices
+        return graph.model_name or path, Options(**values | dict(server.options)), notices
     except InvalidInputError as error:
         graph.fail(_GRAPH_NAMES.explain(error))
 

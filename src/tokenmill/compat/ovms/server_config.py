@@ -14,13 +14,15 @@ from typing import Any
 from filelock import FileLock
 
 from tokenmill import validation
+from tokenmill.api.model_card import ModelCard, read_card
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text
+from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.compat.ovms.files import MAX_BYTES, write_atomically
 from tokenmill.compat.ovms.graph import Graph, find_graph, parse_graph
-from tokenmill.compat.ovms.servable import ServerOptions, load_servable
+from tokenmill.compat.ovms.servable import ServerOptions, load_servable, translate
 from tokenmill.errors import ModelLoadError
-from tokenmill.server.model_manager import ModelPlan
+from tokenmill.server.model_plans import ModelPlan
 from tokenmill.server.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Entry:
     folder: Path
     graph_path: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # its keys beside the name and the paths
+    base_path: str = ""  # as it is written, since it may be a model's name
 
     def plan(self, server: ServerOptions) -> ModelPlan:
         """Returns the plan for loading this model.
@@ -52,21 +55,28 @@ class Entry:
         except (ModelLoadError, OSError, ValueError) as error:
             return ModelPlan(self.name, str(error), partial(_fail, str(error)))
         version = (self, path, text, os.path.lexists(self.folder))
-        return ModelPlan(self.name, version, partial(self._load, path, text, server))
+
+        def read_entry_card() -> ModelCard:
+            return read_card(*translate(self._graph(path, text, server), server)[:2])
+
+        return ModelPlan(self.name, version, partial(self._load, path, text, server), read_entry_card)
 
     def _load(self, path: Path | None, text: str | None, server: ServerOptions) -> ServedModel:
-        graph = parse_graph(path, text) if path and text else self._default_graph()
+        graph = self._graph(path, text, server)
         if unused := [key for key in self.settings if path or key not in _DEVICE_KEYS]:
             logger.warning("%s: its graph decides, so these have no effect: %s", self.name, ", ".join(unused))
         return load_servable(self.name, graph, server)
 
-    def _default_graph(self) -> Graph:
+    def _graph(self, path: Path | None, text: str | None, server: ServerOptions) -> Graph:
+        if path and text:
+            return parse_graph(path, text)
         options = {"models_path": str(self.folder), "enable_prefix_caching": True}
         if device := self.settings.get("target_device"):
             options["device"] = device
         if plugin_config := self.settings.get("plugin_config"):
             options["plugin_config"] = json.dumps(plugin_config)
-        return Graph(self.name, Path(), options)
+        is_named = server.finds_names and is_hub_name(self.base_path) and not os.path.lexists(self.folder)
+        return Graph(self.name, Path(), options, model_name=self.base_path if is_named else None)
 
 
 def _fail(problem: str) -> ServedModel:
@@ -154,12 +164,13 @@ def _items(config: Config, key: str) -> list[Config]:
 def _entry(config_folder: Path, entry: Config) -> Entry:
     text = partial(entry.checked, validation.printable)
     name = text("name", None)
-    folder = config_folder / text("base_path", "." if "graph_path" in entry else name)
+    base_path = text("base_path", "." if "graph_path" in entry else name)
+    folder = config_folder / base_path
     graph_path = folder / text("graph_path", None) if "graph_path" in entry else None
     text("target_device", "AUTO")
     entry.section("plugin_config")
     settings = {key: value for key, value in entry.values.items() if key not in _ENTRY_KEYS}
-    return Entry(name, folder, graph_path, settings)
+    return Entry(name, folder, graph_path, settings, base_path)
 
 
 def _only(config: Config, keys: Collection[str]) -> Config:

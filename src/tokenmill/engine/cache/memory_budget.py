@@ -3,13 +3,17 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 from tokenmill.request_memory import REQUEST_MEMORY
+from tokenmill.resources import available_memory
 
 USABLE_SHARE = 0.9  # the rest is for the interpreter, the tokenizers and the encoded images
+# A server sets this for a load that may displace other models. It unloads one, and returns whether there was any.
+UNLOAD_ANOTHER: ContextVar[Callable[[], bool] | None] = ContextVar("unload_another", default=None)
 
 
 class Usage(NamedTuple):
@@ -58,6 +62,19 @@ class MemoryBudget:
     def cache_bytes(self) -> int:
         """Returns the memory of the growing caches, which they would share with another model."""
         return sum(claim.usage.resident for claim in self._claims)
+
+    def make_room(self, fixed_bytes: int, kv_bytes: int) -> bool:
+        """Has other models unloaded, where that is allowed, until a new one fits. Returns whether any was."""
+        has_unloaded = False
+        while unload := UNLOAD_ANOTHER.get():
+            free_bytes = available_memory() + self.cache_bytes + sum(claim.touched_bytes for claim in self._claims)
+            taken = sum(claim.fixed_bytes for claim in self._claims)
+            fits = (free_bytes - taken - fixed_bytes) * USABLE_SHARE >= kv_bytes + REQUEST_MEMORY.held_bytes
+            is_hopeless = bool(self._claims) and fixed_bytes > free_bytes + taken
+            if fits or is_hopeless or not unload():
+                break
+            has_unloaded = True
+        return has_unloaded
 
     def join(self, free_bytes: int, fixed_bytes: int, context_bytes: int) -> Claim:
         """Adds a model that is about to load. The arguments are as in `Claim`."""

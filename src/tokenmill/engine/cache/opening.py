@@ -11,6 +11,20 @@ from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET, Claim
 from tokenmill.engine.cache.state_slots import StateSlots
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
+from tokenmill.resources import available_memory
+
+_LONG_PROMPT_TOKENS = 16384  # a whole context may need more than the machine has, and would keep every other model out
+
+
+def make_room(footprint: Footprint, context: int, options: Options) -> Footprint:
+    """Has other models make way for this one and for a long prompt, and returns its footprint after that."""
+    step_tokens = options.max_num_batched_tokens or footprint.step_tokens
+    fixed_bytes = footprint.weight_bytes + (footprint.bytes_per_token + footprint.bytes_per_output) * step_tokens
+    tokens = options.kv_cache_tokens or options.max_model_len or min(context, _LONG_PROMPT_TOKENS)
+    kv_bytes = options.kv_cache_memory_bytes or footprint.blocks_for(tokens, step_tokens) * footprint.padded_block_bytes
+    if footprint.pages_on_demand and MEMORY_BUDGET.make_room(fixed_bytes, kv_bytes + 2 * footprint.state_bytes):
+        return replace(footprint, free_bytes=available_memory())
+    return footprint
 
 
 def share_memory(footprint: Footprint, tenants: int, is_in_budget: bool) -> Footprint:

@@ -9,7 +9,7 @@ from tokenmill.backends.backend import ForwardBackend
 from tokenmill.backends.opening import open_backend
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.cache.capacity import plan_capacity
-from tokenmill.engine.cache.opening import join_budget, load_cache, share_memory
+from tokenmill.engine.cache.opening import join_budget, load_cache, make_room, share_memory
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.engine.pooling.runner import PoolingRunner
@@ -48,7 +48,7 @@ def start_pooling_engine(model: PoolingModel, max_length: int | None, options: O
     context = min(options.max_model_len or default_context, model.longest_context)
     longest_span = 0 if pooler.is_causal else context
     is_in_budget = backend.footprint.pages_on_demand
-    footprint = share_memory(backend.footprint, tenants, is_in_budget)
+    footprint = share_memory(make_room(backend.footprint, context, options), tenants, is_in_budget)
     if is_in_budget and footprint.weight_bytes_per_step < _SMALL_MODEL_BYTES:
         footprint = replace(footprint, step_tokens=2 * footprint.step_tokens)
     shares_prefixes = options.enable_prefix_caching

@@ -55,7 +55,7 @@ DIALECT = Dialect(_error_body, _ERROR_SCHEMA, names_events=True, ending=b"")
 
 async def create_message(call: Call, fields: MessageFields) -> Json | Events:
     """Answers a conversation, in the shapes of Anthropic's Messages API. Its errors have that API's shape too."""
-    model = call.use_model(fields.model)
+    model = await call.use_model(fields.model)
     chat, names = await _read_chat(fields, model)
 
     def prepare() -> list[Prepared]:
@@ -72,7 +72,7 @@ async def create_message(call: Call, fields: MessageFields) -> Json | Events:
 
 async def count_tokens(call: Call, fields: CountFields) -> Json:
     """Returns the length of the prompt that /v1/messages would make, even if it is beyond the context."""
-    model = call.use_model(fields.model)
+    model = await call.use_model(fields.model)
     chat, names = await _read_chat(fields, model)
 
     def count() -> int:

@@ -7,7 +7,7 @@ from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
-from tokenmill.server.openai.envelope import Envelope
+from tokenmill.server.openai.envelope import Envelope, empty_chunk
 from tokenmill.server.openai.fields import ChatFields, check_logprobs
 from tokenmill.server.openai.tools import CallWriter, ChatTools
 from tokenmill.server.reply import Encoded, Events, Json
@@ -17,7 +17,7 @@ from tokenmill.workers import run_in_worker
 
 async def create_chat_completion(call: Call, fields: ChatFields) -> Encoded | Events:
     """Answers a conversation through the model's chat template."""
-    model, settings = call.use_model(fields.model), call.service.settings
+    model, settings = await call.use_model(fields.model), call.service.settings
     check_logprobs("top_logprobs", fields.top_logprobs, settings)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidInputError("top_logprobs", "needs logprobs to be true")
@@ -43,6 +43,10 @@ async def create_chat_completion(call: Call, fields: ChatFields) -> Encoded | Ev
     if fields.stream:
         return envelope.stream("chat.completion.chunk", writer.chunks, writer.empty_chunk, has_opening=True)
     return await envelope.whole("chat.completion", writer.message)
+
+
+def chat_while_loading(call: Call, fields: ChatFields) -> list[Json]:
+    return [empty_chunk(call, "chatcmpl-", "chat.completion.chunk", {"delta": {"role": "assistant", "content": ""}})]
 
 
 class _ChoiceWriter:

@@ -10,7 +10,7 @@ from tokenmill.api.outputs import Delta
 from tokenmill.engine.events import PositionLogprobs
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
-from tokenmill.server.openai.envelope import Envelope
+from tokenmill.server.openai.envelope import Envelope, empty_chunk
 from tokenmill.server.openai.fields import CompletionFields, check_logprobs
 from tokenmill.server.reply import Encoded, Events, Json
 from tokenmill.server.service import Call
@@ -23,7 +23,7 @@ _MAX_PROMPT_ENTRIES = 2**22
 
 async def create_completion(call: Call, fields: CompletionFields) -> Encoded | Events:
     """Continues a prompt as it stands, or scores it."""
-    model, settings = call.use_model(fields.model), call.service.settings
+    model, settings = await call.use_model(fields.model), call.service.settings
     tokenizer = model.loaded.tokenizer
     check_logprobs("logprobs", fields.logprobs, settings)
     if fields.suffix and fields.echo:
@@ -62,6 +62,10 @@ async def create_completion(call: Call, fields: CompletionFields) -> Encoded | E
     if fields.stream:
         return envelope.stream(settings.profile.completion_chunk_object, writer, _empty_choice, has_opening=False)
     return await envelope.whole("text_completion", writer)
+
+
+def completion_while_loading(call: Call, fields: CompletionFields) -> list[Json]:
+    return [empty_chunk(call, "cmpl-", call.service.settings.profile.completion_chunk_object, {"text": ""})]
 
 
 def _empty_choice(index: int) -> Json:

@@ -74,6 +74,12 @@ def _by_token_id(rows: Iterable[PositionLogprobs | None]) -> Iterator[Json | Non
     return ({str(token): fields(entry) for token, entry in row.items()} if row else None for row in rows)
 
 
+def empty_chunk(call: Call, id_prefix: str, object_type: str, choice: Json) -> Json:
+    """Returns a chunk that keeps a stream alive while its model loads."""
+    head = {"id": id_prefix + call.id, "created": int(time.time()), "model": call.model_name, "object": object_type}
+    return head | {"choices": [{"index": 0, "logprobs": None, "finish_reason": None} | choice]}
+
+
 class Envelope:
     def __init__(self, call: Call, fields: GenerationFields, generation: Generation, id_prefix: str) -> None:
         self.logprobs = LogprobWriter(generation.tokenizer, fields.return_tokens_as_token_ids)

@@ -67,13 +67,21 @@ class TemplateFields(ReasoningFields):
         return self.with_reasoning(chat)
 
 
-class CommonFields(Fields):
+class SubmissionFields(Fields):
     """Holds the fields that every dialect takes."""
-
-    aliases = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
 
     model: ModelName = None
     stream: bool = Field(False, description="Send server-sent events.")
+    cache_salt: str = Field("", description="Requests share cached prefixes and responses only if theirs are equal.")
+    priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
+    lora_adapter: str | None = Field(None, description="An adapter's name, which may also be given as the model.")
+
+
+class CommonFields(SubmissionFields):
+    """Adds the sampling fields that OpenAI's and Anthropic's dialects share."""
+
+    aliases = {"repeat_penalty": "repetition_penalty", "random_seed": "seed"}
+
     temperature: float | None = Field(None, description="0 is greedy. The default is the model's, or 1.")
     top_k: int | None = Field(None, description="Keep this many tokens. 0 or -1 keeps all.")
     top_p: float | None = Field(None, description="Keep the likeliest tokens that add up to this.")
@@ -82,10 +90,7 @@ class CommonFields(Fields):
     presence_penalty: float = Field(0, description="Taken from the logit of a token that was generated before.")
     frequency_penalty: float = Field(0, description="The same, for each time that it was.")
     seed: int | None = Field(None, description="The same seed gives the same answer. -1 is random.")
-    cache_salt: str = Field("", description="Requests share cached prefixes and responses only if theirs are equal.")
     ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
-    priority: int = Field(0, description="With --scheduling-policy priority, lower numbers start first.")
-    lora_adapter: str | None = Field(None, description="An adapter's name, which may also be value as the model.")
     num_assistant_tokens: int | None = Field(None, description="With speculation, the longest draft. 0 drafts none.")
     assistant_confidence_threshold: float | None = Field(None, description="A draft ends at a token less likely.")
     max_ngram_size: int | None = Field(None, description="With prompt lookup, the longest match to seek.")
@@ -134,7 +139,7 @@ class GenerationFields(CommonFields):
     max_tokens: TokenLimit | None = Field(None, description="The longest answer. 0 only scores, and -1 sets no limit.")
     max_completion_tokens: TokenLimit | None = Field(None, description="The newer name of max_tokens.")
     n_predict: int | None = Field(None, ge=-2, lt=2**63, description="llama.cpp's name for max_tokens.")
-    repeat_last_n: int = Field(-1, description="With a penalty it must be -1, since penalties here have no window.")
+    repeat_last_n: int | None = Field(None, description="The penalties see only so many of the latest tokens.")
     n: int = Field(1, ge=1, le=MAX_CHOICES, description="Choices for each prompt.")
     best_of: int = Field(1, ge=1, le=MAX_CHOICES, description="Above 1, search with this many beams for the best n.")
     length_penalty: float = Field(1, description="A beam's logprob is divided by its length to this power.")
@@ -178,9 +183,6 @@ class GenerationFields(CommonFields):
     def sampling_params(self, settings: Settings, **overrides: int | None) -> SamplingParams:
         """Returns the sampling parameters. `overrides` has those whose meaning differs between routes."""
         check_logprobs("prompt_logprobs", self.prompt_logprobs, settings)
-        has_penalty = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
-        if has_penalty and self.repeat_last_n != -1:
-            raise InvalidInputError("repeat_last_n", "is not supported: penalties here have no window", "leave it out")
         values: dict[str, Any] = self.sampling_values() | overrides | {"stop": _without_blanks(self.stop)}
         if self.best_of == self.n and self.temperature and settings.profile.samples_when_best_of_is_n:
             values["best_of"] = 1

@@ -1,26 +1,44 @@
 """Handles GET /v1/models."""
 
+from tokenmill.server.errors import HttpError
+from tokenmill.server.model_manager import Listed
 from tokenmill.server.reply import Json
-from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 
 
 async def list_models(call: Call) -> Json:
-    """Lists the models that are served and their adapters, each with its context length and its task."""
-    cards = [_card(call, model, name) for model in call.service.models for name in model.all_names]
-    return {"object": "list", "data": cards}
+    """Lists the models and their adapters, each with its context length, its task, and whether it is loaded."""
+    entries = [
+        _entry(call, model, name)
+        for model in await call.service.models.listing()
+        for name in (model.resident.model.all_names if model.resident else [model.name])
+    ]
+    return {"object": "list", "data": entries}
 
 
 async def get_model(call: Call) -> Json:
     """Returns one model, by name."""
-    name = call.request.path_params["model"]
-    model = call.service.models.find(name)
-    return _card(call, model, name or model.names[0])
+    return _entry(call, await describe_model(call, call.request.path_params["model"]), call.model_name)
 
 
-def _card(call: Call, model: ServedModel, name: str) -> Json:
-    context = model.loaded.engine.limits.max_model_len
-    owner = call.service.settings.profile.model_owner
-    card = {"id": name, "object": "model", "created": model.created, "owned_by": owner, "max_model_len": context}
-    card["task"] = model.loaded.task
-    return card if name in model.names else card | {"parent": model.names[0]}
+async def describe_model(call: Call, asked: str | None) -> Listed:
+    """Finds a model as a request would, without loading it."""
+    models = call.service.models
+    call.model_name, name = await models.resolve(asked)
+    if not (card := await models.card_of(name)):
+        raise HttpError(404, f"model {name!r} cannot be run; the log says why", "model_not_found", "model")
+    return Listed(name, card, models.residents.get(name))
+
+
+def _entry(call: Call, model: Listed, name: str) -> Json:
+    served = model.resident.model if model.resident else None
+    entry = {
+        "id": name,
+        "object": "model",
+        "created": served.created if served else int(model.card.modified),
+        "owned_by": call.service.settings.profile.model_owner,
+        "max_model_len": model.card.context,
+        "task": model.card.task,
+        "status": "loaded" if served else "loading" if call.service.models.is_loading(model.name) else "unloaded",
+    }
+    return entry | {"parent": model.name} if served and name not in served.names else entry

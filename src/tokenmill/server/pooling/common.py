@@ -54,7 +54,11 @@ async def run_batch(
     call: Call, fields: PoolingFields, task: str, prepare: Callable[[ServedModel], PoolingBatch[T]]
 ) -> tuple[list[T], Pooled]:
     """Runs `prepare`, which tokenizes the inputs, off the event loop, and returns a result for each."""
-    model, settings, metrics = call.use_model(fields.model), call.service.settings, call.service.metrics
+    model, settings, metrics = (
+        call.model or await call.use_model(fields.model),
+        call.service.settings,
+        call.service.metrics,
+    )
     model.loaded.require_task(task)
     if fields.priority and not settings.enable_priority:
         raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")

@@ -17,7 +17,7 @@ from tokenmill.server.service import Call
 from tokenmill.workers import run_in_worker
 
 MAX_INPUTS = 2048
-_JSON_BYTES = {"float": 24, "base64": 6}  # for each number, at most
+JSON_BYTES = {"float": 24, "base64": 6}  # for each number, at most
 _FOREIGN_IDS = (
     "send text, with check_embedding_ctx_length=False in LangChain, or set add_special_tokens if the ids are right"
 )
@@ -60,11 +60,11 @@ async def _embed(call: Call, fields: EmbeddingFields, *, names_model: bool) -> E
             priority=fields.priority,
         )
         width = fields.dimensions or model.loaded.engine.limits.dimensions
-        hold("input", len(inputs) * width * _JSON_BYTES[fields.encoding_format])
+        hold("input", len(inputs) * width * JSON_BYTES[fields.encoding_format])
         return batch
 
     vectors, (name, usage) = await run_batch(call, fields, "embed", prepare)
-    encode = _as_base64 if fields.encoding_format == "base64" else _as_floats
+    encode = _as_base64 if fields.encoding_format == "base64" else as_floats
     data = (
         {"object": "embedding", "index": index, "embedding": encode(vector)} for index, vector in enumerate(vectors)
     )
@@ -104,7 +104,7 @@ def _as_base64(vector: Floats) -> str:
     return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 
-def _as_floats(vector: Floats) -> list[float]:
+def as_floats(vector: Floats) -> list[float]:
     check_cancelled()  # writing out the numbers of a large batch takes a second
     values: list[float] = vector.tolist()
     return values

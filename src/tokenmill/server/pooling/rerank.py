@@ -69,7 +69,8 @@ async def rerank(call: Call, fields: RerankFields) -> Response:
 async def rerank_as_ovms(call: Call, fields: RerankFields) -> Response:
     """Orders documents as OVMS does: a long one is split, and a score is from 0 to 1."""
     # One chunk more than the limit allows, so that a document which needs more is refused and not cut.
-    defaults = {"use_activation": True, "max_chunks_per_doc": call.service.models.find(fields.model).max_chunks + 1}
+    model = await call.use_model(fields.model)
+    defaults = {"use_activation": True, "max_chunks_per_doc": model.max_chunks + 1}
     fields = fields.model_copy(
         update={name: value for name, value in defaults.items() if getattr(fields, name) is None}
     )

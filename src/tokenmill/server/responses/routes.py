@@ -41,7 +41,7 @@ _FORMAT_DEFAULTS = {"name": "response", "description": None, "schema": {"type": 
 
 async def create_response(call: Call, fields: ResponseFields) -> Response | Events:
     """Answers a conversation, in the shapes of OpenAI's Responses API."""
-    model, created = call.use_model(fields.model), int(time.time())
+    model, created = await call.use_model(fields.model), int(time.time())
     tools = await run_in_worker(ResponseTools, JsonCursor("tools", fields.tools))
     history = await run_in_worker(_read_history, call, model, fields, tools)
     with renaming(_FIELD_NAMES):

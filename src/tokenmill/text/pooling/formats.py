@@ -5,6 +5,7 @@ import secrets
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -25,6 +26,8 @@ Framer = Callable[[str, str], Framed]
 
 class InputFormat(ABC):
     """Makes the framers of one model. A framer holds what all the texts of a request have in common."""
+
+    takes_prompt = True
 
     def __init__(self, tokenizer: Tokenizer, *, lowercases: bool) -> None:
         self._tokenizer = tokenizer
@@ -70,24 +73,27 @@ class PlainFormat(InputFormat):
 
     def for_texts(self, prompt: str, truncation: Truncation) -> Framer:
         prompt = self._useful_part("prompt", prompt, truncation)
-        prompt_length = len(self.before) + len(self._encode("prompt", prompt, truncation)) if prompt else 0
+        prompt_ids = self._encode("prompt", prompt, truncation) if prompt else []
+        prompt_length = len(self.before) + len(prompt_ids) if prompt else 0
 
         def frame(field: str, text: str) -> Framed:
-            ids = self._encode(field, self._useful_part(field, prompt + text, truncation), truncation)
-            return Framed(self.before, ids, self.after, prompt_length=prompt_length)
+            ids = self._encode(field, prompt + self._useful_part(field, text, truncation), truncation)
+            first = common_prefix_length(ids, prompt_ids)
+            return Framed(self.before + ids[:first], ids[first:], self.after, prompt_length=prompt_length)
 
         return frame
 
     def for_documents(self, field: str, query: str, prompt: str, truncation: Truncation) -> Framer:
-        for_query = Truncation(max_tokens=truncation.max_tokens, is_on=truncation.is_on)
+        for_query = truncation.for_query
         query_ids = self._encode(field, self._useful_part(field, prompt + query, for_query), for_query)
         before, between, after = self._pair_tokens
         room = max(truncation.max_tokens - len(before) - len(between) - len(after), 0)
 
         def frame(field: str, text: str) -> Framed:
             ids = self._encode(field, self._useful_part(field, text, truncation), truncation)
-            kept = truncation.query_length(len(query_ids), min(len(ids), truncation.max_text_tokens or len(ids)), room)
-            return Framed([*before, *query_ids[:kept], *between], ids, after, self._has_second_type)
+            count = truncation.query_length(len(query_ids), len(ids), room)
+            kept = query_ids[len(query_ids) - count :] if truncation.keeps_end else query_ids[:count]
+            return Framed([*before, *kept, *between], ids, after, self._has_second_type)
 
         return frame
 
@@ -103,6 +109,7 @@ class TemplateFormat(InputFormat):
             raise ModelLoadError(
                 f"the chat template does not compile ({error}); give another with `chat_template`"
             ) from None
+        self.takes_prompt = "system" in source
         self._variables = {"add_generation_prompt": False, "tools": None, **tokenizer.named_tokens, **variables}
         self._control_tokens: re.Pattern[str] = pattern_of(
             find_control_tokens(tokenizer, self._template.literal_text, None)
@@ -112,14 +119,21 @@ class TemplateFormat(InputFormat):
         return self._framer({"system": prompt} if prompt else {}, "user", truncation)
 
     def for_documents(self, field: str, query: str, prompt: str, truncation: Truncation) -> Framer:
-        for_query = Truncation(max_tokens=truncation.max_tokens, is_on=truncation.is_on)
-        query, others = self._useful_part(field, query, for_query), {"system": prompt} if prompt else {}
-        length = len(self._encode(field, query, for_query))
-        if truncation.is_on:
-            empty = self._tokenize(field, others | {"query": "", "document": ""}, truncation)
-            if length > (half := max(truncation.max_tokens - len(empty), 0) // 2):
-                query = self._tokenizer.first_tokens(query, half)
-        return self._framer(others | {"query": query}, "document", truncation)
+        query, others = self._useful_part(field, query, truncation.for_query), {"system": prompt} if prompt else {}
+        length = len(self._encode(field, query, truncation.for_query))
+        empty = self._tokenize(field, others | {"query": "", "document": ""}, truncation)
+        room = max(truncation.max_tokens - len(empty), 0)
+
+        @lru_cache(maxsize=2)
+        def framer_with(count: int) -> Framer:
+            kept = self._tokenizer.cut(query, count, keeps_end=truncation.keeps_end) if count < length else query
+            return self._framer(others | {"query": kept}, "document", truncation)
+
+        def frame(field: str, text: str) -> Framed:
+            ids = self._encode(field, self._useful_part(field, text, truncation), truncation)
+            return framer_with(truncation.query_length(length, len(ids), room))(field, text)
+
+        return frame if truncation.is_on and length > room // 2 else framer_with(length)
 
     def _framer(self, others: dict[str, str], role: str, truncation: Truncation) -> Framer:
         """Finds the tokens around a text by comparing its whole prompt with one that has a mark in its place."""

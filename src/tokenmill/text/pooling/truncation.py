@@ -1,6 +1,7 @@
 """Fits an input to a model's length: by refusing it, by truncating it, or by splitting it into chunks."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenmill.errors import ContextLengthError
@@ -32,14 +33,19 @@ class Truncation:
         most = self.max_tokens * self.max_chunks
         return min(most, self.max_text_tokens or most) if self.is_on else None
 
+    @property
+    def for_query(self) -> "Truncation":
+        return replace(self, max_text_tokens=None, max_chunks=1)
+
     def query_length(self, query: int, text: int, room: int) -> int:
         """Returns how many of a query's tokens stay. As in transformers, the longer of a pair is cut first."""
+        text = min(text, self.max_text_tokens or text)
         if not self.is_on or query + text <= room:
             return query
         return min(query, room // 2) if query <= text or self.max_chunks > 1 else max(room - text, room - room // 2)
 
-    def split(self, field: str, framed: Framed) -> list[list[int]]:
-        """Returns the token ids of the input, or of each of its chunks."""
+    def split(self, field: str, framed: Framed) -> Iterator[list[int]]:
+        """Yields the token ids of the input, or of each of its chunks."""
         before, text, after = framed[:3]
         room, total = self.max_tokens - len(before) - len(after), len(before) + len(text) + len(after)
         if total > self.max_tokens and not (self.is_on and room > 0):
@@ -48,4 +54,5 @@ class Truncation:
             raise ContextLengthError(field, cause, fix, num_tokens=total, limit=self.max_tokens)
         if self.is_on and len(text) > (kept := min(room * self.max_chunks, self.useful_tokens or 0)):
             text = text[-kept:] if self.keeps_end else text[:kept]
-        return [[*before, *text[start : start + room], *after] for start in range(0, len(text) or 1, max(room, 1))]
+        for start in range(0, len(text) or 1, max(room, 1)):
+            yield [*before, *text[start : start + room], *after]

@@ -76,7 +76,7 @@ class Archive:
             self.store.clear(tuple(shelf._replace(model_id=own).prefix for own in (self._model_id, *namesakes)))
 
     def _shelf(self, owner: bytes) -> Shelf:
-        return Shelf(self._model_id, self._model_name, blake2b(owner, digest_size=4).hexdigest())
+        return Shelf(self._model_id, self._model_name, _owner_id(owner))
 
     def _name(self, secret: bytes) -> bytes:
         return self._derive(b"name", secret, 16)
@@ -95,3 +95,15 @@ class Archive:
             if not self._has_warned:
                 logger.warning("the prefix cache in %s cannot be written (%s)", self.store.folder, error)
             self._has_warned = True
+
+
+def clear_owner(owner: bytes) -> None:
+    """Deletes an owner's pieces of every model."""
+    store = Store()
+    with suppress(*DISK_ERRORS):
+        if model_ids := store.sizes():
+            store.clear(tuple(Shelf(model_id, "", _owner_id(owner)).prefix for model_id in model_ids))
+
+
+def _owner_id(owner: bytes) -> str:
+    return blake2b(owner, digest_size=4).hexdigest()

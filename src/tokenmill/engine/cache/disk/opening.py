@@ -5,7 +5,6 @@ import logging
 from tokenmill.backends.backend import DeviceBackend
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.private_cache import create_private_folder
 from tokenmill.engine.cache.disk.archive import Archive
 from tokenmill.engine.cache.disk.fingerprint import model_fingerprint
@@ -29,7 +28,4 @@ def open_disk_tier(
         logger.warning("prefixes are not cached in %s (%s); check TOKENMILL_CACHE", store.folder, error.strerror)
         return None
     logger.info("caching prefixes in %s, up to %s", store.folder, format_bytes(store.limit))
-    path = user_path(checkpoint.name)
-    return DiskTier(
-        cache, backend, Archive(store, fingerprint, str(path.resolve()) if path.exists() else checkpoint.name)
-    )
+    return DiskTier(cache, backend, Archive(store, fingerprint, str(checkpoint.location)))

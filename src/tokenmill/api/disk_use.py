@@ -1,0 +1,93 @@
+"""Finds all the disk that a local model takes, and frees it."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill.backends.cpu.weight_cache import WeightCache
+from tokenmill.checkpoint.local.catalog import Catalog
+from tokenmill.checkpoint.local.hub_cache import delete_from_hub_cache
+from tokenmill.checkpoint.local.model import LocalModel, location
+from tokenmill.engine.cache.disk.store import Store
+from tokenmill.errors import ModelLoadError
+
+
+class DiskUse(NamedTuple):
+    """Holds sizes in bytes."""
+
+    files: int
+    packed_weights: int
+    prefixes: int
+
+
+class ModelOnDisk:
+    """Stands for one model's files and for its parts of the two caches."""
+
+    def __init__(self, model: LocalModel, catalog: Catalog) -> None:
+        self._model = model
+        siblings = [other for other in catalog.values() if other.container == model.container]
+        # A repository's other revisions and formats are this model too, unless the repository holds several models.
+        self._repository = model.container if model.source == "hub" and len(siblings) == 1 else None
+        self._places = {location(path) for path in (model.path, *model.files)}
+        self._others = [other for other in catalog.values() if other.name != model.name]
+        self._weights, self._store = WeightCache(), Store()
+
+    def measure(self) -> DiskUse:
+        files = self._repository.rglob("*") if self._repository else self._model.files
+        entries = (entry for entry, notes in self._weights.uses().items() if any(map(self._owns, notes.values())))
+        prefixes = self._store.sizes()
+        return DiskUse(_size_of(files), _size_of(entries), sum(prefixes[own] for own in self._prefix_ids()))
+
+    def delete(self) -> None:
+        """Deletes the model and what is cached for it. A model of Ollama's keeps its files."""
+        try:
+            self._delete_packed_weights()
+            if ids := self._prefix_ids():
+                self._store.clear(tuple(ids))
+            if self._model.source == "hub" and self._model.container:
+                delete_from_hub_cache(self._model, self._model.container, whole=bool(self._repository))
+            elif self._model.source == "folder":
+                self._delete_files()
+        except OSError as error:
+            raise ModelLoadError(f"{error.filename} cannot be deleted ({error.strerror}); check its owner") from None
+
+    def _owns(self, path: Path) -> bool:
+        return path in self._places or (self._repository is not None and location(self._repository) in path.parents)
+
+    def _prefix_ids(self) -> list[str]:
+        return [model_id for model_id, name in self._store.model_names().items() if self._owns(Path(name))]
+
+    def _delete_packed_weights(self) -> None:
+        """Entries are keyed by the files' contents, so one stays for as long as a copy of the model uses it."""
+        for entry, notes in self._weights.uses().items():
+            own = [note for note, source in notes.items() if self._owns(source)]
+            if own and not any(source.exists() for note, source in notes.items() if note not in own):
+                self._weights.remove(entry)
+            for note in own:
+                note.unlink(missing_ok=True)
+
+    def _delete_files(self) -> None:
+        """Deletes only what the model needs, and never through a link."""
+        model = self._model
+        root = model.path.parents[model.name.count("/")]
+        if link := next((path for path in (model.path, *model.path.parents) if _is_link_in(root, path)), None):
+            if link != model.path:
+                raise ModelLoadError(f"{model.name} is reached through the link {link}; delete it where it lies")
+            link.unlink()
+            return
+        shared = {path for other in self._others for path in other.files}
+        for path in set(model.files) - shared:
+            path.unlink(missing_ok=True)
+        for folder in sorted({path.parent for path in model.files} - {root}, reverse=True):
+            with suppress(OSError):  # other files are in it
+                folder.rmdir()
+
+
+def _is_link_in(root: Path, path: Path) -> bool:
+    return root in path.parents and path.is_symlink()
+
+
+def _size_of(paths: Iterable[Path]) -> int:
+    return sum(map(os.path.getsize, filter(os.path.isfile, set(map(os.path.realpath, paths)))))

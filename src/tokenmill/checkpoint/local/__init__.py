@@ -1,0 +1,1 @@
+"""Finds the models that are on this machine, and knows them by name."""

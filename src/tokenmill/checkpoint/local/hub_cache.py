@@ -1,0 +1,54 @@
+"""Finds the complete models in the Hub's cache, and deletes them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from tokenmill.checkpoint.hub.cache import find_cached
+from tokenmill.checkpoint.hub.names import is_hub_name
+from tokenmill.checkpoint.hub.selection import model_path
+from tokenmill.checkpoint.local.model import LocalModel
+from tokenmill.checkpoint.shards import choose_gguf, gguf_models
+from tokenmill.errors import ModelLoadError
+
+_QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|F16|F32|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
+
+
+def hub_models(cache: Path) -> Iterator[LocalModel]:
+    """Yields each repository's model, or each of its GGUF models under a tag that chooses it."""
+    for repository in sorted(cache.glob("models--*")):
+        repo_id = repository.name.removeprefix("models--").replace("--", "/", 1)
+        with suppress(OSError, ModelLoadError):
+            found = repository.glob("snapshots/*/**/*.[gG][gG][uU][fF]")
+            ggufs = gguf_models(["/".join(path.relative_to(repository).parts[2:]) for path in found])
+            paths = set()
+            for tag in (*(_tag_of(name, ggufs) for name in ggufs), ""):
+                name = f"{repo_id}:{tag}" if tag else repo_id
+                snapshot, names = find_cached(repository, tag)
+                if is_hub_name(name) and names and (path := model_path(snapshot, names)) not in paths:
+                    paths.add(path)
+                    yield LocalModel(name, path, "hub", tuple(snapshot / own for own in names), repository)
+
+
+def delete_from_hub_cache(model: LocalModel, repository: Path, *, whole: bool) -> None:
+    """Deletes the model's files, or its `whole` repository, through the Hub's client, which knows what is shared."""
+    from huggingface_hub import scan_cache_dir
+
+    cache = scan_cache_dir(repository.parent)
+    own = frozenset(repo for repo in cache.repos if repo.repo_path.name == repository.name)
+    if not (revisions := [revision for repo in own for revision in repo.revisions]):
+        raise ModelLoadError(f"{repository} is damaged; delete that folder")
+    if whole:  # a copy of a repository has the same commits, so the others are kept out of sight
+        replace(cache, repos=own).delete_revisions(*(revision.commit_hash for revision in revisions)).execute()
+        return
+    names = {path.name for path in model.files}
+    files = [file for revision in revisions for file in revision.files if file.file_name in names]
+    cache.delete_files(*files).execute()
+
+
+def _tag_of(name: str, models: list[str]) -> str:
+    file_name = PurePosixPath(name).name
+    tags = _QUANTIZATION.findall(file_name)
+    return str(tags[-1]) if tags and choose_gguf("", models, tags[-1]) == name else file_name

@@ -1,0 +1,1 @@
+"""Speaks Ollama's API."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.checkpoints import SMOL, VOCAB_SIZE, edit_json, reference_logprobs, reference_model
 from tokenmill import LLM, ContextLengthError, InvalidInputError, ModelLoadError, SamplingParams
@@ -147,6 +148,28 @@ def test_extreme_settings_are_greedy(smol, fields):
 def test_penalties_break_a_loop(smol, penalty):
     fields = {"prompt": "tick tock " * 2 + "tick", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
     assert len(set(ids_of(smol, **fields, **penalty))) > len(set(ids_of(smol, **fields)))
+
+
+@pytest.mark.parametrize("window", [0, 1, 6, 99, -1])
+def test_penalties_see_only_their_window(smol, window):
+    penalties = {"repetition_penalty": 1.6, "frequency_penalty": 1.5, "repeat_last_n": window}
+    params = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True, **penalties)
+    [result] = smol.generate("tick tock " * 2 + "tick", params)
+    reference, tokens = reference_model(SMOL), result.prompt_token_ids + result.outputs[0].token_ids
+    logits = reference(torch.tensor([tokens])).logits[0].detach().numpy()
+    for position in range(start := len(result.prompt_token_ids), len(tokens)):
+        first, row = 0 if window < 0 else max(position - window, 0), logits[position - 1]
+        for token in set(tokens[first:position]):
+            row[token] = row[token] / 1.6 if row[token] > 0 else row[token] * 1.6
+            row[token] -= 1.5 * tokens[max(first, start) : position].count(token)
+        assert row.argmax() == tokens[position]
+
+
+def test_an_error_in_a_list_names_the_item(smol):
+    for call, inputs in ((smol.generate, ["a", "b", ""]), (smol.chat, [HI, HI, [{"role": 1}]])):
+        with pytest.raises(InvalidInputError, match=r"^item 2 of the list: ") as caught:
+            call(inputs)
+        assert caught.value.index == 2
 
 
 def test_generation_config_fills_only_what_is_unset(folder):

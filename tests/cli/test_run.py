@@ -123,3 +123,10 @@ def test_sizes():
         1_500_000,
         None,
     ]
+
+
+def test_a_prompt_from_a_file_and_a_pointer_to_chat_if_the_answer_is_empty(tmp_path):
+    (tmp_path / "prompt.txt").write_text("\ufeffThe capital of France is")
+    assert "Paris" in tokenmill("run", SMOL, "--prompt-file", tmp_path / "prompt.txt").stdout
+    done = tokenmill("run", SMOL, "--prompt-file", "-", stdin="What is the capital of France?")
+    assert (done.stdout, "try `tokenmill chat" in done.stderr) == ("\n", True)

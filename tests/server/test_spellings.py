@@ -44,7 +44,7 @@ def test_each_spelling_reaches_the_sampler(scripted_server, monkeypatch):
     for fields, name in [
         ({"repeat_penalty": 0}, "repeat_penalty"),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": -2}, "repeat_last_n"),
         ({"max_tokens": 6.5}, "max_tokens"),
         ({"mirostat": 2}, "mirostat"),
         ({"system": "Be brief."}, "system"),

@@ -60,17 +60,18 @@ class Client:
 
 
 class ThreadedServer(Client):
-    """`settings` are the fields of `Settings`, and `model` those of `ServedModel`."""
+    """Serves an `LLM` or a `ModelManager`. `settings` are the fields of `Settings`, and `model` of `ServedModel`."""
 
     def __init__(self, llm, model=None, **settings):
         self.llm = llm
         # On busy cores any first token may be late, and a test should get keep-alive events only if it asks for them.
         settings = Settings(port=0, **{"opening_delay": 60, "ping_interval": 60} | settings)
-        served = ServedModel(llm._model, **{"names": [NAME]} | (model or {}))
-        self.service = Service(ModelManager.of(served), settings)
+        if not isinstance(models := llm, ModelManager):
+            models = ModelManager.of(ServedModel(llm._model, **{"names": [NAME]} | (model or {})))
+        self.service = Service(models, settings)
         self._listener = Listener(settings)
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._listener.serve(self.service)])
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._serve()])
         self._thread.start()
         super().__init__(self._listener.url, *settings.api_keys[:1])
         wait_until(self._accepts)
@@ -84,6 +85,14 @@ class ThreadedServer(Client):
         self.stop()
         self._thread.join()
         self._loop.close()
+
+    async def _serve(self):
+        if not self.service.models.is_ready:
+            await self.service.models.start()
+        await self._listener.serve(self.service)
+        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
 
     def _accepts(self):
         with suppress(OSError), socket.create_connection((self.http.base_url.host, self.http.base_url.port)):

@@ -123,7 +123,7 @@ class GeneratingSequence(RequestSequence):
     def _penalized_tokens(self, draft: list[int]) -> tuple[abc.Sequence[int], int]:
         """Returns the tokens that the penalties count, and how many of those are the prompt's."""
         if not self._has_penalties:
-            return (), 0
+            return (), self.prompt_length
         window, length = self._params.repeat_last_n, len(self.tokens) + len(draft)
         if window is None or not 0 <= window < length:  # a copy costs as much as the context is long
             return self.tokens + draft if draft else self.tokens, self.prompt_length

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import reprlib
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple, NoReturn, Self
 
@@ -52,7 +52,7 @@ class ModelManager:
         self._read_plans = read_plans
         self._plans: dict[str, ModelPlan] = {}
         self._read_at = 0.0
-        self._cards: dict[tuple[str, Hashable], ModelCard | None] = {}  # None for a model that cannot run
+        self._cards: dict[str, ModelCard | None] = {}  # None for a model that cannot run
         self._adapters: dict[str, str] = {}  # the model that each last came with
         self._waiting: dict[str, list[asyncio.Future[Resident]]] = {}
         self._loads: set[asyncio.Task[None]] = set()
@@ -130,7 +130,7 @@ class ModelManager:
         listed = []
         for name, plan in self._plans.items():
             resident = self.residents.get(name)
-            if card := resident.model.loaded.card if resident else self._cards.get((name, plan.version)):
+            if card := resident.model.loaded.card if resident else self._cards.get(name):
                 listed.append(Listed(name, card, resident))
         return listed
 
@@ -143,9 +143,12 @@ class ModelManager:
             plan = self._plans.get(split_weight_format(name)[0])
         if not (plan and plan.read_card):
             return None
-        if (key := (plan.name, plan.version)) not in self._cards:
-            self._cards[key] = await asyncio.to_thread(_read_card, plan.name, plan.read_card)
-        return self._cards.get(key)
+        if plan.name in self._cards:
+            return self._cards[plan.name]
+        card = await asyncio.to_thread(_read_card, plan.name, plan.read_card)
+        if (current := self._plans.get(plan.name)) and current.version == plan.version:
+            self._cards[plan.name] = card
+        return card
 
     async def update(self, *, retries_failed: bool = False) -> bool:
         """Reads the plans, loads and unloads models to match them, and returns whether anything changed."""
@@ -156,16 +159,19 @@ class ModelManager:
             read_at, plans = time.monotonic(), await asyncio.to_thread(self._read_plans)
             earlier, self._plans, self._read_at = self._plans, {plan.name: plan for plan in plans}, read_at
             removed = earlier.keys() - self._plans.keys()
+            due = [plan for plan in plans if plan.name not in earlier or earlier[plan.name].version != plan.version]
+            if self.on_demand:
+                for name in (*removed, *(plan.name for plan in due)):
+                    self._forget(name)
+                return bool(removed or due)
             for name in removed:
                 self.statuses[name] = Status("UNLOADING" if name in self.residents else "END")
                 self.residents.unload(name)
-            due = [plan for plan in plans if plan.name not in earlier or earlier[plan.name].version != plan.version]
-            if self.on_demand:
-                self._forget([plan.name for plan in due if plan.name in earlier])
-            else:
-                await self._load_at_once(
-                    [plan for plan in plans if plan in due or (retries_failed and plan.name in self.faults)]
-                )
+            due = [plan for plan in plans if plan in due or (retries_failed and plan.name in self.faults)]
+            self.statuses |= {plan.name: Status("LOADING") for plan in due}
+            for plan in due:
+                await self._load(plan)
+            self.is_ready = True
             return bool(removed or due)
 
     async def start(self) -> None:
@@ -193,11 +199,10 @@ class ModelManager:
 
     async def reload(self) -> bool:
         """Updates the models, tries the failed ones again, and raises if any fails. It goes on if it is cancelled."""
-        had_faults = bool(self.faults)
         has_changed = await asyncio.shield(self.update(retries_failed=True))
         if self.faults and not self.on_demand:
             raise ModelLoadError("; ".join(self.faults.values()))
-        return has_changed or (had_faults and not self.on_demand)
+        return has_changed
 
     @asynccontextmanager
     async def kept_unloaded(self, name: str) -> AsyncIterator[None]:
@@ -226,17 +231,10 @@ class ModelManager:
     def _unlisted(self) -> set[str]:
         return {name for name, plan in self._plans.items() if self.on_demand and not plan.read_card}
 
-    def _forget(self, changed: Sequence[str]) -> None:
-        for name in changed:
-            self.residents.unload(name)
-            self.statuses.pop(name, None)
-        current = {(name, plan.version) for name, plan in self._plans.items()}
-        self._cards = {key: card for key, card in self._cards.items() if key in current}
-
-    async def _load_at_once(self, plans: Sequence[ModelPlan]) -> None:
-        self.statuses |= {plan.name: Status("LOADING") for plan in plans}
-        for plan in plans:
-            await self._load(plan)
+    def _forget(self, name: str) -> None:
+        self.residents.unload(name)
+        self.statuses.pop(name, None)
+        self._cards.pop(name, None)
 
     async def _load_for_requests(self, name: str) -> None:
         async with self._loading:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -32,7 +32,7 @@ class ModelPlan:
     """Names a model that should be served, and says how to load it."""
 
     name: str
-    version: Hashable  # when it changes, the model is loaded again
+    version: object  # when it changes, the model is loaded again
     load: Callable[[], ServedModel]
     read_card: Callable[[], ModelCard] | None = None  # for listing it while it is not loaded
     aliases: Sequence[str] = ()

@@ -8,11 +8,11 @@ from tokenmill.server.service import Call
 
 async def list_models(call: Call) -> Json:
     """Lists the models and their adapters, each with its context length, its task, and whether it is loaded."""
-    entries = [
-        _entry(call, model, name)
-        for model in await call.service.models.listing()
-        for name in (model.resident.model.all_names if model.resident else [model.name])
-    ]
+    entries = []
+    for model in await call.service.models.listing():
+        served = model.resident.model if model.resident else None
+        names = served.names if served and not call.service.models.on_demand else [model.name]
+        entries += [_entry(call, model, name) for name in (*names, *(served.loaded.adapters if served else ()))]
     return {"object": "list", "data": entries}
 
 

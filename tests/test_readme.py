@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import SMOL
 from tests.support.commands import tokenmill
 from tests.support.serving import Client, serve_command, text_of
 from tests.support.vision import noise
@@ -34,7 +35,7 @@ def test_a_command_of_the_readme(arguments, tmp_path, monkeypatch):
     noise(400, 80).save("photo.jpg")
     if arguments[0] == "serve":
         with serve_command(tmp_path / "log", *arguments[1:]) as (_, url):
-            assert "Paris" in text_of(Client(url).chat("What is the capital of France?", max_tokens=16))
+            assert "Paris" in text_of(Client(url).chat("What is the capital of France?", model=SMOL, max_tokens=16))
         return
     done = tokenmill(*arguments, "--temperature", 0, stdin="In one word, what is the capital of France?\n")
     assert done.returncode == 0, done.stderr

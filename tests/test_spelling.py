@@ -36,4 +36,11 @@ def test_an_error_keeps_its_parts_when_renamed_or_sent_to_another_process():
     with pytest.raises(ContextLengthError) as caught, renaming({"messages": "input"}):
         raise ContextLengthError("messages[1]", "is long", "shorten it", num_tokens=9, limit=8)
     error = pickle.loads(pickle.dumps(caught.value))
-    assert vars(error) == {"field": "input[1]", "cause": "is long", "fix": "shorten it", "num_tokens": 9, "limit": 8}
+    assert vars(error) == {
+        "index": None,
+        "field": "input[1]",
+        "cause": "is long",
+        "fix": "shorten it",
+        "num_tokens": 9,
+        "limit": 8,
+    }

@@ -59,13 +59,19 @@ struct Head {
 // scaled to fit 16 bits: no sum can overflow, and a few large channels cost the rest little.
 constexpr float kLargestLength = 32700;
 
+// Every tier adds in the same order and fuses nothing, so that all round a head alike.
 INLINE float squared_length(const Head& head, float unit) {
-  F32 squares{};
-  for (int d = 0; d < head.padded_dim; d += kLanes) {
-    const F32 x = load<F32>(head.values + d) * unit;
-    squares = multiply_add(x, x, squares);
+  F32 squares[kPanelVectors]{};
+  for (int d = 0; d < head.padded_dim; d += kPanel) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const F32 x = load<F32>(head.values + d + v * kLanes) * unit;
+      squares[v] += x * x;
+    }
   }
-  return lane_sum(squares);
+  UNROLL for (int half = kPanelVectors / 2; half; half /= 2) {
+    UNROLL for (int v = 0; v < half; ++v) squares[v] += squares[v + half];
+  }
+  return lane_sum(squares[0]);
 }
 
 // Returns the scale for a length whose square a float cannot hold, or NaN if a value is not finite.

@@ -196,7 +196,8 @@ def test_a_server_frees_a_model_that_it_unloads_or_fails_to_load(case, no_collec
         await manager.update()
         plans.clear()
         await manager.update()
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.gather(*others)
         assert manager.statuses == {"a": Status("END"), "b": Status("END")}
         assert [part() for part in parts] == [None] * 6
 

@@ -97,7 +97,7 @@ def test_part_of_a_model_never_counts_as_one(hub):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["BertModel"]}, "'BertModel' is not supported"),
+        ({"architectures": ["T5Model"]}, "'T5Model' is not supported"),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
     ],
 )

@@ -125,7 +125,7 @@ def test_a_link_or_a_default_tag_in_the_cache(hub):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["BertModel"]}, "'BertModel' is not supported"),
+        ({"architectures": ["T5Model"]}, "'T5Model' is not supported"),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ({"rope_scaling": {"rope_type": "later"}}, "rope_type must be one of"),
     ],

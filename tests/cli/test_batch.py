@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from tests.support.checkpoints import copy
 from tests.support.commands import COMMAND
 from tests.support.pooling import embed, save_family
 from tests.support.scripted import wait_until
@@ -73,7 +74,8 @@ def test_a_killed_run_goes_on_with_no_row_lost_or_doubled(batch, tiny, tmp_path)
     assert kept.count(b"\n") < 900
     assert sorted(own["custom_id"] for own in batch(tiny)) == list(range(900))
     assert output.read_bytes().startswith(kept.rpartition(b"\n")[0])
-    assert len(batch("no/model is needed")) == 900
+    assert len(batch(tiny)) == 900
+    assert "with this model" in batch(copy(tiny, tmp_path / "other"), code=1)
 
 
 @pytest.mark.parametrize("content", ["my notes", "my notes\n", '{"id":"batch_req_1_00000000"}\n'])

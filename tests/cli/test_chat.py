@@ -61,7 +61,14 @@ def test_a_question_and_what_is_piped_in_are_one_turn(smol):
 
 
 def test_commands_change_the_chat_and_never_reach_the_model(smol, tiny):
-    typed = ["/clera", "/set temperature hot", "/set colour 1", "/model none/such:int8", "/set parameter num_predict 5"]
+    typed = [
+        "/clera",
+        "/set_temp 0",
+        "/set temperature hot",
+        "/set colour 1",
+        "/model none/such:int8",
+        "/set parameter num_predict 5",
+    ]
     typed += ["/set temperature 0", "/set system Be brief.", f"/model {SMOL}", "//bye", "/set", "/BYE", "Never read"]
     done = tokenmill("chat", tiny, stdin="\n".join(typed), env={"HF_HUB_OFFLINE": "1"})
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "/bye"}]

@@ -78,6 +78,17 @@ def test_rm_takes_one_gguf_model_of_a_repository(hub, folder, run, tmp_path):
     assert len(list(kept.parents[2].glob("blobs/*"))) == 1
 
 
+def test_rm_spares_a_model_that_only_an_older_commit_has(hub, folder, run, tmp_path):
+    hub.files = {"tiny-F32.gguf": write_gguf(folder, tmp_path / "m.gguf").read_bytes()}
+    older = fetch(REPO).parents[1] / ("0" * 40) / "tiny-F16.gguf"
+    older.parent.mkdir()
+    write_gguf(folder, older, "F16")
+    add_to_store(tmp_path / "ollama", f"hf.co/{REPO}/F32", model=hub.files["tiny-F32.gguf"])
+    assert "fits several models" in run("rm", f"hf.co/{REPO}:f32", code=1)
+    run("rm", f"{REPO}:F32")
+    assert [path.name for path in (tmp_path / "hub").rglob("*.gguf")] == [older.name]
+
+
 def test_rm_touches_nothing_that_is_not_the_model_s(hub, folder, run, tmp_path):
     root, gguf = tmp_path / "models", write_gguf(folder, tmp_path / "m.gguf")
     own, twin = copy(folder, root / "own"), copy(folder, root / "twin")

@@ -20,9 +20,10 @@ def test_text_goes_to_stdout_and_the_rest_to_stderr(smol):
     done = tokenmill("run", "--model", SMOL, *FRANCE, "--repeat", "2", "--threads", "1", "--threads", "2")
     expected = smol.generate(FRANCE[1], SamplingParams(temperature=0, max_tokens=16))[0].outputs[0].text
     assert (done.returncode, done.stdout) == (0, expected + "\n")
-    loading, start_up, first, second = done.stderr.splitlines()
+    loading, start_up, advice, first, second = done.stderr.splitlines()
     assert loading == f"tokenmill: loading model from {SMOL}"
     assert re.fullmatch(r"tokenmill: device cpu, tier \w+, threads 2, weights stored 256.5 MiB, KV .*", start_up)
+    assert "--weight-format int8" in advice
     assert re.fullmatch(STATISTICS.format("1/2"), first)
     assert re.fullmatch(STATISTICS.format("2/2"), second)
 
@@ -112,7 +113,7 @@ def test_it_stops_quietly(interrupt, code):
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if interrupt else process.stdout.close()
         assert process.wait(60) == code
-        assert len(process.stderr.read().splitlines()) == 2
+        assert len(process.stderr.read().splitlines()) == 3  # those of the start
 
 
 def test_sizes():

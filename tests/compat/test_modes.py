@@ -191,7 +191,7 @@ PULL = "--pull --model_repository_path r --source_model"
         (f"{SERVE} --config_path c", "--model_name cannot be used with --config_path"),
         (f"{SERVE} --max_num_seqs many", "--max_num_seqs"),
         (f"{SERVE} --enable_prefix_caching maybe", "--enable_prefix_caching"),
-        (f"{SERVE} --task embeddings", "--task"),
+        (f"{SERVE} --task image_generation", "--task"),
         (f"{SERVE} --graph_initial_queue_size 0", "--graph_initial_queue_size"),
         (f"{SERVE} --nireq 2", "--nireq is not supported"),
         (f"{SERVE} --rest_por 2", "--rest_por"),

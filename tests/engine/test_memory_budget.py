@@ -11,8 +11,7 @@ from tests.engine.test_scheduler import BLOCK, make
 from tests.support.scripted import assert_settles, scheduler_of, wait_until
 from tokenmill import LLM, SamplingParams
 from tokenmill.backends.cpu import backend
-from tokenmill.engine import loading
-from tokenmill.engine.cache import memory_budget
+from tokenmill.engine.cache import memory_budget, opening
 from tokenmill.engine.cache.memory_budget import USABLE_SHARE, MemoryBudget
 
 BLOCKS = 200  # of one byte each
@@ -83,7 +82,7 @@ def test_an_idle_engine_gives_up_its_cached_blocks_and_answers_do_not_change(tin
         expected = [result.outputs for result in llm.generate(prompts, params)]
         claim, footprint = scheduler_of(llm).cache.claim, llm._model.engine.backend.footprint
     room = 80 * footprint.padded_block_bytes
-    monkeypatch.setattr(loading, "MEMORY_BUDGET", budget := MemoryBudget())
+    monkeypatch.setattr(opening, "MEMORY_BUDGET", budget := MemoryBudget())
     monkeypatch.setattr(backend, "available_memory", lambda: 2 * claim.fixed_bytes + room)
     with LLM(tiny, **options) as first, LLM(tiny, **options) as second, ThreadPoolExecutor() as threads:
         for llms in ([first], [second], [first, second]):

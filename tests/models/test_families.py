@@ -8,6 +8,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import edit_json, reference_model, worst_error
 from tests.support.families import FAMILIES, save_family
 from tests.support.native import TIERS
+from tests.support.pooling import POOLING_FAMILIES
 from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.models import registry
 
@@ -41,7 +42,9 @@ def mistakes(config):
 
 
 def test_every_family_has_a_case():
-    assert {model_type for model_type, _ in FAMILIES.values()} == {row[0] for row in registry._FAMILIES.values()}
+    assert {model_type for model_type, _ in (*FAMILIES.values(), *POOLING_FAMILIES.values())} == {
+        row[0] for row in registry._FAMILIES.values()
+    }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -176,7 +179,7 @@ def test_real_weights(caplog, model, kind):
         ("llama", {"final_logit_softcapping": 30}, "final_logit_softcapping is not supported"),
         ("llama", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
         ("llama", {"hidden_act": "xielu"}, "xielu"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is not supported"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention is not supported"),
         ("gemma4", {"num_kv_shared_layers": 4, "use_double_wide_mlp": False}, "num_kv_shared_layers"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention is not supported"),
         ("mixtral", {"num_experts_per_tok": 6}, "only 5 experts"),

@@ -101,6 +101,8 @@ def test_every_route_refuses_in_its_own_dialect(scripted_server, headers, code):
         assert "access-control-allow-origin" not in response.headers
         if "/messages" in path:
             assert (response.status_code, response.json()["error"]["type"]) == (403, "permission_error")
+        elif path.startswith("/api/") and path != "/api/hello":
+            assert (response.status_code, "--allowed-" in response.json()["error"]) == (403, True)
         else:
             assert refusal(response, 403)["code"] == code
 

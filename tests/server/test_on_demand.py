@@ -13,6 +13,7 @@ import ollama
 import openai
 import pytest
 
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import copy, save_random_llama
 from tests.support.commands import tokenmill
 from tests.support.disk import use_own_disk
@@ -22,11 +23,11 @@ from tests.support.ollama_store import add_to_store, contents
 from tests.support.pooling import embed, save_family
 from tests.support.scripted import wait_until
 from tests.support.serving import Client, ThreadedServer, answer, refusal, serve_command, text_of
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET
 from tokenmill.options import Options
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.model_plans import LocalPlans, OnDemand
+from tokenmill.server.model_plans import LocalPlans, ModelPlan, OnDemand
 from tokenmill.server.served_model import ServedModel
 
 HI = [{"role": "user", "content": "Hello"}]
@@ -145,6 +146,37 @@ def test_the_least_recently_used_idle_model_goes_and_a_busy_one_is_waited_for(st
         assert server.sdk.models.retrieve("beta").status == "loading"
         go_on.set()
         assert all(future.result() for future in [*busy, waiting])
+
+
+def test_a_load_that_nobody_waits_for_displaces_no_busy_model(start):
+    server, go_on = start({"max_loaded": 1}), threading.Event()
+    ask(server, "alpha")
+    [resident] = server.service.models.residents.values()
+    backend = resident.model.loaded.engine.backend
+    backend.forward = lambda *chunks, run=backend.forward: (go_on.wait(60), run(*chunks))
+    with ThreadPoolExecutor(1) as callers:
+        busy = callers.submit(ask, server, "alpha")
+        wait_until(lambda: resident.num_requests)
+        with server.send_only("/v1/completions", {"model": "beta", "prompt": "a"}):
+            wait_until(lambda: resident.is_making_way)
+        wait_until(lambda: not resident.is_making_way)
+        go_on.set()
+        assert busy.result()
+    assert (server.loaded(), server.loads) == ({"org/Alpha"}, ["org/Alpha"])
+
+
+def test_a_model_that_has_failed_is_not_answered_for_by_one_with_a_like_name(tiny_server):
+    def fail():
+        raise ModelLoadError("it is broken")
+
+    sound = ModelPlan("org/qwen", 1, lambda: ServedModel(tiny_server.llm._model, ["org/qwen"]))
+    server = ThreadedServer(ModelManager(lambda: [sound, ModelPlan("qwen", 1, fail)]))
+    assert [server.complete("a", model=name).status_code for name in ("qwen", "Qwen:latest", "ORG/qwen")] == [
+        503,
+        503,
+        200,
+    ]
+    server.close()
 
 
 def test_three_models_in_the_memory_of_two_answer_as_they_do_alone(start, models, monkeypatch):
@@ -294,11 +326,17 @@ def test_pulling_and_deleting_when_they_are_allowed(start, tiny, monkeypatch, tm
 
 def test_the_command_serves_the_models_that_it_names(models, tiny, tmp_path):
     hub = MockHub(tiny)
+    save_adapter(tiny, tmp_path / "adapter")
     env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": ""}
-    with serve_command(tmp_path / "log", REPO, models / "embedder", "--max-model-len", 256, env=env) as (_, url):
+    with serve_command(
+        tmp_path / "log", REPO, models / "embedder", "--lora-modules", f"tuned={tmp_path / 'adapter'}", env=env
+    ) as (_, url):
         client = Client(url)
         wait_until(lambda: client.http.get("/health").status_code == 200)
-        assert [(own.id, own.status) for own in client.sdk.models.list()] == [(REPO, "loaded"), ("embedder", "loaded")]
+        assert [(own.id, own.status) for own in client.sdk.models.list()] == [
+            (name, "loaded") for name in (REPO, "tuned", "embedder")
+        ]
+        assert ask(client, "tuned") != ask(client, REPO)
         rows = [line.split() for line in tokenmill("ps", "--url", url).stdout.splitlines()[1:]]
         assert {(row[0], row[-1]) for row in rows} == {(REPO, "never"), ("embedder", "never")}
     (tmp_path / "config.json").write_text(

@@ -72,6 +72,7 @@ def test_every_sampling_field_reaches_the_engine(sdk, smol):
     standard |= {"presence_penalty": 0.4, "frequency_penalty": 0.3, "logit_bias": {"260": 2.5, "1": 12}, "logprobs": 1}
     extra = {"min_tokens": 4, "top_k": 30, "min_p": 0.01, "repetition_penalty": 1.2, "stop_token_ids": [30]}
     extra |= {
+        "repeat_last_n": 3,
         "ignore_eos": True,
         "include_stop_str_in_output": True,
         "skip_special_tokens": False,

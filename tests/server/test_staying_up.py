@@ -57,14 +57,16 @@ def test_health_holds_when_its_token_waits_behind_sound_steps(scripted_server, m
         if number == 1:
             wait_until(lambda: not engine._thread._commands.empty())
             raise RuntimeError("the device is on fire")
-        if number == 2:
-            wait_until(lambda: not engine._thread._commands.empty())
+        if number == 2:  # the first request's abort is a command too, so it waits for the probe itself
+            wait_until(lambda: probes and not engine._thread._commands.empty())
         if number == 3:
             assert answered.wait(60)
 
     monkeypatch.setattr(served_model, "_PROBE_SECONDS", 1)
     server, answered = scripted_server([5], options={"max_num_seqs": 1}), threading.Event()
     engine, server.backend.before_step = server.llm._model.engine, before_step
+    probes, prepare_probe = [], server.llm._model.prepare_probe
+    server.llm._model.prepare_probe = lambda: probes.append(prepare_probe()) or probes[-1]
     with server.send_only("/v1/completions", {"prompt": "Hi"}):
         wait_until(lambda: server.backend.steps)
         with server.send_only("/v1/completions", {"prompt": "Hi"}):

@@ -47,6 +47,7 @@ POOLING_FAMILIES = {
     "bert": ("bert", _ENCODER),
     "roberta": ("roberta", _ROBERTA),
     "xlm_roberta": ("xlm-roberta", _ROBERTA),
+    "camembert": ("camembert", _ROBERTA),
     "nomic_bert": ("nomic_bert", _ENCODER),
     "modernbert": ("modernbert", _ENCODER | _MODERN),
     "embedding_gemma": ("gemma3_text", FAMILIES["gemma3"][1] | _SIZES | {"use_bidirectional_attention": True}),

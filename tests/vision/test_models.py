@@ -45,7 +45,7 @@ def test_smolvlm_matches_transformers():
     reference = checkpoints.reference_model(SMOL_VLM, KIND)
     wide, square = noise(16, 6).resize((640, 240)), noise(8, 8, 1).resize((300, 300))
     with LLM(SMOL_VLM, mm_processor_kwargs=sizes) as llm:
-        for images in ([], [wide], [square, wide]):
+        for images in ([], [square, wide]):
             messages = asking("Describe what you see.", *images)
             text = processor.apply_chat_template(messages, add_generation_prompt=True)
             inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenmill.backends.cpu.weight_cache import WeightCache
 from tokenmill.checkpoint.local.catalog import Catalog
-from tokenmill.checkpoint.local.hub_cache import delete_from_hub_cache
+from tokenmill.checkpoint.local.hub_cache import delete_from_hub_cache, fills_repository
 from tokenmill.checkpoint.local.model import LocalModel, location
 from tokenmill.engine.cache.disk.store import Store
 from tokenmill.errors import ModelLoadError
@@ -27,9 +27,9 @@ class ModelOnDisk:
 
     def __init__(self, model: LocalModel, catalog: Catalog) -> None:
         self._model = model
-        siblings = [other for other in catalog.values() if other.container == model.container]
-        # A repository's other revisions and formats are this model too, unless the repository holds several models.
-        self._repository = model.container if model.source == "hub" and len(siblings) == 1 else None
+        # A repository's other revisions are this model too, unless it holds several models.
+        repository = model.container if model.source == "hub" else None
+        self._repository = repository if repository and fills_repository(model, repository) else None
         self._places = {location(path) for path in (model.path, *model.files)}
         self._others = [other for other in catalog.values() if other.name != model.name]
         self._weights, self._store = WeightCache(), Store()
@@ -47,7 +47,7 @@ class ModelOnDisk:
             if ids := self._prefix_ids():
                 self._store.clear(tuple(ids))
             if self._model.source == "hub" and self._model.container:
-                delete_from_hub_cache(self._model, self._model.container, whole=bool(self._repository))
+                delete_from_hub_cache(self._model, self._model.container)
             elif self._model.source == "folder":
                 self._delete_files()
         except OSError as error:

@@ -70,8 +70,8 @@ class PoolingFormat:
         self._format: InputFormat = self.plain
         template = template_sources(checkpoint.tokenizer_config.get("chat_template")).get("default", "")
         # A chat's template would run on a pair too, and only the roles that it names show what it is for.
-        frames_pairs = config.task == "score" and ('"document"' in template or "'document'" in template)
-        if template and (has_own_template or config.uses_template or frames_pairs):
+        self.frames_pairs = config.task == "score" and ('"document"' in template or "'document'" in template)
+        if template and (has_own_template or config.uses_template or self.frames_pairs):
             self._format = TemplateFormat(tokenizer, template, config.template_variables, lowercases=config.lowercases)
         elif config.task == "score" and not attends_both_ways(checkpoint.config):
             logger.warning(

@@ -119,7 +119,7 @@ class StoredAdapter:
 
 def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder = None) -> StoredAdapter:
     try:
-        path = _locate(source, download_dir)
+        path = locate_adapter(source, download_dir)
         is_peft = path.name == ADAPTER_WEIGHTS and path.with_name(ADAPTER_CONFIG).exists()
     except (OSError, ValueError) as error:
         raise ModelLoadError(f"the adapter {source.path} cannot be read ({error}); check the path") from None
@@ -155,7 +155,7 @@ def open_adapter(source: AdapterSource, model: Config, download_dir: CacheFolder
     return adapter
 
 
-def _locate(source: AdapterSource, download_dir: CacheFolder) -> Path:
+def locate_adapter(source: AdapterSource, download_dir: CacheFolder) -> Path:
     path = user_path(source.path)
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/adapter_*"))]

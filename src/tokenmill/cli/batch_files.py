@@ -1,13 +1,16 @@
 """Reads a batch's requests and appends its answers, so that a run that is killed loses and repeats no row.
 
-An answer's id holds its request's line number and a digest of that line. So the output alone says what is done.
+An answer's id holds its request's line number and a digest of that line and of the model. So the output alone
+says what is done.
 """
 
 import codecs
+import os
 import re
 from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -24,18 +27,17 @@ _SUCCESS_ENDING = b'"error":null}\n'
 class BatchFiles:
     """Holds both files open, and five bytes for each line."""
 
-    def __init__(self, requests: Path, answers: Path) -> None:
+    def __init__(self, requests: Path, answers: Path, model: str) -> None:
+        self._digest = partial(xxhash.xxh32_intdigest, seed=xxhash.xxh32_intdigest(os.fsencode(model)))
         self.num_rows = self.num_done = self.num_failed = 0
         self._requests_path, self._answers_path = requests, answers
-        if not requests.is_file():
-            raise CommandError(f"{requests} is not a file; check the path")
         with ExitStack() as stack:
             self._requests = stack.enter_context(requests.open("rb"))
             if self._requests.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                 raise CommandError(f"{requests} is UTF-16; save it as UTF-8")
             self._digests, self._is_done = array("I", [0]), bytearray(1)  # by line number
             for _, line in self._lines():
-                self._digests.append(xxhash.xxh32_intdigest(line))
+                self._digests.append(self._digest(line))
                 self._is_done.append(not line)
                 self.num_rows += bool(line)
             if answers.exists() and not answers.is_file():
@@ -48,7 +50,7 @@ class BatchFiles:
 
     def unanswered(self) -> Iterator[Row]:
         for number, line in self._lines():
-            if number >= len(self._digests) or self._digests[number] != xxhash.xxh32_intdigest(line):
+            if number >= len(self._digests) or self._digests[number] != self._digest(line):
                 raise CommandError(f"{self._requests_path} has changed during the run; run it again")
             if not self._is_done[number]:
                 yield Row(f"batch_req_{number}_{self._digests[number]:08x}", number, line)
@@ -73,7 +75,7 @@ class BatchFiles:
                 break
             number = int(found[1]) if (found := _ID.match(line)) else 0
             if not (found and number < len(self._digests) and self._digests[number] == int(found[2], 16)):
-                cause = f"{self._answers_path} holds lines that do not answer {self._requests_path}"
+                cause = f"{self._answers_path} holds lines that do not answer {self._requests_path} with this model"
                 raise CommandError(f"{cause}; move it away, or name another output file")
             self.num_done += not self._is_done[number]
             self.num_failed += not line.endswith(_SUCCESS_ENDING)

@@ -11,7 +11,7 @@ from tokenmill.cli.chat_session import HELP, ChatSession
 from tokenmill.cli.reporting import report, report_failure
 from tokenmill.options import DEFAULT_PREFIX_CACHE_DISK
 
-_COMMAND = re.compile(r"/([a-z?]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)  # so a path such as /etc/hosts is none
+_COMMAND = re.compile(r"/([^\s/]*)(?:\s+(.*))?", re.DOTALL)  # so a path such as /etc/hosts is none
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tokenmill import validation
 from tokenmill.api.client import load
+from tokenmill.checkpoint.adapter import locate_adapter
 from tokenmill.checkpoint.opening import locate
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import report_failure, route_server_logs
@@ -88,9 +89,8 @@ def _on_demand(args: argparse.Namespace, keep_alive: float, *, preloads: bool = 
 def _serve_on_demand(args: argparse.Namespace) -> None:
     settings, options = serve_flags.settings(args), flags.options(args)
     listener = open_listener(settings, "--api-key")
-    plans = LocalPlans(flags.values_for(args, Options), _presenter(args))
-    if draft := options.speculation and options.speculation.model:
-        locate(draft, replace(options, revision=None), check_runnable)  # since no request may start its download
+    plans = LocalPlans(flags.values_for(args, Options), _presenter(args), bool(args.model) and not args.words)
+    _fetch_companions(options)
     if not args.model:
         serve(listener, settings, ModelManager(plans.for_catalog, _on_demand(args, DEFAULT_KEEP_ALIVE)))
         return
@@ -101,6 +101,14 @@ def _serve_on_demand(args: argparse.Namespace) -> None:
         for model, own in names.items()
     ]
     serve(listener, settings, ModelManager(lambda: named, _on_demand(args, math.inf, preloads=True)))
+
+
+def _fetch_companions(options: Options) -> None:
+    """Finds any draft model and adapters now. A request may not download them, and a typo must not pass as a misfit."""
+    if draft := options.speculation and options.speculation.model:
+        locate(draft, replace(options, revision=None), check_runnable)
+    for source in options.adapters.values():
+        locate_adapter(source, options.download_dir)
 
 
 def _presenter(args: argparse.Namespace) -> Callable[..., ServedModel]:
@@ -133,7 +141,7 @@ def _serve_config(args: argparse.Namespace) -> None:
     from tokenmill.compat.ovms.servable import ServerOptions
     from tokenmill.compat.ovms.server_config import read_config, read_plans
 
-    flags.options(args)  # checks them
+    _fetch_companions(flags.options(args))
     if args.enable_metrics is None:
         args.enable_metrics = read_config(args.config).enable_metrics
     settings = serve_flags.settings(args)

@@ -79,7 +79,7 @@ def start_local_engine(
 
             if options.prefix_cache_disk:
                 logger.info("`prefix_cache_disk` has no effect on a model that runs in ranks")
-            with starting_ranks(checkpoint.name, models, options) as ranks:
+            with starting_ranks(checkpoint, models, options) as ranks:
                 failed = ranks.workers.has_failed
                 engine = _start_local(ranks, models, tokenizer, options, processor, tenants, on_failure, None, failed)
         on_failure.pop_all()

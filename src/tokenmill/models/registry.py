@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 # Families are found by `architectures`, or by the `model_type` listed here if a config lacks that.
 _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "BertModel": ("bert", bert.Bert),
-    "CamembertModel": ("camembert", bert.Roberta),
+    "CamembertModel": ("camembert", bert.XlmRoberta),
     "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek.DeepseekV2),
     "DeepseekV3ForCausalLM": ("deepseek_v3", deepseek.DeepseekV3),
     "Gemma2ForCausalLM": ("gemma2", gemma.Gemma2),
@@ -73,7 +73,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", qwen_hybrid.Qwen35Moe),
     "RobertaModel": ("roberta", bert.Roberta),
     "SmolLM3ForCausalLM": ("smollm3", dense.SmolLm3),
-    "XLMRobertaModel": ("xlm-roberta", bert.Roberta),
+    "XLMRobertaModel": ("xlm-roberta", bert.XlmRoberta),
 }
 
 
@@ -175,7 +175,7 @@ def attends_both_ways(config: Config) -> bool:
 
 def count_unused_positions(config: Config) -> int:
     """Returns how many of max_position_embeddings come before the first token's, as they do in RoBERTa."""
-    is_roberta = any(_FAMILIES.get(name, ("", None))[1] is bert.Roberta for name in _names(config))
+    is_roberta = any(issubclass(_FAMILIES[name][1], bert.XlmRoberta) for name in _names(config) if name in _FAMILIES)
     return config.count("pad_token_id", 1) + 1 if is_roberta or config.get("model_type") == "mpnet" else 0
 
 

@@ -93,12 +93,11 @@ def _parse(row: Row, settings: Settings) -> JsonCursor:
 
 
 def _body_for(model: ServedModel, line: JsonCursor) -> bytes:
-    """Returns the row's body. The command has named the model, so a row's `model` can only choose an adapter."""
+    """Returns the row's body. The command has named the model, so a row's `model` counts only among adapters."""
     body = line["body"].object()
     if body.get("stream"):
         raise InvalidInputError("stream", "is not for a batch", "leave it out")
-    name = body.get("model")
-    return json.dumps(body | {"model": name if name in list(model.loaded.adapters) else None}).encode()
+    return json.dumps(body if model.loaded.adapters else body | {"model": None}).encode()
 
 
 async def _call(service: Service, route: Route, content: bytes) -> list[bytes]:

@@ -34,7 +34,11 @@ class Listed(NamedTuple):
 
     name: str
     card: ModelCard
-    resident: Resident | None
+    served: ServedModel | None  # if it is loaded
+
+
+class _AbandonedError(Exception):
+    """Ends a load whose requests have all left."""
 
 
 class ModelManager:
@@ -53,7 +57,8 @@ class ModelManager:
         self._plans: dict[str, ModelPlan] = {}
         self._read_at = 0.0
         self._cards: dict[str, ModelCard | None] = {}  # None for a model that cannot run
-        self._adapters: dict[str, str] = {}  # the model that each last came with
+        self._adapters: dict[str, str] = {}  # on demand, the first preloaded model that each fits
+        self._last_problem: str | None = None
         self._waiting: dict[str, list[asyncio.Future[Resident]]] = {}
         self._loads: set[asyncio.Task[None]] = set()
         self._updating, self._loading, self._listing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
@@ -76,6 +81,12 @@ class ModelManager:
         """Returns the reason for each model whose last load failed."""
         return {name: status.fault for name, status in self.statuses.items() if status.fault is not None}
 
+    def adapters_of(self, name: str) -> list[str]:
+        """Returns the names that stand for a model with one of its adapters."""
+        if self.on_demand:
+            return [adapter for adapter, plan in self._adapters.items() if plan == name]
+        return list(resident.model.loaded.adapters) if (resident := self.residents.get(name)) else []
+
     def is_loading(self, name: str) -> bool:
         return self.statuses.get(name) == Status("LOADING")
 
@@ -84,20 +95,20 @@ class ModelManager:
 
         With only one model, the name may be left out.
         """
-        if self.on_demand and not self._is_loaded(asked):
-            await self.update()
+        if self.on_demand and (asked or "").removesuffix(":latest") not in self.residents:
+            await self._try_update()
         owners = self._owners()
         if not asked and len(only := set(owners.values()) - self._unlisted()) == 1:
             asked = only.pop()
-        try:
-            name = match_name(asked, owners) if asked else None
+        try:  # a model that is loading or gone keeps its name, or one with a like name would answer for it
+            name = match_name(asked, {**owners, **self.statuses}) if asked else None
         except UnknownModelError as error:
             raise HttpError(404, f"model {error}", "model_not_found", "model") from None
-        if name:
+        if name and name in owners:
             return name, owners[name]
-        if asked in self.statuses and self.statuses[asked].state == "LOADING":
-            problem = "failed to load; /v1/config has the cause" if asked in self.faults else "is loading; retry"
-            raise HttpError(503, f"model {asked!r} {problem}", "model_not_ready", "model", RETRY_SOON)
+        if name and self.statuses[name].state == "LOADING":
+            problem = "failed to load; /v1/config has the cause" if name in self.faults else "is loading; retry"
+            raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", RETRY_SOON)
         served = [name for name in owners if name not in self._unlisted()]
         fix = "/v1/models lists them" if self.on_demand else f"use {', '.join(served) or 'none yet'}"
         problem = f"model {reprlib.repr(asked)} is not served here; {did_you_mean(asked or '', served) or fix}"
@@ -122,16 +133,16 @@ class ModelManager:
     async def listing(self) -> list[Listed]:
         """Returns the models that are loaded, and on demand all the others that can run."""
         if self.on_demand:
-            await self.update()
+            await self._try_update()
             async with self._listing:
                 for plan in list(self._plans.values()):
                     if plan.read_card and plan.name not in self.residents:
                         await self.card_of(plan.name)
         listed = []
-        for name, plan in self._plans.items():
-            resident = self.residents.get(name)
-            if card := resident.model.loaded.card if resident else self._cards.get(name):
-                listed.append(Listed(name, card, resident))
+        for name in self._plans:
+            served = resident.model if (resident := self.residents.get(name)) else None
+            if card := served.loaded.card if served else self._cards.get(name):
+                listed.append(Listed(name, card, served))
         return listed
 
     async def card_of(self, name: str) -> ModelCard | None:
@@ -180,22 +191,16 @@ class ModelManager:
         if self.on_demand and self.on_demand.preloads:
             for plan in reversed(list(self._plans.values())):  # so that the first ones stay if not all fit
                 async with self._loading:
-                    if plan.name not in self.residents and (resident := await self._load(plan)):
+                    if resident := self.residents.get(plan.name) or await self._load(plan):
+                        self._adapters |= dict.fromkeys(resident.model.loaded.adapters, plan.name)
                         self.residents.release(self.residents.hold(resident))
         self.is_ready = True
 
     async def watch(self, poll_seconds: float) -> NoReturn:
-        """Updates the models at intervals. A failure is logged once, and the watching goes on."""
-        last_error = None
+        """Updates the models at intervals."""
         while True:
             await asyncio.sleep(poll_seconds)
-            try:
-                await self.update()
-                last_error = None
-            except Exception as error:  # the config file may be half way through an edit
-                if (problem := _explain(error)) != last_error:
-                    logger.error("%s; the models stay as they are", problem, exc_info=_if_unexpected(error))
-                last_error = problem
+            await self._try_update()
 
     async def reload(self) -> bool:
         """Updates the models, tries the failed ones again, and raises if any fails. It goes on if it is cancelled."""
@@ -207,26 +212,31 @@ class ModelManager:
     @asynccontextmanager
     async def kept_unloaded(self, name: str) -> AsyncIterator[None]:
         """Unloads a model in all its weight formats, and loads none until the context ends."""
+        names = [own for own in self._plans if name in (own, split_weight_format(own)[0])]
+        await self.residents.unload_all(names)  # before the lock too, so that other loads do not wait for its requests
         async with self._loading:
-            names = [own for own in self._plans if name in (own, split_weight_format(own)[0])]
-            for own in names:
-                self.residents.unload(own)
-            await self.residents.await_unloading(*names)
+            await self.residents.unload_all(names)
             yield
 
     def close(self) -> None:
         self.residents.close()
 
-    def _is_loaded(self, asked: str | None) -> bool:
-        return (asked or "").removesuffix(":latest") in self.residents or asked in self.residents
+    async def _try_update(self) -> None:
+        """Updates the models. A failure is logged once, and leaves them as they are."""
+        try:
+            await self.update()
+            self._last_problem = None
+        except Exception as error:  # the config file may be half way through an edit
+            if (problem := _explain(error)) != self._last_problem:
+                logger.error("%s; the models stay as they are", problem, exc_info=_if_unexpected(error))
+            self._last_problem = problem
 
     def _owners(self) -> dict[str, str]:
-        """Maps each name that a request may give to its plan."""
-        owners = {name: resident.name for resident in self.residents.values() for name in resident.model.all_names}
+        """Maps each name that a request may give to its plan. On demand, that never depends on what is loaded."""
         if not self.on_demand:
-            return owners
+            return {name: resident.name for resident in self.residents.values() for name in resident.model.all_names}
         planned = {name: plan.name for plan in self._plans.values() for name in (plan.name, *plan.aliases)}
-        return {name: plan for name, plan in self._adapters.items() if plan in self._plans} | planned | owners
+        return self._adapters | planned
 
     def _unlisted(self) -> set[str]:
         return {name for name, plan in self._plans.items() if self.on_demand and not plan.read_card}
@@ -237,41 +247,53 @@ class ModelManager:
         self._cards.pop(name, None)
 
     async def _load_for_requests(self, name: str) -> None:
-        async with self._loading:
-            resident = self.residents.get(name)
-            is_wanted = not all(admission.done() for admission in self._waiting[name])
-            if is_wanted and not resident and (plan := self._plans.get(name)):
-                await self.residents.await_unloading(name)
-                with with_value(MAY_DOWNLOAD, False):
-                    resident = await self._load(plan)
-            problem = f"model {name!r} " + (
-                f"failed to load: {self.faults[name]}" if name in self.faults else "is gone"
-            )
-            if resident:
-                self.residents.hold(resident)
-            for admission in self._waiting.pop(name):
-                if admission.done():
-                    continue
-                if resident:
-                    admission.set_result(self.residents.hold(resident))
-                else:
-                    admission.set_exception(HttpError(500, problem, "model_load_failed", "model"))
-            if resident:  # which starts its timer if every request has left
-                self.residents.release(resident)
+        def is_wanted() -> bool:
+            return not all(admission.done() for admission in self._waiting[name])
 
-    async def _load(self, plan: ModelPlan) -> Resident | None:
+        await self.residents.await_unloading(name)
+        async with self._loading:
+            resident, plan = self.residents.get(name), None
+            while not resident and is_wanted() and (plan := self._plans.get(name)):
+                with with_value(MAY_DOWNLOAD, False):
+                    resident = await self._load(plan, is_wanted)
+                if name in self.faults:
+                    break
+            self._admit(name, resident)
+            if plan and not ((current := self._plans.get(name)) and current.version == plan.version):
+                self._forget(name)  # it has changed during the load
+
+    def _admit(self, name: str, resident: Resident | None) -> None:
+        """Gives the model, or the reason that there is none, to all the requests that have waited for it."""
+        problem = f"failed to load: {self.faults[name]}" if name in self.faults else "is gone"
+        if resident:  # which starts its timer if every request has left
+            self.residents.release(self.residents.hold(resident))
+        for admission in self._waiting.pop(name):
+            if admission.done():
+                continue
+            if resident:
+                admission.set_result(self.residents.hold(resident))
+            else:
+                admission.set_exception(HttpError(500, f"model {name!r} {problem}", "model_load_failed", "model"))
+
+    async def _load(self, plan: ModelPlan, is_wanted: Callable[[], bool] = lambda: True) -> Resident | None:
         logger.info("loading %s", plan.name)
         self.statuses[plan.name] = Status("LOADING")
         on_demand, loop = self.on_demand, asyncio.get_running_loop()
 
-        def unload_another() -> bool:
-            return asyncio.run_coroutine_threadsafe(self.residents.unload_another(), loop).result()
+        def require_wanted() -> None:
+            if not is_wanted():
+                raise _AbandonedError
 
-        while on_demand and on_demand.max_loaded and self.residents.count_in_memory >= on_demand.max_loaded:
-            await self.residents.unload_another()
+        def unload_another() -> bool:
+            return asyncio.run_coroutine_threadsafe(self.residents.unload_another(require_wanted), loop).result()
+
         try:
+            while on_demand and on_demand.max_loaded and self.residents.count_in_memory >= on_demand.max_loaded:
+                await self.residents.unload_another(require_wanted)
             with with_value(UNLOAD_ANOTHER, unload_another if on_demand else None):
                 model = await asyncio.to_thread(plan.load)
+        except _AbandonedError:
+            self.statuses.pop(plan.name, None)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # a panic in a Rust library, such as tokenizers, is no Exception
@@ -282,7 +304,6 @@ class ModelManager:
             self.residents.unload(plan.name)
             resident = self.residents[plan.name] = Resident(plan.name, model)
             resident.keep_alive = on_demand.keep_alive if on_demand else resident.keep_alive
-            self._adapters |= dict.fromkeys(model.loaded.adapters, plan.name)
             logger.info("serving %s", plan.name)
             return resident
         await asyncio.to_thread(reclaim_memory)  # the error's frames held all that was loaded

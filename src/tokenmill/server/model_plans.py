@@ -22,7 +22,12 @@ from tokenmill.spelling import FLAGS, flag_of
 logger = logging.getLogger(__name__)
 
 DEFAULT_KEEP_ALIVE = 300
-# These fit only some models, and a misfit shows in the files and not in the option.
+# These suit only some models. For those of the second list, a misfit shows in the files and not in the option.
+_FOR_SOME_MODELS = (
+    *("max_model_len", "task", "pooler_config", "mm_processor_kwargs", "pipeline_type", "revision", "lora_modules"),
+    *("target_device", "plugin_config", "tensor_parallel_size", "pipeline_parallel_size", "ray_address"),
+    *("speculative_config", "draft_source_model"),
+)
 _MATCHED_TO_FILES = ("lora_modules", "draft_source_model", "speculative_config")
 _FOR_CHATS = ("chat_template", "tokenizer_config")
 
@@ -54,6 +59,7 @@ class LocalPlans:
 
     shared: Mapping[str, Any]
     present: Callable[..., ServedModel]  # takes the loaded model and its `names`
+    has_one_model: bool = False  # which every option must then suit
 
     def for_catalog(self) -> list[ModelPlan]:
         return [plan for model in read_catalog(Options(**self.shared)).values() for plan in self._with_formats(model)]
@@ -61,7 +67,10 @@ class LocalPlans:
     def for_model(self, model: LocalModel, names: Sequence[str]) -> ModelPlan:
         def load_model() -> ServedModel:
             require_intact(model)
-            loaded = load_where_suited(model, lambda shared: Options(**shared), self.shared)
+            if self.has_one_model:
+                loaded = load(model, Options(**self.shared))
+            else:
+                loaded = load_where_suited(model, lambda shared: Options(**shared), self.shared)
             try:
                 return self.present(loaded, names=names)
             except InvalidInputError:
@@ -87,7 +96,7 @@ def load_where_suited(
         loaded = load(model, options)
     except InvalidInputError as error:
         misfit, reason = error.field, FLAGS.explain(error)
-        if misfit not in shared:
+        if not (misfit in shared and misfit in _FOR_SOME_MODELS):
             raise
     except ModelLoadError as error:
         misfit, reason = next((name for name in _MATCHED_TO_FILES if name in shared), ""), FLAGS.explain(error)
@@ -95,7 +104,7 @@ def load_where_suited(
             raise
     else:
         misfit, reason = next((name for name in _FOR_CHATS if name in shared), ""), "it does not chat"
-        if loaded.task == "generate" or not misfit:
+        if loaded.task == "generate" or loaded.pooling.frames_pairs or not misfit:
             return loaded
         loaded.engine.close()
     loaded = load_where_suited(model, options_with, {name: shared[name] for name in shared.keys() - {misfit}})

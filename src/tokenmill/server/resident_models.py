@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,24 +73,31 @@ class ResidentModels(dict[str, Resident]):
         if tasks := [task for resident, task in self._unloading.items() if resident.name in names]:
             await asyncio.wait(tasks)
 
-    async def unload_another(self) -> bool:
+    async def unload_all(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.unload(name)
+        await self.await_unloading(*names)
+
+    async def unload_another(self, check: Callable[[], None]) -> bool:
         """Unloads the idle model that was used least recently, and waits for one if all are busy.
 
-        Returns whether there was any model to unload.
+        Returns whether there was any model to unload. `check` may raise to end the wait.
         """
         if not (count := self.count_in_memory):
             return False
         oldest = min(self.values(), key=lambda resident: resident.last_used, default=None)
         try:
             while self.count_in_memory == count:
-                if idle := [resident for resident in (*self._unloading, *self.values()) if not resident.num_requests]:
-                    name = min(idle, key=lambda own: (own not in self._unloading, own.last_used)).name
-                    if not any(resident in self._unloading for resident in idle):
-                        self.unload(name)
+                check()
+                idle = [resident for resident in self.values() if not resident.num_requests]
+                if any(not resident.num_requests for resident in self._unloading):
                     await asyncio.wait(self._unloading.values(), return_when=asyncio.FIRST_COMPLETED)
-                elif oldest:
-                    oldest.is_making_way = True
-                await asyncio.sleep(0 if idle else _POLL_SECONDS)
+                elif idle:
+                    self.unload(min(idle, key=lambda resident: resident.last_used).name)
+                else:
+                    if oldest:
+                        oldest.is_making_way = True
+                    await asyncio.sleep(_POLL_SECONDS)
         finally:
             if oldest:
                 oldest.is_making_way = False

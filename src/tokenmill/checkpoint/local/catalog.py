@@ -25,7 +25,8 @@ def read_catalog(options: Options) -> Catalog:
     catalog: Catalog = {}
     for models in (*map(folder_models, folders), hub_models(hub_cache(options.download_dir)), ollama_models()):
         for model in models:
-            catalog.setdefault(model.name, model)
+            if model.name.removesuffix(":latest") not in catalog:
+                catalog.setdefault(model.name, model)
     return catalog
 
 
@@ -39,6 +40,8 @@ def match_model(name: str, catalog: Catalog) -> LocalModel | None:
 
 
 def require_model(name: str, catalog: Catalog) -> LocalModel:
+    """Returns the model to delete, about which there must be no doubt."""
+    match_name(name, catalog, must_be_unique=True)
     if model := match_model(name, catalog):
         return model
     fix = did_you_mean(name, catalog) or "`tokenmill list` shows them"

@@ -10,7 +10,7 @@ from tokenmill.checkpoint.hub.cache import find_cached
 from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.hub.selection import model_path
 from tokenmill.checkpoint.local.model import LocalModel
-from tokenmill.checkpoint.shards import choose_gguf, gguf_models
+from tokenmill.checkpoint.shards import choose_gguf, gguf_models, has_safetensors
 from tokenmill.errors import ModelLoadError
 
 _QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|F16|F32|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
@@ -21,8 +21,7 @@ def hub_models(cache: Path) -> Iterator[LocalModel]:
     for repository in sorted(cache.glob("models--*")):
         repo_id = repository.name.removeprefix("models--").replace("--", "/", 1)
         with suppress(OSError, ModelLoadError):
-            found = repository.glob("snapshots/*/**/*.[gG][gG][uU][fF]")
-            ggufs = gguf_models(["/".join(path.relative_to(repository).parts[2:]) for path in found])
+            ggufs = gguf_models(_file_names(repository))
             paths = set()
             for tag in (*(_tag_of(name, ggufs) for name in ggufs), ""):
                 name = f"{repo_id}:{tag}" if tag else repo_id
@@ -32,20 +31,43 @@ def hub_models(cache: Path) -> Iterator[LocalModel]:
                     yield LocalModel(name, path, "hub", tuple(snapshot / own for own in names), repository)
 
 
-def delete_from_hub_cache(model: LocalModel, repository: Path, *, whole: bool) -> None:
-    """Deletes the model's files, or its `whole` repository, through the Hub's client, which knows what is shared."""
+def fills_repository(model: LocalModel, repository: Path) -> bool:
+    """Tells whether no revision holds another model, listed or not."""
+    names = _file_names(repository)
+    if model.path.is_dir():
+        return not gguf_models(names)
+    return not has_safetensors(names) and gguf_models(names) == [_name_in(repository, model.path)]
+
+
+def delete_from_hub_cache(model: LocalModel, repository: Path) -> None:
+    """Deletes the model's files, or a repository that it fills, through the Hub's client, which tracks sharing."""
     from huggingface_hub import scan_cache_dir
 
     cache = scan_cache_dir(repository.parent)
     own = frozenset(repo for repo in cache.repos if repo.repo_path.name == repository.name)
     if not (revisions := [revision for repo in own for revision in repo.revisions]):
         raise ModelLoadError(f"{repository} is damaged; delete that folder")
-    if whole:  # a copy of a repository has the same commits, so the others are kept out of sight
+    if fills_repository(
+        model, repository
+    ):  # a copy of a repository has the same commits, so the others are kept out of sight
         replace(cache, repos=own).delete_revisions(*(revision.commit_hash for revision in revisions)).execute()
         return
-    names = {path.name for path in model.files}
-    files = [file for revision in revisions for file in revision.files if file.file_name in names]
+    names = {_name_in(repository, path) for path in model.files}
+    files = [
+        file
+        for revision in revisions
+        for file in revision.files
+        if file.file_path.relative_to(revision.snapshot_path).as_posix() in names
+    ]
     cache.delete_files(*files).execute()
+
+
+def _file_names(repository: Path) -> set[str]:
+    return {_name_in(repository, path) for path in repository.glob("snapshots/*/**/*")}
+
+
+def _name_in(repository: Path, path: Path) -> str:
+    return "/".join(path.relative_to(repository).parts[2:])
 
 
 def _tag_of(name: str, models: list[str]) -> str:

@@ -23,13 +23,16 @@ def split_weight_format(name: str) -> tuple[str, str | None]:
     return (base, tag.lower()) if base and tag.lower() in NAMED_FORMATS else (name, None)
 
 
-def match_name(name: str, names: Collection[str]) -> str | None:
-    """Returns the one of `names` that is meant, in any letter case. Leading parts and a tag may be left out."""
+def match_name(name: str, names: Collection[str], *, must_be_unique: bool = False) -> str | None:
+    """Returns the one of `names` that is meant, in any letter case. Leading parts and a tag may be left out.
+
+    Of names that differ only in their case or their host, the first is taken, unless the match `must_be_unique`.
+    """
     if name in names:
         return name
     wanted, keys = _key(name), {own: _key(own) for own in names}
     for matches in (
-        [own for own, key in keys.items() if key == wanted][:1],
+        [own for own, key in keys.items() if key == wanted][: None if must_be_unique else 1],
         [own for own, key in keys.items() if key.endswith(f"/{wanted}")],
         [own for own, key in keys.items() if f"/{key.partition(':')[0]}".endswith(f"/{wanted}")],
     ):

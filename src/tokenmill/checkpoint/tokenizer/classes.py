@@ -191,6 +191,7 @@ _DEFAULT_CLASSES = {
 # The class of a model type whatever its files name, since published ones often name a wrong one.
 _FORCED_CLASSES = {
     **dict.fromkeys(("glm", "glm4", "granite", "llava", "olmo2", "olmo3", "phi3", "smolvlm"), "TokenizersBackend"),
+    "modernbert": "TokenizersBackend",
     **dict.fromkeys(("ministral", "ministral3", "mistral", "mistral3", "mixtral"), "TokenizersBackend"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.engine.model_set import ModelSet
 from tokenmill.engine.parallel.backend import ParallelBackend
 from tokenmill.engine.parallel.multiproc_executor import MultiprocExecutor
@@ -17,7 +18,7 @@ from tokenmill.options import Options
 
 
 @contextmanager
-def starting_ranks(name: str, models: ModelSet, options: Options) -> Iterator[ParallelBackend]:
+def starting_ranks(checkpoint: Checkpoint, models: ModelSet, options: Options) -> Iterator[ParallelBackend]:
     """Yields the ranks as one backend, and stops them again if the rest of the load fails."""
     check_tensor_size(models.model, options.tensor_parallel_size)
     plan_stages(models.model, options.pipeline_parallel_size)
@@ -25,6 +26,9 @@ def starting_ranks(name: str, models: ModelSet, options: Options) -> Iterator[Pa
     workers, ranks = WorkerGroup(executor), range(options.num_ranks)
     # Only the engine's process reads the tokenizer's settings and the template.
     rank_options = replace(options, device=executor.device, tokenizer_config=None, chat_template=None)
+    name = checkpoint.name
+    if not options.ray_address:  # on this machine, the ranks need not look for it again
+        name, rank_options = str(checkpoint.location), replace(rank_options, revision=None)
     try:
         executor.start(workers.fail)
         machines, rendezvous = workers.ask_all(ranks, "machine"), workers.ask(0, "host_rendezvous")

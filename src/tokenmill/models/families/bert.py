@@ -99,10 +99,10 @@ class Bert(Family):
         return Norm(self.width, self.config.positive("layer_norm_eps"), weight, bias, centered=True)
 
 
-class Roberta(Bert):
-    """Builds RoBERTa and XLM-RoBERTa, whose positions start after the padding token's id."""
+class XlmRoberta(Bert):
+    """Builds XLM-RoBERTa, whose positions start after the padding token's id."""
 
-    defaults = {"vocab_size": 50265, "pad_token_id": 1}
+    defaults = {"pad_token_id": 1}
 
     def __init__(self, config: Config, weights: Scope) -> None:
         super().__init__(config, weights)
@@ -116,6 +116,10 @@ class Roberta(Bert):
     def positions(self) -> Linear:
         table = super().positions()
         return replace(table, weight=table.weight.select(slice(self._first_position, None)))
+
+
+class Roberta(XlmRoberta):
+    defaults = {"vocab_size": 50265}
 
 
 class NomicBert(Bert):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field, SkipValidation
 
 from tokenmill.api.defaults import OLLAMA_OPTIONS, OLLAMA_UNSUPPORTED, with_ollama_window
+from tokenmill.engine.protocol import ExternalRuntime
 from tokenmill.errors import InvalidInputError
 from tokenmill.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.server.body import Fields
@@ -74,7 +75,8 @@ class OllamaFields(SubmissionFields):
         asked = {field: getattr(self.options, key) for key, field in OLLAMA_OPTIONS.items()}
         asked = {field: value for field, value in asked.items() if value is not None}
         defaults = _DEFAULTS | model.loaded.sampling_defaults
-        values = defaults | (asked if "repeat_last_n" in defaults else with_ollama_window(asked))
+        keeps_window = "repeat_last_n" in defaults or isinstance(model.loaded.engine, ExternalRuntime)  # which has none
+        values = defaults | (asked if keeps_window else with_ollama_window(asked))
         limit = None if self.options.num_predict is None else self.options.num_predict or -1
         values["max_tokens"] = model.max_tokens({"max_tokens": limit}, None, 0)
         values["stop"] = [text for text in values.get("stop", ()) if text]

@@ -64,20 +64,22 @@ async def pull(call: Call, fields: PullFields) -> Json | Events:
 
 async def delete(call: Call, fields: NameFields) -> Response:
     """Deletes a model, with its packed weights and prefixes. It needs --allow-model-management."""
-    catalog = await asyncio.to_thread(read_catalog, _require_management(call))
-    try:
-        model = require_model(fields.model, catalog)
-    except UnknownModelError as error:
-        raise HttpError(404, f"model not found: {error}", "model_not_found", "model") from None
-    if model.source == "ollama" or model.weight_format:
-        owner = "Ollama's; delete it with `ollama rm`" if model.source == "ollama" else f"a format of {model.name}"
-        raise InvalidInputError("model", f"is {owner}")
-    async with call.service.managing, call.service.models.kept_unloaded(model.name):
+    options = _require_management(call)
+    async with call.service.managing:
+        catalog = await asyncio.to_thread(read_catalog, options)
         try:
-            await asyncio.to_thread(ModelOnDisk(model, catalog).delete)
-        except ModelLoadError as error:
-            raise HttpError(500, str(error), "delete_failed", "model") from None
-        await call.service.models.update()
+            model = require_model(fields.model, catalog)
+        except UnknownModelError as error:
+            raise HttpError(404, f"model not found: {error}", "model_not_found", "model") from None
+        if model.source == "ollama" or model.weight_format:
+            owner = "Ollama's; delete it with `ollama rm`" if model.source == "ollama" else f"a format of {model.name}"
+            raise InvalidInputError("model", f"is {owner}")
+        async with call.service.models.kept_unloaded(model.name):
+            try:
+                await asyncio.to_thread(lambda: ModelOnDisk(model, catalog).delete())
+            except ModelLoadError as error:
+                raise HttpError(500, str(error), "delete_failed", "model") from None
+            await call.service.models.update()
     return Response()
 
 

@@ -14,7 +14,6 @@ from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.errors import ModelLoadError
 from tokenmill.server.body import Fields
-from tokenmill.server.model_manager import Listed
 from tokenmill.server.ollama.writer import timestamp
 from tokenmill.server.openai.models import describe_model
 from tokenmill.server.reply import Json
@@ -46,13 +45,12 @@ async def list_tags(call: Call) -> Json:
     """Lists the models, as Ollama does."""
     listed = await call.service.models.listing()
     capabilities = await asyncio.to_thread(lambda: [model.card.capabilities for model in listed])
-    return {
-        "models": [
-            entry | {"modified_at": timestamp(model.card.modified), "capabilities": able}
-            for model, able in zip(listed, capabilities, strict=True)
-            for entry in _entries(model)
-        ]
-    }
+    entries = [
+        _entry(name, model.card) | {"modified_at": timestamp(model.card.modified), "capabilities": able}
+        for model, able in zip(listed, capabilities, strict=True)
+        for name in (model.name, *call.service.models.adapters_of(model.name))
+    ]
+    return {"models": entries}
 
 
 async def list_loaded(call: Call) -> Json:
@@ -63,7 +61,7 @@ async def list_loaded(call: Call) -> Json:
         size, is_on_gpu = _weight_memory(loaded)
         state = {"size": size, "size_vram": size if is_on_gpu else 0, "context_length": loaded.card.context}
         state_and_time = state | {"expires_at": timestamp(time.time() + resident.seconds_left)}
-        entries.append(_entries(Listed(resident.name, loaded.card, resident))[0] | state_and_time)
+        entries.append(_entry(resident.name, loaded.card) | state_and_time)
     return {"models": entries}
 
 
@@ -81,12 +79,9 @@ def _weight_memory(loaded: LoadedModel) -> tuple[int, bool]:
     return footprint.weight_bytes, not footprint.pages_on_demand
 
 
-def _entries(model: Listed) -> list[Json]:
-    """Returns an entry for the model, and one for each of its adapters."""
-    names = [model.name, *(model.resident.model.loaded.adapters if model.resident else ())]
-    tagged = [name if ":" in name.rpartition("/")[2] else f"{name}:latest" for name in names]
-    rest = {"size": model.card.size, "digest": model.card.digest, "details": _details(model.card)}
-    return [{"name": name, "model": name, **rest} for name in tagged]
+def _entry(name: str, card: ModelCard) -> Json:
+    tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+    return {"name": tagged, "model": tagged, "size": card.size, "digest": card.digest, "details": _details(card)}
 
 
 def _details(card: ModelCard) -> Json:

@@ -8,11 +8,10 @@ from tokenmill.server.service import Call
 
 async def list_models(call: Call) -> Json:
     """Lists the models and their adapters, each with its context length, its task, and whether it is loaded."""
-    entries = []
-    for model in await call.service.models.listing():
-        served = model.resident.model if model.resident else None
-        names = served.names if served and not call.service.models.on_demand else [model.name]
-        entries += [_entry(call, model, name) for name in (*names, *(served.loaded.adapters if served else ()))]
+    models, entries = call.service.models, []
+    for model in await models.listing():
+        names = model.served.names if model.served and not models.on_demand else [model.name]
+        entries += [_entry(call, model, name) for name in (*names, *models.adapters_of(model.name))]
     return {"object": "list", "data": entries}
 
 
@@ -27,11 +26,11 @@ async def describe_model(call: Call, asked: str | None) -> Listed:
     call.model_name, name = await models.resolve(asked)
     if not (card := await models.card_of(name)):
         raise HttpError(404, f"model {name!r} cannot be run; the log says why", "model_not_found", "model")
-    return Listed(name, card, models.residents.get(name))
+    return Listed(name, card, resident.model if (resident := models.residents.get(name)) else None)
 
 
 def _entry(call: Call, model: Listed, name: str) -> Json:
-    served = model.resident.model if model.resident else None
+    served = model.served
     entry = {
         "id": name,
         "object": "model",
@@ -41,4 +40,4 @@ def _entry(call: Call, model: Listed, name: str) -> Json:
         "task": model.card.task,
         "status": "loaded" if served else "loading" if call.service.models.is_loading(model.name) else "unloaded",
     }
-    return entry | {"parent": model.name} if served and name not in served.names else entry
+    return entry | {"parent": model.name} if name in call.service.models.adapters_of(model.name) else entry

@@ -265,8 +265,8 @@ def cases():
     remote_code = {"tokenizer_class": "GPT2Tokenizer", "auto_map": {"AutoTokenizer": ["code.Tokenizer", None]}}
     for keys in ({}, {"tokenizer_class": "GPT2TokenizerFast"}, {"tokenizer_class": "LlamaTokenizer"}, remote_code):
         write = byte_level_json if keys else sentencepiece_json("llama")
-        # Without a class, BERT's would read this vocabulary as WordPiece, which transformers itself fails at.
-        names = [name for name in MODEL_TYPES if keys or name not in ("bert", "nomic_bert")]
+        # Without a class, these would read this vocabulary as WordPiece or Unigram, which transformers fails at.
+        names = [name for name in MODEL_TYPES if keys or name not in ("bert", "nomic_bert", "camembert", "xlm-roberta")]
         folders = [(write, with_keys(**keys), with_model_type(name)) for name in names]
         yield pytest.param(folders, id=f"model types, {' '.join(map(str, keys.values()))}")
     yield pytest.param(

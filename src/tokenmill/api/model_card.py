@@ -35,7 +35,8 @@ class ModelCard:
     format: str  # safetensors, gguf or openvino
     family: str
     weight_format: str  # the option
-    stored_type: str  # such as BF16 or Q4_K_M
+    main_type: str  # of most of its weights, such as BF16
+    file_type: object  # GGUF's number for a mix of types, such as Q4_K_M
     num_parameters: int
     context: int
     width: int
@@ -49,7 +50,7 @@ class ModelCard:
 
     @property
     def quantization(self) -> str:
-        return self.stored_type if self.weight_format == "stored" else self.weight_format
+        return self.weight_format if self.weight_format != "stored" else _mix_name(self.file_type) or self.main_type
 
     @property
     def digest(self) -> str:
@@ -106,7 +107,8 @@ def card_of(checkpoint: Checkpoint, options: Options, has_token: Callable[[str],
         format="openvino" if checkpoint.ir_folder else "gguf" if header else "safetensors",
         family=str(header.get("general.architecture") or config.values.get("model_type") or "unknown"),
         weight_format=checkpoint.weight_format or options.weight_format,
-        stored_type=_file_type(header.get("general.file_type")) or max(counts, key=counts.__getitem__, default=""),
+        main_type=max(counts, key=counts.__getitem__, default=""),
+        file_type=header.get("general.file_type"),
         num_parameters=counts.total(),
         context=min(context, options.max_model_len or context),
         width=width if isinstance(width, int) else 0,
@@ -120,7 +122,7 @@ def card_of(checkpoint: Checkpoint, options: Options, has_token: Callable[[str],
     )
 
 
-def _file_type(number: object) -> str:
+def _mix_name(number: object) -> str:
     """Returns the name of a GGUF file's mix of types, or nothing if it has no known one."""
     if not isinstance(number, int):
         return ""

@@ -20,6 +20,7 @@ from tokenmill.server.reply import Encoded, encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings
+from tokenmill.validation import plain_number
 from tokenmill.workers import run_in_worker
 
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/score")
@@ -64,7 +65,7 @@ async def _answer_row(service: Service, model: ServedModel, routes: dict[str, Ro
     custom_id, error = None, None
     try:
         line = await run_in_worker(_parse, row, service.settings)
-        custom_id = line["custom_id"].value
+        custom_id = plain_number(line["custom_id"].value)
         line["method"].one_of(("POST",), "POST")
         route = routes[line["url"].one_of(_URLS)]
         body = await _call(service, route, await run_in_worker(_body_for, model, line))

@@ -109,7 +109,8 @@ class ModelManager:
         if name and self.statuses[name].state == "LOADING":
             problem = "failed to load; /v1/config has the cause" if name in self.faults else "is loading; retry"
             raise HttpError(503, f"model {name!r} {problem}", "model_not_ready", "model", RETRY_SOON)
-        served = [name for name in owners if name not in self._unlisted()]
+        unlisted = self._unlisted()
+        served = [name for name in owners if name not in unlisted]
         fix = "/v1/models lists them" if self.on_demand else f"use {', '.join(served) or 'none yet'}"
         problem = f"model {reprlib.repr(asked)} is not served here; {did_you_mean(asked or '', served) or fix}"
         raise HttpError(404, problem, "model_not_found", "model")
@@ -157,7 +158,7 @@ class ModelManager:
         if plan.name in self._cards:
             return self._cards[plan.name]
         card = await asyncio.to_thread(_read_card, plan.name, plan.read_card)
-        if (current := self._plans.get(plan.name)) and current.version == plan.version:
+        if self._is_current(plan):
             self._cards[plan.name] = card
         return card
 
@@ -241,6 +242,9 @@ class ModelManager:
     def _unlisted(self) -> set[str]:
         return {name for name, plan in self._plans.items() if self.on_demand and not plan.read_card}
 
+    def _is_current(self, plan: ModelPlan) -> bool:
+        return plan.name in self._plans and self._plans[plan.name].version == plan.version
+
     def _forget(self, name: str) -> None:
         self.residents.unload(name)
         self.statuses.pop(name, None)
@@ -259,7 +263,7 @@ class ModelManager:
                 if name in self.faults:
                     break
             self._admit(name, resident)
-            if plan and not ((current := self._plans.get(name)) and current.version == plan.version):
+            if plan and not self._is_current(plan):
                 self._forget(name)  # it has changed during the load
 
     def _admit(self, name: str, resident: Resident | None) -> None:

@@ -33,8 +33,7 @@ from tokenmill.models.families import (
 from tokenmill.models.family import Family, ImageSettings
 from tokenmill.models.pooling import Pooler, build_trunk_and_pooler
 from tokenmill.models.scope import Scope
-from tokenmill.models.vision import qwen as qwen_vision
-from tokenmill.models.vision import siglip
+from tokenmill.models.vision.registry import TOWERS
 from tokenmill.models.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
@@ -116,16 +115,6 @@ _SPELLINGS = {
     for name, model_type in _MODEL_TYPES.items()
     for head in ("Model", "TextModel", "ForMaskedLM", "ForPreTraining", _CLASSIFIER, f"Text{_CLASSIFIER}")
     for spelling in (name, model_type, re.sub("(ForCausalLM|LMHeadModel|Model)$", head, name))
-}
-# These architectures take images. Each has the name of its image processor, and its vision encoder.
-_TOWERS: dict[str, tuple[str, type[Tower]]] = {
-    "Gemma3ForConditionalGeneration": ("gemma3", siglip.Gemma3),
-    "Idefics3ForConditionalGeneration": ("idefics3", siglip.Idefics3),
-    "Qwen3VLForConditionalGeneration": ("qwen", qwen_vision.Qwen3Vl),
-    "Qwen3VLMoeForConditionalGeneration": ("qwen", qwen_vision.Qwen3Vl),
-    "Qwen3_5ForConditionalGeneration": ("qwen", qwen_vision.Qwen35),
-    "Qwen3_5MoeForConditionalGeneration": ("qwen", qwen_vision.Qwen35),
-    "SmolVLMForConditionalGeneration": ("idefics3", siglip.Idefics3),
 }
 # These keys change the maths in some family, except at the values listed. A family that has not read one of them
 # does not implement it.
@@ -223,12 +212,12 @@ def check_runnable(path: Path) -> None:
 
 def name_of_processor(config: Config) -> str | None:
     """Returns the name of the model's image processor, or None if its images are not supported."""
-    return next((_TOWERS[name][0] for name in _names(config) if name in _TOWERS), None)
+    return next((TOWERS[name][0] for name in _names(config) if name in TOWERS), None)
 
 
 def build_tower(checkpoint: Checkpoint) -> Tower:
     config, weights = _text_config(checkpoint.config), Scope(checkpoint.tensors)
-    tower_class = next(_TOWERS[name][1] for name in _names(checkpoint.config) if name in _TOWERS)
+    tower_class = next(TOWERS[name][1] for name in _names(checkpoint.config) if name in TOWERS)
     return tower_class(checkpoint.config, weights, _find_family(config)(config, weights).config.size("hidden_size"))
 
 

@@ -11,7 +11,8 @@
 
 #include "exit_deadline.h"
 #include "ngram_index.h"
-#include "sampler.h"
+#include "program.h"
+#include "sampler_bindings.h"
 #include "tiers.h"
 
 namespace nb = nanobind;
@@ -304,43 +305,6 @@ void bind_program(nb::module_& module) {
       .def(
           "view", [](Program& self, TensorId id) { return view_of(self.rows(id)); },
           nb::rv_policy::reference_internal);
-}
-
-void bind_sampler(nb::module_& module) {
-  using Ids = std::vector<int>;
-  using Scores = std::vector<std::pair<int, float>>;
-  using RequestFields =
-      std::tuple<int, const Sampling*, int, int, int, Ids, Ids, int, std::optional<ConstBytes>>;
-
-  nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<float, float, float, int, float, float, float, Scores, uint64_t, int>(),
-           "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
-           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "seed"_a, "choice"_a);
-
-  module.def(
-      "sample",
-      [](Program& program, TensorId logits, std::vector<RequestFields>& arguments) {
-        std::vector<SampleRequest> requests;
-        for (auto& [row, sampling, token, position, top, banned, history, prompt, mask] :
-             arguments) {
-          requests.push_back({row,
-                              sampling,
-                              token,
-                              position,
-                              top,
-                              std::move(banned),
-                              std::move(history),
-                              prompt,
-                              {}});
-          if (mask) requests.back().allowed.assign(mask->data(), mask->data() + mask->size());
-        }
-        std::vector<std::tuple<int, float, int, Scores>> results;
-        for (SampleResult& result : sample(program.device(), program.rows(logits), requests)) {
-          results.emplace_back(result.token, result.logprob, result.rank, std::move(result.top));
-        }
-        return results;
-      },
-      "program"_a, "logits"_a, "draws"_a.none(), ReleaseGil());
 }
 
 void bind_ngram_index(nb::module_& module) {

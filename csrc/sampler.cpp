@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 namespace tokenmill {
@@ -20,7 +21,7 @@ struct Candidate {
 using Candidates = std::vector<Candidate>;
 
 struct Scratch {
-  std::vector<float> logits, weights;
+  std::vector<float> logits, weights, distances;
   std::vector<int> counts;
   Candidates candidates;
 };
@@ -47,12 +48,16 @@ double mass_of(Candidates::const_iterator first, Candidates::const_iterator last
   return std::accumulate(first, last, 0.0, [](double sum, Candidate c) { return sum + c.value; });
 }
 
-// Keeps the fewest best candidates whose weights reach `mass`, by bisection and without a sort.
-void keep_nucleus(Candidates& candidates, double mass) {
+double mass_of(const Candidates& candidates) {
+  return mass_of(candidates.begin(), candidates.end());
+}
+
+// Keeps the fewest first candidates whose weights reach `mass`, by bisection and without a sort.
+void keep_mass(Candidates& candidates, double mass, auto comes_before) {
   auto first = candidates.begin(), last = candidates.end();
   while (last - first > 1) {
     const auto middle = first + (last - first) / 2;
-    std::nth_element(first, middle, last);
+    std::nth_element(first, middle, last, comes_before);
     if (const double better = mass_of(first, middle); better >= mass) {
       last = middle;
     } else {
@@ -61,6 +66,49 @@ void keep_nucleus(Candidates& candidates, double mass) {
     }
   }
   candidates.erase(last, candidates.end());
+}
+
+// Keeps the candidates whose information content is nearest to the entropy. That distance equals
+// the one between a candidate's log weight and the expected log weight.
+void keep_typical(Candidates& candidates, float typical_p, std::vector<float>& distances) {
+  const double total = mass_of(candidates);
+  double expected = 0;
+  for (const auto [weight, token] : candidates) {
+    distances[token] = std::log(weight);
+    expected += double(weight) * distances[token];
+  }
+  expected /= total;
+  for (const auto [weight, token] : candidates) {
+    distances[token] = float(std::abs(distances[token] - expected));
+  }
+  keep_mass(candidates, typical_p * total, [&](Candidate a, Candidate b) {
+    return std::pair(distances[a.token], a.token) < std::pair(distances[b.token], b.token);
+  });
+}
+
+// Applies XTC: of the candidates whose probability reaches the threshold, only the worst stays.
+void exclude_top_choices(Candidates& candidates, float threshold) {
+  const double floor = threshold * mass_of(candidates);
+  const auto top = std::partition(candidates.begin(), candidates.end(),
+                                  [&](Candidate c) { return c.value < floor; });
+  if (top == candidates.end()) return;
+  *top = *std::max_element(top, candidates.end());
+  candidates.erase(top + 1, candidates.end());
+}
+
+// Returns the standard deviation of the logits of the tokens that are not banned.
+double deviation_of(const float* logits, int count, float peak) {
+  double sum = 0, squares = 0;
+  int allowed = 0;
+  for (int token = 0; token < count; ++token) {
+    if (logits[token] == -INFINITY) continue;
+    const double gap = double(peak) - logits[token];
+    sum += gap;
+    squares += gap * gap;
+    ++allowed;
+  }
+  const double mean = sum / allowed;
+  return std::sqrt(std::max(squares / allowed - mean * mean, 0.0));
 }
 
 // Applies the finalizer of SplitMix64.
@@ -74,10 +122,16 @@ uint64_t hash(uint64_t key, int value) {
   return mix(key + (uint64_t(value) + 1) * 0x9e3779b97f4a7c15);
 }
 
+uint64_t noise_key(const Sampling& sampling, int position) {
+  return hash(hash(mix(sampling.seed), sampling.choice), position);
+}
+
+// Returns a number from 0 up to 1 that is independent of every token's noise.
+float coin(uint64_t key) { return float(mix(key) >> 40) * 0x1p-24f; }
+
 // Samples with the Gumbel-max trick, in the form that takes the lowest exponential noise divided by
 // weight. The noise is hashed from the seed, choice, position and token id alone.
-int gumbel_max(const Candidates& candidates, const Sampling& sampling, int position) {
-  const uint64_t key = hash(hash(mix(sampling.seed), sampling.choice), position);
+int gumbel_max(const Candidates& candidates, uint64_t key) {
   double lowest = INFINITY;
   int winner = -1;
   for (const auto [weight, token] : candidates) {
@@ -110,13 +164,16 @@ void penalize(const SampleRequest& request, float* logits, std::vector<int>& cou
 const float* adjust(const SampleRequest& request, const float* logits, int vocabulary,
                     Scratch& scratch) {
   if (request.sampling->logit_bias.empty() && request.banned.empty() && request.history.empty() &&
-      request.allowed.empty())
+      request.allowed.empty() && request.penalties.empty())
     return logits;
   scratch.logits.assign(logits, logits + round_up(vocabulary, kGroup));
   scratch.counts.resize(vocabulary);
   for (const auto& [token, bias] : request.sampling->logit_bias) scratch.logits[token] += bias;
   for (int token : request.banned) scratch.logits[token] = -INFINITY;
   penalize(request, scratch.logits.data(), scratch.counts);
+  for (const auto& [token, penalty] : request.penalties) {
+    if (token >= 0 && token < vocabulary) scratch.logits[token] -= penalty;
+  }
   for (int first = 0; !request.allowed.empty() && first < vocabulary; first += 8) {
     const uint8_t bits = request.allowed[first / 8];
     for (int i = 0; bits != 0xff && i < 8; ++i) {
@@ -134,20 +191,32 @@ int choose(const Kernels& kernels, const SampleRequest& request, const float* ra
   if (!std::isfinite(peak)) return -1;
   if (sampling.temperature == 0) return int(std::find(logits, logits + vocabulary, peak) - logits);
 
-  // The best token's weight is 1, which makes min_p a plain floor.
+  // The best token's weight is 1, which makes min_p and top_n_sigma plain floors.
   float* weights = scratch.weights.data();
   double total = kernels.exponentiate(logits, vocabulary, peak, 1 / sampling.temperature, weights);
-  const bool truncated = sampling.top_k > 0 || sampling.min_p > 0;
-  float floor = std::nextafter(sampling.min_p, 0.0f);
+  float min_p = sampling.min_p;
+  if (sampling.top_n_sigma > 0) {
+    const double gap = sampling.top_n_sigma * deviation_of(logits, vocabulary, peak);
+    min_p = std::max(min_p, float(std::exp(-gap / sampling.temperature)));
+  }
+  const bool truncated = sampling.top_k > 0 || min_p > 0 || sampling.typical_p < 1;
+  float floor = std::nextafter(min_p, 0.0f);
   // Tokens below this cannot be in the nucleus, since all of them together weigh too little.
   if (!truncated) floor = float(0.5 * (1 - sampling.top_p) * total / vocabulary);
+  Candidates& candidates = scratch.candidates;
   select_best(weights, vocabulary, floor, sampling.top_k > 0 ? sampling.top_k : vocabulary,
-              scratch.candidates);
-  if (sampling.top_p < 1) {
-    if (truncated) total = mass_of(scratch.candidates.begin(), scratch.candidates.end());
-    keep_nucleus(scratch.candidates, sampling.top_p * total);
+              candidates);
+  if (sampling.typical_p < 1) {
+    scratch.distances.resize(vocabulary);
+    keep_typical(candidates, sampling.typical_p, scratch.distances);
   }
-  return gumbel_max(scratch.candidates, sampling, request.position);
+  if (sampling.top_p < 1) {
+    if (truncated) total = mass_of(candidates);
+    keep_mass(candidates, sampling.top_p * total, std::less());
+  }
+  const uint64_t key = noise_key(sampling, request.position);
+  if (coin(key) < sampling.xtc_probability) exclude_top_choices(candidates, sampling.xtc_threshold);
+  return gumbel_max(candidates, key);
 }
 
 SampleResult sample_row(const Kernels& kernels, const SampleRequest& request, const float* logits,

@@ -12,7 +12,9 @@ namespace tokenmill {
 // Holds the sampling parameters of one sequence.
 struct Sampling {
   float temperature, top_p, min_p;
-  int top_k;  // 0 for all
+  int top_k;                     // 0 for all
+  float typical_p, top_n_sigma;  // off at 1, and at 0 or less
+  float xtc_probability, xtc_threshold;
   float repetition_penalty, presence_penalty, frequency_penalty;
   std::vector<std::pair<int, float>> logit_bias;
   uint64_t seed;
@@ -29,7 +31,8 @@ struct SampleRequest {
   std::vector<int> banned;
   std::vector<int> history;  // for the penalties: the prompt, then the output
   int prompt_length;
-  std::vector<uint8_t> allowed;  // a bit for each token, or empty for all
+  std::vector<uint8_t> allowed;                  // a bit for each token, or empty for all
+  std::vector<std::pair<int, float>> penalties;  // DRY's, to subtract from the logits
 };
 
 struct SampleResult {

@@ -14,8 +14,15 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 1000
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
+MAX_BREAKERS = 64  # this and their length are llama.cpp's limits
+MAX_BREAKER_LENGTH = 40
+# The samplers that neither beam search nor OpenVINO has, each with the value at which it is off.
+EXTRA_SAMPLERS = {"typical_p": 1, "top_n_sigma": 0, "xtc_probability": 0, "dry_multiplier": 0}
+_DRY_BASE = 1.75
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
-_MIN_TOP_P = 1e-9  # the likeliest token always has more
+_MIN_MASS = 1e-9  # the likeliest token always has more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +63,21 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repeat_last_n: int | None = None  # the penalties see only so many of the latest tokens, or all if it is -1
+    dry_multiplier: float = 0.0
+    dry_base: float = _DRY_BASE
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64  # or -1 for all
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
     logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -93,7 +110,7 @@ class SamplingParams:
     def _check_beam_search(self) -> None:
         if self.n > self.best_of:
             raise InvalidInputError("n", f"is {self.n}, but must not exceed best_of, {self.best_of}")
-        for name in ("logit_bias", "structured_outputs"):
+        for name in ("logit_bias", "structured_outputs", *extra_samplers_in(self)):
             if getattr(self, name):
                 raise InvalidInputError(name, "cannot be used with beam search", "leave it out, or best_of")
         # Beams are chosen from the model's likeliest tokens, which nothing may overtake.
@@ -102,14 +119,36 @@ class SamplingParams:
                 raise InvalidInputError(name, f"must be at least {neutral} with beam search")
 
 
-def _stop_strings(field: str, value: object) -> list[str]:
-    stops = [value] if isinstance(value, str) else value
-    if not isinstance(stops, Sequence) or len(stops) > MAX_STOP_STRINGS:
-        validation.refuse(field, f"a string or a list of at most {MAX_STOP_STRINGS}", value)
-    for stop in stops:
-        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
-            validation.refuse(field, f"text of 1 to {MAX_STOP_LENGTH} characters", stop)
-    return list(stops)
+def extra_samplers_in(params: SamplingParams) -> list[str]:
+    """Names the fields of `EXTRA_SAMPLERS` that are on."""
+    return [name for name, off in EXTRA_SAMPLERS.items() if getattr(params, name) not in (None, off)]
+
+
+def _strings(field: str, value: object, max_count: int, max_length: int) -> list[str]:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, Sequence) or len(texts) > max_count:
+        validation.refuse(field, f"a string or a list of at most {max_count}", value)
+    for text in texts:
+        if not isinstance(text, str) or not 0 < len(text) <= max_length:
+            validation.refuse(field, f"text of 1 to {max_length} characters", text)
+    return list(texts)
+
+
+def _breakers(field: str, value: object) -> tuple[str, ...]:
+    """Checks DRY's breakers. A lone string is refused, since some clients send a list's JSON as one."""
+    validation.instance(field, value, list | tuple, "a list of strings")
+    return tuple(_strings(field, value, MAX_BREAKERS, MAX_BREAKER_LENGTH))
+
+
+def _dry_base(field: str, value: object) -> float:
+    """Checks DRY's base. As in llama.cpp, one below 1 stands for the default."""
+    base = validation.number(field, value, 0, 100)
+    return base if base >= 1 else _DRY_BASE
+
+
+def _top_n_sigma(field: str, value: object) -> float:
+    """Checks top_n_sigma, which llama.cpp's clients turn off with -1."""
+    return max(validation.number(field, value, -1, 100), 0.0)
 
 
 def _logit_bias(field: str, value: object) -> dict[int, float]:
@@ -130,9 +169,9 @@ def _is_bias_pair(pair: object) -> bool:
     return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], int)
 
 
-def _top_p(field: str, value: object) -> float:
-    """Checks top_p, and makes 0 keep only the likeliest token."""
-    return max(validation.number(field, value, 0, 1), _MIN_TOP_P)
+def _mass(field: str, value: object) -> float:
+    """Checks top_p or typical_p, and makes 0 keep only one token."""
+    return max(validation.number(field, value, 0, 1), _MIN_MASS)
 
 
 def _seed(field: str, value: object) -> int | None:
@@ -158,15 +197,25 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "min_tokens": partial(validation.integer, low=0),
     "temperature": partial(validation.number, low=0, high=100),
     "top_k": partial(validation.integer, low=-1),
-    "top_p": _top_p,
+    "top_p": _mass,
     "min_p": partial(validation.number, low=0, high=1),
+    "typical_p": _mass,
+    "top_n_sigma": _top_n_sigma,
+    "xtc_probability": partial(validation.number, low=0, high=1),
+    "xtc_threshold": partial(validation.number, low=0, high=1),
     "repetition_penalty": partial(validation.number, low=0.01, high=100),
     "presence_penalty": partial(validation.number, low=-2, high=2),
     "frequency_penalty": partial(validation.number, low=-2, high=2),
     "repeat_last_n": partial(validation.integer, low=-1),
+    "dry_multiplier": partial(validation.number, low=0, high=100),
+    "dry_base": _dry_base,
+    "dry_allowed_length": partial(validation.integer, low=0),
+    "dry_penalty_last_n": partial(validation.integer, low=-1),
+    "dry_sequence_breakers": _breakers,
     "logit_bias": _logit_bias,
+    "bad_words": partial(_strings, max_count=MAX_BAD_WORDS, max_length=MAX_BAD_WORD_LENGTH),
     "seed": _seed,
-    "stop": _stop_strings,
+    "stop": partial(_strings, max_count=MAX_STOP_STRINGS, max_length=MAX_STOP_LENGTH),
     "stop_token_ids": validation.token_ids,
     "ignore_eos": validation.boolean,
     "include_stop_str_in_output": validation.boolean,

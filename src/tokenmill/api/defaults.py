@@ -7,29 +7,35 @@ from typing import Any
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError, ModelLoadError
-from tokenmill.sampling_params import SamplingParams
+from tokenmill.sampling_params import EXTRA_SAMPLERS, SamplingParams
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
-_FIELD_OF_KEY = {"max_new_tokens": "max_tokens"} | {key: key for key in (*_SAMPLING_ONLY, "repetition_penalty")}
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold")
+_FIELD_OF_KEY = {"max_new_tokens": "max_tokens"} | {
+    key: key for key in (*_SAMPLING_ONLY, "repetition_penalty", "repeat_last_n")
+}
 # Settings that give no default here, each with the value at which it changes nothing.
 _NOT_APPLIED = {
-    **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("num_beams", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "penalty_alpha"), 0),
     **dict.fromkeys(("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
 }
 # Ollama's options by the field that each stands for, and those that are not built by their neutral values.
 OLLAMA_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
-    key: key for key in (*_SAMPLING_ONLY, "repeat_last_n", "presence_penalty", "frequency_penalty", "seed", "stop")
+    key: key
+    for key in (
+        *(*_SAMPLING_ONLY, "top_n_sigma", "repeat_last_n", "presence_penalty", "frequency_penalty", "seed", "stop"),
+        *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+    )
 }
-OLLAMA_UNSUPPORTED = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}
+OLLAMA_UNSUPPORTED = {"tfs_z": 1, "mirostat": 0}
 _OLLAMA_WINDOW = 64
 
 
-def sampling_defaults(generation_config: Config) -> dict[str, Any]:
+def sampling_defaults(generation_config: Config, *, has_extra_samplers: bool = True) -> dict[str, Any]:
     """Returns the defaults by field. A value that cannot be one is named in the log, and never stops a load."""
     is_greedy = str(generation_config.get("do_sample")).lower() in ("false", "0")
     ignored = [key for key, neutral in _NOT_APPLIED.items() if (generation_config.get(key) or neutral) != neutral]
@@ -37,7 +43,8 @@ def sampling_defaults(generation_config: Config) -> dict[str, Any]:
     for key, field in _FIELD_OF_KEY.items():
         if key not in generation_config:
             continue
-        if (value := _usable_value(field, generation_config.get(key))) is not None:
+        value = _usable_value(field, generation_config.get(key))
+        if value is not None and (has_extra_samplers or value == EXTRA_SAMPLERS.get(field, value)):
             defaults[field] = value
         elif not (is_greedy and key in _SAMPLING_ONLY):
             ignored.append(key)

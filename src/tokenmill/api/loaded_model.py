@@ -24,11 +24,12 @@ from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.models.registry import check_architecture
 from tokenmill.options import AdapterSource, Options
 from tokenmill.request_memory import check_cancelled, hold
-from tokenmill.sampling_params import SamplingParams
-from tokenmill.text.bad_words import BadWords
+from tokenmill.sampling_params import EXTRA_SAMPLERS, SamplingParams
+from tokenmill.text.bad_words import BadWordIds, BadWords
 from tokenmill.text.messages import take_images
 from tokenmill.text.output.formats import Expectation
 from tokenmill.text.output.parsers import check_names
+from tokenmill.text.sequence_breakers import find_breakers
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import ToolUse
 from tokenmill.workers import run_in_worker
@@ -68,7 +69,9 @@ class LoadedModel:
         generates = self.task == "generate"
         self.tokenizer_config = checkpoint.tokenizer_config
         self.generation_config = checkpoint.generation_config
-        self.sampling_defaults = sampling_defaults(checkpoint.generation_config) if generates else {}
+        self.sampling_defaults = (
+            sampling_defaults(self.generation_config, has_extra_samplers=not checkpoint.ir_folder) if generates else {}
+        )
         self.sampling_defaults |= modelfile_defaults(checkpoint.name, checkpoint.modelfile.parameters)
         card = card_of(checkpoint, options, lambda token: self.tokenizer.backend.token_to_id(token) is not None)
         if options.chat_template and generates:
@@ -92,6 +95,8 @@ class LoadedModel:
         self.card = replace(card, context=self.engine.limits.max_model_len)
         self._eos_ids = frozenset(token for token in eos_ids if token < self.engine.limits.vocab_size)
         self._bad_words = lru_cache(maxsize=64)(partial(BadWords, self.tokenizer, self.engine.limits.vocab_size))
+        self._bad_word_ids = lru_cache(maxsize=16)(partial(BadWordIds, self.tokenizer, self.engine.limits.vocab_size))
+        self._breakers = lru_cache(maxsize=16)(partial(find_breakers, self.tokenizer, self.engine.limits.vocab_size))
 
     @cached_property
     def chat_format(self) -> "ChatFormat":
@@ -224,6 +229,9 @@ class LoadedModel:
             return None
         if request.params.best_of > 1:
             raise InvalidInputError("best_of", "cannot be used where tool calls are enforced", "leave it out")
+        if request.params.bad_words:  # a grammar may force the very tokens
+            cause = "cannot be used with a structured output, or where tool calls are enforced"
+            raise InvalidInputError("bad_words", cause, "leave it out")
         return self.grammars.compile("structured_outputs" if structured else "tools", source, request.kept_tokens)
 
     def _open_adapter(self, source: AdapterSource) -> StoredAdapter:
@@ -263,7 +271,16 @@ class LoadedModel:
         self._check_length(field, len(prompt), has_answer=params.max_tokens != 0)
         hold(field, 8 * len(prompt))  # the list is a copy, whose ints are already counted
         hold("logit_bias", _BYTES_PER_BIAS * len(params.logit_bias or ()))
-        return Request(uuid.uuid4().hex, prompt, params, self._eos_ids, streamed)
+        has_dry = params.dry_multiplier and params.dry_penalty_last_n
+        return Request(
+            uuid.uuid4().hex,
+            prompt,
+            params,
+            self._eos_ids,
+            streamed,
+            bad_word_ids=self._bad_word_ids(tuple(params.bad_words)) if params.bad_words else None,
+            dry_breakers=self._breakers(frozenset(params.dry_sequence_breakers)) if has_dry else None,
+        )
 
     def _check_length(self, field: str, length: int, *, has_answer: bool) -> None:
         limits = self.engine.limits
@@ -285,6 +302,8 @@ class LoadedModel:
         if not isinstance(params, SamplingParams):
             validation.refuse("sampling_params", "a SamplingParams", params)
         unset = {field: value for field, value in self.sampling_defaults.items() if getattr(params, field) is None}
+        if params.best_of > 1:  # beam search would refuse what the request never asked for
+            unset = {field: value for field, value in unset.items() if field not in EXTRA_SAMPLERS}
         if "max_tokens" in unset:
             unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
         return replace(params, **unset)

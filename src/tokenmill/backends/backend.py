@@ -12,6 +12,7 @@ from tokenmill.options import Options
 from tokenmill.sampling_params import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # any lower temperature means greedy sampling
+_XTC_THRESHOLD = 0.1
 NO_LOGPROBS = -1
 
 
@@ -71,6 +72,8 @@ class SampleRequest(NamedTuple):
     history: Sequence[int] = ()  # only where there are penalties: the prompt, then the output
     prompt_length: int = 0
     allowed: bytes | None = None  # a bit for each token, the lowest first
+    # DRY's (token, amount to subtract), each token once. One beyond a draft model's vocabulary is skipped.
+    penalties: Sequence[tuple[int, float]] = ()
 
 
 class Sampling(NamedTuple):
@@ -80,6 +83,10 @@ class Sampling(NamedTuple):
     top_p: float
     min_p: float
     top_k: int  # 0 for all
+    typical_p: float
+    top_n_sigma: float  # off at 0 or less
+    xtc_probability: float
+    xtc_threshold: float
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
@@ -95,6 +102,10 @@ class Sampling(NamedTuple):
             top_p=params.top_p or 1.0,
             min_p=params.min_p or 0.0,
             top_k=max(params.top_k or 0, 0),
+            typical_p=params.typical_p or 1.0,
+            top_n_sigma=params.top_n_sigma or 0.0,
+            xtc_probability=params.xtc_probability or 0.0,
+            xtc_threshold=_XTC_THRESHOLD if params.xtc_threshold is None else params.xtc_threshold,
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,

@@ -35,7 +35,9 @@ _COMMANDS = {
 }
 _SETTINGS = (
     *("temperature", "top_p", "top_k", "min_p", "max_tokens", "seed", "stop"),
-    *("repetition_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty", "bad_words"),
+    *("typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
 )
 _OLLAMA_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _THINKING = ("on", "off", "low", "medium", "high")
@@ -165,7 +167,8 @@ class ChatSession:
         name = name.lower().replace("-", "_")
         name = _OLLAMA_NAMES.get(name, name)
         if not name:
-            values = {own: getattr(self._params, own) for own in _SETTINGS}
+            shown = [own for own in _SETTINGS if self._params.dry_multiplier or not own.startswith("dry_")]
+            values = {own: getattr(self._params, own) for own in shown}
             values = self._llm._model.sampling_defaults | {
                 own: value for own, value in values.items() if value is not None
             }

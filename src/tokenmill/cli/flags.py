@@ -159,19 +159,37 @@ def add_sampling_flags(parser: Parser, **defaults: float) -> None:
     """Adds the sampling flags. One without a default leaves its value to the model's generation_config.json."""
     group = parser.add_argument_group("sampling")
 
-    def add(flag: str, value_type: type, meaning: str) -> None:
+    def add(flag: str, value_type: type, meaning: str, *aliases: str) -> None:
         default = defaults.get(flag[2:].replace("-", "_"))
         note = "" if default is None else f" (default: {default:g})"
-        group.add_argument(flag, type=value_type, default=default, metavar="N", help=meaning + note)
+        group.add_argument(flag, *aliases, type=value_type, default=default, metavar="N", help=meaning + note)
 
     add("--max-tokens", int, "the longest answer; 0 goes on to the end of the context")
     add("--temperature", float, "0 is greedy")
     add("--top-p", float, "keep the likeliest tokens that add up to this")
     add("--top-k", int, "keep this many tokens; 0 keeps all")
     add("--min-p", float, "drop tokens less likely than this times the best")
-    add("--repetition-penalty", float, "above 1 discourages tokens seen before")
+    add("--typical-p", float, "keep the most typical tokens that add up to this; 1 keeps all", "--typical")
+    add("--top-n-sigma", float, "keep logits within this many standard deviations of the best", "--top-nsigma")
+    add("--xtc-probability", float, "the chance that XTC drops the likeliest tokens")
+    add("--xtc-threshold", float, "XTC drops all but the last of the tokens this likely (default: 0.1)")
+    add("--repetition-penalty", float, "above 1 discourages tokens seen before", "--repeat-penalty")
     add("--presence-penalty", float, "taken from the logit of a token that was generated before")
     add("--frequency-penalty", float, "the same, for each time that it was")
+    add("--repeat-last-n", int, "these three penalties see only so many of the latest tokens; -1 is all")
+    add("--dry-multiplier", float, "above 0, DRY discourages tokens that would extend a repeat")
+    add("--dry-base", float, "DRY's penalty grows by this factor with each token (default: 1.75)")
+    add("--dry-allowed-length", int, "the longest repeat that DRY allows (default: 2)")
+    add("--dry-penalty-last-n", int, "DRY sees only so many of the latest tokens; -1 is all (default: 64)")
+    group.add_argument(
+        "--dry-sequence-breaker",
+        "--dry-sequence-breakers",
+        dest="dry_sequence_breakers",
+        action="append",
+        metavar="TEXT",
+        help='ends a repeat; may be repeated, or be none (default: a newline, :, " and *)',
+    )
+    group.add_argument("--bad-words", action="append", metavar="TEXT", help="never write this; may be repeated")
     add("--seed", int, "makes sampling repeatable")
     add("--best-of", int, "above 1, search with this many beams")
     add("--length-penalty", float, "a beam's logprob is divided by its length to this power")
@@ -185,6 +203,8 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
         values["max_tokens"] = sys.maxsize
     if values.get("temperature", 0) < 0:
         values["temperature"] = 0
+    while "none" in (breakers := values.get("dry_sequence_breakers", ())):  # as in llama.cpp, it clears the list
+        values["dry_sequence_breakers"] = breakers[breakers.index("none") + 1 :]
     return SamplingParams(**values)
 
 

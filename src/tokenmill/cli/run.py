@@ -28,7 +28,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--stream", action="store_true", help="print the text as it comes")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="load once, and run N times")
     flags.add_sampling_flags(
-        parser, max_tokens=_MAX_TOKENS, temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1
+        parser,
+        max_tokens=_MAX_TOKENS,
+        temperature=0,
+        top_p=1,
+        top_k=0,
+        min_p=0,
+        typical_p=1,
+        xtc_probability=0,
+        repetition_penalty=1,
     )
     parser.set_defaults(max_tokens=None)
     add_structured_flags(parser)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.backends.backend import NO_LOGPROBS, SampleRequest, SampleResult, Sampling
+from tokenmill.backends.cpu._native import SequenceBreakers, dry_penalties
 from tokenmill.engine.job import Job
 from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import RequestSequence
@@ -116,19 +117,34 @@ class GeneratingSequence(RequestSequence):
         position = len(self.tokens) + len(draft)
         banned = self._banned_tokens(draft) if mask is None else ()
         history, num_from_prompt = self._penalized_tokens(draft)
+        breakers = self.request.dry_breakers
+        penalties = self._dry_penalties(draft, breakers) if breakers else ()
         return SampleRequest(
-            row, self._sampler, 0, position, self._top_logprobs, banned, history, num_from_prompt, mask
+            row, self._sampler, 0, position, self._top_logprobs, banned, history, num_from_prompt, mask, penalties
         )
+
+    def _latest_tokens(self, draft: list[int], count: int | None) -> list[int]:
+        """Returns the last `count` of the committed tokens and the draft, or all if it is None or -1."""
+        length = len(self.tokens) + len(draft)
+        if count is None or not 0 <= count < length:  # a copy costs as much as the context is long
+            return self.tokens + draft if draft else self.tokens
+        first = length - count
+        return self.tokens[first:] + draft[max(first - len(self.tokens), 0) :]
+
+    def _dry_penalties(self, draft: list[int], breakers: SequenceBreakers) -> list[tuple[int, float]]:
+        params = self._params
+        window = self._latest_tokens(draft, params.dry_penalty_last_n)
+        return dry_penalties(window, breakers, params.dry_multiplier, params.dry_base, params.dry_allowed_length)
 
     def _penalized_tokens(self, draft: list[int]) -> tuple[abc.Sequence[int], int]:
         """Returns the tokens that the penalties count, and how many of those are the prompt's."""
         if not self._has_penalties:
             return (), self.prompt_length
-        window, length = self._params.repeat_last_n, len(self.tokens) + len(draft)
-        if window is None or not 0 <= window < length:  # a copy costs as much as the context is long
-            return self.tokens + draft if draft else self.tokens, self.prompt_length
-        first = length - window
-        return self.tokens[first:] + draft[max(first - len(self.tokens), 0) :], max(self.prompt_length - first, 0)
+        window = self._latest_tokens(draft, self._params.repeat_last_n)
+        return window, max(len(window) - self._num_generated(draft), 0)
+
+    def _num_generated(self, draft: list[int]) -> int:
+        return len(self.tokens) + len(draft) - self.prompt_length
 
     @property
     def next_token_mask(self) -> bytes | None:
@@ -186,4 +202,6 @@ class GeneratingSequence(RequestSequence):
         banned = list(self._ending_ids) if len(self.tokens) + len(draft) < self._min_length else []
         if bad_words := self.request.bad_words:
             banned += bad_words.banned_after(self.tokens[self.prompt_length :] + draft, self._tokenizer)
+        if ids := self.request.bad_word_ids:
+            banned += ids.banned_after(self._latest_tokens(draft, min(ids.lookback, self._num_generated(draft))))
         return banned

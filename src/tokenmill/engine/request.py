@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from tokenmill.backends.cpu._native import SequenceBreakers
     from tokenmill.checkpoint.tensors import Floats
-    from tokenmill.text.bad_words import BadWords
+    from tokenmill.text.bad_words import BadWordIds, BadWords
     from tokenmill.text.grammars.guide import Grammar, ThinkingBudget
     from tokenmill.text.output.formats import Expectation
     from tokenmill.vision.processors import Tile
@@ -49,7 +50,9 @@ class Request:
     kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for the parsers
     expected: "Expectation | None" = None  # how to parse the output, if it may hold reasoning or calls
     starts_text: bool = False  # the output is a text of its own, as a chat's answer is, and continues none
-    bad_words: "BadWords | None" = None
+    bad_words: "BadWords | None" = None  # markers that the chat format rules out, however they are tokenized
+    bad_word_ids: "BadWordIds | None" = None  # of `params.bad_words`
+    dry_breakers: "SequenceBreakers | None" = None  # set if DRY is on
     grammar: "Grammar | None" = None
     thinking_budget: "ThinkingBudget | None" = None
     adapter: Adapter | None = None

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from tokenmill.engine.request import Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
 from tokenmill.openvino.plan import Plan
+from tokenmill.sampling_params import extra_samplers_in
 
 _GREEDY_BELOW = 1e-5
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -27,8 +28,9 @@ def check_request(request: Request, plan: Plan) -> None:
         _refuse("prompt_logprobs", "is not supported")
     if params.logprobs is not None:
         _check_logprobs(request, plan)
-    if params.logit_bias:
-        _refuse("logit_bias", "is not supported")
+    for field in ("logit_bias", "bad_words", *extra_samplers_in(params)):
+        if getattr(params, field):
+            _refuse(field, "is not supported")
     has_penalty = any((getattr(params, field) or neutral) != neutral for field, neutral in _PENALTIES.items())
     if has_penalty and params.repeat_last_n not in (None, -1):
         _refuse("repeat_last_n", "is not supported", "set it to -1")

@@ -39,6 +39,10 @@ def random_draw(rng, row, width):
         top_k=rng.choice([0, 0, 1, 20, 5000]),
         top_p=rng.choice([1, 1, 0.9, 0.3, 1e-6]),
         min_p=rng.choice([0, 0, 0.05, 1]),
+        typical_p=rng.choice([1, 1, 0.9, 0.2, 0]),
+        top_n_sigma=rng.choice([0, 0, 0.7, 3]),
+        xtc_probability=rng.choice([0, 0.5, 1]),
+        xtc_threshold=rng.choice([0, 0.01, 0.1, 0.6]),
         repetition_penalty=1.3,
         presence_penalty=-2,
         frequency_penalty=0.7,
@@ -47,8 +51,9 @@ def random_draw(rng, row, width):
     history = some(300) * 2
     allowed = rng.choice([None, rng.randbytes(-(-width // 32) * 4)])
     sampling = Sampling.of(params, rng.getrandbits(64), rng.randrange(3))
+    dry = [(token, rng.choice([0.8, 4.3, 1e30])) for token in {*some(9), width}]
     return SampleRequest(
-        row, sampling, 0, rng.randrange(999), top_logprobs, some(9), history, len(history) // 3, allowed
+        row, sampling, 0, rng.randrange(999), top_logprobs, some(9), history, len(history) // 3, allowed, dry
     )
 
 

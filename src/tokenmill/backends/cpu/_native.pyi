@@ -163,6 +163,9 @@ class NgramIndex:
     def drop_first(self, count: int, /) -> None: ...
     def continuation(self, draft: Sequence[int], history: NgramIndex, /) -> tuple[int, int, int, int, float] | None: ...
 
+class SequenceBreakers:
+    def add(self, tail: Sequence[int], heads: Sequence[int]) -> None: ...
+
 class Sampling:
     def __init__(
         self,
@@ -170,6 +173,10 @@ class Sampling:
         top_p: float,
         min_p: float,
         top_k: int,
+        typical_p: float,
+        top_n_sigma: float,
+        xtc_probability: float,
+        xtc_threshold: float,
         repetition_penalty: float,
         presence_penalty: float,
         frequency_penalty: float,
@@ -192,4 +199,7 @@ def pack(
     format: Format,
     packed: Bytes,
 ) -> None: ...
+def dry_penalties(
+    window: Sequence[int], breakers: SequenceBreakers, multiplier: float, base: float, allowed_length: int
+) -> list[tuple[int, float]]: ...
 def sample(program: Program, logits: int, draws: Sequence[SampleRequest]) -> list[SampleResult]: ...

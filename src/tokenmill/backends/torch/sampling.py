@@ -50,9 +50,9 @@ def _choose(device: Device, logits: Tensor, requests: Sequence[SampleRequest], t
     integers = np.array(
         [_integer_settings(request, sampling, logits.shape[1]) for request, sampling in pairs], np.int64
     )
-    reals = np.array([(s.temperature, s.top_p, s.min_p) if s else (0, 0, 0) for s in samplings], np.float32)
+    reals = np.array([_real_settings(sampling, request.position) for request, sampling in pairs], np.float32)
     sampled = [(request, sampling) for request, sampling in pairs if sampling]
-    if any(s.logit_bias or request.banned or request.history or request.allowed for request, s in sampled):
+    if any(s.logit_bias or r.banned or r.history or r.allowed or r.penalties for r, s in sampled):
         logits = logits.clone()  # logprobs come from the unadjusted logits
         _adjust(device, logits, sampled)
     sampler.choose(logits, device.upload(integers), device.upload(reals), tokens, all_greedy=not reals[:, 0].any())
@@ -62,6 +62,18 @@ def _integer_settings(request: SampleRequest, sampling: Sampling | None, vocab_s
     if sampling is None:
         return request.row, request.token, 0, 0
     return request.row, -1, min(sampling.top_k, vocab_size), _noise_key(sampling, request.position)
+
+
+def _real_settings(sampling: Sampling | None, position: int) -> tuple[float, ...]:
+    if sampling is None:
+        return (0,) * 6
+    xtc_threshold = sampling.xtc_threshold if sampling.xtc_probability and _applies_xtc(sampling, position) else 1
+    return sampling.temperature, sampling.top_p, sampling.min_p, sampling.typical_p, sampling.top_n_sigma, xtc_threshold
+
+
+def _applies_xtc(sampling: Sampling, position: int) -> bool:
+    coin = (_mix(_noise_key(sampling, position) & _MASK_64) >> 40) * 2.0**-24
+    return coin < float(np.float32(sampling.xtc_probability))
 
 
 def _noise_key(sampling: Sampling, position: int) -> int:
@@ -102,6 +114,10 @@ def _adjust(device: Device, logits: Tensor, requests: Sequence[tuple[SampleReque
         generated = flat_indexes([request.history[request.prompt_length :] for request, _ in requests])
         seen = flat_indexes([request.history for request, _ in requests])
         _penalize(logits, seen, generated, device.upload(settings))
+    if any(request.penalties for request, _ in requests):
+        known = [{token: amount for token, amount in r.penalties if 0 <= token < width} for r, _ in requests]
+        amounts = np.array([amount for penalties in known for amount in penalties.values()], np.float32)
+        flat[flat_indexes([list(penalties) for penalties in known])] -= device.upload(amounts)
     if masks := {request.row: request.allowed for request, _ in requests if request.allowed}:
         rows = device.upload(np.array(list(masks), np.int64))
         bits = device.upload(_stack_masks(list(masks.values()), width))

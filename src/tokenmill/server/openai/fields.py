@@ -89,6 +89,19 @@ class CommonFields(SubmissionFields):
     repetition_penalty: float | None = Field(None, description="Above 1 discourages tokens seen before.")
     presence_penalty: float = Field(0, description="Taken from the logit of a token that was generated before.")
     frequency_penalty: float = Field(0, description="The same, for each time that it was.")
+    repeat_last_n: int | None = Field(None, description="The penalties see only so many of the latest tokens.")
+    typical_p: float | None = Field(None, description="Keep the most typical tokens that add up to this. 1 keeps all.")
+    top_n_sigma: float | None = Field(None, description="Keep logits within so many standard deviations of the best.")
+    xtc_probability: float | None = Field(None, description="The chance that XTC drops the likeliest tokens.")
+    xtc_threshold: float | None = Field(None, description="XTC drops all but the last of the tokens this likely.")
+    dry_multiplier: float = Field(0, description="Above 0, DRY discourages tokens that would extend a repeat.")
+    dry_base: float = Field(SamplingParams.dry_base, description="DRY's penalty grows by this factor with each token.")
+    dry_allowed_length: int = Field(SamplingParams.dry_allowed_length, description="The longest repeat that is free.")
+    dry_penalty_last_n: int = Field(SamplingParams.dry_penalty_last_n, description="The tokens DRY sees. -1 is all.")
+    dry_sequence_breakers: SkipValidation[list[str]] = Field(
+        list(SamplingParams.dry_sequence_breakers), description="Texts that end a repeat."
+    )
+    bad_words: SkipValidation[list[str] | None] = Field(None, description="Words that are never written.")
     seed: int | None = Field(None, description="The same seed gives the same answer. -1 is random.")
     ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
     num_assistant_tokens: int | None = Field(None, description="With speculation, the longest draft. 0 drafts none.")
@@ -119,12 +132,12 @@ class GenerationFields(CommonFields):
         "n_cmpl": "n",
     }
     unsupported = {
-        **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "lora"), ([],)),
+        **dict.fromkeys(("tools", "functions", "logits_processors", "lora"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "do_sample"), (1,)),
-        **dict.fromkeys(("use_beam_search", "mirostat", "top_a", "dry_multiplier", "xtc_probability"), (0,)),
+        **dict.fromkeys(("tfs_z", "num_beams", "do_sample"), (1,)),
+        **dict.fromkeys(("use_beam_search", "mirostat", "top_a"), (0,)),
         **dict.fromkeys(("dynatemp_range", "n_probs", "no_repeat_ngram_size", "mirostat_mode", "n_indent"), (0,)),
-        **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1, 0)),
+        **dict.fromkeys(("adaptive_target", "t_max_predict_ms"), (-1, 0)),
         **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs"), ({},)),
         **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "guided_whitespace_pattern"), ()),
         **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "moderation", "chat_template"), ()),
@@ -139,7 +152,6 @@ class GenerationFields(CommonFields):
     max_tokens: TokenLimit | None = Field(None, description="The longest answer. 0 only scores, and -1 sets no limit.")
     max_completion_tokens: TokenLimit | None = Field(None, description="The newer name of max_tokens.")
     n_predict: int | None = Field(None, ge=-2, lt=2**63, description="llama.cpp's name for max_tokens.")
-    repeat_last_n: int | None = Field(None, description="The penalties see only so many of the latest tokens.")
     n: int = Field(1, ge=1, le=MAX_CHOICES, description="Choices for each prompt.")
     best_of: int = Field(1, ge=1, le=MAX_CHOICES, description="Above 1, search with this many beams for the best n.")
     length_penalty: float = Field(1, description="A beam's logprob is divided by its length to this power.")

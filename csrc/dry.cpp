@@ -8,7 +8,7 @@ namespace tokenmill {
 namespace {
 
 // A penalty stays finite, so that a grammar's only token can still be sampled.
-constexpr double kMaxPenalty = 1e30;
+constexpr double kMaxGrowth = 1e30;
 
 // For each shift, counts the last tokens that equal those so many places before them. This is the
 // Z-function of the reversed tokens.
@@ -77,8 +77,8 @@ std::vector<std::pair<int, float>> dry_penalties(std::span<const int> window,
   std::vector<std::pair<int, float>> penalties;
   for (const auto& [token, length] : longest) {
     if (breakers.contains(token)) continue;
-    const double penalty = dry.multiplier * std::pow(double(dry.base), length - dry.allowed_length);
-    penalties.emplace_back(token, float(std::min(penalty, kMaxPenalty)));
+    const double growth = std::pow(double(dry.base), length - dry.allowed_length);
+    penalties.emplace_back(token, float(dry.multiplier * std::min(growth, kMaxGrowth)));
   }
   return penalties;
 }

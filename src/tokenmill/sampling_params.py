@@ -18,6 +18,7 @@ MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 128
 MAX_BREAKERS = 64  # this and their length are llama.cpp's limits
 MAX_BREAKER_LENGTH = 40
+MAX_DRY_WINDOW = 2**15  # tokens; DRY searches them for each token, on the engine's thread
 # The samplers that neither beam search nor OpenVINO has, each with the value at which it is off.
 EXTRA_SAMPLERS = {"typical_p": 1, "top_n_sigma": 0, "xtc_probability": 0, "dry_multiplier": 0}
 _DRY_BASE = 1.75
@@ -74,7 +75,7 @@ class SamplingParams:
     dry_multiplier: float = 0.0
     dry_base: float = _DRY_BASE
     dry_allowed_length: int = 2
-    dry_penalty_last_n: int = 64  # or -1 for all
+    dry_penalty_last_n: int = 64  # -1 is the most, which is MAX_DRY_WINDOW
     dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
     logit_bias: Mapping[int, float] | None = None
     bad_words: Sequence[str] | None = None
@@ -146,6 +147,12 @@ def _dry_base(field: str, value: object) -> float:
     return base if base >= 1 else _DRY_BASE
 
 
+def _dry_window(field: str, value: object) -> int:
+    """Checks DRY's window. A longer one is cut and not refused, since clients send their context's length."""
+    window = validation.integer(field, value, -1)
+    return MAX_DRY_WINDOW if window == -1 else min(window, MAX_DRY_WINDOW)
+
+
 def _top_n_sigma(field: str, value: object) -> float:
     """Checks top_n_sigma, which llama.cpp's clients turn off with -1."""
     return max(validation.number(field, value, -1, 100), 0.0)
@@ -210,7 +217,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "dry_multiplier": partial(validation.number, low=0, high=100),
     "dry_base": _dry_base,
     "dry_allowed_length": partial(validation.integer, low=0),
-    "dry_penalty_last_n": partial(validation.integer, low=-1),
+    "dry_penalty_last_n": _dry_window,
     "dry_sequence_breakers": _breakers,
     "logit_bias": _logit_bias,
     "bad_words": partial(_strings, max_count=MAX_BAD_WORDS, max_length=MAX_BAD_WORD_LENGTH),

@@ -66,6 +66,7 @@ def test_commands_change_the_chat_and_never_reach_the_model(smol, tiny):
         "/set_temp 0",
         "/set temperature hot",
         "/set colour 1",
+        "/set xtc-probability 0.5",
         "/model none/such:int8",
         "/set parameter num_predict 5",
     ]
@@ -79,6 +80,7 @@ def test_commands_change_the_chat_and_never_reach_the_model(smol, tiny):
         "colour is not a setting",
         "none/such",
         "max_tokens 5",
+        "xtc_probability 0.5",
     ):
         assert words in done.stderr
 

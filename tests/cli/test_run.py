@@ -7,7 +7,7 @@ import pytest
 from tests.support.checkpoints import SMOL
 from tests.support.commands import COMMAND, tokenmill
 from tokenmill import SamplingParams
-from tokenmill.cli.flags import size
+from tokenmill.cli.flags import Parser, add_sampling_flags, sampling_params, size
 
 FRANCE = ["--prompt", "The capital of France is"]
 STATISTICS = (
@@ -34,6 +34,24 @@ def test_streaming_prints_the_same_sample(smol):
     done = tokenmill("run", SMOL, "--prompt", "--not a flag", *flags, "--stream", "--repeat", "3")
     assert done.stdout == smol.generate("--not a flag", params)[0].outputs[0].text + "\n"
     assert done.stderr.splitlines()[-1] == "tokenmill: --repeat with --stream not supported; using 1"
+
+
+def test_the_samplers_have_the_flags_of_llama_cpp():
+    def parse(text):
+        add_sampling_flags(parser := Parser("run", "", None))
+        return sampling_params(parser.parse(["model", *text.split()]))
+
+    assert parse("--typical 0.9 --top-nsigma 2 --xtc-probability 0.5 --xtc-threshold 0.2") == SamplingParams(
+        typical_p=0.9, top_n_sigma=2, xtc_probability=0.5, xtc_threshold=0.2
+    )
+    assert parse("--dry-multiplier 0.8 --dry-base 2 --dry-allowed-length 3 --dry-penalty-last-n -1") == SamplingParams(
+        dry_multiplier=0.8, dry_base=2, dry_allowed_length=3, dry_penalty_last_n=-1
+    )
+    assert parse("--repeat-penalty 1.1 --repeat-last-n 9 --bad-words a --bad-words b") == SamplingParams(
+        repetition_penalty=1.1, repeat_last_n=9, bad_words=["a", "b"]
+    )
+    assert parse("--dry-sequence-breaker ! --dry-sequence-breaker ?").dry_sequence_breakers == ("!", "?")
+    assert parse("--dry-sequence-breaker ! --dry-sequence-breaker none").dry_sequence_breakers == ()
 
 
 def test_zero_means_the_default_or_the_whole_context(tiny):

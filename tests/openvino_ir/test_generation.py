@@ -86,6 +86,8 @@ def test_a_seed_repeats_and_choices_differ(llm):
         ("logprobs", {"logprobs": 2}, {}),
         ("prompt_logprobs", {"prompt_logprobs": 1}, {}),
         ("logit_bias", {"logit_bias": {5: 1}}, {}),
+        ("bad_words", {"bad_words": ["a"]}, {}),
+        *((name, {name: 0.5}, {}) for name in ("typical_p", "top_n_sigma", "xtc_probability", "dry_multiplier")),
         ("structured_outputs.grammar", {"structured_outputs": {"grammar": 'start: "a"'}}, {}),
         ("stop", {"best_of": 2, "stop": "a"}, {}),
         ("presence_penalty", {"best_of": 2, "presence_penalty": 1}, {}),

@@ -32,6 +32,9 @@ def test_each_spelling_reaches_the_sampler(scripted_server, monkeypatch):
         ({"top_k": 40.0}, "top_k", 40),
         ({"n": 2.0}, "n", 2),
         ({"seed": -1}, "seed", None),
+        ({"top_n_sigma": -1}, "top_n_sigma", 0),
+        ({"dry_base": 0}, "dry_base", 1.75),
+        ({"dry_penalty_last_n": 131072}, "dry_penalty_last_n", 32768),
         ({"random_seed": 3}, "seed", 3),
         ({"logit_bias": []}, "logit_bias", {}),
         ({"logit_bias": [[7, 1.5], [8, False]]}, "logit_bias", {7: 1.5, 8: -100}),
@@ -51,6 +54,20 @@ def test_each_spelling_reaches_the_sampler(scripted_server, monkeypatch):
         ({"format": "json"}, "format"),
     ]:
         assert refusal(server.chat("Hi", **fields))["param"] == name
+
+
+def test_every_dialect_takes_the_samplers_of_llama_cpp(scripted_server, monkeypatch):
+    server = scripted_server("Yes", options=OPTIONS)
+    requests = record_requests(server, monkeypatch)
+    fields = {"typical_p": 0.9, "top_n_sigma": 2, "xtc_probability": 0.5, "xtc_threshold": 0.2, "repeat_last_n": 9}
+    fields |= {"dry_multiplier": 0.8, "dry_base": 2, "dry_allowed_length": 3, "dry_penalty_last_n": 99}
+    fields |= {"dry_sequence_breakers": ("!", "User:")}
+    bodies = [(path, body | {limit: 5, "bad_words": ["No"]} | fields) for path, body, limit in DIALECTS]
+    for path, body in [*bodies, ("/api/chat", {"messages": HI, "stream": False, "options": fields})]:
+        answer(server.http.post(path, json={"model": NAME} | body))
+        params = requests[-1].request.params
+        assert {name: getattr(params, name) for name in fields} == fields, path
+        assert params.bad_words == body.get("bad_words")
 
 
 def test_minus_one_sets_no_limit_on_tokens(scripted_server):

@@ -21,7 +21,10 @@ _SAMPLING_KEYS = {
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
     "repetition_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
 }
 
 

@@ -97,11 +97,11 @@ class CommonFields(SubmissionFields):
     dry_multiplier: float = Field(0, description="Above 0, DRY discourages tokens that would extend a repeat.")
     dry_base: float = Field(SamplingParams.dry_base, description="DRY's penalty grows by this factor with each token.")
     dry_allowed_length: int = Field(SamplingParams.dry_allowed_length, description="The longest repeat that is free.")
-    dry_penalty_last_n: int = Field(SamplingParams.dry_penalty_last_n, description="The tokens DRY sees. -1 is all.")
+    dry_penalty_last_n: int = Field(SamplingParams.dry_penalty_last_n, description="DRY's window, up to 32768.")
     dry_sequence_breakers: SkipValidation[list[str]] = Field(
         list(SamplingParams.dry_sequence_breakers), description="Texts that end a repeat."
     )
-    bad_words: SkipValidation[list[str] | None] = Field(None, description="Words that are never written.")
+    bad_words: SkipValidation[list[str] | None] = Field(None, description="Words whose tokens are banned.")
     seed: int | None = Field(None, description="The same seed gives the same answer. -1 is random.")
     ignore_eos: bool = Field(False, description="Go on past the end of the answer.")
     num_assistant_tokens: int | None = Field(None, description="With speculation, the longest draft. 0 drafts none.")

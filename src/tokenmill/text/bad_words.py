@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from tokenmill.request_memory import check_cancelled
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.workers import paced
 
 
 class BadWords:
@@ -36,7 +35,8 @@ class BadWordIds:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, words: Iterable[str]) -> None:
         self._last_tokens: dict[tuple[int, ...], set[int]] = defaultdict(set)  # by the tokens before them
-        for word in paced(words):
+        for word in words:
+            check_cancelled()
             bare = word.lstrip(" ") or word
             for text in (bare, f" {bare}"):
                 ids = tokenizer.encode(text, add_special_tokens=False)

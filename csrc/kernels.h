@@ -51,9 +51,10 @@ struct Update {
   const int* picks;
 };
 
-// Each `width` values of a row are normalized separately. The vectors are padded to whole groups.
+// Each `width` values of a row are normalized separately. The vectors repeat along the row after
+// `period` values, which is a multiple of the width. They are padded by a group.
 struct Norm {
-  int width;
+  int width, period;
   float epsilon;
   bool centered;
   const float *weight, *bias;  // the bias may be null

@@ -190,16 +190,17 @@ void Program::experts(TensorId x, TensorId scores, std::vector<Expert> experts, 
   });
 }
 
-void Program::normalize(TensorId x, Floats weight, Floats bias, float epsilon, bool centered,
-                        TensorId out) {
-  const int width = int(weight.size());
+void Program::normalize(TensorId x, int width, Floats weight, Floats bias, float epsilon,
+                        bool centered, TensorId out) {
+  const int period = int(weight.size());
   require_alike(out, x);
-  require(width && rows(x).width % width == 0 && (bias.empty() || bias.size() == weight.size()),
+  require(width > 0 && period && period % width == 0 && rows(x).width % period == 0 &&
+              (bias.empty() || bias.size() == weight.size()),
           "norm weight has the wrong length");
-  pad(weight);
-  pad(bias);
+  weight.resize(period + kGroup);
+  if (!bias.empty()) bias.resize(weight.size());
   record(out, [=, this] {
-    const Norm norm{width, epsilon, centered, weight.data(), data_or_null(bias)};
+    const Norm norm{width, period, epsilon, centered, weight.data(), data_or_null(bias)};
     kernels_.normalize(workspace_, rows(x), norm, rows(out));
   });
 }

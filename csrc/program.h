@@ -103,7 +103,7 @@ class Program {
   void linear_by_head(TensorId x, std::vector<Matrix> matrices, TensorId scratch, TensorId out);
   void experts(TensorId x, TensorId scores, std::vector<Expert> experts, Routing routing,
                Activation activation, TensorId scratch, TensorId out);
-  void normalize(TensorId x, Floats weight, Floats bias, float epsilon, bool centered,
+  void normalize(TensorId x, int width, Floats weight, Floats bias, float epsilon, bool centered,
                  TensorId out);
   void add(TensorId a, TensorId b, float b_scale, TensorId out);
   void activate(TensorId x, Activation activation, std::optional<TensorId> times, TensorId out);

@@ -8,7 +8,7 @@
 namespace tokenmill {
 namespace {
 
-INLINE void normalize_part(const float* x, const Norm& norm, float* out) {
+INLINE void normalize_part(const float* x, const Norm& norm, int offset, float* out) {
   const int width = norm.width;
   F32 sums{}, squares{};
   for (int i = 0; norm.centered && i < width; i += kLanes) {
@@ -21,15 +21,16 @@ INLINE void normalize_part(const float* x, const Norm& norm, float* out) {
   }
   const float scale = 1 / std::sqrt(lane_sum(squares) / float(width) + norm.epsilon);
   for (int i = 0; i < width; i += kLanes) {
-    const F32 scaled = (load<F32>(x + i) - mean) * scale * load<F32>(norm.weight + i);
-    store_first(out + i, norm.bias ? scaled + load<F32>(norm.bias + i) : scaled, width - i);
+    const F32 scaled = (load<F32>(x + i) - mean) * scale * load<F32>(norm.weight + offset + i);
+    store_first(out + i, norm.bias ? scaled + load<F32>(norm.bias + offset + i) : scaled,
+                width - i);
   }
 }
 
 void normalize(Workspace& workspace, Rows x, const Norm& norm, Rows out) {
   for_rows(workspace, x.count, x.width, [&](int row) {
     for (int first = 0; first < x.width; first += norm.width) {
-      normalize_part(x[row] + first, norm, out[row] + first);
+      normalize_part(x[row] + first, norm, first % norm.period, out[row] + first);
     }
   });
 }

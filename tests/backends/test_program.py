@@ -22,8 +22,8 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
     rig = Rig(tier)
     x, y, angles = rig.input(a), rig.input(b), rig.output(2 * pairs)
     normed, by_head, added, gated, rotated = (rig.output(width) for _ in range(5))
-    rig.program.normalize(x, weight.tolist(), [], 1e-5, False, normed)
-    rig.program.normalize(x, weight[:head_dim].tolist(), [0.5] * head_dim, 1e-5, True, by_head)
+    rig.program.normalize(x, len(weight), weight.tolist(), [], 1e-5, False, normed)
+    rig.program.normalize(x, head_dim, weight[:head_dim].tolist(), [0.5] * head_dim, 1e-5, True, by_head)
     rig.program.add(x, y, 0.5, added)
     rig.program.activate(x, activation("silu"), y, gated)
     rig.program.rotary_angles(frequencies.tolist(), [], 1.5, 0, 1, angles)
@@ -127,7 +127,7 @@ def test_a_token_type_outside_its_table_is_refused(rig, token_type):
     [
         lambda r: r.program.add(r.x, r.output(33), 1, r.output(32)),
         lambda r: r.program.add(r.x, r.x, 1, r.program.tensor(32, True)),
-        lambda r: r.program.normalize(r.x, [1.0] * 31, [], 1e-5, False, r.output(32)),
+        lambda r: r.program.normalize(r.x, 31, [1.0] * 31, [], 1e-5, False, r.output(32)),
         lambda r: r.program.linear(r.x, [(weights(pack(r.device, np.ones((4, 31)))), r.output(4))]),
         lambda r: r.program.linear(r.x, [(weights(pack(r.device, np.ones((4, 32)))), r.output(5))]),
         lambda r: r.program.rotate(r.x, r.output(18), 16, r.output(32)),

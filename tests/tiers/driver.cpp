@@ -190,7 +190,7 @@ void test_rows() {
   const auto x = rig.input(kWidth), y = rig.input(kWidth), angles = rig.program.tensor(18, false);
   const auto a = rig.program.tensor(kWidth, false), b = rig.program.tensor(kWidth, false);
   const Floats weight = random_floats(22), bias = random_floats(22);  // arguments have no order
-  rig.program.normalize(x, weight, bias, 1e-5f, true, a);
+  rig.program.normalize(x, 22, weight, bias, 1e-5f, true, a);
   rig.program.activate(a, {Function::gelu_tanh, 0, 0}, y, b);
   rig.program.add(b, x, 0.5f, a);
   rig.program.rotary_angles(random_floats(9), {}, 1, 0.1f, 4, angles);

@@ -47,7 +47,10 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """Describes a norm that is applied separately to each `width` values of a row, such as to each head."""
+    """Describes a norm that is applied separately to each `width` values of a row, such as to each head.
+
+    The heads share a weight and a bias of that width. With longer ones, each head has its own.
+    """
 
     width: int
     epsilon: float

@@ -1,6 +1,7 @@
 """Defines a language model: an embedding, and then blocks that end in logits or, for pooling, in hidden states."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from tokenmill.backends.ops import Linear, Ops, Origin, Tensor
@@ -35,10 +36,13 @@ class Decoder:
         """Returns every layer that an adapter might change, in an order that all ranks share."""
         return layers_of((self.embedding_layer, self.blocks))
 
+    @cached_property
+    def _blocks_on_every_row(self) -> int:
+        """Counts the blocks up to the last that stores keys or states. Later ones need only the rows for logits."""
+        return next(count for count in range(len(self.blocks), 0, -1) if _needs_every_row(self.blocks[count - 1]))
+
     def __call__(self, ops: Ops[Tensor]) -> Tensor:
-        # Once the last keys and states are stored, nothing needs the rows that get no logits.
-        cut = max(index for index, block in enumerate(self.blocks, 1) if _needs_every_row(block))
-        step = Step(ops)
+        step, cut = Step(ops), self._blocks_on_every_row
         x = (self.source or Lookup(self.embedding))(step)
         if self.embedding_layer:
             x = ops.adapt_embedding(x, self.embedding_layer)

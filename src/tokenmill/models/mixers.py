@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.backends.ops import Activation, DeltaRule, Linear, Norm, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
-from tokenmill.models.blocks import Block, Exchanged, Residual, Step
+from tokenmill.models.blocks import Block, Residual, Step, walk
 from tokenmill.models.rope import Rope
 
 
@@ -109,11 +109,10 @@ class DeltaNet:
 
 def writes_state(block: Block) -> bool:
     """Tells whether the block is a residual branch that writes a KV cache or a recurrent state."""
-    return isinstance(block, Residual) and any(map(_leaves_state, block.blocks))
+    return isinstance(block, Residual) and any(map(_leaves_state, walk(block)))
 
 
-def _leaves_state(block: Block) -> bool:
-    block = block.block if isinstance(block, Exchanged) else block
+def _leaves_state(block: object) -> bool:
     return isinstance(block, LatentAttention | DeltaNet) or (isinstance(block, Attention) and block.key is not None)
 
 

@@ -137,6 +137,8 @@ class TensorSplit:
         )
 
     def _norm(self, norm: Block, columns: Indexes, cache: PagedKv) -> Block:
+        if isinstance(norm, Norm) and norm.weight and norm.weight.shape[0] > norm.width:
+            return _own_heads(norm, columns)
         if not _spans_heads(norm, cache):
             return norm
         size = self._group.size
@@ -253,6 +255,12 @@ def _heads(attention: Attention) -> int:
 
 def _spans_heads(norm: Block, cache: PagedKv) -> bool:
     return isinstance(norm, Norm) and norm.width > cache.head_dim
+
+
+def _own_heads(norm: Norm, columns: Indexes) -> Norm:
+    """Shards a norm in which each head has its own weight."""
+    weight, bias = (vector.select(columns) if vector else None for vector in (norm.weight, norm.bias))
+    return replace(norm, weight=weight, bias=bias)
 
 
 def _expand(groups: Indexes, size: int) -> Indexes:

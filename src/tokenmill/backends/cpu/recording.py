@@ -158,7 +158,7 @@ class Recording:
     def normalize(self, x: Value, norm: Norm) -> Value:
         def emit(target: Target, x: int, out: int) -> None:
             weight = _floats(norm.weight) or [1.0] * norm.width
-            target.program.normalize(x, weight, _floats(norm.bias), norm.epsilon, norm.centered, out)
+            target.program.normalize(x, norm.width, weight, _floats(norm.bias), norm.epsilon, norm.centered, out)
 
         estimate = importance.after_norm(norm.weight, x.width) if norm.weight else None
         return self._record([x], replace(x, estimate=estimate), emit)

@@ -79,7 +79,7 @@ class Value:
 
     def as_heads(self, dim: int) -> Heads:
         norm, rotation = self.norm, self.rotation
-        norm_fits = norm is None or (norm.width == dim and norm.bias is None and not norm.centered)
+        norm_fits = norm is None or (norm.width == norm.period == dim and norm.bias is None and not norm.centered)
         if norm_fits and not self.addend and (rotation is None or rotation[1] == dim):
             return Heads(self.source, dim, norm, rotation[0] if rotation else None)
         return Heads(self.get(), dim)

@@ -22,6 +22,11 @@ class NormWeights:
     bias: Tensor | None
     centered: bool
 
+    @property
+    def period(self) -> int:
+        """Returns after how many values of a row the weight and the bias repeat."""
+        return self.width if self.weight is None else len(self.weight)
+
 
 def normalize(
     x: Tensor, norm: NormWeights, dtype: torch.dtype, addend: Tensor | None = None, addend_scale: float = 1
@@ -37,6 +42,7 @@ def normalize(
         *(norm.weight, norm.bias, norm.epsilon, total, out, len(x) * parts),
         PARTS=parts,
         WIDTH=norm.width,
+        PERIOD=norm.period,
         CENTERED=norm.centered,
         **tile,
     )
@@ -75,6 +81,7 @@ def _normalize(
     count: int,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PERIOD: tl.constexpr,
     CENTERED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -83,7 +90,8 @@ def _normalize(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (part < count) & (column < WIDTH)
     row, offset = part // PARTS, part % PARTS * WIDTH + column
-    gain = 1.0 if weight is None else tl.load(weight + column, column < WIDTH)
+    place = column if PERIOD == WIDTH else offset % PERIOD
+    gain = 1.0 if weight is None else tl.load(weight + place, column < WIDTH)
     values = tl.load(x + row * x_stride + offset, inside, 0.0).to(tl.float32)
     if addend is not None:
         values += tl.load(addend + row * addend_stride + offset, inside, 0.0).to(tl.float32) * addend_scale
@@ -92,7 +100,7 @@ def _normalize(
         values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + epsilon) * gain
     if bias is not None:
-        values += tl.load(bias + column, column < WIDTH)
+        values += tl.load(bias + place, column < WIDTH)
     tl.store(out + part * WIDTH + column, narrow(values, out.dtype.element_ty), inside)
 
 

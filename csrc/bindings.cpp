@@ -130,13 +130,17 @@ void bind_caches(nb::module_& module) {
   nb::class_<KvLayer>(module, "KvLayer")
       .def(
           "__init__",
-          [](KvLayer* self, KvType type, int heads, int head_dim, int window, int latent_dim) {
+          [](KvLayer* self, KvType type, int heads, int head_dim, int window, int latent_dim,
+             std::optional<int> max_ahead) {
             require(heads > 0 && heads <= 1 << 12 && head_dim > 0 && head_dim <= kMaxHeadDim &&
-                        window >= 0 && latent_dim >= 0 && latent_dim <= head_dim,
+                        window >= 0 && latent_dim >= 0 && latent_dim <= head_dim &&
+                        max_ahead.value_or(0) >= 0,
                     "attention heads out of range");
             new (self) KvLayer{nullptr, 0, 0, type, heads, head_dim, 0, window, latent_dim};
+            self->max_ahead = max_ahead.value_or(window ? window - 1 : INT32_MAX);
           },
-          "type"_a, "heads"_a, "head_dim"_a, "window"_a = 0, "latent_dim"_a = 0)
+          "type"_a, "heads"_a, "head_dim"_a, "window"_a = 0, "latent_dim"_a = 0,
+          "max_ahead"_a = nb::none())
       .def_prop_ro("nbytes", [](const KvLayer& self) { return self.heads * self.head_bytes(); })
       .def(
           "place",
@@ -180,6 +184,7 @@ void bind_descriptions(nb::module_& module) {
       .value("sigmoid", Function::sigmoid)
       .value("clamped_silu", Function::clamped_silu)
       .value("soft_cap", Function::soft_cap)
+      .value("clamp", Function::clamp)
       .value("scale", Function::scale);
   nb::enum_<Index>(module, "Index")
       .value("token", Index::token)

@@ -60,7 +60,7 @@ struct Norm {
   const float *weight, *bias;  // the bias may be null
 };
 
-enum class Function { silu, gelu_tanh, gelu, relu, sigmoid, clamped_silu, soft_cap, scale };
+enum class Function { silu, gelu_tanh, gelu, relu, sigmoid, clamped_silu, soft_cap, clamp, scale };
 
 struct Activation {
   Function function;
@@ -77,15 +77,14 @@ struct KvLayer {
   int table = 0;       // which of a chunk's block tables it follows
   int window = 0;      // the sliding window, counting the current token; 0 for none
   int latent_dim = 0;  // in a latent cache, the values' size
+  int max_ahead = 0;   // how many later tokens a token sees at most, before a `visible_end`
 
   int value_dim() const { return latent_dim ? latent_dim : head_dim; }
   int first_visible(int position) const {
     return window && position >= window ? position - window + 1 : 0;
   }
-  // A window reaches as far ahead as it does back, where a token sees later ones at all.
   int last_visible(int position, int visible_end) const {
-    const int ahead = std::max(visible_end - 1 - position, 0);
-    return position + (window ? std::min(ahead, window - 1) : ahead);
+    return position + std::clamp(visible_end - 1 - position, 0, max_ahead);
   }
   size_t half_bytes() const { return kv_half_bytes(type, head_dim); }
   size_t head_bytes() const { return (latent_dim ? 1 : 2) * half_bytes(); }

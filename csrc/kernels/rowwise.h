@@ -111,6 +111,8 @@ INLINE F32 apply(F32 x, const Activation& activation) {
       return x / (1.0f + exp(-activation.factor * x));
     case Function::soft_cap:
       return soft_cap(x, activation.limit);
+    case Function::clamp:
+      return clamp(x, activation.factor, activation.limit);
     case Function::scale:
       return x * activation.factor;
   }

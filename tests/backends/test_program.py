@@ -57,6 +57,7 @@ def test_row_operations_match_numpy(tier, rows, heads, pairs, still):
         ("sigmoid", lambda x, y: y / (1 + np.exp(-x))),
         ("clamped_silu", lambda x, y: x.clip(max=3) / (1 + np.exp(-1.5 * x.clip(max=3))) * (y.clip(-3, 3) + 1)),
         ("soft_cap", lambda x, y: 3 * np.tanh(x / 3) * y),
+        ("clamp", lambda x, y: x.clip(1.5, 3) * y),
         ("scale", lambda x, y: 1.5 * x * y),
     ],
 )

@@ -64,10 +64,11 @@ class Activation:
     """Describes an elementwise function.
 
     `scale` is factor * x, and `soft_cap` is limit * tanh(x / limit). `clamped_silu` is x * sigmoid(factor * x) with
-    x clamped to the limit; the value that it gates is clamped too, and raised by 1.
+    x clamped to the limit; the value that it gates is clamped too, and raised by 1. `clamp` keeps x between the
+    factor and the limit.
     """
 
-    function: Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu", "soft_cap", "scale"]
+    function: Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu", "soft_cap", "clamp", "scale"]
     factor: float = 1
     limit: float = 0
 
@@ -103,6 +104,7 @@ class PagedKv:
     head_dim: int
     window: int | None = None  # the sliding window, which counts the current token
     latent_dim: int | None = None  # for MLA: only keys are cached, and this many of their dimensions are the values
+    max_ahead: int | None = None  # how many later tokens a token may see, if not as many as the window has earlier ones
 
 
 @dataclass(frozen=True, eq=False)

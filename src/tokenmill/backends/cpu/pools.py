@@ -82,7 +82,8 @@ class StatePool(_Pool):
 def _kv_layer(cache: PagedKv, dtype: str) -> _native.KvLayer:
     if cache.head_dim > _native.MAX_HEAD_DIM:
         raise ModelLoadError(f"head_dim is {cache.head_dim}; at most {_native.MAX_HEAD_DIM} is supported")
-    return _native.KvLayer(_native.KvType[dtype], cache.heads, cache.head_dim, cache.window or 0, cache.latent_dim or 0)
+    sizes = (cache.heads, cache.head_dim, cache.window or 0, cache.latent_dim or 0)
+    return _native.KvLayer(_native.KvType[dtype], *sizes, cache.max_ahead)
 
 
 def _state_layer(rule: DeltaRule) -> _native.StateLayer:

@@ -51,6 +51,7 @@ def attend(
     tile = choose_tile(shape.head_dim, value_dim, cache.elements.dtype, hardware)
     partitions = (math.isqrt(step.longest_context // 8 + 49) - 7) // 2 + 1
     window = shape.window or 2**30
+    ahead = window - 1 if shape.max_ahead is None else shape.max_ahead
     for spans in groups:
         blocks, lanes = ceil_div(spans.longest * sizes["GROUP"], tile["ROWS"]), 1
         partials = totals = None
@@ -59,7 +60,7 @@ def attend(
             lanes = min(max(2 * hardware.processors // programs, _MIN_LANES), partitions)
             partials = out.new_empty((spans.split_rows, heads, partitions, value_dim), dtype=torch.float32)
             totals = partials.new_empty((spans.split_rows, heads, partitions, 2))
-        common = (spans.records, window, sinks, out, partials, totals, partitions)
+        common = (spans.records, window, ahead, sinks, out, partials, totals, partitions)
         launch(
             _attend,
             (len(spans.records) * blocks * lanes, shape.heads),
@@ -102,7 +103,13 @@ def _start_of(part: TlTensor) -> TlTensor:
 
 @triton.jit
 def _locate(
-    span: Pointer, block: TlTensor, window: int, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr
+    span: Pointer,
+    block: TlTensor,
+    window: int,
+    ahead: int,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> tuple[TlTensor, ...]:
     """Finds a block's rows, one for each token and query head of one KV head, and the range of keys that they see."""
     count, first_position = tl.load(span + 1), tl.load(span + 2)
@@ -110,7 +117,7 @@ def _locate(
     token, head = row // GROUP, tl.program_id(1) * GROUP + row % GROUP
     first = tl.maximum(first_position + block * ROWS // GROUP - window + 1, 0)
     end = first_position + tl.minimum((block * ROWS + ROWS - 1) // GROUP + 1, count)
-    end = tl.maximum(end, tl.minimum(tl.load(span + 4), end + window - 1))
+    end = tl.maximum(end, tl.minimum(tl.load(span + 4), end + ahead))
     end = tl.where(block * ROWS < count * GROUP, end, 0)
     partial = (tl.load(span + 5) + token).to(tl.int64) * (HEADS * GROUP) + head
     return (tl.load(span) + token).to(tl.int64), head, partial, token < count, first_position + token, first, end
@@ -144,10 +151,11 @@ def _read(elements: Pointer, factors: Pointer, column: TlTensor, is_read: TlTens
     return vectors
 
 
-@triton.jit(do_not_specialize=["window", "partitions", "blocks", "lanes", "table", "num_tables"])
+@triton.jit(do_not_specialize=["window", "ahead", "partitions", "blocks", "lanes", "table", "num_tables"])
 def _attend(
     spans: Pointer,
     window: int,
+    ahead: int,
     sinks: Pointer,
     out: Pointer,
     partials: Pointer,
@@ -179,7 +187,7 @@ def _attend(
 ) -> None:
     lane, block = tl.program_id(0) % lanes, blocks - 1 - tl.program_id(0) // lanes % blocks  # the longest go first
     span = spans + tl.program_id(0) // lanes // blocks * 6
-    row, head, partial, exists, position, first, end = _locate(span, block, window, HEADS, GROUP, ROWS)
+    row, head, partial, exists, position, first, end = _locate(span, block, window, ahead, HEADS, GROUP, ROWS)
     if tl.maximum(first, _start_of(_partition_of(first) + lane)) >= end:
         return
     DTYPE: tl.constexpr = tl.float32 if elements.dtype.element_ty == tl.float32 else tl.float16
@@ -191,7 +199,7 @@ def _attend(
         rest = tl.load(queries + DIM + rest_column, exists[:, None] & (rest_column < REST), 0.0)
         rest = narrow_or_nan(rest.to(tl.float32), DTYPE)
     tables += tl.load(span + 3) + table
-    last = tl.maximum(position, tl.minimum(tl.load(span + 4), position + window) - 1)
+    last = tl.maximum(position, tl.minimum(tl.load(span + 4) - 1, position + ahead))
     num_visible = (last - position + window).to(tl.uint32)
 
     merged_peak, merged_total = tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -237,10 +245,11 @@ def _attend(
         _store_result(out, sinks, head, merged_peak, merged_total, merged, inside)
 
 
-@triton.jit(do_not_specialize=["window", "partitions", "blocks"])
+@triton.jit(do_not_specialize=["window", "ahead", "partitions", "blocks"])
 def _merge_partitions(
     spans: Pointer,
     window: int,
+    ahead: int,
     sinks: Pointer,
     out: Pointer,
     partials: Pointer,
@@ -254,7 +263,7 @@ def _merge_partitions(
     ROWS: tl.constexpr,
 ) -> None:
     span, block = spans + tl.program_id(0) // blocks * 6, tl.program_id(0) % blocks
-    row, head, partial, exists, _, first, end = _locate(span, block, window, HEADS, GROUP, ROWS)
+    row, head, partial, exists, _, first, end = _locate(span, block, window, ahead, HEADS, GROUP, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = exists[:, None] & (column < DIM)
     peak, total = tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)

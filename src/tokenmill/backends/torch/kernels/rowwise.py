@@ -139,6 +139,8 @@ def _activate(
         values = gate * sigmoid(factor * gate)
     elif FUNCTION == "soft_cap":
         values = soft_cap(gate, limit)
+    elif FUNCTION == "clamp":
+        values = tl.where(gate > limit, limit, tl.where(gate < factor, factor, gate))
     else:
         tl.static_assert(FUNCTION == "scale")
         values = gate * factor

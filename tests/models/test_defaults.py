@@ -9,7 +9,7 @@ import transformers
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
 from tokenmill.models import registry
-from tokenmill.models.families import deepseek, gpt_oss, qwen
+from tokenmill.models.families import deepseek, gpt_oss, mixtral, qwen
 from tokenmill.models.rope import Rope
 from tokenmill.models.scope import Scope
 
@@ -27,7 +27,7 @@ class AnyTensors(Tensors):
 @pytest.fixture(autouse=True)
 def experts_as_their_sizes(monkeypatch):
     """Building hundreds of experts in each of dozens of layers would take seconds."""
-    for family in (deepseek, gpt_oss, qwen):
+    for family in (deepseek, gpt_oss, mixtral, qwen):
         monkeypatch.setattr(family, "read_experts", lambda _, *sizes: sizes)
 
 

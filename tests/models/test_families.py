@@ -27,8 +27,12 @@ def config_of(folder):
 
 def mistakes(config):
     """Changes to a config that a sound comparison must notice."""
+    if text := config.get("text_config"):
+        yield from ({"text_config": text | mistake} for mistake in mistakes(text))
     rope = config.get("rope_parameters")
-    if rope and "rope_theta" in rope:
+    if "layer_rope_theta" in config:
+        yield {"layer_rope_theta": config["layer_rope_theta"][::-1]}
+    elif rope and "rope_theta" in rope:
         yield {"rope_parameters": rope | {"rope_theta": rope["rope_theta"] * 2}}
     elif rope:
         yield from ({"rope_parameters": rope | {kind: own | {"rope_theta": 900}}} for kind, own in rope.items())
@@ -36,15 +40,14 @@ def mistakes(config):
         yield {"rope_parameters": rope | {"llama_4_scaling_beta": 0}}
     if config.get("sliding_window"):
         yield {"sliding_window": config["sliding_window"] + 1}
-    yield from (
-        {key: config[key] - 1} for key in ("num_experts_per_tok", "top_k_experts", "topk_group") if config.get(key)
-    )
+    counts = ("num_experts_per_tok", "top_k_experts", "topk_group")
+    yield from ({key: config[key] - 1} for key in counts if (config.get(key) or 0) > 1)
 
 
 def test_every_family_has_a_case():
-    assert {model_type for model_type, _ in (*FAMILIES.values(), *POOLING_FAMILIES.values())} == {
-        row[0] for row in registry._FAMILIES.values()
-    }
+    text_types = {wrapper.model_type: wrapper.text_type for wrapper in registry._WRAPPERS.values()}
+    cases = {text_types.get(name, name) for name, _ in (*FAMILIES.values(), *POOLING_FAMILIES.values())}
+    assert cases == {row[0] for row in registry._FAMILIES.values()}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -138,6 +141,11 @@ def test_experts_that_are_stored_stacked(tmp_path):
         (
             "mistral",
             "mistral3",
+            {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+        ),
+        (
+            "deepseek_v3",
+            "kimi_k25",
             {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
         ),
         ("qwen3", "qwen3_vl", {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}),

@@ -37,21 +37,30 @@ def save_random(folder, *arguments, **keywords):
     return folder
 
 
-def save_weights(folder, model_type, config, dtype="bfloat16", max_shard_size="1GB", kind="AutoModelForCausalLM"):
+def save_weights(folder, model_type, config, dtype="bfloat16", max_shard_size="1GB", kind=None):
     """Weights are large enough that a wrong position or a dropped bias moves the logprobs."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    model = getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(model_type, **deepcopy(config)))
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(config))
+    model = _auto_class(config, kind).from_config(config)
     for name, values in model.state_dict().items():
-        is_gain = re.search(r"(norm|ln_)\w*\.weight|scal(e|ar)$", name)
+        is_gain = re.search(r"(norm|ln_)\w*(\.\d+)?\.weight|scal(e|ar)$", name)
         neutral = values.mean().item() if is_gain else 0.0  # 1, or 0 where the norm adds that
         values.normal_(-2.0 if "A_log" in name else neutral, 1.0 if "sinks" in name else 0.2)
-    as_published = model_type != "qwen3_vl_moe"  # which transformers fails to write
+    as_published = model_type not in ("qwen3_vl_moe", "kimi_k25")  # which transformers fails to write
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size=max_shard_size, save_original_format=as_published
     )
+
+
+def _auto_class(config, kind):
+    """Without a kind, the class for text, or the one for images where the model has no other."""
+    import transformers
+
+    has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return getattr(transformers, kind or ("AutoModelForCausalLM" if has_text_class else "AutoModelForImageTextToText"))
 
 
 def copy(source, destination):
@@ -63,13 +72,14 @@ def edit_json(path, remove=(), **changes):
     path.write_text(json.dumps({key: values[key] for key in values if key not in remove} | changes))
 
 
-def reference_model(model, kind="AutoModelForCausalLM"):
+def reference_model(model, kind=None):
     import torch
     import transformers
 
     # Only its plainest attention has soft caps and sinks.
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return getattr(transformers, kind).from_pretrained(model, dtype=torch.float32, **plain).eval()
+    auto_class = _auto_class(transformers.AutoConfig.from_pretrained(model), kind)
+    return auto_class.from_pretrained(model, dtype=torch.float32, **plain).eval()
 
 
 def reference_logprobs(reference, ids):

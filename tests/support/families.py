@@ -23,6 +23,16 @@ _GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_
 _OPT = {key: _BASE[key] for key in ("vocab_size", "hidden_size", "num_attention_heads", "max_position_embeddings")}
 _OPT |= {"num_hidden_layers": 2, "ffn_dim": 100}
 _GPT2 = {"vocab_size": 1003, "n_embd": 72, "n_head": 6, "n_layer": 2, "n_positions": 512, "eos_token_id": 2}
+_GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 2}
+_GRANITE_MOE = _BASE | _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 42}
+_GLM_MOE = _UNTIED | _EXPERTS | {"n_routed_experts": 12, "routed_scaling_factor": 1.5, "attention_bias": True}
+_MINICPM3 = _NO_HEAD_DIM | {"num_key_value_heads": 6, "kv_lora_rank": 44, "q_lora_rank": 30, "qk_nope_head_dim": 18}
+_MINICPM3 |= {"qk_rope_head_dim": 8, "rope_parameters": _LONGROPE | {"original_max_position_embeddings": 64}}
+_MUSE = _UNTIED | _MIXED | {"qk_scale_factor": 1.7, "output_multiplier": 0.8, "final_logit_softcapping": 6.0}
+_MUSE |= {"post_norm_eps": 0.3, "layer_rope_theta": [1e4, 1e4, 0]}
+_MUSE_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_MUSE_VISION |= {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}
+_STABLELM = _NO_HEAD_DIM | {"tie_word_embeddings": False, "partial_rotary_factor": 0.5}
 
 # By name: the model_type, and the config.
 FAMILIES = {
@@ -33,6 +43,8 @@ FAMILIES = {
     "qwen2": ("qwen2", _BASE | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", _BASE),
     "smollm3": ("smollm3", _BASE | _WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
+    "seed_oss": ("seed_oss", _UNTIED | {"attention_out_bias": True}),
+    "gemma": ("gemma", _BASE),
     "gemma2": ("gemma2", _BASE | _WINDOW | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 9}),
     "gemma3": ("gemma3_text", _BASE | _MIXED | {"rope_parameters": _ROPE_BY_KIND, "query_pre_attn_scalar": 90}),
     "gemma4": (
@@ -48,17 +60,22 @@ FAMILIES = {
         | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 42},
     ),
     "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "muse_glimmer": (
+        "muse_glimmer",
+        {"text_config": _MUSE, "vision_config": _MUSE_VISION, "out_hidden_size": 32, "projector_hidden_size": 8},
+    ),
+    "phi": ("phi", _NO_HEAD_DIM | {"qk_layernorm": True}),
+    "stablelm": ("stablelm", _STABLELM | {"use_qkv_bias": True}),
+    "stablelm_12b": ("stablelm", _STABLELM | {"qk_layernorm": True, "use_parallel_residual": True}),
     "phi3": ("phi3", _NO_HEAD_DIM | _WINDOW | {"original_max_position_embeddings": 512}),
     "phi4_mini": (
         "phi3",
         _NO_HEAD_DIM
         | {"original_max_position_embeddings": 64, "partial_rotary_factor": 0.7, "rope_parameters": _LONGROPE},
     ),
-    "granite": (
-        "granite",
-        _BASE
-        | {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 2},
-    ),
+    "granite": ("granite", _BASE | _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE_MOE),
+    "granitemoeshared": ("granitemoeshared", _GRANITE_MOE | {"shared_intermediate_size": 50}),
     "olmo2": ("olmo2", _UNTIED),
     "olmo3": ("olmo3", _UNTIED | _MIXED | {"rope_parameters": _ROPE_BY_KIND}),
     "glm": ("glm", _UNTIED),
@@ -67,6 +84,11 @@ FAMILIES = {
     "opt": ("opt", _OPT),
     "opt_350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
     "qwen3_moe": ("qwen3_moe", _UNTIED | _EXPERTS | {"num_experts": 7, "mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _UNTIED | _SHARED_EXPERT | _WINDOW | {"use_sliding_window": True, "max_window_layers": 2},
+    ),
+    "olmoe": ("olmoe", _NO_HEAD_DIM | {"num_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 42}),
     "mixtral": ("mixtral", _UNTIED | {"num_local_experts": 5}),
     "gpt_oss": ("gpt_oss", _UNTIED | _WINDOW | {"num_local_experts": 7, "swiglu_limit": 2.0, "rope_parameters": _YARN}),
     "deepseek_v2_lite": ("deepseek_v2", _LATENT | {"q_lora_rank": None}),
@@ -75,6 +97,9 @@ FAMILIES = {
         _LATENT | {"q_lora_rank": 30, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
     ),
     "deepseek_v3": ("deepseek_v3", _LATENT | {"q_lora_rank": 30, "n_group": 4, "topk_group": 2}),
+    "glm4_moe": ("glm4_moe", _GLM_MOE | {"use_qk_norm": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"q_lora_rank": 30, "mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "minicpm3": ("minicpm3", _MINICPM3 | {"scale_emb": 3, "scale_depth": 1.1, "dim_model_base": 48}),
     "qwen3_5": ("qwen3_5_text", _DELTA_NET),
     "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
     "qwen3_next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERT | {"norm_topk_prob": False, "decoder_sparse_step": 2}),

@@ -88,4 +88,6 @@ class Family(ABC):
 
     def build_with_mtp(self) -> tuple[Decoder, Decoder]:
         """Returns the model, made to send its hidden states, and the MTP head that drafts a token from them."""
-        self.config.fail("the method mtp needs Qwen3.5, Qwen3.6, Qwen3-Next or DeepSeek-V3; use ngram or draft_model")
+        self.config.fail(
+            "the method mtp needs a family that has an MTP head, as Qwen3.5 does; use ngram or draft_model"
+        )

@@ -76,7 +76,7 @@ class Scope:
         origin = Origin("lm_head", outputs)
         shared = replace(embedding, origin=origin)
         if tied and "lm_head.weight" not in scope:
-            return shared
+            return replace(shared, bias=Scope(self.tensors).optional("lm_head.bias", outputs))
         head = scope.linear("lm_head", outputs, inputs, "sensitive")
         pairs = zip(head.weight.slices(), embedding.weight.slices(), strict=True)
         is_same = tied and head.bias is None and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)

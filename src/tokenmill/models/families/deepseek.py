@@ -2,33 +2,28 @@
 
 from dataclasses import replace
 
-from tokenmill.backends.ops import Linear, Norm, PagedKv, Routing
+from tokenmill.backends.ops import Linear, Norm, PagedKv
 from tokenmill.checkpoint.tensors import unpair
 from tokenmill.models.blocks import Block, Mixture, Sum
-from tokenmill.models.experts import count_experts, read_experts
+from tokenmill.models.experts import count_experts, read_experts, read_routing
+from tokenmill.models.families.llama import Llama
 from tokenmill.models.families.mtp import WithMtpHead
 from tokenmill.models.family import sizes
 from tokenmill.models.mixers import LatentAttention
 from tokenmill.models.scope import Scope, rearranged, split
 
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps says
-_GROUP_TOP_K = {"greedy": 1, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
-class DeepseekV2(WithMtpHead):
-    defaults = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-    defaults |= {"v_head_dim": 128, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
-    defaults |= {"vocab_size": 102400, "num_experts": 64, "moe_intermediate_size": 1407}
-
-    def mtp_layer_index(self) -> int:
-        return self.depth
+class WithLatentAttention(Llama):
+    """Replaces Llama's attention with multi-head latent attention (MLA)."""
 
     def head_shape(self, index: int) -> tuple[int, int]:
         return 1, self.config.size("qk_rope_head_dim")
 
     def mixer(self, scope: Scope, index: int) -> Block:
         config, scope, rope = self.config, scope / "self_attn", self.rope(index)
-        rank, value_dim = config.size("kv_lora_rank"), config.size("v_head_dim")
+        rank, value_dim = config.size("kv_lora_rank"), config.size("v_head_dim", self.width // self.heads)
         nope_dim, rope_dim = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
         if rope is None or 2 * rope.pairs != rope_dim:
             config.fail("qk_rope_head_dim must be even, with no partial_rotary_factor")
@@ -58,18 +53,6 @@ class DeepseekV2(WithMtpHead):
             rope,
         )
 
-    def mlp(self, scope: Scope, index: int) -> Block:
-        config = self.config
-        if index % config.size("moe_layer_freq", 1) or index < config.count("first_k_dense_replace", 0):
-            return super().mlp(scope, index)
-        scope, inner = scope / "mlp", config.size("moe_intermediate_size")
-        count, top_k = count_experts(config)
-        experts = read_experts(scope / "experts", count, inner, self.width)
-        router = scope.linear("gate", count, self.width, "exact")
-        mixture = Mixture(router, self._routing(scope, count, top_k), experts, self.activation)
-        shared = config.count("n_shared_experts", 0)
-        return Sum(mixture, self.gated_mlp(scope / "shared_experts", shared * inner)) if shared else mixture
-
     def _latent_norm(self, scope: Scope, name: str, rank: int) -> Norm:
         return replace(self.norm(scope, f"{name}_layernorm", rank), epsilon=_LATENT_EPSILON)
 
@@ -83,22 +66,34 @@ class DeepseekV2(WithMtpHead):
             keys, values = [part.transposed() for part in parts[::2]], parts[1::2]
         return [Linear(key, None, "sensitive") for key in keys], [Linear(value, None, "sensitive") for value in values]
 
-    def _routing(self, scope: Scope, count: int, top_k: int) -> Routing:
+
+class WithDeepseekExperts(WithMtpHead):
+    """Replaces the MLP with routed and shared experts, in all but the first few layers."""
+
+    def mtp_layer_index(self) -> int:
+        return self.depth
+
+    def is_dense(self, index: int) -> bool:
         config = self.config
-        method = config.choice("topk_method", tuple(_GROUP_TOP_K))
-        groups, top_groups = (1, 1) if method == "greedy" else (config.size("n_group", 1), config.size("topk_group", 1))
-        if count % groups or top_groups > groups or count // groups < max(_GROUP_TOP_K[method], top_k / top_groups):
-            config.fail(f"n_group ({groups}) and topk_group ({top_groups}) do not fit {top_k} of {count} experts")
-        return Routing(
-            top_k,
-            normalizes=config.flag("norm_topk_prob", False),
-            is_sigmoid=config.choice("scoring_func", ("softmax", "sigmoid")) == "sigmoid",
-            scale=config.positive("routed_scaling_factor", 1),
-            choice_bias=scope.optional("gate.e_score_correction_bias", count),
-            groups=groups,
-            top_groups=top_groups,
-            group_top_k=_GROUP_TOP_K[method],
-        )
+        return index % config.size("moe_layer_freq", 1) > 0 or index < config.count("first_k_dense_replace", 0)
+
+    def mlp(self, scope: Scope, index: int) -> Block:
+        if self.is_dense(index):
+            return super().mlp(scope, index)
+        config = self.config
+        scope, inner = scope / "mlp", config.size("moe_intermediate_size")
+        count, _ = count_experts(config)
+        experts = read_experts(scope / "experts", count, inner, self.width)
+        routing = read_routing(config, scope.optional("gate.e_score_correction_bias", count))
+        mixture = Mixture(scope.linear("gate", count, self.width, "exact"), routing, experts, self.activation)
+        shared = config.count("n_shared_experts", 0)
+        return Sum(mixture, self.gated_mlp(scope / "shared_experts", shared * inner)) if shared else mixture
+
+
+class DeepseekV2(WithLatentAttention, WithDeepseekExperts):
+    defaults = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    defaults |= {"v_head_dim": 128, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
+    defaults |= {"vocab_size": 102400, "num_experts": 64, "moe_intermediate_size": 1407}
 
 
 class DeepseekV3(DeepseekV2):

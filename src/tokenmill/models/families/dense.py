@@ -77,6 +77,11 @@ class Glm4(Glm):
     norms = ("input_layernorm", "post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm")
 
 
+class SeedOss(Llama):
+    defaults = {"max_position_embeddings": 524288, "num_key_value_heads": 8, "head_dim": 128}
+    defaults |= sizes(vocab=155136, hidden=4096, intermediate=27648, layers=64, heads=80)
+
+
 class SmolLm3(Llama):
     """Builds SmolLM3, in which every fourth layer has no RoPE. Only those layers may have a sliding window."""
 

@@ -1,12 +1,29 @@
-"""Builds Gemma 2 and Gemma 3."""
+"""Builds Gemma 1, 2 and 3."""
 
 from dataclasses import replace
 
 from tokenmill.backends.ops import Activation
+from tokenmill.checkpoint.config import Config
 from tokenmill.models.blocks import Block, scaled
 from tokenmill.models.families.llama import FULL, SLIDING, Llama
+from tokenmill.models.family import sizes
 from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope
+
+
+class Gemma(Llama):
+    defaults = {"max_position_embeddings": 8192, "num_key_value_heads": 16, "head_dim": 256}
+    defaults |= {"hidden_act": "gelu", "tie_word_embeddings": True}
+    defaults |= sizes(vocab=256000, hidden=3072, intermediate=24576, layers=28, heads=16)
+    norms_add_one = True
+
+    def __init__(self, config: Config, weights: Scope) -> None:
+        super().__init__(config, weights)
+        if self.activation == Activation("gelu"):  # the published configs say so, but mean its approximation
+            self.activation = Activation("gelu_tanh")
+
+    def after_embedding(self) -> Block:
+        return scaled(self.width**0.5)
 
 
 class Gemma2(Llama):

@@ -26,7 +26,10 @@ class Llama(Family):
     defaults |= sizes(vocab=32000, hidden=4096, intermediate=11008, layers=32, heads=32)
     # These name the norms before and after the mixer, and before and after the MLP.
     norms: ClassVar[tuple[str | None, ...]] = ("input_layernorm", None, "post_attention_layernorm", None)
+    last_norm: ClassVar[str] = "norm"
     norms_add_one: ClassVar[bool] = False
+    epsilon_key: ClassVar[str] = "rms_norm_eps"
+    output_projection: ClassVar[str] = "o_proj"
     query_key_norms: ClassVar[Literal["by head", "whole"] | None] = None
     rope_is_interleaved: ClassVar[bool] = False
     scales_queries: ClassVar[bool] = False
@@ -40,11 +43,11 @@ class Llama(Family):
     def __init__(self, config: Config, weights: Scope) -> None:
         super().__init__(config, weights)
         config = self.config
-        self.body = weights.holding("norm.weight", *_BODIES)
+        self.body = weights.holding(f"{self.last_norm}.weight", *_BODIES)
         self.width = config.size("hidden_size")
         self.depth = config.size("num_hidden_layers")
         self.heads = config.size("num_attention_heads")
-        self.epsilon = config.positive("rms_norm_eps")
+        self.epsilon = config.positive(self.epsilon_key)
         self.activation = ACTIVATIONS[config.choice(self.activation_key, tuple(ACTIVATIONS), "silu")]
         self.residual_scale = 1.0
         self._ropes: dict[str, Rope] = {}
@@ -60,7 +63,7 @@ class Llama(Family):
         for index in range(self.depth):
             layers += [*self.layer(self.body / "layers" / index, index), self.image_embeddings(index + 1)]
         head = self.weights.head(embedding, tied=tied)
-        blocks = (self.after_embedding(), *layers, self.norm(self.body, "norm"), head, self.after_head())
+        blocks = (self.after_embedding(), *layers, self.norm(self.body, self.last_norm), head, self.after_head())
         context = self.config.size("max_position_embeddings")
         longest = min((rope.longest_context for rope in self._ropes.values()), default=context)
         return Decoder.of(embedding, blocks, context, longest)
@@ -95,7 +98,7 @@ class Llama(Family):
         query, key, value = self.projections(scope, cache)
         if rope and self.rope_is_interleaved:
             query, key = (rearranged(part, lambda t: unpair(t, head_dim, 2 * rope.pairs)) for part in (query, key))
-        output = scope.linear("o_proj", self.width, self.heads * head_dim)
+        output = scope.linear(self.output_projection, self.width, self.heads * head_dim)
         attention = Attention(query, key, replace(value, precision="sensitive"), output, cache, head_dim**-0.5, rope)
         if not self.query_key_norms:
             return attention

@@ -1,9 +1,11 @@
-"""Builds Mixtral."""
+"""Builds Mixtral and OLMoE."""
 
 from tokenmill.backends.ops import Routing
 from tokenmill.models.blocks import Block, Mixture
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.dense import Mistral
+from tokenmill.models.families.llama import FULL
+from tokenmill.models.family import sizes
 from tokenmill.models.scope import Scope
 
 
@@ -15,4 +17,18 @@ class Mixtral(Mistral):
         scope = scope.holding("gate.weight", "mlp.", "block_sparse_moe.")
         count, top_k = count_experts(self.config)
         experts = read_experts(scope / "experts", count, self.mlp_width(index), self.width)
-        return Mixture(scope.linear("gate", count, self.width, "exact"), Routing(top_k), experts, self.activation)
+        return Mixture(scope.linear("gate", count, self.width, "exact"), self.routing(top_k), experts, self.activation)
+
+    def routing(self, top_k: int) -> Routing:
+        return Routing(top_k)
+
+
+class Olmoe(Mixtral):
+    defaults = {"max_position_embeddings": 4096, "rope_theta": 1e4, "num_key_value_heads": None}
+    defaults |= {"num_experts": 64, "num_experts_per_tok": 8}
+    defaults |= sizes(vocab=50304, hidden=2048, intermediate=2048, layers=16, heads=16)
+    query_key_norms = "whole"
+    layer_types = (FULL,)
+
+    def routing(self, top_k: int) -> Routing:
+        return Routing(top_k, normalizes=self.config.flag("norm_topk_prob", False))

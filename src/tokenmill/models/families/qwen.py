@@ -1,7 +1,9 @@
-"""Builds Qwen2, Qwen3 and Qwen3's mixture of experts."""
+"""Builds Qwen2 and Qwen3, and their mixtures of experts."""
+
+from dataclasses import replace
 
 from tokenmill.backends.ops import Routing
-from tokenmill.models.blocks import Block, Mixture
+from tokenmill.models.blocks import Block, Mixture, Sum
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.llama import FULL, SLIDING, Llama
 from tokenmill.models.family import sizes
@@ -33,7 +35,8 @@ class Qwen3Moe(Qwen3):
         return False
 
     def attention(self, scope: Scope, index: int) -> Attention:
-        self.config.flag("use_qk_norm", True)  # Qwen3-Coder's config says so, and transformers has them regardless
+        if self.query_key_norms:
+            self.config.flag("use_qk_norm", True)  # Qwen3-Coder's config says so, and transformers has them regardless
         return super().attention(scope, index)
 
     def mlp(self, scope: Scope, index: int) -> Block:
@@ -46,3 +49,23 @@ class Qwen3Moe(Qwen3):
         experts = read_experts(scope / "experts", count, self.config.size("moe_intermediate_size"), self.width)
         routing = Routing(top_k, normalizes=self.config.flag("norm_topk_prob", False))
         return Mixture(scope.linear("gate", count, self.width, "exact"), routing, experts, self.activation)
+
+
+class WithSharedExpert(Qwen3Moe):
+    """Adds an expert that every token goes through, scaled by a gate of its own."""
+
+    def mixture(self, scope: Scope) -> Block:
+        shared = self.gated_mlp(scope / "shared_expert", self.config.size("shared_expert_intermediate_size"))
+        output_gate = scope.linear("shared_expert_gate", 1, self.width, "exact")
+        return Sum(super().mixture(scope), replace(shared, output_gate=output_gate))
+
+
+class Qwen2Moe(WithSharedExpert):
+    defaults = {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4}
+    defaults |= {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
+    defaults |= sizes(vocab=151936, hidden=2048, intermediate=5632, layers=24, heads=16)
+    query_key_norms = None
+
+    def is_full_by_default(self, index: int) -> bool:
+        may_slide = index % 2 == 0 and index < self.config.count("max_window_layers", 28)
+        return not (may_slide and self.config.flag("use_sliding_window", False))

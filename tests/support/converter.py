@@ -13,6 +13,7 @@ import safetensors.torch
 
 from benchmarks.peers import PEERS
 from tests.support import checkpoints
+from tests.support.drafts import add_deepseek_mtp_head
 from tests.support.families import FAMILIES
 
 LLAMA_CPP = PEERS / "source/vendor/llama.cpp"
@@ -66,6 +67,10 @@ _YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 8.0, "original_max
 _MROPE = {"head_dim": 12, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}
+_SHORT_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 512}
+_SHORT_ROPE |= {"short_factor": [2.0, 3.0, 4.0, 5.0], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+_MUSE = FAMILIES["muse_glimmer"][1]["text_config"] | {"post_norm_eps": 1e-8, "layer_rope_theta": [1e4, 0, 1e4]}
+_PHI2 = {"intermediate_size": 4 * FAMILIES["phi"][1]["hidden_size"]}
 _NO_MTP = "--no-mtp"
 _GRANITE4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 100, "mamba_n_heads": 6}
 _GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
@@ -99,6 +104,19 @@ CASES = {
     "deepseek_v2_lite": _case("deepseek_v2_lite"),
     "deepseek_v2": _case("deepseek_v2"),
     "deepseek_v3": _case("deepseek_v3"),
+    "glm4_moe": _case("glm4_moe")._replace(edit=add_deepseek_mtp_head),
+    "glm4_moe_lite": _case("glm4_moe_lite", without=["mlp_layer_types"])._replace(edit=add_deepseek_mtp_head),
+    "minicpm3": _case("minicpm3", rope_parameters=_SHORT_ROPE, without=["scale_emb", "scale_depth", "dim_model_base"]),
+    "muse_glimmer": _case("muse_glimmer", text_config=_MUSE)._replace(kind="AutoModelForImageTextToText"),
+    "granitemoe": _case("granitemoe", without=["head_dim"]),
+    "granitemoeshared": _case("granitemoeshared", without=["head_dim"]),
+    "qwen2_moe": _case("qwen2_moe", use_sliding_window=False),
+    "olmoe": _case("olmoe"),
+    "seed_oss": _case("seed_oss"),
+    "gemma": _case("gemma"),
+    "phi": _case("phi", **_PHI2, tie_word_embeddings=False, without=["qk_layernorm", "num_key_value_heads"]),
+    "stablelm": _case("stablelm"),
+    "stablelm_12b": _case("stablelm_12b", qk_layernorm=False),  # the converter fails on those norms
 }
 CASES |= {
     "llama_fused": _case("llama", "--fuse-qkv", hidden_act="silu", attention_bias=True, mlp_bias=True),
@@ -121,6 +139,8 @@ CASES |= {
 
 def resized(case, **sizes):
     """With those of the sizes that its config has."""
+    if text := case.config.get("text_config"):
+        return case._replace(config=case.config | {"text_config": resized(case._replace(config=text), **sizes).config})
     return case._replace(config=case.config | {key: size for key, size in sizes.items() if case.config.get(key)})
 
 
@@ -182,6 +202,7 @@ def _write_vocabulary(folder, model_type, size):
     import tokenizers
 
     special = ["<unk>", "<s>", "<|endoftext|>", "<|user|>"]
+    special += ["[gMASK]", "<|observation|>"] if model_type.startswith("glm4_moe") else []
     tokens = [*special, *string.ascii_lowercase, "ab", *map(str, range(size))][:size]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     is_gemma4 = model_type.startswith("gemma4")
@@ -191,7 +212,7 @@ def _write_vocabulary(folder, model_type, size):
     tokenizer.save(str(folder / "tokenizer.json"))
     named = {"unk_token": special[0], "bos_token": special[1], "eos_token": special[2], "pad_token": special[0]}
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"tokenizer_class": "PreTrainedTokenizerFast"}))
-    if model_type.startswith(("gemma2", "gemma3", "phi3", "mistral", "ministral", "mixtral")):
+    if model_type.startswith(("gemma", "phi3", "minicpm3", "mistral", "ministral", "mixtral")) and not is_gemma4:
         model = io.BytesIO()
         options = {"model_type": "bpe", "vocab_size": 36, "minloglevel": 2}
         lines = iter([string.ascii_lowercase])

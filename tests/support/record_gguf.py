@@ -1,10 +1,12 @@
 """Remakes tests/data/gguf: what llama.cpp's converter writes for very small random checkpoints of ours.
 
-Beside the files goes what transformers makes of each checkpoint. Usage: python -m tests.support.record_gguf
+Beside the files goes what transformers makes of each checkpoint. Usage: python -m tests.support.record_gguf [NAME ...]
+With names, it remakes only those.
 """
 
 import json
 import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,6 +21,7 @@ _VOCAB_SIZE = 40
 _SIZES = {"vocab_size": _VOCAB_SIZE, "vocab_size_per_layer_input": _VOCAB_SIZE, "hidden_size": 16, "n_embd": 16}
 _SIZES |= {"num_attention_heads": 4, "n_head": 4, "head_dim": 8, "query_pre_attn_scalar": 8, "global_head_dim": 16}
 _SIZES |= {"intermediate_size": 6, "moe_intermediate_size": 3, "shared_expert_intermediate_size": 5}
+_SIZES |= {"shared_intermediate_size": 5}
 _SIZES |= {"num_experts": 4, "num_local_experts": 4, "hidden_size_per_layer_input": 3, "n_positions": 96, "n_ctx": 96}
 _SIZES |= {"linear_key_head_dim": 4, "linear_value_head_dim": 3, "kv_lora_rank": 8, "q_lora_rank": 5}
 _SIZES |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 6, "v_head_dim": 3}
@@ -30,6 +33,11 @@ _CHANGES = {
     **{name: {} for name in ("gemma2", "gemma3", "gemma4", "gemma4_moe", "olmo3", "gpt2")},
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe_fused"), _HYBRID),
     **dict.fromkeys(("deepseek_v2_lite", "deepseek_v3"), _LATENT),
+    **dict.fromkeys(("gemma", "granitemoeshared", "olmoe", "qwen2_moe", "seed_oss", "glm4_moe"), _SHALLOW),
+    **dict.fromkeys(("glm4_moe_lite", "minicpm3"), _LATENT | {"qk_rope_head_dim": 8}),
+    **dict.fromkeys(("stablelm", "stablelm_12b"), _SHALLOW),
+    "muse_glimmer": {},
+    "phi": _SHALLOW | {"intermediate_size": 64},
     "glm": _SHALLOW | {"head_dim": 4},
     "phi4_mini": _SHALLOW | {"hidden_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1},
     "gpt_oss_mxfp4": _SHALLOW | {"hidden_size": 32, "intermediate_size": 32},
@@ -52,23 +60,23 @@ def mtp_jobs(scratch):
     ]
 
 
-def main():
+def main(names):
     prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=80)
-    logprobs, jobs = {}, []
+    logprobs, jobs = json.loads((RECORDED / "logprobs.json").read_text()) if names else {}, []
     with tempfile.TemporaryDirectory() as scratch:
-        for name, changes in _CHANGES.items():
-            case = resized(CASES[name.removesuffix("_mxfp4")], **_SIZES | changes)
+        for name in names or _CHANGES:
+            case = resized(CASES[name.removesuffix("_mxfp4")], **_SIZES | _CHANGES[name])
             folder = source = converter.save_case(Path(scratch, name), case)
             if name.endswith("_mxfp4"):
                 source = converter.save_mxfp4_twin(folder, Path(scratch, "packed", name))
             rows = checkpoints.reference_logprobs(checkpoints.reference_model(folder), prompt)
             logprobs[name] = [round(float(row[token]), 4) for row, token in zip(rows, prompt[1:], strict=False)]
             jobs.append((source, RECORDED / f"{name}.gguf", "bf16", *case.flags))
-        if problems := converter.convert(jobs + mtp_jobs(scratch)):
+        if problems := converter.convert(jobs if names else jobs + mtp_jobs(scratch)):
             raise SystemExit(problems)
     lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in ({"prompt": prompt} | logprobs).items()]
     (RECORDED / "logprobs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

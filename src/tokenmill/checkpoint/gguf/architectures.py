@@ -49,11 +49,13 @@ _MTP_NAMES = {
     **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
     **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("norm", "head")},
 }
-_HYBRID_NAMES = {
-    **_MTP_NAMES,
-    **_LLAMA_NAMES | _QUERY_KEY_NORMS | _AFTER_ATTENTION | _EXPERTS,
+_QWEN2_MOE_NAMES = {
+    **_LLAMA_NAMES | _EXPERTS,
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}
+_HYBRID_NAMES = {
+    **_QWEN2_MOE_NAMES | _MTP_NAMES | _QUERY_KEY_NORMS | _AFTER_ATTENTION,
     "ssm_in": "linear_attn.in_proj_qkvz",
     "ssm_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -66,15 +68,33 @@ _HYBRID_NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
-_DEEPSEEK_NAMES = {
-    **_MTP_NAMES,
-    **_LLAMA_NAMES | _EXPERTS,
-    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+_LATENT_ATTENTION = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
     **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+}
+_DEEPSEEK_EXPERTS = {
+    **_EXPERTS,
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
+_DEEPSEEK_NAMES = _LLAMA_NAMES | _LATENT_ATTENTION | _DEEPSEEK_EXPERTS | _MTP_NAMES
+_GLM4_MOE_NAMES = _LLAMA_NAMES | _QUERY_KEY_NORMS | _AFTER_ATTENTION | _DEEPSEEK_EXPERTS | _MTP_NAMES
+_GRANITE_MOE_NAMES = {
+    **_LLAMA_NAMES,
+    "ffn_gate_inp": "block_sparse_moe.router.layer",
+    "ffn_exps": "block_sparse_moe.experts",
+    **{f"ffn_{part}_shexp": f"shared_mlp.{part}_proj" for part in ("gate", "up")},
+    "ffn_down_shexp": "shared_mlp.output_linear",
+}
+_PHI2_NAMES = {
+    **_LLAMA_NAMES,
+    "output_norm": "model.final_layernorm",
+    "attn_output": "self_attn.dense",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+_STABLELM_NAMES = _LLAMA_NAMES | {f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"}
 _GLM4_NAMES = {
     **_LLAMA_NAMES | _FUSED_MLP,
     "post_attention_norm": "post_self_attn_layernorm",
@@ -139,6 +159,7 @@ _MODERNBERT_NAMES = {
 }
 
 LAYER_NORM_KEY = "attention.layer_norm_epsilon"
+_LAYER_NORM = {"layer_norm_eps": LAYER_NORM_KEY}
 _FINAL_CAP = {"final_logit_softcapping": "final_logit_softcapping"}
 _GRANITE_KEYS = {
     "attention_multiplier": "attention.scale",
@@ -203,12 +224,13 @@ _QWEN3_5 = Architecture(
 )
 
 _GEMMA3 = Architecture("Gemma3ForCausalLM", _GEMMA_NAMES, special_cases.gemma3, _FINAL_CAP, adds_one_to_norms=True)
-_BERT = Architecture("BertModel", _BERT_NAMES, special_cases.bert, {"layer_norm_eps": LAYER_NORM_KEY}, is_causal=False)
+_BERT = Architecture("BertModel", _BERT_NAMES, special_cases.bert, _LAYER_NORM, is_causal=False)
 
 ARCHITECTURES = {
     "bert": _BERT,
     "chatglm": Architecture("GlmForCausalLM", _LLAMA_NAMES | _FUSED_MLP),
     "deepseek2": Architecture("DeepseekV2ForCausalLM", _DEEPSEEK_NAMES, special_cases.deepseek2, _DEEPSEEK_KEYS),
+    "gemma": Architecture("GemmaForCausalLM", adds_one_to_norms=True),
     "gemma-embedding": replace(
         _GEMMA3, config={"use_bidirectional_attention": True}, ignored=("dense_2_", "dense_3_"), is_causal=False
     ),
@@ -222,6 +244,7 @@ ARCHITECTURES = {
     "gemma3": _GEMMA3,
     "gemma4": Architecture("Gemma4ForCausalLM", _GEMMA4_NAMES, special_cases.gemma4, _FINAL_CAP),
     "glm4": Architecture("Glm4ForCausalLM", _GLM4_NAMES, special_cases.glm4),
+    "glm4moe": Architecture("Glm4MoeForCausalLM", _GLM4_MOE_NAMES, special_cases.glm4_moe, _DEEPSEEK_KEYS),
     "gpt-oss": Architecture("GptOssForCausalLM", _GPT_OSS_NAMES, special_cases.gpt_oss),
     "gpt2": Architecture("GPT2LMHeadModel", _GPT2_NAMES, keys=_GPT2_KEYS, config={"matrices_outputs_first": True}),
     "granite": replace(
@@ -231,7 +254,16 @@ ARCHITECTURES = {
         keys=_GRANITE_KEYS,
         ignored=_FOR_IMAGES + _FOR_GRANITE_HYBRIDS,
     ),
+    "granitemoe": Architecture(
+        "GraniteMoeSharedForCausalLM",
+        _GRANITE_MOE_NAMES,
+        special_cases.granite,
+        _GRANITE_KEYS | {"shared_intermediate_size": "expert_shared_feed_forward_length"},
+        ignored=_FOR_GRANITE_HYBRIDS,
+        pairs_rotary_rows=True,
+    ),
     "llama": replace(_LLAMA, names=_LLAMA_NAMES | _EXPERTS, special_case=special_cases.llama),
+    "minicpm3": Architecture("MiniCPM3ForCausalLM", _LLAMA_NAMES | _LATENT_ATTENTION, special_cases.minicpm3),
     "mistral3": replace(_LLAMA, special_case=special_cases.mistral3),
     "modern-bert": Architecture(
         "ModernBertModel",
@@ -241,12 +273,23 @@ ARCHITECTURES = {
         ignored=("attention.layer_norm_rms_epsilon",),  # the converter writes the one epsilon under both names
         is_causal=False,
     ),
+    "muse-glimmer": Architecture(
+        "MuseGlimmerForCausalLM",
+        _GEMMA_NAMES | {"attn_gate": "self_attn.gate_proj"},
+        special_cases.muse_glimmer,
+        _FINAL_CAP | {"output_multiplier": "logit_scale"},
+        {"qk_scale_factor": 1, "final_logit_softcapping": None},  # the factor is in the weights of the queries' norm
+        pairs_rotary_rows=True,
+    ),
     "nomic-bert": replace(_BERT, family="NomicBertModel", names=_NOMIC_NAMES),
     "olmo2": Architecture("Olmo2ForCausalLM", _LLAMA_NAMES | _QUERY_KEY_NORMS | _OUTPUT_NORMS, special_cases.olmo2),
+    "olmoe": Architecture("OlmoeForCausalLM", _LLAMA_NAMES | _QUERY_KEY_NORMS | _EXPERTS),
+    "phi2": Architecture("PhiForCausalLM", _PHI2_NAMES, keys=_LAYER_NORM),
     "phi3": Architecture(
         "Phi3ForCausalLM", _LLAMA_NAMES | _FUSED_MLP, keys={"sliding_window": "attention.sliding_window"}
     ),
     "qwen2": _QWEN2,
+    "qwen2moe": Architecture("Qwen2MoeForCausalLM", _QWEN2_MOE_NAMES, special_cases.qwen2_moe),
     "qwen2vl": _QWEN2,
     "qwen3": _QWEN3,
     "qwen35": _QWEN3_5,
@@ -255,5 +298,7 @@ ARCHITECTURES = {
     "qwen3next": replace(_QWEN3_5, family="Qwen3NextForCausalLM", special_case=special_cases.qwen3_next),
     "qwen3vl": _QWEN3,
     "qwen3vlmoe": _QWEN3_MOE,
+    "seed_oss": Architecture("SeedOssForCausalLM", _LLAMA_NAMES | _AFTER_ATTENTION),
     "smollm3": replace(_LLAMA, family="SmolLM3ForCausalLM", special_case=special_cases.smollm3),
+    "stablelm": Architecture("StableLmForCausalLM", _STABLELM_NAMES, special_cases.stablelm, _LAYER_NORM),
 }

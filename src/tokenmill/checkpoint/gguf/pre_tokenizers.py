@@ -28,8 +28,8 @@ def _plain(digits: int | None, letters: str = r"\p{L}") -> str:
     return _pattern(rf"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+", digits, letters=letters)
 
 
-def _cased_words(ending: str = "") -> str:
-    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+def _cased_words(ending: str = "", upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
 def _cased(digits: int | None, ending: str = "") -> str:
@@ -76,6 +76,9 @@ _AFMOE_SCRIPTS = (
 )
 _JAIS_SPACES = "".join(rf"\s{{{2**power}}}(?!\S)|" for power in range(9, 1, -1)) + r"\s{1,2}(?!\S)|\s"
 _KIMI = _pattern(rf"\p{{Han}}+|{_LEAD}[\p{{L}}&&[^\p{{Han}}]]+{_ANY_CONTRACTION}?", 3)
+# Kimi's own tokenizer also cuts a word where its case changes, which llama.cpp does not.
+_KIMI_WORDS = _cased_words(f"{_ANY_CONTRACTION}?", *(rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER)))
+KIMI_PATTERN = _pattern(rf"\p{{Han}}+|{_KIMI_WORDS}", 3)
 _SEED = _pattern(rf"{_ANY_CONTRACTION}|{_LEAD}\p{{L}}+", 1, after_marks="")
 _EXAONE_WORDS = rf"{_ANY_CONTRACTION}|{_LEAD}\p{{L}}[\p{{L}}\p{{M}}]*(?: \p{{L}}[\p{{L}}\p{{M}}]*)*"
 _K2_HORIZON = _pattern(f"{_ANY_CONTRACTION}|{_LEAD}[\\p{{L}}\\p{{M}}\u200c\u200d]+", 3)

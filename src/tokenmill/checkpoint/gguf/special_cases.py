@@ -56,6 +56,22 @@ def gpt_oss(model: GgufModel) -> None:
     model.config["rope_parameters"]["truncate"] = model.keys.flag("rope.scaling.yarn_truncate", False)
 
 
+def stablelm(model: GgufModel) -> None:
+    model.keys.flag("use_parallel_residual", False)  # the converter writes true for a config that leaves it out
+    model.config["use_parallel_residual"] = not model.has(0, "ffn_norm.weight")
+    model.config["qk_layernorm"] = model.has(0, "attn_q_norm.weight")
+
+
+def muse_glimmer(model: GgufModel) -> None:
+    _windows(model, period=4)
+    config = model.config
+    theta = model.keys.positive("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
+    config["rope_parameters"]["rope_theta"] = theta
+    config["layer_rope_theta"] = [theta if layer_type == _SLIDING else 0 for layer_type in config["layer_types"]]
+    for stem in ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"):  # the converter has added 1
+        model.tensors |= {name: model.tensors[name].computed("-1+", lambda w: w - 1) for name in model.named(stem)}
+
+
 def gemma2(model: GgufModel) -> None:
     _windows(model, period=2)
     _gemma_score_scale(model, depth_of_27b=46)
@@ -92,6 +108,14 @@ def gemma4(model: GgufModel) -> None:
     config["top_k_experts"] = config.get("num_experts_per_tok")
 
 
+def qwen2_moe(model: GgufModel) -> None:
+    # The first files lack both sizes, which then follow from that of a dense MLP.
+    keys, config, dense = model.keys, model.config, model.uniform("feed_forward_length")
+    config["moe_intermediate_size"] = config["moe_intermediate_size"] or dense // keys.size("expert_used_count")
+    config["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length", dense)
+    _shared_expert_gates(model)
+
+
 def qwen3_next(model: GgufModel) -> None:
     keys, tensors = model.keys, model.tensors
     heads, values = keys.size("ssm.time_step_rank"), keys.size("ssm.inner_size")
@@ -109,15 +133,13 @@ def qwen3_next(model: GgufModel) -> None:
             model.unfuse(block + "attn_qkv_gate.weight", ssm_qkv=None, attn_gate=values)
             model.unfuse(block + "ssm_beta_alpha.weight", ssm_beta=heads, ssm_alpha=heads)
         a_name, conv_name = block + "ssm_a", block + "ssm_conv1d.weight"
-        gate_name = block + "ffn_gate_inp_shexp.weight"
         if rate := tensors.get(a_name):
             if rate.dtype not in FLOAT_TYPES or not (rate.to_float32() <= 0).all():
                 keys.fail(f"{a_name} must hold negative floats; convert the model again")
             tensors[a_name] = rate.computed("log-", lambda a: np.log(np.maximum(-a, np.finfo(np.float32).tiny)))
         if (kernel := tensors.get(conv_name)) and len(kernel.shape) == 2:
             tensors[conv_name] = replace(kernel, shape=(kernel.shape[0], 1, kernel.shape[1]))
-        if (gate := tensors.get(gate_name)) and gate.shape == (model.width,):
-            tensors[gate_name] = gate.computed("row", np.asarray, 1, model.width)
+    _shared_expert_gates(model)
 
 
 def qwen3_5(model: GgufModel) -> None:
@@ -126,13 +148,27 @@ def qwen3_5(model: GgufModel) -> None:
 
 
 def deepseek2(model: GgufModel) -> None:
+    _latent_attention(model)
+    _deepseek_experts(model)
+
+
+def glm4_moe(model: GgufModel) -> None:
+    model.config["use_qk_norm"] = model.has(0, "attn_q_norm.weight")
+    _deepseek_experts(model)
+
+
+def minicpm3(model: GgufModel) -> None:
+    _latent_attention(model, value_dim=model.width // model.heads)
+
+
+def _latent_attention(model: GgufModel, value_dim: int | None = None) -> None:
     keys, config = model.keys, model.config
     rope_dim, rank = keys.size("rope.dimension_count"), keys.size("attention.kv_lora_rank")
     # Where the latent's sizes have taken the usual keys, those of the heads have moved.
     suffix = "_mla" if "attention.key_length_mla" in keys else ""
     config["kv_lora_rank"], config["qk_rope_head_dim"] = rank, rope_dim
     config["qk_nope_head_dim"] = keys.size("attention.key_length" + suffix, low=rope_dim + 1) - rope_dim
-    config["v_head_dim"] = keys.size("attention.value_length" + suffix)
+    config["v_head_dim"] = keys.size("attention.value_length" + suffix, value_dim)
     config["q_lora_rank"] = keys.count("attention.q_lora_rank", 0)
     if suffix:
         model.require("attention.value_length", rank)
@@ -141,6 +177,9 @@ def deepseek2(model: GgufModel) -> None:
     if keys.get(key):
         config["rope_parameters"] |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * keys.positive(key))
 
+
+def _deepseek_experts(model: GgufModel) -> None:
+    keys, config = model.keys, model.config
     # Only V3's way of routing has a bias, and not all of its configs name their sigmoid.
     is_biased = bool(model.named("exp_probs_b"))
     scoring = keys.size("expert_gating_func", _SIGMOID if is_biased else _SOFTMAX, low=0, high=_SIGMOID)
@@ -171,6 +210,13 @@ def modernbert(model: GgufModel) -> None:
     model.config["hidden_activation"] = keys.get("hidden_activation", "gelu")
     model.config["classifier_activation"] = keys.get("classifier.activation", "gelu")
     model.config["classifier_pooling"] = "cls" if keys.get("classifier.pooling_type") == _CLS_POOLING else "mean"
+
+
+def _shared_expert_gates(model: GgufModel) -> None:
+    """Gives a shared expert's gate the shape of a matrix, where it is stored as a vector."""
+    for name in model.named("ffn_gate_inp_shexp"):
+        if model.tensors[name].shape == (model.width,):
+            model.tensors[name] = model.tensors[name].computed("row", np.asarray, 1, model.width)
 
 
 def _windows(model: GgufModel, period: int) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import read_json, read_text
 from tokenmill.checkpoint.gguf.merges import merges_of
-from tokenmill.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from tokenmill.checkpoint.gguf.pre_tokenizers import KIMI_PATTERN, PRE_TOKENIZERS
 from tokenmill.checkpoint.tokenizer.classes import byte_level_pipeline
 from tokenmill.checkpoint.tokenizer.settings import Pipeline
 from tokenmill.errors import ModelLoadError
@@ -27,8 +28,14 @@ def read_vocab_and_merges(folder: Path) -> dict[str, Any]:
     return {"model": {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges}}
 
 
-def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[str]) -> tuple[dict[str, Any], Pipeline]:
-    """Reads a tiktoken file, whose lines hold a token in base64 and its rank. It has no regex, so Llama 3's is used."""
+def tiktoken_pipeline(config: Config) -> Pipeline:
+    """Returns the pipeline for a tiktoken file, which has no regex: Kimi's for its class, or else Llama 3's."""
+    is_kimi = config.get("tokenizer_class") == "TikTokenTokenizer"
+    return byte_level_pipeline(KIMI_PATTERN if is_kimi else PRE_TOKENIZERS["llama-bpe"].patterns[0])
+
+
+def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[str]) -> dict[str, Any]:
+    """Reads a tiktoken file, whose lines hold a token in base64 and its rank."""
     try:
         pairs = [line.split() for line in read_text(path).splitlines() if line.strip()]
         vocab = {_spelled(token): int(rank) for token, rank in pairs}
@@ -40,9 +47,7 @@ def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[s
         raise ModelLoadError(f"{path} has {len(vocab)} tokens, so the added token {max(added)} is not of this model")
     special = [added[index].content if index in added else f"<|reserved_token_{index}|>" for index in later_ids]
     special = list(dict.fromkeys([*special, *extra]))
-    [pattern] = PRE_TOKENIZERS["llama-bpe"].patterns
-    parts = {"model": _ranked_model(vocab), "added_tokens": _special_entries(special, len(vocab))}
-    return parts, byte_level_pipeline(pattern)
+    return {"model": _ranked_model(vocab), "added_tokens": _special_entries(special, len(vocab))}
 
 
 def read_tekken(path: Path) -> tuple[dict[str, Any], Pipeline]:

@@ -129,8 +129,8 @@ def _read_vocabulary(
     with ModelFile(path).opened() as file:
         data = file.read()
     if path.name == "tiktoken.model" or _TIKTOKEN_LINE.match(data):  # Llama 3 calls its tiktoken file tokenizer.model
-        parts, pipeline = byte_level.read_tiktoken(path, added, [token.content for token in extra])
-        return _Vocabulary(_to_json(parts), tokenizer_class, added, pipeline)
+        parts = byte_level.read_tiktoken(path, added, [token.content for token in extra])
+        return _Vocabulary(_to_json(parts), tokenizer_class, added, byte_level.tiktoken_pipeline(config))
     return _read_sentencepiece(path, data, tokenizer_class, config, added)
 
 

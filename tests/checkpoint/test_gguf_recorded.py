@@ -81,6 +81,8 @@ def test_gpt_oss_in_mxfp4(tmp_path, caplog):
         ("qwen2", {"rope.scaling.yarn_attn_factor": 0.83, "attention.causal": True, "expert_count": 0}),
         ("granite", {"attention.head_count_kv": [2, 2], "ssm.conv_kernel": 4, "rope.scaling.finetuned": True}),
         ("deepseek_v3", {"expert_gating_func": 2}),
+        ("stablelm", {"use_parallel_residual": True}),
+        ("muse_glimmer", {"attention.sliding_window_pattern": 2}),
     ],
 )
 def test_other_ways_to_say_the_same(tmp_path, name, keys):
@@ -98,6 +100,11 @@ def test_deepseek_as_it_was_converted_before_the_latent_was_cached(tmp_path):
 
     name = "deepseek_v2_lite"
     assert error_of(rewrite(RECORDED / f"{name}.gguf", tmp_path / "m.gguf", edit), name).max() < 2e-3
+
+
+def test_the_first_qwen2_moe_files_give_no_sizes_for_their_experts(tmp_path):
+    keys = {"expert_feed_forward_length": None, "feed_forward_length": 9}  # three experts of three neurons
+    assert error_of(edited(tmp_path, "qwen2_moe", keys), "qwen2_moe").max() < 2e-3
 
 
 def test_a_shared_expert_s_gate_as_a_vector(tmp_path):

@@ -44,7 +44,7 @@ class ReferenceHead:
             embedded = self.norm("pre_fc_norm_embedding", body.embed_tokens(torch.tensor([following])))
             x = torch.cat([embedded, self.norm("pre_fc_norm_hidden", hidden)], -1) @ self.weights["fc.weight"].T
             positions = torch.arange(len(following))[None]
-            axes = positions if body.config.model_type == "qwen3_next" else positions.expand(3, 1, -1)
+            axes = positions.expand(3, 1, -1) if body.config.model_type.startswith("qwen3_5") else positions
             mask = torch.full((1, 1, len(following), len(following)), -torch.inf).triu(1)
             x = self.layer(x, position_embeddings=body.rotary_emb(x, axes), attention_mask=mask)
             last = self.norm("norm", x)[:, -1:]
@@ -53,9 +53,24 @@ class ReferenceHead:
         return rows
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def move_head_after_last_layer(folder, depth):
+    """As DeepSeek and GLM publish theirs."""
+    names = {"layers.0": "", "fc": "eh_proj.", "norm": "shared_head.norm."}
+    names |= {"pre_fc_norm_embedding": "enorm.", "pre_fc_norm_hidden": "hnorm."}
+    tensors = load_file(folder / "model.safetensors")
+    for old, new in names.items():
+        tensors = {name.replace(f"mtp.{old}.", f"model.layers.{depth}.{new}"): own for name, own in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite"])
 def test_the_head_matches_its_definition(tmp_path, family):
-    folder = add_mtp_head(save_family(tmp_path / "model", family))
+    changes = {"mlp_layer_types": None} if family == "glm4_moe_lite" else {}
+    folder = add_mtp_head(save_family(tmp_path / "model", family, num_hidden_layers=5, **changes))
+    reference = ReferenceHead(folder, tmp_path / "scratch")
+    if family.startswith("glm"):
+        folder = copy(folder, tmp_path / "published")
+        move_head_after_last_layer(folder, depth=5)
     config = {"method": "mtp", "num_speculative_tokens": 3}
     with LLM(folder, speculative_config=config, kv_cache_dtype="f32", max_num_batched_tokens=29) as llm:
         drafts, head, logits = record_drafts(llm), speculator_of(llm).proposers[-1]._backend, []
@@ -63,9 +78,8 @@ def test_the_head_matches_its_definition(tmp_path, family):
         head.sample = lambda draws: logits.extend(head.logits().copy()) or sample(draws)
         prompt = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=70)}
         results = [llm.generate(prompt, SamplingParams(seed=seed, max_tokens=6, ignore_eos=True))[0] for seed in (1, 2)]
-    assert [result.num_cached_tokens for result in results] == [0, 48]
+    assert [result.num_cached_tokens for result in results] == [0, 64 if family.startswith("glm") else 48]
 
-    reference = ReferenceHead(folder, tmp_path / "scratch")
     expected = [row for tokens, draft in drafts for row in reference.logits(tokens, draft)]
     assert len(expected) > 12
     assert np.abs(np.array(logits) - np.array(expected)).max() < 2e-3

@@ -359,6 +359,18 @@ def test_files_saved_on_windows_give_the_same_ids(tmp_path, write, name):
     assert max(ids) > 255
 
 
+def test_kimi_s_ranks_are_used_with_its_own_pattern(tmp_path):
+    added = {SIZE: token("[BOS]"), SIZE + 2: token("<|tool_call_begin|>", special=False)}
+    keys = with_keys(tokenizer_class="TikTokenTokenizer", added_tokens_decoder=added, bos_token="[BOS]")
+    tokenizer = load(write_folder(tmp_path, tiktoken_model, keys, with_model_type("kimi_k2")))
+    words = ["I'M", " camel", "Case", " ", "123", "45", "漢字", "aก\u0e34น", "!/\n"]
+    cuts = [end for _, (_, end) in tokenizer.backend.pre_tokenizer.pre_tokenize_str("".join(words))]
+    assert cuts == list(itertools.accumulate(map(len, words)))
+    ids = tokenizer.encode("[BOS]<|tool_call_begin|>")
+    assert ids == [SIZE, SIZE + 2]
+    assert stream(tokenizer, ids, skip_special_tokens=True) == "<|tool_call_begin|>"
+
+
 def with_file(name, text):
     return lambda folder: (folder / name).write_text(text)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import read_json, read_text
 from tokenmill.checkpoint.gguf.merges import merges_of
 from tokenmill.checkpoint.gguf.pre_tokenizers import KIMI_PATTERN, PRE_TOKENIZERS
@@ -28,14 +27,13 @@ def read_vocab_and_merges(folder: Path) -> dict[str, Any]:
     return {"model": {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges}}
 
 
-def tiktoken_pipeline(config: Config) -> Pipeline:
-    """Returns the pipeline for a tiktoken file, which has no regex: Kimi's for its class, or else Llama 3's."""
-    is_kimi = config.get("tokenizer_class") == "TikTokenTokenizer"
-    return byte_level_pipeline(KIMI_PATTERN if is_kimi else PRE_TOKENIZERS["llama-bpe"].patterns[0])
+def read_tiktoken(
+    path: Path, added: Mapping[int, AddedToken], extra: Iterable[str], *, is_kimi: bool
+) -> tuple[dict[str, Any], Pipeline]:
+    """Reads a tiktoken file, whose lines hold a token in base64 and its rank.
 
-
-def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[str]) -> dict[str, Any]:
-    """Reads a tiktoken file, whose lines hold a token in base64 and its rank."""
+    It has no regex, so Kimi's or Llama 3's is used.
+    """
     try:
         pairs = [line.split() for line in read_text(path).splitlines() if line.strip()]
         vocab = {_spelled(token): int(rank) for token, rank in pairs}
@@ -46,8 +44,12 @@ def read_tiktoken(path: Path, added: Mapping[int, AddedToken], extra: Iterable[s
     if len(later_ids) > _MAX_RESERVED_TOKENS:
         raise ModelLoadError(f"{path} has {len(vocab)} tokens, so the added token {max(added)} is not of this model")
     special = [added[index].content if index in added else f"<|reserved_token_{index}|>" for index in later_ids]
-    special = list(dict.fromkeys([*special, *extra]))
-    return {"model": _ranked_model(vocab), "added_tokens": _special_entries(special, len(vocab))}
+    entries = _special_entries(list(dict.fromkeys([*special, *extra])), len(vocab))
+    [pattern] = PRE_TOKENIZERS["llama-bpe"].patterns
+    if is_kimi:  # whose class, unlike transformers' converter, lets tokens such as <think> stay in decoded text
+        pattern, ordinary = KIMI_PATTERN, {token.content for token in added.values() if not token.special}
+        entries = [entry | {"special": entry["content"] not in ordinary} for entry in entries]
+    return {"model": _ranked_model(vocab), "added_tokens": entries}, byte_level_pipeline(pattern)
 
 
 def read_tekken(path: Path) -> tuple[dict[str, Any], Pipeline]:

@@ -129,8 +129,9 @@ def _read_vocabulary(
     with ModelFile(path).opened() as file:
         data = file.read()
     if path.name == "tiktoken.model" or _TIKTOKEN_LINE.match(data):  # Llama 3 calls its tiktoken file tokenizer.model
-        parts = byte_level.read_tiktoken(path, added, [token.content for token in extra])
-        return _Vocabulary(_to_json(parts), tokenizer_class, added, byte_level.tiktoken_pipeline(config))
+        is_kimi = config.get("tokenizer_class") == "TikTokenTokenizer"
+        parts, pipeline = byte_level.read_tiktoken(path, added, [token.content for token in extra], is_kimi=is_kimi)
+        return _Vocabulary(_to_json(parts), tokenizer_class, added, pipeline)
     return _read_sentencepiece(path, data, tokenizer_class, config, added)
 
 

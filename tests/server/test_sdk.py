@@ -78,6 +78,9 @@ def test_every_sampling_field_reaches_the_engine(sdk, smol):
         "skip_special_tokens": False,
         "prompt_logprobs": 2,
     }
+    extra |= {"typical_p": 0.9, "top_n_sigma": 3, "xtc_probability": 0.5, "xtc_threshold": 0.05, "bad_words": ["the"]}
+    extra |= {"dry_multiplier": 0.8, "dry_base": 2, "dry_allowed_length": 0, "dry_penalty_last_n": 9}
+    extra["dry_sequence_breakers"] = ["."]
     tested_apart = {"structured_outputs", "best_of", "length_penalty"}
     tested_apart |= {"num_assistant_tokens", "assistant_confidence_threshold", "max_ngram_size"}
     assert standard.keys() | extra.keys() == SamplingParams.__dataclass_fields__.keys() - tested_apart

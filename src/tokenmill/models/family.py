@@ -40,6 +40,7 @@ class ImageSettings(NamedTuple):
     parts: int = 1  # the first replaces a token's embedding, and DeepStack adds one after each of the first layers
     rope_sections: tuple[int, ...] = ()  # the default mrope_section: the pairs for time, row and column
     is_bidirectional: bool = False  # whether the tokens of one tile all attend to each other
+    token_id: int | None = None  # that the text model sees in a tile's rows, if not their placeholder
 
 
 class Classifier(NamedTuple):

@@ -48,7 +48,7 @@ class Processor(ABC):
     """Prepares images for one model, by the settings in its preprocessor_config.json."""
 
     defaults: ClassVar[dict[str, Any]]  # those of transformers' processor
-    keys: ClassVar[tuple[str, ...]] = ()  # the settings that mm_processor_kwargs may change, beside the common ones
+    keys: ClassVar[tuple[str, ...]] = _COMMON_KEYS  # the settings that mm_processor_kwargs may change
 
     marker: str  # what the chat template writes for an image
     in_text: str  # the marker with any tokens around it, for a template that takes only text
@@ -59,7 +59,7 @@ class Processor(ABC):
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, overrides: Mapping[str, Any]) -> None:
         for key in overrides:
-            validation.one_of("mm_processor_kwargs", key, (*self.keys, *_COMMON_KEYS))
+            validation.one_of("mm_processor_kwargs", key, self.keys)
         saved = checkpoint.processor_config
         source = f"{saved.source} with mm_processor_kwargs" if overrides else saved.source
         values = {key: value for key, value in {**saved.values, **overrides}.items() if value is not None}
@@ -123,7 +123,7 @@ class Idefics3(Processor):
 
     defaults = {"resample": 1, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     defaults |= {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
-    keys = ("do_image_splitting",)
+    keys = ("do_image_splitting", *_COMMON_KEYS)
 
     def _read_settings(self, vision: Config) -> None:
         self.token_id, self.marker = self._token("image_token_id", default=128257)
@@ -178,7 +178,7 @@ class Qwen(Processor):
 
     defaults = {"resample": 3, "size": {"shortest_edge": 56**2, "longest_edge": 28**2 * 1280}}
     defaults |= {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-    keys = ("min_pixels", "max_pixels")
+    keys = ("min_pixels", "max_pixels", *_COMMON_KEYS)
 
     def _read_settings(self, vision: Config) -> None:
         self.token_id, self.marker = self._token("image_token_id", default=151655)
@@ -235,4 +235,48 @@ class Gemma3(Processor):
         return self._side, self._side
 
 
+class Gemma4(Processor):
+    """Makes the largest tile of about the image's shape that stays within a budget of tokens."""
+
+    defaults = {"resample": 3, "do_normalize": False, "image_mean": [0] * 3, "image_std": [1] * 3}
+    keys = ("max_soft_tokens", "resample")
+    budgets = (70, 140, 280, 560, 1120)  # that it was trained with
+
+    def _read_settings(self, vision: Config) -> None:
+        self.token_id, self.marker = self._token("image_token_id", default=258880)
+        self.in_text = self.marker
+        opening, closing = self._token("boi_token_id", default=255999), self._token("eoi_token_id", default=258882)
+        self._text = opening[1] + self.marker + closing[1]
+        self._token_side = vision.size("patch_size", 16) * vision.size("pooling_kernel_size", 3)
+        self.max_tile_tokens = self._settings.size("max_soft_tokens", 280)
+        if self.max_tile_tokens not in self.budgets:
+            self._settings.fail(f"max_soft_tokens must be one of {', '.join(map(str, self.budgets))}")
+        if self.max_tile_tokens > (limit := self._max_tokens_across(vision)):
+            self._settings.fail(f"max_soft_tokens is above {limit}, where the model's positions end; lower it")
+
+    def _max_tokens_across(self, vision: Config) -> int:
+        return vision.size("position_embedding_size", 10240) // vision.size("pooling_kernel_size", 3)
+
+    def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
+        columns, rows = self._grid(*image.size)
+        return self._text, [Tile(image, 0, rows, columns)]
+
+    def input_size(self, size: Size) -> Size:
+        columns, rows = self._grid(*size)
+        return columns * self._token_side, rows * self._token_side
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        unit, budget = self._token_side, self.max_tile_tokens
+        growth = math.sqrt(budget * unit**2 / (width * height))
+        # A thin image is rounded up to one token across, and its length is cut to the budget.
+        columns, rows = (min(max(math.floor(growth * side / unit), 1), budget) for side in (width, height))
+        return columns, rows
+
+
+class Gemma4Unified(Gemma4):
+    def _max_tokens_across(self, vision: Config) -> int:
+        return vision.size("mm_posemb_size", 1120)
+
+
 PROCESSORS: dict[str, type[Processor]] = {"idefics3": Idefics3, "qwen": Qwen, "gemma3": Gemma3}
+PROCESSORS |= {"gemma4": Gemma4, "gemma4_unified": Gemma4Unified}

@@ -86,7 +86,13 @@ def test_the_same_answer_with_adapters_and_drafts(tmp_path, family, method):
     assert check_schedules(model, random.Random(family), config, always_draft, **options).drafted_tokens
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("qwen3_vl", {"num_hidden_layers": 2}), ("gemma3", {})])
+_GEMMA4 = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
+_GEMMA4 |= {"use_bidirectional_attention": "vision", "vision_changes": {"num_hidden_layers": 1}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("qwen3_vl", {"num_hidden_layers": 2}), ("gemma3", {}), ("gemma4", _GEMMA4)]
+)
 def test_images_match_transformers(tmp_path, on_cuda, kind, changes):
     model, messages = vision.save_vision_model(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=1)

@@ -1,6 +1,6 @@
 """Records where a request's images stand among its tokens, and what a step must know of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -19,20 +19,31 @@ class ImageLayout:
         self.digests = {start: tile.digest for start, tile in tiles.items()}
         self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
         self.unsplittable_spans = list(self._features) if image_input.is_bidirectional else []
+        self._token_id = image_input.token_id
         self._coordinates = _coordinates(tiles) if image_input.rope_sections else None
 
     def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
         """Attaches the images to a chunk. Tokens that attend to each other both ways get a chunk of their own."""
         start, end = chunk.first_position, chunk.first_position + len(chunk.tokens)
+        tokens = self._with_stand_ins(chunk.tokens, start)
         cuts = {edge for span in self.unsplittable_spans for edge in (span.start, span.stop) if start < edge < end}
         for first, last in pairwise(sorted({start, *cuts, end})):
             yield chunk._replace(
-                tokens=chunk.tokens[first - start : last - start],
+                tokens=tokens[first - start : last - start],
                 first_position=first,
                 num_outputs=max(last - max(first, end - chunk.num_outputs), 0),
                 images=self._image_inputs(first, last),
                 visible_end=next((span.stop for span in self.unsplittable_spans if first in span), 0),
             )
+
+    def _with_stand_ins(self, tokens: Sequence[int], start: int) -> Sequence[int]:
+        if self._token_id is None:
+            return tokens
+        replaced = list(tokens)
+        for span in self._features:
+            for position in range(max(span.start, start), min(span.stop, start + len(tokens))):
+                replaced[position - start] = self._token_id
+        return replaced
 
     def _image_inputs(self, start: int, end: int) -> ImageInputs:
         embeddings = [

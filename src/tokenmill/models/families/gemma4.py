@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tokenmill.backends.ops import Activation, Norm, Routing, Tensor
+from tokenmill.backends.ops import Activation, Norm, PagedKv, Routing, Tensor
 from tokenmill.checkpoint.config import Config
 from tokenmill.models.blocks import Block, Keep, Lookup, Mixture, Residual, Source, Step, Sum, scaled
 from tokenmill.models.experts import count_experts, read_experts
@@ -12,6 +12,7 @@ from tokenmill.models.mixers import Attention
 from tokenmill.models.scope import Scope
 
 _INPUTS = "layer inputs"
+_ANY_DISTANCE = 2**24
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _ROPES = {FULL: _FULL_ROPE, SLIDING: {"rope_theta": 1e4}}
 
@@ -27,16 +28,14 @@ class Gemma4(Gemma3):
         self._input_width = self.config.count("hidden_size_per_layer_input", 0)
         self._latest: dict[str, Attention] = {}  # the last attention of each layer type that has a cache
 
-    def after_embedding(self) -> Block:
+    def _layer_inputs(self) -> Block:
         input_width = self._input_width
-        if not input_width:
-            return super().after_embedding()
         table = self.body.linear("embed_tokens_per_layer", self.config.size("vocab_size"), self.depth * input_width)
         projection = self.body.linear("per_layer_model_projection", self.depth * input_width, self.width, "sensitive")
         norm = self.norm(self.body, "per_layer_projection_norm", input_width)
         from_embedding = (projection, scaled(self.width**-0.5), norm)
         inputs = _LayerInputs(Lookup(table), input_width**0.5, from_embedding), scaled(2**-0.5)
-        return super().after_embedding(), Keep(_INPUTS, self.depth * input_width, inputs)
+        return Keep(_INPUTS, self.depth * input_width, inputs)
 
     def layer(self, scope: Scope, index: int) -> list[Block]:
         mixer_norms = self.norm(scope, "input_layernorm"), self.norm(scope, "post_attention_layernorm")
@@ -54,6 +53,8 @@ class Gemma4(Gemma3):
             norm = self.norm(scope, "post_per_layer_input_norm")
             layer_input = _GateLayerInput(self.activation, index * input_width, input_width)
             blocks.append(Residual((gate, layer_input, back, norm)))
+            if not index:  # they are projected from the embeddings once those of any images are in place
+                blocks.insert(0, self._layer_inputs())
         scalar = scope.optional("layer_scalar", 1)
         return [*blocks, scaled(float(scalar.to_float32()[0])) if scalar else None]
 
@@ -73,6 +74,13 @@ class Gemma4(Gemma3):
             return kv_heads, head_dim
         kv_heads = config.size("num_global_key_value_heads", kv_heads) if self._keys_are_values(index) else kv_heads
         return kv_heads, config.size("global_head_dim")
+
+    def cache(self, index: int) -> PagedKv:
+        cache = super().cache(index)
+        if not (self.images and self.images.is_bidirectional):
+            return cache
+        # An image's tokens see all its later ones in the sliding layers, and none of them in the full layers.
+        return replace(cache, max_ahead=_ANY_DISTANCE if self.layer_type(index) == SLIDING else 0)
 
     def attention(self, scope: Scope, index: int) -> Attention:
         cache, layer_type = self.cache(index), self.layer_type(index)

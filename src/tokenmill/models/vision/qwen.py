@@ -1,34 +1,14 @@
 """Builds the vision encoder of Qwen3-VL and Qwen3.5, which takes an image of any size."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from tokenmill.backends.ops import Activation
-from tokenmill.checkpoint.tensors import Floats
 from tokenmill.models.blocks import Stage
 from tokenmill.models.family import ACTIVATIONS, ImageSettings
 from tokenmill.models.scope import Scope, split
-from tokenmill.models.vision.tower import Head, Layer, Tower
+from tokenmill.models.vision.tower import AxialRope, Head, Layer, Tower
 
 _EPSILON = 1e-6
-
-
-@dataclass(frozen=True)
-class _AxialRope:
-    """Rotates half of the pairs by a patch's row, and half by its column."""
-
-    pairs: int
-    theta: float
-    growth: tuple[float, int] = (0, 1)
-
-    @property
-    def axes(self) -> list[int]:
-        return [1] * (self.pairs // 2) + [2] * (self.pairs // 2)
-
-    def resolve(self, max_model_len: int) -> tuple[Floats, float]:
-        return np.tile(self.theta ** -(np.arange(0, self.pairs, 2) / self.pairs), 2).astype(np.float32), 1.0
 
 
 class Qwen3Vl(Tower):
@@ -48,7 +28,7 @@ class Qwen3Vl(Tower):
             body.tensor("pos_embed.weight", vision.size("num_position_embeddings"), self.width),
             [self._layer(body / "blocks" / index) for index in range(depth)],
             num_heads,
-            _AxialRope(self.width // num_heads // 2, vision.section("rope_parameters").positive("rope_theta", 1e4)),
+            AxialRope(self.width // num_heads // 2, vision.section("rope_parameters").positive("rope_theta", 1e4)),
         )
         self.heads = [self._head(body / "merger", depth, self.width)]
         for index, layer in sorted(enumerate(self._deepstack_layers()), key=lambda pair: pair[1]):

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +25,8 @@ from tokenmill.models.scope import Scope
 Pixels = NDArray[np.uint8]  # as [row, column, channel]
 Coordinates = NDArray[np.int32]  # three for each row
 EncodingJob = Generator[None, None, Floats]  # it yields after each chunk, so that decoding can go on
+# It takes a tile's shape in patches, and some patches' rows and columns, and returns their position embeddings.
+Positions = Callable[[tuple[int, int], Coordinates, Coordinates], Floats]
 
 
 class Rows(Protocol):
@@ -53,13 +56,31 @@ class Head(NamedTuple):
 
 
 @dataclass(frozen=True)
+class AxialRope:
+    """Rotates half of the pairs by a patch's row, and half by its column."""
+
+    pairs: int
+    theta: float
+    growth: tuple[float, int] = (0, 1)
+
+    @property
+    def axes(self) -> list[int]:
+        return [1] * (self.pairs // 2) + [2] * (self.pairs // 2)
+
+    def resolve(self, max_model_len: int) -> tuple[Floats, float]:
+        return np.tile(self.theta ** -(np.arange(0, self.pairs, 2) / self.pairs), 2).astype(np.float32), 1.0
+
+
+@dataclass(frozen=True)
 class _Embedding:
     """Projects a patch's pixels and adds its position embedding. The two arrive side by side in one row."""
 
-    projection: Linear
+    projection: Block
+    pixels: int
+    width: int
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        ops, (width, pixels) = step.ops, self.projection.weight.shape
+        ops, pixels, width = step.ops, self.pixels, self.width
         return ops.add(step.run(self.projection, ops.columns(x, 0, pixels)), ops.columns(x, pixels, width))
 
 
@@ -71,39 +92,36 @@ class _Patches:
     coordinates: Coordinates
     normalize: Callable[[Pixels], Floats]
     frames: int
-    position_table: Floats
+    channels_first: bool
+    positions: Positions
 
     def __len__(self) -> int:
         return len(self.coordinates)
 
     def __getitem__(self, patches: slice, /) -> Floats:
         _, rows, columns = self.coordinates[patches].T
-        pixels = self.normalize(self.grid[rows, :, columns]).transpose(0, 3, 1, 2)
-        pixels = np.repeat(pixels[:, :, None], self.frames, axis=2).reshape(len(rows), -1)
-        return np.hstack([pixels, self._positions(rows, columns)])
-
-    def _positions(self, rows: Coordinates, columns: Coordinates) -> Floats:
-        """Interpolates the position embeddings bilinearly, with the corners aligned."""
-        table = self.position_table
-        above, below, down = _neighbours(len(table), self.grid.shape[0], rows)
-        left, right, across = _neighbours(len(table), self.grid.shape[2], columns)
-        low, high = (table[above, side] + (table[below, side] - table[above, side]) * down for side in (left, right))
-        return np.asarray(low + (high - low) * across)
+        pixels = self.normalize(self.grid[rows, :, columns])
+        if self.channels_first:
+            pixels = np.repeat(pixels.transpose(0, 3, 1, 2)[:, :, None], self.frames, axis=2)
+        shape = self.grid.shape[0], self.grid.shape[2]
+        return np.hstack([pixels.reshape(len(rows), -1), self.positions(shape, rows, columns)])
 
 
 class Tower(ABC):
     defaults: ClassVar[dict[str, object]] = {}  # transformers' values for missing keys
+    width_key: ClassVar[str] = "hidden_size"
 
     # A family sets these as it reads its weights.
     patch_size: int
     merge: int  # how many patches along each side merge into one token
     frames = 1  # copies of the image that a patch holds
+    channels_first = True  # the order of a patch's values, as in a convolution's weights
     heads: list[Head]  # the first replaces the embedding, and each other is added after a layer of the text model
     image_settings: ImageSettings
 
     def __init__(self, config: Config, weights: Scope, text_width: int) -> None:
         self.config, self.vision = config, config.section("vision_config").with_defaults(self.defaults)
-        self.width, self.text_width = self.vision.size("hidden_size"), text_width
+        self.width, self.text_width = self.vision.size(self.width_key), text_width
         self._read(weights)
 
     @property
@@ -115,7 +133,7 @@ class Tower(ABC):
         rows, columns = (size // self.patch_size for size in pixels.shape[:2])
         coordinates = self._by_token(np.indices((1, rows, columns), np.int32)[:, 0].transpose(1, 2, 0))
         grid = pixels.reshape(rows, self.patch_size, columns, self.patch_size, -1)
-        x: Rows = _Patches(grid, coordinates, normalize, self.frames, self._positions)
+        x: Rows = _Patches(grid, coordinates, normalize, self.frames, self.channels_first, self._positions)
         features = {}
         for depth, stage in enumerate(self._trunk):
             x = yield from run(stage, x, coordinates)
@@ -126,7 +144,7 @@ class Tower(ABC):
 
     @abstractmethod
     def _read(self, weights: Scope) -> None:
-        """Reads the family's weights, and passes them to `_assemble`."""
+        """Reads the family's weights, and passes them to `_assemble` or `_chain`."""
 
     def _assemble(
         self,
@@ -137,21 +155,35 @@ class Tower(ABC):
         rope: Rotary | None = None,
         last_norm: Norm | None = None,
     ) -> None:
+        """Builds the stages of a plain ViT, whose learned positions make a square."""
         require_multiple(self.vision, "hidden_size", self.width, "the heads", num_heads)
         if math.isqrt(positions.shape[0]) ** 2 != positions.shape[0]:
             self.vision.fail("the learned positions must make a square")
         caches = [PagedKv(num_heads, self.width // num_heads) for _ in range(2)]
-        blocks: list[list[Block]] = [[_Embedding(projection)]]
+        halves: list[tuple[Block, Block]] = []
         for index, (norm, (query, key, value, output), mlp) in enumerate(layers):
             cache = caches[index % 2]
-            blocks[-1].append(StoreKeys(norm, key, value, cache, rope))
             attention = Attention(query, None, None, output, cache, cache.head_dim**-0.5, rope)
-            blocks.append([Residual((norm, attention)), Residual((mlp,))])
-        blocks[-1].append(last_norm)
-        widths = [sum(projection.weight.shape), *[self.width] * len(layers)]
-        self._trunk = [Stage(width, tuple(stage_blocks)) for width, stage_blocks in zip(widths, blocks, strict=True)]
+            rest = Residual((norm, attention)), Residual((mlp,))
+            halves.append((StoreKeys(norm, key, value, cache, rope), rest))
         side = math.isqrt(positions.shape[0])
-        self._positions = positions.to_float32().reshape(side, side, -1)
+        table = positions.to_float32().reshape(side, side, -1)
+        self._chain(projection, projection.weight.shape[1], partial(_interpolated, table), halves, last_norm)
+
+    def _chain(
+        self,
+        projection: Block,
+        pixels: int,
+        positions: Positions,
+        layers: Sequence[tuple[Block, Block]],
+        last_norm: Norm | None = None,
+    ) -> None:
+        """Builds the stages. Each layer comes as the block that stores its keys, and the block that does the rest."""
+        starts = [_Embedding(projection, pixels, self.width), *(rest for _, rest in layers)]
+        ends = [*(store for store, _ in layers), last_norm]
+        widths = [pixels + self.width, *[self.width] * len(layers)]
+        self._trunk = [Stage(width, (start, end)) for width, start, end in zip(widths, starts, ends, strict=True)]
+        self._positions = positions
 
     def _patch_projection(self, scope: Scope, *kernel: int) -> Linear:
         weight = scope.tensor("weight", self.width, 3, *kernel).flattened()
@@ -162,6 +194,14 @@ class Tower(ABC):
         rows, columns, merge = *grid.shape[:2], self.merge
         grouped = grid.reshape(rows // merge, merge, columns // merge, merge, -1).swapaxes(1, 2)
         return np.ascontiguousarray(grouped).reshape(rows * columns, -1)
+
+
+def _interpolated(table: Floats, shape: tuple[int, int], rows: Coordinates, columns: Coordinates) -> Floats:
+    """Interpolates a square of position embeddings bilinearly, with the corners aligned."""
+    above, below, down = _neighbours(len(table), shape[0], rows)
+    left, right, across = _neighbours(len(table), shape[1], columns)
+    low, high = (table[above, side] + (table[below, side] - table[above, side]) * down for side in (left, right))
+    return np.asarray(low + (high - low) * across)
 
 
 def _neighbours(size: int, count: int, indexes: Coordinates) -> tuple[NDArray[Any], NDArray[Any], Floats]:

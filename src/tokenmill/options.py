@@ -39,7 +39,10 @@ _SWITCHES = (
     "enable_tool_guided_generation",
     "language_model_only",
 )
-_PATHS = ("tokenizer_config", "chat_template", "download_dir", "draft_source_model", "allowed_local_media_path")
+_PATHS = (
+    *("tokenizer_config", "chat_template", "download_dir", "draft_source_model"),
+    *("mmproj", "allowed_local_media_path"),
+)
 _DICTS = (
     *("plugin_config", "draft_options", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("speculative_config", "pooler_config"),
@@ -182,6 +185,7 @@ class Options:
     best_of_limit: int = 20
     pipeline_type: str = "AUTO"
     language_model_only: bool = False
+    mmproj: str | os.PathLike[str] | None = None
     limit_mm_per_prompt: Mapping[str, int] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     allowed_media_domains: Sequence[str] | None = None
@@ -246,6 +250,13 @@ class Options:
         if any(limits.values()):
             validation.refuse("limit_mm_per_prompt", "0 for all but image", limits)
         return max_images
+
+    @property
+    def wants_mmproj(self) -> bool:
+        """Tells whether a GGUF model is to have a vision encoder, if there is one for it."""
+        if self.language_model_only or not self.max_images or self.task in ("embed", "score"):
+            return False
+        return bool(self.mmproj) or not self.pipeline_type.startswith("LM")
 
     @cached_property
     def adapters(self) -> dict[str, AdapterSource]:

@@ -52,7 +52,7 @@ def test_smolvlm_matches_transformers():
             assert worst_error(llm.chat(messages, PARAMS)[0], reference, inputs) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3", "gemma4"])
 def test_any_size_is_cut_as_transformers_cuts_it(vision_model, kind):
     rng = np.random.default_rng(0)
     with LLM(vision_model(kind)) as llm:
@@ -105,6 +105,8 @@ def test_the_pipeline_type_must_fit_the_files(vision_model, tiny):
             {"mm_processor_kwargs": {"do_pan_and_scan": True}},
             "mm_processor_kwargs must be one of",
         ),
+        (vision_model("gemma4"), {"mm_processor_kwargs": {"size": {}}}, "must be one of max_soft_tokens, resample"),
+        (vision_model("gemma3"), {"mmproj": "mmproj.gguf"}, "mmproj is for a GGUF model"),
         (vision_model("gemma3"), {"limit_mm_per_prompt": {"video": 1}}, "0 for all but image"),
         (vision_model("gemma3"), {"allowed_media_domains": "example.com"}, "a list of host names"),
         (vision_model("gemma3"), {"allowed_local_media_path": "/no/folder"}, "which is no folder"),
@@ -133,6 +135,15 @@ def test_a_vision_config_that_does_not_fit(vision_model, tmp_path, changes, word
     checkpoints.edit_json(config, vision_config=json.loads(config.read_text())["vision_config"] | changes)
     with pytest.raises(ModelLoadError, match=words):
         LLM(config.parent)
+
+
+@pytest.mark.parametrize(
+    ("budget", "words"), [(100, "must be one of 70, 140"), (140, "where the model's positions end")]
+)
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4_unified"])
+def test_a_budget_of_tokens_that_gemma4_cannot_take(vision_model, kind, budget, words):
+    with pytest.raises(ModelLoadError, match=words):
+        LLM(vision_model(kind), mm_processor_kwargs={"max_soft_tokens": budget})
 
 
 def test_an_adapter_of_the_encoder_is_not_passed_over(vision_model, tmp_path):

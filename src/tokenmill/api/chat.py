@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import validation
@@ -67,12 +67,14 @@ class ChatFormat:
         options: Options,
         layout: "ImagePlaceholders | None" = None,
         modelfile: Modelfile | None = None,
+        why_text_only: str | None = None,
     ) -> None:
         self._modelfile = modelfile or Modelfile()
         self._template = template
         self._tokenizer = tokenizer
         self._options = options
         self._layout = layout
+        self._take_images = partial(take_images, reads_images=layout is not None, why_not=why_text_only)
         formats = choose_formats(template.all_sources, template.render, options.tool_parser, options.reasoning_parser)
         self._formats = formats
         call_format = formats.tools or TOOL_FORMATS["hermes"]
@@ -133,7 +135,7 @@ class ChatFormat:
 
     def _hold_copy(self, chat: Chat, max_tokens: int) -> None:
         """Counts the checked copy that will be made of a chat, and refuses one with too much text to render."""
-        messages, _ = take_images(chat.messages, reads_images=self._layout is not None)
+        messages, _ = self._take_images(chat.messages)
         size = size_of([messages, chat.tools, chat.chat_template_kwargs])
         if size.num_characters > (limit := max(MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * max_tokens)):
             cause = f"have {size.num_characters} characters, with any tools and documents, and the limit is {limit}"
@@ -163,7 +165,7 @@ class ChatFormat:
 
     def _read_messages(self, chat: Chat, max_tokens: int) -> tuple[list[Message], "PromptImages | None"]:
         """Normalizes the messages, and reads their images."""
-        bare, sources = take_images(chat.messages, reads_images=self._layout is not None)
+        bare, sources = self._take_images(chat.messages)
         messages = [_without_channels(message, self._formats.reasoning) for message in normalize(bare)]
         messages = _with_opening(messages, self._modelfile)
         if not (sources and self._layout):

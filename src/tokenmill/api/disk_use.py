@@ -31,7 +31,7 @@ class ModelOnDisk:
         repository = model.container if model.source == "hub" else None
         self._repository = repository if repository and fills_repository(model, repository) else None
         self._places = {location(path) for path in (model.path, *model.files)}
-        self._others = [other for other in catalog.values() if other.name != model.name]
+        self._shared = {path for other in catalog.values() if other.name != model.name for path in other.files}
         self._weights, self._store = WeightCache(), Store()
 
     def measure(self) -> DiskUse:
@@ -47,7 +47,7 @@ class ModelOnDisk:
             if ids := self._prefix_ids():
                 self._store.clear(tuple(ids))
             if self._model.source == "hub" and self._model.container:
-                delete_from_hub_cache(self._model, self._model.container)
+                delete_from_hub_cache(self._model, self._model.container, self._shared)
             elif self._model.source == "folder":
                 self._delete_files()
         except OSError as error:
@@ -77,8 +77,7 @@ class ModelOnDisk:
                 raise ModelLoadError(f"{model.name} is reached through the link {link}; delete it where it lies")
             link.unlink()
             return
-        shared = {path for other in self._others for path in other.files}
-        for path in set(model.files) - shared:
+        for path in set(model.files) - self._shared:
             path.unlink(missing_ok=True)
         for folder in sorted({path.parent for path in model.files} - {root}, reverse=True):
             with suppress(OSError):  # other files are in it

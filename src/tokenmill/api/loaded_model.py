@@ -14,7 +14,7 @@ from tokenmill.api.engines import start_engine
 from tokenmill.api.inputs import Chat, Prepared
 from tokenmill.api.model_card import card_of
 from tokenmill.api.tasks import require_task, with_task
-from tokenmill.api.vision_support import open_processor, should_load_vision
+from tokenmill.api.vision_support import open_processor, should_load_vision, why_no_vision, with_mmproj_checked
 from tokenmill.checkpoint.adapter import StoredAdapter, open_adapter
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.opening import open_checkpoint
@@ -65,6 +65,7 @@ class LoadedModel:
         self._draft_method = _DEFAULT_METHOD if drafts_by_default else getattr(options.speculation, "method", None)
         self.tokenizer = Tokenizer(checkpoint)
         checkpoint = with_task(checkpoint, self.tokenizer, options)
+        checkpoint = with_mmproj_checked(checkpoint, self.tokenizer, options)
         self.task = checkpoint.pooling.task or "generate"
         generates = self.task == "generate"
         self.tokenizer_config = checkpoint.tokenizer_config
@@ -79,6 +80,7 @@ class LoadedModel:
         eos_ids = eos_token_ids(checkpoint, self.tokenizer)
         adapters = {name: self._open_adapter(source) for name, source in options.adapters.items()}
         has_vision = generates and should_load_vision(checkpoint, options)
+        self._why_text_only = why_no_vision(checkpoint, options) if checkpoint.mmproj_problem else None
         needs_processor = has_vision and not checkpoint.ir_folder  # OpenVINO prepares images itself
         processor = open_processor(checkpoint, self.tokenizer, options) if needs_processor else None
         self.engine = start(checkpoint, self.tokenizer, options, list(adapters.values()), processor)
@@ -106,7 +108,9 @@ class LoadedModel:
 
         self.require_task("generate")
         template = ChatTemplate(self.tokenizer_config, self.tokenizer.named_tokens)
-        return ChatFormat(template, self.tokenizer, self.options, self.processor, self.card.modelfile)
+        return ChatFormat(
+            template, self.tokenizer, self.options, self.processor, self.card.modelfile, self._why_text_only
+        )
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":

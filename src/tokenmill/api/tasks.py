@@ -18,7 +18,7 @@ _NEEDED = {"generate": "a chat model", "embed": "an embedding model", "score": "
 _REFUSED_FOR_POOLING = ("lora_modules", "tensor_parallel_size", "pipeline_parallel_size")
 _ONLY_FOR_GENERATING = (
     *("speculative_config", "draft_source_model", "tool_parser", "reasoning_parser", "enable_tool_guided_generation"),
-    *("best_of_limit", "pipeline_type", "mm_processor_kwargs", "max_prompt_len", "draft_options"),
+    *("best_of_limit", "pipeline_type", "mmproj", "mm_processor_kwargs", "max_prompt_len", "draft_options"),
 )
 
 

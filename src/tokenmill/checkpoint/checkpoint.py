@@ -28,5 +28,7 @@ class Checkpoint:
     pooling: PoolingConfig = field(default_factory=PoolingConfig)
     location: Path = Path()  # of its folder, or of its first GGUF file
     header: Mapping[str, Any] = field(default_factory=dict)  # GGUF's general keys
+    mmproj: Path | None = None  # the file that a GGUF model's vision encoder comes from
+    mmproj_problem: str | None = None  # why the one that came with it cannot be used
     modelfile: Modelfile = field(default_factory=Modelfile)
     weight_format: str | None = None  # that its name asks for, which outranks the option

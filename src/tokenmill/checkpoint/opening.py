@@ -14,6 +14,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import parse_json, read_text, user_path
 from tokenmill.checkpoint.folder import read_folder, with_pooling
+from tokenmill.checkpoint.gguf.pairing import is_mmproj, mmprojs_beside
 from tokenmill.checkpoint.gguf.reader import read_leading_metadata
 from tokenmill.checkpoint.hub.cache import fetch, hub_cache
 from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
@@ -24,7 +25,7 @@ from tokenmill.checkpoint.hub.selection import ADAPTER_WEIGHTS, means_gguf, refu
 from tokenmill.checkpoint.local.catalog import match_model, read_catalog
 from tokenmill.checkpoint.local.model import LocalModel, location
 from tokenmill.checkpoint.local.names import did_you_mean, split_weight_format
-from tokenmill.checkpoint.local.ollama import read_modelfile
+from tokenmill.checkpoint.local.ollama import projector_layer, read_modelfile
 from tokenmill.checkpoint.quantized.settings import read_quantization
 from tokenmill.checkpoint.shards import choose_gguf, gguf_models
 from tokenmill.checkpoint.tokenizer.reading import read_tokenizer
@@ -50,9 +51,7 @@ def open_checkpoint(
             if options.task != "generate":
                 checkpoint = with_pooling(checkpoint, path)
         else:
-            from tokenmill.checkpoint.gguf.loader import read_model  # its tables take 10 ms to import
-
-            checkpoint = read_model(name, path)
+            checkpoint = _read_gguf_model(name, found, options)
     if found.source == "ollama" and found.container:
         checkpoint = replace(checkpoint, modelfile=read_modelfile(found.container))
     saved = checkpoint.tokenizer_config
@@ -84,7 +83,7 @@ def require_intact(model: LocalModel) -> None:
     """Checks the files of a listed model in the Hub's cache, since another program may have put them there."""
     for path in model.files if model.source == "hub" else ():
         with _reading(model.name):
-            if not is_intact_in_cache(path):
+            if not (is_mmproj(path.name) or is_intact_in_cache(path)):  # the model runs without the former
                 raise ModelLoadError(f"{path} has the wrong SHA-256; pull {model.name} again")
 
 
@@ -100,6 +99,32 @@ def precheck_model(path: Path, check_config: Callable[[Config], None] | None = N
         from tokenmill.checkpoint.gguf.translation import architecture_name
 
         architecture_name(Config(path.name, metadata))
+
+
+def _read_gguf_model(name: str, model: LocalModel, options: Options) -> Checkpoint:
+    from tokenmill.checkpoint.gguf.loader import read_model  # its tables take 10 ms to import
+
+    try:
+        mmprojs = _find_mmprojs(model, options) if options.wants_mmproj else []
+    except (ModelLoadError, OSError) as error:
+        return replace(read_model(name, model.path), mmproj_problem=str(error))
+    return read_model(name, model.path, mmprojs)
+
+
+def _find_mmprojs(model: LocalModel, options: Options) -> list[Path]:
+    """Returns the files that a GGUF model's vision encoder may come from, best first."""
+    if named := options.mmproj:
+        is_on_hub = is_hub_name(named) and is_mmproj(parse_hub_name("mmproj", named).tag)
+        if is_on_hub and not user_path(named).exists():
+            return [fetch(os.fspath(named), cache=options.download_dir)]
+        return [user_path(named)]
+    if model.source == "ollama" and model.container:
+        return [layer] if (layer := projector_layer(model.container)) else []
+    paths = mmprojs_beside(model.path)
+    intact = [path for path in paths if model.source != "hub" or is_intact_in_cache(path)]
+    if paths and not intact:
+        raise ModelLoadError(f"{paths[0]} has the wrong SHA-256; pull {model.name} again")
+    return intact
 
 
 def _tokenizer_overrides(options: Options) -> Config:
@@ -150,8 +175,9 @@ def _find_by_name(name: str, options: Options, precheck: Precheck) -> LocalModel
     # A whole id may be as close to a local one as two sizes of a model are, so there only the Hub can tell a typo.
     if not repo_id or (question and "/" not in repo_id):
         raise ModelLoadError(f"{name} does not exist; {question or _WHAT_TO_GIVE}")
+    with_mmproj = options.wants_mmproj and not options.mmproj
     try:
-        path = fetch(name, options.revision, options.download_dir, precheck)
+        path = fetch(name, options.revision, options.download_dir, precheck, with_mmproj=with_mmproj)
     except TransferError as error:
         raise TransferError(f"{error}; or {question}" if question else str(error)) from None
     base, weight_format = split_weight_format(name) if path.is_dir() else (name, None)

@@ -149,6 +149,7 @@ def add_place_flags(add: Callable[..., object]) -> None:
 def _add_image_flags(parser: Parser) -> None:
     add = parser.add_argument_group("images").add_argument
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no vision encoder")
+    add("--mmproj", metavar="FILE", help="a GGUF model's vision encoder (default: the one beside the model)")
     add("--limit-mm-per-prompt", type=json_object, metavar="JSON", help='in a request (default: {"image": 64})')
     add("--mm-processor-kwargs", type=json_object, metavar="JSON", help='their size, as in {"max_pixels": 1000000}')
     add("--allowed-media-domains", type=names, metavar="LIST", help="hosts to fetch them from, or all (default: none)")

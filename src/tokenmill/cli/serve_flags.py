@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 AddArgument = Callable[..., argparse.Action]  # the `add_argument` of a group of flags
 
 _COMMENT = re.compile(r"(^|\s)#.*")
-_NOT_BUILT = ("kv_transfer_config", "offload_config", "mmproj")
+_NOT_BUILT = ("kv_transfer_config", "offload_config")
 _WITHOUT_EFFECT = {
     "enable_auto_tool_choice": "has no effect: tools are always on",
     "enable_lora": "has no effect: adapters need only --lora-modules",

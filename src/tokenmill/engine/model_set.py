@@ -1,6 +1,7 @@
 """Builds the models that an engine runs. That reads no weights, so every rank builds them all."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
@@ -41,7 +42,7 @@ def open_draft(options: Options) -> Checkpoint | None:
     if not config or config.method != "draft_model":
         return None
     places = Options(download_dir=options.download_dir, models_dir=options.models_dir, task="generate")
-    return open_checkpoint(config.model, places, check_architecture)
+    return open_checkpoint(config.model, replace(places, language_model_only=True), check_architecture)
 
 
 def _build_tower(checkpoint: Checkpoint) -> Tower:

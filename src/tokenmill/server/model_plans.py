@@ -26,7 +26,7 @@ DEFAULT_KEEP_ALIVE = 300
 _FOR_SOME_MODELS = (
     *("max_model_len", "task", "pooler_config", "mm_processor_kwargs", "pipeline_type", "revision", "lora_modules"),
     *("target_device", "plugin_config", "tensor_parallel_size", "pipeline_parallel_size", "ray_address"),
-    *("speculative_config", "draft_source_model"),
+    *("speculative_config", "draft_source_model", "mmproj"),
 )
 _MATCHED_TO_FILES = ("lora_modules", "draft_source_model", "speculative_config")
 _FOR_CHATS = ("chat_template", "tokenizer_config")

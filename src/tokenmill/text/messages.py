@@ -44,7 +44,9 @@ def normalize(messages: object) -> list[dict[str, Any]]:
     return checked
 
 
-def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[str, object]]:
+def take_images(
+    messages: object, *, reads_images: bool, why_not: str | None = None
+) -> tuple[object, dict[str, object]]:
     """Returns the messages with each image's part left bare, and the images' sources by their fields.
 
     For a model that reads only text, an image in the user's last message is refused, and any other becomes a note.
@@ -63,7 +65,8 @@ def take_images(messages: object, *, reads_images: bool) -> tuple[object, dict[s
             sources[field] = source
             return {"type": "image"}
         if index == last_user:
-            raise InvalidInputError(field, "cannot be used, since this model reads only text", "leave it out")
+            reason = f": {why_not}" if why_not else ""
+            raise InvalidInputError(field, f"cannot be used, since this model reads only text{reason}", "leave it out")
         return _omission_note("image")
 
     def without_images(index: int, message: object) -> object:

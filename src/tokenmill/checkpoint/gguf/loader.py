@@ -1,13 +1,15 @@
 """Reads a GGUF model, in one file or several, as a checkpoint."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import WatchedFile
 from tokenmill.checkpoint.gguf import vocabulary
+from tokenmill.checkpoint.gguf.mmproj import with_mmproj
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.translation import translate, translate_mtp_head
 from tokenmill.checkpoint.shards import choose_mtp_file, parts_of
@@ -28,7 +30,8 @@ _SAMPLING_KEYS = {
 }
 
 
-def read_model(name: str, path: Path) -> Checkpoint:
+def read_model(name: str, path: Path, mmprojs: Sequence[Path] = ()) -> Checkpoint:
+    """Returns the model with the first of the mmproj files that can be used. It runs as text without one."""
     parts = [read_gguf(path.with_name(part)) for part in parts_of(path.name)]
     metadata = Config(str(path), parts[0].metadata)
     if (expected := metadata.get("split.count") or 1) != len(parts):
@@ -43,7 +46,7 @@ def read_model(name: str, path: Path) -> Checkpoint:
     generation = {field: metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING_KEYS.items()}
     generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     vocab = vocabulary.Vocabulary(metadata)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=name,
         config=config,
         generation_config=Config(f"{path}: general.sampling", generation | {"eos_token_id": vocab.ending_ids()}),
@@ -55,6 +58,13 @@ def read_model(name: str, path: Path) -> Checkpoint:
         pooling=pooling,
         header={key: value for key, value in metadata.values.items() if key.startswith("general.")},
     )
+    problems = []
+    for mmproj in mmprojs if pooling.task in (None, "generate") else ():
+        try:
+            return with_mmproj(checkpoint, tensors | head, metadata, mmproj)
+        except ModelLoadError as error:
+            problems.append(str(error))
+    return replace(checkpoint, mmproj_problem=problems[0]) if problems else checkpoint
 
 
 def _read_mtp_head(

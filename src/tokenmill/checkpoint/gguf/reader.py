@@ -57,7 +57,7 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(cursor.file, metadata, tensors)
 
 
-def read_leading_metadata(path: Path, source: str) -> dict[str, Any]:
+def read_leading_metadata(path: Path, source: str, *, skips_vocabulary: bool = False) -> dict[str, Any]:
     """Returns the keys that are whole in a file that holds only the start of a model. Errors call it `source`."""
     cursor, metadata = _Cursor(path, source), {}
     with suppress(struct.error, OverflowError):
@@ -65,6 +65,9 @@ def read_leading_metadata(path: Path, source: str) -> dict[str, Any]:
         for _ in range(num_keys):
             key, value = cursor.key_and_value()
             metadata[key] = value
+            # The vocabulary takes long to read, and writers put it after the model's own keys.
+            if skips_vocabulary and key.startswith("tokenizer.") and any(".block_count" in own for own in metadata):
+                break
     return metadata
 
 

@@ -1,6 +1,7 @@
 """Fetches models and adapters into the Hub's usual cache. Once one is complete and verified, it opens offline."""
 
 import json
+import logging
 import os
 from contextlib import suppress
 from functools import partial
@@ -8,30 +9,55 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tokenmill.checkpoint.files import read_state, user_path
+from tokenmill.checkpoint.gguf.pairing import is_mmproj
 from tokenmill.checkpoint.hub.checksums import is_intact_in_cache
-from tokenmill.checkpoint.hub.download import Precheck, cache_entry, download
+from tokenmill.checkpoint.hub.download import MAY_DOWNLOAD, Precheck, cache_entry, download
 from tokenmill.checkpoint.hub.failures import TransferError
 from tokenmill.checkpoint.hub.names import NAMED_FORMATS, parse_hub_name
-from tokenmill.checkpoint.hub.selection import FileSelector, adapter_files, model_files, model_path, needed_files
+from tokenmill.checkpoint.hub.selection import (
+    FileSelector,
+    adapter_files,
+    model_files,
+    model_path,
+    needed_files,
+    optional_files,
+)
 from tokenmill.errors import ModelLoadError
+
+logger = logging.getLogger(__name__)
 
 CacheFolder = str | os.PathLike[str] | None
 
 
-def fetch(model: str, revision: str | None = None, cache: CacheFolder = None, precheck: Precheck = None) -> Path:
+def fetch(
+    model: str,
+    revision: str | None = None,
+    cache: CacheFolder = None,
+    precheck: Precheck = None,
+    *,
+    with_mmproj: bool = True,
+) -> Path:
     """Returns the model's folder, or its first GGUF file."""
     repo_id, tag, revision = parse_hub_name("model", model, revision)
     select, label = partial(model_files, repo_id, tag), tag.lower()
     if label in NAMED_FORMATS:  # it may only ask for a weight format of a model that is here
         snapshot, names = find_cached(cache_entry(hub_cache(cache), repo_id), "")
         label = "" if names and model_path(snapshot, names).is_dir() else label
-    return _cached(repo_id, select, label, revision, cache, precheck)
+    return _cached(repo_id, select, label, revision, cache, precheck, with_mmproj=with_mmproj)
 
 
 def fetch_adapter(name: str, cache: CacheFolder = None) -> Path:
     """Returns the file of an adapter's weights. A PEFT adapter has its config beside it."""
     repo_id, tag, revision = parse_hub_name("lora_modules", name)
-    return _cached(repo_id, partial(adapter_files, repo_id, tag), f"+adapter{tag.lower()}", revision, cache, None)
+    return _cached(
+        repo_id,
+        partial(adapter_files, repo_id, tag),
+        f"+adapter{tag.lower()}",
+        revision,
+        cache,
+        None,
+        with_mmproj=False,
+    )
 
 
 def hub_cache(cache: CacheFolder = None) -> Path:
@@ -64,20 +90,38 @@ def _find_verified(receipt: Path, select: FileSelector) -> tuple[Path | None, li
 
 
 def _cached(
-    repo_id: str, select: FileSelector, label: str, revision: str | None, cache: CacheFolder, precheck: Precheck
+    repo_id: str,
+    select: FileSelector,
+    label: str,
+    revision: str | None,
+    cache: CacheFolder,
+    precheck: Precheck,
+    *,
+    with_mmproj: bool,
 ) -> Path:
     cache_dir = hub_cache(cache)
     repo = cache_entry(cache_dir, repo_id)
     receipt = _receipt(repo, label, revision)
     verified, names = _find_verified(receipt, select)
     if verified and names:
+        if with_mmproj and MAY_DOWNLOAD.get():
+            _add_mmproj(repo_id, verified, names, list(map(str, read_state(receipt).get("listed", ()))), cache_dir)
         return model_path(verified, names)
     if verified:
         revision = verified.name  # what it lacks must come from the commit that the rest came from
 
     snapshot, names = _find_existing_snapshot(repo, select, revision or "main")
     try:
-        done = download(repo_id, select, revision, cache_dir, is_cache=True, precheck=precheck, waits_for_hub=not names)
+        done = download(
+            repo_id,
+            select,
+            revision,
+            cache_dir,
+            is_cache=True,
+            precheck=precheck,
+            waits_for_hub=not names,
+            with_mmproj=with_mmproj,
+        )
     except TransferError as error:
         if not names:
             raise
@@ -89,6 +133,16 @@ def _cached(
         receipt.parent.mkdir(exist_ok=True)
         receipt.write_text(json.dumps({"commit": done.commit, "listed": done.listed, "sizes": sizes}))
     return model_path(done.folder, done.names)
+
+
+def _add_mmproj(repo_id: str, snapshot: Path, names: list[str], listed: list[str], cache_dir: Path) -> None:
+    """Downloads the vision encoder of a model that came without it, or whose copy of it is damaged."""
+    name = next(filter(is_mmproj, optional_files(names, listed, with_mmproj=True)), None)
+    if name and not ((snapshot / name).exists() and is_intact_in_cache(snapshot / name)):
+        try:
+            download(repo_id, lambda _: [name], snapshot.name, cache_dir, is_cache=True, waits_for_hub=False)
+        except ModelLoadError as error:
+            logger.warning("%s is left out: %s", name, error)
 
 
 def _has_resized_file(snapshot: Path, names: list[str], sizes: object) -> bool:

@@ -50,6 +50,7 @@ def download(
     is_cache: bool,
     precheck: Precheck = None,
     waits_for_hub: bool = True,
+    with_mmproj: bool = True,
 ) -> Download:
     """Downloads a model into a cache in the Hub's layout, or into a plain folder. Finished files there are kept."""
     if not MAY_DOWNLOAD.get():
@@ -72,12 +73,12 @@ def download(
         precheck(folder)
     for name in shards:
         download_file(name, commit)
-    for name in optional_files(names, listed):
+    for name in optional_files(names, listed, with_mmproj=with_mmproj):
         try:
             download_file(name, commit)
             shards.append(name)
         except ModelLoadError as error:
-            logger.warning("the MTP head is left out: %s", error)
+            logger.warning("%s is left out: %s", name, error)
     return Download(folder, names + shards, commit, listed)
 
 

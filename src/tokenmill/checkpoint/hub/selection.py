@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenmill.checkpoint import sentence_transformers, shards
 from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES, TOKENIZER_FILES
+from tokenmill.checkpoint.gguf.pairing import is_mmproj, mmproj_names
 from tokenmill.checkpoint.hub.names import NAMED_FORMATS
 from tokenmill.checkpoint.openvino import IR_FILES
 from tokenmill.checkpoint.quantized.settings import SIDE_FILES
@@ -97,10 +98,13 @@ def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[st
     return shards.weight_files(folder, listed) if is_safetensors else []
 
 
-def optional_files(chosen: list[str], listed: list[str]) -> list[str]:
-    """Returns the files that a model is faster with, and complete without: a GGUF model's MTP head."""
-    head = shards.choose_mtp_file(chosen[0], listed) if chosen[0].lower().endswith(".gguf") else None
-    return [head] if head and head not in chosen else []
+def optional_files(chosen: list[str], listed: list[str], *, with_mmproj: bool) -> list[str]:
+    """Returns the files that a GGUF model runs without: its MTP head, and its vision encoder."""
+    if not chosen[0].lower().endswith(".gguf") or is_mmproj(chosen[0]):
+        return []
+    names = [shards.choose_mtp_file(chosen[0], listed)]
+    names += list(mmproj_names(chosen[0], listed))[:1] if with_mmproj else []
+    return [name for name in names if name and name not in chosen]
 
 
 def needed_files(folder: Path, listed: list[str], choose: FileSelector) -> list[str]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tokenmill.checkpoint.gguf.pairing import mmproj_of
 from tokenmill.checkpoint.hub.selection import means_gguf, model_files, needed_files
 from tokenmill.checkpoint.local.model import LocalModel
 from tokenmill.checkpoint.shards import gguf_models, parts_of
@@ -26,6 +27,7 @@ def folder_models(root: Path, parts: tuple[str, ...] = ()) -> Iterator[LocalMode
     for first in gguf_models(names):
         files = tuple(folder / part for part in parts_of(first))
         if all(map(os.path.isfile, files)):
+            files += mmproj_of(files[0])
             yield LocalModel("/".join([*parts, _GGUF_ENDING.sub("", first)]), files[0], files=files)
     if "config.json" in names and not means_gguf(names):
         with suppress(ModelLoadError, OSError):

@@ -1,11 +1,12 @@
 """Finds the complete models in the Hub's cache, and deletes them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from tokenmill.checkpoint.gguf.pairing import mmproj_of
 from tokenmill.checkpoint.hub.cache import find_cached
 from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.hub.selection import model_path
@@ -28,7 +29,8 @@ def hub_models(cache: Path) -> Iterator[LocalModel]:
                 snapshot, names = find_cached(repository, tag)
                 if is_hub_name(name) and names and (path := model_path(snapshot, names)) not in paths:
                     paths.add(path)
-                    yield LocalModel(name, path, "hub", tuple(snapshot / own for own in names), repository)
+                    files = tuple(snapshot / own for own in names) + (() if path.is_dir() else mmproj_of(path))
+                    yield LocalModel(name, path, "hub", files, repository)
 
 
 def fills_repository(model: LocalModel, repository: Path) -> bool:
@@ -39,8 +41,8 @@ def fills_repository(model: LocalModel, repository: Path) -> bool:
     return not has_safetensors(names) and gguf_models(names) == [_name_in(repository, model.path)]
 
 
-def delete_from_hub_cache(model: LocalModel, repository: Path) -> None:
-    """Deletes the model's files, or a repository that it fills, through the Hub's client, which tracks sharing."""
+def delete_from_hub_cache(model: LocalModel, repository: Path, shared: Collection[Path]) -> None:
+    """Deletes a repository that the model fills, or else its files but the `shared` ones, through the Hub's client."""
     from huggingface_hub import scan_cache_dir
 
     cache = scan_cache_dir(repository.parent)
@@ -52,7 +54,7 @@ def delete_from_hub_cache(model: LocalModel, repository: Path) -> None:
     ):  # a copy of a repository has the same commits, so the others are kept out of sight
         replace(cache, repos=own).delete_revisions(*(revision.commit_hash for revision in revisions)).execute()
         return
-    names = {_name_in(repository, path) for path in model.files}
+    names = {_name_in(repository, path) for path in model.files if path not in shared}
     files = [
         file
         for revision in revisions

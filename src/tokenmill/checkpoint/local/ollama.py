@@ -1,6 +1,5 @@
 """Reads the store of an installed Ollama in place. Nothing here writes to it."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +13,6 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.files import read_json, read_json_list, read_text, user_path
 from tokenmill.checkpoint.local.model import LocalModel
 from tokenmill.errors import ModelLoadError
-
-logger = logging.getLogger(__name__)
 
 # A user's own, and then those of the service as the install script and the distributions set it up.
 _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
@@ -47,12 +44,14 @@ def read_modelfile(manifest: Path) -> Modelfile:
     layers = _read_layers(manifest)
     if "adapter" in layers:
         raise ModelLoadError(f"{manifest} adds an adapter; name the base model, and give that with `lora_modules`")
-    if "projector" in layers:
-        logger.info("only the text model is loaded, since images from GGUF are not supported")
     texts = {kind: read_text(layers[kind], _MAX_TEXT_BYTES) for kind in ("system", "license") if kind in layers}
     messages = read_json_list(layers["messages"]) if "messages" in layers else []
     parameters = read_json(layers["params"]) if "params" in layers else {}
     return Modelfile(texts.get("system", ""), messages, parameters, texts.get("license", ""))
+
+
+def projector_layer(manifest: Path) -> Path | None:
+    return _read_layers(manifest).get("projector")
 
 
 def _read_model(manifest: Path) -> LocalModel:

@@ -28,7 +28,7 @@ def starting_ranks(checkpoint: Checkpoint, models: ModelSet, options: Options) -
     rank_options = replace(options, device=executor.device, tokenizer_config=None, chat_template=None)
     name = checkpoint.name
     if not options.ray_address:  # on this machine, the ranks need not look for it again
-        name, rank_options = str(checkpoint.location), replace(rank_options, revision=None)
+        name, rank_options = str(checkpoint.location), replace(rank_options, revision=None, mmproj=checkpoint.mmproj)
     try:
         executor.start(workers.fail)
         machines, rendezvous = workers.ask_all(ranks, "machine"), workers.ask(0, "host_rendezvous")

@@ -1,0 +1,100 @@
+"""Finds which mmproj files go with a GGUF model, from their names and the keys at their starts."""
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Any
+
+from tokenmill.checkpoint.gguf.projectors import PROJECTORS, misfit, projector_type
+from tokenmill.checkpoint.gguf.reader import read_leading_metadata
+from tokenmill.checkpoint.shards import gguf_models
+from tokenmill.errors import ModelLoadError
+
+# Models are trained in BF16, so F32 holds no more than that. `weight_format` can still narrow the wider ones.
+_TYPES_BEST_FIRST = ("bf16", "f16", "fp16", "q8_0", "f32", "fp32")
+_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|b?fp?(?:16|32)|(?:mx|nv)fp4\w*)(?![a-z0-9])")
+_NOT_A_NAME = re.compile(r"mmproj|(?<![a-z0-9])(?:gguf|ggml|model|ud|i1)(?![a-z0-9])|-\d{5}-of-\d{5}")
+_SIZE = re.compile(r"(?<![a-z0-9])e?\d+(?:\.\d+)?[bm](?![a-z0-9])")
+
+
+def is_mmproj(name: str) -> bool:
+    name = PurePosixPath(name).name.lower()
+    return "mmproj" in name and name.endswith(".gguf") and not name.startswith(".")
+
+
+def mmproj_names(model: str, names: Collection[str]) -> dict[str, bool]:
+    """Returns the files that may be a model's by their names, best first, each with whether the names settle that."""
+    folders = _folders_for(PurePosixPath(model))
+    near = [name for name in names if PurePosixPath(name).parent in folders]
+    if not (files := sorted(filter(is_mmproj, near))):
+        return {}
+    own = _stem(model)
+    others = set(map(_stem, gguf_models(near))) - {own}
+    ranks = {}
+    for name in files:
+        stem = _stem(name)
+        if _sizes_differ(PurePosixPath(model).name, PurePosixPath(name).name) or (stem and stem in others):
+            continue
+        if _are_alike(stem, own):
+            ranks[name] = (0 if stem == own else 1, True)
+        elif not any(_are_alike(stem, other) for other in others):
+            ranks[name] = (3 if stem else 2, not others)
+    return {name: ranks[name][1] for name in sorted(ranks, key=lambda name: (ranks[name], _type_rank(name)))}
+
+
+def mmprojs_beside(model: Path) -> list[Path]:
+    """Returns the files to try for a model, best first. One that does not fit is among them only if its name does."""
+    folders = [Path(folder) for folder in _folders_for(model.absolute())]
+    root = min(folders, key=lambda folder: len(folder.parts))
+    names = [file.relative_to(root).as_posix() for folder in folders for file in folder.glob("*.[gG][gG][uU][fF]")]
+    candidates = mmproj_names(model.absolute().relative_to(root).as_posix(), names)
+    return [root / name for name, is_sure in candidates.items() if is_sure or _keys_agree(model, root / name)]
+
+
+def mmproj_of(model: Path) -> tuple[Path, ...]:
+    """Returns the one file that counts as a part of the model, if there is any."""
+    fitting = (path for path in mmprojs_beside(model) if not misfit(_keys_of(model), _keys_of(path)))
+    return tuple(fitting)[:1]
+
+
+def _folders_for(model: PurePath) -> set[PurePath]:
+    # Publishers put the parts of a large file in a folder that is named after its type.
+    is_in_subfolder = bool(model.parent.name) and f"{model.parent.name}-0000" in model.name
+    root = model.parent.parent if is_in_subfolder else model.parent
+    return {model.parent, root, root / "mmproj"}
+
+
+def _keys_agree(model: Path, path: Path) -> bool:
+    """Tells whether a file fits the model, and is not named for another one of the same shape."""
+    keys = _keys_of(model), _keys_of(path)
+    own, theirs = (str(values.get("general.name", "")) for values in keys)
+    is_anothers = _stem(own) and _stem(theirs) and not _are_alike(_stem(own), _stem(theirs))
+    return projector_type(keys[1]) in PROJECTORS and not misfit(*keys) and not is_anothers
+
+
+def _keys_of(path: Path) -> Mapping[str, Any]:
+    with suppress(ModelLoadError):
+        return read_leading_metadata(path, str(path), skips_vocabulary=True)
+    return {}
+
+
+def _stem(name: str) -> str:
+    """Returns the letters and digits that name a model, without its type and whatever follows that."""
+    parts = _TYPE.split(_NOT_A_NAME.sub("", PurePosixPath(name).name.lower()))
+    return next(filter(None, (re.sub(r"[\W_]", "", part) for part in parts)), "")
+
+
+def _are_alike(first: str, second: str) -> bool:
+    return bool(first and second) and (first.startswith(second) or second.startswith(first))
+
+
+def _sizes_differ(first: str, second: str) -> bool:
+    """Tells whether both names give a number of parameters, such as 4B, and not the same one."""
+    own, theirs = (set(_SIZE.findall(name.lower())) for name in (first, second))
+    return bool(own and theirs) and own.isdisjoint(theirs)
+
+
+def _type_rank(name: str) -> int:
+    types = _TYPE.findall(PurePosixPath(name).name.lower())
+    return next((rank for rank, own in enumerate(_TYPES_BEST_FIRST) if own in types), len(_TYPES_BEST_FIRST))

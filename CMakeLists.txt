@@ -15,9 +15,9 @@ find_package(nanobind CONFIG REQUIRED)
 set(flags -Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${TOKENMILL_WERROR}>:-Werror>)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/adapters.cpp csrc/bindings.cpp csrc/dry.cpp csrc/exit_deadline.cpp csrc/experts.cpp csrc/ngram_index.cpp
-  csrc/operations.cpp csrc/program.cpp csrc/sampler.cpp csrc/sampler_bindings.cpp csrc/thread_pool.cpp
-  csrc/tiers.cpp csrc/workspace.cpp)
+  csrc/adapters.cpp csrc/bindings.cpp csrc/dry.cpp csrc/exit_deadline.cpp csrc/experts.cpp csrc/mixers.cpp
+  csrc/ngram_index.cpp csrc/operations.cpp csrc/program.cpp csrc/sampler.cpp csrc/sampler_bindings.cpp
+  csrc/scattered_read.cpp csrc/thread_pool.cpp csrc/tiers.cpp csrc/workspace.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -13,6 +13,7 @@
 #include "ngram_index.h"
 #include "program.h"
 #include "sampler_bindings.h"
+#include "scattered_read.h"
 #include "tiers.h"
 
 namespace nb = nanobind;
@@ -25,6 +26,7 @@ using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ConstBytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Words = nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Offsets = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 using TensorId = Program::TensorId;
 
@@ -112,7 +114,6 @@ void bind_caches(nb::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("GROUP") = kGroup;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  module.attr("MAX_TAPS") = kMaxTaps;
   nb::enum_<KvType>(module, "KvType")
       .value("f32", KvType::f32)
       .value("f16", KvType::f16)
@@ -141,6 +142,15 @@ void bind_caches(nb::module_& module) {
           },
           "type"_a, "heads"_a, "head_dim"_a, "window"_a = 0, "latent_dim"_a = 0,
           "max_ahead"_a = nb::none())
+      .def_static("indexer",
+                  [](int head_dim, int ratio) {
+                    require(head_dim > 0 && head_dim <= kMaxHeadDim && ratio > 1 &&
+                                kBlockTokens % ratio == 0,
+                            "the indexer's shape is out of range");
+                    KvLayer index{nullptr, 0, 0, KvType::f32, 1, head_dim};
+                    index.compress_ratio = ratio;
+                    return index;
+                  })
       .def_prop_ro("nbytes", [](const KvLayer& self) { return self.heads * self.head_bytes(); })
       .def(
           "place",
@@ -152,23 +162,29 @@ void bind_caches(nb::module_& module) {
           },
           "pool"_a.noconvert(), "stride"_a, "offset"_a, "table"_a = 0, nb::keep_alive<1, 2>());
 
-  nb::class_<StateLayer>(module, "StateLayer")
+  nb::class_<RecurrentHeads>(module, "RecurrentHeads")
       .def("__init__",
-           [](StateLayer* self, int key_heads, int key_dim, int value_heads, int value_dim,
-              int taps, bool tiled) {
+           [](RecurrentHeads* self, int key_heads, int key_dim, int value_heads, int value_dim,
+              bool tiled) {
              const auto [smallest, largest] =
                  std::minmax({key_heads, key_dim, value_heads, value_dim});
-             require(smallest > 0 && largest <= 1 << 12 && value_heads % key_heads == 0 &&
-                         taps > 0 && taps <= kMaxTaps,
+             require(smallest > 0 && largest <= 1 << 12 && value_heads % key_heads == 0,
                      "recurrent heads out of range");
-             new (self)
-                 StateLayer{nullptr, 0, 0, key_heads, key_dim, value_heads, value_dim, taps, tiled};
+             new (self) RecurrentHeads{key_heads, key_dim, value_heads, value_dim, tiled};
            })
-      .def_prop_ro("nbytes", &StateLayer::bytes)
+      .def_prop_ro("state_floats", &RecurrentHeads::state_floats);
+
+  nb::class_<StateLayer>(module, "StateLayer")
+      .def("__init__",
+           [](StateLayer* self, size_t floats) {
+             require(floats > 0 && floats <= size_t(1) << 40, "the state's size is out of range");
+             new (self) StateLayer{nullptr, 0, 0, floats};
+           })
+      .def_prop_ro("nbytes", [](const StateLayer& self) { return self.floats * sizeof(float); })
       .def(
           "place",
           [](StateLayer& self, const Bytes& pool, size_t stride, size_t offset) {
-            self.slots = count_units(pool, stride, offset, self.bytes());
+            self.slots = count_units(pool, stride, offset, self.floats * sizeof(float));
             self.data = pool.data() + offset;
             self.slot_stride = stride;
           },
@@ -181,6 +197,8 @@ void bind_descriptions(nb::module_& module) {
       .value("gelu_tanh", Function::gelu_tanh)
       .value("gelu", Function::gelu)
       .value("relu", Function::relu)
+      .value("relu2", Function::relu2)
+      .value("signed_sqrt", Function::signed_sqrt)
       .value("sigmoid", Function::sigmoid)
       .value("clamped_silu", Function::clamped_silu)
       .value("soft_cap", Function::soft_cap)
@@ -201,7 +219,7 @@ void bind_program(nb::module_& module) {
   using Ids = std::vector<int>;
   using ImageFields = std::tuple<std::vector<std::pair<int, Floats>>, Ids>;
   using ChunkFields = std::tuple<Ids, int, int, std::vector<Ids>, std::vector<std::pair<int, int>>,
-                                 const Adapter*, std::optional<ImageFields>, int, int>;
+                                 const Adapter*, std::optional<ImageFields>, int, int, Ids>;
 
   nb::class_<Adapter>(module, "Adapter")
       .def(
@@ -252,13 +270,14 @@ void bind_program(nb::module_& module) {
       .def(
           "experts",
           [](Program& self, TensorId x, TensorId scores,
-             const std::vector<std::tuple<Weights, Weights, Weights>>& arguments, Routing routing,
-             Activation activation, TensorId scratch, TensorId out) {
+             const std::vector<std::tuple<std::optional<Weights>, Weights, Weights>>& arguments,
+             Routing routing, Activation activation, TensorId scratch, TensorId out) {
             std::vector<Expert> experts;
             for (const auto& [gate, up, down] : arguments) experts.push_back({gate, up, down});
             self.experts(x, scores, std::move(experts), std::move(routing), activation, scratch,
                          out);
           },
+          "x"_a, "scores"_a, "experts"_a.none(), "routing"_a, "activation"_a, "scratch"_a, "out"_a,
           nb::keep_alive<1, 4>())
       .def("normalize", &Program::normalize)
       .def("add", &Program::add)
@@ -269,7 +288,13 @@ void bind_program(nb::module_& module) {
       .def("rotate", &Program::rotate)
       .def("store_kv", &Program::store_kv, nb::keep_alive<1, 4>())
       .def("attend", &Program::attend, nb::keep_alive<1, 3>())
-      .def("delta_rule", &Program::delta_rule, nb::keep_alive<1, 5>())
+      .def("attend_sparse", &Program::attend_sparse, nb::keep_alive<1, 3>(), nb::keep_alive<1, 6>())
+      .def("convolve", &Program::convolve, nb::keep_alive<1, 3>())
+      .def("recur", &Program::recur, "qkv"_a, "dt"_a, "beta"_a.none(), "state"_a, "heads"_a,
+           "decay_rate"_a, "dt_bias"_a, "skip"_a, "dt_limit"_a, "out"_a, nb::keep_alive<1, 5>())
+      .def("mix_streams", &Program::mix_streams)
+      .def("add_to_streams", &Program::add_to_streams)
+      .def("dot_by_head", &Program::dot_by_head)
       .def("select_outputs", &Program::select_outputs)
       .def("limit_columns", &Program::limit_columns)
       .def("begin_segment", &Program::begin_segment)
@@ -279,7 +304,7 @@ void bind_program(nb::module_& module) {
              const std::optional<Floats>& received, size_t segment) {
             std::vector<Chunk> chunks;
             for (auto& [tokens, first_position, outputs, tables, states, adapter, images,
-                        visible_end, token_type] : arguments) {
+                        visible_end, token_type, preceding] : arguments) {
               chunks.push_back({std::move(tokens),
                                 first_position,
                                 outputs,
@@ -350,6 +375,17 @@ NB_MODULE(_native, module) {
         return device.kernels.read_memory(device.workspace, memory.data(), memory.size());
       },
       ReleaseGil());
+  module.def(
+      "read_scattered",
+      [](const std::vector<nb::bytes>& names, const std::vector<FileIdentity>& identities,
+         const Offsets& files, const Offsets& offsets, const Bytes& out) {
+        std::vector<std::string> paths;
+        for (const nb::bytes& name : names) paths.emplace_back(name.c_str());
+        const nb::gil_scoped_release released;
+        return read_scattered(paths, identities, {files.data(), files.size()},
+                              {offsets.data(), offsets.size()}, {out.data(), out.size()});
+      },
+      "paths"_a, "identities"_a, "files"_a, "offsets"_a, "out"_a.noconvert());
   bind_weights(module);
   bind_caches(module);
   bind_descriptions(module);

@@ -89,13 +89,15 @@ void Mixture::run(const Kernels& kernels, Workspace& workspace, Rows x, Rows sco
     const auto& [gate, up, down] = experts_[index];
     const int first = starts_[index], count = starts_[index + 1] - first;
     if (count == 0) continue;
-    gate_ups.push_back(gate.on(x, part_of(scratch.gate, first, count), &picks_[first]));
-    gate_ups.push_back(up.on(x, part_of(scratch.up, first, count), &picks_[first]));
+    gate_ups.push_back(
+        (gate ? *gate : up).on(x, part_of(scratch.gate, first, count), &picks_[first]));
+    if (gate) gate_ups.push_back(up.on(x, part_of(scratch.up, first, count), &picks_[first]));
     downs.push_back(
         down.on(part_of(scratch.gate, first, count), part_of(scratch.down, first, count)));
   }
   kernels.linear(workspace, gate_ups);
-  kernels.activate(workspace, scratch.gate, activation_, &scratch.up, scratch.gate);
+  kernels.activate(workspace, scratch.gate, activation_, experts_[0].gate ? &scratch.up : nullptr,
+                   scratch.gate);
   kernels.linear(workspace, downs);
 
   // A row's experts are added best first, whichever other rows they served.

@@ -1,6 +1,8 @@
 // Routes each row to its experts, and runs every chosen expert once on all of its rows.
 #pragma once
 
+#include <optional>
+
 #include "kernels.h"
 
 namespace tokenmill {
@@ -15,7 +17,8 @@ struct Weights {
 };
 
 struct Expert {
-  Weights gate, up, down;
+  std::optional<Weights> gate;  // without one, the activation applies to the up projection
+  Weights up, down;
 };
 
 struct Routing {

@@ -133,6 +133,7 @@ constexpr Layout layout_of(Format format) { return kLayouts[int(format)]; }
 // The cache is paged in blocks of 16 tokens. For each layer and head a block holds the keys as
 // [dimension][token] and then the values as [token][dimension], so that both of attention's
 // products run along lanes. A latent cache holds only keys, whose first dimensions are the values.
+// An indexer's cache holds f32 keys, as [group of tokens][dimension].
 constexpr int kBlockTokens = 16;
 constexpr int kMaxHeadDim = 640;
 
@@ -153,9 +154,9 @@ constexpr size_t kv_half_bytes(KvType type, int head_dim) {
   return kv_element_bytes(type, head_dim) + factors * kBlockTokens * 4;
 }
 
-// A DeltaNet layer's state is the convolution's last inputs, and then each value head's matrix in
-// strips of columns, as [strip][key dimension][column]. All of it is f32.
+// A recurrence's state is each value head's matrix in strips of columns, as [strip][key dimension]
+// [column]. A convolution's is its latest inputs, the oldest first. Both are f32.
 constexpr int kStrip = 32;
-constexpr int kMaxTaps = 8;
+constexpr int kMaxHistory = 24;
 
 }  // namespace tokenmill

@@ -60,7 +60,19 @@ struct Norm {
   const float *weight, *bias;  // the bias may be null
 };
 
-enum class Function { silu, gelu_tanh, gelu, relu, sigmoid, clamped_silu, soft_cap, clamp, scale };
+enum class Function {
+  silu,
+  gelu_tanh,
+  gelu,
+  relu,
+  relu2,
+  signed_sqrt,
+  sigmoid,
+  clamped_silu,
+  soft_cap,
+  clamp,
+  scale
+};
 
 struct Activation {
   Function function;
@@ -74,10 +86,11 @@ struct KvLayer {
   int blocks;
   KvType type;
   int heads, head_dim;
-  int table = 0;       // which of a chunk's block tables it follows
-  int window = 0;      // the sliding window, counting the current token; 0 for none
-  int latent_dim = 0;  // in a latent cache, the values' size
-  int max_ahead = 0;   // how many later tokens a token sees at most, before a `visible_end`
+  int table = 0;           // which of a chunk's block tables it follows
+  int window = 0;          // the sliding window, counting the current token; 0 for none
+  int latent_dim = 0;      // in a latent cache, the values' size
+  int max_ahead = 0;       // how many later tokens a token sees at most, before a `visible_end`
+  int compress_ratio = 0;  // in an indexer's cache, how many tokens a key stands for
 
   int value_dim() const { return latent_dim ? latent_dim : head_dim; }
   int first_visible(int position) const {
@@ -87,7 +100,9 @@ struct KvLayer {
     return position + std::clamp(visible_end - 1 - position, 0, max_ahead);
   }
   size_t half_bytes() const { return kv_half_bytes(type, head_dim); }
-  size_t head_bytes() const { return (latent_dim ? 1 : 2) * half_bytes(); }
+  size_t head_bytes() const {
+    return compress_ratio ? half_bytes() / compress_ratio : (latent_dim ? 1 : 2) * half_bytes();
+  }
   uint8_t* keys(int block, int head) const {
     return data + block * block_stride + head * head_bytes();
   }
@@ -99,28 +114,40 @@ struct Scoring {
   const float* sinks;  // for each query head, a score with no value; or null
 };
 
-// Views one DeltaNet layer's part of the pool of states.
+// Views one layer's part of the pool of states.
 struct StateLayer {
   uint8_t* data;
   size_t slot_stride;
   int slots;
-  int key_heads, key_dim, value_heads, value_dim, taps;
-  bool tiled;  // value head h reads key head h % key_heads, not h / (value_heads / key_heads)
+  size_t floats;
 
-  int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
-  int strips() const { return ceil_div(value_dim, kStrip); }
-  size_t history_floats() const { return size_t(taps - 1) * round_up(channels(), kGroup); }
-  size_t strip_floats() const { return size_t(key_dim) * kStrip; }
-  size_t bytes() const { return (history_floats() + value_heads * strips() * strip_floats()) * 4; }
-  float* history(int slot) const { return reinterpret_cast<float*>(data + slot * slot_stride); }
-  float* strip(int slot, int index) const {
-    return history(slot) + history_floats() + index * strip_floats();
-  }
+  float* slot(int index) const { return reinterpret_cast<float*>(data + index * slot_stride); }
 };
 
-struct DeltaWeights {
-  Rows convolution;                   // a row for each tap, the oldest first
-  const float *decay_rate, *dt_bias;  // for each value head
+struct Convolution {
+  Rows weights;       // a row for each tap, the oldest first
+  const float* bias;  // padded as a row is
+  int dilation;
+  bool applies_silu;
+
+  int history() const { return (weights.count - 1) * dilation; }
+};
+
+struct RecurrentHeads {
+  int key_heads, key_dim, value_heads, value_dim;
+  bool tiled;  // value head h reads key head h % key_heads, not h / (value_heads / key_heads)
+
+  int key_width() const { return key_heads * key_dim; }
+  int channels() const { return 2 * key_width() + value_heads * value_dim; }
+  int strips() const { return ceil_div(value_dim, kStrip); }
+  size_t strip_floats() const { return size_t(key_dim) * kStrip; }
+  size_t state_floats() const { return value_heads * strips() * strip_floats(); }
+};
+
+struct Recurrence {
+  RecurrentHeads heads;
+  const float *decay_rate, *dt_bias, *skip;  // for each value head; only Mamba has a skip
+  float min_dt, max_dt;
 };
 
 // The recurrent state after this many of a sequence's tokens is in this slot.
@@ -135,6 +162,10 @@ struct Span {
   int source;  // the slot with the state before these tokens, or -1 at the sequence's start
   std::span<const StateMark> saves;  // in order, and the last is at the span's end
   int visible_end = 0;               // tokens see all keys before this, even later ones
+  // In sparse attention, a token's context is these groups of tokens, and its position counts
+  // those.
+  const int* groups = nullptr;
+  int group_size = 0;
 };
 
 struct Kernels {
@@ -148,16 +179,28 @@ struct Kernels {
   void (*expand)(Workspace&, std::span<const Update>);
   void (*normalize)(Workspace&, Rows x, const Norm&, Rows out);
   void (*add)(Workspace&, Rows a, Rows b, float b_scale, Rows out);
-  // Writes the function of x, multiplied by any `times`. An x of one column is broadcast.
+  // Writes the function of x, multiplied by any `times`. A narrower x has a column for each head.
   void (*activate)(Workspace&, Rows x, Activation, const Rows* times, Rows out);
   // A row of `angles` holds the cosines and then the sines.
   void (*rotate)(Workspace&, Rows x, Rows angles, int head_dim, Rows out);
   void (*store_kv)(Workspace&, Rows keys, Rows values, std::span<const Span>, const KvLayer&);
   void (*attend)(Workspace&, Rows queries, std::span<const Span>, const KvLayer&, Scoring,
                  Rows out);
-  // `mixed` is scratch for the convolution's output, and is as wide as `qkv`.
-  void (*delta_rule)(Workspace&, Rows qkv, Rows dt, Rows beta, std::span<const Span>,
-                     const StateLayer&, const DeltaWeights&, Rows mixed, Rows out);
+  // For each span, which is one token with over `top_k` complete groups before it, writes the best
+  // of those in order, and then the incomplete one.
+  void (*select_groups)(Workspace&, Rows queries, std::span<const Span>, const KvLayer& index,
+                        int top_k, int* selected);
+  // Stores the keys of the tokens that complete a group.
+  void (*store_index)(Rows keys, std::span<const Span>, const KvLayer& index);
+  void (*convolve)(Workspace&, Rows x, std::span<const Span>, const StateLayer&, const Convolution&,
+                   Rows out);
+  // Runs DeltaNet's recurrence or, without `beta`, Mamba's.
+  void (*recur)(Workspace&, Rows qkv, Rows dt, const Rows* beta, std::span<const Span>,
+                const StateLayer&, const Recurrence&, Rows out);
+  // Writes the mean over x's streams, each multiplied by the sigmoid of its gates.
+  void (*mix_streams)(Workspace&, Rows x, Rows gates, Rows out);
+  void (*add_to_streams)(Workspace&, Rows x, Rows addend, Rows weights, Rows out);
+  void (*dot_by_head)(Workspace&, Rows a, Rows b, Rows out);
   // Returns NaN if any value is NaN.
   float (*maximum)(const float* values, int count);
   // Writes exp((value - peak) * scale), padded to a multiple of kGroup, and returns the sum.

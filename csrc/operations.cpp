@@ -9,10 +9,6 @@ namespace {
 
 void pad(std::vector<float>& values) { values.resize(round_up(int(values.size()), kGroup)); }
 
-const float* data_or_null(const std::vector<float>& values) {
-  return values.empty() ? nullptr : values.data();
-}
-
 // Cuts `count` rows of `width` from the front of a tensor's memory.
 Rows carve(float*& scratch, int count, int width) {
   const Rows rows{scratch, count, width, round_up(width, kGroup)};
@@ -71,12 +67,14 @@ void Program::exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorI
 }
 
 void Program::receive(TensorId out) {
-  require(segments_.back().received_width == 0, "a segment receives one tensor");
-  require_shape(out, segments_.back().received_width = rows(out).width, false);
+  require_shape(out, rows(out).width, false);
+  const size_t first = segments_.back().received_width;
+  segments_.back().received_width += rows(out).width;
   record(out, [=, this] {
     const Rows to = rows(out);
-    for (size_t row = 0; row < size_t(to.count); ++row) {
-      std::copy_n(&received_[row * to.width], to.width, to[int(row)]);
+    const size_t stride = received_.size() / to.count;
+    for (int row = 0; row < to.count; ++row) {
+      std::copy_n(&received_[row * stride + first], to.width, to[row]);
     }
   });
 }
@@ -172,9 +170,10 @@ void Program::experts(TensorId x, TensorId scores, std::vector<Expert> experts, 
               routing.group_top_k <= count / routing.groups && top_k > 0 &&
               top_k <= count / routing.groups * routing.top_groups,
           "the groups do not fit the experts");
-  const int inner = experts[0].gate.matrix.outputs;
+  const int inner = experts[0].up.matrix.outputs;
   for (auto& [gate, up, down] : experts) {
-    require_weights(gate, inner, width);
+    require(gate.has_value() == experts[0].gate.has_value(), "only some experts have a gate");
+    if (gate) require_weights(*gate, inner, width);
     require_weights(up, inner, width);
     require_weights(down, width, inner);
   }
@@ -214,7 +213,8 @@ void Program::add(TensorId a, TensorId b, float b_scale, TensorId out) {
 void Program::activate(TensorId x, Activation activation, std::optional<TensorId> times,
                        TensorId out) {
   require_alike(out, times.value_or(x));
-  require_shape(x, rows(x).width == 1 ? 1 : rows(out).width, tensors_[out].per_output);
+  require_shape(x, rows(x).width, tensors_[out].per_output);
+  require(rows(out).width % rows(x).width == 0, "the gates do not fit the heads");
   record(out, [=, this] {
     const Rows factors = rows(times.value_or(x));
     kernels_.activate(workspace_, rows(x), activation, times ? &factors : nullptr, rows(out));
@@ -282,59 +282,27 @@ void Program::rotate(TensorId x, TensorId angles, int head_dim, TensorId out) {
          [=, this] { kernels_.rotate(workspace_, rows(x), rows(angles), head_dim, rows(out)); });
 }
 
-void Program::use_cache(const KvLayer& cache) {
-  blocks_ = std::min(blocks_, cache.blocks);
-  windows_.resize(std::max<size_t>(windows_.size(), cache.table + 1));
-  windows_[cache.table] = std::max(windows_[cache.table], cache.window ? cache.window : INT32_MAX);
+void Program::mix_streams(TensorId x, TensorId gates, TensorId out) {
+  require_alike(gates, x);
+  require_shape(out, rows(out).width, tensors_[x].per_output);
+  require(rows(x).width % rows(out).width == 0, "the streams do not fit the tensors");
+  record(out, [=, this] { kernels_.mix_streams(workspace_, rows(x), rows(gates), rows(out)); });
 }
 
-void Program::store_kv(TensorId keys, TensorId values, const KvLayer& cache) {
-  require_shape(keys, cache.heads * cache.head_dim, false);
-  require_alike(values, keys);
-  use_cache(cache);
-  record(keys,
-         [=, this] { kernels_.store_kv(workspace_, rows(keys), rows(values), spans_, cache); });
-}
-
-void Program::attend(TensorId queries, const KvLayer& cache, float scale, float cap, Floats sinks,
-                     TensorId out) {
-  require(rows(queries).width % (cache.heads * cache.head_dim) == 0,
-          "query heads must be a multiple of the KV heads");
-  const int heads = rows(queries).width / cache.head_dim;
-  const bool per_output = tensors_[queries].per_output;
-  require_shape(out, heads * cache.value_dim(), per_output);
-  require(sinks.empty() || int(sinks.size()) == heads, "sinks have the wrong length");
-  use_cache(cache);
+void Program::add_to_streams(TensorId x, TensorId addend, TensorId weights, TensorId out) {
+  require_alike(out, x);
+  require_shape(x, int64_t(rows(addend).width) * rows(weights).width, tensors_[addend].per_output);
+  require_shape(weights, rows(weights).width, tensors_[x].per_output);
   record(out, [=, this] {
-    kernels_.attend(workspace_, rows(queries), per_output ? output_spans_ : spans_, cache,
-                    {scale, cap, data_or_null(sinks)}, rows(out));
+    kernels_.add_to_streams(workspace_, rows(x), rows(addend), rows(weights), rows(out));
   });
 }
 
-void Program::delta_rule(TensorId qkv, TensorId dt, TensorId beta, const StateLayer& layer,
-                         Floats convolution, Floats decay_rate, Floats dt_bias, TensorId scratch,
-                         TensorId out) {
-  const int channels = layer.channels(), stride = round_up(channels, kGroup);
-  require_shape(qkv, channels, false);
-  require_alike(scratch, qkv);
-  require_shape(dt, layer.value_heads, false);
-  require_alike(beta, dt);
-  require_shape(out, layer.value_heads * layer.value_dim, false);
-  require(convolution.size() == size_t(channels) * layer.taps &&
-              int(decay_rate.size()) == layer.value_heads && dt_bias.size() == decay_rate.size(),
-          "the recurrence's weights have the wrong length");
-  Floats by_tap(size_t(stride) * layer.taps);
-  for (size_t i = 0; i < convolution.size(); ++i) {
-    by_tap[i % layer.taps * stride + i / layer.taps] = convolution[i];
-  }
-  require(layer.slots > 0, "the layer has no pool");
-  slots_ = slots_ ? std::min(slots_, layer.slots) : layer.slots;
-  record(out, [=, this]() mutable {
-    const DeltaWeights weights{
-        {by_tap.data(), layer.taps, channels, stride}, decay_rate.data(), dt_bias.data()};
-    kernels_.delta_rule(workspace_, rows(qkv), rows(dt), rows(beta), spans_, layer, weights,
-                        rows(scratch), rows(out));
-  });
+void Program::dot_by_head(TensorId a, TensorId b, TensorId out) {
+  require_alike(b, a);
+  require_shape(out, rows(out).width, tensors_[a].per_output);
+  require(rows(a).width % rows(out).width == 0, "the heads do not fit the tensors");
+  record(out, [=, this] { kernels_.dot_by_head(workspace_, rows(a), rows(b), rows(out)); });
 }
 
 void Program::select_outputs(TensorId x, TensorId out) {

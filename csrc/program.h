@@ -17,6 +17,10 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+inline const float* data_or_null(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
+
 // This ticket lock is taken in order of arrival, so that no model starves another of threads.
 class FairMutex {
  public:
@@ -93,6 +97,7 @@ class Program {
   void embed_part(const Matrix& table, int first, TensorId out);
   // Lets adapters change x, which holds the tokens' embeddings, in place. Returns its site.
   size_t adapt_embedding(TensorId x, int vocab_size);
+  // Takes the next columns of the rows that come with a step.
   void receive(TensorId out);
   // The caller fills `out` from x, in the middle of each step.
   void exchange(TensorId x, std::function<void(Rows, Rows)> fill, TensorId out);
@@ -117,9 +122,19 @@ class Program {
   void store_kv(TensorId keys, TensorId values, const KvLayer& cache);
   void attend(TensorId queries, const KvLayer& cache, float scale, float cap, Floats sinks,
               TensorId out);
-  void delta_rule(TensorId qkv, TensorId dt, TensorId beta, const StateLayer& layer,
-                  Floats convolution, Floats decay_rate, Floats dt_bias, TensorId scratch,
-                  TensorId out);
+  // Each token attends to its own group of tokens, and to the `top_k` that the indexer ranks best.
+  void attend_sparse(TensorId queries, const KvLayer& cache, float scale, TensorId index_queries,
+                     const KvLayer& index, int top_k, TensorId out);
+  // The weights are [channel][tap].
+  void convolve(TensorId x, const StateLayer& state, Floats weights, Floats bias, int dilation,
+                bool applies_silu, TensorId out);
+  // It has either `beta`, as DeltaNet does, or `skip`, as Mamba does.
+  void recur(TensorId qkv, TensorId dt, std::optional<TensorId> beta, const StateLayer& state,
+             const RecurrentHeads& heads, Floats decay_rate, Floats dt_bias, Floats skip,
+             std::pair<float, float> dt_limit, TensorId out);
+  void mix_streams(TensorId x, TensorId gates, TensorId out);
+  void add_to_streams(TensorId x, TensorId addend, TensorId weights, TensorId out);
+  void dot_by_head(TensorId a, TensorId b, TensorId out);
   void select_outputs(TensorId x, TensorId out);
 
   // From now on, a linear layer that writes this tensor computes only about its first `count`
@@ -157,13 +172,15 @@ class Program {
 
   struct Segment {
     std::vector<std::pair<TensorId, std::function<void()>>> operations;
-    int received_width = 0;
+    size_t received_width = 0;
   };
 
   void require_shape(TensorId id, int64_t width, bool per_output) const;
   void require_alike(TensorId id, TensorId other) const;
   void require_weights(Weights& weights, int outputs, int inputs) const;
   void use_cache(const KvLayer& cache);
+  void use_state(const StateLayer& state, size_t floats);
+  int count_query_heads(TensorId queries, const KvLayer& cache, TensorId out) const;
   void check_tables(const Chunk& chunk) const;
   void check_states(const Chunk& chunk) const;
   void load_images(const Chunk& chunk, int first_row);

@@ -180,6 +180,26 @@ class Attention {
     }
   }
 
+  // Copies the groups of tokens that a sparse query has selected into blocks of this thread's own.
+  void gather_blocks(const QueryGroup& group, int partition, const uint8_t** keys) const {
+    const Span& span = *group.span;
+    const size_t bytes = cache_.head_bytes();
+    thread_local std::vector<uint8_t> gathered;
+    gathered.resize(kPartitionBlocks * bytes);
+    for (int b = 0; b < kPartitionBlocks; ++b) keys[b] = &gathered[b * bytes];
+    const int first = partition * kPartition,
+              count = min(span.first_position + 1 - first, kPartition);
+    with_constant<1, 4>(__builtin_ctz(span.group_size), [&]<int kShift> {
+      for (int i = 0; i < count; i += 1 << kShift) {
+        const int token = span.groups[(first + i) >> kShift] << kShift;
+        const uint8_t* from =
+            cache_.keys(span.tables[cache_.table][token / kBlockTokens], group.head);
+        copy_tokens<T, 1 << kShift>(from, token % kBlockTokens, &gathered[i / kBlockTokens * bytes],
+                                    i % kBlockTokens, cache_.head_dim);
+      }
+    });
+  }
+
   void find_values(Partition& partition) const {
     for (int b = 0; b < kPartitionBlocks; ++b)
       partition.values[b] = partition.keys[b] + partition.half_bytes;
@@ -201,9 +221,14 @@ class Attention {
     partition.half_bytes = cache_.half_bytes();
     partition.head_dim = cache_.head_dim;
     partition.value_dim = cache_.value_dim();
-    find_blocks(group, index, partition.keys);
+    if (group.span->groups) {
+      gather_blocks(group, index, partition.keys);
+      std::copy_n(partition.keys, kPartitionBlocks, partition.upcoming);
+    } else {
+      find_blocks(group, index, partition.keys);
+      find_blocks(next, next_index, partition.upcoming);
+    }
     find_values(partition);
-    find_blocks(next, next_index, partition.upcoming);
     for (int first = 0; first < group.rows; first += kQueryTile) {
       const int rows = min(kQueryTile, group.rows - first);
       Query tile[kQueryTile];

@@ -182,6 +182,27 @@ void keys_as_values(const uint8_t* keys, int head_dim, int dims, uint8_t* values
   std::memcpy(values + factors, keys + factors, kv_half_bytes(T, head_dim) - factors);
 }
 
+// Copies the keys and values of kTokens tokens, which start at an even slot, between two heads'
+// blocks.
+template <KvType T, int kTokens>
+void copy_tokens(const uint8_t* from, int from_slot, uint8_t* to, int to_slot, int head_dim) {
+  constexpr int kPair = is_integer(T) ? 2 : 1, kSize = sizeof(KvElement<T>),
+                kKeyBytes = kPair * kSize;
+  const int padded_dim = round_up(head_dim, kPanel), value_bytes = padded_dim * kSize;
+  const size_t half_bytes = kv_half_bytes(T, head_dim);
+  for (int line = 0; line < padded_dim / kPair * kBlockTokens; line += kBlockTokens) {
+    std::memcpy(to + (line + to_slot) * kKeyBytes, from + (line + from_slot) * kKeyBytes,
+                kTokens * kKeyBytes);
+  }
+  std::memcpy(to + half_bytes + to_slot * value_bytes, from + half_bytes + from_slot * value_bytes,
+              kTokens * value_bytes);
+  for (size_t at = kv_element_bytes(T, head_dim); at < half_bytes; at += kBlockTokens * 4) {
+    for (const size_t factors : {at, at + half_bytes}) {
+      std::memcpy(to + factors + to_slot * 4, from + factors + from_slot * 4, kTokens * 4);
+    }
+  }
+}
+
 void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span> spans,
               const KvLayer& cache) {
   // Work is divided by block, since its keys share cache lines, and a new one must be paged in.

@@ -35,21 +35,29 @@ void normalize(Workspace& workspace, Rows x, const Norm& norm, Rows out) {
   });
 }
 
-// Calls combine(x, y) on a group of each row of a and b at a time. It leaves its result in x.
+// Calls combine(x, y) on a group of each row of a and b at a time. It leaves its result in x. If a
+// is narrower, each of its columns stands for a head of b.
 template <class Combine>
 void elementwise(Workspace& workspace, Rows a, Rows b, Rows out, const Combine& combine) {
+  const bool is_broadcast = a.width < out.width;
+  const int heads = is_broadcast ? a.width : 1, head_dim = out.width / heads;
   for_rows(workspace, out.count, out.width, [&](int row) {
-    const float *left = a[row], *right = b[row];
-    float* to = out[row];
-    const bool is_broadcast = a.width < out.width;
-    for (int i = 0, width = out.width; i < width; i += kGroup) {
-      GroupValues x, y;
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        x[v] = is_broadcast ? splat(*left) : load<F32>(left + i + v * kLanes);
-        y[v] = load<F32>(right + i + v * kLanes);
+    for (int head = 0, width = head_dim; head < heads; ++head) {
+      const float *left = a[row] + head, *right = b[row] + head * width;
+      float* to = out[row] + head * width;
+      for (int i = 0; i < width; i += kGroup) {
+        GroupValues x, y;
+        UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+          x[v] = is_broadcast ? splat(*left) : load<F32>(left + i + v * kLanes);
+          y[v] = load<F32>(right + i + v * kLanes);
+        }
+        combine(x, y);
+        if (head && width - i < kGroup) {  // a whole group might run into the next row
+          std::memcpy(to + i, x, (width - i) * sizeof(float));
+        } else {
+          UNROLL for (int v = 0; v < kGroupVectors; ++v) store(to + i + v * kLanes, x[v]);
+        }
       }
-      combine(x, y);
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) store(to + i + v * kLanes, x[v]);
     }
   });
 }
@@ -104,6 +112,13 @@ INLINE F32 apply(F32 x, const Activation& activation) {
       return x;  // `activate` has computed it, for a whole group
     case Function::relu:
       return max(x, F32{});
+    case Function::relu2:
+      return max(x, F32{}) * max(x, F32{});
+    case Function::signed_sqrt:
+      return by_lane<F32>([&](int i) {
+        const float root = std::sqrt(max(std::abs(x[i] * activation.factor), 1e-6f));
+        return x[i] ? std::copysign(root, x[i]) : 0;
+      });
     case Function::sigmoid:
       return 1.0f / (1.0f + exp(-x));
     case Function::clamped_silu:

@@ -43,6 +43,10 @@ def test_whatever_the_schedule(model, monkeypatch, tier, weight_format, kv_cache
         ("deepseek_v2", "stored", "f16"),
         ("qwen3_5", "stored", "f16"),
         ("qwen3_next", "int4", "f16"),
+        ("qwen4_moe", "int8", "i16"),
+        ("qwen4", "stored", "u8"),
+        ("lfm3", "int4", "f16"),
+        ("nemotron_h_moe", "int8", "i16"),
     ],
 )
 def test_with_windows_experts_latents_and_recurrent_states(tmp_path, family, weight_format, kv_cache_dtype):
@@ -58,6 +62,9 @@ def test_with_windows_experts_latents_and_recurrent_states(tmp_path, family, wei
         ("gemma4", "int8", "f16"),
         ("deepseek_v3", "int8", "i16"),
         ("qwen3_5", "stored", "f32"),
+        ("qwen4_moe", "stored", "i16"),
+        ("lfm2", "int8", "f16"),
+        ("granite4", "stored", "f16"),
     ],
 )
 def test_from_disk_after_restarts_and_evictions(tmp_path, monkeypatch, family, weight_format, kv_cache_dtype):

@@ -13,6 +13,7 @@ from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.models import registry
 
 PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=170)}
+PROMPT["prompt_token_ids"][72] = 2  # n-grams start again after an end of text, here just before a step's end
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)
 
 
@@ -29,7 +30,7 @@ def mistakes(config):
     """Changes to a config that a sound comparison must notice."""
     if text := config.get("text_config"):
         yield from ({"text_config": text | mistake} for mistake in mistakes(text))
-    rope = config.get("rope_parameters")
+    rope = config.get("rope_parameters") if config.get("position_embedding_type", "rope") == "rope" else None
     if "layer_rope_theta" in config:
         yield {"layer_rope_theta": config["layer_rope_theta"][::-1]}
     elif rope and "rope_theta" in rope:
@@ -40,6 +41,13 @@ def mistakes(config):
         yield {"rope_parameters": rope | {"llama_4_scaling_beta": 0}}
     if config.get("sliding_window"):
         yield {"sliding_window": config["sliding_window"] + 1}
+    if "indexer_budget" in config:
+        yield {"indexer_budget": config["indexer_budget"] - config["indexer_compress_ratio"]}
+        yield {"output_gate_type": "silu" if config["output_gate_type"] == "sigmoid" else "sigmoid"}
+    if config.get("ple_layer_ids"):
+        yield {"eos_token_id": 1}
+    if "time_step_limit" in config:
+        yield {"time_step_limit": [0.5, 1.0]}
     counts = ("num_experts_per_tok", "top_k_experts", "topk_group")
     yield from ({key: config[key] - 1} for key in counts if (config.get(key) or 0) > 1)
 

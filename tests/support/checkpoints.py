@@ -46,6 +46,8 @@ def save_weights(folder, model_type, config, dtype="bfloat16", max_shard_size="1
     config = transformers.AutoConfig.for_model(model_type, **deepcopy(config))
     model = _auto_class(config, kind).from_config(config)
     for name, values in model.state_dict().items():
+        if not values.is_floating_point():  # a hash's constants
+            continue
         is_gain = re.search(r"(norm|ln_)\w*(\.\d+)?\.weight|scal(e|ar)$", name)
         neutral = values.mean().item() if is_gain else 0.0  # 1, or 0 where the norm adds that
         values.normal_(-2.0 if "A_log" in name else neutral, 1.0 if "sinks" in name else 0.2)

@@ -33,6 +33,20 @@ _MUSE |= {"post_norm_eps": 0.3, "layer_rope_theta": [1e4, 1e4, 0]}
 _MUSE_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _MUSE_VISION |= {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}
 _STABLELM = _NO_HEAD_DIM | {"tie_word_embeddings": False, "partial_rotary_factor": 0.5}
+_QWEN4 = _DELTA_NET | {"hc_count": 3, "hc_lowrank": 14, "indexer_n_heads": 12, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_head_dim": 18, "indexer_budget": 44, "indexer_compress_ratio": 4}
+_QWEN4 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+_QWEN4 |= {"layer_types": ["linear_attention", "full_attention"] * 2 + ["linear_attention"]}
+_NGRAMS = {"ple_embed_dim": 60, "heads_per_ngram": 3, "ngram_vocab_size_base": 90, "split_ngram_parts": 4}
+_LFM = _NO_HEAD_DIM | {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention", "conv", "conv"]}
+_LFM3 = (
+    _BASE | _WINDOW | {"num_hidden_layers": 4, "layer_types": ["conv", "sliding_attention", "full_attention", "conv"]}
+)
+_GRANITE4 = _NO_HEAD_DIM | {"layer_types": ["mamba", "attention", "mamba"], "mamba_n_heads": 4, "mamba_d_state": 10}
+_GRANITE4 |= {"shared_intermediate_size": 50, "residual_multiplier": 0.6, "attention_multiplier": 0.3}
+_NEMOTRON = _UNTIED | {"num_experts_per_tok": 1}
+_NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 42, "n_groups": 2, "ssm_state_size": 10}
+_NEMOTRON_MOE = _EXPERTS | {"n_routed_experts": 12, "moe_shared_expert_intermediate_size": 50, "n_group": 4}
 
 # By name: the model_type, and the config.
 FAMILIES = {
@@ -103,6 +117,39 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _DELTA_NET),
     "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
     "qwen3_next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERT | {"norm_topk_prob": False, "decoder_sparse_step": 2}),
+    "qwen4": ("qwen4_text", _QWEN4 | {"indexer_budget": 136, "indexer_compress_ratio": 2}),
+    "qwen4_moe": (
+        "qwen4_moe_text",
+        _QWEN4 | _SHARED_EXPERT | _NGRAMS | {"ple_layer_ids": [3], "output_gate_type": "sigmoid"},
+    ),
+    "qwen4_exp": (
+        "qwen4_exp_text",
+        _QWEN4
+        | _SHARED_EXPERT
+        | _NGRAMS
+        | {"ple_layer_ids": [1, 5], "ngram_size": 5, "indexer_budget": 48, "indexer_compress_ratio": 16},
+    ),
+    "lfm2": ("lfm2", _LFM | {"block_multiple_of": 14, "conv_bias": True}),
+    "lfm2_moe": ("lfm2_moe", _LFM | _EXPERTS | {"num_experts": 7, "num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+    "lfm3": ("lfm3", _LFM3),
+    "granite4": (
+        "granitemoehybrid",
+        _GRANITE4 | {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 42},
+    ),
+    "granite4_dense": (
+        "granitemoehybrid",
+        _GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        _NEMOTRON | {"num_hidden_layers": 5, "hybrid_override_pattern": "M-*M-", "time_step_limit": [0.2, 1.5]},
+    ),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        _NEMOTRON
+        | _NEMOTRON_MOE
+        | {"num_hidden_layers": 4, "hybrid_override_pattern": "ME*E", "topk_group": 2, "moe_latent_size": 40},
+    ),
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tokenmill.backends.backend import Chunk
-from tokenmill.backends.ops import DeltaRule, Expert, Linear, Norm
+from tokenmill.backends.ops import Convolution, Expert, Linear, Norm, Recurrence
 from tokenmill.backends.torch.eager import EagerOps, Resources, Value
 from tokenmill.backends.torch.pools import Pools
 from tokenmill.backends.torch.step import Bounds, build_step
@@ -63,8 +63,8 @@ class KernelRig:
     def rule(self, key_heads, key_dim, value_heads, value_dim, tiled=False):
         channels = 2 * key_heads * key_dim + value_heads * value_dim
         rates = stored(np.abs(self.random(value_heads)) / 4, "f32", (value_heads,))
-        weights = (self.floats(channels, 1, 4), rates, self.floats(value_heads))
-        return DeltaRule(key_heads, key_dim, value_heads, value_dim, *weights, tiled)
+        recurrence = Recurrence(key_heads, key_dim, value_heads, value_dim, rates, self.floats(value_heads), tiled)
+        return Convolution(self.floats(channels, 1, 4), applies_silu=True), recurrence
 
     def run(self, function, *inputs, steps=None, kv_dtype="f32"):
         """`function` takes the ops and the inputs. `steps` cuts the rows, which are one sequence, into steps."""
@@ -95,5 +95,8 @@ class KernelRig:
 
         return self.run(function, queries, keys, values, steps=steps, kv_dtype=kv_dtype)
 
-    def recur(self, rule, qkv, dt, beta, steps):
-        return self.run(lambda ops, *inputs: ops.delta_rule(rule, *inputs), qkv, dt, beta, steps=steps)
+    def recur(self, layers, qkv, dt, beta, steps):
+        def function(ops, qkv, *gates):
+            return ops.recur(layers[1], ops.convolve(layers[0], qkv), *gates)
+
+        return self.run(function, qkv, dt, beta, steps=steps)

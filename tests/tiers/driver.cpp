@@ -151,18 +151,58 @@ void test_attention(KvType type, int group, int head_dim, int window, int latent
   rig.report("attend" + std::to_string(int(type)) + "x" + std::to_string(head_dim), out);
 }
 
-void test_delta_rule() {
-  StateLayer layer{nullptr, 0, 1, 2, 12, 4, 42, 4, false};
-  Floats pool(layer.bytes() / sizeof(float), NAN);
-  layer.data = reinterpret_cast<uint8_t*>(pool.data());
+void test_sparse_attention(KvType type) {
+  constexpr int kDim = 20, kIndexDim = 18;
+  const size_t stride = 4 * kv_half_bytes(type, kDim);
+  Bytes pool(10 * stride, 0xff);
+  const KvLayer cache{pool.data(), stride, 10, type, 2, kDim};
+  KvLayer index{nullptr, 0, 10, KvType::f32, 1, kIndexDim};
+  index.compress_ratio = 4;
+  Bytes index_pool(10 * (index.block_stride = index.head_bytes()), 0xff);
+  index.data = index_pool.data();
+  Rig rig;
+  const auto keys = rig.input(2 * kDim), values = rig.input(2 * kDim),
+             queries = rig.input(6 * kDim);
+  const auto index_keys = rig.input(kIndexDim), index_queries = rig.input(5 * kIndexDim);
+  const auto out = rig.program.tensor(6 * kDim, false);
+  rig.program.store_kv(keys, values, cache);
+  rig.program.store_kv(index_keys, index_keys, index);
+  rig.program.attend_sparse(queries, cache, 0.4f, index_queries, index, 33, out);
+  rig.report("attend" + std::to_string(int(type)) + "xsparse", out);
+}
+
+void test_recurrence(bool is_mamba) {
+  const RecurrentHeads heads{2, 12, 4, 42, false};
+  Floats history(6 * round_up(heads.channels(), kGroup), NAN), matrices(heads.state_floats(), NAN);
+  const auto state_in = [](Floats& pool) {
+    return StateLayer{reinterpret_cast<uint8_t*>(pool.data()), 0, 1, pool.size()};
+  };
   Rig rig;
   rig.is_recurrent = true;
-  const auto qkv = rig.input(layer.channels()), dt = rig.input(4), beta = rig.input(4);
-  const auto scratch = rig.program.tensor(layer.channels(), false);
+  const auto qkv = rig.input(heads.channels()), dt = rig.input(4), beta = rig.input(4);
+  const auto mixed = rig.program.tensor(heads.channels(), false);
   const auto out = rig.program.tensor(4 * 42, false);
-  const Floats convolution = random_floats(layer.channels() * 4), dt_bias = random_floats(4);
-  rig.program.delta_rule(qkv, dt, beta, layer, convolution, Floats(4, 0.2f), dt_bias, scratch, out);
-  rig.report("delta_rule", out);
+  const Floats weights = random_floats(heads.channels() * 4),
+               bias = random_floats(heads.channels());
+  const Floats dt_bias = random_floats(4), skip = random_floats(is_mamba ? 4 : 0);
+  rig.program.convolve(qkv, state_in(history), weights, bias, is_mamba ? 2 : 1, true, mixed);
+  rig.program.recur(mixed, dt, is_mamba ? std::nullopt : std::optional(beta), state_in(matrices),
+                    heads, Floats(4, 0.2f), dt_bias, skip, {0.1f, 2}, out);
+  rig.report(is_mamba ? "mamba" : "delta_rule", out);
+}
+
+void test_streams() {
+  constexpr int kWidth = 21;
+  Rig rig;
+  const auto x = rig.input(3 * kWidth), y = rig.input(3 * kWidth);
+  const auto mixed = rig.program.tensor(kWidth, false), scores = rig.program.tensor(3, false);
+  const auto sum = rig.program.tensor(3 * kWidth, false),
+             out = rig.program.tensor(3 * kWidth, false);
+  rig.program.mix_streams(x, y, mixed);
+  rig.program.dot_by_head(x, y, scores);
+  rig.program.add_to_streams(x, mixed, scores, sum);
+  rig.program.activate(scores, {Function::signed_sqrt, 0.2f, 0}, sum, out);
+  rig.report("streams", out);
 }
 
 void test_experts() {
@@ -217,8 +257,10 @@ int main() {
     test_attention(type, 1, 64, 0, 0);
     test_attention(type, 3, 20, 37, 0);
     test_attention(type, 2, 44, 0, 35);
+    test_sparse_attention(type);
   }
-  test_delta_rule();
+  for (bool is_mamba : {false, true}) test_recurrence(is_mamba);
+  test_streams();
   test_experts();
   test_rows();
 }

@@ -18,7 +18,10 @@ HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 SOURCES = [
     HERE / "driver.cpp",
-    *(CSRC / f"{name}.cpp" for name in ("adapters", "experts", "operations", "program", "thread_pool", "workspace")),
+    *(
+        CSRC / f"{name}.cpp"
+        for name in ("adapters", "experts", "mixers", "operations", "program", "thread_pool", "workspace")
+    ),
 ]
 FLAGS = ["-std=c++20", "-O0", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-pthread"]
 SIMDE = ["g++", "-isystem", HERE / "simde"]

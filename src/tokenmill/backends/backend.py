@@ -43,6 +43,7 @@ class Chunk(NamedTuple):
     images: ImageInputs | None = None
     visible_end: int = 0  # tokens attend to all keys before this position, even to later ones
     token_type: int = 0  # 1 in the second text of a pair
+    preceding: Sequence[int] = ()  # the tokens just before it, as far as an n-gram reaches
 
 
 class EncoderChunk(NamedTuple):

@@ -1,13 +1,17 @@
 """Defines the operations that models are written against. A model cannot look into their tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checkpoint.tensors import StoredTensor
+
+MAX_NGRAM = 8
+MAX_HISTORY = 24  # of a convolution
 
 # A tensor has a row for each token of the step or, after `select_outputs`, for each token that needs logits.
 Tensor = TypeVar("Tensor")
@@ -65,10 +69,22 @@ class Activation:
 
     `scale` is factor * x, and `soft_cap` is limit * tanh(x / limit). `clamped_silu` is x * sigmoid(factor * x) with
     x clamped to the limit; the value that it gates is clamped too, and raised by 1. `clamp` keeps x between the
-    factor and the limit.
+    factor and the limit. `signed_sqrt` is the root of the size of factor * x, with its sign.
     """
 
-    function: Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_silu", "soft_cap", "clamp", "scale"]
+    function: Literal[
+        "silu",
+        "gelu_tanh",
+        "gelu",
+        "relu",
+        "relu2",
+        "signed_sqrt",
+        "sigmoid",
+        "clamped_silu",
+        "soft_cap",
+        "clamp",
+        "scale",
+    ]
     factor: float = 1
     limit: float = 0
 
@@ -91,9 +107,13 @@ class Routing:
 
 @dataclass(frozen=True)
 class Expert:
-    gate: Linear
+    gate: Linear | None  # without one, the activation applies to the up projection
     up: Linear
     down: Linear
+
+    @property
+    def first_layers(self) -> tuple[Linear, ...]:
+        return (self.gate, self.up) if self.gate else (self.up,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,20 +125,58 @@ class PagedKv:
     window: int | None = None  # the sliding window, which counts the current token
     latent_dim: int | None = None  # for MLA: only keys are cached, and this many of their dimensions are the values
     max_ahead: int | None = None  # how many later tokens a token may see, if not as many as the window has earlier ones
+    compress_ratio: int = 0  # for an indexer: of each group of this many tokens, only the last key is cached, in f32
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaRule:
-    """Describes a Gated DeltaNet layer's recurrence, which keeps a state of fixed size for each sequence."""
+class Convolution:
+    """Describes a causal convolution of each channel over the tokens. A sequence's state is its latest inputs."""
+
+    weight: StoredTensor  # [channels, 1, taps], the oldest tap first
+    bias: StoredTensor | None = None
+    dilation: int = 1
+    applies_silu: bool = False
+
+    @property
+    def history(self) -> int:
+        """Counts the earlier tokens whose inputs it keeps."""
+        return (self.weight.shape[-1] - 1) * self.dilation
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """Describes the recurrence of Gated DeltaNet or of Mamba-2. A sequence's state is a matrix for each value head.
+
+    In Mamba's terms, the queries are C, the keys are B, the values are x, and the key heads are the groups.
+    """
 
     key_heads: int
     key_dim: int
     value_heads: int
     value_dim: int
-    convolution: StoredTensor  # [channels, 1, taps]
     decay_rate: StoredTensor
     dt_bias: StoredTensor
     tiled: bool = False  # value head h reads key head h % key_heads, and not h // (value_heads // key_heads)
+    skip: StoredTensor | None = None  # Mamba's D
+    dt_limit: tuple[float, float] = (0, math.inf)
+
+
+# These layers keep a state of fixed size for each sequence, in its slot.
+StatefulLayer: TypeAlias = Convolution | Recurrence
+
+
+@dataclass(frozen=True, eq=False)
+class DiskTable:
+    """Describes an embedding table so large that it stays in its file, from which each step reads a few rows."""
+
+    weight: StoredTensor
+    rows_per_token: int = 1
+    # It gets MAX_NGRAM ids for each token: its own, and then those before it, which are -1 before the start.
+    find_rows: Callable[[NDArray[np.int64]], NDArray[np.int64]] = lambda ngrams: ngrams[:, 0]
+
+    @property
+    def width(self) -> int:
+        return self.rows_per_token * self.weight.shape[1]
 
 
 class Rotary(Protocol):
@@ -143,6 +201,9 @@ class Ops(Protocol[Tensor]):
 
     def embed_part(self, table: Linear, first: int) -> Tensor:
         """Looks tokens up in a shard of a table, whose rows start at `first`. Any other token gets zeros."""
+
+    def embed_from_disk(self, table: DiskTable) -> Tensor:
+        """Returns each token's rows of the table, side by side."""
 
     def adapt_embedding(self, x: Tensor, layer: Linear) -> Tensor:
         """Applies each row's adapter, in place, to the tokens' embeddings. The layer only names the site."""
@@ -175,7 +236,7 @@ class Ops(Protocol[Tensor]):
     def add(self, a: Tensor, b: Tensor, b_scale: float = 1) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
-        """Returns the activation of x, multiplied by any `times`. An x of one column gates all of its columns."""
+        """Returns the activation of x, multiplied by any `times`. A narrower x has a column for each of its heads."""
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor: ...
 
@@ -199,8 +260,26 @@ class Ops(Protocol[Tensor]):
         soft-caps the scores. A head's sink is one more score, which has no value.
         """
 
-    def delta_rule(self, rule: DeltaRule, qkv: Tensor, dt: Tensor, beta: Tensor) -> Tensor:
-        """Runs the convolution and the recurrence. `dt` and `beta` come before their softplus and sigmoid."""
+    def attend_sparse(
+        self, cache: PagedKv, queries: Tensor, scale: float, index: PagedKv, index_queries: Tensor, top_k: int
+    ) -> Tensor:
+        """Computes causal attention over the incomplete group of tokens, and the `top_k` best complete ones.
+
+        A group's score is the sum of ReLU(query * key) over the heads of `index_queries`, with its key in `index`.
+        """
+
+    def convolve(self, convolution: Convolution, x: Tensor) -> Tensor: ...
+
+    def recur(self, recurrence: Recurrence, qkv: Tensor, dt: Tensor, beta: Tensor | None = None) -> Tensor:
+        """Runs DeltaNet's recurrence or, without `beta`, Mamba's. `dt` and `beta` come before softplus and sigmoid."""
+
+    def mix_streams(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        """Returns the mean over the residual streams in x, each multiplied by the sigmoid of its gates."""
+
+    def add_to_streams(self, x: Tensor, addend: Tensor, weights: Tensor) -> Tensor:
+        """Adds the addend to each residual stream in x, multiplied by that stream's weight."""
+
+    def dot_by_head(self, a: Tensor, b: Tensor, heads: int) -> Tensor: ...
 
     def select_outputs(self, x: Tensor) -> Tensor:
         """Returns only the rows of the tokens that need logits."""

@@ -3,12 +3,16 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.cpu import _native
 from tokenmill.errors import ModelLoadError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -19,7 +23,7 @@ class WatchedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._absolute = path.absolute()  # the working directory may change
+        self.absolute = path.absolute()  # the working directory may change
         self.identity = self._current_identity()
 
     def require_unchanged(self) -> None:
@@ -28,7 +32,7 @@ class WatchedFile:
 
     def _current_identity(self) -> tuple[int, ...] | None:
         with suppress(OSError):
-            return file_identity(self._absolute.stat())
+            return file_identity(self.absolute.stat())
         return None
 
 
@@ -50,7 +54,7 @@ class ModelFile(WatchedFile):
     def opened(self) -> Iterator[BufferedReader]:
         """Opens the file. On leaving, it raises unless all that was read is from the first version."""
         try:
-            with _explained(self.path), self._absolute.open("rb") as file:
+            with _explained(self.path), self.absolute.open("rb") as file:
                 yield file
         finally:
             self.require_unchanged()
@@ -66,6 +70,19 @@ class ModelFile(WatchedFile):
             raise ModelLoadError(
                 f"{self.path} is truncated: it has {self.size} bytes of at least {length}; download it again"
             )
+
+
+def read_scattered(
+    files: Sequence[ModelFile], which: NDArray[np.int64], offsets: NDArray[np.int64], nbytes: int
+) -> NDArray[np.uint8]:
+    """Returns a row of bytes for each offset, from the file that `which` numbers for it."""
+    out = np.empty((len(offsets), nbytes), np.uint8)
+    paths, identities = [os.fsencode(file.absolute) for file in files], [file.identity or (0,) * 4 for file in files]
+    if not _native.read_scattered(paths, identities, which, offsets, out.reshape(-1)):
+        for index, offset in zip(which.tolist(), offsets.tolist(), strict=True):
+            files[index].read(offset, nbytes)  # this raises with the cause
+        raise ModelLoadError(f"{files[0].path} could not be read; try again, and check its disk")
+    return out
 
 
 def require_unchanged(files: Iterable[WatchedFile]) -> None:

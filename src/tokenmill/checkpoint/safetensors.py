@@ -18,6 +18,7 @@ from tokenmill.errors import ModelLoadError
 
 _MAX_HEADER_BYTES = 100_000_000
 _MAX_DIMENSIONS = 8
+_TABLE_SHARD = re.compile(r"(.+)\.shard_(\d{1,6})\.weight")
 _TORCH_WRAPPERS = re.compile(r"^module\.|(?<!\w)(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\.")
 
 
@@ -31,7 +32,22 @@ def read_safetensors(folder: Path, quantization: QuantConfig | None = None) -> T
         shard_of = {name: shard for name, shard in read_index(folder).items() if copies[name] > 1}
         stored = [(shard, tensor) for shard, tensor in stored if shard_of.get(tensor.name, shard) == shard]
     tensors = index_by_name(replace(tensor, name=without_torch_wrappers(tensor.name)) for _, tensor in stored)
+    tensors = _with_shards_joined(tensors)
     return Tensors(str(folder), assemble_weights(tensors, quantization) if quantization else tensors)
+
+
+def _with_shards_joined(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Joins each table that is too large for one file, and is stored as name.shard_0.weight and so on."""
+    tables: dict[str, dict[int, StoredTensor]] = {}
+    for name in list(tensors):
+        if match := _TABLE_SHARD.fullmatch(name):
+            tables.setdefault(match[1], {})[int(match[2])] = tensors.pop(name)
+    for stem, shards in tables.items():
+        if missing := set(range(len(shards))) - shards.keys():
+            folder = shards[max(shards)].files[0].path.parent
+            raise ModelLoadError(f"{folder} lacks {stem}.shard_{min(missing)}.weight; download the rest of the model")
+        tensors[f"{stem}.weight"] = StoredTensor.concatenated(f"{stem}.weight", [shards[i] for i in sorted(shards)])
+    return tensors
 
 
 def without_torch_wrappers(name: str) -> str:

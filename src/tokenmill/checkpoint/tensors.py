@@ -1,7 +1,7 @@
 """Presents a checkpoint's tensors by name. Nothing is read from its files until it is asked for."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Self
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.files import ModelFile
+from tokenmill.checkpoint.rows import Extent, FileRows, read_span
 from tokenmill.errors import ModelLoadError
 
 _SLICE_WEIGHTS = 2**21
@@ -37,13 +38,21 @@ class StoredTensor:
     @classmethod
     def in_file(cls, name: str, dtype: str, shape: tuple[int, ...], file: ModelFile, offset: int, nbytes: int) -> Self:
         file.require_length(offset + nbytes)
-        row_bytes = nbytes // max(_count_rows(shape), 1)
+        rows = _count_rows(shape)
+        return cls(name, dtype, shape, (file,), FileRows([Extent(file, offset, rows)], nbytes // max(rows, 1)))
 
-        def read_run(first: int, count: int) -> Bytes:
-            data = file.read(offset + first * row_bytes, count * row_bytes)
-            return np.frombuffer(data, np.uint8).reshape(count, row_bytes)
-
-        return cls(name, dtype, shape, (file,), partial(_read_rows, read_run, shape))
+    @classmethod
+    def concatenated(cls, name: str, parts: Sequence[Self]) -> Self:
+        """Joins matrices that lie in files as they are, one below the other."""
+        first, readers = parts[0], [part.read for part in parts if isinstance(part.read, FileRows)]
+        if len(readers) < len(parts) or any(
+            (part.dtype, part.shape[1:]) != (first.dtype, first.shape[-1:]) for part in parts
+        ):
+            raise ModelLoadError(
+                f"{first.files[0].path}: the shards of {name} differ in type or width; download them again"
+            )
+        read = FileRows([extent for reader in readers for extent in reader.extents], readers[0].row_bytes)
+        return cls(name, first.dtype, (sum(part.num_rows for part in parts), first.shape[1]), tuple(read.files), read)
 
     @classmethod
     def holding(cls, matrix: Floats, name: str = "a matrix") -> Self:
@@ -112,7 +121,9 @@ class StoredTensor:
             data = self.read(slice(first * joined, (first + count) * joined))
             return data.reshape(count, joined * data.shape[1])
 
-        return replace(self, name=f"{self.name}.flat", shape=shape, read=partial(_read_rows, read_run, shape))
+        return replace(
+            self, name=f"{self.name}.flat", shape=shape, read=partial(read_span, read_run, _count_rows(shape))
+        )
 
     def transposed(self) -> Self:
         is_float = self.dtype in dtypes.FLOAT_TYPES
@@ -160,17 +171,6 @@ class StoredTensor:
 
 def _count_rows(shape: tuple[int, ...]) -> int:
     return math.prod(shape[:-1] or shape)
-
-
-def _read_rows(read_run: Callable[[int, int], Bytes], shape: tuple[int, ...], rows: Rows) -> Bytes:
-    """Reads rows as one run from the first to the last. `read_run` takes the first row and a count."""
-    if isinstance(rows, slice):
-        start, stop, step = rows.indices(_count_rows(shape))
-        return read_run(start, max(stop - start, 0))[::step]
-    if not len(rows):
-        return read_run(0, 0)
-    first = int(rows.min())
-    return read_run(first, int(rows.max()) + 1 - first)[rows - first]
 
 
 def unpair(tensor: StoredTensor, head_dim: int, rope_dim: int | None = None, *, undo: bool = False) -> StoredTensor:
@@ -221,7 +221,23 @@ class Tensors:
     def is_quantized(self, name: str) -> bool:
         return name in self and self._tensors[name].is_quantized
 
+    def take_integers(self, name: str, count: int) -> NDArray[np.int64]:
+        tensor = self._find(name, (count,))
+        if tensor.dtype != "i64":
+            raise ModelLoadError(
+                f"{tensor.files[0].path}: {name} is {tensor.dtype.upper()}; it must be I64, to be exact"
+            )
+        return np.ascontiguousarray(tensor.read(slice(None))).view(np.int64).reshape(-1)
+
     def take(self, name: str, *shape: int) -> StoredTensor:
+        tensor = self._find(name, shape)
+        if tensor.dtype not in dtypes.FLOAT_TYPES and not (len(shape) > 1 and dtypes.is_readable(tensor.dtype)):
+            raise ModelLoadError(
+                f"{tensor.files[0].path}: {name} is stored as {tensor.dtype.upper()}; use BF16, F16 or F32 weights"
+            )
+        return tensor
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise ModelLoadError(
@@ -231,10 +247,6 @@ class Tensors:
             raise ModelLoadError(
                 f"{tensor.files[0].path}: {name} has the shape {list(tensor.shape)}, but the config implies "
                 f"{list(shape)}; check that the config and the weights belong together"
-            )
-        if tensor.dtype not in dtypes.FLOAT_TYPES and not (len(shape) > 1 and dtypes.is_readable(tensor.dtype)):
-            raise ModelLoadError(
-                f"{tensor.files[0].path}: {name} is stored as {tensor.dtype.upper()}; use BF16, F16 or F32 weights"
             )
         self.unused.discard(name)
         return tensor

@@ -204,8 +204,8 @@ class ModelRunner(Runner[GeneratingSequence, list[SampleResult]]):
                 draft = sequence.draft
             positions = range(max(start, sequence.first_output) + 1, end + 1)
             adapter = sequence.request.adapter.weights if sequence.request.adapter else None
-            tokens = sequence.tokens_between(start, end)
-            chunk = Chunk(tokens, start, len(positions), sequence.tables, states, adapter)
+            tokens, preceding = sequence.tokens_between(start, end), sequence.tokens_before(start)
+            chunk = Chunk(tokens, start, len(positions), sequence.tables, states, adapter, preceding=preceding)
             chunks += sequence.images.chunks(chunk) if sequence.images else [chunk]
             if positions:
                 step.rows.append(_Rows(sequence, num_rows, positions, draft, num_committed))

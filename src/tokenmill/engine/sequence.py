@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple, Self
 
 from tokenmill.backends.backend import PendingToken
+from tokenmill.backends.ops import MAX_NGRAM
 from tokenmill.engine.job import Job
 from tokenmill.engine.request import Request
 
@@ -92,6 +93,10 @@ class Sequence:
     def tokens_between(self, start: int, end: int) -> list[int | PendingToken]:
         num_committed = len(self.tokens)
         return [*self.tokens[start:end], *self.lookahead[max(start - num_committed, 0) : max(end - num_committed, 0)]]
+
+    def tokens_before(self, start: int) -> list[int]:
+        """Returns the tokens that the n-grams from this position on begin with."""
+        return [token for token in self.tokens_between(max(start - MAX_NGRAM + 1, 0), start) if isinstance(token, int)]
 
     def prefix_hash(self, length: int, block_size: int) -> bytes:
         """Returns the salt, and then the hash of the first `length` tokens, which are whole blocks."""

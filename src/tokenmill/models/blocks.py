@@ -7,6 +7,8 @@ from typing import Generic, Protocol, TypeAlias
 from tokenmill.backends.ops import Activation, Collective, Expert, Index, Linear, Norm, Ops, Routing, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
 
+PRODUCT = Activation("scale")  # as a gate, it multiplies by its input as it is
+
 
 class Composite(Protocol):
     def __call__(self, step: "Step[Tensor]", x: Tensor) -> Tensor: ...
@@ -195,7 +197,7 @@ class GatedMlp:
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         ops = step.ops
-        gate, up = ops.linear(x, self.layers.gate, self.layers.up)
+        gate, up = ops.linear(x, *self.layers.first_layers)
         out = step.run(self.layers.down, ops.activate(gate, self.activation, up))
         return ops.activate(step.run(self.output_gate, x), Activation("sigmoid"), out) if self.output_gate else out
 
@@ -208,8 +210,8 @@ class Mixture:
     routing: Routing
     experts: Sequence[Expert]
     activation: Activation
-    norm: Norm | None = None  # applied to the experts' input, and not to the router's
+    before_experts: Block = None  # applied to the experts' input, and not to the router's
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         scores = step.run(self.router, x)
-        return step.ops.experts(step.run(self.norm, x), scores, self.routing, self.experts, self.activation)
+        return step.ops.experts(step.run(self.before_experts, x), scores, self.routing, self.experts, self.activation)

@@ -56,3 +56,17 @@ def read_experts(scope: Scope, count: int, inner: int, width: int) -> list[Exper
     gate, up, down = next((names for names in _NAMES if f"0.{names[0]}.weight" in scope), _NAMES[0])
     shapes = ((gate, inner, width), (up, inner, width), (down, width, inner))
     return [Expert(*((scope / index).linear(*shape) for shape in shapes)) for index in range(count)]
+
+
+def read_ungated_experts(scope: Scope, count: int, inner: int, width: int) -> list[Expert]:
+    """Reads experts that have only an up and a down projection, stored one by one or stacked."""
+
+    def layers(name: str, outputs: int, inputs: int) -> list[Linear]:
+        if name in scope:
+            return list(map(Linear, scope.tensor(name, count, outputs, inputs).unstack()))
+        return [(scope / index).linear(name, outputs, inputs) for index in range(count)]
+
+    return [
+        Expert(None, *pair)
+        for pair in zip(layers("up_proj", inner, width), layers("down_proj", width, inner), strict=True)
+    ]

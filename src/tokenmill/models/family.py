@@ -14,6 +14,7 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation("gelu_tanh")),
     "gelu": Activation("gelu"),
     "relu": Activation("relu"),
+    "relu2": Activation("relu2"),
 }
 TANH = Activation("soft_cap", limit=1)
 

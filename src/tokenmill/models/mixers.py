@@ -1,12 +1,37 @@
-"""Defines the token mixers, which are the blocks through which a token sees those before it."""
+"""Defines the token mixers that attend to a KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenmill.backends.ops import Activation, DeltaRule, Linear, Norm, PagedKv, Rotary, Tensor
+from tokenmill.backends.ops import Activation, Convolution, Linear, Norm, PagedKv, Rotary, StatefulLayer, Tensor
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.models.blocks import Block, Residual, Step, walk
+from tokenmill.models.hyper_connections import HyperResidual
 from tokenmill.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Chooses the groups of tokens that sparse attention reads. A group's key is the mean of its tokens' keys."""
+
+    query: Linear
+    key: Linear
+    query_norm: Norm
+    key_norm: Norm
+    group_mean: Convolution  # at a group's last token, these two give the group's mean and its first token's value
+    group_start: Convolution
+    cache: PagedKv
+    top_k: int
+
+    def store_keys(self, step: Step[Tensor], x: Tensor, rope: Rotary) -> Tensor:
+        """Stores the keys of the groups that the step completes, and returns the queries."""
+        ops, head_dim = step.ops, self.cache.head_dim
+        queries, keys = ops.linear(x, self.query, self.key)
+        queries = _rotate(step, step.run(self.query_norm, queries), rope, head_dim)
+        step.share(self.group_start, lambda: ops.convolve(self.group_start, step.shared(rope)))
+        keys = step.run(self.key_norm, ops.convolve(self.group_mean, keys))
+        ops.store_kv(self.cache, ops.rotate(keys, step.shared(self.group_start), head_dim))
+        return queries
 
 
 @dataclass(frozen=True)
@@ -23,10 +48,11 @@ class Attention:
     query_norm: Block = None
     key_norm: Block = None
     value_norm: Norm | None = None
-    gate: Linear | None = None
+    gate: Linear | None = None  # with an output for each value, or for each head
     cap: float = 0
     sinks: StoredTensor | None = None
     query_rope: Rotary | None = None  # if it differs from the keys'
+    indexer: Indexer | None = None
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
         ops, head_dim = step.ops, self.cache.head_dim
@@ -37,7 +63,11 @@ class Attention:
             ops.store_kv(self.cache, keys, step.run(self.value_norm, projected[self.value or self.key]))
         queries = step.run(self.query_norm, projected[self.query])
         queries = _rotate(step, queries, self.query_rope or self.rope, head_dim)
-        attended = ops.attend(self.cache, queries, self.scale, self.cap, self.sinks)
+        if (indexer := self.indexer) and self.rope:
+            index_queries = indexer.store_keys(step, x, self.rope)
+            attended = ops.attend_sparse(self.cache, queries, self.scale, indexer.cache, index_queries, indexer.top_k)
+        else:
+            attended = ops.attend(self.cache, queries, self.scale, self.cap, self.sinks)
         if self.gate:
             attended = ops.activate(projected[self.gate], Activation("sigmoid"), attended)
         return step.run(self.output, attended)
@@ -90,30 +120,13 @@ class LatentAttention:
         return step.run(self.output, ops.linear_by_head(ops.attend(self.cache, queries, self.scale), self.from_latent))
 
 
-@dataclass(frozen=True)
-class DeltaNet:
-    qkv: Linear
-    gate: Linear
-    dt: Linear
-    beta: Linear
-    rule: DeltaRule
-    norm: Norm
-    output: Linear
-
-    def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        ops = step.ops
-        qkv, gate, dt, beta = ops.linear(x, self.qkv, self.gate, self.dt, self.beta)
-        mixed = ops.normalize(ops.delta_rule(self.rule, qkv, dt, beta), self.norm)
-        return step.run(self.output, ops.activate(gate, Activation("silu"), mixed))
-
-
 def writes_state(block: Block) -> bool:
     """Tells whether the block is a residual branch that writes a KV cache or a recurrent state."""
-    return isinstance(block, Residual) and any(map(_leaves_state, walk(block)))
+    return isinstance(block, Residual | HyperResidual) and any(map(_leaves_state, walk(block)))
 
 
-def _leaves_state(block: object) -> bool:
-    return isinstance(block, LatentAttention | DeltaNet) or (isinstance(block, Attention) and block.key is not None)
+def _leaves_state(part: object) -> bool:
+    return isinstance(part, LatentAttention | StatefulLayer) or (isinstance(part, Attention) and part.key is not None)
 
 
 def _rotate(step: Step[Tensor], x: Tensor, rope: Rotary | None, head_dim: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.backends.ops import Activation, DeltaRule, Linear, PagedKv
+from tokenmill.backends.ops import Activation, Linear, PagedKv, StatefulLayer
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.pooling import HeadModule, PoolingConfig
 from tokenmill.checkpoint.sentence_transformers import class_name
@@ -88,7 +88,9 @@ def _pool(mode: str, rows: Floats, first: int) -> np.ndarray:
 
 
 def _require_full_attention(config: Config, model: Decoder) -> None:
-    if any(isinstance(part, DeltaRule) or (isinstance(part, PagedKv) and part.window) for part in walk(model.blocks)):
+    if any(
+        isinstance(part, StatefulLayer) or (isinstance(part, PagedKv) and part.window) for part in walk(model.blocks)
+    ):
         config.fail("is_causal is false, which is not supported beside sliding windows or linear attention")
 
 

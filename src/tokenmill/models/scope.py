@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.ops import Linear, Norm, Origin, Precision
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
@@ -29,6 +30,9 @@ class Scope:
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         return self.tensors.take(self.prefix + name, *shape)
+
+    def integers(self, name: str, count: int) -> NDArray[np.int64]:
+        return self.tensors.take_integers(self.prefix + name, count)
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return self.tensors.shape_of(self.prefix + name)

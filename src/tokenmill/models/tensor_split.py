@@ -1,28 +1,40 @@
 """Shards a model for tensor parallelism. Each rank gets some heads, some of each MLP, and some of the vocabulary.
 
 As in Megatron-LM, a block's first layers are split by their outputs and its last by its inputs, so the ranks need
-one all-reduce for each block. Small layers are replicated.
+one all-reduce for each block. Small layers are replicated, and so is a Mamba layer whose groups cannot be shared out.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Activation, Collective, Expert, Linear, Norm, PagedKv, Tensor
+from tokenmill.backends.ops import (
+    Activation,
+    Collective,
+    Convolution,
+    DiskTable,
+    Expert,
+    Linear,
+    Norm,
+    PagedKv,
+    Tensor,
+)
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.adapter import LowRank, Rescale
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import InvalidInputError
 from tokenmill.models.blocks import Block, Exchanged, GatedMlp, Lookup, Mixture, Step, Sum, walk
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.mixers import Attention, DeltaNet, LatentAttention
+from tokenmill.models.mixers import Attention, LatentAttention
+from tokenmill.models.recurrent import DeltaNet, Mamba2, ShortConvolution, select_channels
 from tokenmill.options import MAX_RANKS
 
 Indexes = NDArray[np.intp]
+Recurrent = TypeVar("Recurrent", DeltaNet, Mamba2)
 
 
 class TensorParallelGroup(Protocol):
@@ -94,6 +106,10 @@ class TensorSplit:
                 return self._all_reduced(self._latent_attention(block), block.output)
             case DeltaNet():
                 return self._all_reduced(self._delta_net(block), block.output)
+            case Mamba2() if block.recurrence.key_heads % self._group.size == 0:
+                return self._all_reduced(self._mamba(block), block.output)
+            case ShortConvolution():
+                return self._all_reduced(self._short_convolution(block), block.output)
             case GatedMlp():
                 return self._all_reduced(replace(block, layers=self._expert(block.layers)), block.layers.down)
             case Mixture():
@@ -112,7 +128,7 @@ class TensorSplit:
                 return _VocabParallelLookup(self._vocabulary(block.table), first_row, self._group.add)
             case tuple():
                 return tuple(map(self._split, block))
-            case Linear() | Norm():
+            case Linear() | Norm() | Mamba2() | Convolution() | DiskTable():
                 return block
         if is_dataclass(block) and not isinstance(block, type):
             return replace(block, **{key: self._split(part) for key, part in vars(block).items()})
@@ -126,7 +142,9 @@ class TensorSplit:
         return replace(
             block,
             query=self._rows(block.query, queries),
-            gate=self._rows(block.gate, queries) if block.gate else None,
+            gate=self._rows(block.gate, _expand(heads, block.gate.weight.shape[0] // _heads(block)))
+            if block.gate
+            else None,
             key=self._rows(block.key, keys) if block.key else None,
             value=self._rows(block.value, keys) if block.value else None,
             output=self._columns(block.output, queries),
@@ -163,29 +181,52 @@ class TensorSplit:
         )
 
     def _delta_net(self, block: DeltaNet) -> DeltaNet:
-        rule, every = block.rule, np.arange(block.rule.value_heads)
-        key_heads, key_width = self._shard(rule.key_heads), rule.key_heads * rule.key_dim
-        read = every % rule.key_heads if rule.tiled else every // (rule.value_heads // rule.key_heads)
+        sharded, heads = self._recurrent_layers(block)
+        return replace(sharded, beta=self._rows(block.beta, heads))
+
+    def _mamba(self, block: Mamba2) -> Mamba2:
+        sharded, heads = self._recurrent_layers(block)
+        return replace(sharded, norm=_own_heads(block.norm, _expand(heads, block.recurrence.value_dim)))
+
+    def _recurrent_layers(self, block: Recurrent) -> tuple[Recurrent, Indexes]:
+        """Shards by key heads what DeltaNet and Mamba have in common, and returns this rank's value heads too."""
+        whole, every = block.recurrence, np.arange(block.recurrence.value_heads)
+        key_heads, key_width = self._shard(whole.key_heads), whole.key_heads * whole.key_dim
+        read = every % whole.key_heads if whole.tiled else every // (whole.value_heads // whole.key_heads)
         heads = every[np.isin(read, key_heads)]
-        keys, values = _expand(key_heads, rule.key_dim), _expand(heads, rule.value_dim)
+        keys, values = _expand(key_heads, whole.key_dim), _expand(heads, whole.value_dim)
         channels = np.concatenate([keys, key_width + keys, 2 * key_width + values])
-        shape = (len(channels), *rule.convolution.shape[1:])
-        sharded_rule = replace(
-            rule,
+        recurrence = replace(
+            whole,
             key_heads=len(key_heads),
             value_heads=len(heads),
-            convolution=rule.convolution.computed("share", lambda whole: whole[channels], *shape),
-            decay_rate=rule.decay_rate.select(heads),
-            dt_bias=rule.dt_bias.select(heads),
+            decay_rate=whole.decay_rate.select(heads),
+            dt_bias=whole.dt_bias.select(heads),
+            skip=whole.skip.select(heads) if whole.skip else None,
         )
-        qkv, gate = self._rows(block.qkv, channels), self._rows(block.gate, values)
-        dt, beta = self._rows(block.dt, heads), self._rows(block.beta, heads)
-        return DeltaNet(qkv, gate, dt, beta, sharded_rule, block.norm, self._columns(block.output, values))
+        sharded = replace(
+            block,
+            qkv=self._rows(block.qkv, channels),
+            gate=self._rows(block.gate, values),
+            dt=self._rows(block.dt, heads),
+            convolution=select_channels(block.convolution, channels),
+            recurrence=recurrence,
+            output=self._columns(block.output, values),
+        )
+        return sharded, heads
+
+    def _short_convolution(self, block: ShortConvolution) -> ShortConvolution:
+        channels = self._neurons(block.output)
+        input_gate, output_gate, value = (
+            self._rows(layer, channels) for layer in (block.input_gate, block.output_gate, block.value)
+        )
+        convolution = select_channels(block.convolution, channels)
+        return ShortConvolution(input_gate, output_gate, value, convolution, self._columns(block.output, channels))
 
     def _expert(self, expert: Expert) -> Expert:
         neurons = self._neurons(expert.down)
-        gate, up = self._rows(expert.gate, neurons), self._rows(expert.up, neurons)
-        return Expert(gate, up, self._columns(expert.down, neurons))
+        gate = self._rows(expert.gate, neurons) if expert.gate else None
+        return Expert(gate, self._rows(expert.up, neurons), self._columns(expert.down, neurons))
 
     def _neurons(self, down: Linear) -> Indexes:
         """Returns this rank's neurons of an MLP, in whole quantized blocks if each rank can have one."""
@@ -242,7 +283,7 @@ class _Columns:
 
 def _divides(size: int, mixer: Attention | LatentAttention | DeltaNet) -> bool:
     if isinstance(mixer, DeltaNet):
-        return mixer.rule.key_heads % size == 0
+        return mixer.recurrence.key_heads % size == 0
     if isinstance(mixer, LatentAttention):
         return len(mixer.to_latent) % size == 0
     may_repeat = size % mixer.cache.heads == 0 and not _spans_heads(mixer.key_norm, mixer.cache)

@@ -16,6 +16,7 @@ from tokenmill.backends.cpu.adapters import pack_adapter
 from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
+from tokenmill.backends.disk_tables import gather_inputs
 from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Bytes, Floats, StoredTensor
@@ -81,7 +82,7 @@ class CpuBackend:
             uses = [(layer, guess) for layer, guess in Recording(whole).uses if layer.weight in stage_weights]
         self._weights: PackedWeights = PackedWeights(uses, options.weight_format, primary._weights if primary else ())
         self._kv_pool = KvPool(self._recording.caches, _choose_kv_dtype(options))
-        self._state_pool = StatePool(self._recording.rules)
+        self._state_pool = StatePool(self._recording.stateful)
         read_shares = self._recording.multiplied.items()
         self.footprint = Footprint(
             free_bytes=available_memory(),
@@ -93,7 +94,7 @@ class CpuBackend:
             block_padding=self._kv_pool.stride - self._kv_pool.block_bytes,
             block_size=_native.BLOCK_TOKENS,
             windows=self._kv_pool.windows,
-            state_bytes=self._state_pool.stride if self._recording.rules else 0,
+            state_bytes=self._state_pool.stride if self._recording.stateful else 0,
         )
 
     @property
@@ -145,6 +146,7 @@ class CpuBackend:
         self._unit(table, index)[:] = np.frombuffer(data, np.uint8)
 
     def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
+        received = gather_inputs(self._recording.inputs, chunks, received)
         self._program.run(chunks, None if received is None else received.reshape(-1))
 
     def limit_vocabulary(self, size: int) -> None:

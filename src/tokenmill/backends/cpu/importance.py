@@ -43,3 +43,8 @@ def after_linear(weight: StoredTensor, input_importance: Importance) -> Importan
 def after_product(first: Importance, second: Importance) -> Importance:
     """Estimates an elementwise product, such as that of the gate and up projections."""
     return lambda: first() * second()
+
+
+def after_mean(streams: Importance, count: int) -> Importance:
+    """Estimates the mean of residual streams that lie side by side."""
+    return lambda: streams().reshape(count, -1).mean(axis=0)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arithmetic import ceil_div
+from tokenmill.arithmetic import ceil_div, round_up
 from tokenmill.backends.cpu import _native
-from tokenmill.backends.ops import DeltaRule, PagedKv
+from tokenmill.backends.ops import Convolution, PagedKv, Recurrence, StatefulLayer
 from tokenmill.backends.tables import share_tables
 from tokenmill.errors import ModelLoadError
 from tokenmill.resources import release_pages, reserve_pages
@@ -67,11 +67,11 @@ class KvPool(_Pool):
 class StatePool(_Pool):
     """Holds the state slots. A slot has one sequence's state for all the recurrent layers."""
 
-    def __init__(self, rules: Iterable[DeltaRule]) -> None:
-        self._layers = {rule: _state_layer(rule) for rule in rules}
+    def __init__(self, layers: Iterable[StatefulLayer]) -> None:
+        self._layers = {layer: _native.StateLayer(_count_floats(layer)) for layer in layers}
         super().__init__(sum(layer.nbytes for layer in self._layers.values()))
 
-    def allocate(self, num_slots: int) -> Mapping[DeltaRule, _native.StateLayer]:
+    def allocate(self, num_slots: int) -> Mapping[StatefulLayer, _native.StateLayer]:
         pool, offset = self._reserve(num_slots), 0
         for layer in self._layers.values():
             layer.place(pool, self.stride, offset)
@@ -82,11 +82,17 @@ class StatePool(_Pool):
 def _kv_layer(cache: PagedKv, dtype: str) -> _native.KvLayer:
     if cache.head_dim > _native.MAX_HEAD_DIM:
         raise ModelLoadError(f"head_dim is {cache.head_dim}; at most {_native.MAX_HEAD_DIM} is supported")
+    if cache.compress_ratio:
+        return _native.KvLayer.indexer(cache.head_dim, cache.compress_ratio)
     sizes = (cache.heads, cache.head_dim, cache.window or 0, cache.latent_dim or 0)
     return _native.KvLayer(_native.KvType[dtype], *sizes, cache.max_ahead)
 
 
-def _state_layer(rule: DeltaRule) -> _native.StateLayer:
-    if (taps := rule.convolution.shape[-1]) > _native.MAX_TAPS:
-        raise ModelLoadError(f"linear_conv_kernel_dim is {taps}; at most {_native.MAX_TAPS} is supported")
-    return _native.StateLayer(rule.key_heads, rule.key_dim, rule.value_heads, rule.value_dim, taps, rule.tiled)
+def recurrent_heads(layer: Recurrence) -> _native.RecurrentHeads:
+    return _native.RecurrentHeads(layer.key_heads, layer.key_dim, layer.value_heads, layer.value_dim, layer.tiled)
+
+
+def _count_floats(layer: StatefulLayer) -> int:
+    if isinstance(layer, Convolution):
+        return max(layer.history, 1) * round_up(layer.weight.shape[0], _native.GROUP)
+    return recurrent_heads(layer).state_floats

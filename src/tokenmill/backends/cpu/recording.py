@@ -3,23 +3,28 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 from tokenmill.arithmetic import round_up
 from tokenmill.backends.cpu import _native, importance
 from tokenmill.backends.cpu.importance import Importance
+from tokenmill.backends.cpu.pools import recurrent_heads
 from tokenmill.backends.ops import (
     Activation,
     Collective,
-    DeltaRule,
+    Convolution,
+    DiskTable,
     Expert,
     Index,
     Linear,
     Norm,
     PagedKv,
+    Recurrence,
     Rotary,
     Routing,
     Stage,
+    StatefulLayer,
 )
 from tokenmill.checkpoint.tensors import StoredTensor
 
@@ -44,7 +49,7 @@ class Target:
     program: _native.Program
     matrices: Mapping[StoredTensor, _native.Matrix]
     caches: Mapping[PagedKv, _native.KvLayer]
-    states: Mapping[DeltaRule, _native.StateLayer]
+    states: Mapping[StatefulLayer, _native.StateLayer]
     max_model_len: int
     sites: dict[Linear, int] = field(default_factory=dict)  # each layer's index in an adapter, filled by `build`
 
@@ -68,7 +73,8 @@ class Recording:
         self.uses: list[tuple[Linear, Importance]] = []  # each layer, with the importance of its inputs
         self.multiplied: dict[StoredTensor, float] = {}  # each matrix, with the share of tokens that read it
         self.caches: list[PagedKv] = []
-        self.rules: list[DeltaRule] = []
+        self.stateful: list[StatefulLayer] = []
+        self.inputs: list[DiskTable | None] = []  # what comes with a step, in order; None is the hidden states
         self._operations: list[_Operation] = []
         self.rotaries: list[Rotary] = []
         self._sent: list[Value] = []
@@ -111,7 +117,11 @@ class Recording:
     def exchange(self, x: Value, collective: Collective, width: int) -> Value:
         return self._record([x], Value(width, x.per_output), lambda t, x, out: t.program.exchange(x, collective, out))
 
-    def receive(self, width: int) -> Value:
+    def embed_from_disk(self, table: DiskTable) -> Value:
+        return self.receive(table.width, table)
+
+    def receive(self, width: int, table: DiskTable | None = None) -> Value:
+        self.inputs.append(table)
         return self._record([], Value(width), lambda t, out: t.program.receive(out))
 
     def add_image_embeddings(self, x: Value, part: int, parts: int) -> Value:
@@ -143,15 +153,18 @@ class Recording:
         self, x: Value, scores: Value, routing: Routing, experts: Sequence[Expert], activation: Activation
     ) -> Value:
         def emit(target: Target, x: int, scores: int, out: int, scratch: int) -> None:
-            packed = [(target.weights(e.gate), target.weights(e.up), target.weights(e.down)) for e in experts]
+            packed = [
+                (target.weights(e.gate) if e.gate else None, target.weights(e.up), target.weights(e.down))
+                for e in experts
+            ]
             native = _native_routing(routing, len(experts))
             target.program.experts(x, scores, packed, native, _native_activation(activation), scratch, out)
 
         share = routing.top_k / len(experts)
         for expert in experts:
-            gate, up = (self._use(layer, x.importance, share) for layer in (expert.gate, expert.up))
-            self._use(expert.down, importance.after_product(gate, up), share)
-        inner = experts[0].gate.weight.shape[0]
+            estimates = [self._use(layer, x.importance, share) for layer in expert.first_layers]
+            self._use(expert.down, reduce(importance.after_product, estimates), share)
+        inner = experts[0].up.weight.shape[0]
         scratch = routing.top_k * (2 * round_up(inner, _native.GROUP) + round_up(x.width, _native.GROUP))
         return self._record([x, scores], replace(x, estimate=None), emit, scratch)
 
@@ -211,13 +224,43 @@ class Recording:
         width = queries.width // cache.head_dim * (cache.latent_dim or cache.head_dim)
         return self._record([queries], Value(width, queries.per_output), emit)
 
-    def delta_rule(self, rule: DeltaRule, qkv: Value, dt: Value, beta: Value) -> Value:
-        def emit(target: Target, qkv: int, dt: int, beta: int, out: int, scratch: int) -> None:
-            taps, decay_rate, dt_bias = map(_floats, (rule.convolution, rule.decay_rate, rule.dt_bias))
-            target.program.delta_rule(qkv, dt, beta, target.states[rule], taps, decay_rate, dt_bias, scratch, out)
+    def attend_sparse(
+        self, cache: PagedKv, queries: Value, scale: float, index: PagedKv, index_queries: Value, top_k: int
+    ) -> Value:
+        def emit(target: Target, queries: int, index_queries: int, out: int) -> None:
+            caches = target.caches
+            target.program.attend_sparse(queries, caches[cache], scale, index_queries, caches[index], top_k, out)
 
-        self.rules.append(rule)
-        return self._record([qkv, dt, beta], Value(rule.value_heads * rule.value_dim), emit, qkv.width)
+        return self._record([queries, index_queries], Value(queries.width), emit)
+
+    def convolve(self, layer: Convolution, x: Value) -> Value:
+        def emit(target: Target, x: int, out: int) -> None:
+            weight, bias = _floats(layer.weight), _floats(layer.bias)
+            target.program.convolve(x, target.states[layer], weight, bias, layer.dilation, layer.applies_silu, out)
+
+        self.stateful.append(layer)
+        return self._record([x], Value(x.width), emit)
+
+    def recur(self, layer: Recurrence, qkv: Value, dt: Value, beta: Value | None = None) -> Value:
+        def emit(target: Target, qkv: int, dt: int, strengths: int, out: int) -> None:
+            gates, state = (dt, strengths if beta else None), target.states[layer]
+            decay_rate, dt_bias, skip = map(_floats, (layer.decay_rate, layer.dt_bias, layer.skip))
+            heads = recurrent_heads(layer)
+            target.program.recur(qkv, *gates, state, heads, decay_rate, dt_bias, skip, layer.dt_limit, out)
+
+        self.stateful.append(layer)
+        return self._record([qkv, dt, beta or dt], Value(layer.value_heads * layer.value_dim), emit)
+
+    def mix_streams(self, x: Value, gates: Value, streams: int) -> Value:
+        output = Value(x.width // streams, x.per_output, importance.after_mean(x.importance, streams))
+        return self._record([x, gates], output, lambda t, *ids: t.program.mix_streams(*ids))
+
+    def add_to_streams(self, x: Value, addend: Value, weights: Value) -> Value:
+        output = replace(x, estimate=None)
+        return self._record([x, addend, weights], output, lambda t, *ids: t.program.add_to_streams(*ids))
+
+    def dot_by_head(self, a: Value, b: Value, heads: int) -> Value:
+        return self._record([a, b], Value(heads, a.per_output), lambda t, *ids: t.program.dot_by_head(*ids))
 
     def select_outputs(self, x: Value) -> Value:
         return self._record([x], replace(x, per_output=True), lambda t, *ids: t.program.select_outputs(*ids))

@@ -11,6 +11,7 @@ import triton
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
+from tokenmill.backends.disk_tables import gather_inputs
 from tokenmill.backends.ops import Linear, Model, Stage
 from tokenmill.backends.torch.adapters import Adapter, LoraUsage, upload_adapter
 from tokenmill.backends.torch.device import Device
@@ -71,8 +72,6 @@ class TorchEncoder:
 
 
 class TorchBackend:
-    runs_ahead = True
-
     def __init__(self, model: Model, options: Options, device: Device, primary: Weights | None = None) -> None:
         if options.threads and not primary:
             logger.warning("`threads` has no effect on a GPU")
@@ -106,6 +105,10 @@ class TorchBackend:
             step_tokens=_STEP_TOKENS,
             pages_on_demand=False,
         )
+
+    @property
+    def runs_ahead(self) -> bool:
+        return not any(self._weights.inputs.values())  # the host must know a token to read its rows from the disk
 
     @property
     def adaptable(self) -> Iterable[Linear]:
@@ -161,6 +164,7 @@ class TorchBackend:
         self._device.select()
         self._logits = self._sent = self._resources.sampled  # frees the last step's outputs
         loras = LoraUsage.of({chunk.adapter for chunk in chunks if isinstance(chunk.adapter, Adapter)})
+        received = gather_inputs(list(self._weights.inputs.values()), chunks, received)
         if self._graphs and self._graphs.covers(chunks):
             results = self._graphs.run(chunks, received, loras)
         else:

@@ -11,17 +11,29 @@ from torch import Tensor
 from tokenmill.backends.ops import (
     Activation,
     Collective,
-    DeltaRule,
+    Convolution,
+    DiskTable,
     Expert,
     Index,
     Linear,
     Norm,
     PagedKv,
+    Recurrence,
     Rotary,
     Routing,
 )
 from tokenmill.backends.torch.device import Device
-from tokenmill.backends.torch.kernels import attention, delta_rule, experts, heads, low_rank, matmul, rowwise
+from tokenmill.backends.torch.kernels import (
+    attention,
+    experts,
+    heads,
+    indexer,
+    low_rank,
+    matmul,
+    recurrence,
+    rowwise,
+    streams,
+)
 from tokenmill.backends.torch.kernels.heads import Heads
 from tokenmill.backends.torch.kernels.matmul import Matrix, RowAssignment
 from tokenmill.backends.torch.pools import Pools
@@ -96,14 +108,20 @@ class EagerOps:
         self._weights = resources.weights
         self._dtype = resources.weights.dtype
         self._step = step
+        self._received_width = 0
         self._sent: tuple[Tensor, bool] | tuple[()] = ()
 
     def results(self, logits: Value) -> StepOutputs:
         return StepOutputs(logits.get(), *self._sent)
 
-    def receive(self, width: int) -> Value:
-        self._resources.weights.received_width = width
-        return Value(self._step.received.view(len(self._step.tokens), width), per_output=False)
+    def embed_from_disk(self, table: DiskTable) -> Value:
+        return self.receive(table.width, table)
+
+    def receive(self, width: int, table: DiskTable | None = None) -> Value:
+        first, received = self._received_width, self._step.received
+        self._weights.inputs[first] = table
+        self._weights.received_width = self._received_width = first + width
+        return Value(received[:, first : first + width] if len(received) else received.view(0, width), per_output=False)
 
     def add_image_embeddings(self, x: Value, part: int, parts: int) -> Value:
         if not self._step.image_embeddings:
@@ -177,14 +195,15 @@ class EagerOps:
         self, x: Value, scores: Value, routing: Routing, layers: Sequence[Expert], activation: Activation
     ) -> Value:
         first, share = layers[0], routing.top_k / len(layers)
-        gate_up = self._matrices((first.gate, first.up), lambda: [(expert.gate, expert.up) for expert in layers], share)
+        gate_up = self._matrices(first.first_layers, lambda: [expert.first_layers for expert in layers], share)
         down = self._matrices((first.down,), lambda: [(expert.down,) for expert in layers], share)
         bias, scales = self._vector(routing.choice_bias), self._vector(routing.expert_scales)
         chosen, weights = experts.route(scores.get(), routing, bias, scales)
         assignment = experts.group(chosen, gate_up[0])
         from_tokens = assignment._replace(per_row=routing.top_k)
-        gate, up = self._multiply(x.get(self._dtype), gate_up, (first.gate, first.up), from_tokens)
-        [outputs] = self._multiply(rowwise.activate(gate, activation, up, self._dtype), down, (first.down,), assignment)
+        gate, *up = self._multiply(x.get(self._dtype), gate_up, first.first_layers, from_tokens)
+        activated = rowwise.activate(gate, activation, up[0] if up else None, self._dtype)
+        [outputs] = self._multiply(activated, down, (first.down,), assignment)
         return x.like(experts.combine(outputs, weights))
 
     def normalize(self, x: Value, norm: Norm) -> Value:
@@ -227,7 +246,10 @@ class EagerOps:
 
     def store_kv(self, cache: PagedKv, keys: Value, values: Value | None = None) -> None:
         layer = self._resources.pools.cache(cache)
-        heads.store(keys.as_heads(cache.head_dim), values.get() if values else None, layer, self._step)
+        if cache.compress_ratio:
+            indexer.store(keys.get(), layer, self._step)
+        else:
+            heads.store(keys.as_heads(cache.head_dim), values.get() if values else None, layer, self._step)
 
     def attend(
         self, cache: PagedKv, queries: Value, scale: float, cap: float = 0, sinks: StoredTensor | None = None
@@ -236,11 +258,31 @@ class EagerOps:
         spans, scoring = step.output_spans if queries.per_output else step.spans, (scale, cap, self._vector(sinks))
         return queries.like(attention.attend(queries.get(), layer, scoring, step, spans, hardware, self._dtype))
 
-    def delta_rule(self, rule: DeltaRule, qkv: Value, dt: Value, beta: Value) -> Value:
-        state, vector = self._resources.pools.state(rule), self._weights.vector
-        mixed = delta_rule.convolve(qkv.get(), vector(rule.convolution), state, self._step)
-        gates = (dt.get(), beta.get(), vector(rule.decay_rate), vector(rule.dt_bias))
-        return qkv.like(delta_rule.recur(mixed, *gates, state, self._step))
+    def attend_sparse(
+        self, cache: PagedKv, queries: Value, scale: float, index: PagedKv, index_queries: Value, top_k: int
+    ) -> Value:
+        step, pools, hardware = self._step, self._resources.pools, self._resources.hardware
+        selection = indexer.select(index_queries.get(), pools.cache(index), top_k, step)
+        arguments = (pools.cache(cache), (scale, 0, None), step, [selection.spans(step)], hardware, self._dtype)
+        return queries.like(attention.attend(queries.get(), *arguments, selection))
+
+    def convolve(self, layer: Convolution, x: Value) -> Value:
+        weights = self._weights.vector(layer.weight), self._vector(layer.bias)
+        return x.like(recurrence.convolve(x.get(), layer, *weights, self._resources.pools.state(layer), self._step))
+
+    def recur(self, layer: Recurrence, qkv: Value, dt: Value, beta: Value | None = None) -> Value:
+        inputs, state = (qkv.get(), dt.get(), beta.get() if beta else None), self._resources.pools.state(layer)
+        vectors = [self._vector(vector) for vector in (layer.decay_rate, layer.dt_bias, layer.skip)]
+        return qkv.like(recurrence.recur(*inputs, layer, vectors, state, self._step))
+
+    def mix_streams(self, x: Value, gates: Value, count: int) -> Value:
+        return x.like(streams.mix(x.get(), gates.get(), count))
+
+    def add_to_streams(self, x: Value, addend: Value, weights: Value) -> Value:
+        return x.like(streams.add(x.get(), addend.get(), weights.get()))
+
+    def dot_by_head(self, a: Value, b: Value, heads: int) -> Value:
+        return a.like(streams.dot_by_head(a.get(), b.get(), heads))
 
     def select_outputs(self, x: Value) -> Value:
         return Value(x.get().index_select(0, self._step.output_rows), per_output=True)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenmill.arithmetic import round_up
-from tokenmill.backends.ops import DeltaRule, PagedKv
+from tokenmill.backends.ops import Convolution, PagedKv, StatefulLayer
 from tokenmill.backends.tables import share_tables
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
-from tokenmill.backends.torch.kernels.delta_rule import StateLayer
 from tokenmill.backends.torch.kernels.heads import KvLayer
 from tokenmill.errors import InvalidInputError
 
@@ -32,7 +31,7 @@ class Pools:
         self.kv_dtype = "f16" if kv_dtype == "auto" else kv_dtype
         self._device = device
         self._caches: dict[PagedKv, KvLayer] = {}
-        self._states: dict[DeltaRule, StateLayer] = {}
+        self._states: dict[StatefulLayer, Tensor] = {}
 
     @cached_property
     def tables(self) -> list[list[PagedKv]]:
@@ -48,14 +47,15 @@ class Pools:
 
     @property
     def state_bytes(self) -> int:
-        return sum(_size(_state_specs(rule)) for rule in self._states)
+        return sum(_size(_state_specs(layer)) for layer in self._states)
 
     def cache(self, shape: PagedKv) -> KvLayer:
         if shape not in self._caches:
             self._place_cache(shape, self._reserve(0, _size(self._kv_specs(shape))), 0)
         return self._caches[shape]
 
-    def state(self, shape: DeltaRule) -> StateLayer:
+    def state(self, shape: StatefulLayer) -> Tensor:
+        """Returns the layer's part of every slot."""
         if shape not in self._states:
             self._place_state(shape, self._reserve(0, _size(_state_specs(shape))))
         return self._states[shape]
@@ -67,8 +67,8 @@ class Pools:
             rest = blocks
             for cache in table:
                 rest = self._place_cache(cache, rest, index)
-        for rule in self._states:
-            slots = self._place_state(rule, slots)
+        for layer in self._states:
+            slots = self._place_state(layer, slots)
 
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]
@@ -85,6 +85,8 @@ class Pools:
         return torch.empty((count, size), dtype=torch.uint8, device=self._device)
 
     def _kv_specs(self, cache: PagedKv) -> list[_TensorSpec]:
+        if cache.compress_ratio:
+            return [(torch.float32, (BLOCK_TOKENS.value // cache.compress_ratio, cache.head_dim))]
         vectors = (1 if cache.latent_dim else 2) * cache.heads * BLOCK_TOKENS.value
         elements: _TensorSpec = (_KV_TYPES[self.kv_dtype], (vectors, cache.head_dim))
         return [elements, (torch.float32, (vectors, 2))] if self.kv_dtype == "u8" else [elements]
@@ -94,15 +96,15 @@ class Pools:
         self._caches[shape] = KvLayer(shape, elements, factors[0] if factors else None, table)
         return rest
 
-    def _place_state(self, shape: DeltaRule, memory: Tensor) -> Tensor:
-        tensors, rest = _carve(memory, _state_specs(shape))
-        self._states[shape] = StateLayer(shape, *tensors)
+    def _place_state(self, shape: StatefulLayer, memory: Tensor) -> Tensor:
+        [self._states[shape]], rest = _carve(memory, _state_specs(shape))
         return rest
 
 
-def _state_specs(rule: DeltaRule) -> list[_TensorSpec]:
-    channels, _, taps = rule.convolution.shape
-    return [(torch.float32, (taps - 1, channels)), (torch.float32, (rule.value_heads, rule.value_dim, rule.key_dim))]
+def _state_specs(layer: StatefulLayer) -> list[_TensorSpec]:
+    if isinstance(layer, Convolution):
+        return [(torch.float32, (max(layer.history, 1), layer.weight.shape[0]))]
+    return [(torch.float32, (layer.value_heads, layer.value_dim, layer.key_dim))]
 
 
 def _size(specs: list[_TensorSpec]) -> int:

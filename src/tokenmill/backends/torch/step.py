@@ -52,6 +52,22 @@ class Spans(NamedTuple):
     split_rows: int  # 0 unless the contexts are split among programs
 
 
+class Selection(NamedTuple):
+    """Says which groups of tokens each row attends to, in sparse attention."""
+
+    groups: Tensor
+    group_size: int
+    positions: Tensor  # each row's own place among the tokens of its groups
+
+    def spans(self, step: "Step") -> Spans:
+        """Returns a span for each row, whose context is its groups."""
+        count = len(self.positions)
+        rows = torch.arange(count, dtype=torch.int32, device=self.positions.device)
+        ones, is_split = torch.ones_like(rows), count <= _MAX_SPLIT_ROWS
+        fields = (rows, ones, self.positions, step.table_starts, 0 * ones, rows if is_split else -ones)
+        return Spans(torch.stack(fields, dim=1), 1, count if is_split else 0)
+
+
 @dataclass(frozen=True)
 class Step:
     # For each row:

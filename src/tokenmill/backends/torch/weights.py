@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.arithmetic import ceil_div
-from tokenmill.backends.ops import Linear
+from tokenmill.backends.ops import DiskTable, Linear
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.kernels.matmul import Format, Matrix
 from tokenmill.backends.torch.quantization import BLOCK_TYPES, INT8, Codes, quantize
@@ -37,6 +37,9 @@ class Weights:
         self.dtype = torch.float32  # of the activations that go into a matmul
         self.sites: dict[Linear, int] = {}  # each layer's index in an adapter's directory
         self.received_width = 0
+        self.inputs: dict[
+            int, DiskTable | None
+        ] = {}  # what comes with a step, by first column; None is the hidden states
         self.has_axes = False
         self._device = device
         self._formats = {name: block_type.format for name, block_type in BLOCK_TYPES.items()}

@@ -51,8 +51,8 @@ class PoolingSequence(RequestSequence):
         visible_end = 0 if self._pooler.is_causal else self.prompt_length
         for first, last in pairwise(sorted({start, *cuts, end})):
             outputs, token_type = int(last == self._picked + 1), int(0 < self._second_start <= first)
-            tokens = self.tokens[first:last]
-            yield Chunk(tokens, first, outputs, self.tables, states, visible_end=visible_end, token_type=token_type)
+            chunk = Chunk(self.tokens[first:last], first, outputs, self.tables, states)
+            yield chunk._replace(visible_end=visible_end, token_type=token_type, preceding=self.tokens_before(first))
 
     def count_rows(self, start: int, end: int) -> int:
         """Counts the hidden states that the trunk gives for these positions."""

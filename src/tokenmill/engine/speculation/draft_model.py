@@ -138,7 +138,8 @@ class DraftModelProposer(RatedProposer):
                 tokens = self._within_vocabulary(sequence.tokens_between(start, end))
                 is_sampled = end == sequence.num_tokens and sequence.is_caught_up and sequence.target in lengths
                 states = self._cache.advance(sequence, end)
-                chunks[sequence] = Chunk(tokens, start, int(is_sampled), sequence.tables, states)
+                preceding = self._within_vocabulary(sequence.tokens_before(start))
+                chunks[sequence] = Chunk(tokens, start, int(is_sampled), sequence.tables, states, preceding=preceding)
                 budget -= end - start
         return chunks
 

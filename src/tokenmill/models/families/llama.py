@@ -15,7 +15,15 @@ from tokenmill.models.scope import Scope, rearranged
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 # A text model's tensors have one of these prefixes, alone or inside a multimodal checkpoint.
-_BODIES = ("model.language_model.", "model.text_model.", "language_model.model.", "language_model.", "", "model.")
+_BODIES = (
+    "model.language_model.",
+    "model.text_model.",
+    "language_model.model.",
+    "language_model.",
+    "backbone.",
+    "",
+    "model.",
+)
 _CHECKED_LAYERS = 8  # enough to meet each kind of layer
 
 
@@ -25,15 +33,18 @@ class Llama(Family):
     defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
     defaults |= sizes(vocab=32000, hidden=4096, intermediate=11008, layers=32, heads=32)
     # These name the norms before and after the mixer, and before and after the MLP.
-    norms: ClassVar[tuple[str | None, ...]] = ("input_layernorm", None, "post_attention_layernorm", None)
+    norms: tuple[str | None, ...] = ("input_layernorm", None, "post_attention_layernorm", None)
+    embedding_name: ClassVar[str] = "embed_tokens"
     last_norm: ClassVar[str] = "norm"
     norms_add_one: ClassVar[bool] = False
     epsilon_key: ClassVar[str] = "rms_norm_eps"
     output_projection: ClassVar[str] = "o_proj"
     query_key_norms: ClassVar[Literal["by head", "whole"] | None] = None
+    query_key_norm_suffix: ClassVar[str] = "norm"
     rope_is_interleaved: ClassVar[bool] = False
     scales_queries: ClassVar[bool] = False
     layer_types: ClassVar[tuple[str, ...]] = (FULL,)
+    layer_type_aliases: ClassVar[dict[str, str]] = {}
     full_period: ClassVar[int | None] = 1  # every nth layer is FULL, and the others are the last of `layer_types`
     full_period_key: ClassVar[str | None] = None  # the config's key that overrides `full_period`
     window_is_optional: ClassVar[bool] = False  # the sliding window applies only with use_sliding_window
@@ -58,12 +69,12 @@ class Llama(Family):
 
     def build(self) -> Decoder:
         tied = self.config.flag("tie_word_embeddings", False)
-        embedding = self.body.embedding("embed_tokens", self.config.size("vocab_size"), self.width, tied=tied)
-        layers = [self.image_embeddings(0)]
+        embedding = self.body.embedding(self.embedding_name, self.config.size("vocab_size"), self.width, tied=tied)
+        layers = [self.image_embeddings(0), self.before_layers()]
         for index in range(self.depth):
             layers += [*self.layer(self.body / "layers" / index, index), self.image_embeddings(index + 1)]
         head = self.weights.head(embedding, tied=tied)
-        blocks = (self.after_embedding(), *layers, self.norm(self.body, self.last_norm), head, self.after_head())
+        blocks = (self.after_embedding(), *layers, self.before_head(self.body, self.last_norm), head, self.after_head())
         context = self.config.size("max_position_embeddings")
         longest = min((rope.longest_context for rope in self._ropes.values()), default=context)
         return Decoder.of(embedding, blocks, context, longest)
@@ -73,6 +84,12 @@ class Llama(Family):
 
     def after_embedding(self) -> Block:
         return None
+
+    def before_layers(self) -> Block:
+        return None
+
+    def before_head(self, scope: Scope, norm_name: str) -> Block:
+        return self.norm(scope, norm_name)
 
     def after_head(self) -> Block:
         return None
@@ -103,8 +120,8 @@ class Llama(Family):
         if not self.query_key_norms:
             return attention
         heads, kv_heads = (1, 1) if self.query_key_norms == "by head" else (self.heads, cache.heads)
-        query_norm = self.norm(scope, "q_norm", heads * head_dim)
-        key_norm = self.norm(scope, "k_norm", kv_heads * head_dim)
+        query_norm = self.norm(scope, f"q_{self.query_key_norm_suffix}", heads * head_dim)
+        key_norm = self.norm(scope, f"k_{self.query_key_norm_suffix}", kv_heads * head_dim)
         return replace(attention, query_norm=query_norm, key_norm=key_norm)
 
     def projections(self, scope: Scope, cache: PagedKv) -> list[Linear]:
@@ -128,7 +145,10 @@ class Llama(Family):
 
     def layer_type(self, index: int) -> str:
         if "layer_types" in self.config:
-            return self.config.choices("layer_types", self.layer_types, self.depth)[index]
+            spelling = self.config.choices("layer_types", (*self.layer_types, *self.layer_type_aliases), self.depth)[
+                index
+            ]
+            return self.layer_type_aliases.get(spelling, spelling)
         return FULL if self.is_full_by_default(index) else self.layer_types[-1]
 
     def is_full_by_default(self, index: int) -> bool:

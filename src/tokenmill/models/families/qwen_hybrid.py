@@ -4,24 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenmill.backends.ops import DeltaRule, Linear, Norm, PagedKv
+from tokenmill.backends.ops import Activation, Linear, Norm, PagedKv, Recurrence
 from tokenmill.checkpoint.tensors import tiled_heads
-from tokenmill.models.blocks import Block, Sum
+from tokenmill.models.blocks import Block
 from tokenmill.models.families.llama import FULL, LINEAR
 from tokenmill.models.families.mtp import WithMtpHead
-from tokenmill.models.families.qwen import Qwen3Moe
+from tokenmill.models.families.qwen import WithSharedExpert
 from tokenmill.models.family import require_multiple, sizes
-from tokenmill.models.mixers import Attention, DeltaNet
+from tokenmill.models.mixers import Attention
+from tokenmill.models.recurrent import MAX_RECURRENT_SIZE, DeltaNet, read_convolution
 from tokenmill.models.scope import Scope, rearranged, split
-
-_MAX_SIZE = 4096
 
 
 class Qwen35(WithMtpHead):
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
     defaults |= sizes(vocab=248320, hidden=4096, intermediate=12288, layers=32, heads=16)
     defaults |= {"num_key_value_heads": 4, "linear_num_key_heads": 16, "linear_key_head_dim": 128}
-    defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
+    defaults |= {"linear_num_value_heads": 32, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
     norms_add_one = True
     query_key_norms = "by head"
     layer_types = (FULL, LINEAR)
@@ -51,13 +50,13 @@ class Qwen35(WithMtpHead):
         config = self.config
         config.choice("hidden_act", ("silu", "swish"), "silu")
         keys = ("linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim")
-        key_heads, key_dim, heads, value_dim = (config.size(key, high=_MAX_SIZE) for key in keys)
+        key_heads, key_dim, heads, value_dim = (config.size(key, high=MAX_RECURRENT_SIZE) for key in keys)
         require_multiple(config, "linear_num_value_heads", heads, "linear_num_key_heads", key_heads)
         channels = 2 * key_heads * key_dim + heads * value_dim
-        convolution = scope.tensor("conv1d.weight", channels, 1, config.size("linear_conv_kernel_dim", 4))
+        convolution = read_convolution(scope / "conv1d", channels, config, "linear_conv_kernel_dim")
         decay_rate, dt_bias = scope.tensor("A_log", heads).computed("exp", np.exp), scope.tensor("dt_bias", heads)
         tiled = config.flag("linear_value_heads_tiled", False)  # as GGUF has them
-        rule = DeltaRule(key_heads, key_dim, heads, value_dim, convolution, decay_rate, dt_bias, tiled)
+        rule = Recurrence(key_heads, key_dim, heads, value_dim, decay_rate, dt_bias, tiled)
         if "in_proj_qkvz.weight" in scope:
             qkv, gate = self._split_qkvz(scope.linear("in_proj_qkvz", channels + heads * value_dim, self.width), rule)
         else:
@@ -75,9 +74,12 @@ class Qwen35(WithMtpHead):
             dt, beta = (_with_tiled_outputs(layer, rule, 1) for layer in (dt, beta))
             order = tuple(tiled_heads(heads * value_dim, key_heads, heads, value_dim).tolist())
             output = replace(output, origin=replace(output.origin, input_order=order) if output.origin else None)
-        return DeltaNet(qkv, gate, dt, beta, rule, norm, output)
+        return DeltaNet(qkv, gate, dt, beta, convolution, rule, norm, self.gate_activation(), output)
 
-    def _split_qkvz(self, layer: Linear, rule: DeltaRule) -> tuple[Linear, Linear]:
+    def gate_activation(self) -> Activation:
+        return Activation("silu")
+
+    def _split_qkvz(self, layer: Linear, rule: Recurrence) -> tuple[Linear, Linear]:
         """Splits off the gates, which Qwen3-Next stores beside each key head's query, key and values."""
         rows = np.arange(layer.weight.shape[0]).reshape(rule.key_heads, -1)
         values = rule.value_heads // rule.key_heads * rule.value_dim
@@ -86,21 +88,16 @@ class Qwen35(WithMtpHead):
         return rearranged(layer, lambda t: t.select(np.concatenate(qkv))), rearranged(layer, lambda t: t.select(gate))
 
 
-def _with_tiled_outputs(layer: Linear, rule: DeltaRule, head_dim: int) -> Linear:
+def _with_tiled_outputs(layer: Linear, rule: Recurrence, head_dim: int) -> Linear:
     """Makes a layer whose value heads are already tiled move an adapter's rows in the same way."""
     order = tiled_heads(layer.weight.shape[0], rule.key_heads, rule.value_heads, head_dim)
     return replace(layer, origin=rearranged(layer, lambda tensor: tensor.select(order)).origin)
 
 
-class Qwen35Moe(Qwen35, Qwen3Moe):
+class Qwen35Moe(Qwen35, WithSharedExpert):
     defaults = {"norm_topk_prob": True, "num_key_value_heads": 2, "sliding_window": None}
     defaults |= sizes(vocab=248320, hidden=2048, intermediate=None, layers=40, heads=16)
     defaults |= {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-
-    def mixture(self, scope: Scope) -> Block:
-        shared = self.gated_mlp(scope / "shared_expert", self.config.size("shared_expert_intermediate_size"))
-        output_gate = scope.linear("shared_expert_gate", 1, self.width, "exact")
-        return Sum(super().mixture(scope), replace(shared, output_gate=output_gate))
 
 
 class Qwen3Next(Qwen35Moe):

@@ -26,7 +26,7 @@ from tokenmill.backends.torch.kernels.common import (
 )
 from tokenmill.backends.torch.kernels.heads import KvLayer
 from tokenmill.backends.torch.kernels.matmul import Hardware
-from tokenmill.backends.torch.step import Spans, Step
+from tokenmill.backends.torch.step import Selection, Spans, Step
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet makes no NaN
@@ -42,6 +42,7 @@ def attend(
     groups: list[Spans],
     hardware: Hardware,
     dtype: torch.dtype,
+    selection: Selection | None = None,
 ) -> Tensor:
     """Returns the attention's output. `scoring` holds the scale, the soft cap or 0, and the sinks."""
     shape, (scale, cap, sinks) = cache.shape, scoring
@@ -49,7 +50,9 @@ def attend(
     out = queries.new_empty((len(queries), heads * value_dim), dtype=dtype)
     sizes = {"HEADS": shape.heads, "GROUP": heads // shape.heads, "DIM": value_dim, "COLUMNS": padded(value_dim, 16)}
     tile = choose_tile(shape.head_dim, value_dim, cache.elements.dtype, hardware)
-    partitions = (math.isqrt(step.longest_context // 8 + 49) - 7) // 2 + 1
+    selected, group_size = selection[:2] if selection else (None, 0)
+    num_selected = 0 if selected is None else selected.shape[1]
+    partitions = (math.isqrt((num_selected * group_size or step.longest_context) // 8 + 49) - 7) // 2 + 1
     window = shape.window or 2**30
     ahead = window - 1 if shape.max_ahead is None else shape.max_ahead
     for spans in groups:
@@ -65,7 +68,8 @@ def attend(
             _attend,
             (len(spans.records) * blocks * lanes, shape.heads),
             *(*common, blocks, lanes, queries, queries.stride(0), scale, cap),
-            *(*cache.arguments, step.tables, step.num_tables),
+            *(*cache.arguments, step.tables, step.num_tables, selected, num_selected),
+            GROUP_SIZE=group_size,
             CAPPED=bool(cap),
             IS_LATENT=bool(shape.latent_dim),
             REST=shape.head_dim - value_dim,
@@ -151,7 +155,9 @@ def _read(elements: Pointer, factors: Pointer, column: TlTensor, is_read: TlTens
     return vectors
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "partitions", "blocks", "lanes", "table", "num_tables"])
+@triton.jit(
+    do_not_specialize=["window", "ahead", "partitions", "blocks", "lanes", "table", "num_tables", "num_selected"]
+)
 def _attend(
     spans: Pointer,
     window: int,
@@ -174,6 +180,9 @@ def _attend(
     table: int,
     tables: Pointer,
     num_tables: int,
+    selected: Pointer,
+    num_selected: int,
+    GROUP_SIZE: tl.constexpr,
     CAPPED: tl.constexpr,
     IS_LATENT: tl.constexpr,
     REST: tl.constexpr,  # the dimensions that a key has beyond a value's
@@ -211,8 +220,12 @@ def _attend(
         for start in range(first_key, tl.minimum(_start_of(part + 1), end), KEYS):
             key = start + tl.arange(0, KEYS)
             is_read = (key >= first) & (key < end)
-            page = tl.maximum(tl.load(tables + key // BLOCK_TOKENS * num_tables, is_read, 0), 0).to(tl.int64)
-            vector = tl.program_id(1) * BLOCK_TOKENS + key % BLOCK_TOKENS
+            token = key
+            if selected is not None:
+                group = tl.load(selected + tl.load(span).to(tl.int64) * num_selected + key // GROUP_SIZE, is_read, 0)
+                token = group * GROUP_SIZE + key % GROUP_SIZE
+            page = tl.maximum(tl.load(tables + token // BLOCK_TOKENS * num_tables, is_read, 0), 0).to(tl.int64)
+            vector = tl.program_id(1) * BLOCK_TOKENS + token % BLOCK_TOKENS
             vectors = elements + page * block_stride + vector * (DIM + REST)
             vector_factors = None if factors is None else factors + page * factor_stride + vector * 2
             keys = _read(vectors, vector_factors, column, is_read, DIM)

@@ -59,7 +59,7 @@ def activate(x: Tensor, activation: Activation, times: Tensor | None, dtype: tor
         (ceil_div(rows, _ACTIVATION_TILE // columns), ceil_div(width, columns)),
         *(x, x.stride(0), times, like.stride(0), activation.factor, activation.limit, out, rows, width),
         FUNCTION=activation.function,
-        BROADCASTS=x.shape[1] < width,
+        HEAD_DIM=width // x.shape[1],
         ROWS=_ACTIVATION_TILE // columns,
         COLUMNS=columns,
     )
@@ -116,14 +116,14 @@ def _activate(
     count: int,
     width: int,
     FUNCTION: tl.constexpr,
-    BROADCASTS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,  # how many columns share a gate
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < count) & (column < width)
-    gate = tl.load(x + row * x_stride + column * (0 if BROADCASTS else 1), inside, 0.0).to(tl.float32)
+    gate = tl.load(x + row * x_stride + column // HEAD_DIM, inside, 0.0).to(tl.float32)
     if FUNCTION == "silu":
         values = gate * sigmoid(gate)
     elif FUNCTION == "gelu_tanh":
@@ -132,6 +132,11 @@ def _activate(
         values = 0.5 * gate * (1 + tl.erf(gate * 0.70710678))
     elif FUNCTION == "relu":
         values = tl.where(gate < 0, 0.0, gate)
+    elif FUNCTION == "relu2":
+        values = tl.where(gate < 0, 0.0, gate * gate)
+    elif FUNCTION == "signed_sqrt":
+        root = tl.sqrt(tl.maximum(tl.abs(gate * factor), 1e-6, tl.PropagateNan.ALL))
+        values = tl.where(gate == 0, 0.0, tl.where(gate < 0, -root, root))
     elif FUNCTION == "sigmoid":
         values = sigmoid(gate)
     elif FUNCTION == "clamped_silu":

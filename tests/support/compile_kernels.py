@@ -6,6 +6,7 @@ capability and the shared memory that a program may use.
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.gpu import HostDevice
 from tests.support.kernel_rig import KernelRig
+from tests.support.sparse import sparse_inputs
 from tokenmill.backends.backend import SampleRequest, Sampling
 from tokenmill.backends.ops import Activation, PagedKv, Routing
 from tokenmill.backends.torch.kernels.low_rank import add_embedding_updates, add_updates
@@ -60,7 +62,17 @@ def launch_everything(device):
         lambda ops, x: ops.experts(x, ops.columns(x, 0, 8), routing, experts, Activation("silu")), rig.random(4, 256)
     )
     rig.run(lambda ops, x: ops.normalize(ops.add(x, x), rig.norm(4096)), rig.random(1, 4096))
-    rig.recur(rig.rule(2, 128, 4, 128), rig.random(3, 1024), rig.random(3, 4), rig.random(3, 4), [3])
+    convolution, recurrence = layers = rig.recurrent_layers(2, 128, 4, 128)
+    inputs = (rig.random(3, 1024), rig.random(3, 4))
+    rig.recur(layers, *inputs, rig.random(3, 4), [3])
+    dilated = replace(convolution, bias=rig.floats(1024), dilation=3, applies_silu=False)
+    mamba = replace(recurrence, skip=rig.floats(4))
+    rig.run(lambda ops, x, dt: ops.recur(mamba, ops.convolve(dilated, x), dt), *inputs)
+    sparse = sparse_inputs(rig.rng, 20, 2, 12, 256, 128)
+    rig.attend_sparse(PagedKv(2, 256), PagedKv(1, 128, compress_ratio=4), 512, sparse, [20])
+    rig.run(
+        lambda ops, x: ops.add_to_streams(x, ops.mix_streams(x, x, 4), ops.dot_by_head(x, x, 4)), rig.random(1, 10240)
+    )
     add_updates(torch.zeros(1, 4096).bfloat16(), torch.zeros(1, 1024), torch.zeros(1, 4, dtype=torch.int32), 0, 16)
     tokens = torch.zeros(1, dtype=torch.int32)
     add_embedding_updates(tokens, tokens, 151936, torch.zeros(1, 1024), torch.zeros(1, 4, dtype=torch.int32), 0, 16)

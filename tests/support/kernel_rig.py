@@ -60,7 +60,7 @@ class KernelRig:
             [values for _, values in own] for own in layers
         ]
 
-    def rule(self, key_heads, key_dim, value_heads, value_dim, tiled=False):
+    def recurrent_layers(self, key_heads, key_dim, value_heads, value_dim, tiled=False):
         channels = 2 * key_heads * key_dim + value_heads * value_dim
         rates = stored(np.abs(self.random(value_heads)) / 4, "f32", (value_heads,))
         recurrence = Recurrence(key_heads, key_dim, value_heads, value_dim, rates, self.floats(value_heads), tiled)
@@ -94,6 +94,14 @@ class KernelRig:
             return ops.attend(shape, queries, shape.head_dim**-0.5, **scoring)
 
         return self.run(function, queries, keys, values, steps=steps, kv_dtype=kv_dtype)
+
+    def attend_sparse(self, cache, index, top_k, inputs, steps, kv_dtype="f16"):
+        def function(ops, queries, keys, values, index_queries, index_keys):
+            ops.store_kv(cache, keys, values)
+            ops.store_kv(index, index_keys)
+            return ops.attend_sparse(cache, queries, cache.head_dim**-0.5, index, index_queries, top_k)
+
+        return self.run(function, *inputs, steps=steps, kv_dtype=kv_dtype)
 
     def recur(self, layers, qkv, dt, beta, steps):
         def function(ops, qkv, *gates):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.gpu import ON_GPU
 from tests.support.kernel_rig import KernelRig
+from tests.support.sparse import sparse_attention, sparse_inputs
 from tokenmill.backends.ops import Activation, PagedKv, Routing
 
 # On a GPU: one step for each shape of tile.
@@ -110,8 +111,8 @@ def test_experts(rig, dtype, most):
     assert np.array_equal(spoilt[1:], together[1:])
 
 
-def delta_rule(rule, qkv, dt, beta):
-    taps = rule.convolution.to_float32()[:, 0].T
+def delta_rule(convolution, rule, qkv, dt, beta):
+    taps = convolution.weight.to_float32()[:, 0].T
     past = np.concatenate([np.zeros((3, qkv.shape[1])), qkv])
     mixed = sum(past[tap : tap + len(qkv)] * taps[tap] for tap in range(4))
     *both, values = np.split(mixed / (1 + np.exp(-mixed)), np.array([1, 2]) * rule.key_heads * rule.key_dim, axis=1)
@@ -130,8 +131,20 @@ def delta_rule(rule, qkv, dt, beta):
 
 @pytest.mark.parametrize("sizes", [(2, 12, 4, 10, True)] + [(2, 128, 4, 128, False)] * ON_GPU)
 def test_the_recurrence(rig, sizes):
-    rule, steps = rig.rule(*sizes), [1, 2, 6, 1] + [300] * ON_GPU
-    inputs = [rig.random(sum(steps), width) for width in (rule.convolution.shape[0], 4, 4)]
-    chunked = rig.recur(rule, *inputs, steps)
-    assert error(chunked, np.array(list(delta_rule(rule, *inputs)))) < 1e-5
-    assert np.array_equal(rig.recur(rule, *inputs, None), chunked)
+    layers, steps = rig.recurrent_layers(*sizes), [1, 2, 6, 1] + [300] * ON_GPU
+    inputs = [rig.random(sum(steps), width) for width in (layers[0].weight.shape[0], 4, 4)]
+    chunked = rig.recur(layers, *inputs, steps)
+    assert error(chunked, np.array(list(delta_rule(*layers, *inputs)))) < 1e-5
+    assert np.array_equal(rig.recur(layers, *inputs, None), chunked)
+
+
+@pytest.mark.parametrize(("kv_dtype", "ratio", "top_k", "most"), [("f32", 2, 5, 1e-5), ("u8", 4, 3, 0.03)])
+def test_sparse_attention(rig, kv_dtype, ratio, top_k, most):
+    steps = [14, 1, 9, 1] + [3000, 1] * ON_GPU
+    inputs, layers = (
+        sparse_inputs(rig.rng, sum(steps), 1, 3, 20, 5),
+        (PagedKv(1, 20), PagedKv(1, 5, compress_ratio=ratio)),
+    )
+    chunked = rig.attend_sparse(*layers, top_k, inputs, steps, kv_dtype)
+    assert error(chunked, np.array(list(sparse_attention(*inputs, 20, ratio, top_k)))) < most
+    assert np.array_equal(rig.attend_sparse(*layers, top_k, inputs, None, kv_dtype), chunked)

@@ -11,7 +11,11 @@ from tests.support.schedules import check_schedules
 from tokenmill import LLM, SamplingParams
 
 # The interpreter is slow. Between them, these use every operation and every option of one.
-VARIED = ["gemma2", "gemma4", "gemma4_moe", "phi4_mini", "olmo2", "opt_350m", "gpt_oss", "deepseek_v3", "qwen3_next"]
+VARIED = ["gemma2", "gemma4", "gemma4_moe", "phi4_mini", "olmo2", "opt_350m", "gpt_oss", "deepseek_v3"]
+VARIED += ["qwen4_moe", "lfm3", "nemotron_h_moe"]
+# In the interpreter, a prompt must be short and still reach past the budget of sparse attention.
+CHANGES = {"qwen4_moe": {"indexer_budget": 24, "num_hidden_layers": 2, "ple_layer_ids": [1]}}
+CHANGES["qwen4_moe"] |= {"layer_types": ["linear_attention", "full_attention"]}
 LENGTHS = (300, 45, 9) if ON_GPU else (41, 5)
 PROMPTS = [{"prompt_token_ids": random.Random(length).choices(range(3, 1000), k=length)} for length in LENGTHS]
 SCORED = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=3, prompt_logprobs=3)
@@ -34,7 +38,7 @@ def on_cpu(model, params=SCORED, **options):
 
 @pytest.mark.parametrize("family", FAMILIES if ON_GPU else VARIED)
 def test_a_family_matches_the_cpu(tmp_path, on_cuda, family):
-    save_offline(tmp_path, family)
+    save_offline(tmp_path, family, **CHANGES.get(family, {}))
     with on_cuda(tmp_path, kv_cache_dtype="f32", max_num_batched_tokens=37) as llm:
         assert worst_difference(llm.generate(PROMPTS, SCORED), on_cpu(tmp_path)) < 2e-3
 
@@ -67,6 +71,8 @@ def test_narrow_formats_stay_close(tmp_path, on_cuda, family, dtype, weight_form
         ("gpt_oss", "int4", "u8"),
         ("deepseek_v3", "int8", "f16"),
         ("qwen3_next", "stored", "f16"),
+        ("qwen4_moe", "int8", "f16"),
+        ("nemotron_h_moe", "int4", "f16"),
     ],
 )
 def test_the_same_answer_whatever_the_schedule(tmp_path, family, weight_format, kv_cache_dtype):

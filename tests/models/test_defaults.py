@@ -13,8 +13,10 @@ from tokenmill.models.families import deepseek, gpt_oss, mixtral, qwen
 from tokenmill.models.rope import Rope
 from tokenmill.models.scope import Scope
 
-# transformers has no default for this, and cannot run without it.
+# transformers has no defaults for these, and cannot run without them.
 REQUIRED = {"deepseek_v2": {"num_experts_per_tok": 6}}
+REQUIRED["qwen4_exp_text"] = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+REQUIRED["qwen4_exp_text"] |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 
 
 class AnyTensors(Tensors):
@@ -61,6 +63,7 @@ def test_a_family_has_the_defaults_of_transformers(model_type):
 @pytest.mark.parametrize("architecture", registry._WRAPPERS)
 def test_a_text_config_has_the_defaults_of_transformers(architecture):
     kind, text = getattr(transformers, architecture).config_class, {"attention_dropout": 0.0}
+    text |= REQUIRED.get(registry._WRAPPERS[architecture].text_type, {})
     spelt_out = kind(text_config=dict(text)).to_dict()
     spelt_out["text_config"].pop("tie_word_embeddings", None)  # it is the outer one that transformers goes by
     assert built({"model_type": kind.model_type, "text_config": text}) == built(spelt_out)

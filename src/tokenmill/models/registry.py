@@ -94,7 +94,7 @@ _FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "Qwen3_5ForCausalLM": ("qwen3_5_text", qwen_hybrid.Qwen35),
     "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", qwen_hybrid.Qwen35Moe),
     "Qwen4ForCausalLM": ("qwen4_text", qwen4.Qwen4),
-    "Qwen4ExpForCausalLM": ("qwen4_exp_text", qwen4.Qwen4Moe),
+    "Qwen4ExpForCausalLM": ("qwen4_exp_text", qwen4.Qwen4Exp),
     "Qwen4MoeForCausalLM": ("qwen4_moe_text", qwen4.Qwen4Moe),
     "RobertaModel": ("roberta", bert.Roberta),
     "SeedOssForCausalLM": ("seed_oss", dense.SeedOss),

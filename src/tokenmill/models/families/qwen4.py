@@ -154,5 +154,11 @@ class Qwen4Moe(Qwen4, Qwen35Moe):
     defaults = {"indexer_n_heads": 4, "num_experts": 512, "num_experts_per_tok": 10}
 
 
+class Qwen4Exp(Qwen4Moe):
+    """Builds Qwen3.8-Flash-Next, whose config must describe its indexer."""
+
+    defaults = dict.fromkeys(("indexer_n_heads", "indexer_head_dim", "indexer_budget", "indexer_compress_ratio"))
+
+
 def _fixed_convolution(channels: int, taps: list[float]) -> Convolution:
     return Convolution(StoredTensor.holding(np.tile(np.array(taps, np.float32), (channels, 1, 1))))

@@ -39,6 +39,33 @@ SHAPES = {
         | {"num_hidden_layers": 24, "head_dim": 64, "num_experts": 32, "num_experts_per_tok": 8}
         | {"moe_intermediate_size": 512, "norm_topk_prob": True},
     ),
+    "lfm2-1.2B": (
+        "lfm2",
+        {"hidden_size": 2048, "num_hidden_layers": 16, "full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_ff_dim": 12288},
+    ),
+    "granite-4.0-h-1b": (
+        "granitemoehybrid",
+        {"vocab_size": 100352, "hidden_size": 1536, "num_hidden_layers": 40, "max_position_embeddings": 131072}
+        | {"layer_types": ["attention" if index % 10 == 5 else "mamba" for index in range(40)]}
+        | {"num_attention_heads": 12, "num_key_value_heads": 4, "mamba_n_heads": 48, "mamba_d_state": 128}
+        | {
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "intermediate_size": 4096,
+            "shared_intermediate_size": 4096,
+        },
+    ),
+    # Qwen3.8-Flash-Next with 4 of its 48 layers, 128 of its 512 experts, and a smaller vocabulary and n-gram table.
+    "qwen4-cut": (
+        "qwen4_exp_text",
+        {"vocab_size": 49152, "hidden_size": 2560, "num_hidden_layers": 4, "max_position_embeddings": 262144}
+        | {"num_attention_heads": 24, "linear_num_value_heads": 48, "output_gate_type": "sigmoid"}
+        | {"num_experts": 128, "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+        | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+        | {"indexer_budget": 2048, "indexer_compress_ratio": 4, "tie_word_embeddings": False}
+        | {"ple_layer_ids": [2], "ngram_vocab_size_base": 100_000, "split_ngram_parts": 128}
+        | {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}},
+    ),
 }
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpModel
 
-from tests.support.checkpoints import copy, reference_model
+from tests.support.checkpoints import copy, edit_json, reference_model
 from tests.support.drafts import add_mtp_head, record_drafts, speculator_of
 from tests.support.families import save_family
 from tokenmill import LLM, SamplingParams
@@ -53,6 +54,32 @@ class ReferenceHead:
         return rows
 
 
+class Qwen4ReferenceHead:
+    """transformers has this head itself. It reads and passes on the residual streams before their last mix."""
+
+    def __init__(self, folder):
+        edit_json(folder / "config.json", num_mtp_layers=1, mtp_layer_types=["full_attention"])
+        self.model = reference_model(folder)
+        self.head = MtpModel.from_pretrained(self.model).float().eval()
+        self.streams = []
+        for mixer in (self.model.model.hyper_connection_mixer, self.head.layers[0].hyper_connection_mixer):
+            mixer.register_forward_pre_hook(lambda _, inputs: self.streams.append(inputs[0]))
+
+    @torch.no_grad()
+    def logits(self, tokens, draft):
+        body, rows = self.model.model, []
+        body(torch.tensor([tokens[:-1]]))
+        hidden, following = self.streams.pop(), tokens[1:]
+        for token in draft:
+            embedded, positions = body.embed_tokens(torch.tensor([following])), torch.arange(len(following))[None]
+            masks = self.head.create_masks_for_mtp_layer(0, embedded, None, positions)
+            angles = body.rotary_emb(embedded, positions.expand(3, 1, -1))
+            mixed = self.head.layers[0](embedded, hidden, angles, position_ids=positions, cache=None, **masks)
+            rows.append(self.model.lm_head(mixed)[0, -1].numpy())
+            hidden, following = torch.cat([hidden, self.streams.pop()[:, -1:]], 1), [*following, token]
+        return rows
+
+
 def move_head_after_last_layer(folder, depth):
     """As DeepSeek and GLM publish theirs."""
     names = {"layers.0": "", "fc": "eh_proj.", "norm": "shared_head.norm."}
@@ -63,11 +90,13 @@ def move_head_after_last_layer(folder, depth):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_moe", "glm4_moe", "glm4_moe_lite"])
 def test_the_head_matches_its_definition(tmp_path, family):
     changes = {"mlp_layer_types": None} if family == "glm4_moe_lite" else {}
+    if family == "qwen4_moe":  # transformers makes the head's layer like the last
+        changes = {"layer_types": ["linear_attention", "full_attention", "linear_attention"] + ["full_attention"] * 2}
     folder = add_mtp_head(save_family(tmp_path / "model", family, num_hidden_layers=5, **changes))
-    reference = ReferenceHead(folder, tmp_path / "scratch")
+    reference = Qwen4ReferenceHead(folder) if family == "qwen4_moe" else ReferenceHead(folder, tmp_path / "scratch")
     if family.startswith("glm"):
         folder = copy(folder, tmp_path / "published")
         move_head_after_last_layer(folder, depth=5)

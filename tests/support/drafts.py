@@ -68,11 +68,18 @@ def add_mtp_head(folder, like_layer=3):
     torch.manual_seed(1)
     tensors = load_file(folder / "model.safetensors")
     prefix = next(name for name in tensors if f"layers.{like_layer}." in name).partition("layers.")[0]
-    layer, norm = f"{prefix}layers.{like_layer}.", tensors[f"{prefix}norm.weight"]
+    layer, embedding = f"{prefix}layers.{like_layer}.", tensors[f"{prefix}embed_tokens.weight"]
+    width = embedding.shape[1]
     shapes = {name.replace(layer, "layers.0."): own.shape for name, own in tensors.items() if name.startswith(layer)}
-    shapes |= {f"{name}.weight": norm.shape for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    shapes["fc.weight"] = (len(norm), 2 * len(norm))
-    tensors |= {f"mtp.{name}": (0.2 * torch.randn(shape)).to(norm.dtype) for name, shape in shapes.items()}
+    if mixer := [name for name in tensors if "hyper_connection_mixer" in name]:
+        shapes |= {name.removeprefix(prefix): tensors[name].shape for name in mixer}
+        shapes |= {"fc_embedding.weight": (width, width), "fc_hidden.weight": (width, width)}
+        shapes["pre_fc_norm_embedding.weight"] = (width,)
+        shapes["pre_fc_norm_hidden.weight"] = shapes["hyper_connection_mixer.hc_norm.weight"]
+    else:
+        shapes |= {f"{name}.weight": (width,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+        shapes["fc.weight"] = (width, 2 * width)
+    tensors |= {f"mtp.{name}": (0.2 * torch.randn(shape)).to(embedding.dtype) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 

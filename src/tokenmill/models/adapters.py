@@ -15,7 +15,7 @@ from tokenmill.models.lora_variants import ModuleLayers, updates_for
 from tokenmill.models.registry import NOT_FOR_TEXT
 
 # An adapter may have been trained on the model under other wrapper classes, which prefix its module names.
-_WRAPPER_PREFIXES = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)*")
+_WRAPPER_PREFIXES = re.compile(r"^((base_model|model|language_model|text_model|transformer|backbone)\.)*")
 # These are the relative errors of a row that was rounded to BF16, and of one that was quantized to 4 bits.
 _FLOAT_ERROR, _QUANTIZED_ERROR = 2**-8, 2**-2
 _COMPARED_ROWS = 4096
@@ -55,7 +55,7 @@ def fit_adapter(
 
 def _plain_name(module: str) -> str:
     name = _WRAPPER_PREFIXES.sub("", module)
-    return EMBEDDING_MODULE if name in ("wte", "decoder.embed_tokens") else name
+    return EMBEDDING_MODULE if name in ("wte", "decoder.embed_tokens", "embeddings") else name
 
 
 def _add_fused_attention(by_module: dict[str, list[tuple[Linear, Origin]]]) -> None:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from tokenmill.backends.ops import Activation, Norm, PagedKv, Routing, Tensor
+from tokenmill.backends.ops import Activation, DiskTable, Norm, PagedKv, Routing, Tensor
 from tokenmill.checkpoint.config import Config
-from tokenmill.models.blocks import Block, Keep, Lookup, Mixture, Residual, Source, Step, Sum, scaled
+from tokenmill.models.blocks import Block, Keep, Mixture, Residual, Step, Sum, scaled
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.gemma import Gemma3
 from tokenmill.models.families.llama import FULL, SLIDING
@@ -30,11 +30,13 @@ class Gemma4(Gemma3):
 
     def _layer_inputs(self) -> Block:
         input_width = self._input_width
-        table = self.body.linear("embed_tokens_per_layer", self.config.size("vocab_size"), self.depth * input_width)
+        table = self.body.tensor(
+            "embed_tokens_per_layer.weight", self.config.size("vocab_size"), self.depth * input_width
+        )
         projection = self.body.linear("per_layer_model_projection", self.depth * input_width, self.width, "sensitive")
         norm = self.norm(self.body, "per_layer_projection_norm", input_width)
         from_embedding = (projection, scaled(self.width**-0.5), norm)
-        inputs = _LayerInputs(Lookup(table), input_width**0.5, from_embedding), scaled(2**-0.5)
+        inputs = _LayerInputs(DiskTable(table), input_width**0.5, from_embedding), scaled(2**-0.5)
         return Keep(_INPUTS, self.depth * input_width, inputs)
 
     def layer(self, scope: Scope, index: int) -> list[Block]:
@@ -131,12 +133,12 @@ class Gemma4Unified(Gemma4):
 class _LayerInputs:
     """Computes the per-layer embeddings of all the layers, side by side."""
 
-    table: Source
+    table: DiskTable
     table_scale: float
     from_embedding: Block
 
     def __call__(self, step: Step[Tensor], x: Tensor) -> Tensor:
-        return step.ops.add(step.run(self.from_embedding, x), self.table(step), self.table_scale)
+        return step.ops.add(step.run(self.from_embedding, x), step.ops.embed_from_disk(self.table), self.table_scale)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ BLOCKS |= {"intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert
 BLOCKS |= {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 64, "linear_value_head_dim": 32}
 _QUANTIZED = ["llama_fused", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5", "gemma3", "gemma4", "gemma4_moe"]
 QUANTIZED = {name: resized(CASES[name], **BLOCKS) for name in [*_QUANTIZED, "phi3", "glm4", "gpt2", "gpt_oss"]}
+QUANTIZED["minicpm3"] = resized(CASES["minicpm3"], **BLOCKS | {"num_key_value_heads": 4})
 QUANTIZED["deepseek_v3"] = resized(CASES["deepseek_v3"], **BLOCKS | {"num_key_value_heads": 4})
 
 
@@ -42,7 +43,10 @@ def converted(tmp_path_factory):
     cases = CASES | {f"wide_{name}": case for name, case in QUANTIZED.items()}
     jobs = [(save_case(root / name, case), root / f"{name}.gguf", "bf16", *case.flags) for name, case in cases.items()]
     twin = converter.save_mxfp4_twin(save_case(root / "mxfp4_values", QUANTIZED["gpt_oss"]), root / "mxfp4")
-    assert not converter.convert([*jobs, (twin, root / "mxfp4.gguf", "bf16")])
+    with_norms = CASES["stablelm_12b"]._replace(config=CASES["stablelm_12b"].config | {"qk_layernorm": True})
+    stacked = converter.save_twin_with_stacked_norms(save_case(root / "head_norms", with_norms), root / "stacked")
+    jobs += [(twin, root / "mxfp4.gguf", "bf16"), (stacked, root / "head_norms.gguf", "bf16")]
+    assert not converter.convert(jobs)
     return root
 
 
@@ -50,6 +54,10 @@ def converted(tmp_path_factory):
 def test_a_converted_checkpoint_matches_transformers(converted, caplog, name):
     assert worst_error(score(converted / f"{name}.gguf"), reference_model(converted / name, CASES[name].kind)) < 2e-3
     assert not notices(caplog)
+
+
+def test_stablelm_with_a_norm_for_each_head(converted):
+    assert worst_error(score(converted / "head_norms.gguf"), reference_model(converted / "head_norms")) < 2e-3
 
 
 def test_gpt_oss_in_mxfp4(converted, tmp_path, caplog):

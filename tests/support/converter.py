@@ -180,6 +180,18 @@ def save_mxfp4_twin(folder, twin):
     return twin
 
 
+def save_twin_with_stacked_norms(folder, twin):
+    """Stacks StableLM's norms for each head, as the converter did before it began to fail on them."""
+    import torch
+
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for stem in {name.partition(".norms.")[0] for name in tensors if ".norms." in name}:
+        heads = sum(name.startswith(f"{stem}.norms.") for name in tensors)
+        tensors[f"{stem}.weight"] = torch.stack([tensors.pop(f"{stem}.norms.{head}.weight") for head in range(heads)])
+    safetensors.torch.save_file(tensors, checkpoints.copy(folder, twin) / "model.safetensors", {"format": "pt"})
+    return twin
+
+
 def convert(jobs):
     """Each job is a folder, the file to make of it, its type, and more flags. Returns what went wrong."""
     arguments = [[str(folder), "--outfile", str(path), "--outtype", *rest] for folder, path, *rest in jobs]

@@ -4,15 +4,12 @@ from tokenmill.backends.ops import Routing
 from tokenmill.models.blocks import Block, Mixture
 from tokenmill.models.experts import count_experts, read_experts
 from tokenmill.models.families.dense import Mistral
-from tokenmill.models.families.llama import FULL
+from tokenmill.models.families.llama import Llama
 from tokenmill.models.family import sizes
 from tokenmill.models.scope import Scope
 
 
-class Mixtral(Mistral):
-    defaults = {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None, "num_experts_per_tok": 2}
-    defaults |= {"num_experts": 8}
-
+class _WithExperts(Llama):
     def mlp(self, scope: Scope, index: int) -> Block:
         scope = scope.holding("gate.weight", "mlp.", "block_sparse_moe.")
         count, top_k = count_experts(self.config)
@@ -23,12 +20,15 @@ class Mixtral(Mistral):
         return Routing(top_k)
 
 
-class Olmoe(Mixtral):
-    defaults = {"max_position_embeddings": 4096, "rope_theta": 1e4, "num_key_value_heads": None}
-    defaults |= {"num_experts": 64, "num_experts_per_tok": 8}
+class Mixtral(_WithExperts, Mistral):
+    defaults = {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None, "num_experts_per_tok": 2}
+    defaults |= {"num_experts": 8}
+
+
+class Olmoe(_WithExperts):
+    defaults = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "num_experts": 64, "num_experts_per_tok": 8}
     defaults |= sizes(vocab=50304, hidden=2048, intermediate=2048, layers=16, heads=16)
     query_key_norms = "whole"
-    layer_types = (FULL,)
 
     def routing(self, top_k: int) -> Routing:
         return Routing(top_k, normalizes=self.config.flag("norm_topk_prob", False))

@@ -64,7 +64,7 @@ class Qwen2Moe(WithSharedExpert):
     defaults = {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4}
     defaults |= {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
     defaults |= sizes(vocab=151936, hidden=2048, intermediate=5632, layers=24, heads=16)
-    query_key_norms = None
+    query_key_norms = None  # type: ignore[assignment]
 
     def is_full_by_default(self, index: int) -> bool:
         may_slide = index % 2 == 0 and index < self.config.count("max_window_layers", 28)

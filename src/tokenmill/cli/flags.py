@@ -181,7 +181,7 @@ def add_sampling_flags(parser: Parser, **defaults: float) -> None:
     add("--dry-multiplier", float, "above 0, DRY discourages tokens that would extend a repeat")
     add("--dry-base", float, "DRY's penalty grows by this factor with each token (default: 1.75)")
     add("--dry-allowed-length", int, "the longest repeat that DRY allows (default: 2)")
-    add("--dry-penalty-last-n", int, "DRY sees only so many of the latest tokens; -1 is all (default: 64)")
+    add("--dry-penalty-last-n", int, "DRY sees only so many of the latest tokens; -1 is the most, 32768 (default: 64)")
     group.add_argument(
         "--dry-sequence-breaker",
         "--dry-sequence-breakers",

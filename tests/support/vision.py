@@ -94,6 +94,7 @@ def save_vision_model(folder, kind, dtype="float32", vision_changes=(), **change
         text["use_bidirectional_attention"] = "vision"
     text |= changes
     vision.update(vision_changes)
+    processor |= {key: vision[key] for key in vision.keys() & {"pooling_kernel_size"}}
     if "qwen" in kind:
         vision["out_hidden_size"] = text["hidden_size"]
         text["rope_parameters"] = {"rope_theta": 100.0, **text.get("rope_parameters", {}), "mrope_section": [4, 2, 1]}

@@ -87,7 +87,9 @@ def test_the_same_answer_with_adapters_and_drafts(tmp_path, family, method):
 
 
 _GEMMA4 = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
-_GEMMA4 |= {"use_bidirectional_attention": "vision", "vision_changes": {"num_hidden_layers": 1}}
+_GEMMA4 |= {"use_bidirectional_attention": "vision", "num_attention_heads": 2, "num_key_value_heads": 1}
+_GEMMA4["vision_changes"] = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+_GEMMA4["vision_changes"] |= {"pooling_kernel_size": 2}
 
 
 @pytest.mark.parametrize(

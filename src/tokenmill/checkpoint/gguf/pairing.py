@@ -1,8 +1,10 @@
 """Finds which mmproj files go with a GGUF model, from their names and the keys at their starts."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
@@ -25,12 +27,10 @@ def is_mmproj(name: str) -> bool:
 
 def mmproj_names(model: str, names: Collection[str]) -> dict[str, bool]:
     """Returns the files that may be a model's by their names, best first, each with whether the names settle that."""
-    folders = _folders_for(PurePosixPath(model))
-    near = [name for name in names if PurePosixPath(name).parent in folders]
-    if not (files := sorted(filter(is_mmproj, near))):
-        return {}
+    folders = {folder.as_posix() for folder in _folders_for(PurePosixPath(model))}
+    files, stems = _survey(frozenset(name for name in names if (name.rpartition("/")[0] or ".") in folders))
     own = _stem(model)
-    others = set(map(_stem, gguf_models(near))) - {own}
+    others = stems - {own}
     ranks = {}
     for name in files:
         stem = _stem(name)
@@ -47,7 +47,11 @@ def mmprojs_beside(model: Path) -> list[Path]:
     """Returns the files to try for a model, best first. One that does not fit is among them only if its name does."""
     folders = [Path(folder) for folder in _folders_for(model.absolute())]
     root = min(folders, key=lambda folder: len(folder.parts))
-    names = [file.relative_to(root).as_posix() for folder in folders for file in folder.glob("*.[gG][gG][uU][fF]")]
+    names = []
+    for folder in folders:
+        prefix = "" if folder == root else f"{folder.name}/"
+        with suppress(OSError):
+            names += [prefix + name for name in os.listdir(folder)]  # noqa: PTH208
     candidates = mmproj_names(model.absolute().relative_to(root).as_posix(), names)
     return [root / name for name, is_sure in candidates.items() if is_sure or _keys_agree(model, root / name)]
 
@@ -56,6 +60,12 @@ def mmproj_of(model: Path) -> tuple[Path, ...]:
     """Returns the one file that counts as a part of the model, if there is any."""
     fitting = (path for path in mmprojs_beside(model) if not misfit(_keys_of(model), _keys_of(path)))
     return tuple(fitting)[:1]
+
+
+@lru_cache(maxsize=4)  # a listing asks again for each model of a folder
+def _survey(names: frozenset[str]) -> tuple[list[str], set[str]]:
+    """Returns the mmproj files among these, and the stems of the models."""
+    return sorted(filter(is_mmproj, names)), set(map(_stem, gguf_models(names)))
 
 
 def _folders_for(model: PurePath) -> set[PurePath]:

@@ -17,7 +17,8 @@ from tests.support.vision import SEEING, asking, noise, reference_logprobs, save
 from tokenmill import LLM, SamplingParams
 
 RECORDED = Path(__file__).parents[1] / "data/mmproj"
-KINDS = [kind for kind in SEEING if kind not in ("smolvlm", "qwen3_5_moe")]  # those two have nothing of their own
+CONVERTED = [kind for kind in SEEING if "qwen4" not in kind]
+KINDS = [kind for kind in CONVERTED if kind not in ("smolvlm", "qwen3_5_moe")]  # those two have nothing of their own
 MESSAGES = asking("What are these?", noise(70, 30), noise(9, 25, 1))
 
 _VOCAB_SIZE = 264

@@ -46,6 +46,7 @@ SEEING = {
     "qwen3_vl_moe": ("qwen3_moe", *_QWEN_REST),
     "qwen3_5": ("qwen3_5", *_QWEN_REST),
     "qwen3_5_moe": ("qwen3_5_moe", *_QWEN_REST),
+    **{kind: (kind, *_QWEN_REST) for kind in ("qwen4", "qwen4_moe", "qwen4_exp")},
 }
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {% if message.content is string %}{{ message.content }}"

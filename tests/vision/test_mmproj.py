@@ -11,7 +11,7 @@ from tests.support import converter, mmproj
 from tests.support.disk import flush, use_own_disk
 from tests.support.gguf_files import rewrite
 from tests.support.mmproj import KINDS, MESSAGES, RECORDED, ask, copy_recorded, error_of
-from tests.support.vision import SEEING, asking, noise
+from tests.support.vision import asking, noise
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf import mmproj as joining
@@ -42,7 +42,7 @@ def test_a_recorded_model_matches_transformers(kind, caplog):
 
 @converter.needs_llama_cpp
 def test_every_family_through_the_converter(tmp_path):
-    folders = {kind: mmproj.save_case(tmp_path / "sources" / kind, kind) for kind in SEEING}
+    folders = {kind: mmproj.save_case(tmp_path / "sources" / kind, kind) for kind in mmproj.CONVERTED}
     jobs = [job for kind, folder in folders.items() for job in mmproj.conversions(folder, kind, tmp_path)]
     assert not converter.convert(jobs)
     for kind, folder in folders.items():

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.backends.backend import Chunk, ImageInputs
+from tokenmill.backends.backend import Chunk, ImageInputs, PendingToken
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.models.family import ImageSettings
 from tokenmill.vision.processors import Tile
@@ -36,7 +36,7 @@ class ImageLayout:
                 visible_end=next((span.stop for span in self.unsplittable_spans if first in span), 0),
             )
 
-    def _with_stand_ins(self, tokens: Sequence[int], start: int) -> Sequence[int]:
+    def _with_stand_ins(self, tokens: Sequence[int | PendingToken], start: int) -> Sequence[int | PendingToken]:
         if self._token_id is None:
             return tokens
         replaced = list(tokens)

@@ -1,4 +1,4 @@
-"""Builds the vision encoder of Qwen3-VL and Qwen3.5, which takes an image of any size."""
+"""Builds the vision encoder of Qwen3-VL, Qwen3.5 and Qwen4, which takes an image of any size."""
 
 from typing import ClassVar
 

@@ -13,5 +13,8 @@ TOWERS: dict[str, tuple[str, type[Tower]]] = {
     "Qwen3VLMoeForConditionalGeneration": ("qwen", qwen.Qwen3Vl),
     "Qwen3_5ForConditionalGeneration": ("qwen", qwen.Qwen35),
     "Qwen3_5MoeForConditionalGeneration": ("qwen", qwen.Qwen35),
+    "Qwen4ForConditionalGeneration": ("qwen", qwen.Qwen35),
+    "Qwen4ExpForConditionalGeneration": ("qwen", qwen.Qwen35),
+    "Qwen4MoeForConditionalGeneration": ("qwen", qwen.Qwen35),
     "SmolVLMForConditionalGeneration": ("idefics3", siglip.Idefics3),
 }

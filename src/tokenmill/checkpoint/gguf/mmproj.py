@@ -24,8 +24,8 @@ def with_mmproj(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], mod
     projector = _projector_for(checkpoint.config, model, metadata)
     stored = index_by_name(tensor for tensor in file.tensors if not tensor.name.startswith(_FOR_AUDIO))
     for name, tensor in stored.items():
-        if 0 in tensor.shape or (len(tensor.shape) != 2 and tensor.dtype not in FLOAT_TYPES):
-            metadata.fail(f"{name} is empty, or is quantized and no matrix; convert the model again")
+        if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.dtype not in FLOAT_TYPES):
+            metadata.fail(f"{name} is empty, or is a vector that is not in floats; convert the model again")
 
     keys = _keys_under(metadata, "clip.vision")
     mmproj = Mmproj(keys, _keys_under(model, architecture), stored, dict(checkpoint.config.values))

@@ -22,7 +22,10 @@ BLOCKS = {"hidden_size": 256, "n_embd": 256, "num_attention_heads": 4, "n_head":
 BLOCKS |= {"head_dim": 64, "global_head_dim": 128, "query_pre_attn_scalar": 64, "hidden_size_per_layer_input": 32}
 BLOCKS |= {"intermediate_size": 256, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 32}
 BLOCKS |= {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 64, "linear_value_head_dim": 32}
+BLOCKS |= {"shared_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64, "moe_latent_size": 64}
+BLOCKS |= {"hc_lowrank": 32, "ple_embed_dim": 384, "indexer_head_dim": 32}
 _QUANTIZED = ["llama_fused", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5", "gemma3", "gemma4", "gemma4_moe"]
+_QUANTIZED += ["lfm2_moe", "granite4", "nemotron_h_moe", "qwen4_exp"]
 QUANTIZED = {name: resized(CASES[name], **BLOCKS) for name in [*_QUANTIZED, "phi3", "glm4", "gpt2", "gpt_oss"]}
 QUANTIZED["minicpm3"] = resized(CASES["minicpm3"], **BLOCKS | {"num_key_value_heads": 4})
 QUANTIZED["deepseek_v3"] = resized(CASES["deepseek_v3"], **BLOCKS | {"num_key_value_heads": 4})
@@ -46,7 +49,8 @@ def converted(tmp_path_factory):
     with_norms = CASES["stablelm_12b"]._replace(config=CASES["stablelm_12b"].config | {"qk_layernorm": True})
     stacked = converter.save_twin_with_stacked_norms(save_case(root / "head_norms", with_norms), root / "stacked")
     jobs += [(twin, root / "mxfp4.gguf", "bf16"), (stacked, root / "head_norms.gguf", "bf16")]
-    assert not converter.convert(jobs)
+    twin = converter.save_fp8_table_twin(save_case(root / "fp8_values", CASES["qwen4_exp"]), root / "fp8")
+    assert not converter.convert([*jobs, (twin, root / "fp8.gguf", "auto", "--no-mtp")])
     return root
 
 
@@ -68,15 +72,27 @@ def test_gpt_oss_in_mxfp4(converted, tmp_path, caplog):
     assert not notices(caplog)
 
 
+def test_an_n_gram_table_in_fp8(converted, caplog):
+    assert "f8_e4m3" in {tensor.dtype for tensor in read_gguf(converted / "fp8.gguf").tensors}
+    assert worst_error(score(converted / "fp8.gguf"), reference_model(converted / "fp8_values")) < 2e-3
+    assert not notices(caplog)
+
+
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_quantized_matrices_keep_their_values_and_their_types(converted, tmp_path, caplog, name, kind):
     path = converter.quantize(converted / f"wide_{name}.gguf", tmp_path / "m.gguf", kind)
-    widened = rewrite(path, tmp_path / "widened.gguf")
+    widened = tmp_path / "widened.gguf"
+    if name == "qwen4_exp":  # `rewrite` cannot write its 64-bit hash constants
+        converter.quantize(path, widened, "F32")
+    else:
+        rewrite(path, widened)
     stored_types = {tensor.name: tensor.dtype for tensor in read_gguf(path).tensors}
     assert kind.removesuffix("_M").lower() in stored_types.values()
     expected = open_checkpoint(widened).tensors._tensors
     for own_name, tensor in open_checkpoint(path).tensors._tensors.items():
+        if tensor.dtype == "i64":  # from the metadata
+            continue
         np.testing.assert_array_equal(tensor.to_float32(), expected[own_name].to_float32())
         if tensor.num_rows > 1 and len(tensor.shape) > 1:
             assert tensor.dtype == stored_types[tensor.name.partition("[")[0]]

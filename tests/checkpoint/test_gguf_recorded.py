@@ -15,6 +15,7 @@ from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.translation import translate
 from tokenmill.checkpoint.opening import open_checkpoint
+from tokenmill.checkpoint.rows import FileRows
 from tokenmill.checkpoint.tensors import Tensors, index_by_name
 from tokenmill.models.registry import build_model
 
@@ -114,6 +115,48 @@ def test_a_shared_expert_s_gate_as_a_vector(tmp_path):
     assert error_of(rewrite(RECORDED / "qwen3_next.gguf", tmp_path / "m.gguf", edit), "qwen3_next").max() < 2e-3
 
 
+def translated_qwen4(keys=None, edit=lambda tensors: None):
+    """Translates without a copy of the file, since `rewrite` cannot write its 64-bit hash constants."""
+    file = read_gguf(RECORDED / "qwen4_exp.gguf")
+    edit(stored := index_by_name(file.tensors))
+    metadata = file.metadata | {f"qwen4exp.{key}": value for key, value in (keys or {}).items()}
+    return translate(Config("m.gguf", metadata), stored)[1]
+
+
+def test_qwen4_as_it_was_converted_before_matrices_were_merged():
+    merged = {f"hc_{part}_down_inject": (f"hc_{part}_down", f"hc_{part}_inject", 2) for part in ("attn", "ffn")}
+    merged |= {"attn_qkv_gate": ("attn_qkv", "attn_gate", 18), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", 6)}
+
+    def unmerge(tensors):
+        for stem, (*parts, last_rows) in merged.items():
+            both = tensors.pop(f"blk.0.{stem}.weight")
+            names = [f"blk.0.{part}.weight" for part in parts]
+            tensors |= zip(names, both.split(both.num_rows - last_rows, last_rows), strict=True)
+
+    def contents(tensors):
+        return {name: (tensor.shape, tensor.read(slice(None)).tobytes()) for name, tensor in tensors.items()}
+
+    assert contents(translated_qwen4(edit=unmerge)) == contents(translated_qwen4())
+
+
+def test_the_n_gram_table_is_read_from_the_file_by_rows():
+    assert isinstance(translated_qwen4()["model.layers.2.ple.ple_embedding.ngram_embedding.weight"].read, FileRows)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ple.layers": [0, 2]}, "ple.layers with more than one layer is not supported"),
+        ({"ple.head_offsets": [0]}, "ple.head_offsets must be a list of 4 integers"),
+        ({"ple.layer_multipliers": [1, 2**63, 3]}, "ple.layer_multipliers must be"),
+        ({"attention.compress_ratios": [0, 2, 0, 4]}, "compress_ratios that differs between layers"),
+    ],
+)
+def test_qwen4_s_keys_are_checked(keys, message):
+    with pytest.raises(ModelLoadError, match=message):
+        translated_qwen4(keys)
+
+
 @pytest.mark.parametrize(("name", "depth"), [("gemma2", 46), ("gemma3", 62)])
 def test_the_largest_gemmas_scale_scores_by_their_width(tmp_path, name, depth):
     assert open_checkpoint(edited(tmp_path, name, {"block_count": depth})).config.get("query_pre_attn_scalar") == 16 / 4
@@ -150,7 +193,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, name, keys, tensor
         LLM(edited(tmp_path, name, keys, tensors))
 
 
-@pytest.mark.parametrize("name", ["llama", "phi4_mini", "gemma4_moe", "glm4", "gpt_oss", "qwen3_5", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "phi4_mini", "gemma4_moe", "glm4", "gpt_oss", "qwen3_5", "qwen4_exp", "deepseek_v3", "nemotron_h_moe"],
+)
 def test_an_odd_value_or_shape_is_refused_or_builds(name):
     path = RECORDED / f"{name}.gguf"
     checkpoint, file = open_checkpoint(path), read_gguf(path)

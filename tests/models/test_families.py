@@ -98,6 +98,29 @@ def test_a_random_checkpoint_matches_transformers(tmp_path, monkeypatch, caplog,
             {"sliding_window_pattern": 2, "rope_theta": 5000.0, "rope_local_base_freq": 300.0}
             | {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}},
         ),
+        (
+            "qwen4_moe",
+            [],
+            {"layer_types": FAMILIES["qwen4_moe"][1]["layer_types"], "full_attention_interval": 4}
+            | {"mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1},
+        ),
+        (
+            "lfm2",
+            ["layer_types", "intermediate_size", "rope_parameters", "tie_word_embeddings"],
+            {"full_attn_idxs": [1], "block_ff_dim": 100, "rope_theta": 1e6, "tie_embedding": True, "use_pos_enc": True},
+        ),
+        ("granite4", [], {"layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope"}),
+        (
+            "nemotron_h",
+            ["layers_block_type", "head_dim"],
+            {"hybrid_override_pattern": "M-*M-", "attention_head_dim": 20, "sliding_window": None},
+        ),
+        (
+            "nemotron_h_moe",
+            [],
+            {"layers_block_type": ["mamba", "moe", "attention", "moe"], "time_step_limit": [0.0, float("inf")]}
+            | {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E", "partial_rotary_factor": 1.0},
+        ),
         ("gemma4_moe", ["per_layer_config"], {"global_head_dim": 40, "num_global_key_value_heads": 1}),
         ("qwen3_5", ["layer_types", "partial_rotary_factor"], {"full_attention_interval": 4, "attn_output_gate": True}),
         (

@@ -20,6 +20,7 @@ LLAMA_CPP = PEERS / "source/vendor/llama.cpp"
 needs_llama_cpp = pytest.mark.skipif(
     not (PEERS / "build/ready").exists(), reason=f"llama.cpp is not in {PEERS}; benchmarks/setup.sh puts it there"
 )
+_PUBLISHED = "as_published"
 
 
 class Case(NamedTuple):
@@ -50,6 +51,22 @@ def _add_mtp_layer(folder):
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def add_qwen4_mtp_head(folder):
+    """Random weights, at the shapes of the last layer and of the mixer after it."""
+    import torch
+
+    torch.manual_seed(1)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    width, streams = tensors["lm_head.weight"].shape[1], tensors["model.hyper_connection_mixer.hc_norm.weight"].shape
+    shapes = {"pre_fc_norm_embedding.weight": (width,), "pre_fc_norm_hidden.weight": streams}
+    shapes |= {f"fc_{part}.weight": (width, width) for part in ("embedding", "hidden")}
+    for like, prefix in (("model.layers.3.", "layers.0."), ("model.hyper_", "hyper_")):
+        shapes |= {name.replace(like, prefix): value.shape for name, value in tensors.items() if name.startswith(like)}
+    tensors |= {f"mtp.{name}": (0.2 * torch.randn(shape)).bfloat16() for name, shape in shapes.items()}
+    tensors["lm_head.weight"] *= 4  # with flatter logits, the sampler's noise alone would choose the drafts
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def _store_experts_inputs_first(folder):
     """As Qwen3-VL's are published."""
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
@@ -57,8 +74,27 @@ def _store_experts_inputs_first(folder):
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def _use_published_layer_types(folder):
-    checkpoints.edit_json(folder / "config.json", layer_types=_GRANITE4["layer_types"])
+def _as_published(case, *spelled, remove=()):
+    """Gives the converter a copy with these keys as the case spells them, which transformers does otherwise.
+
+    The copy's model_type is unknown, or else the converter would have transformers respell its config again.
+    """
+
+    def edit(folder):
+        changes = {key: case.config[key] for key in spelled} | {"model_type": "unknown"}
+        checkpoints.edit_json(checkpoints.copy(folder, folder / _PUBLISHED) / "config.json", remove, **changes)
+
+    return case._replace(edit=edit)
+
+
+def _granite4(family, **changes):
+    # The converter pads this vocabulary to a multiple of 8, and not the embedding.
+    return _as_published(_case(family, vocab_size=1000, **changes), "layer_types")
+
+
+def _nemotron_h(family, remove=(), **changes):
+    case = _case(family, vocab_size=1000, mamba_head_dim=32, **changes)
+    return _as_published(case, "hybrid_override_pattern", "num_hidden_layers", remove=["layers_block_type", *remove])
 
 
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
@@ -72,8 +108,11 @@ _SHORT_ROPE |= {"short_factor": [2.0, 3.0, 4.0, 5.0], "long_factor": [2.0, 3.0, 
 _MUSE = FAMILIES["muse_glimmer"][1]["text_config"] | {"post_norm_eps": 1e-8, "layer_rope_theta": [1e4, 0, 1e4]}
 _PHI2 = {"intermediate_size": 4 * FAMILIES["phi"][1]["hidden_size"]}
 _NO_MTP = "--no-mtp"
-_GRANITE4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 100, "mamba_n_heads": 6}
-_GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+_NO_MAMBA = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+_GRANITE4 = {"mamba_n_groups": 2, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
+_EXPERT_KEYS = ["num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group"]
+_QWEN4 = {"output_gate_type": "sigmoid", "ple_layer_ids": [3], "indexer_compress_ratio": 8}
+_QWEN4 |= {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
 
 # What GGUF cannot record is changed to what published models have: windows, activations, score scales and so on.
 CASES = {
@@ -117,13 +156,22 @@ CASES = {
     "phi": _case("phi", **_PHI2, tie_word_embeddings=False, without=["qk_layernorm", "num_key_value_heads"]),
     "stablelm": _case("stablelm"),
     "stablelm_12b": _case("stablelm_12b", qk_layernorm=False),  # the converter fails on those norms
+    "lfm2": _case("lfm2", conv_bias=False),
+    "lfm2_moe": _case("lfm2_moe", routed_scaling_factor=1.0),
+    "lfm3": _case("lfm3"),
+    "granite4": _granite4("granite4", **_GRANITE4),
+    "granite4_dense": _granite4("granite4_dense", **_GRANITE4, position_embedding_type="nope"),
+    "nemotron_h": _nemotron_h("nemotron_h", _EXPERT_KEYS, without=["time_step_limit"]),
+    "nemotron_h_moe": _nemotron_h("nemotron_h_moe", routed_scaling_factor=2.5),
+    "qwen4_exp": _as_published(_case("qwen4_exp", _NO_MTP, **_QWEN4), "layer_types"),
 }
 CASES |= {
     "llama_fused": _case("llama", "--fuse-qkv", hidden_act="silu", attention_bias=True, mlp_bias=True),
     "qwen3_5_moe_fused": _case("qwen3_5_moe", _NO_MTP, "--fuse-qkv", "--fuse-gate-up-exps"),
     "gemma2_27b": _case("gemma2", query_pre_attn_scalar=12, num_hidden_layers=46),
     "gemma3_27b": _case("gemma3", query_pre_attn_scalar=12, num_hidden_layers=62, without=["layer_types"]),
-    "granite4": Case("granitemoehybrid", CASES["granite"].config | _GRANITE4, edit=_use_published_layer_types),
+    "granite4_no_mamba": _granite4("granite4_dense", **_NO_MAMBA, shared_intermediate_size=100),
+    "granite4_moe_no_mamba": _granite4("granite4", **_NO_MAMBA),
     "glm4_mrope": _case("glm4", rope_parameters=_MROPE["rope_parameters"] | {"partial_rotary_factor": 0.6}),
     "gemma3_vision": _wrapped("gemma3", CASES["gemma3"], _VISION),
     "gemma4_vision": _wrapped("gemma4", CASES["gemma4"], None),
@@ -192,8 +240,24 @@ def save_twin_with_stacked_norms(folder, twin):
     return twin
 
 
+def save_fp8_table_twin(folder, twin):
+    """Gives Qwen4 an n-gram table that FP8 holds exactly, and stores it so in the twin, with a scale."""
+    import torch
+
+    scale, floats = 0.125, safetensors.torch.load_file(folder / "model.safetensors")
+    codes = {name: (value / scale).to(torch.float8_e4m3fn) for name, value in floats.items() if ".shard_" in name}
+    floats |= {name: value.bfloat16() * scale for name, value in codes.items()}
+    codes[min(codes).partition(".shard_")[0] + ".weight_scale"] = torch.tensor([scale])
+    checkpoints.copy(folder / _PUBLISHED, twin)
+    checkpoints.edit_json(twin / "config.json", quantization_config={"quant_method": "fp8"})
+    for place, tensors in ((folder, floats), (twin, floats | codes)):
+        safetensors.torch.save_file(tensors, place / "model.safetensors", {"format": "pt"})
+    return twin
+
+
 def convert(jobs):
     """Each job is a folder, the file to make of it, its type, and more flags. Returns what went wrong."""
+    jobs = [(folder / _PUBLISHED if (folder / _PUBLISHED).exists() else folder, *rest) for folder, *rest in jobs]
     arguments = [[str(folder), "--outfile", str(path), "--outtype", *rest] for folder, path, *rest in jobs]
     command = [PEERS / "venv/bin/python", "-P", Path(__file__).with_name("run_converter.py"), LLAMA_CPP]
     done = subprocess.run(command, input=json.dumps(arguments), capture_output=True, text=True, check=False)
@@ -202,7 +266,7 @@ def convert(jobs):
 
 
 def quantize(source, path, kind):
-    command = [PEERS / "build/bin/llama-quantize", source, path, kind, "1"]
+    command = [PEERS / "build/bin/llama-quantize", "--allow-requantize", source, path, kind, "1"]
     done = subprocess.run(command, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr[-2000:]
     return path

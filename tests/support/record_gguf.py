@@ -16,7 +16,7 @@ from tests.support.drafts import add_mtp_head
 
 RECORDED = Path(__file__).parents[1] / "data/gguf"
 RECORDED_MTP = RECORDED / "mtp"
-MTP_CASES = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+MTP_CASES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp")
 _VOCAB_SIZE = 40
 _SIZES = {"vocab_size": _VOCAB_SIZE, "vocab_size_per_layer_input": _VOCAB_SIZE, "hidden_size": 16, "n_embd": 16}
 _SIZES |= {"num_attention_heads": 4, "n_head": 4, "head_dim": 8, "query_pre_attn_scalar": 8, "global_head_dim": 16}
@@ -25,17 +25,27 @@ _SIZES |= {"shared_intermediate_size": 5}
 _SIZES |= {"num_experts": 4, "num_local_experts": 4, "hidden_size_per_layer_input": 3, "n_positions": 96, "n_ctx": 96}
 _SIZES |= {"linear_key_head_dim": 4, "linear_value_head_dim": 3, "kv_lora_rank": 8, "q_lora_rank": 5}
 _SIZES |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 6, "v_head_dim": 3}
+_SIZES |= {"mamba_d_state": 3, "ssm_state_size": 3, "mamba_num_heads": 4, "mamba_head_dim": 16, "n_routed_experts": 8}
+_SIZES |= {"moe_shared_expert_intermediate_size": 5, "moe_latent_size": 6, "hc_count": 2, "hc_lowrank": 3}
+_SIZES |= {
+    "indexer_head_dim": 8,
+    "ngram_size": 3,
+    "heads_per_ngram": 2,
+    "ple_embed_dim": 8,
+    "ngram_vocab_size_base": 20,
+}
 _SHALLOW, _HYBRID = {"num_hidden_layers": 2}, {"num_hidden_layers": 4, "head_dim": 16}
 _LATENT = _SHALLOW | {"num_key_value_heads": 4}
 _CHANGES = {
     **dict.fromkeys(("llama", "llama_fused", "mistral", "ministral3", "mixtral", "smollm3", "granite"), _SHALLOW),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "phi3", "olmo2", "glm4", "gpt_oss"), _SHALLOW),
     **{name: {} for name in ("gemma2", "gemma3", "gemma4", "gemma4_moe", "olmo3", "gpt2")},
-    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe_fused"), _HYBRID),
+    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe_fused", "qwen4_exp"), _HYBRID),
     **dict.fromkeys(("deepseek_v2_lite", "deepseek_v3"), _LATENT),
     **dict.fromkeys(("gemma", "granitemoeshared", "olmoe", "qwen2_moe", "seed_oss", "glm4_moe"), _SHALLOW),
     **dict.fromkeys(("glm4_moe_lite", "minicpm3"), _LATENT | {"qk_rope_head_dim": 8}),
     **dict.fromkeys(("stablelm", "stablelm_12b"), _SHALLOW),
+    **{name: {} for name in ("lfm2", "lfm2_moe", "lfm3", "granite4", "nemotron_h", "nemotron_h_moe")},
     "muse_glimmer": {},
     "phi": _SHALLOW | {"intermediate_size": 64},
     "glm": _SHALLOW | {"head_dim": 4},
@@ -45,14 +55,17 @@ _CHANGES = {
 
 
 def save_mtp_case(folder, name):
-    return converter.save_case(folder, resized(CASES[name], **_SIZES | _HYBRID)._replace(edit=add_mtp_head))
+    add_head = converter.add_qwen4_mtp_head if name == "qwen4_exp" else add_mtp_head
+    # From a config as transformers saves it, the converter records no compress ratio, so it is the published one.
+    case = resized(CASES[name], **_SIZES | _HYBRID, indexer_compress_ratio=4)
+    return converter.save_case(folder, case._replace(edit=add_head))
 
 
-def mtp_jobs(scratch):
+def mtp_jobs(scratch, names):
     """Each model with its head inside, and as two files."""
     RECORDED_MTP.mkdir(exist_ok=True)
     forms = {"{}-whole": (), "{}-body": ("--no-mtp",), "mtp-{}-body": ("--mtp",)}
-    folders = {name: save_mtp_case(Path(scratch, "mtp", name), name) for name in MTP_CASES}
+    folders = {name: save_mtp_case(Path(scratch, "mtp", name), name) for name in MTP_CASES if name in names}
     return [
         (folder, RECORDED_MTP / f"{form.format(name)}.gguf", "bf16", *flags)
         for name, folder in folders.items()
@@ -72,7 +85,7 @@ def main(names):
             rows = checkpoints.reference_logprobs(checkpoints.reference_model(folder), prompt)
             logprobs[name] = [round(float(row[token]), 4) for row, token in zip(rows, prompt[1:], strict=False)]
             jobs.append((source, RECORDED / f"{name}.gguf", "bf16", *case.flags))
-        if problems := converter.convert(jobs if names else jobs + mtp_jobs(scratch)):
+        if problems := converter.convert(jobs + mtp_jobs(scratch, names or MTP_CASES)):
             raise SystemExit(problems)
     lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in ({"prompt": prompt} | logprobs).items()]
     (RECORDED / "logprobs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

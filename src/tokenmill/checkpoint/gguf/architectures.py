@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenmill.checkpoint.gguf import special_cases
+from tokenmill.checkpoint.gguf import hybrids, qwen4, special_cases
 from tokenmill.checkpoint.gguf.model import GgufModel
 
 _LLAMA_NAMES = {
@@ -68,6 +68,52 @@ _HYBRID_NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_STREAM_MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+_QWEN4_NAMES = {
+    **_HYBRID_NAMES,
+    **{
+        f"{stem}_{part}": f"{module}.{name}"
+        for stem, module in (
+            ("hc_attn", "attn_hyper_connection"),
+            ("hc_ffn", "mlp_hyper_connection"),
+            ("output_hc", "model.hyper_connection_mixer"),
+            ("nextn.hc_head", "hyper_connection_mixer"),
+        )
+        for part, name in (_STREAM_MIXER | {"inject": "block_inject_weight"}).items()
+    },
+    **{f"indexer.{part}_proj": f"self_attn.indexer.{part}_proj" for part in "qk"},
+    **{f"indexer.{part}_norm": f"self_attn.indexer.{part}_layernorm" for part in "qk"},
+    **{f"ple_{part}": f"ple.{part}_proj" for part in ("key", "value")},
+    **{f"ple_{part}": f"ple.{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    **{f"ple_head_{part}": f"ple.ple_embedding.ngram_heads_{part}" for part in ("offsets", "vocab_sizes")},
+    "ple_layer_multipliers": "ple.ple_embedding.layer_multipliers",
+    "ple_table": "ple.ple_embedding.ngram_embedding",
+}
+_LFM_NAMES = {
+    **_LLAMA_NAMES | _QUERY_KEY_NORMS,
+    **dict.fromkeys(("output_norm", "token_embd_norm"), "model.embedding_norm"),  # LFM2's last norm is misnamed
+    **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+    "attn_norm": "operator_norm",
+    "ffn_norm": "ffn_norm",
+    "ffn_gate": "feed_forward.w1",
+    "ffn_up": "feed_forward.w3",
+    "ffn_down": "feed_forward.w2",
+}
+_LFM2_NAMES = {
+    **_LFM_NAMES,
+    **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
+    "attn_output": "self_attn.out_proj",
+}
+_LFM2_MOE_NAMES = _LFM2_NAMES | {
+    "ffn_gate_inp": "feed_forward.gate",
+    "ffn_exps": "feed_forward.experts",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+}
+_LFM3_NAMES = _LFM_NAMES | {
+    "attn_gate": "self_attn.g_proj",
+    "post_attention_norm": "post_operator_norm",
+    "post_ffw_norm": "post_ffn_norm",
+}
 _LATENT_ATTENTION = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
     **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
@@ -86,6 +132,32 @@ _GRANITE_MOE_NAMES = {
     "ffn_exps": "block_sparse_moe.experts",
     **{f"ffn_{part}_shexp": f"shared_mlp.{part}_proj" for part in ("gate", "up")},
     "ffn_down_shexp": "shared_mlp.output_linear",
+}
+_MAMBA2 = {"ssm_in": "in_proj", "ssm_conv1d": "conv1d", "ssm_norm": "norm", "ssm_out": "out_proj"}
+_MAMBA2 |= {"ssm_a": "A_log", "ssm_d": "D", "ssm_dt.bias": "dt_bias"}
+_GRANITE_HYBRID_NAMES = {
+    **_GRANITE_MOE_NAMES,
+    **{stem: f"mamba.{name}" for stem, name in _MAMBA2.items()},
+    **{f"ffn_{part}": _GRANITE_MOE_NAMES[f"ffn_{part}_shexp"] for part in ("gate", "up", "down")},
+}
+_NEMOTRON_H_NAMES = {
+    "token_embd": "backbone.embeddings",
+    "output_norm": "backbone.norm_f",
+    "output": "lm_head",
+    "blk": "backbone.layers",
+    "attn_norm": "norm",
+    **{stem: f"mixer.{name}" for stem, name in _MAMBA2.items()},
+    **{f"attn_{part}": f"mixer.{part[0]}_proj" for part in ("q", "k", "v", "output")},
+    **{f"ffn_{part}": f"mixer.{part}_proj" for part in ("up", "down")},
+}
+_NEMOTRON_H_MOE_NAMES = {
+    **_NEMOTRON_H_NAMES,
+    **{f"ffn_{part}_shexp": f"mixer.shared_experts.{part}_proj" for part in ("up", "down")},
+    "ffn_gate_inp": "mixer.gate",
+    "ffn_exps": "mixer.experts",
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
 }
 _PHI2_NAMES = {
     **_LLAMA_NAMES,
@@ -179,6 +251,11 @@ _DEEPSEEK_KEYS = {
     "topk_group": "expert_group_used_count",
     "routed_scaling_factor": "expert_weights_scale",
 }
+_NEMOTRON_H_KEYS = _DEEPSEEK_KEYS | {
+    "layer_norm_epsilon": LAYER_NORM_KEY,
+    "moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "moe_latent_size": "moe_latent_size",
+}
 _GPT2_KEYS = {
     "n_layer": "block_count",
     "n_positions": "context_length",
@@ -206,6 +283,8 @@ class Architecture:
     pairs_rotary_rows: bool = False  # the converter has permuted Q and K to RoPE's interleaved layout
     adds_one_to_norms: bool = False  # the converter has added 1 to norm weights, which the model does again
     is_causal: bool = True
+    has_rope: bool = True
+    extension: Callable[[GgufModel], None] | None = None  # runs after the special case of the family that it extends
 
 
 _LLAMA = Architecture("LlamaForCausalLM", pairs_rotary_rows=True)
@@ -222,7 +301,16 @@ _QWEN3_5 = Architecture(
     ignored=_FOR_IMAGES,
     adds_one_to_norms=True,
 )
-
+_NEMOTRON_H = Architecture(
+    "NemotronHForCausalLM",
+    _NEMOTRON_H_NAMES,
+    hybrids.nemotron_h,
+    _NEMOTRON_H_KEYS,
+    # The converter copies these from the config, where the model has no use for them either.
+    ignored=("rope.", "attention.layer_norm_rms_epsilon", "expert_shared_count"),
+    pairs_rotary_rows=True,
+    has_rope=False,
+)
 _GEMMA3 = Architecture("Gemma3ForCausalLM", _GEMMA_NAMES, special_cases.gemma3, _FINAL_CAP, adds_one_to_norms=True)
 _BERT = Architecture("BertModel", _BERT_NAMES, special_cases.bert, _LAYER_NORM, is_causal=False)
 
@@ -254,6 +342,13 @@ ARCHITECTURES = {
         keys=_GRANITE_KEYS,
         ignored=_FOR_IMAGES + _FOR_GRANITE_HYBRIDS,
     ),
+    "granitehybrid": Architecture(
+        "GraniteMoeHybridForCausalLM",
+        _GRANITE_HYBRID_NAMES,
+        hybrids.granite_hybrid,
+        _GRANITE_KEYS,
+        pairs_rotary_rows=True,
+    ),
     "granitemoe": Architecture(
         "GraniteMoeSharedForCausalLM",
         _GRANITE_MOE_NAMES,
@@ -262,6 +357,11 @@ ARCHITECTURES = {
         ignored=_FOR_GRANITE_HYBRIDS,
         pairs_rotary_rows=True,
     ),
+    "lfm2": Architecture("Lfm2ForCausalLM", _LFM2_NAMES, hybrids.lfm2),
+    "lfm2moe": Architecture(
+        "Lfm2MoeForCausalLM", _LFM2_MOE_NAMES, hybrids.lfm2_moe, {"routed_scaling_factor": "expert_weights_scale"}
+    ),
+    "lfm3": Architecture("Lfm3ForCausalLM", _LFM3_NAMES, hybrids.lfm3),
     "llama": replace(_LLAMA, names=_LLAMA_NAMES | _EXPERTS, special_case=special_cases.llama),
     "minicpm3": Architecture("MiniCPM3ForCausalLM", _LLAMA_NAMES | _LATENT_ATTENTION, special_cases.minicpm3),
     "mistral3": replace(_LLAMA, special_case=special_cases.mistral3),
@@ -281,6 +381,8 @@ ARCHITECTURES = {
         {"qk_scale_factor": 1, "final_logit_softcapping": None},  # the factor is in the weights of the queries' norm
         pairs_rotary_rows=True,
     ),
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": replace(_NEMOTRON_H, names=_NEMOTRON_H_MOE_NAMES),
     "nomic-bert": replace(_BERT, family="NomicBertModel", names=_NOMIC_NAMES),
     "olmo2": Architecture("Olmo2ForCausalLM", _LLAMA_NAMES | _QUERY_KEY_NORMS | _OUTPUT_NORMS, special_cases.olmo2),
     "olmoe": Architecture("OlmoeForCausalLM", _LLAMA_NAMES | _QUERY_KEY_NORMS | _EXPERTS),
@@ -298,6 +400,13 @@ ARCHITECTURES = {
     "qwen3next": replace(_QWEN3_5, family="Qwen3NextForCausalLM", special_case=special_cases.qwen3_next),
     "qwen3vl": _QWEN3,
     "qwen3vlmoe": _QWEN3_MOE,
+    "qwen4exp": replace(
+        _QWEN3_5,
+        family="Qwen4ExpForCausalLM",
+        names=_QWEN4_NAMES,
+        extension=qwen4.qwen4,
+        ignored=(*_FOR_IMAGES, "ple.image_token_id"),
+    ),
     "seed_oss": Architecture("SeedOssForCausalLM", _LLAMA_NAMES | _AFTER_ATTENTION),
     "smollm3": replace(_LLAMA, family="SmolLM3ForCausalLM", special_case=special_cases.smollm3),
     "stablelm": Architecture("StableLmForCausalLM", _STABLELM_NAMES, special_cases.stablelm, _LAYER_NORM),

@@ -18,6 +18,7 @@ from tokenmill.errors import ModelLoadError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_NEWER_TYPES = {43: dtypes.GgufType("f8_e4m3", 1, 1)}  # than the gguf package
 _LENGTH = struct.Struct("<Q")
 _READ_AHEAD = 2**20
 _MAX_COUNT = 2**22
@@ -47,7 +48,7 @@ def read_gguf(path: Path) -> GgufFile:
     data_start = ceil_div(cursor.offset, alignment) * alignment
     tensors = []
     for name, shape, type_id, offset in entries:
-        dtype = dtypes.from_gguf(type_id)
+        dtype = _NEWER_TYPES.get(type_id) or dtypes.from_gguf(type_id)
         if dtype is None:
             raise ModelLoadError(f"{path}: {name} has the unknown type {type_id}; choose another quantization")
         if not shape or shape[-1] % dtype.block_weights:

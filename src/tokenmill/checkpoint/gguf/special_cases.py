@@ -7,8 +7,8 @@ import numpy as np
 from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.gguf.model import GgufModel
 
-_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_SOFTMAX, _SIGMOID = 1, 2
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+SOFTMAX, SIGMOID = 1, 2
 _CLS_POOLING = 2
 
 
@@ -39,8 +39,8 @@ def granite(model: GgufModel) -> None:
 def olmo2(model: GgufModel) -> None:
     if model.keys.get("attention.sliding_window"):
         model.config["architectures"] = ["Olmo3ForCausalLM"]
-        _windows(model, period=4)
-        _unscaled_sliding_rope(model, model.config["rope_parameters"]["rope_theta"])
+        windows(model, period=4)
+        unscaled_sliding_rope(model, model.config["rope_parameters"]["rope_theta"])
 
 
 def glm4(model: GgufModel) -> None:
@@ -51,7 +51,7 @@ def glm4(model: GgufModel) -> None:
 
 
 def gpt_oss(model: GgufModel) -> None:
-    _windows(model, period=2)
+    windows(model, period=2)
     model.config["intermediate_size"] = model.uniform("expert_feed_forward_length")
     model.config["rope_parameters"]["truncate"] = model.keys.flag("rope.scaling.yarn_truncate", False)
 
@@ -63,35 +63,35 @@ def stablelm(model: GgufModel) -> None:
 
 
 def muse_glimmer(model: GgufModel) -> None:
-    _windows(model, period=4)
+    windows(model, period=4)
     config = model.config
     theta = model.keys.positive("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     config["rope_parameters"]["rope_theta"] = theta
-    config["layer_rope_theta"] = [theta if layer_type == _SLIDING else 0 for layer_type in config["layer_types"]]
-    for stem in ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"):  # the converter has added 1
-        model.tensors |= {name: model.tensors[name].computed("-1+", lambda w: w - 1) for name in model.named(stem)}
+    config["layer_rope_theta"] = [theta if layer_type == SLIDING else 0 for layer_type in config["layer_types"]]
+    for stem in ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"):
+        subtract_one(model, stem)
 
 
 def gemma2(model: GgufModel) -> None:
-    _windows(model, period=2)
+    windows(model, period=2)
     _gemma_score_scale(model, depth_of_27b=46)
 
 
 def gemma3(model: GgufModel) -> None:
-    _windows(model, period=6 if model.keys.get("attention.sliding_window") else 1)
-    _unscaled_sliding_rope(model, 10000)
+    windows(model, period=6 if model.keys.get("attention.sliding_window") else 1)
+    unscaled_sliding_rope(model, 10000)
     _gemma_score_scale(model, depth_of_27b=62)
 
 
 def gemma4(model: GgufModel) -> None:
     keys, config = model.keys, model.config
-    _windows(model, period=6)
-    _unscaled_sliding_rope(model, 10000)
+    windows(model, period=6)
+    unscaled_sliding_rope(model, 10000)
     sliding_dim = keys.size("attention.key_length_swa")
     model.require("attention.value_length_swa", sliding_dim)
     model.require("rope.dimension_count_swa", sliding_dim)
     model.head_shapes = [
-        (heads, sliding_dim if layer_type == _SLIDING else full_dim)
+        (heads, sliding_dim if layer_type == SLIDING else full_dim)
         for (heads, full_dim), layer_type in zip(model.head_shapes, config["layer_types"], strict=True)
     ]
     config["per_layer_config"] = {
@@ -117,13 +117,13 @@ def qwen2_moe(model: GgufModel) -> None:
 
 
 def qwen3_next(model: GgufModel) -> None:
-    keys, tensors = model.keys, model.tensors
+    keys = model.keys
     heads, values = keys.size("ssm.time_step_rank"), keys.size("ssm.inner_size")
     period = keys.size("full_attention_interval", 4)
     recurrent = [(layer + 1) % period > 0 for layer in range(model.depth)]
     if "attention.recurrent_layers" in keys:
         recurrent = model.flags("attention.recurrent_layers")
-    model.config["layer_types"] = [_LINEAR if flag else _FULL for flag in recurrent]
+    model.config["layer_types"] = [LINEAR if flag else FULL for flag in recurrent]
     model.config["linear_value_head_dim"] = values // heads
 
     for layer in range(model.depth):
@@ -132,13 +132,8 @@ def qwen3_next(model: GgufModel) -> None:
             model.unfuse(block + "attn_qkv.weight", ssm_qkv=None)
             model.unfuse(block + "attn_qkv_gate.weight", ssm_qkv=None, attn_gate=values)
             model.unfuse(block + "ssm_beta_alpha.weight", ssm_beta=heads, ssm_alpha=heads)
-        a_name, conv_name = block + "ssm_a", block + "ssm_conv1d.weight"
-        if rate := tensors.get(a_name):
-            if rate.dtype not in FLOAT_TYPES or not (rate.to_float32() <= 0).all():
-                keys.fail(f"{a_name} must hold negative floats; convert the model again")
-            tensors[a_name] = rate.computed("log-", lambda a: np.log(np.maximum(-a, np.finfo(np.float32).tiny)))
-        if (kernel := tensors.get(conv_name)) and len(kernel.shape) == 2:
-            tensors[conv_name] = replace(kernel, shape=(kernel.shape[0], 1, kernel.shape[1]))
+    log_decay_rates(model)
+    depthwise_kernels(model, "ssm_conv1d")
     _shared_expert_gates(model)
 
 
@@ -182,8 +177,8 @@ def _deepseek_experts(model: GgufModel) -> None:
     keys, config = model.keys, model.config
     # Only V3's way of routing has a bias, and not all of its configs name their sigmoid.
     is_biased = bool(model.named("exp_probs_b"))
-    scoring = keys.size("expert_gating_func", _SIGMOID if is_biased else _SOFTMAX, low=0, high=_SIGMOID)
-    config["scoring_func"] = "sigmoid" if scoring == _SIGMOID else "softmax"
+    scoring = keys.size("expert_gating_func", SIGMOID if is_biased else SOFTMAX, low=0, high=SIGMOID)
+    config["scoring_func"] = "sigmoid" if scoring == SIGMOID else "softmax"
     config["topk_method"] = "noaux_tc" if is_biased else "group_limited_greedy"
     config["norm_topk_prob"] = keys.flag("expert_weights_norm", False)
     config["n_shared_experts"] = keys.count("expert_shared_count", 0)
@@ -202,9 +197,9 @@ def bert(model: GgufModel) -> None:
 
 def modernbert(model: GgufModel) -> None:
     keys, key = model.keys, "attention.sliding_window_pattern"
-    _unscaled_sliding_rope(model, 10000)
+    unscaled_sliding_rope(model, 10000)
     if isinstance(keys.get(key), list):
-        model.config["layer_types"] = [_SLIDING if flag else _FULL for flag in model.flags(key)]
+        model.config["layer_types"] = [SLIDING if flag else FULL for flag in model.flags(key)]
     else:
         model.config["global_attn_every_n_layers"] = keys.size(key, 3) if keys.get("attention.sliding_window") else 1
     model.config["hidden_activation"] = keys.get("hidden_activation", "gelu")
@@ -219,7 +214,28 @@ def _shared_expert_gates(model: GgufModel) -> None:
             model.tensors[name] = model.tensors[name].computed("row", np.asarray, 1, model.width)
 
 
-def _windows(model: GgufModel, period: int) -> None:
+def subtract_one(model: GgufModel, stem: str) -> None:
+    """Takes back the 1 that the converter has added to a norm's weights."""
+    model.tensors |= {name: model.tensors[name].computed("-1+", lambda w: w - 1) for name in model.named(stem)}
+
+
+def log_decay_rates(model: GgufModel) -> None:
+    """Recovers each recurrent layer's A_log, which is stored as -exp(A_log)."""
+    for name in (f"blk.{layer}.ssm_a" for layer in range(model.depth)):
+        if rate := model.tensors.get(name):
+            if rate.dtype not in FLOAT_TYPES or not (rate.to_float32() <= 0).all():
+                model.keys.fail(f"{name} must hold negative floats; convert the model again")
+            model.tensors[name] = rate.computed("log-", lambda a: np.log(np.maximum(-a, np.finfo(np.float32).tiny)))
+
+
+def depthwise_kernels(model: GgufModel, stem: str) -> None:
+    """Gives a convolution's weights back the dimension of size 1 that the converter drops."""
+    for name in model.named(stem):
+        if len((kernel := model.tensors[name]).shape) == 2:
+            model.tensors[name] = replace(kernel, shape=(kernel.shape[0], 1, kernel.shape[1]))
+
+
+def windows(model: GgufModel, period: int) -> None:
     """Sets the sliding-window layers.
 
     Every nth layer has full attention, unless the file has its own n or a flag for each layer.
@@ -231,12 +247,12 @@ def _windows(model: GgufModel, period: int) -> None:
     else:
         period = model.keys.count(key, period)
         sliding = [not period or (layer + 1) % period > 0 for layer in range(model.depth)]
-    model.config["layer_types"] = [_SLIDING if flag else _FULL for flag in sliding]
+    model.config["layer_types"] = [SLIDING if flag else FULL for flag in sliding]
 
 
-def _unscaled_sliding_rope(model: GgufModel, theta: float) -> None:
+def unscaled_sliding_rope(model: GgufModel, theta: float) -> None:
     sliding = {"rope_theta": model.keys.positive("rope.freq_base_swa", theta)}
-    model.config["rope_parameters"] = {_FULL: model.config["rope_parameters"], _SLIDING: sliding}
+    model.config["rope_parameters"] = {FULL: model.config["rope_parameters"], SLIDING: sliding}
 
 
 def _gemma_score_scale(model: GgufModel, depth_of_27b: int) -> None:

@@ -41,8 +41,9 @@ def translate(
 
     pooling = take_pooling(model)
     _read_common_keys(model, architecture)
-    if architecture.special_case:
-        architecture.special_case(model)
+    for special_case in (architecture.special_case, architecture.extension):
+        if special_case:
+            special_case(model)
     _refuse_unread_keys(model, architecture)
     _undo_conversion(model, architecture)
     tensors = dict(entry for tensor_name in model.tensors for entry in _renamed(model, architecture.names, tensor_name))
@@ -76,7 +77,7 @@ def _read_common_keys(model: GgufModel, architecture: Architecture) -> None:
         "num_hidden_layers": model.depth,
         "hidden_size": model.width,
         "num_attention_heads": model.heads,
-        "num_key_value_heads": model.head_shapes[0][0],
+        "num_key_value_heads": next((heads for heads, _ in model.head_shapes if heads), 0),
         "head_dim": model.head_dim,
         "intermediate_size": model.by_layer("feed_forward_length", 0, low=0)[0] or None,
         "max_position_embeddings": model.keys.size("context_length"),
@@ -85,7 +86,7 @@ def _read_common_keys(model: GgufModel, architecture: Architecture) -> None:
     model.copy(**architecture.keys)
     if LAYER_NORM_KEY not in architecture.keys.values():
         model.config["rms_norm_eps"] = model.keys.positive("attention.layer_norm_rms_epsilon")
-    if "position_embd" not in architecture.names:
+    if architecture.has_rope and "position_embd" not in architecture.names:
         model.config["rope_parameters"] = rope_parameters(model)
     if "ffn_exps" in architecture.names:
         model.config["moe_intermediate_size"] = model.uniform("expert_feed_forward_length", 0, low=0) or None
@@ -110,7 +111,8 @@ def _undo_conversion(model: GgufModel, architecture: Architecture) -> None:
             heads, head_dim = model.head_shapes[int(name.split(".")[1])]
             model.unfuse(name, attn_q=None, attn_k=heads * head_dim, attn_v=heads * head_dim)
     if architecture.pairs_rotary_rows:
-        model.require("rope.dimension_count", model.head_dim)
+        if architecture.has_rope:
+            model.require("rope.dimension_count", model.head_dim)
         model.unpair_heads(model.head_dim)
     if architecture.adds_one_to_norms:
         for name, tensor in model.tensors.items():

@@ -93,7 +93,11 @@ class NemotronH(WithMamba):
 
     def __init__(self, config: Config, weights: Scope) -> None:
         spellings = {"mamba_n_heads": "mamba_num_heads", "mamba_d_head": "mamba_head_dim", "mamba_n_groups": "n_groups"}
-        spellings |= {"mamba_d_state": "ssm_state_size", "mamba_d_conv": "conv_kernel"}
+        spellings |= {
+            "mamba_d_state": "ssm_state_size",
+            "mamba_d_conv": "conv_kernel",
+            "head_dim": "attention_head_dim",
+        }
         config = _with_keys(
             config, spellings | {"layer_types": "layers_block_type", "time_step_limit": "mamba_dt_limit"}
         )

@@ -19,6 +19,7 @@ from tokenmill.server.errors import HttpError, as_http_error
 from tokenmill.server.reply import Dialect, Encoded, Events, Json, Reply, race
 from tokenmill.server.request_log import describe_failure
 from tokenmill.server.service import Call, Service
+from tokenmill.server.settings import Settings
 from tokenmill.workers import run_in_worker
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,10 @@ _CLIENT_LEFT = 499  # as nginx logs it
 
 @dataclass(frozen=True)
 class Route:
-    """Binds a path to a handler, which takes the call and any parsed `fields`. Its docstring goes on the API page."""
+    """Binds a path to a handler, which takes the call and any parsed `fields`. Its docstring goes on the API page.
+
+    A listed route needs an entry in `server/reference`, unless it shares its handler with a route that has one.
+    """
 
     method: str
     path: str
@@ -39,6 +43,11 @@ class Route:
     is_queued: bool = True  # whether a request with a body takes a place in the queue
     dialect: Dialect = field(default_factory=Dialect)
     while_loading: Callable[..., list[Json]] | None = None  # takes the same, and gives a stream's keep-alive events
+    setting: str = ""  # the field of `Settings` that turns it on, if it needs one
+    refuses_when_off: bool = False  # whether its handler then says so; otherwise there is no such route
+
+    def is_served(self, settings: Settings) -> bool:
+        return not self.setting or self.refuses_when_off or getattr(settings, self.setting)
 
 
 class Endpoint:

@@ -134,6 +134,7 @@ async def get_model_metadata(call: Call) -> Json:
 
 
 async def get_metadata(call: Call) -> Json:
+    """Returns the server's name and version, as KServe's clients expect."""
     return {"name": "tokenmill", "version": version("tokenmill")}
 
 

@@ -51,6 +51,7 @@ async def embed(call: Call, fields: EmbedFields) -> Encoded:
 
 
 async def embed_prompt(call: Call, fields: PromptFields) -> Json:
+    """Returns the embedding of one prompt, which is not normalized. This is Ollama's older route."""
     vectors, _ = await _embed(call, fields, name_each("prompt", fields.prompt or []), normalizes=False)
     return {"embedding": vectors[0].tolist() if vectors else []}
 

@@ -37,7 +37,7 @@ class PullFields(NameFields):
 
 
 async def pull(call: Call, fields: PullFields) -> Json | Events:
-    """Downloads a model from the Hub. It needs --allow-model-management."""
+    """Downloads a model from the Hub."""
     options = _require_management(call)
     if not (is_hub_name(fields.model) and "/" in fields.model):
         try:
@@ -63,7 +63,7 @@ async def pull(call: Call, fields: PullFields) -> Json | Events:
 
 
 async def delete(call: Call, fields: NameFields) -> Response:
-    """Deletes a model, with its packed weights and prefixes. It needs --allow-model-management."""
+    """Deletes a model, with its packed weights and prefixes."""
     options = _require_management(call)
     async with call.service.managing:
         catalog = await asyncio.to_thread(read_catalog, options)
@@ -84,6 +84,7 @@ async def delete(call: Call, fields: NameFields) -> Response:
 
 
 async def refuse(call: Call) -> NoReturn:
+    """Always returns 400. Create, copy or push a model with Ollama itself, whose models are served too."""
     problem = f"{call.request.scope['path']} is not supported; do that with Ollama, whose models are served too"
     raise HttpError(400, problem, "unsupported_route")
 

@@ -24,17 +24,18 @@ _DIALECT = Dialect(
     statuses={429: 503},
 )
 _route = partial(Route, dialect=_DIALECT)
+_managing_route = partial(_route, setting="allow_model_management", refuses_when_off=True)
 
 OLLAMA_ROUTES = (
     _route("POST", "/api/chat", generation.chat, fields.OllamaChatFields, while_loading=generation.empty_lines),
     _route("POST", "/api/generate", generation.generate, fields.GenerateFields, while_loading=generation.empty_lines),
     _route("POST", "/api/embed", embeddings.embed, embeddings.EmbedFields),
-    _route("POST", "/api/embeddings", embeddings.embed_prompt, embeddings.PromptFields, is_listed=False),
+    _route("POST", "/api/embeddings", embeddings.embed_prompt, embeddings.PromptFields),
     _route("GET", "/api/tags", models.list_tags),
     _route("GET", "/api/ps", models.list_loaded),
     _route("POST", "/api/show", models.show, models.ShowFields),
     _route("GET", "/api/version", models.get_version),
-    _route("POST", "/api/pull", management.pull, management.PullFields),
-    _route("DELETE", "/api/delete", management.delete, models.NameFields),
-    *(_route("POST", f"/api/{name}", management.refuse, is_listed=False) for name in ("copy", "create", "push")),
+    _managing_route("POST", "/api/pull", management.pull, management.PullFields),
+    _managing_route("DELETE", "/api/delete", management.delete, models.NameFields),
+    *(_route("POST", f"/api/{name}", management.refuse) for name in ("copy", "create", "push")),
 )

@@ -17,7 +17,7 @@ from tests.support.vision import SEEING, asking, noise, reference_logprobs, save
 from tokenmill import LLM, SamplingParams
 
 RECORDED = Path(__file__).parents[1] / "data/mmproj"
-CONVERTED = [kind for kind in SEEING if "qwen4" not in kind]
+CONVERTED = [kind for kind in SEEING if kind not in ("qwen4", "qwen4_moe")]  # which the converter lacks
 KINDS = [kind for kind in CONVERTED if kind not in ("smolvlm", "qwen3_5_moe")]  # those two have nothing of their own
 MESSAGES = asking("What are these?", noise(70, 30), noise(9, 25, 1))
 
@@ -32,6 +32,8 @@ _PUBLISHED = {
     "llama": {"hidden_act": "silu"},
     "gemma3": {"query_pre_attn_scalar": 20, "layer_types": None, "num_hidden_layers": 6, "rope_parameters": None},
     "qwen3_moe": {"mlp_only_layers": []},
+    "qwen4_exp": {"output_gate_type": "sigmoid", "ple_layer_ids": [3], "indexer_compress_ratio": 4}
+    | {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2},
 }
 _SPELLINGS = {
     "qwen": ("<|image_pad|>", "<|vision_start|>", "<|vision_end|>"),
@@ -47,7 +49,7 @@ def save_case(folder, kind, *, is_small=False):
     vision_changes = {key: size for key, size in _SMALL_VISION.items() if is_small and key in vision}
     if "qwen" in kind:
         vision_changes |= {"hidden_size": 16} if is_small else {}
-        vision_changes["deepstack_visual_indexes"] = [] if "qwen3_5" in kind else [1, 2]
+        vision_changes["deepstack_visual_indexes"] = [1, 2] if "qwen3_vl" in kind else []
     folder.parent.mkdir(parents=True, exist_ok=True)
     return save_vision_model(folder, kind, "bfloat16", vision_changes, **changes)
 
@@ -79,7 +81,7 @@ def conversions(folder, kind, destination):
     if family == "llama":
         text["architectures"] = ["LlamaForCausalLM"]
     checkpoints.edit_json(copy / "config.json", text_config=text)
-    flags = ("--no-mtp",) if "qwen3_5" in kind else ()
+    flags = ("--no-mtp",) if kind.startswith(("qwen3_5", "qwen4")) else ()
     return [
         (copy, destination / f"{kind}.gguf", "bf16", *flags),
         (copy, destination / f"mmproj-{kind}.gguf", "bf16", "--mmproj"),

@@ -175,6 +175,7 @@ _QWEN_WRAPPERS = {
     "qwen3vlmoe": "Qwen3VLMoeForConditionalGeneration",
     "qwen35": "Qwen3_5ForConditionalGeneration",
     "qwen35moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen4exp": "Qwen4ExpForConditionalGeneration",
 }
 _QWEN_TOKENS = {
     "image_token_id": ("<|image_pad|>",),

@@ -51,22 +51,6 @@ def _add_mtp_layer(folder):
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def add_qwen4_mtp_head(folder):
-    """Random weights, at the shapes of the last layer and of the mixer after it."""
-    import torch
-
-    torch.manual_seed(1)
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    width, streams = tensors["lm_head.weight"].shape[1], tensors["model.hyper_connection_mixer.hc_norm.weight"].shape
-    shapes = {"pre_fc_norm_embedding.weight": (width,), "pre_fc_norm_hidden.weight": streams}
-    shapes |= {f"fc_{part}.weight": (width, width) for part in ("embedding", "hidden")}
-    for like, prefix in (("model.layers.3.", "layers.0."), ("model.hyper_", "hyper_")):
-        shapes |= {name.replace(like, prefix): value.shape for name, value in tensors.items() if name.startswith(like)}
-    tensors |= {f"mtp.{name}": (0.2 * torch.randn(shape)).bfloat16() for name, shape in shapes.items()}
-    tensors["lm_head.weight"] *= 4  # with flatter logits, the sampler's noise alone would choose the drafts
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
 def _store_experts_inputs_first(folder):
     """As Qwen3-VL's are published."""
     tensors = safetensors.torch.load_file(folder / "model.safetensors")

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from tests.support import checkpoints, converter
 from tests.support.converter import CASES, resized
 from tests.support.drafts import add_mtp_head
@@ -55,10 +57,14 @@ _CHANGES = {
 
 
 def save_mtp_case(folder, name):
-    add_head = converter.add_qwen4_mtp_head if name == "qwen4_exp" else add_mtp_head
     # From a config as transformers saves it, the converter records no compress ratio, so it is the published one.
     case = resized(CASES[name], **_SIZES | _HYBRID, indexer_compress_ratio=4)
-    return converter.save_case(folder, case._replace(edit=add_head))
+    converter.save_case(folder, case._replace(edit=add_mtp_head))
+    if name == "qwen4_exp":  # its logits are so flat that the sampler's noise alone would choose the drafts
+        tensors = load_file(folder / "model.safetensors")
+        tensors["lm_head.weight"] *= 4
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def mtp_jobs(scratch, names):

@@ -1,6 +1,7 @@
 """Builds LFM2, its mixture of experts, and LFM3, in which most layers mix tokens by a short convolution."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from tokenmill.arithmetic import round_up
 from tokenmill.backends.ops import Expert, Routing
@@ -22,11 +23,11 @@ _LFM3_ROPES |= {SLIDING: {"rope_theta": 1e4}}
 class _Lfm(Llama):
     defaults = {"max_position_embeddings": 128000, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3}
     defaults |= {"tie_word_embeddings": True, "num_key_value_heads": 8}
-    norms = ("operator_norm", None, "ffn_norm", None)
+    norms: tuple[str | None, ...] = ("operator_norm", None, "ffn_norm", None)
     last_norm = "embedding_norm"
     epsilon_key = "norm_eps"
     query_key_norms = "by head"
-    layer_types = (FULL, CONV)
+    layer_types: ClassVar[tuple[str, ...]] = (FULL, CONV)
 
     def __init__(self, config: Config, weights: Scope) -> None:
         if "tie_embedding" in config:

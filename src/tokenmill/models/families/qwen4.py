@@ -104,7 +104,7 @@ class Qwen4(Qwen35):
     @cached_property
     def _group_start(self) -> Convolution:
         rope, ratio = self.rope(0), self.config.size("indexer_compress_ratio")
-        return _fixed_convolution(2 * rope.pairs if rope else 0, [1] + [0] * (ratio - 1))
+        return _fixed_convolution(2 * rope.pairs if rope else 0, [1.0] + [0.0] * (ratio - 1))
 
     def _stream_norm(self, scope: Scope, name: str) -> Norm:
         return replace(self.norm(scope, name, self.streams * self.width), width=self.width)

@@ -5,7 +5,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.dialects import anthropic_client, user
 from tests.support.scripted import Gate
-from tests.support.serving import NAME
+from tests.support.serving import NAME, events
 
 HI = [user("Hi")]
 TEXT = "One two three"
@@ -75,3 +75,15 @@ def test_a_stream_opens_long_before_its_first_ping(scripted_server):
     assert next(stream).type == "response.created"
     gate.opened.set()
     assert list(stream)[-1].type == "response.completed"
+
+
+@pytest.mark.parametrize("route", ["chat", "complete"])
+def test_return_progress_reports_each_step_of_a_prompt(scripted_server, route):
+    server = scripted_server("One two", options={"max_num_batched_tokens": 100})
+    ask = getattr(server, route)
+    chunks = events(ask("word " * 250, stream=True, return_progress=True, n=2, stream_options={"include_usage": True}))
+    reports, usage = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk], chunks[-1]["usage"]
+    assert [report["processed"] for report in reports] == [100, 200]
+    assert {(report["total"], report["cache"]) for report in reports} == {(usage["prompt_tokens"], 0)}
+    assert usage["completion_tokens"] == 6
+    assert "prompt_progress" not in ask("other " * 250, stream=True).text

@@ -7,7 +7,7 @@ from typing import Generic
 
 from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.job import Job
-from tokenmill.engine.progress import ProgressLog
+from tokenmill.engine.progress import ProgressLog, progress_reports
 from tokenmill.engine.protocol import Deliver
 from tokenmill.engine.request import Request
 from tokenmill.engine.runner import Group, Result, Runner, S
@@ -66,6 +66,7 @@ class EngineCore(Generic[S, Result]):
             for results in self.runner.execute(plan):
                 self._update(results)
             self._progress.note(plan)
+            self._deliver(progress_reports(plan))
         except Exception as error:
             self._fail_step(plan, error)
         self._report_failures()
@@ -96,25 +97,28 @@ class EngineCore(Generic[S, Result]):
     def _update(self, results: Mapping[S, Result]) -> None:
         self.last_step_failed = False
         self._report_failures()
-        updates: list[tuple[Deliver, ChoiceUpdate]] = []
+        updates: list[ChoiceUpdate] = []
         for sequence, result in results.items():
             request_id = sequence.request.id
             if not (group := self.groups.get(request_id)):
                 continue
             try:
-                deliver = self._listeners[request_id]
-                updates += [(deliver, update) for update in group.update(sequence, result, self.scheduler)]
+                updates += group.update(sequence, result, self.scheduler)
             except Exception as error:
                 self.runner.failures[request_id] = error
-        for deliver, update in updates:  # in one burst, so that a listener's thread wakes once
-            try:
-                deliver(update)
-            except Exception as error:
-                self.runner.failures[update.request_id] = error
+        self._deliver(updates)  # in one burst, so that a listener's thread wakes once
         self._report_failures()
         for request_id in {sequence.request.id for sequence in results} & self.groups.keys():
             if not self.groups[request_id].sequences:
                 self.abort([request_id])
+
+    def _deliver(self, updates: Iterable[ChoiceUpdate]) -> None:
+        for update in updates:
+            try:
+                if deliver := self._listeners.get(update.request_id):
+                    deliver(update)
+            except Exception as error:
+                self.runner.failures[update.request_id] = error
 
     def _fail_step(self, plan: Sequence[ScheduledChunk[S]], error: Exception) -> None:
         """Fails a step's requests. Its blocks were offered for reuse, but never written."""

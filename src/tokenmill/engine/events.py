@@ -69,6 +69,7 @@ class ChoiceUpdate:
     prompt_logprobs: list[PositionLogprobs | None] | None  # in the first update of choice 0
     num_prompt_tokens: int
     num_cached_tokens: int
+    num_read_tokens: int | None = None  # set only in a report of how far the prompt has come, which has nothing else
     pooled: "Floats | None" = None  # the result of a request to pool, which has this one update
 
     @property

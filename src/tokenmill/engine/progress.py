@@ -1,17 +1,20 @@
-"""Logs how far long prompts have come."""
+"""Logs how far long prompts have come, and reports it to the requests that ask."""
 
 import logging
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.events import ChoiceUpdate
+from tokenmill.engine.sequence import RequestSequence, Sequence
 from tokenmill.engine.step_plan import S, ScheduledChunk
 
 logger = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 5.0
+
+R = TypeVar("R", bound=RequestSequence)
 
 
 class _Mark(NamedTuple):
@@ -36,3 +39,25 @@ class ProgressLog:
                 self._marks[sequence] = now
                 rate = max(end - last.position, 0) / (now.time - last.time)
                 logger.info("reading a prompt: %d of %d tokens, %.0f a second", end, sequence.prompt_length, rate)
+
+
+def progress_reports(plan: Iterable[ScheduledChunk[R]]) -> Iterator[ChoiceUpdate]:
+    """Yields an update for each request that wants one, and whose prompt goes on after this step."""
+    unfinished = {
+        sequence.request.id: (sequence, end)
+        for sequence, _, end, _ in plan
+        if sequence.request.reports_progress and end < sequence.prompt_length == len(sequence.tokens)
+    }
+    for request_id, (sequence, end) in unfinished.items():
+        yield ChoiceUpdate(
+            request_id=request_id,
+            index=0,
+            events=[],
+            token_ids=[],
+            logprobs=None,
+            answer_logprobs=[],
+            prompt_logprobs=None,
+            num_prompt_tokens=sequence.prompt_length,
+            num_cached_tokens=sequence.num_cached or 0,
+            num_read_tokens=end,
+        )

@@ -46,6 +46,7 @@ class Request:
     params: SamplingParams
     eos_token_ids: frozenset[int]
     streamed: bool  # if not, each choice gets a single update
+    reports_progress: bool = field(default=False, kw_only=True)  # with an update for each step of its prompt
     priority: int = 0  # among waiting requests, the lowest starts first
     kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for the parsers
     expected: "Expectation | None" = None  # how to parse the output, if it may hold reasoning or calls

@@ -12,7 +12,7 @@ from tokenmill.engine.events import ChoiceUpdate, Reasoning, Text
 from tokenmill.engine.request import Request
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.answer_memory import UPDATE_BYTES, AnswerMemory
-from tokenmill.server.openai.fields import CompletionFields, SubmissionFields
+from tokenmill.server.openai.fields import CompletionFields, GenerationFields, SubmissionFields
 from tokenmill.server.reasoning import ReasoningFields
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
@@ -86,6 +86,9 @@ class Generation:
 
         def prepare_all() -> list[Prepared]:
             changes: dict[str, object] = {"streamed": True, "priority": fields.priority, "adapter": adapter}
+            changes["reports_progress"] = (
+                isinstance(fields, GenerationFields) and fields.stream and fields.return_progress
+            )
             changes |= call.cache_fields(fields.cache_salt)
             with renaming(fields.sent_names):
                 return [prompt.with_request_fields(**changes) for prompt in prepare()]
@@ -101,7 +104,8 @@ class Generation:
         update = await anext(self._updates)
         self.memory.remove(UPDATE_BYTES)
         update.index += self._prompt_index[update.request_id] * self.n
-        self._count(update)
+        if update.num_read_tokens is None:
+            self._count(update)
         if self._hides_reasoning:
             update.events = [event for event in update.events if not isinstance(event, Reasoning)]
         return update

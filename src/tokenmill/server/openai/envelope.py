@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tokenmill.api.outputs import Delta, deltas_of
-from tokenmill.engine.events import Logprob, PositionLogprobs
+from tokenmill.engine.events import ChoiceUpdate, Logprob, PositionLogprobs
 from tokenmill.server.generation import Generation, Usage
 from tokenmill.server.openai.fields import GenerationFields
 from tokenmill.server.reply import Encoded, Events, EventSource, Json, encode_in_pieces, encode_json
@@ -100,7 +100,7 @@ class Envelope:
         def keep_alive() -> list[Json]:
             return [self._chunk(head, write_empty(min(self._unfinished)))] if self._unfinished else []
 
-        return Events(self._stream(head, write), keep_alive, has_opening)
+        return Events(self._stream(head, write, write_empty), keep_alive, has_opening)
 
     async def whole(self, object_type: str, write: WriteChoices) -> Encoded:
         """Returns the whole answer. Each choice is encoded as it ends, since JSON takes less memory than objects."""
@@ -145,11 +145,22 @@ class Envelope:
             chunk["usage"] = None
         return chunk
 
-    async def _stream(self, head: Json, write: WriteChoices) -> EventSource:
+    def _progress(self, update: ChoiceUpdate) -> Json:
+        counts = {
+            "total": update.num_prompt_tokens,
+            "cache": update.num_cached_tokens,
+            "processed": update.num_read_tokens,
+        }
+        return counts | {"time_ms": round(1000 * (time.monotonic() - self._call.started))}
+
+    async def _stream(self, head: Json, write: WriteChoices, write_empty: Callable[[int], Json]) -> EventSource:
         scores_prompts = self._generation.prepared[0].request.params.prompt_logprobs is not None
         memory = self._generation.memory
         started: set[int] = set()
         async for update in self._generation:
+            if update.num_read_tokens is not None:
+                yield self._chunk(head, write_empty(update.index)) | {"prompt_progress": self._progress(update)}
+                continue
             # With scores, a choice's first chunk may have an entry for each of the prompt's tokens.
             is_large = (scores_prompts and update.index not in started) or len(update.token_ids) > _MANY_TOKENS
             started.add(update.index)

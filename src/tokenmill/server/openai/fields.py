@@ -117,7 +117,7 @@ class GenerationFields(CommonFields):
     ignored = (
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "cache_prompt", "keep_alive"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction", "parallel_tool_calls"}
-        | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "return_progress", "return_tokens"}
+        | {"id_slot", "n_keep", "n_cache_reuse", "timings_per_token", "return_tokens"}
         | {"reasoning_format", "guided_decoding_backend", "usage"}
     )
     aliases = {
@@ -164,6 +164,7 @@ class GenerationFields(CommonFields):
     prompt_logprobs: int | None = Field(None, description="Score the prompt, with this many alternatives.")
     response_format: Object = Field(None, description="Of type text, json_object or json_schema, or a structural tag.")
     structured_outputs: Object = Field(None, description="With json, regex, choice or grammar.")
+    return_progress: bool = Field(False, description="In a stream, report how much of a long prompt has been read.")
     return_token_ids: bool = Field(False, description="Add the ids of the prompt and of each choice.")
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, write tokens as token_id:N.")
 

@@ -38,6 +38,7 @@ def _entry(call: Call, model: Listed, name: str) -> Json:
         "owned_by": call.service.settings.profile.model_owner,
         "max_model_len": model.card.context,
         "task": model.card.task,
+        "input_modalities": ["text", "image"] if model.card.reads_images else ["text"],
         "status": "loaded" if served else "loading" if call.service.models.is_loading(model.name) else "unloaded",
     }
     return entry | {"parent": model.name} if name in call.service.models.adapters_of(model.name) else entry

@@ -110,7 +110,7 @@ _MODEL = Named(
         "owned_by": str,
         "max_model_len": (int, "The context length, in tokens."),
         "task": "generate|embed|score",
-        "input_modalities?": (["text|image"], "Text, and also images for a model that reads them."),
+        "input_modalities": (["text|image"], "Text, and also images for a model that reads them."),
         "status": "loaded|loading|unloaded",
         "parent?": (str, "For an adapter, the model that it adapts."),
     },

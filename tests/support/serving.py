@@ -65,7 +65,7 @@ class ThreadedServer(Client):
     def __init__(self, llm, model=None, **settings):
         self.llm = llm
         # On busy cores any first token may be late, and a test should get keep-alive events only if it asks for them.
-        settings = Settings(port=0, **{"opening_delay": 60, "ping_interval": 60} | settings)
+        settings = Settings(**{"port": 0, "opening_delay": 60, "ping_interval": 60} | settings)
         if not isinstance(models := llm, ModelManager):
             models = ModelManager.of(ServedModel(llm._model, **{"names": [NAME]} | (model or {})))
         self.service = Service(models, settings)

@@ -81,17 +81,13 @@ def open_display() -> PlainDisplay:
 
 
 def _markdown(text: str) -> "Markdown":
-    """Parses Markdown so that nothing of the answer is lost: HTML, backslashes and lone asterisks stay as they are."""
-    from markdown_it import MarkdownIt
     from rich.markdown import Markdown
 
+    from tokenmill.text.markdown.parser import parse
+
     markdown = Markdown("", hyperlinks=False)
-    parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-    markdown.parsed = parser.disable(["escape", "entity", "reference", "image"]).parse(text)
-    for block in markdown.parsed:
-        for token in block.children or ():
-            if token.type in ("em_open", "em_close") or (token.type.startswith("strong_") and "_" in token.markup):
-                token.type, token.content, token.tag = "text", token.markup, ""  # as in 2*x + 3*y, and __init__
-            elif token.type == "softbreak":
-                token.type = "hardbreak"
+    markdown.parsed = parse(text)
+    for token in (child for block in markdown.parsed for child in block.children or ()):
+        if token.type == "math":  # a terminal shows it as it was written
+            token.type, token.content, token.tag = "text", token.markup, ""
     return markdown

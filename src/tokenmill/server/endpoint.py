@@ -41,6 +41,7 @@ class Route:
     needs_key: bool = True
     is_listed: bool = True
     is_queued: bool = True  # whether a request with a body takes a place in the queue
+    is_logged: bool = True  # whether a request with a body gets a line in the log, even if it succeeds
     dialect: Dialect = field(default_factory=Dialect)
     while_loading: Callable[..., list[Json]] | None = None  # takes the same, and gives a stream's keep-alive events
     setting: str = ""  # the field of `Settings` that turns it on, if it needs one
@@ -107,7 +108,7 @@ class Endpoint:
     def _record(self, call: Call, reply: Reply, reason: str) -> None:
         route, service, status = self._route, self._service, reply.status
         service.metrics.responses.labels(route.path, str(status)).inc()
-        is_notable = route.fields or (reason and status in range(400, 500))
+        is_notable = (route.fields and route.is_logged) or (reason and status in range(400, 500))
         level = logging.INFO if service.settings.log_requests and is_notable else logging.DEBUG
         seconds = time.monotonic() - call.started
         if call.model:

@@ -2,31 +2,52 @@
 
 import { readEvents } from "./event-stream.js";
 
-/** A failure to show to the user. `field` names the setting at fault, if one is. */
+const ANSWER_MS = 10_000;
+
+/** A failure to show to the user. `field` names the setting at fault, if one is, and `code` is the server's. */
 export class RequestError extends Error {
-  constructor(message, field = null) {
+  constructor(message, field = null, code = null) {
     super(message);
     this.field = field;
+    this.code = code;
   }
 }
 
-export async function listModels(key) {
-  const response = await request("v1/models", key);
-  return (await response.json()).data.filter((model) => model.task === "generate").map((model) => model.id);
+let key = "";
+
+export function useKey(text) {
+  key = text;
+}
+
+export async function listModels() {
+  const { data } = await (await request("v1/models", { signal: AbortSignal.timeout(ANSWER_MS) })).json();
+  return data.filter((model) => model.task === "generate");
+}
+
+/** Throws unless the server answers, and says that its engines are well. */
+export async function checkHealth() {
+  await request("health", { signal: AbortSignal.timeout(ANSWER_MS) });
+}
+
+/** Returns each text's `blocks` as trees of elements, and the line on which each of them `starts`. */
+export async function renderMarkdown(texts, unfinished) {
+  const body = JSON.stringify({ texts: texts.map((text) => text.toWellFormed?.() ?? text), unfinished });
+  const response = await request("page/markdown", { method: "POST", body, signal: AbortSignal.timeout(3 * ANSWER_MS) });
+  return (await response.json()).rendered;
 }
 
 /** Yields the chunks of a chat completion, and throws unless the stream ends as it should. */
-export async function* streamChat(fields, key, signal) {
+export async function* streamChat(fields, signal) {
   const usage = { include_usage: true, continuous_usage_stats: true };
-  const body = toJson({ ...fields, stream: true, stream_options: usage });
-  const response = await request("v1/chat/completions", key, { method: "POST", body, signal });
+  const body = toJson({ ...fields, stream: true, stream_options: usage, return_progress: true });
+  const response = await request("v1/chat/completions", { method: "POST", body, signal });
   let done = false;
   try {
     for await (const data of readEvents(response.body)) {
       done = data === "[DONE]";
       if (done) continue;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new RequestError(chunk.error.message, chunk.error.param);
+      if (chunk.error) throw new RequestError(chunk.error.message, chunk.error.param, chunk.error.code);
       yield chunk;
     }
   } catch (error) {
@@ -36,15 +57,15 @@ export async function* streamChat(fields, key, signal) {
   if (!done) throw new RequestError("The connection closed before the answer was complete.");
 }
 
-async function request(path, key, options = {}) {
+async function request(path, options) {
   const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
   try {
     if (key) headers.set("Authorization", `Bearer ${key}`);
   } catch {
     throw new RequestError("The API key has characters that an HTTP header cannot carry.", "api_key");
   }
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new RequestError("The server cannot be reached.");
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(({ name }) => {
+    throw new RequestError(name === "TimeoutError" ? "The server does not answer." : "The server cannot be reached.");
   });
   if (response.ok) return response;
   if (response.status === 401) {
@@ -53,7 +74,8 @@ async function request(path, key, options = {}) {
   }
   // A proxy's error page is not JSON.
   const error = (await response.json().catch(() => null))?.error;
-  throw new RequestError(error?.message ?? `The server answered with status ${response.status}.`, error?.param);
+  const code = response.status === 413 ? "too_large" : error?.code;
+  throw new RequestError(error?.message ?? `The server answered with status ${response.status}.`, error?.param, code);
 }
 
 /** JSON.stringify refuses a BigInt, and a 64-bit seed does not fit a Number. */

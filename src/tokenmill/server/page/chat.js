@@ -1,98 +1,179 @@
-// The chat page: holds the conversation, and ties the parts together.
+// The chat page: opens the chat that the address names, and ties the parts together.
 
-import { streamChat } from "./api.js";
+import { Answering } from "./answering.js";
+import { renderMarkdown } from "./api.js";
+import { ChatList } from "./chat-list.js";
+import { Chat, unsaved } from "./chat-state.js";
 import { Composer } from "./composer.js";
 import { byId } from "./dom.js";
-import { KvGauge } from "./kv-gauge.js";
+import { ModelPicker } from "./model-picker.js";
+import { dismiss, showAlert, showNotice } from "./notices.js";
+import { uncoverChat } from "./panels.js";
+import { addMessage, choose, isBlank, newId, newMessage, newRecord, removeMessages, titleOf } from "./records.js";
 import { ScrollFollower } from "./scroll-follower.js";
 import { Settings } from "./settings.js";
-import { SpeedMeter } from "./speed-meter.js";
-import { Turn } from "./turn.js";
+import { showContext } from "./status.js";
+import { onStoreChange } from "./store.js";
+import { Transcript } from "./transcript.js";
 
-const ENDINGS = { length: "Reached the token limit", abort: "Interrupted" };
+let chat = null;
+const watched = new WeakSet();
 
-const transcript = byId("transcript");
-const follower = new ScrollFollower(byId("viewport"), transcript);
-const settings = new Settings(() => loadModels().catch(showError));
-const composer = new Composer({ onSend: ask, onStop: () => answering?.abort(), onError: showError });
-const kvGauge = new KvGauge();
-
-let turns = [];
-let answering = null;
-
-byId("new-chat").addEventListener("click", () => {
-  answering?.abort();
-  turns = [];
-  transcript.replaceChildren();
-  clearError();
-  composer.focus();
+const follower = new ScrollFollower(byId("viewport"), byId("transcript"));
+const settings = new Settings(() => {
+  dismiss("request");
+  picker.update();
 });
-loadModels().catch(showError);
+const picker = new ModelPicker({
+  onChange: draw,
+  onKeyError({ message, field }) {
+    showAlert("request", message);
+    settings.pointAt(field);
+  },
+});
+const answering = new Answering({
+  picker,
+  settings,
+  draw,
+  drawLive: () => transcript.showLive(answering.live),
+  follow() {
+    uncoverChat();
+    follower.follow();
+  },
+});
+const composer = new Composer({ onSend: () => answering.send(chat), onStop: () => answering.stop() });
+const transcript = new Transcript({
+  choose: ({ id }) => chat.change((record) => choose(record, id)),
+  answer: (question) => ask(question),
+  regenerate: ({ parent }) => ask(chat.record.messages.find(({ id }) => id === parent)),
+  continue(answer) {
+    composer.focus();
+    answering.continue(chat, answer);
+  },
+  sendAll: () => chat.change((record) => (record.firstSent = ""), "first sent"),
+  edit,
+  deleteTurn,
+});
+const list = new ChatList({ chatOf, beforeDelete });
 
-async function loadModels() {
-  clearError();
-  await settings.loadModels();
+const latest = await list.load();
+if (!addressedId()) history.replaceState(null, "", `#${newId()}`);
+show(await chatOf(addressedId(), latest));
+document.body.inert = false;
+composer.focus();
+picker.update().then(() => renderMarkdown([], false).catch(() => {})); // starts the renderer before it is needed
+
+byId("new-chat").addEventListener("click", startChat);
+byId("chat-list").addEventListener("click", ({ target }) => target.matches("a") && uncoverChat());
+onStoreChange((id, isForeign) => isForeign && [chat, answering.chat].find((own) => own?.id === id)?.refresh());
+addEventListener("hashchange", async () => {
+  const id = addressedId();
+  const opened = id && (await chatOf(id, chat.record));
+  if (id === addressedId()) opened ? show(opened) : startChat();
+});
+addEventListener("beforeunload", (event) => {
+  answering.saveLive();
+  if (transcript.isEditing || isAnyAtRisk()) event.preventDefault();
+});
+
+function isAnyAtRisk() {
+  return [...unsaved.values()].some((own) => own.hasFailed);
 }
 
-async function ask(question) {
-  const turn = new Turn(question);
-  const messages = [...turns.flatMap((earlier) => earlier.messages), turn.asking];
-  const speed = new SpeedMeter();
-  turns.push(turn);
-  transcript.append(turn.element);
-  follower.follow();
-  clearError();
-  settings.uncoverChat();
-  answering = new AbortController();
-  composer.busy = true;
-  try {
-    const reason = await receive(messages, turn, speed, answering.signal);
-    turn.finish([ENDINGS[reason], speed.summary]);
-  } catch (error) {
-    const stopped = answering.signal.aborted;
-    turn.finish([stopped ? "Stopped" : "Interrupted", speed.summary]);
-    if (turn.isEmpty && turns.includes(turn)) withdraw(turn);
-    if (!stopped) showError(error);
-  } finally {
-    // Whatever went wrong, the server must not go on generating.
-    answering.abort();
-    answering = null;
-    composer.busy = false;
-    byId("speed").textContent = "";
-  }
+function addressedId() {
+  return /^#(\w+)$/.exec(location.hash)?.[1];
 }
 
-/** Streams the answer into the turn, and returns its finish reason. */
-async function receive(messages, turn, speed, signal) {
-  if (!settings.model) await settings.loadModels();
-  const request = settings.requestFor(messages);
-  let reason = null;
-  kvGauge.start(request.model);
-  try {
-    for await (const { choices, usage } of streamChat(request, settings.key, signal)) {
-      if (usage) speed.record(usage);
-      turn.add(choices[0]?.delta ?? {});
-      reason ??= choices[0]?.finish_reason;
-    }
-  } finally {
-    kvGauge.stop();
-  }
-  return reason;
+/** Returns a chat, as the one object that this tab has for it. A new one has the model and the settings of `like`. */
+async function chatOf(id, like) {
+  const own = [chat, answering.live && answering.chat].find((own) => own?.id === id);
+  return own ?? watch(await Chat.open(id, like));
 }
 
-/** Hands an unanswered question back for editing. Many templates refuse two questions in a row. */
-function withdraw(turn) {
-  turns.pop();
-  turn.element.remove();
-  composer.restore(turn.question);
+function watch(own) {
+  if (watched.has(own)) return own;
+  watched.add(own);
+  own.addEventListener("change", () => (own === chat ? draw() : list.show()));
+  own.addEventListener("failure", ({ detail }) => showAlert("storage", detail.message));
+  own.addEventListener("saved", () => isAnyAtRisk() || dismiss("storage"));
+  own.addEventListener("deleted", () => {
+    const keep = () => own.change(() => {});
+    if (own === chat) showNotice("undo", "This chat was deleted in another tab.", { "Keep it": keep });
+  });
+  return own;
 }
 
-function showError(error) {
-  byId("error").textContent = error.message;
-  settings.pointAt(error.field);
-}
-
-function clearError() {
-  byId("error").textContent = "";
+function show(opened) {
+  chat = opened;
+  dismiss("request", "context", "file", "model");
   settings.clearMarks();
+  draw();
+  follower.follow();
+}
+
+function draw() {
+  const state = { live: answering.chat === chat ? answering.live : null, isBusy: Boolean(answering.live) };
+  transcript.show(chat, state);
+  composer.show(chat, state.isBusy);
+  settings.show(chat);
+  picker.show(chat);
+  list.show(chat.id);
+  showContext(chat.record, picker.modelOf(chat.record), state.live);
+  const title = chat.record.messages.length ? `${titleOf(chat.record)} · tokenmill` : "tokenmill";
+  if (document.title !== title) document.title = title;
+}
+
+function startChat() {
+  if (!isBlank(chat.record) || !addressedId()) goTo(watch(new Chat(newRecord(newId(), chat.record))));
+  uncoverChat();
+  composer.focus();
+}
+
+function goTo(other) {
+  history.pushState(null, "", `#${other.id}`);
+  show(other);
+}
+
+/** Leaves a chat that is about to be deleted, and returns what goes back to it. */
+async function beforeDelete(own) {
+  if (answering.chat === own) await answering.stop();
+  if (own !== chat) return () => {};
+  goTo(watch(new Chat(newRecord(newId(), chat.record))));
+  return () => goTo(own);
+}
+
+function ask(question) {
+  composer.focus(); // the button is about to go
+  answering.answer(chat, question);
+}
+
+/** Adds a version of a message, and returns whether it could. */
+function edit({ id, parent, role, files, reasoning, model }, content) {
+  if (answering.live) return false;
+  const fields = role === "user" ? { files } : { reasoning, model, ending: "edited" };
+  const version = newMessage({ parent, role, content, ...fields });
+  chat.change((record) => {
+    addMessage(record, version);
+    if (record.firstSent === id) record.firstSent = version.id;
+  });
+  if (role === "user") queueMicrotask(() => ask(version));
+  return true;
+}
+
+function deleteTurn(question) {
+  const own = chat;
+  const { messages, firstSent } = own.record;
+  const removed = structuredClone(messages.filter(({ id, parent }) => [id, parent].includes(question.id)));
+  const ids = removed.map(({ id }) => id);
+  const parents = new Map(messages.filter(({ parent }) => ids.includes(parent)).map(({ id, parent }) => [id, parent]));
+  own.change((record) => removeMessages(record, ids, question.parent));
+  const undo = () => {
+    own.change((record) => {
+      record.messages.push(...structuredClone(removed));
+      for (const message of record.messages) message.parent = parents.get(message.id) ?? message.parent;
+      record.firstSent = firstSent;
+      choose(record, question.id);
+    });
+  };
+  showNotice("undo", "Deleted the turn.", { Undo: undo }).querySelector("button").focus();
 }

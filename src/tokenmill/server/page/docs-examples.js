@@ -1,10 +1,9 @@
 // The examples of openapi.json, as curl commands for this server.
 
 import { prose } from "./docs-schema.js";
-import { byId, element } from "./dom.js";
+import { copyButton, element } from "./dom.js";
 
 const MODEL = "MODEL"; // what the document's examples have in place of a model's name
-const COPIED_MS = 1500;
 
 /** The server's address as the browser reaches it, with any path prefix and no final slash. */
 export const ADDRESS = new URL(".", location.origin + location.pathname).href.slice(0, -1);
@@ -21,8 +20,7 @@ export class Example {
   constructor(route, hasKeys) {
     this.#route = route;
     this.#sendsKey = hasKeys && route.security.length > 0;
-    const copy = element("button", { type: "button", "aria-label": `Copy the example of ${route.name}` }, ["Copy"]);
-    copy.addEventListener("click", () => this.#copy(copy));
+    const copy = copyButton(() => this.#code.textContent, `Copy the example of ${route.name}`);
     this.#streams.setAttribute("aria-label", `Stream the example of ${route.name}`);
     this.#streams.addEventListener("change", () => this.#show());
     const choice = route.body?.examples.stream ? [element("label", {}, [this.#streams, "Stream"])] : [];
@@ -69,24 +67,7 @@ export class Example {
     const suited = tasks?.flatMap((task) => models.filter((model) => model.task === task)) ?? models;
     return (suited.find((model) => model.status === "loaded") ?? suited[0])?.id;
   }
-
-  async #copy(button) {
-    let isCopied = true;
-    try {
-      await navigator.clipboard.writeText(this.#code.textContent);
-    } catch {
-      // There is no clipboard API over plain HTTP from another machine.
-      getSelection().selectAllChildren(this.#code);
-      isCopied = document.execCommand("copy");
-    }
-    button.textContent = byId("announcement").textContent = isCopied ? "Copied" : "Copy failed";
-    setTimeout(() => {
-      button.textContent = "Copy";
-      byId("announcement").textContent = "";
-    }, COPIED_MS);
-  }
 }
-
 /** One word of a POSIX shell. */
 const quoted = (text) => (/^[\w%./:-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 

@@ -1,67 +1,84 @@
-// Shows Markdown in an element, and keeps it current as the text grows.
+// Shows Markdown in an element, and keeps it current as the text grows. The server renders it. While a text grows, only
+// its last blocks are sent, and what has come since is shown as plain text.
 
+import { renderMarkdown } from "./api.js";
 import { element } from "./dom.js";
-import { parseMarkdown } from "./markdown-blocks.js";
+import { patch, withTail } from "./markdown-tree.js";
 
-const COPIED_MS = 1500;
+const MIN_PAUSE_MS = 400;
+// Pausing this many times as long as a rendering took bounds its share of the processor, however long the block.
+const PAUSE_PER_RENDERING = 40;
+const MAX_PAUSE_MS = 3000;
+const BATCH_CHARACTERS = 100_000;
+const BATCH_TEXTS = 200;
+const OPEN_BLOCKS = 2; // the last may yet join the one before, as a list's next item does
+const PLAIN = /^[\p{L}\p{N} ,.'’"?!;-]*$/u;
+
+let batch = null;
 
 export class MarkdownView {
-  element = element("div", { class: "markdown" });
-  #tree = [];
+  element = element("div", { class: "markdown", dir: "auto" });
+  #text = "";
+  #isUnfinished = false;
+  #shown = [];
+  #rendered = { text: "", blocks: [], isFinal: false };
+  #settled = { length: 0, count: 0 }; // the start of the text that cannot change, and its blocks
+  #isRendering = false;
+  #timer = null;
+  #readyAt = 0;
 
-  constructor(text = "") {
-    this.element.addEventListener("click", ({ target }) => target.matches(".copy") && copyCode(target));
-    this.show(text);
+  show(text, isUnfinished = false) {
+    if (!text.startsWith(this.#rendered.text)) {
+      this.#rendered = { text: "", blocks: [], isFinal: false };
+      this.#settled = { length: 0, count: 0 };
+    }
+    [this.#text, this.#isUnfinished] = [text, isUnfinished];
+    const tail = text.slice(this.#rendered.text.length);
+    const [blocks, tag] = tail.trim() ? withTail(this.#rendered.blocks, tail) : [this.#rendered.blocks, ""];
+    patch(this.element, this.#shown, blocks);
+    this.#shown = blocks;
+    if (this.#isRendering) return;
+    if (!isUnfinished) {
+      clearTimeout(this.#timer);
+      this.#timer = null;
+      if (text.trim() && (tail.trim() || !this.#rendered.isFinal)) this.#render();
+    } else if (tail.trim() && (tag === "pre" ? /[`~]/.test(tail) : !tag || tag === "table" || !PLAIN.test(tail))) {
+      this.#timer ??= setTimeout(() => this.#render(), this.#readyAt - performance.now());
+    }
   }
 
-  show(text, unfinished = false) {
-    const tree = parseMarkdown(text, unfinished);
-    patch(this.element, this.#tree, tree);
-    this.#tree = tree;
+  async #render() {
+    const [text, isFinal, started] = [this.#text.trimEnd(), !this.#isUnfinished, performance.now()];
+    // The whole text has the last word, since a formula may reach back over a settled block.
+    const { length, count } = isFinal ? { length: 0, count: 0 } : this.#settled;
+    [this.#isRendering, this.#timer] = [true, null];
+    const open = text.slice(length);
+    const rendering = isFinal ? renderInBatch(open) : renderMarkdown([open], true).then(([own]) => own);
+    // Without the server the text is shown as it is.
+    const { blocks, starts } = await rendering.catch(() => ({ blocks: [["p", {}, [open]]], starts: [] }));
+    this.#isRendering = false;
+    const pause = Math.min(PAUSE_PER_RENDERING * (performance.now() - started), MAX_PAUSE_MS);
+    this.#readyAt = performance.now() + Math.max(pause, MIN_PAUSE_MS);
+    if (this.#text.startsWith(text)) {
+      const kept = Math.max(starts.length - OPEN_BLOCKS, 0);
+      const lines = open.split(/(?<=\n|\r(?!\n))/).slice(0, kept && starts[kept]);
+      this.#rendered = { text, blocks: [...this.#rendered.blocks.slice(0, count), ...blocks], isFinal };
+      this.#settled = { length: length + lines.join("").length, count: count + kept };
+    }
+    this.show(this.#text, this.#isUnfinished);
   }
 }
 
-function build(node) {
-  if (typeof node === "string") return document.createTextNode(node);
-  return element(node.tag, node.attributes, node.children.map(build));
-}
-
-/** Changes only what differs, so that selections, focus and a click under way outlive the next token. */
-function patch(parent, before, after) {
-  const shown = [...parent.childNodes];
-  // A translator or an extension may have rewritten the page.
-  if (shown.length !== before.length) {
-    parent.replaceChildren();
-    for (const node of after) parent.append(build(node));
-    return;
+/** Renders a finished text together with the others that are asked for now, as when a chat is opened. */
+function renderInBatch(text) {
+  if (!batch || batch.size + text.length > BATCH_CHARACTERS || batch.texts.length === BATCH_TEXTS) {
+    const own = (batch = { texts: [], size: 0 });
+    own.rendered = Promise.resolve().then(() => {
+      if (batch === own) batch = null;
+      return renderMarkdown(own.texts, false);
+    });
   }
-  after.forEach((node, i) => {
-    const old = before[i];
-    if (node === old) return;
-    if (old === undefined) parent.append(build(node));
-    else if (extendsText(shown[i], node)) shown[i].appendData(node.slice(shown[i].length));
-    else if (isSameElement(old, node)) patch(shown[i], old.children, node.children);
-    else shown[i].replaceWith(build(node));
-  });
-  for (const extra of shown.slice(after.length)) extra.remove();
-}
-
-const extendsText = (shown, node) => shown instanceof Text && typeof node === "string" && node.startsWith(shown.data);
-
-function isSameElement(a, b) {
-  return a.tag && a.tag === b.tag && JSON.stringify(a.attributes) === JSON.stringify(b.attributes);
-}
-
-async function copyCode(button) {
-  const code = button.closest("figure").querySelector("code");
-  let copied = true;
-  try {
-    await navigator.clipboard.writeText(code.textContent);
-  } catch {
-    // There is no clipboard API over plain HTTP from another machine.
-    getSelection().selectAllChildren(code);
-    copied = document.execCommand("copy");
-  }
-  button.textContent = copied ? "Copied" : "Copy failed";
-  setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
+  batch.size += text.length;
+  const index = batch.texts.push(text) - 1;
+  return batch.rendered.then((rendered) => rendered[index]);
 }

@@ -1,83 +1,69 @@
-// The settings panel and the model picker.
+// The settings panel. The API key belongs to the tab, and the rest to the chat.
 
-import { listModels, RequestError } from "./api.js";
-import { byId, element } from "./dom.js";
+import { RequestError, useKey } from "./api.js";
+import { byId } from "./dom.js";
+import { settingsPanel } from "./panels.js";
 
 const KEY_ITEM = "tokenmill.api_key";
 
 export class Settings {
-  #panel = byId("settings");
-  #toggle = byId("toggle-settings");
-  #picker = byId("model");
+  #fields = [...byId("settings").querySelectorAll("[name]")];
   #key = byId("api_key");
-  #wide = matchMedia("(width >= 56rem)");
+  #chat = null;
 
   constructor(onKeyChange) {
-    // The panel covers the chat on a narrow screen, so there it starts closed.
-    this.#show(this.#wide.matches);
-    this.#wide.addEventListener("change", () => this.#show(this.#wide.matches));
-    this.#toggle.addEventListener("click", () => this.#show(this.#panel.hidden));
-    this.#panel.addEventListener("input", ({ target }) => target.removeAttribute("aria-invalid"));
-
+    byId("settings").addEventListener("input", ({ target }) => target.removeAttribute("aria-invalid"));
+    for (const field of this.#fields) {
+      field.addEventListener("input", () => {
+        const { name, value } = field;
+        this.#chat.change(({ settings }) => (settings[name] = value), `setting ${name}`);
+      });
+    }
     this.#key.value = withStorage((storage) => storage.getItem(KEY_ITEM)) ?? "";
-    this.#key.addEventListener("input", () => withStorage((storage) => storage.setItem(KEY_ITEM, this.key)));
+    useKey(this.#key.value);
+    this.#key.addEventListener("input", () => {
+      useKey(this.#key.value.trim());
+      withStorage((storage) => storage.setItem(KEY_ITEM, this.#key.value.trim()));
+    });
     this.#key.addEventListener("change", onKeyChange);
   }
 
-  get key() {
-    return this.#key.value.trim();
+  show(chat) {
+    this.#chat = chat;
+    for (const field of this.#fields) {
+      const value = chat.record.settings[field.name] ?? "";
+      if (field.value !== value) field.value = value;
+    }
   }
 
-  get model() {
-    return this.#picker.value;
-  }
-
-  async loadModels() {
-    const names = await listModels(this.key);
-    const chosen = this.model;
-    this.#picker.replaceChildren(...names.map((name) => element("option", { value: name }, [name])));
-    if (names.includes(chosen)) this.#picker.value = chosen;
-  }
-
-  /** The fields of a chat request. Blank settings are left out, so that the model's defaults apply. */
-  requestFor(messages) {
-    const system = byId("system").value;
-    const fields = {
-      model: this.model,
-      messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages,
-    };
+  /** Returns a request's sampling fields. Blank ones are left out, so that the model's defaults apply. */
+  samplingOf({ settings }) {
+    const fields = {};
     // Ranges are the server's to check: its message names the field and the limits.
-    for (const { id, value, validity } of this.#panel.querySelectorAll("input[type=number]")) {
-      if (validity.badInput) throw new RequestError(`${id} must be a number, or blank.`, id);
-      if (value) fields[id] = /^-?\d+$/.test(value) ? BigInt(value) : Number(value);
+    for (const { name } of this.#fields.filter((field) => field.name !== "system")) {
+      const text = (settings[name] ?? "").trim().replace(/(?<=^-?0?),|,(?=\d\d?$)/, "."); // a decimal comma
+      if (!text) continue;
+      if (!Number.isFinite(Number(text))) throw new RequestError(`${name} must be a number, or blank.`, name);
+      fields[name] = /^-?\d+$/.test(text) ? BigInt(text) : Number(text);
     }
     return fields;
   }
 
   /** Leads the user to the setting that an error names, if there is one. */
-  pointAt(field) {
-    const input = [...this.#panel.querySelectorAll("input")].find(({ id }) => id === field);
-    if (!input) return;
-    this.#show(true);
-    input.setAttribute("aria-invalid", "true");
-    input.focus();
-  }
-
-  uncoverChat() {
-    if (!this.#wide.matches) this.#show(false);
+  pointAt(name) {
+    const field = name === "api_key" ? this.#key : this.#fields.find((own) => own.name === name);
+    if (!field) return;
+    settingsPanel.show(true);
+    field.setAttribute("aria-invalid", "true");
+    field.focus();
   }
 
   clearMarks() {
-    for (const input of this.#panel.querySelectorAll("[aria-invalid]")) input.removeAttribute("aria-invalid");
-  }
-
-  #show(open) {
-    this.#panel.hidden = !open;
-    this.#toggle.setAttribute("aria-expanded", open);
+    for (const field of [this.#key, ...this.#fields]) field.removeAttribute("aria-invalid");
   }
 }
 
-/** The key is kept for this tab only. A browser that blocks storage throws, and then it is not kept at all. */
+/** A browser that blocks storage throws, and then the key is not kept at all. */
 function withStorage(use) {
   try {
     return use(sessionStorage);

@@ -1,0 +1,1 @@
+"""Renders Markdown for the chat page."""

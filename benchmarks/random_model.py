@@ -2,6 +2,7 @@
 """Saves a checkpoint with random weights at a real model's shapes. It needs transformers, and setup.sh runs it."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -95,6 +96,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     build(args.shape).save_pretrained(args.folder)
+    if SHAPES[args.shape][0] == "granitemoehybrid":
+        # For a model_type that it knows, transformers respells layer_types, and llama.cpp's converter misreads that.
+        path = args.folder / "config.json"
+        published = {"layer_types": SHAPES[args.shape][1]["layer_types"], "model_type": "granite4"}
+        path.write_text(json.dumps(json.loads(path.read_text()) | published))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=args.folder)
 

@@ -87,3 +87,12 @@ def test_return_progress_reports_each_step_of_a_prompt(scripted_server, route):
     assert {(report["total"], report["cache"]) for report in reports} == {(usage["prompt_tokens"], 0)}
     assert usage["completion_tokens"] == 6
     assert "prompt_progress" not in ask("other " * 250, stream=True).text
+
+
+def test_flush_interval_sends_the_same_chunks_in_fewer_writes(scripted_server):
+    server = scripted_server("word " * 100)
+    body = {"messages": HI, "stream": True, "stream_options": {"flush_interval": 1}}
+    with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        writes = list(response.iter_raw())
+    assert len(writes) < 20
+    assert b"".join(writes).count(b"data: ") == server.chat("Hi", stream=True).text.count("data: ")

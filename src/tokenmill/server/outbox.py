@@ -18,6 +18,7 @@ class Outbox:
 
     def __init__(self, send: Send, settings: Settings) -> None:
         self.timeout: float | None = settings.reader_timeout  # for each write
+        self.flush_interval = 0.0  # seconds
         self._send = send
         self._settings = settings
         self._head: Message | None = None
@@ -55,6 +56,8 @@ class Outbox:
         while True:
             await self._has_pieces.wait()
             await self.flush()
+            if self.flush_interval:
+                await asyncio.sleep(self.flush_interval)
 
     async def flush(self, *, last: bool = False) -> None:
         """Writes all the pieces, and raises if the client makes one write wait too long."""

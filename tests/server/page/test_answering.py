@@ -55,8 +55,8 @@ def test_a_long_prompt_shows_how_far_it_is_read_and_does_not_count_in_the_speed(
 
 def test_settings_reach_the_request_and_blank_ones_do_not(page, open_chat):
     open_chat("One two three", model={"names": ["first", "second"]})
-    stream = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-    stream["return_progress"] = True
+    options = {"include_usage": True, "continuous_usage_stats": True, "flush_interval": 0.1}
+    stream = {"stream": True, "stream_options": options, "return_progress": True}
     assert ask(page, "Hi") == {"model": "first", "messages": [user("Hi")], **stream}
 
     button(page, "New chat").click()

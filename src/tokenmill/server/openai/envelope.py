@@ -96,6 +96,8 @@ class Envelope:
     ) -> Events:
         """Streams the answer. `write_empty` makes a keep-alive choice, as many clients fail on a chunk with none."""
         head = self._head | {"object": object_type}
+        if self._call.outbox:
+            self._call.outbox.flush_interval = self._fields.stream_options.flush_interval
 
         def keep_alive() -> list[Json]:
             return [self._chunk(head, write_empty(min(self._unfinished)))] if self._unfinished else []

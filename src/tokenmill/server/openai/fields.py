@@ -41,6 +41,7 @@ class StreamOptions(Fields):
 
     include_usage: bool = Field(default=False, description="End with a chunk that has the usage and no choices.")
     continuous_usage_stats: bool = Field(default=False, description="Put the usage so far on every chunk too.")
+    flush_interval: float = Field(default=0, ge=0, le=1, description="Send the chunks together, every so many seconds.")
 
 
 class TemplateFields(ReasoningFields):

@@ -3,6 +3,8 @@
 import { readEvents } from "./event-stream.js";
 
 const ANSWER_MS = 10_000;
+// Each packet wakes three of the browser's processes, which may share their processor with the model.
+const FLUSH_SECONDS = 0.1;
 
 /** A failure to show to the user. `field` names the setting at fault, if one is, and `code` is the server's. */
 export class RequestError extends Error {
@@ -38,8 +40,8 @@ export async function renderMarkdown(texts, unfinished) {
 
 /** Yields the chunks of a chat completion, and throws unless the stream ends as it should. */
 export async function* streamChat(fields, signal) {
-  const usage = { include_usage: true, continuous_usage_stats: true };
-  const body = toJson({ ...fields, stream: true, stream_options: usage, return_progress: true });
+  const options = { include_usage: true, continuous_usage_stats: true, flush_interval: FLUSH_SECONDS };
+  const body = toJson({ ...fields, stream: true, stream_options: options, return_progress: true });
   const response = await request("v1/chat/completions", { method: "POST", body, signal });
   let done = false;
   try {

@@ -5,11 +5,10 @@ import { formatCount } from "./dom.js";
 import { dismiss, showAlert } from "./notices.js";
 import { showActivity } from "./status.js";
 
-const DRAW_MS = 100;
 const SLOW_TICK_MS = 1000;
 const SILENCE_MS = 20_000;
 // Chunks that arrive in one burst say nothing about the rate.
-const MIN_SPAN_MS = 100;
+const BURST_MS = 20;
 
 /**
  * Streams an answer into `live`, and returns its finish reason. `onText` is called soon after it has grown, and
@@ -56,11 +55,12 @@ export async function receive(fields, live, { signal, onFirstToken, onText, onTi
       }
       // Counting from the first token leaves out the time spent on the prompt.
       const span = hasGrown ? performance.now() - first.time : 0;
-      if (span >= MIN_SPAN_MS) live.rate = (1000 * (live.tokens - first.tokens)) / span;
+      if (span >= BURST_MS) live.rate = (1000 * (live.tokens - first.tokens)) / span;
+      else if (hasGrown) first.tokens = live.tokens;
       live.content += delta.content ?? "";
       live.reasoning += delta.reasoning_content ?? "";
       reason ??= choices[0]?.finish_reason;
-      drawing ??= setTimeout(draw, DRAW_MS);
+      drawing ??= setTimeout(draw); // once for all the chunks that came together
     }
     return reason;
   } finally {

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import watched_page
 from tests.support.chat_page import (
+    CHAT,
     alert,
     answer,
     ask,
@@ -163,6 +164,37 @@ def test_edit_regenerate_continue_and_delete_keep_the_earlier_versions(page, ope
     expect(page.locator(".versions > span")).to_have_text(["1 of 3", "2 of 2", "2 of 2"])
     button(page, "Delete this turn").first.click()
     assert ask(page, "Trois")["messages"] == [user("Deux"), assistant("Bleu"), user("Trois")]
+
+
+def test_an_edit_an_undo_and_a_system_prompt_outlive_a_look_at_another_chat(page, open_chat):
+    open_chat("Yes")
+    attach(page, a_txt=b"kept")
+    ask(page, "One")
+    ask(page, "Two")
+    button(page, "Delete this turn").first.click()
+    button(page, "Edit answer").click()
+    page.get_by_label("New text").fill("No")
+    button(page, "New chat").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    titles(page).click()
+    button(page, "Save").click()
+    button(page, "Undo").click()
+    first, *others = ask(page, "Three")["messages"]
+    assert "kept" in first["content"]
+    assert others == [assistant("Yes"), user("Two"), assistant("No"), user("Three")]
+    button(page, "New chat").click()
+    expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
+
+
+def test_a_question_whose_answer_failed_can_be_answered(page, open_chat):
+    open_chat("Yes")
+    ask(page, "One")
+    page.route(CHAT, lambda route: route.abort())
+    button(page, "Edit your message").click()
+    page.get_by_label("New text").fill("Two")
+    requested(page, button(page, "Save and send").click)
+    page.unroute_all()
+    assert requested(page, button(page, "Answer this message").click)["messages"] == [user("Two")]
 
 
 def test_an_answer_is_copied_and_shown_raw_with_or_without_the_clipboard_api(page, open_chat):

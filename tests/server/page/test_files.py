@@ -26,6 +26,22 @@ def test_text_files_are_sent_clean_or_refused_by_their_cause(page, open_chat):
     expect(page.get_by_role("article", name="Your message").get_by_text("a.py")).to_be_visible()
 
 
+def test_files_are_pasted_and_dropped_up_to_a_size(page, open_chat):
+    open_chat("Yes")
+    box(page).evaluate("""(box) => {
+      const holding = (name, size) => {
+        const data = new DataTransfer();
+        data.items.add(new File(["x".repeat(size)], name));
+        return data;
+      };
+      box.dispatchEvent(new ClipboardEvent("paste", { clipboardData: holding("a.txt", 1) }));
+      document.dispatchEvent(new DragEvent("drop", { dataTransfer: holding("b.txt", 2 ** 22) }));
+      document.dispatchEvent(new DragEvent("drop", { dataTransfer: holding("c.txt", 2 ** 22 + 1) }));
+    }""")
+    expect(alert(page)).to_contain_text("c.txt is over 4 MiB")
+    expect(page.locator("#files button")).to_have_text(["a.txt", "b.txt"])
+
+
 def test_images_are_shrunk_and_never_a_dead_end(page, serve, tmp_path):
     small, photo = saved(noise(40, 20)), io.BytesIO()
     exif = Image.Exif()
@@ -65,6 +81,8 @@ def test_a_text_model_goes_on_without_the_earlier_images(page, open_chat):
     page.route("**/v1/chat/completions", lambda route: route.fulfill(body=server.chat("One", stream=True).text))
     requested(page, button(page, "Send").click)
     page.unroute_all()
-    assert ask(page, "Two")["messages"][0] == user("[The image a.png is left out.]\n\nOne")
+    without = user("[The image a.png is left out.]\n\nOne")
+    assert requested(page, button(page, "Regenerate").click)["messages"] == [without]
+    assert ask(page, "Two")["messages"][0] == without
     expect(page.get_by_role("status")).to_contain_text("the earlier ones are left out")
     expect(alert(page)).to_be_empty()

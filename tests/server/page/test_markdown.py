@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.chat_page import answer, ask, box, questions, visit
+from tests.support.chat_page import answer, ask, questions, send, visit
 from tests.support.serving import refusal
 from tokenmill.server.markdown import process
 from tokenmill.server.markdown.tree import render
@@ -48,6 +48,7 @@ def elements_of(nodes):
         r"C:\Users\me\.config, C:\*.txt, \\host\share\_new and \d+\.\d",
         "__init__, snake_case_name, *args and **kwargs",
         "SELECT *, COUNT(*) in src/*/a/*/b and *.py or *.js",
+        "Revenue ($) and cost ($), **/*.py and src/**/a/**/b",
         "It costs $5 or $10, in $HOME/$USER, ~5 to ~7",
         "<b>tag</b> &amp; <br> <!-- a -->",
         "[a](/b) [c](//d.test) e[0](f) [g]: h",
@@ -79,6 +80,20 @@ def test_text_that_is_not_markdown_stays_as_it_is(text):
         ("1. a\n   ```\nb\n  c\n```\n2. d", "<ol 1><li><p>a</p><pre>b\n  c</pre></li><li 2><p>d</p></li></ol>"),
         ("- ```sh\nb\n```\nc", "<ul><li><pre sh>b</pre></li></ul><p>c</p>"),
         ("- a\n```\nb\n  ```\n- c", "<ul><li><p>a</p></li></ul><pre>b</pre><ul><li><p>c</p></li></ul>"),
+        ("1. a\n   ```\n   b\n2. c\n\n## d", "<ol 1><li><p>a</p><pre>b</pre></li><li 2><p>c</p></li></ol><h2>d</h2>"),
+        ("- ```\n  a\n- ```py\n  b\n  ```", "<ul><li><pre>a</pre></li><li><pre py>b</pre></li></ul>"),
+        ("So: $$\na+b\n$$\n\n## c\n\n$$\nd\n$$", "<p>So: $a+b$</p><h2>c</h2><p>$d$</p>"),
+        ("- a: $$\n- b: $$", "<ul><li><p>a: $$</p></li><li><p>b: $$</p></li></ul>"),
+        (
+            "|a ($)|b ($)|\n|-|-|\n| $$ | $$$ |",
+            "<table><thead><tr><th>a ($)</th><th>b ($)</th></tr></thead>"
+            "<tbody><tr><td>$$</td><td>$$$</td></tr></tbody></table>",
+        ),
+        ("**src/** **/api** **LLM**s", "<p><strong>src/</strong> <strong>/api</strong> <strong>LLM</strong>s</p>"),
+        (
+            "**H**yper**T**ext Go**很好**用",
+            "<p><strong>H</strong>yper<strong>T</strong>ext Go<strong>很好</strong>用</p>",
+        ),
         ("3. a\n7. b", "<ol 3><li><p>a</p></li><li 7><p>b</p></li></ol>"),
         (
             "a | `|`\n:-: | --:\n| `c|d` $|x|$ | e<br>f | g |",
@@ -106,7 +121,11 @@ def test_markdown(text, html):
     ],
 )
 def test_the_formulas_that_models_write_are_drawn(formula):
-    assert "math" in [tag for tag, _, _ in elements_of(blocks_of(f"$$\n{formula}\n$$"))]
+    blocks = blocks_of(f"$$\n{formula}\n$$")
+    tags = [tag for tag, _, _ in elements_of(blocks)]
+    assert "math" in tags
+    assert ("mtr" in tags) == ("begin" in formula)
+    assert not {"&", "\\"} & set(html_of(blocks))
 
 
 def test_code_is_highlighted_once_it_is_whole():
@@ -201,12 +220,22 @@ def test_hostile_output_stays_text(page, open_chat):
     assert page.title() != "ran"
 
 
-def test_without_the_renderer_an_answer_is_shown_as_it_is(page, open_chat):
-    page.route("**/page/markdown", lambda route: route.abort())
+def test_an_answer_is_shown_as_it_is_until_the_renderer_answers(page, open_chat):
+    page.route("**/page/markdown", lambda route: route.fulfill(status=401))
     open_chat("# A\n\n*b*")
     ask(page, "Go")
     expect(answer(page).locator("p")).to_have_text("# A\n\n*b*")
-    expect(box(page)).to_be_empty()
+    page.unroute_all()
+    expect(answer(page).locator("em")).to_have_text("b")
+
+
+def test_what_follows_a_code_block_is_outside_it_while_it_streams(page, open_chat, hold, tokenizer):
+    steps = [len(tokenizer.encode("```\nx\n```" + more)) for more in ("", "\n\nSo **b** c")]
+    gate = hold(open_chat("```\nx\n```\n\nSo **b** c d"), steps[0])
+    send(page, "Go")
+    expect(answer(page).locator("code")).to_have_text("x")
+    gate.allow(steps[1] - steps[0])
+    expect(answer(page).locator("p strong")).to_have_text("b")
 
 
 STREAMED = """async (pieces) => {

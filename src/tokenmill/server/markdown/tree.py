@@ -23,6 +23,7 @@ _BREAK = re.compile(r"<br ?/?>")
 _COLOURS = {Comment: "comment", String: "string", Number: "number", Keyword: "keyword", Operator.Word: "keyword"}
 _COLOURS |= dict.fromkeys((Name.Function, Name.Class, Name.Builtin, Name.Tag, Name.Attribute, Name.Decorator), "name")
 _COLOURS |= {Generic.Inserted: "inserted", Generic.Deleted: "deleted"}
+_ALIGNED = re.compile(r"(?:(?<=\\begin\{)|(?<=\\end\{))(?:aligned|gathered)(?=\})")  # the library lacks these
 _MAX_HIGHLIGHTED = 50_000  # characters
 # LaTeX can also ask for links and styles, which are left out.
 _MATH_TAGS = re.compile(
@@ -30,7 +31,7 @@ _MATH_TAGS = re.compile(
 )
 _MATH_ATTRIBUTES = re.compile(
     "display|displaystyle|scriptlevel|mathvariant|stretchy|fence|form|accent|accentunder|separator|largeop|movablelimits"
-    "|linethickness|minsize|maxsize|lspace|rspace|width|columnalign"
+    "|linethickness|minsize|maxsize|lspace|rspace|width|columnalign|notation"
 )
 
 
@@ -102,7 +103,8 @@ def _formula(node: SyntaxTreeNode) -> Node:
     if re.search(r"(?<!\\)%", node.content):  # LaTeX would drop the rest as a comment, which no answer means
         return node.markup
     try:
-        return _math_node(convert_to_element(node.content.strip(), display=node.info))
+        latex = _ALIGNED.sub("align*", node.content.strip())
+        return _math_node(convert_to_element(latex, display=node.info))
     except Exception:  # the library has a class for each mistake, and no base for them
         return node.markup
 

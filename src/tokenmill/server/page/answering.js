@@ -13,6 +13,7 @@ export class Answering {
   live = null;
   chat = null;
   #controller = null;
+  #isDraft = false; // whether the question goes back into the box if it fails, where its files can be removed
   #page;
 
   /** `page` has the `picker` and the `settings`, and functions to `draw`, `drawLive` and `follow`. */
@@ -39,7 +40,7 @@ export class Answering {
     });
     chat.writeDraft("");
     // A second try keeps the id, since it may be the first message that is sent.
-    if (await this.answer(chat, question, { retry: () => this.send(chat, id) })) return;
+    if (await this.answer(chat, question, { isDraft: true, retry: () => this.send(chat, id) })) return;
     chat.change((record) => {
       removeMessages(record, [question.id], question.parent);
       record.draft.files.unshift(...question.files);
@@ -54,9 +55,10 @@ export class Answering {
   }
 
   /** Adds an answer to a question that is shown, and returns whether any of it came. */
-  async answer(chat, question, { start = null, retry = () => this.answer(chat, question) } = {}) {
+  async answer(chat, question, { start = null, isDraft = false, retry = () => this.answer(chat, question) } = {}) {
     if (this.live || !question) return false;
     const { picker, settings, draw, follow } = this.#page;
+    this.#isDraft = isDraft;
     const path = pathOf(chat.record).map(({ message }) => message);
     const history = path.slice(0, path.findIndex(({ id }) => id === question.id) + 1);
     const [content, reasoning] = [start?.content ?? "", start?.reasoning ?? ""];
@@ -126,7 +128,7 @@ export class Answering {
   #chooseModel(chat, history) {
     const [model, asked] = [this.#page.picker.modelOf(chat.record), chat.record.model];
     if (!model) throw new RequestError("The server has no model that can chat. Get one with `tokenmill pull`.");
-    if (!takesImages(model) && hasImages(history.at(-1))) {
+    if (this.#isDraft && !takesImages(model) && hasImages(history.at(-1))) {
       throw new RequestError(`${model.id} does not read images. Choose a model that does, or remove the image.`);
     }
     const notes = [];
@@ -159,8 +161,8 @@ export class Answering {
     const { chat } = this;
     const questions = sentPart(history, chat.record).filter(({ role }) => role === "user");
     if (questions.length < 2) {
-      const fix = "Shorten your message, remove a file from it, or choose another model.";
-      return showAlert("context", `${problem} ${fix}`);
+      const fix = this.#isDraft ? "Shorten your message, remove a file from it" : "Edit or delete your message";
+      return showAlert("context", `${problem} ${fix}, or choose another model.`);
     }
     const leaveOut = () => {
       chat.change((record) => (record.firstSent = questions[questions.length >> 1].id), "first sent");

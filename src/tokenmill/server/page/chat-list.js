@@ -8,12 +8,14 @@ import { deleteChat, onStoreChange, readChat, readChats } from "./store.js";
 import { exportChats, importChats } from "./transfer.js";
 
 const BLANK_LIFE_MS = 7 * 24 * 3600 * 1000;
+const SHOW_MS = 100;
 
 export class ChatList {
   #records = new Map();
   #rows = new Map();
   #search = byId("search");
   #current = "";
+  #showing = null;
   #page;
 
   /** `page` has functions to get the `chatOf` an id, and to act `beforeDelete`. */
@@ -24,7 +26,8 @@ export class ChatList {
       const record = await readChat(id);
       if (record) this.#records.set(id, record);
       else this.#records.delete(id);
-      this.show();
+      // An import stores many chats in a row.
+      this.#showing ??= setTimeout(() => this.show(), SHOW_MS);
     });
     byId("export").addEventListener("click", () => this.#export(this.#listed(), "tokenmill chats"));
     byId("import").addEventListener("click", () => byId("import-picker").click());
@@ -45,7 +48,8 @@ export class ChatList {
   }
 
   show(current = this.#current) {
-    this.#current = current;
+    clearTimeout(this.#showing);
+    [this.#current, this.#showing] = [current, null];
     const words = this.#search.value.toLowerCase().split(/\s+/).filter(Boolean);
     const found = this.#listed().filter((record) => words.every((word) => mentions(record, word)));
     this.#rows = new Map(found.map(({ id }) => [id, this.#rows.get(id) ?? this.#row(id)]));

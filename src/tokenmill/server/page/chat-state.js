@@ -6,6 +6,8 @@ import { deleteChat, onStoreChange, readChat, readFiles, updateChat } from "./st
 
 /** The chats that have changes which are not stored yet, by id. */
 export const unsaved = new Map();
+// An offer to undo may hold on to a chat, and two objects for one would each lack the other's files.
+const opened = new Map();
 
 export class Chat extends EventTarget {
   hasFailed = false; // to be saved
@@ -22,13 +24,15 @@ export class Chat extends EventTarget {
     this.#savedDraft = record.draft.text;
     this.record = structuredClone(record);
     this.files = files;
+    opened.set(this.id, new WeakRef(this));
   }
 
   /** Returns the chat with this id, or a new one with the model and the settings of `like`. */
   static async open(id, like) {
-    if (unsaved.has(id)) return unsaved.get(id);
+    await opened.get(id)?.deref()?.refresh();
     const record = await readChat(id).catch(() => null);
-    return record ? new Chat(record, await readFiles(id)) : new Chat(newRecord(id, like));
+    const files = record ? await readFiles(id) : new Map();
+    return opened.get(id)?.deref() ?? new Chat(record ?? newRecord(id, like), files);
   }
 
   /** Applies `edit` to the record. It replaces an unsaved edit with the same `key`. */
@@ -37,7 +41,8 @@ export class Chat extends EventTarget {
     this.#changes.set(key, edit);
     edit(this.record);
     unsaved.set(this.id, this);
-    this.dispatchEvent(new Event("change"));
+    opened.set(this.id, new WeakRef(this));
+    this.dispatchEvent(new CustomEvent("change", { detail: key }));
     this.save();
   }
 
@@ -89,6 +94,7 @@ export class Chat extends EventTarget {
     this.#savedDraft = this.record.draft.text;
     this.#changes.clear();
     unsaved.delete(this.id);
+    opened.delete(this.id);
     await deleteChat(this.id).catch(() => {}); // then there is no store to delete from
     for (const chat of unsaved.values()) chat.save(); // there may be room for them now
   }

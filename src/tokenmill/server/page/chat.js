@@ -17,6 +17,7 @@ import { onStoreChange } from "./store.js";
 import { Transcript } from "./transcript.js";
 
 let chat = null;
+let prepared = null; // a chat that was left with nothing but its own system prompt, and so is not in the list
 const watched = new WeakSet();
 
 const follower = new ScrollFollower(byId("viewport"), byId("transcript"));
@@ -93,7 +94,11 @@ async function chatOf(id, like) {
 function watch(own) {
   if (watched.has(own)) return own;
   watched.add(own);
-  own.addEventListener("change", () => (own === chat ? draw() : list.show()));
+  own.addEventListener("change", ({ detail: key }) => {
+    if (own !== chat) list.show();
+    else if (key === "draft" && own.record.messages.length) composer.show(chat, Boolean(answering.live));
+    else draw();
+  });
   own.addEventListener("failure", ({ detail }) => showAlert("storage", detail.message));
   own.addEventListener("saved", () => isAnyAtRisk() || dismiss("storage"));
   own.addEventListener("deleted", () => {
@@ -104,6 +109,7 @@ function watch(own) {
 }
 
 function show(opened) {
+  if (chat && isBlank(chat.record) && chat.record.settings.system !== opened.record.settings.system) prepared = chat;
   chat = opened;
   dismiss("request", "context", "file", "model");
   settings.clearMarks();
@@ -124,7 +130,8 @@ function draw() {
 }
 
 function startChat() {
-  if (!isBlank(chat.record) || !addressedId()) goTo(watch(new Chat(newRecord(newId(), chat.record))));
+  const waiting = prepared?.record.settings.system && isBlank(prepared.record) ? prepared : null;
+  if (!isBlank(chat.record) || !addressedId()) goTo(waiting ?? watch(new Chat(newRecord(newId(), chat.record))));
   uncoverChat();
   composer.focus();
 }

@@ -52,6 +52,11 @@ export function isSubmit(event) {
   return event.key === "Enter" && !event.shiftKey && !event.isComposing && event.keyCode !== 229;
 }
 
+/** Leaves a text that is already there alone, or a screen reader would read it out again. */
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
 export function fitHeight(box) {
   box.style.height = "auto";
   box.style.height = `${box.scrollHeight}px`;

@@ -26,6 +26,7 @@ export class MarkdownView {
   #isRendering = false;
   #timer = null;
   #readyAt = 0;
+  #retryAt = 0;
 
   show(text, isUnfinished = false) {
     if (!text.startsWith(this.#rendered.text)) {
@@ -34,17 +35,25 @@ export class MarkdownView {
     }
     [this.#text, this.#isUnfinished] = [text, isUnfinished];
     const tail = text.slice(this.#rendered.text.length);
-    const [blocks, tag] = tail.trim() ? withTail(this.#rendered.blocks, tail) : [this.#rendered.blocks, ""];
+    const [blocks, tag] = this.#withTail(tail);
     patch(this.element, this.#shown, blocks);
     this.#shown = blocks;
     if (this.#isRendering) return;
     if (!isUnfinished) {
       clearTimeout(this.#timer);
       this.#timer = null;
-      if (text.trim() && (tail.trim() || !this.#rendered.isFinal)) this.#render();
+      const isBehind = text.trim() && (tail.trim() || !this.#rendered.isFinal);
+      if (isBehind && performance.now() >= this.#retryAt) this.#render();
     } else if (tail.trim() && (tag === "pre" ? /[`~]/.test(tail) : !tag || tag === "table" || !PLAIN.test(tail))) {
       this.#timer ??= setTimeout(() => this.#render(), this.#readyAt - performance.now());
     }
+  }
+
+  #withTail(tail) {
+    const { text, blocks } = this.#rendered;
+    if (!tail.trim()) return [blocks, ""];
+    // A fence most likely closes its block, and the next rendering will tell.
+    return /(```|~~~)$/.test(text) ? [[...blocks, ["p", {}, [tail.trim()]]], ""] : withTail(blocks, tail);
   }
 
   async #render() {
@@ -54,15 +63,18 @@ export class MarkdownView {
     [this.#isRendering, this.#timer] = [true, null];
     const open = text.slice(length);
     const rendering = isFinal ? renderInBatch(open) : renderMarkdown([open], true).then(([own]) => own);
-    // Without the server the text is shown as it is.
-    const { blocks, starts } = await rendering.catch(() => ({ blocks: [["p", {}, [open]]], starts: [] }));
+    // Without the server the text is shown as it is, until it is shown again.
+    const asItIs = (error) => ({ blocks: [["p", {}, [open]]], starts: [], mayRetry: !isTooHard(error) });
+    const { blocks, starts, mayRetry } = await rendering.catch(asItIs);
+    if (mayRetry && isFinal) this.#retryAt = performance.now() + MAX_PAUSE_MS;
     this.#isRendering = false;
     const pause = Math.min(PAUSE_PER_RENDERING * (performance.now() - started), MAX_PAUSE_MS);
     this.#readyAt = performance.now() + Math.max(pause, MIN_PAUSE_MS);
     if (this.#text.startsWith(text)) {
       const kept = Math.max(starts.length - OPEN_BLOCKS, 0);
       const lines = open.split(/(?<=\n|\r(?!\n))/).slice(0, kept && starts[kept]);
-      this.#rendered = { text, blocks: [...this.#rendered.blocks.slice(0, count), ...blocks], isFinal };
+      const settled = this.#rendered.blocks.slice(0, count);
+      this.#rendered = { text, blocks: [...settled, ...blocks], isFinal: isFinal && !mayRetry };
       this.#settled = { length: length + lines.join("").length, count: count + kept };
     }
     this.show(this.#text, this.#isUnfinished);
@@ -80,5 +92,12 @@ function renderInBatch(text) {
   }
   batch.size += text.length;
   const index = batch.texts.push(text) - 1;
-  return batch.rendered.then((rendered) => rendered[index]);
+  const { texts, rendered } = batch;
+  const alone = async (error) => {
+    if (texts.length === 1 || !isTooHard(error)) throw error;
+    return (await renderMarkdown([text], false))[0];
+  };
+  return rendered.then((all) => all[index], alone);
 }
+
+const isTooHard = ({ code, field }) => code === "not_rendered" || field === "texts";

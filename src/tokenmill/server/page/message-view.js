@@ -1,7 +1,7 @@
 // One question or answer on the page, with its buttons.
 
 import { attachmentView } from "./attachments.js";
-import { arrange, button, copyButton, element, fitHeight, formatCount, isSubmit } from "./dom.js";
+import { arrange, button, copyButton, element, fitHeight, formatCount, isSubmit, setText } from "./dom.js";
 import { MarkdownView } from "./markdown-view.js";
 
 const ENDINGS = {
@@ -44,7 +44,7 @@ class MessageView {
   showFooter(versions, parts) {
     this.#versions = versions;
     const place = versions.findIndex(({ id }) => id === this.message.id);
-    this.#position.textContent = `${place + 1} of ${versions.length}`;
+    setText(this.#position, `${place + 1} of ${versions.length}`);
     // They stay focusable, so that the keyboard can go back the other way.
     this.#switcher.firstChild.setAttribute("aria-disabled", place === 0);
     this.#switcher.lastChild.setAttribute("aria-disabled", place === versions.length - 1);
@@ -119,7 +119,7 @@ export class AnswerView extends MessageView {
     const { model, ending, tokens, rate, content } = this.message;
     const count = tokens && `${formatCount(tokens)} ${tokens === 1 ? "token" : "tokens"}`;
     const facts = [model, ENDINGS[ending], count, rate && `${rate.toFixed(1)} tokens/s`];
-    this.facts.textContent = this.#isLive ? model : facts.filter(Boolean).join(" · ");
+    setText(this.facts, this.#isLive ? model : facts.filter(Boolean).join(" · "));
     this.element.setAttribute("aria-busy", this.#isLive);
     const changes = isBusy ? [] : [this.editButton, this.#regenerate, ending !== "stop" && content && this.#continue];
     this.showFooter(versions, this.#isLive ? [this.facts] : [this.copyButton, this.#rawButton, ...changes, this.facts]);
@@ -128,13 +128,12 @@ export class AnswerView extends MessageView {
   showText(message) {
     const { content, reasoning } = (this.message = message);
     const isThinking = this.#isLive && !content;
-    const summary = isThinking ? "Reasoning…" : "Reasoning";
-    if (this.#summary.textContent !== summary) this.#summary.textContent = summary;
+    setText(this.#summary, isThinking ? "Reasoning…" : "Reasoning");
     this.#details.hidden = !reasoning;
     // What cannot be seen is not rendered.
     this.#reasoning.show(this.#details.open ? reasoning : "", isThinking);
     if (this.#raw.hidden) this.#content.show(content, this.#isLive);
-    else if (this.#raw.textContent !== content) this.#raw.textContent = content;
+    else setText(this.#raw, content);
   }
 
   #toggleRaw() {

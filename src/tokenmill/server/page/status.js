@@ -1,11 +1,11 @@
 // The line under the composer: what the server is doing, and how full the context is.
 
-import { byId, formatCount } from "./dom.js";
+import { byId, formatCount, setText } from "./dom.js";
 import { pathOf } from "./records.js";
 
 /** Shows a text, with a bar if there is a `share` that is done. */
 export function showActivity(text, share = null) {
-  if (byId("activity").textContent !== text) byId("activity").textContent = text;
+  setText(byId("activity"), text);
   byId("progress").hidden = share === null;
   if (share !== null) byId("progress").value = share;
 }

@@ -28,7 +28,8 @@ export class Transcript {
       views.set(key, view);
       elements.push(view.element);
     }
-    this.#views = views;
+    // An edit waits for its message to be shown again.
+    this.#views = new Map([...[...this.#views].filter(([, view]) => view.isEditing), ...views]);
     arrange(byId("transcript"), elements);
   }
 

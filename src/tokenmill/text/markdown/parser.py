@@ -78,8 +78,14 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     after = state.src[run.end()] if run.end() < state.posMax else " "
     opens, closes = not after.isspace() and after not in ",;)]}/", not before.isspace() and before not in "([{/"
     if run[0][0] == "*":
-        follows_operand = bool(_OPERAND_END.match(before))
-        opens, closes = opens and not follows_operand, closes and not (follows_operand and _OPERAND_START.match(after))
+        follows_operand, precedes_operand = bool(_OPERAND_END.match(before)), bool(_OPERAND_START.match(after))
+        if run[0] == "**":  # bold is often a path, or a part of a word
+            opens = opens or (after == "/" and not state.src.startswith("/*", run.end()))
+            closes = closes or (before == "/" and after != "/")
+            word = (state.src[max(state.pos - _LONGEST_WORD, 0) : state.pos] + run[0]).split()[-1]
+            follows_operand &= not word.startswith("**") and (after.isascii() or not after.isalpha())
+            precedes_operand &= not after.isalpha()
+        opens, closes = opens and not follows_operand, closes and not (follows_operand and precedes_operand)
     else:  # more underscores than one are a name, such as __init__
         is_single = run[0] == "_"
         opens, closes = opens and is_single and not before.isalnum(), closes and is_single and not after.isalnum()

@@ -23,8 +23,7 @@ bool has_identity(const std::string& path, const FileIdentity& identity) {
   const auto nanoseconds = [](timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
   struct stat now;
   return stat(path.c_str(), &now) == 0 &&
-         identity == FileIdentity(now.st_ino, now.st_size, nanoseconds(now.st_mtim),
-                                  nanoseconds(now.st_ctim));
+         identity == FileIdentity(now.st_ino, now.st_size, nanoseconds(now.st_mtim));
 }
 
 }  // namespace

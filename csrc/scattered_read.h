@@ -8,8 +8,8 @@
 
 namespace tokenmill {
 
-// Holds a file's inode number, its size, and its times of modification and change in nanoseconds.
-using FileIdentity = std::tuple<uint64_t, int64_t, int64_t, int64_t>;
+// Holds a file's inode number, its size, and its time of modification in nanoseconds.
+using FileIdentity = std::tuple<uint64_t, int64_t, int64_t>;
 
 // Fills equal parts of `out`, part i from offsets[i] in the file paths[files[i]]. Returns false if
 // a read fails, or if a file that was read no longer has its identity.

@@ -25,7 +25,7 @@ def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_envir
         assert listening_hosts([process.pid, *(own.pid for own in family)]) == {"127.0.0.1"}
         assert {own.environ()["RAY_USAGE_STATS_ENABLED"] for own in family if own.name() == "gcs_server"} == {"0"}
         client, image = Client(url), asking("What is it?", data_url(saved(noise(1300, 1300))))
-        assert answer(client.chat(image, max_tokens=1))["usage"]["completion_tokens"] == 1
+        assert answer(client.chat(image, max_tokens=1, dry_multiplier=1))["usage"]["completion_tokens"] == 1
         for headers in ({"host": "a.example"}, {"origin": "http://a.example"}):
             assert refusal(client.http.get("/v1/models", headers=headers), 403)["code"].endswith("_not_allowed")
         assert answer(client.http.get("/v1/models", headers={"host": "llm.example", "origin": "http://llm.example"}))

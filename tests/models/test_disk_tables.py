@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import copy, edit_json
 from tests.support.families import save_family
 from tokenmill import LLM, GenerationError, ModelLoadError, SamplingParams
+from tokenmill.checkpoint import files
 from tokenmill.checkpoint.files import ModelFile
 from tokenmill.checkpoint.rows import Extent, FileRows
 
@@ -60,6 +61,20 @@ def test_any_rows_of_several_files_are_read(scattered, rows, run):
     assert np.array_equal(read(np.array(rows, np.intp)), data[rows])
     run = slice(*run.indices(90000)[:2]) if (run.step or 1) > 0 else slice(0, 0)
     assert np.array_equal(read(run), data[run])
+
+
+def test_rows_are_read_even_if_their_files_cannot_all_be_open_at_once(scattered, monkeypatch):
+    monkeypatch.setattr(files._native, "read_scattered", lambda *_: False)
+    read, data = scattered
+    assert np.array_equal(read(np.array([89999, 1])), data[[89999, 1]])
+
+
+def test_many_rows_never_bring_in_all_that_lies_between_them(tmp_path, monkeypatch):
+    (tmp_path / "table").write_bytes(b"x")
+    os.truncate(tmp_path / "table", 2**26)
+    read = FileRows([Extent(ModelFile(tmp_path / "table"), 0, 2**20)], 64)
+    monkeypatch.delattr(ModelFile, "read")
+    assert read(np.arange(0, 2**20, 64)).shape == (2**14, 64)
 
 
 def test_a_table_of_gigabytes_takes_no_memory(qwen4, tmp_path):
@@ -127,6 +142,14 @@ def test_a_changed_file_fails_its_model_and_no_other(qwen4, tmp_path, caplog, fa
         assert llm._model.engine.stats().last_step_failed
         assert answer(other) == expected
     assert not [record for record in caplog.records if record.exc_info]
+
+
+def test_a_new_mode_or_link_changes_nothing(qwen4, tmp_path):
+    with LLM(copy(qwen4, tmp_path / "model"), enable_prefix_caching=False) as llm:
+        expected = answer(llm)
+        (tmp_path / "model" / WEIGHTS).chmod(0o400)
+        (tmp_path / "link").hardlink_to(tmp_path / "model" / WEIGHTS)
+        assert answer(llm) == expected
 
 
 def set_value(name, value):

@@ -95,6 +95,31 @@ def test_a_folder_of_many_models_and_an_mmproj_that_names_none(tmp_path, listed,
         assert (tmp_path / "mmproj-F16.gguf").exists() == stays
 
 
+def test_rm_leaves_an_mmproj_that_is_another_models_or_behind_a_link(tmp_path):
+    folder, elsewhere = tmp_path / "models", tmp_path / "elsewhere"
+    for own in (folder, elsewhere):
+        own.mkdir()
+    unknown = dict.fromkeys(("clip.projector_type", "clip.vision.projector_type"), "pixtral")
+    foreign = rewrite(
+        RECORDED / "mmproj-gemma3.gguf", folder / "mmproj-pixtral.gguf", lambda keys, _: keys.update(unknown)
+    )
+    (elsewhere / "mmproj-F16.gguf").write_bytes(MMPROJ)
+    for has_link in (False, True):
+        if has_link:
+            (folder / "mmproj").symlink_to(elsewhere)
+        (folder / "seeing.gguf").write_bytes(MODEL)
+        assert main(["rm", "seeing", "--models-dir", str(folder)]) == 0
+        assert not (folder / "seeing.gguf").exists()
+        assert foreign.exists()
+        assert (elsewhere / "mmproj-F16.gguf").exists()
+
+
+def test_none_is_downloaded_for_a_family_that_reads_no_images(hub):
+    hub.files["m-Q4_K_M.gguf"] = (RECORDED.parent / "gguf/lfm2.gguf").read_bytes()
+    assert mmproj_of(REPO) is mmproj_of(REPO) is None
+    assert set(+hub.downloads) == {"m-Q4_K_M.gguf"}
+
+
 def test_the_next_file_is_used_if_the_best_is_broken_and_none_if_images_are_off(tmp_path):
     model = copy_recorded(tmp_path, "gemma3", mmproj="mmproj-Q8_0.gguf")
     (tmp_path / "mmproj-F16.gguf").write_bytes(MMPROJ[:-100])

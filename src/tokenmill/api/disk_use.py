@@ -78,7 +78,8 @@ class ModelOnDisk:
             link.unlink()
             return
         for path in set(model.files) - self._shared:
-            path.unlink(missing_ok=True)
+            if not any(_is_link_in(root, folder) for folder in path.parents):
+                path.unlink(missing_ok=True)
         for folder in sorted({path.parent for path in model.files} - {root}, reverse=True):
             with suppress(OSError):  # other files are in it
                 folder.rmdir()

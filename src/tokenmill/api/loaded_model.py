@@ -37,6 +37,7 @@ from tokenmill.workers import run_in_worker
 if TYPE_CHECKING:
     from tokenmill.api.chat import ChatFormat
     from tokenmill.api.pooling import PoolingFormat
+    from tokenmill.backends.cpu._native import SequenceBreakers
     from tokenmill.text.grammars.compiler import GrammarCompiler
     from tokenmill.text.grammars.guide import Grammar
     from tokenmill.vision.processors import Tile
@@ -129,6 +130,10 @@ class LoadedModel:
 
     def load_adapter(self, source: AdapterSource) -> Adapter:
         return self.engine.load_adapter(self._open_adapter(source))
+
+    def dry_breakers(self, params: SamplingParams) -> "SequenceBreakers | None":
+        has_dry = params.dry_multiplier and params.dry_penalty_last_n
+        return self._breakers(frozenset(params.dry_sequence_breakers)) if has_dry else None
 
     def find_adapter(self, field: str, name: object) -> Adapter | None:
         if name is None:
@@ -275,7 +280,6 @@ class LoadedModel:
         self._check_length(field, len(prompt), has_answer=params.max_tokens != 0)
         hold(field, 8 * len(prompt))  # the list is a copy, whose ints are already counted
         hold("logit_bias", _BYTES_PER_BIAS * len(params.logit_bias or ()))
-        has_dry = params.dry_multiplier and params.dry_penalty_last_n
         return Request(
             uuid.uuid4().hex,
             prompt,
@@ -283,7 +287,7 @@ class LoadedModel:
             self._eos_ids,
             streamed,
             bad_word_ids=self._bad_word_ids(tuple(params.bad_words)) if params.bad_words else None,
-            dry_breakers=self._breakers(frozenset(params.dry_sequence_breakers)) if has_dry else None,
+            dry_breakers=self.dry_breakers(params),
         )
 
     def _check_length(self, field: str, length: int, *, has_answer: bool) -> None:

@@ -32,4 +32,6 @@ def _read(table: DiskTable, ngrams: NDArray[np.int64]) -> Floats:
     weight, rows = table.weight, table.find_rows(ngrams).reshape(-1)
     if not 0 <= rows.min() <= rows.max() < weight.num_rows:
         raise ValueError("token id out of range")
+    for file in weight.files:
+        file.is_serving = True
     return dtypes.to_float32(np.ascontiguousarray(weight.read(rows)).reshape(-1), weight.dtype).reshape(len(ngrams), -1)

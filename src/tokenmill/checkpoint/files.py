@@ -17,6 +17,8 @@ from tokenmill.errors import ModelLoadError
 
 _LFS_POINTER = b"version https://git-lfs"
 
+_CONTENT_NUMBERS = 3  # of a file's identity, without the time of its last change of any kind
+
 
 class WatchedFile:
     """Remembers the state of a model's file, so that a load never mixes two versions of it."""
@@ -26,8 +28,10 @@ class WatchedFile:
         self.absolute = path.absolute()  # the working directory may change
         self.identity = self._current_identity()
 
-    def require_unchanged(self) -> None:
-        if self._current_identity() != self.identity:
+    def require_unchanged(self, *, strictly: bool = True) -> None:
+        """Raises if the file has changed. Strictly, a new owner, mode or link counts, as it may hide a write."""
+        now, count = self._current_identity() or (), None if strictly else _CONTENT_NUMBERS
+        if now[:count] != (self.identity or ())[:count]:
             raise ModelLoadError(f"{self.path} changed after its load began; once it is complete, load it again")
 
     def _current_identity(self) -> tuple[int, ...] | None:
@@ -43,6 +47,8 @@ class ModelFile(WatchedFile):
     so a loaded model keeps no deleted file on the disk.
     """
 
+    is_serving = False  # whether a loaded model reads a table from it
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with self.opened() as file:
@@ -57,7 +63,7 @@ class ModelFile(WatchedFile):
             with _explained(self.path), self.absolute.open("rb") as file:
                 yield file
         finally:
-            self.require_unchanged()
+            self.require_unchanged(strictly=not self.is_serving)
 
     def read(self, offset: int, nbytes: int) -> bytes:
         """Returns these bytes, or fewer if the file ends first."""
@@ -77,11 +83,13 @@ def read_scattered(
 ) -> NDArray[np.uint8]:
     """Returns a row of bytes for each offset, from the file that `which` numbers for it."""
     out = np.empty((len(offsets), nbytes), np.uint8)
-    paths, identities = [os.fsencode(file.absolute) for file in files], [file.identity or (0,) * 4 for file in files]
+    paths = [os.fsencode(file.absolute) for file in files]
+    identities = [(file.identity or (0, 0, 0))[:_CONTENT_NUMBERS] for file in files]
     if not _native.read_scattered(paths, identities, which, offsets, out.reshape(-1)):
-        for index, offset in zip(which.tolist(), offsets.tolist(), strict=True):
-            files[index].read(offset, nbytes)  # this raises with the cause
-        raise ModelLoadError(f"{files[0].path} could not be read; try again, and check its disk")
+        # This opens one file at a time, and raises with the cause if there is one.
+        for row, index, offset in zip(out, which.tolist(), offsets.tolist(), strict=True):
+            files[index].require_length(offset + nbytes)
+            row[:] = np.frombuffer(files[index].read(offset, nbytes), np.uint8)
     return out
 
 

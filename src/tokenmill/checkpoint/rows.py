@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.checkpoint.files import ModelFile, read_scattered
 
 _SEEK_BYTES = 2**14  # one more read costs about as much as this many more bytes in a read
+_MAX_SKIPPED_BYTES = 2**25  # a run is held in memory whole
 
 
 class Extent(NamedTuple):
@@ -32,7 +33,7 @@ class FileRows:
     def __call__(self, rows: slice | NDArray[np.intp]) -> NDArray[np.uint8]:
         if not isinstance(rows, slice) and len(rows) > 1:
             skipped = int(rows.max() - rows.min()) - len(rows)
-            if skipped * self.row_bytes > len(rows) * _SEEK_BYTES:
+            if skipped * self.row_bytes > min(len(rows) * _SEEK_BYTES, _MAX_SKIPPED_BYTES):
                 return self._read_apart(rows)
         return read_span(self._read_run, sum(extent.num_rows for extent in self.extents), rows)
 

@@ -64,7 +64,7 @@ class ReplicatedEngine:
         parts = [requests[start : start + size] for start in range(0, len(requests), size)]
         for position, part in enumerate(parts, random.getrandbits(16)):
             grammars = [request.grammar.source if request.grammar else None for request in part]
-            sendable = [replace(request, grammar=None) if request.grammar else request for request in part]
+            sendable = [replace(request, grammar=None, dry_breakers=None) for request in part]
             self._start_stream(ReplicaJob(sendable, grammars, position if len(parts) > 1 else None), deliver)
 
     def abort(self, request_ids: Iterable[str]) -> None:

@@ -110,7 +110,7 @@ class Replica:
             os._exit(1)
 
     async def _complete(self, request: Request, grammar: Source | None) -> Request:
-        """Returns the request with this replica's compiled grammar and adapter."""
+        """Returns the request with this replica's compiled grammar, DRY's breakers and adapter."""
         limits = self._loaded.engine.limits
         min_new_tokens = 0 if request.params.max_tokens == 0 else 1
         longest = min(limits.max_prompt_tokens, limits.max_model_len - min_new_tokens)
@@ -119,6 +119,9 @@ class Replica:
         if grammar:
             compile_grammar = partial(self._loaded.grammars.compile, "grammar", grammar, request.kept_tokens)
             request = replace(request, grammar=await run_in_worker(compile_grammar))
+        if request.params.dry_multiplier:
+            breakers = await run_in_worker(partial(self._loaded.dry_breakers, request.params))
+            request = replace(request, dry_breakers=breakers)
         return replace(request, adapter=await self._find_adapter(request.adapter) if request.adapter else None)
 
     async def _find_adapter(self, adapter: Adapter) -> Adapter:

@@ -42,7 +42,7 @@ class Beam(GeneratingSequence):
 
     def candidates(self) -> list[tuple[float, int]]:
         """Returns the cumulative logprob that each top token would lead to, with its place among them."""
-        params, banned = self._params, self._banned_tokens([])
+        params, banned = self._params, set(self._banned_tokens([]))
         history, num_from_prompt = self._penalized_tokens([])
         seen, generated = set(history), Counter(history[num_from_prompt:])
 

@@ -58,8 +58,19 @@ def mmprojs_beside(model: Path) -> list[Path]:
 
 def mmproj_of(model: Path) -> tuple[Path, ...]:
     """Returns the one file that counts as a part of the model, if there is any."""
-    fitting = (path for path in mmprojs_beside(model) if not misfit(_keys_of(model), _keys_of(path)))
-    return tuple(fitting)[:1]
+
+    def fits(path: Path) -> bool:
+        if projector_type(keys := _keys_of(path)) in PROJECTORS:
+            return not misfit(_keys_of(model), keys)
+        return not (stem := _stem(path.name)) or _are_alike(stem, _stem(model.name))  # only its name can tell
+
+    return tuple(filter(fits, mmprojs_beside(model)))[:1]
+
+
+def may_have_mmproj(model: Path) -> bool:
+    """Tells whether any supported vision encoder goes with the model's architecture."""
+    architecture = _keys_of(model).get("general.architecture")
+    return not architecture or any(architecture in projector.wrappers for projector in PROJECTORS.values())
 
 
 @lru_cache(maxsize=4)  # a listing asks again for each model of a folder

@@ -137,7 +137,7 @@ def _cached(
 
 def _add_mmproj(repo_id: str, snapshot: Path, names: list[str], listed: list[str], cache_dir: Path) -> None:
     """Downloads the vision encoder of a model that came without it, or whose copy of it is damaged."""
-    name = next(filter(is_mmproj, optional_files(names, listed, with_mmproj=True)), None)
+    name = next(filter(is_mmproj, optional_files(names, snapshot, listed, with_mmproj=True)), None)
     if name and not ((snapshot / name).exists() and is_intact_in_cache(snapshot / name)):
         try:
             download(repo_id, lambda _: [name], snapshot.name, cache_dir, is_cache=True, waits_for_hub=False)

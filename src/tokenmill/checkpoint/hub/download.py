@@ -73,7 +73,7 @@ def download(
         precheck(folder)
     for name in shards:
         download_file(name, commit)
-    for name in optional_files(names, listed, with_mmproj=with_mmproj):
+    for name in optional_files(names, folder, listed, with_mmproj=with_mmproj):
         try:
             download_file(name, commit)
             shards.append(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenmill.checkpoint import sentence_transformers, shards
 from tokenmill.checkpoint.folder import NAMED_TEMPLATES, OPTIONAL_FILES, REQUIRED_FILES, TOKENIZER_FILES
-from tokenmill.checkpoint.gguf.pairing import is_mmproj, mmproj_names
+from tokenmill.checkpoint.gguf.pairing import is_mmproj, may_have_mmproj, mmproj_names
 from tokenmill.checkpoint.hub.names import NAMED_FORMATS
 from tokenmill.checkpoint.openvino import IR_FILES
 from tokenmill.checkpoint.quantized.settings import SIDE_FILES
@@ -98,12 +98,12 @@ def shards_beside(chosen: list[str], folder: Path, listed: list[str]) -> list[st
     return shards.weight_files(folder, listed) if is_safetensors else []
 
 
-def optional_files(chosen: list[str], listed: list[str], *, with_mmproj: bool) -> list[str]:
+def optional_files(chosen: list[str], folder: Path, listed: list[str], *, with_mmproj: bool) -> list[str]:
     """Returns the files that a GGUF model runs without: its MTP head, and its vision encoder."""
     if not chosen[0].lower().endswith(".gguf") or is_mmproj(chosen[0]):
         return []
     names = [shards.choose_mtp_file(chosen[0], listed)]
-    names += list(mmproj_names(chosen[0], listed))[:1] if with_mmproj else []
+    names += list(mmproj_names(chosen[0], listed))[:1] if with_mmproj and may_have_mmproj(folder / chosen[0]) else []
     return [name for name in names if name and name not in chosen]
 
 

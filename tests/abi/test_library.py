@@ -33,9 +33,14 @@ print(status, library.vllm_last_error().decode(), flush=True)
 """
 
 
-def test_the_checks_pass_on_the_installed_library(build, run, tiny):
-    done = run(build("cc", "-pthread", HERE / "checks.c", HERE / "layout.c"), tiny)
+def test_a_program_compiled_against_the_last_release_runs_on_the_installed_library(build, run, tiny):
+    sources = HERE / "checks.c", HERE / "layout.c"
+    done = run(build("cc", f"-I{HERE.parent / 'data/release'}", "-pthread", *sources), tiny)
     assert done.stdout == "passed\n", done.stderr
+
+
+def test_the_header_keeps_the_layout():
+    subprocess.run(["cc", "-fsyntax-only", f"-I{SOURCES}", HERE / "layout.c"], check=True)  # its assertions are static
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])

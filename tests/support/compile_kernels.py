@@ -35,7 +35,8 @@ def compile_instead_of_launching(capability):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             name = f"{self.fn.__module__.rpartition('.')[2]}.{self.__name__}"
-            print(json.dumps({"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}))
+            sizes, ptx = {"shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}, kernel.asm["ptx"]
+            print(json.dumps({"name": name, **sizes, "is_mma": "mma." in ptx, "is_wgmma": "wgmma.mma_async" in ptx}))
 
     triton.JITFunction.run = compile_only
 
@@ -44,8 +45,10 @@ def launch_everything(device):
     """At the sizes of real models."""
     rig = KernelRig(device)
     for stored, rows in (("bf16", 1), ("bf16", 2048), ("f32", 64), ("q8_0", 1), ("q4_k", 2048), ("mxfp4", 32)):
-        layer, _ = rig.layer(stored, 4096, 512)
-        rig.run(lambda ops, x, layer=layer: ops.linear(x, layer)[0], rig.random(rows, 512))
+        layer, _ = rig.layer(stored, 4096, 1024)
+        rig.run(lambda ops, x, layer=layer: ops.linear(x, layer)[0], rig.random(rows, 1024))
+    narrow, _ = rig.layer("q4_0", 256, 256)
+    rig.run(lambda ops, x: ops.linear(x, narrow)[0], rig.random(1, 256))
     rig.run(lambda ops, _: ops.embed(layer), rig.random(1, 1))
     for dtype, cache, heads in (
         ("f16", PagedKv(8, 128), 32),

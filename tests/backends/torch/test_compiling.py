@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.gpu import ON_GPU
 from tokenmill.backends.torch import kernels
 
 
+@pytest.mark.skipif(ON_GPU, reason="the other tests compile them")
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(90, 227 * 1024), (86, 99 * 1024)], ids=["sm_90", "sm_86"])
 def test_every_kernel_compiles_and_fits(request, capability, shared_bytes):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), str(shared_bytes)]
@@ -26,3 +28,6 @@ def test_every_kernel_compiles_and_fits(request, capability, shared_bytes):
     }
     assert {kernel["name"] for kernel in compiled} == launched
     assert [kernel for kernel in compiled if not kernel["bytes"] or kernel["shared"] > shared_bytes] == []
+    # Tiles that differ in their instructions would differ in their order of adding.
+    products = [kernel["is_wgmma"] for kernel in compiled if kernel["name"] == "matmul._multiply" and kernel["is_mma"]]
+    assert set(products) == {capability == 90}

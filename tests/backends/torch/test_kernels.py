@@ -1,12 +1,17 @@
 """Each kernel against a plain reference in f64, and against itself with its rows batched another way."""
 
+import math
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 
 from tests.support.gpu import ON_GPU
 from tests.support.kernel_rig import KernelRig
 from tests.support.sparse import sparse_attention, sparse_inputs
 from tokenmill.backends.ops import Activation, PagedKv, Routing
+from tokenmill.backends.torch.kernels import matmul
 
 # On a GPU: one step for each shape of tile.
 STEPS = [1, 17, 40, 100, 300, 2100] if ON_GPU else [1, 17]
@@ -38,6 +43,34 @@ def test_products_and_lookups_in_every_stored_type(rig, dtype, most):
     assert error(together, x @ weights.T + layer.bias.to_float32()) < most
     assert np.array_equal(rig.run(product(layer), x, steps=STEPS), together)
     assert error(rig.run(lambda ops, _: ops.embed(layer), x), weights[: len(x)]) < most
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("f32", 1e-6), ("q4_1", 1e-3)])
+def test_splits_give_the_same_bits_in_one_program_and_in_many(rig, monkeypatch, dtype, most):
+    outputs, rows = (1024, 2100) if ON_GPU else (70, 131)
+    layer, weights = rig.layer(dtype, outputs, 1312, bias=True)
+    x, parts, launch = rig.random(rows, 1312), [], matmul.launch
+
+    def watch(kernel, grid, *arguments, **constants):
+        parts.extend([grid[1]] if kernel is matmul._multiply and grid[0] else [])
+        launch(kernel, grid, *arguments, **constants)
+
+    monkeypatch.setattr(matmul, "launch", watch)
+    together = rig.run(product(layer), x)
+    assert error(together, x @ weights.T + layer.bias.to_float32()) < most
+    assert np.array_equal(rig.run(product(layer), x[:18], steps=[1, 17]), together[:18])
+    assert parts == [1, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(1024, 4096), (4096, 4096), (4096, 12288), (6144, 4096), (24576, 4096)]
+)
+def test_one_row_has_work_for_every_processor_of_an_h100(monkeypatch, outputs, inputs):
+    grids, on_meta = [], partial(torch.empty, device="meta")
+    monkeypatch.setattr(matmul, "launch", lambda kernel, grid, *_, **__: grids.append(grid))
+    matrix = matmul.Matrix(matmul.Format(torch.bfloat16, 16), inputs, on_meta(1, outputs, inputs), None, None, None)
+    matmul.multiply(on_meta(1, inputs), matrix, matmul.Hardware(132, 227 * 1024))
+    assert math.prod(grids[0]) >= 128
 
 
 @pytest.mark.parametrize(("weight_format", "most"), [("int8", 0.006), ("int4", 0.076)])

@@ -1,7 +1,8 @@
 """Multiplies by a matrix in any weight format, for experts too, and looks up a matrix's rows.
 
-One program sums each output along its inputs in order, so neither the tile's shape nor the batch changes any bit of
-it.
+A matrix with few outputs is split along its inputs, at places that only its shape decides. Each split is summed in
+order, and the splits are added in order, by one program or by several. So neither the tile's shape nor the batch
+changes any bit of a product.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,13 @@ from torch import Tensor
 
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.torch.kernels.common import Pointer, TlTensor, fill_pending, launch, narrow, padded
+
+_SPLIT_UNIT = tl.constexpr(256)  # a multiple of every tile's inputs
+_LEAST_SPLIT_UNITS = 2
+# On Hopper a narrower tile compiles to other instructions, which add a tile's inputs in another order.
+_NARROW_TILE, _WIDE_TILE = 64, 128
+_FEW_TILES, _ENOUGH_TILES = 128, 256  # a large GPU has about 128 processors
+_ADDED_TOGETHER = 512
 
 
 class Format(NamedTuple):
@@ -78,21 +86,39 @@ class Tiling(NamedTuple):
 def multiply(x: Tensor, matrix: Matrix, hardware: Hardware, assignment: RowAssignment | None = None) -> Tensor:
     """Returns the product in f32."""
     rows = len(x) * (assignment.per_row if assignment else 1)
-    out = x.new_empty((rows, matrix.outputs), dtype=torch.float32)
     tile_rows = assignment.tile_rows if assignment else choose_tile_rows(rows, matrix)
     row_tiles = ceil_div(len(assignment.places) if assignment else rows, tile_rows)
-    tiling = choose_tiling(tile_rows, min(row_tiles, hardware.processors), matrix.outputs, matrix.format, hardware)
+    splits, units = choose_splits(matrix.outputs, matrix.inputs, is_stack=bool(assignment))
+    would_idle = row_tiles * ceil_div(matrix.outputs, _NARROW_TILE) < 0.9 * hardware.processors
+    parts, in_turn = (splits, 1) if would_idle else (1, splits)
+    copies = min(row_tiles * parts, hardware.processors)
+    tiling = choose_tiling(tile_rows, copies, matrix.outputs, in_turn, matrix.format, hardware)
+    sums = x.new_empty((parts, rows, matrix.outputs), dtype=torch.float32)
     launch(
         _multiply,
-        (row_tiles * ceil_div(matrix.outputs, tiling.outputs),),
-        *(x, x.stride(0), matrix.bias, out, rows, row_tiles),
+        (row_tiles * ceil_div(matrix.outputs, tiling.outputs), parts),
+        *(x, x.stride(0), matrix.bias if parts == 1 else None, sums, rows, row_tiles, units),
         *((assignment.matrices, assignment.places, assignment.per_row) if assignment else (None, None, 1)),
         *matrix.arguments,
-        *tiling[:3],
+        *(*tiling[:3], in_turn),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
+    if parts == 1:
+        return sums[0]
+    out = torch.empty_like(sums[0])
+    grid = (rows, ceil_div(matrix.outputs, _ADDED_TOGETHER))
+    launch(_add_splits, grid, sums, matrix.bias, out, rows, matrix.outputs, parts, _ADDED_TOGETHER)
     return out
+
+
+@cache
+def choose_splits(outputs: int, inputs: int, *, is_stack: bool) -> tuple[int, int]:
+    """Returns how many splits a matrix has, and their length in units. A stack has work for many programs as it is."""
+    tiles, all_units = ceil_div(outputs, _NARROW_TILE), ceil_div(inputs, _SPLIT_UNIT.value)
+    wanted = ceil_div(_ENOUGH_TILES, tiles) if tiles < _FEW_TILES and not is_stack else 1
+    units = max(ceil_div(all_units, wanted), _LEAST_SPLIT_UNITS)
+    return ceil_div(all_units, units), units
 
 
 def choose_tile_rows(rows: int, matrix: Matrix) -> int:
@@ -100,15 +126,18 @@ def choose_tile_rows(rows: int, matrix: Matrix) -> int:
 
 
 @cache
-def choose_tiling(rows: int, row_tiles: int, outputs: int, format: Format, hardware: Hardware) -> Tiling:
-    """Returns the widest tile that leaves no processor idle. A narrower one loads more inputs at a time."""
+def choose_tiling(rows: int, copies: int, outputs: int, in_turn: int, format: Format, hardware: Hardware) -> Tiling:
+    """Returns a wide tile if that leaves no processor idle. A narrow one loads more inputs at a time.
+
+    `copies` programs share each tile's outputs, and each of them sums `in_turn` splits.
+    """
     if format.bits == 32:
         return Tiling(rows, 64, 32, 4, 2)
-    fitting = (width for width in (128, 64) if row_tiles * ceil_div(outputs, width) >= 0.9 * hardware.processors)
-    width = next(fitting, 32)
+    width = _WIDE_TILE if copies * ceil_div(outputs, _WIDE_TILE) >= 0.9 * hardware.processors else _NARROW_TILE
     inputs = 64 if rows + width > 160 else 128 if rows + width > 80 else 256
     stage_bytes = inputs * (2 * rows + format.bits * width // 8)
-    return Tiling(rows, width, inputs, 4, max(min(hardware.shared_bytes * 3 // 4 // stage_bytes, 4), 2))
+    warps = 8 if in_turn > 1 and rows * width > 64 * 128 else 4  # the total of the splits needs registers too
+    return Tiling(rows, width, inputs, warps, max(min(hardware.shared_bytes * 3 // 4 // stage_bytes, 4), 2))
 
 
 def look_up(matrix: Matrix, indexes: Tensor, sampled: Tensor) -> Tensor:
@@ -166,7 +195,7 @@ def _spread(by_group: TlTensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GRO
     return by_group[:, :, None].broadcast_to(OUTPUTS, INPUTS // GROUP, GROUP).reshape(OUTPUTS, INPUTS)
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "per_row"])
+@triton.jit(do_not_specialize=["rows", "row_tiles", "units", "per_row"])
 def _multiply(
     x: Pointer,
     x_stride: int,
@@ -174,6 +203,7 @@ def _multiply(
     out: Pointer,
     rows: int,
     row_tiles: int,
+    units: int,
     matrices: Pointer,
     places: Pointer,
     per_row: int,
@@ -190,6 +220,7 @@ def _multiply(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    IN_TURN: tl.constexpr,
 ) -> None:
     # Programs that run together cover a band of 16 tiles of rows, which stays in L2 while the weights pass by.
     per_band = 16 * ((outputs + OUTPUTS - 1) // OUTPUTS)
@@ -213,21 +244,39 @@ def _multiply(
             minimums += matrix * groups * outputs
     exists = ((row >= 0) & (row < rows))[None, :]
 
-    # The weights are the left operand, which tensor cores take straight from the registers that decoded them.
-    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     x += source[None, :].to(tl.int64) * x_stride
-    for first in range(0, inputs, INPUTS):
-        weights = _read(
-            elements, scales, minimums, output, first, outputs, stride, groups, BITS, GROUP, IS_FP4, OUTPUTS, INPUTS
-        )
-        column = (first + tl.arange(0, INPUTS))[:, None]
-        values = tl.load(x + column, exists & (column < inputs), 0.0)
-        if values.dtype != weights.dtype:
-            values = narrow(values.to(tl.float32), weights.dtype)
-        sums = tl.dot(weights, values, sums, input_precision="ieee")
+    for turn in range(IN_TURN):
+        start = (tl.program_id(1) + turn) * units * _SPLIT_UNIT
+        sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
+        for first in range(start, tl.minimum(start + units * _SPLIT_UNIT, inputs), INPUTS):
+            weights = _read(
+                elements, scales, minimums, output, first, outputs, stride, groups, BITS, GROUP, IS_FP4, OUTPUTS, INPUTS
+            )
+            column = (first + tl.arange(0, INPUTS))[:, None]
+            values = tl.load(x + column, exists & (column < inputs), 0.0)
+            if values.dtype != weights.dtype:
+                values = narrow(values.to(tl.float32), weights.dtype)
+            # The weights are the left operand, which tensor cores take straight from the registers that decoded them.
+            sums = tl.dot(weights, values, sums, input_precision="ieee")
+        total += sums
     if bias is not None:
-        sums += tl.load(bias + matrix * outputs + output, output < outputs, 0.0)[:, None]
-    tl.store(out + row[None, :].to(tl.int64) * outputs + output[:, None], sums, exists & (output[:, None] < outputs))
+        total += tl.load(bias + matrix * outputs + output, output < outputs, 0.0)[:, None]
+    out += (tl.program_id(1).to(tl.int64) * rows + row[None, :]) * outputs
+    tl.store(out + output[:, None], total, exists & (output[:, None] < outputs))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_splits(
+    sums: Pointer, bias: Pointer, out: Pointer, rows: int, outputs: int, SPLITS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> None:
+    row, output = tl.program_id(0).to(tl.int64), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    total = tl.zeros((OUTPUTS,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(sums + (split * rows + row) * outputs + output, output < outputs, 0.0)
+    if bias is not None:
+        total += tl.load(bias + output, output < outputs, 0.0)
+    tl.store(out + row * outputs + output, total, output < outputs)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -20,7 +20,10 @@ def test_ranks_match_the_cpu(tmp_path, monkeypatch, on_cuda, family, sizes):
         expected = rows_of(llm.generate(PROMPTS[1:], SCORED))
     with on_cuda(tmp_path, kv_cache_dtype="f32", **sizes) as llm:
         assert "device cuda" in llm._model.engine.backend.describe()
-        assert max(differences(rows_of(llm.generate(PROMPTS[1:], SCORED)), expected)) < 2e-3
+        together = llm.generate(PROMPTS[1:], SCORED)
+        assert max(differences(rows_of(together), expected)) < 2e-3
+        if ON_GPU:
+            assert llm.generate(PROMPTS[-1], SCORED)[0].outputs == together[-1].outputs
 
 
 def test_each_rank_needs_a_gpu(tmp_path, monkeypatch, on_cuda):

@@ -49,10 +49,7 @@ class TensorParallelGroup(_Group):
     def add(self, x: Any, out: Any) -> None:
         """Sums `x` over the ranks into `out` (an all-reduce)."""
         x, out = torch.as_tensor(x), torch.as_tensor(out)
-        if x.is_cuda:
-            self._nccl.allreduce([out.copy_(x)]).wait()
-            return
-        # Add in the ranks' order, since the order of gloo's all-reduce depends on where a row lies in its batch.
+        # Add in the ranks' order, since the order of gloo's and NCCL's own depends on where a row lies in its batch.
         first, second, *others = self._gather(x.contiguous())
         torch.add(first, second, out=out)
         for other in others:

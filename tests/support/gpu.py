@@ -47,7 +47,10 @@ class HostDevice:
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
 
-    def capture(self, work):
+    def measure_bandwidth(self):
+        return 1e9
+
+    def capture(self, work, warm_up):
         return work
 
 

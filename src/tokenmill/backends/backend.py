@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
 from tokenmill.arithmetic import ceil_div
-from tokenmill.backends.ops import Linear, Model, Stage
+from tokenmill.backends.ops import HiddenStates, Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.options import Options
@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
 class EncoderChunk(NamedTuple):
     """Holds consecutive rows of an encoder's input, which has `total` rows that all attend to each other."""
 
-    rows: Floats
+    rows: HiddenStates
     first: int
     total: int
     coordinates: Sequence[int]
@@ -161,7 +161,7 @@ class Encoder(Protocol):
     max_rows: int  # of a chunk
     nbytes: int  # its weights, and all that it works in
 
-    def run(self, stage: Stage, piece: EncoderChunk) -> Floats: ...
+    def run(self, stage: Stage, piece: EncoderChunk) -> HiddenStates: ...
 
     def release_idle_memory(self) -> None: ...
 
@@ -177,9 +177,9 @@ class ForwardBackend(Protocol):
 
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None: ...
 
-    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None: ...
+    def forward(self, chunks: Sequence[Chunk], received: HiddenStates | None = None) -> None: ...
 
-    def sent(self) -> Floats:
+    def sent(self) -> HiddenStates:
         """Returns the hidden states that the model passed to `Ops.send` in the last forward pass."""
 
     def release(self, blocks: Iterable[int], slots: Iterable[int]) -> None:

@@ -7,20 +7,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tokenmill.backends.backend import Chunk
-from tokenmill.backends.ops import MAX_NGRAM, DiskTable
+from tokenmill.backends.ops import MAX_NGRAM, DiskTable, HiddenStates
 from tokenmill.checkpoint import dtypes
 from tokenmill.checkpoint.tensors import Floats
 
 
 def gather_inputs(
-    tables: Sequence[DiskTable | None], chunks: Sequence[Chunk], received: Floats | None
-) -> Floats | None:
+    tables: Sequence[DiskTable | None], chunks: Sequence[Chunk], received: HiddenStates | None
+) -> HiddenStates | None:
     """Returns each token's rows of the tables, side by side. The received hidden states go where there is a None."""
     if not (any(tables) and chunks):
         return received
     ngrams = np.vstack([_ngrams(chunk) for chunk in chunks])
     parts = (_read(table, ngrams) if table else received for table in tables)
-    return np.hstack([part for part in parts if part is not None])
+    return np.hstack([np.asarray(part) for part in parts if part is not None])
 
 
 def _ngrams(chunk: Chunk) -> NDArray[np.int64]:

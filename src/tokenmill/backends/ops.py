@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checkpoint.tensors import StoredTensor
+from tokenmill.checkpoint.tensors import Floats, StoredTensor
 
 MAX_NGRAM = 8
 MAX_HISTORY = 24  # of a convolution
@@ -283,6 +283,16 @@ class Ops(Protocol[Tensor]):
 
     def select_outputs(self, x: Tensor) -> Tensor:
         """Returns only the rows of the tokens that need logits."""
+
+
+class HiddenStates(Protocol):
+    """Holds rows of f32 that may lie on a GPU, where they stay until NumPy asks for them."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> "HiddenStates": ...
+
+    def __array__(self) -> Floats: ...
 
 
 class Stage(Protocol):

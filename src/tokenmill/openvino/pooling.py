@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.backends.backend import Chunk, Footprint
+from tokenmill.backends.ops import HiddenStates
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.files import require_unchanged
 from tokenmill.checkpoint.tensors import Floats
@@ -71,7 +72,7 @@ class IrBackend:
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
         """Does nothing, since the worker has compiled the model already."""
 
-    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
+    def forward(self, chunks: Sequence[Chunk], received: HiddenStates | None = None) -> None:
         if self._is_interrupted:
             raise RuntimeError("the step was interrupted")
         if self._process.poll() is not None:

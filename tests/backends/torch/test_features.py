@@ -11,10 +11,19 @@ from tests.support.drafts import add_mtp_head, always_draft, record_drafts
 from tests.support.gpu import ON_GPU, save_offline
 from tests.support.schedules import check_schedules
 from tokenmill import LLM, SamplingParams
+from tokenmill.backends.torch.hidden_states import DeviceStates
 
 PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=35 if ON_GPU else 18)}
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 530}
 HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_value_heads": 2, "linear_value_head_dim": 8}
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    """The shapes of the hidden states that came to the host."""
+    shapes, download = [], DeviceStates.__array__
+    monkeypatch.setattr(DeviceStates, "__array__", lambda own, **_: shapes.append(own.tensor.shape) or download(own))
+    return shapes
 
 
 def test_adapters_match_peft_and_share_a_batch(tmp_path, on_cuda):
@@ -45,7 +54,7 @@ def test_variants_of_lora_match_peft_and_share_a_batch(tmp_path, on_cuda):
     assert max(map(worst_error, adapted, references)) < 2e-3
 
 
-def test_the_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, on_cuda):
+def test_the_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, on_cuda, downloads):
     add_mtp_head(save_offline(tmp_path, "qwen3_5", **HYBRID), like_layer=1)
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "kv_cache_dtype": "f32"}
     seen = []
@@ -54,6 +63,7 @@ def test_the_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, on_cuda):
             seen.append(record_drafts(llm))
             llm.generate(PROMPT, SamplingParams(seed=1, max_tokens=4, ignore_eos=True))
     assert seen[0] == seen[1] != []
+    assert not downloads
 
 
 def test_a_draft_model_changes_no_bit(tmp_path, on_cuda):
@@ -95,12 +105,17 @@ _GEMMA4["vision_changes"] |= {"pooling_kernel_size": 2}
 @pytest.mark.parametrize(
     ("kind", "changes"), [("qwen3_vl", {"num_hidden_layers": 2}), ("gemma3", {}), ("gemma4", _GEMMA4)]
 )
-def test_images_match_transformers(tmp_path, on_cuda, kind, changes):
+def test_images_match_transformers(tmp_path, on_cuda, downloads, kind, changes):
     model, messages = vision.save_vision_model(tmp_path, kind, **changes), vision.asking("Hi", vision.noise(24, 16))
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=1)
     with on_cuda(model, kv_cache_dtype="f32", max_num_batched_tokens=20) as llm:
-        llm._model.engine.core.runner.image_encoder._encoder.max_rows = 100
+        encoding = llm._model.engine.core.runner.image_encoder
+        encoding._encoder.max_rows = 100
         [result] = llm.chat(messages, params)
+        features = list(encoding._cache.features.values())
+    # Only the input and the output of each head came to the host.
+    tower, tokens = encoding._tower, sum(len(rows) for rows in features)
+    assert sum(rows for rows, _ in downloads) == len(tower.heads) * tokens * (tower.merge**2 + 1)
     reference = reference_model(model, "AutoModelForImageTextToText")
     assert vision.worst_error(result, reference, vision.tiny_inputs(model, kind, messages)) < 2e-3
 

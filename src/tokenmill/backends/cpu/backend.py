@@ -17,7 +17,7 @@ from tokenmill.backends.cpu.pools import KvPool, StatePool
 from tokenmill.backends.cpu.recording import Recording, Target
 from tokenmill.backends.cpu.weights import PackedWeights
 from tokenmill.backends.disk_tables import gather_inputs
-from tokenmill.backends.ops import Linear, Model, Stage
+from tokenmill.backends.ops import HiddenStates, Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Bytes, Floats, StoredTensor
 from tokenmill.errors import ModelLoadError
@@ -53,7 +53,7 @@ class CpuEncoder:
     def run(self, stage: Stage, chunk: EncoderChunk) -> Floats:
         decoder_chunk, segment = chunk.as_chunk(_native.BLOCK_TOKENS), self._segments[stage]
         self._num_touched = max(self._num_touched, decoder_chunk.tables[0][-1] + 1)
-        self._program.run([decoder_chunk], chunk.rows.reshape(-1), segment)
+        self._program.run([decoder_chunk], np.ravel(chunk.rows), segment)
         return self._program.view(self._results[segment]).copy()
 
     def release_idle_memory(self) -> None:
@@ -145,9 +145,9 @@ class CpuBackend:
     def write_cache(self, table: int | None, index: int, data: bytes) -> None:
         self._unit(table, index)[:] = np.frombuffer(data, np.uint8)
 
-    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
+    def forward(self, chunks: Sequence[Chunk], received: HiddenStates | None = None) -> None:
         received = gather_inputs(self._recording.inputs, chunks, received)
-        self._program.run(chunks, None if received is None else received.reshape(-1))
+        self._program.run(chunks, None if received is None else np.ravel(received))
 
     def limit_vocabulary(self, size: int) -> None:
         self._program.limit_columns(self._logits, size)

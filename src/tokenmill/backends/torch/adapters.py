@@ -1,6 +1,6 @@
 """Uploads a LoRA adapter as one tensor. Kernels find it by its address, so no CUDA graph is tied to it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -26,8 +26,8 @@ class LoraUsage(NamedTuple):
     full_rank_sites: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, adapters: Iterable["Adapter"]) -> Self:
-        usages = {adapter.loras for adapter in adapters}
+    def of(cls, usages: Collection[Self]) -> Self:
+        """Returns the least usage that covers all of these."""
         return cls(
             frozenset().union(*(loras.sites for loras in usages)),
             max((loras.rank for loras in usages), default=0),

@@ -1,6 +1,7 @@
 """Runs a model on a GPU. It only queues work, so the host prepares each step while the one before it runs."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,11 +13,12 @@ import triton
 from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
 from tokenmill.backends.disk_tables import gather_inputs
-from tokenmill.backends.ops import Linear, Model, Stage
+from tokenmill.backends.ops import HiddenStates, Linear, Model, Stage
 from tokenmill.backends.torch.adapters import Adapter, LoraUsage, upload_adapter
 from tokenmill.backends.torch.device import Device
 from tokenmill.backends.torch.eager import EagerOps, Resources, StepOutputs
-from tokenmill.backends.torch.graphs import Graphs
+from tokenmill.backends.torch.graphs import Graphs, Run, measure_graphs
+from tokenmill.backends.torch.hidden_states import DeviceStates, on_device
 from tokenmill.backends.torch.kernels.common import BLOCK_TOKENS
 from tokenmill.backends.torch.kernels.sampler import MAX_VOCABULARY
 from tokenmill.backends.torch.pools import Pools
@@ -33,9 +35,8 @@ from tokenmill.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _STEP_TOKENS = 2048
-_HEADROOM = 2**29  # for what CUDA takes outside of any tensor: kernels and graphs
-# A step's measured peak is multiplied by this, since graphs keep separate memory and the allocator fragments.
-_PEAK_FACTOR = 2
+_HEADROOM = 2**29  # for what CUDA takes outside of any tensor, such as its kernels
+_PEAK_FACTOR = 1.5  # times a step's measured peak, since the allocator fragments
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1, top_p=0.9, top_k=0, frequency_penalty=1)
 _LIVE_TENSORS = 6  # a stage holds at most this many of its widest tensor at once
 
@@ -51,21 +52,24 @@ class TorchEncoder:
         self._pools = Pools(device.torch_device, options.kv_cache_dtype)
         self._bounds = Bounds(1, max_length, 0, ceil_div(max_length, BLOCK_TOKENS.value), 0, 1, has_axes=True)
         self._resources = Resources(device, self._weights, self._pools, self._bounds)
-        for stage in stages:  # the weights and the pools learn the layers from a step without rows
-            stage(EagerOps(self._resources, build_step([], self._bounds, device.upload))).get()
+        # The weights and the pools learn the layers from a step without rows.
+        empty = build_step([], self._bounds, device.upload)
+        width, *_ = [stage(EagerOps(self._resources, empty)).get().shape[1] for stage in stages]
         widest = max(max(layer.weight.shape) for layer in self._weights.sites)
-        activations = _LIVE_TENSORS * 4 * widest * self.max_rows
+        # The tiles in progress keep a stage's input and its output.
+        activations = 4 * (_LIVE_TENSORS * widest * self.max_rows + 2 * width * max_length)
         self.nbytes = self._weights.nbytes + activations + self._bounds.blocks * self._pools.block_bytes
 
     def load(self) -> None:
         self._weights.load()
         self._pools.allocate(self._bounds.blocks, 0)
 
-    def run(self, stage: Stage, chunk: EncoderChunk) -> Floats:
+    def run(self, stage: Stage, chunk: EncoderChunk) -> DeviceStates:
         self._device.select()
-        bounds = self._bounds._replace(received_width=chunk.rows.shape[1])
-        step = build_step([chunk.as_chunk(BLOCK_TOKENS.value)], bounds, self._device.upload, chunk.rows)
-        return np.array(stage(EagerOps(self._resources, step)).get().float().cpu().numpy())
+        rows = on_device(self._device, chunk.rows)
+        bounds = self._bounds._replace(received_width=rows.shape[1])
+        step = build_step([chunk.as_chunk(BLOCK_TOKENS.value)], bounds, self._device.upload, rows)
+        return DeviceStates(stage(EagerOps(self._resources, step)).get().float())
 
     def release_idle_memory(self) -> None:
         """Does nothing, since the pool keeps its memory."""
@@ -89,12 +93,15 @@ class TorchBackend:
             budget = self._budget(is_quiet=bool(primary))
             self._prepare(Bounds(model.vocab_size, context, 0, 0, 0, 0))
             self.forward([])  # the weights and the pools learn the model's layers from it
-            self._require_memory(budget)
+            self._require_memory(budget, self._weights.nbytes, "the weights", "use a smaller `weight_format` or model")
             self._weights.load()
             bytes_per_token, bytes_per_output = self._profile(context)
+            graph_bytes = measure_graphs(*self._graph_arguments(options.max_num_batched_tokens or sys.maxsize))
+            fixed_bytes = self._weights.nbytes + graph_bytes
+            self._require_memory(budget, fixed_bytes, "the weights and CUDA graphs", "lower `max_num_seqs`")
         self.footprint = Footprint(
             free_bytes=min(budget, self._weights.nbytes + device.memory()[0] - _HEADROOM),
-            weight_bytes=self._weights.nbytes,
+            weight_bytes=fixed_bytes,
             weight_bytes_per_step=self._weights.bytes_per_step,
             bytes_per_token=bytes_per_token,
             bytes_per_output=bytes_per_output,
@@ -137,15 +144,15 @@ class TorchBackend:
             if self._encoder:
                 self._encoder.load()
             self._allocate(num_blocks, num_slots, max_model_len, max_step_tokens)
-            run = partial(_run, self._model, self._resources)
-            rows = self._max_num_seqs * (1 + self._options.max_draft_tokens)
-            rows = max(rows, 1 + DEFAULT_DRAFT_TOKENS) if self._options.speculates_by_default else rows
-            self._graphs = Graphs(self._device, run, self._bounds, min(rows, self._bounds.samples, max_step_tokens))
+            self._graphs = Graphs(*self._graph_arguments(max_step_tokens))
 
     def make_adapter(self, updates: Mapping[Linear, LowRank]) -> object:
+        assert self._graphs
         self._device.select()
         with _explain_out_of_memory():
-            return upload_adapter(self._device, self._weights.sites, updates)
+            adapter = upload_adapter(self._device, self._weights.sites, updates)
+            self._graphs.admit(adapter.loras)
+        return adapter
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         for source, target in pairs:
@@ -158,17 +165,18 @@ class TorchBackend:
         self._device.select()
         self._device.upload(np.frombuffer(data, np.uint8), self._pools.unit(table, index))
 
-    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
+    def forward(self, chunks: Sequence[Chunk], received: HiddenStates | None = None) -> None:
         if self._is_interrupted:
             raise RuntimeError("the step was interrupted")
         self._device.select()
         self._logits = self._sent = self._resources.sampled  # frees the last step's outputs
-        loras = LoraUsage.of({chunk.adapter for chunk in chunks if isinstance(chunk.adapter, Adapter)})
         received = gather_inputs(list(self._weights.inputs.values()), chunks, received)
+        inputs = None if received is None else on_device(self._device, received)
         if self._graphs and self._graphs.covers(chunks):
-            results = self._graphs.run(chunks, received, loras)
+            results = self._graphs.run(chunks, inputs)
         else:
-            step = build_step(chunks, self._bounds, self._device.upload, received, loras)
+            loras = LoraUsage.of({chunk.adapter.loras for chunk in chunks if isinstance(chunk.adapter, Adapter)})
+            step = build_step(chunks, self._bounds, self._device.upload, inputs, loras)
             results = _run(self._model, self._resources, step)
         self._logits = results.logits[: sum(chunk.num_outputs for chunk in chunks)]
         if results.sent is not None:
@@ -178,8 +186,8 @@ class TorchBackend:
     def limit_vocabulary(self, size: int) -> None:
         """Does nothing, since a CUDA graph's shapes are fixed."""
 
-    def sent(self) -> Floats:
-        return self._sent.float().cpu().numpy().copy()
+    def sent(self) -> DeviceStates:
+        return DeviceStates(self._sent.to(torch.float32, copy=True))  # the next replay overwrites them
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
         values = self._logits[row].cpu().numpy()
@@ -213,13 +221,13 @@ class TorchBackend:
         share = 1 if self._options.fixes_kv_cache else (share or DEFAULT_GPU_MEMORY_UTILIZATION)
         return max(min(int(share * total), free - _HEADROOM), 0)
 
-    def _require_memory(self, budget: int) -> None:
-        if self._weights.nbytes >= budget:
+    def _require_memory(self, budget: int, needed: int, what: str, fix: str) -> None:
+        if needed >= budget:
             free, total = self._device.memory()
             raise ModelLoadError(
-                f"the weights need {format_bytes(self._weights.nbytes)} of GPU memory, and {format_bytes(budget)} "
-                f"may be used ({format_bytes(free)} of {format_bytes(total)} is free); use a smaller `weight_format` "
-                "or model, raise `gpu_memory_utilization`, or use `device` cpu"
+                f"{what} need {format_bytes(needed)} of GPU memory, and {format_bytes(budget)} may be used "
+                f"({format_bytes(free)} of {format_bytes(total)} is free); {fix}, raise `gpu_memory_utilization`, "
+                "or use `device` cpu"
             )
 
     def _prepare(self, bounds: Bounds) -> None:
@@ -230,6 +238,12 @@ class TorchBackend:
         samples, num_tables = max(self._max_num_seqs, DEFAULT_NUM_SEQS, step_tokens), len(self._pools.windows)
         sizes = (num_blocks, num_slots, num_tables, self._weights.received_width, self._weights.has_axes)
         self._prepare(Bounds(self._model.vocab_size, context, samples, *sizes))
+
+    def _graph_arguments(self, step_tokens: int) -> tuple[Device, Run, Bounds, int]:
+        rows = self._max_num_seqs * (1 + self._options.max_draft_tokens)
+        rows = max(rows, 1 + DEFAULT_DRAFT_TOKENS) if self._options.speculates_by_default else rows
+        run = partial(_run, self._model, self._resources)
+        return self._device, run, self._bounds, min(rows, step_tokens)
 
     def _profile(self, context: int) -> tuple[int, int]:
         """Measures the bytes that a step takes for each token and for each output, from one prefill and one decode.
@@ -252,7 +266,7 @@ class TorchBackend:
         prompts = [chunk(min(context, tokens - first), 0) for first in range(0, tokens, context)]
         peaks = self._device.peak_memory_of(partial(self.forward, prompts)), self._device.peak_memory_of(decode)
         self.forward([])
-        return _PEAK_FACTOR * peaks[0] // tokens + 1, _PEAK_FACTOR * peaks[1] // outputs + 1
+        return int(_PEAK_FACTOR * peaks[0]) // tokens + 1, int(_PEAK_FACTOR * peaks[1]) // outputs + 1
 
 
 def _run(model: Model, resources: Resources, step: Step) -> StepOutputs:

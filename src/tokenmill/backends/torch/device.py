@@ -1,7 +1,10 @@
 """Wraps every call that the backend makes to CUDA itself."""
 
+import gc
 import statistics
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor
 from tokenmill.backends.torch.kernels.matmul import Hardware
 
 _BANDWIDTH_BYTES = 4 * 2**30  # many times any cache
+# PyTorch allows one capture at a time in a process, and no emptying of its cache meanwhile.
+_capturing = threading.Lock()
 
 T = TypeVar("T")
 
@@ -39,7 +44,8 @@ class Device:
         return torch.cuda.mem_get_info(self.torch_device)
 
     def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
+        with _capturing:
+            torch.cuda.empty_cache()
 
     def peak_memory_of(self, function: Callable[[], object]) -> int:
         """Calls the function, and returns the most memory that it took at once."""
@@ -69,12 +75,14 @@ class Device:
 
         return wait
 
-    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
-        """Captures the function's kernels in a CUDA graph, and returns a function that replays them."""
-        function()  # compiles the kernels
+    def capture(self, function: Callable[[], T], warm_up: Callable[[], object]) -> Callable[[], T]:
+        """Captures the function's kernels in a CUDA graph without running them, and returns what replays them.
+
+        `warm_up` runs first, to compile them.
+        """
+        warm_up()
         graph, stream = torch.cuda.CUDAGraph(), self._capturing_stream
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with _capturing, _no_garbage_collection(), torch.cuda.stream(stream):
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
                 results = function()
@@ -95,3 +103,15 @@ class Device:
             mark.record()
         marks[-1].synchronize()
         return values.nbytes / statistics.median(map(torch.Event.elapsed_time, marks, marks[1:])) * 1e3
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Keeps the collector from closing a forgotten model or freeing a graph, either of which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

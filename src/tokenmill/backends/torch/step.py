@@ -150,7 +150,7 @@ def build_step(
     chunks: Sequence[Chunk],
     bounds: Bounds,
     upload: Callable[[NDArray[np.int32]], Tensor],
-    received: Floats | None = None,
+    received: Tensor | None = None,
     loras: LoraUsage = _NO_LORAS,
     graph_rows: int = 0,
 ) -> Step:
@@ -164,15 +164,16 @@ def build_step(
         host.add(chunk)
     _require_within(host.tokens, -bounds.samples, bounds.vocabulary, "token id")
     _require_within(host.tables, -1, bounds.blocks, "block")
-    hidden = np.zeros((max(graph_rows, len(host.tokens)), bounds.received_width), np.float32)
-    if received is not None:
-        hidden[: len(host.tokens)] = received
     if graph_rows:
         host.pad_to(graph_rows)
+    received_shape = (len(host.tokens), bounds.received_width)
+    if received is not None and received.shape != received_shape:
+        raise ValueError("the hidden states do not fit the step")
 
     groups = [*_group(host.spans), *_group(host.output_spans)]
-    parts = [*(getattr(host, name) for name in (*_ARRAYS, *_RECORD_WIDTHS)), array("i", hidden.tobytes())]
-    views = iter(_upload_together([*parts, *(array("i", chain(*group)) for group in groups), host.tables], upload))
+    parts = [getattr(host, name) for name in (*_ARRAYS, *_RECORD_WIDTHS)]
+    *others, tables = _upload_together([*parts, *(array("i", chain(*group)) for group in groups), host.tables], upload)
+    views = iter(others)
 
     def spans(group: Sequence[tuple[int, ...]]) -> Spans:
         return Spans(next(views).view(-1, 6), max((span[1] for span in group), default=0), _split_rows(group))
@@ -180,10 +181,10 @@ def build_step(
     return Step(
         **{name: next(views) for name in _ARRAYS},
         **{name: next(views).view(-1, width) for name, width in _RECORD_WIDTHS.items()},
-        received=next(views).view(torch.float32).view(hidden.shape),
+        received=tables.new_zeros(received_shape, dtype=torch.float32) if received is None else received,
         spans=[*map(spans, groups[:2])],
         output_spans=[*map(spans, groups[2:])],
-        tables=next(views),
+        tables=tables,
         image_embeddings=[
             (row, upload(features.view(np.int32)).view(torch.float32)) for row, features in host.image_embeddings
         ],
@@ -196,7 +197,7 @@ def build_step(
 def max_input_length(rows: int, bounds: Bounds) -> int:
     """Returns the length of the longest array that a graph with this many rows can need."""
     blocks = bounds.num_tables * ceil_div(bounds.context, BLOCK_TOKENS.value)
-    return rows * (33 + bounds.received_width + blocks) + 17 * _ALIGNMENT
+    return rows * (33 + blocks) + 17 * _ALIGNMENT
 
 
 def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from tokenmill.arithmetic import round_up
 from tokenmill.backends.backend import Encoder, EncoderChunk
 from tokenmill.engine.images.features import FeatureCache
 from tokenmill.engine.images.layout import ImageLayout
 from tokenmill.engine.sequence_group import SequenceGroup
 from tokenmill.models.blocks import Stage
-from tokenmill.models.vision.tower import Coordinates, EncodingJob, Pixels, Rows, Tower
+from tokenmill.models.vision.tower import Coordinates, Pieces, Pixels, Rows, StageJob, Tower
 from tokenmill.vision.images import ImageData
 from tokenmill.vision.processors import Processor, Tile
 
@@ -220,23 +218,21 @@ class ImageEncoder:
         self._cache.add(tile, (yield from self._tower.encode(pixels, self._processor.normalize, run)))
         self.num_encoded += 1
 
-    def _run(self, lane: range, stage: Stage, rows: Rows, coordinates: Coordinates | None = None) -> EncodingJob:
+    def _run(self, lane: range, stage: Stage, rows: Rows, coordinates: Coordinates | None = None) -> StageJob:
         """Runs one stage of the encoder over the rows, a piece at a time."""
         max_rows, num_keys = self._encoder.max_rows, max(len(rows), _KEYS_OF_A_FULL_PIECE)
         full_piece = max_rows * _KEYS_OF_A_FULL_PIECE
         size = min(max(full_piece // num_keys, _MIN_ROWS), max_rows)
+        pieces = {}
         for first in range(0, len(rows), size):
             positions = () if coordinates is None else coordinates[first : first + size].reshape(-1).tolist()
             chunk = EncoderChunk(rows[first : first + size], first, len(rows), positions, lane.start)
-            piece = self._encoder.run(stage, chunk)
-            if not first:
-                results = np.empty((len(rows), piece.shape[1]), piece.dtype)
-            results[first : first + size] = piece
+            pieces[first] = piece = self._encoder.run(stage, chunk)
             # Neither side is ever owed more than a full piece, or a newcomer would pay for those before it.
             lead = self._lead_of_oldest + self._share * len(piece) * num_keys
             self._lead_of_oldest = min(max(lead, -full_piece), full_piece)
             yield
-        return results
+        return Pieces(pieces)
 
 
 def _oldest(jobs: Iterable[_Job]) -> _Job:

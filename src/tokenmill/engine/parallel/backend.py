@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from tokenmill.backends.backend import Chunk, EncoderChunk, Footprint, SampleRequest, SampleResult, Sampling
-from tokenmill.backends.ops import Linear, Model, Stage
+from tokenmill.backends.ops import HiddenStates, Linear, Model, Stage
 from tokenmill.checkpoint.adapter import LowRank
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.engine.parallel.worker_group import WorkerGroup
@@ -91,7 +91,7 @@ class ParallelBackend:
         if pairs := list(pairs):
             self._tell_all("backend.copy_blocks", pairs)
 
-    def forward(self, chunks: Sequence[Chunk], received: Floats | None = None) -> None:
+    def forward(self, chunks: Sequence[Chunk], received: HiddenStates | None = None) -> None:
         self._drop_adapters()
         plain = [chunk._replace(adapter=chunk.adapter and cast(_Adapter, chunk.adapter).number) for chunk in chunks]
         self._tell_all("forward", plain, received)
@@ -100,7 +100,7 @@ class ParallelBackend:
         self._tell_all("backend.limit_vocabulary", size)
 
     def sent(self) -> Floats:
-        return cast(Floats, self.workers.ask(self._sampling_rank, f"{self._shard}.backend.sent"))
+        return cast(Floats, self.workers.ask(self._sampling_rank, f"{self._shard}.sent"))
 
     def edit_logits(self, row: int, edit: Callable[[Floats], None]) -> None:
         edit(logits := self.workers.ask(self._sampling_rank, f"{self._shard}.read_logits", row).copy())

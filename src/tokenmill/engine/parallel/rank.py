@@ -10,6 +10,7 @@ from logging.handlers import BufferingHandler
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from tokenmill.backends.backend import EncoderChunk, Footprint
@@ -83,7 +84,7 @@ class Rank:
         return self.encoder.max_rows, self.encoder.nbytes
 
     def encode(self, stage: int, chunk: EncoderChunk) -> Floats:
-        return self.encoder.run(self._stages[stage], chunk)
+        return np.asarray(self.encoder.run(self._stages[stage], chunk))
 
     def take_warnings(self) -> list[str]:
         messages = [record.getMessage() for record in self._warnings.buffer]

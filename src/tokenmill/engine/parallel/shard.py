@@ -63,8 +63,11 @@ class Shard:
             received = self._pipeline.receive(sum(len(chunk.tokens) for chunk in chunks), self._source.width)
         self.backend.forward(list(map(self._narrow, chunks)), received)
         if self._pipeline and not self._is_last:
-            self._pipeline.send(self.backend.sent())
+            self._pipeline.send(self.sent())
         self._has_logits = True
+
+    def sent(self) -> Floats:
+        return np.asarray(self.backend.sent())
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
         if not self._has_logits:  # it was asked before the failure was known

@@ -50,7 +50,7 @@ class PoolingRunner(Runner[PoolingSequence, Floats]):
         self.backend.forward(
             [chunk for part in plan for chunk in part.sequence.chunks(part.start, part.end, part.states)]
         )
-        hidden, pooled = self.backend.sent(), {}
+        hidden, pooled = np.asarray(self.backend.sent()), {}
         for sequence, start, end, _ in plan:
             count = sequence.count_rows(start, end)
             if (vector := sequence.gather(start, end, hidden[:count])) is not None:

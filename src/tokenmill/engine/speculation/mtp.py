@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.arithmetic import round_up
 from tokenmill.backends.backend import Backend, Chunk
-from tokenmill.checkpoint.tensors import Floats
+from tokenmill.backends.ops import HiddenStates
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.generating_sequence import GeneratingSequence
 from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer, DraftSequence
@@ -28,7 +28,7 @@ class MtpProposer(DraftModelProposer):
         """The head reads about the last `prompt_tokens` of a prompt."""
         super().__init__(head, cache, limits)
         self._target_backend, self._prompt_tokens = target_backend, prompt_tokens
-        self._hidden: dict[DraftSequence, Floats] = {}  # for its next pass
+        self._hidden: dict[DraftSequence, HiddenStates] = {}  # for its next pass
 
     def _prepare(self, step: Step, lengths: Lengths) -> list[DraftSequence]:
         rows, row = {}, 0
@@ -81,4 +81,5 @@ class MtpProposer(DraftModelProposer):
         rows = [self._hidden[sequence][: len(chunk.tokens)] for sequence, chunk in chunks.items()]
         self._backend.forward(list(chunks.values()), np.concatenate(rows))
         if sampling := [sequence for sequence, chunk in chunks.items() if chunk.num_outputs]:
-            self._hidden = dict(zip(sampling, self._backend.sent()[:, None], strict=True))
+            hidden = self._backend.sent()
+            self._hidden = {sequence: hidden[row : row + 1] for row, sequence in enumerate(sampling)}

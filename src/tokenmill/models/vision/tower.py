@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.ops import Linear, Norm, PagedKv, Rotary, Tensor
+from tokenmill.backends.ops import HiddenStates, Linear, Norm, PagedKv, Rotary, Tensor
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import Floats, StoredTensor
 from tokenmill.models.blocks import Block, Residual, Stage, Step
@@ -34,11 +34,30 @@ class Rows(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, rows: slice, /) -> Floats: ...
+    def __getitem__(self, rows: slice, /) -> HiddenStates: ...
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Holds a stage's output where it was computed. The next stage has as many rows, so it asks for the same pieces."""
+
+    by_first_row: dict[int, HiddenStates]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.by_first_row.values()))
+
+    def __getitem__(self, rows: slice, /) -> HiddenStates:
+        return self.by_first_row[rows.start]
+
+    def joined(self) -> Floats:
+        return np.concatenate([np.asarray(piece) for piece in self.by_first_row.values()])
+
+
+StageJob = Generator[None, None, Pieces]
 
 
 class Run(Protocol):
-    def __call__(self, stage: Stage, rows: Rows, coordinates: Coordinates | None = None) -> EncodingJob: ...
+    def __call__(self, stage: Stage, rows: Rows, coordinates: Coordinates | None = None) -> StageJob: ...
 
 
 class Layer(NamedTuple):
@@ -139,7 +158,8 @@ class Tower(ABC):
             x = yield from run(stage, x, coordinates)
             for index, head in enumerate(self.heads):
                 if head.depth == depth:
-                    features[index] = yield from run(head.stage, head.gather(x.reshape(-1, self.merge**2 * self.width)))
+                    tokens = head.gather(x.joined().reshape(-1, self.merge**2 * self.width))
+                    features[index] = (yield from run(head.stage, tokens)).joined()
         return np.hstack([features[index] for index in range(len(self.heads))])
 
     @abstractmethod

@@ -39,9 +39,9 @@ def time_reading(port: int, fields: dict[str, object]) -> float:
 
 
 def time_page(page: Page, port: int, fields: dict[str, object]) -> float:
-    page.add_init_script(f"""const ask = fetch;
+    page.add_init_script(f"""const [ask, fields] = [fetch, {json.dumps(fields)}];
       window.fetch = (path, options) => path !== "v1/chat/completions" ? ask(path, options)
-        : ask(path, {{ ...options, body: JSON.stringify({{ ...JSON.parse(options.body), ...{json.dumps(fields)} }}) }});""")
+        : ask(path, {{ ...options, body: JSON.stringify({{ ...JSON.parse(options.body), ...fields }}) }});""")
     page.goto(f"http://127.0.0.1:{port}")
     page.locator("body:not([inert]) #message").fill(PROMPT)
     page.wait_for_timeout(3000)  # the renderer starts

@@ -6,6 +6,7 @@ import random
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,11 @@ from random_model import SHAPES, build, save_byte_tokenizer
 from tokenmill import LLM, SamplingParams
 from tokenmill.cli.throughput import measure
 
-STREAMS = 64
-PROMPT_TOKENS = 128
-NEW_TOKENS = 128
+DEVICE = "cuda"
+FEW_STREAMS, STREAMS = 16, 64
+PROMPT_TOKENS, LONG_PROMPT_TOKENS, NEW_TOKENS = 128, 8192, 128
 ROUNDS = 3
+COPIED_FLOATS = 2**29
 
 
 def median_seconds(work: Callable[[], object]) -> float:
@@ -29,7 +31,7 @@ def median_seconds(work: Callable[[], object]) -> float:
     for _ in range(1 + ROUNDS):
         start = time.perf_counter()
         work()
-        torch.cuda.synchronize()
+        torch.get_device_module(DEVICE).synchronize()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
 
@@ -40,14 +42,14 @@ def random_prompts(count: int, vocabulary: int) -> list[list[int]]:
 
 def copy_bandwidth() -> float:
     """Counting the bytes read and the bytes written."""
-    source = torch.rand(2**29, device="cuda")
+    source = torch.rand(COPIED_FLOATS, device=DEVICE)
     target = torch.empty_like(source)
     return 20 * source.nbytes / median_seconds(lambda: [target.copy_(source) for _ in range(10)])
 
 
 def transformers_rate(model: transformers.PreTrainedModel) -> float:
     def generate() -> None:
-        ids = torch.tensor(random_prompts(STREAMS, model.config.vocab_size), device="cuda")
+        ids = torch.tensor(random_prompts(STREAMS, model.config.vocab_size), device=DEVICE)
         limits = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "pad_token_id": 0}
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)
 
@@ -56,7 +58,7 @@ def transformers_rate(model: transformers.PreTrainedModel) -> float:
 
 @torch.no_grad()
 def prompt_logprobs(model: transformers.PreTrainedModel, ids: list[int]) -> torch.Tensor:
-    tokens = torch.tensor([ids], device="cuda")
+    tokens = torch.tensor([ids], device=DEVICE)
     return model(tokens).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0].cpu()
 
 
@@ -68,26 +70,28 @@ def tokenmill_rate(llm: LLM, **sampling: float) -> float:
     return STREAMS * NEW_TOKENS / median_seconds(generate)
 
 
-def check_answers(llm: LLM, ids: list[int], exact: torch.Tensor) -> None:
+def check_answers(llm: LLM, ids: list[int], exact: torch.Tensor) -> bool:
     prompt = {"prompt_token_ids": ids}
     [scored] = llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0))
     own = torch.tensor([row[token].logprob for token, row in zip(ids[1:], scored.prompt_logprobs[1:], strict=True)])
     print(f"  mean logprob error against transformers in f32: {(own - exact).abs().mean():.4f}")
 
-    params = SamplingParams(seed=1, max_tokens=64, ignore_eos=True, logprobs=2)
-    others = [{"prompt_token_ids": other} for other in random_prompts(40, 1000)]
+    params = SamplingParams(seed=1, max_tokens=NEW_TOKENS // 2, ignore_eos=True, logprobs=2)
+    others = [{"prompt_token_ids": other} for other in random_prompts(STREAMS * 5 // 8, 256)]
     [alone] = llm.generate(prompt, params)
     llm._model.engine.reset_prefix_cache()
-    if llm.generate([*others, prompt], params)[-1].outputs != alone.outputs:
-        raise SystemExit("a request's answer changed with its batch")
-    print("  a seeded answer is the same to the bit, alone from the cache and afresh among 40 others")
+    is_same = llm.generate([*others, prompt], params)[-1].outputs == alone.outputs
+    verdict = "the same to the bit" if is_same else "NOT THE SAME"
+    print(f"  a seeded answer is {verdict}, alone from the cache and afresh among {len(others)} others")
+    return is_same
 
 
 def time_tokenmill(llm: LLM, copying: float, baseline: float) -> None:
     engine = llm._model.engine
     reading = engine.backend.measure_bandwidth()
     print(f"  memory: {reading / 1e9:.0f} GB/s reading, {copying / 1e9:.0f} copying; shares are of the higher")
-    for streams, prompt_tokens in ((1, PROMPT_TOKENS), (1, 8192), (16, PROMPT_TOKENS), (STREAMS, PROMPT_TOKENS)):
+    loads = [(streams, PROMPT_TOKENS) for streams in (1, FEW_STREAMS, STREAMS)]
+    for streams, prompt_tokens in [*loads, (1, LONG_PROMPT_TOKENS)]:
         run = partial(measure, engine, streams, prompt_tokens, NEW_TOKENS)
         rows = [run() for _ in range(ROUNDS)]
         row = sorted(rows, key=lambda row: row.decode_tokens_per_second)[ROUNDS // 2]
@@ -105,11 +109,11 @@ def time_tokenmill(llm: LLM, copying: float, baseline: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8B")
-    parser.add_argument("--weight-formats", nargs="+", default=["stored", "int8", "int4"])
+    parser.add_argument("--weight-formats", nargs="+", default=["stored", "int4", "int8"])
     args = parser.parse_args()
-    print(f"{args.shape} on {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(f"{args.shape}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        model = build(args.shape, "cuda").eval()
+        model = build(args.shape, DEVICE).eval()
         model.save_pretrained(folder, max_shard_size="2GB")
         save_byte_tokenizer(Path(folder))
         baseline, copying = transformers_rate(model), copy_bandwidth()
@@ -118,14 +122,20 @@ def main() -> None:
         print(f"transformers {transformers.__version__}\n  generate, {STREAMS} streams: {baseline:.0f} tok/s")
         print(f"  mean logprob error against itself in f32: {(rounded - exact).abs().mean():.4f}")
         del model
+        failed = []
         for weight_format in args.weight_formats:
             start = time.perf_counter()
-            with LLM(folder, device="cuda", weight_format=weight_format, enable_speculation=False) as llm:
-                print(
-                    f"tokenmill: {llm._model.engine.backend.describe()}, loaded in {time.perf_counter() - start:.0f} s"
-                )
-                check_answers(llm, ids, exact)
-                time_tokenmill(llm, copying, baseline)
+            try:
+                with LLM(folder, device="cuda", weight_format=weight_format, enable_speculation=False) as llm:
+                    seconds = time.perf_counter() - start
+                    print(f"tokenmill: {llm._model.engine.backend.describe()}, loaded in {seconds:.0f} s")
+                    failed += [] if check_answers(llm, ids, exact) else [weight_format]
+                    time_tokenmill(llm, copying, baseline)
+            except Exception:  # time on a GPU is too rare to lose the other formats
+                traceback.print_exc()
+                failed.append(weight_format)
+    if failed:
+        raise SystemExit(f"these failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -14,3 +14,11 @@ def quicken(set_attribute):
         return self.rewrite()(*arguments, **keywords)
 
     set_attribute(interpreter.InterpretedFunction, "__call__", call)
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        """Triton 3.6 calls int() on an array of one value, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda own: int(own.handle.data.item()))
+
+    set_attribute(interpreter, "_patch_lang_tensor", patch_with_index)

@@ -21,9 +21,8 @@ from tests.support.record_gguf import MTP_CASES, RECORDED_MTP, save_mtp_case
 from tests.support.schedules import check_schedules
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoint.shards import choose_mtp_file
-from tokenmill.engine import loading
 from tokenmill.engine.cache.capacity import Footprint, leave_room, plan_capacity
-from tokenmill.engine.speculation import mtp
+from tokenmill.engine.speculation import loading, mtp
 from tokenmill.options import Options
 
 PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 40), k=30)}

@@ -31,6 +31,9 @@ class Config:
         """Returns a copy with defaults for the keys that are left out. A key that is null stays null."""
         return replace(self, values={**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return replace(self, values={**self.values, **values})
+
     def __contains__(self, key: str) -> bool:
         self.asked.add(key)
         return self.values.get(key) is not None

@@ -30,9 +30,10 @@ def start_child(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
 
 
 def await_ending(process: "subprocess.Popen[bytes]") -> str:
-    """Waits for the process, and returns how it ended, in words."""
+    """Waits for the process, and returns how it ended and what to check, as the rest of a sentence."""
     status = process.wait()
-    return f"signal {-status}" if status < 0 else f"status {status}"
+    how = f"signal {-status}" if status < 0 else f"status {status}"
+    return f"ended with {how}; check that there is enough memory"
 
 
 def run_as_child(main: Callable[[Connection], None]) -> NoReturn:

@@ -1,6 +1,6 @@
 """Defines what an engine delivers: for each choice, a stream of updates that hold typed events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -62,11 +62,11 @@ class ChoiceUpdate:
     request_id: str
     index: int
     events: list[Event]  # in the order in which the model wrote them
-    token_ids: list[int]
-    logprobs: list[PositionLogprobs] | None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[PositionLogprobs] | None = None
     # `logprobs` without those of the reasoning. An entry comes with its text, which may be later than its token.
-    answer_logprobs: list[PositionLogprobs]
-    prompt_logprobs: list[PositionLogprobs | None] | None  # in the first update of choice 0
+    answer_logprobs: list[PositionLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[PositionLogprobs | None] | None = None  # in the first update of choice 0
     num_prompt_tokens: int
     num_cached_tokens: int
     num_read_tokens: int | None = None  # set only in a report of how far the prompt has come, which has nothing else

@@ -1,21 +1,19 @@
 """Loads a checkpoint onto a backend, and builds the engine around it."""
 
 import logging
-import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from threading import Event
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from tokenmill.arithmetic import ceil_div
-from tokenmill.backends.backend import Backend, DeviceBackend, Footprint
+from tokenmill.backends.backend import Backend, DeviceBackend
 from tokenmill.backends.opening import open_backend
 from tokenmill.backends.ops import Model
 from tokenmill.checkpoint.checkpoint import Checkpoint
-from tokenmill.engine.cache.capacity import Capacity, leave_room, plan_capacity
+from tokenmill.engine.cache.capacity import plan_capacity
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.cache.opening import join_budget, load_cache, make_room, share_memory
 from tokenmill.engine.core import EngineCore
@@ -25,13 +23,14 @@ from tokenmill.engine.model_runner import ModelRunner
 from tokenmill.engine.model_set import ModelSet
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.speculation.draft_model import DraftLimits, DraftModelProposer
-from tokenmill.engine.speculation.mtp import MtpProposer
-from tokenmill.engine.speculation.ngram import NgramProposer
-from tokenmill.engine.speculation.proposer import Proposer
-from tokenmill.engine.speculation.speculator import MAX_DEFAULT_BATCH, Speculator
-from tokenmill.engine.speculation.suffix import SuffixProposer
-from tokenmill.errors import ModelLoadError
+from tokenmill.engine.speculation.loading import (
+    Drafting,
+    draft_options,
+    fit_default_head,
+    load_proposers,
+    mirror_capacity,
+)
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.models.blocks import layers_of
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.vision.tower import Tower
@@ -48,8 +47,6 @@ logger = logging.getLogger(__name__)
 
 # Encoded images take up to a twentieth of the memory, and at most 4 GiB.
 _FEATURE_SHARE, _FEATURE_BYTES = 0.05, 4 * 2**30
-# An MTP head that nobody asked for has a cache of this many tokens, and reads only the end of a long prompt.
-_HEAD_CACHE_TOKENS, _HEAD_PROMPT_TOKENS, _HEAD_DRAFT_TOKENS = 2**15, 1024, 4
 
 
 def start_local_engine(
@@ -100,7 +97,7 @@ def _start_local(
     """`has_failed` is for ranks, whose memory is in other processes."""
     model, drafter, tower = models
     config = options.speculation
-    draft_backend = backend.companion(drafter, _draft_options(options)) if drafter and config else None
+    draft_backend = backend.companion(drafter, draft_options(options)) if drafter and config else None
     footprint = backend.footprint.with_companion(draft_backend.footprint) if draft_backend else backend.footprint
     images, longest_span = None, 0
     if tower and processor:
@@ -113,8 +110,8 @@ def _start_local(
     context, step_tokens = capacity.max_model_len, capacity.max_step_tokens
     drafting = None
     if drafter and draft_backend:
-        drafting = _Drafting(drafter, draft_backend, _mirror_capacity(capacity, backend, drafter, draft_backend))
-    elif drafter and (fitted := _fit_default_head(drafter, backend, footprint, capacity, options)):
+        drafting = Drafting(drafter, draft_backend, mirror_capacity(capacity, backend, drafter, draft_backend))
+    elif drafter and (fitted := fit_default_head(drafter, backend, footprint, capacity, options)):
         drafting, footprint, capacity = fitted
     if options.speculates_by_default and is_in_budget and footprint.state_bytes:  # only the budget can fill these
         capacity = replace(capacity, num_slots=capacity.num_slots + DEFAULT_DRAFT_TOKENS)
@@ -145,7 +142,7 @@ def _start_local(
     if footprint.pages_on_demand and options.weight_format == "stored" and _has_16_bit_weights(model):
         logger.info("these weights have 16 bits; with `weight_format` int8, a CPU generates about twice as fast")
     speculator = None
-    if proposers := _load_proposers(model, backend, drafting, options):
+    if proposers := load_proposers(model, backend, drafting, options):
         speculator = Speculator(proposers, capacity.max_step_outputs - longest_span, is_default=not config)
     max_prompt_tokens = context if options.enable_chunked_prefill else min(context, step_tokens - longest_span)
     cache.disk = open_disk(cache, context) if open_disk else None
@@ -196,84 +193,3 @@ def _open_encoder(
     lanes = plan_lanes(min(processor.max_tile_tokens, context) * tower.merge**2)
     encoder = backend.encoder(tower.stages, lanes[-1].stop, encoder_options)
     return ImageEncoder(tower, processor, encoder, lanes, min(int(available_memory() * _FEATURE_SHARE), _FEATURE_BYTES))
-
-
-def _draft_options(options: Options) -> Options:
-    """Quantizes a draft model unless told otherwise, since its rounding cannot change the answer."""
-    if not options.speculation or options.speculation.method == "mtp":
-        return options
-    asked = options.speculation.weight_format
-    return replace(options, weight_format=asked or ("int4" if options.weight_format == "int4" else "int8"))
-
-
-class _Drafting(NamedTuple):
-    """Holds a draft model or an MTP head that has its share of the memory, and is yet to be loaded."""
-
-    model: Model
-    backend: Backend
-    capacity: Capacity
-
-
-def _mirror_capacity(capacity: Capacity, backend: Backend, drafter: Model, draft_backend: Backend) -> Capacity:
-    """Returns the capacity of a drafter whose cache holds as many tokens as the model's."""
-    tables, draft_tables = len(backend.footprint.windows), len(draft_backend.footprint.windows)
-    return replace(
-        capacity,
-        num_blocks=max(capacity.num_blocks * draft_tables // tables, draft_tables),
-        idle_blocks=capacity.idle_blocks * draft_tables // tables,
-        max_model_len=min(capacity.max_model_len, drafter.longest_context),
-    )
-
-
-def _fit_default_head(
-    head: Model, backend: Backend, footprint: Footprint, capacity: Capacity, options: Options
-) -> tuple[_Drafting, Footprint, Capacity] | None:
-    """Opens an MTP head that nobody asked for, if the model keeps its context and its concurrency beside it.
-
-    It also returns the model's footprint and capacity from then on.
-    """
-    try:
-        head_backend = backend.companion(head, replace(options, max_num_seqs=MAX_DEFAULT_BATCH))
-    except ModelLoadError as error:
-        logger.info("the MTP head is not used: %s", error)
-        return None
-    own, step_tokens = head_backend.footprint, capacity.max_step_tokens
-    num_blocks = min(own.blocks_for(_HEAD_CACHE_TOKENS, step_tokens), capacity.num_blocks)
-    size = own.weight_bytes + num_blocks * own.padded_block_bytes
-    size += own.bytes_per_token * step_tokens + own.bytes_per_output * MAX_DEFAULT_BATCH
-    if not (fitted := leave_room(size, capacity, options, footprint)):
-        logger.info("the MTP head is not used, since the KV cache needs its %s", format_bytes(size))
-        head_backend.close()
-        return None
-    context = min(capacity.max_model_len, num_blocks * own.block_size)
-    head_capacity = replace(capacity, num_blocks=num_blocks, idle_blocks=num_blocks // 2, max_model_len=context)
-    with_head = replace(footprint, weight_bytes=footprint.weight_bytes + size)
-    return _Drafting(head, head_backend, head_capacity), with_head, fitted
-
-
-def _load_proposers(model: Model, backend: Backend, drafting: _Drafting | None, options: Options) -> list[Proposer]:
-    proposers: list[Proposer] = []
-    if config := options.speculation:
-        logger.info("speculating by %s, up to %d tokens ahead", config.method, config.max_tokens)
-        if config.method == "ngram":
-            return [NgramProposer(config.max_tokens, config.lookup_min, config.lookup_max)]
-    elif options.enable_speculation:
-        # Without a prefix cache, no request's speed may depend on an earlier one's text.
-        proposers.append(SuffixProposer(DEFAULT_DRAFT_TOKENS, keeps_answers=options.enable_prefix_caching))
-    if not drafting:
-        return proposers
-    drafter, draft_backend, capacity = drafting
-    cache = load_cache(draft_backend, draft_backend.footprint, capacity, options)
-    limits = DraftLimits(
-        min(model.vocab_size, drafter.vocab_size),
-        ceil_div(drafter.vocab_size, 8),
-        capacity.max_model_len,
-        capacity.max_step_tokens,
-        config.max_tokens if config else _HEAD_DRAFT_TOKENS,
-    )
-    if config and config.method == "draft_model":
-        return [DraftModelProposer(draft_backend, cache, limits)]
-    if not config:
-        logger.info("speculating with the model's MTP head")
-    prompt_tokens = sys.maxsize if config else _HEAD_PROMPT_TOKENS
-    return [*proposers, MtpProposer(backend, draft_backend, cache, limits, prompt_tokens)]

@@ -214,7 +214,7 @@ def stated_context(config: Config) -> int:
 
 def build_pooling_model(checkpoint: Checkpoint, pooling: PoolingConfig) -> tuple[Decoder, Pooler]:
     if not pooling.label_tokens:  # the LM head is built only to be cut off, and the checkpoint may lack it
-        tied = replace(checkpoint.config, values={**checkpoint.config.values, "tie_word_embeddings": True})
+        tied = checkpoint.config.with_values({"tie_word_embeddings": True})
         checkpoint = replace(checkpoint, config=tied)
     checkpoint.tensors.unused -= {name for name in checkpoint.tensors.unused if _NOT_FOR_POOLING.search(name)}
     with _family_of(checkpoint, None, pools=True) as family:

@@ -116,9 +116,7 @@ class IrBackend:
             self._connection.send(message)
             answer = self._connection.recv()
         except (EOFError, OSError):
-            answer = Ended(
-                f"OpenVINO's process ended with {await_ending(self._process)}; check that there is enough memory"
-            )
+            answer = Ended(f"OpenVINO's process {await_ending(self._process)}")
         if isinstance(answer, Ended):
             self.close()
             raise error_type(answer.reason)

@@ -43,4 +43,4 @@ class WorkerProcess:
             ended = report
             self.kill()
         how = await_ending(self._process)
-        self._listen(self, ended or Ended(f"OpenVINO's process ended with {how}; check that there is enough memory"))
+        self._listen(self, ended or Ended(f"OpenVINO's process {how}"))

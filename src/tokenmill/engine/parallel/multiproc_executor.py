@@ -73,4 +73,4 @@ class _Child:
             while True:
                 outcome = self._connection.recv()
                 self._answers.popleft().set_result(outcome)
-        report_death(f"rank {rank} ended with {await_ending(self.process)}; check that there is enough memory")
+        report_death(f"rank {rank} {await_ending(self.process)}")

@@ -134,7 +134,7 @@ class NomicBert(Bert):
         self.default_context = min(config.size("max_trained_positions", 2048), self.longest_context)
         if config.get("rotary_scaling_factor"):
             scaling = {"rope_type": "dynamic", "factor": config.positive("rotary_scaling_factor")}
-            config = replace(config, values={**config.values, "rope_scaling": scaling})
+            config = config.with_values({"rope_scaling": scaling})
         self.rope = Rope.from_config(config, self.cache.head_dim, self.default_context)
 
     def check_config(self) -> None:

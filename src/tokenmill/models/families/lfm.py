@@ -31,9 +31,7 @@ class _Lfm(Llama):
 
     def __init__(self, config: Config, weights: Scope) -> None:
         if "tie_embedding" in config:
-            config = replace(
-                config, values={**config.values, "tie_word_embeddings": config.flag("tie_embedding", True)}
-            )
+            config = config.with_values({"tie_word_embeddings": config.flag("tie_embedding", True)})
         super().__init__(config, weights)
 
     def rope(self, index: int) -> Rope | None:

@@ -175,7 +175,7 @@ class Llama(Family):
             changes = {"rope_scaling": None, "rope_parameters": None, "rope_theta": theta}
         if self.sliding_theta_key and layer_type in config.section("rope_parameters"):
             changes["rope_parameters"] = config.section("rope_parameters").get(layer_type)
-        return replace(config, values={**config.values, **changes})
+        return config.with_values(changes)
 
     def mlp(self, scope: Scope, index: int) -> Block:
         mlp = self.gated_mlp(scope / "mlp", self.mlp_width(index))

@@ -105,7 +105,7 @@ class NemotronH(WithMamba):
             pattern = str(config.get("hybrid_override_pattern"))
             if unknown := set(pattern) - _PATTERN.keys():
                 config.fail(f"hybrid_override_pattern has {min(unknown)!r}; each layer must be one of M, *, - and E")
-            config = replace(config, values={**config.values, "layer_types": [_PATTERN[letter] for letter in pattern]})
+            config = config.with_values({"layer_types": [_PATTERN[letter] for letter in pattern]})
         super().__init__(config, weights)
         self.depth = len(self.config.names("layer_types")) or self.config.fail("the list of layers is empty")
 
@@ -145,7 +145,7 @@ class NemotronH(WithMamba):
 def _with_keys(config: Config, spellings: dict[str, str]) -> Config:
     """Returns a config in which each missing key has the value of its other spelling, if that is given."""
     renamed = {key: config.get(other) for key, other in spellings.items() if other in config and key not in config}
-    return replace(config, values={**config.values, **renamed})
+    return config.with_values(renamed)
 
 
 def _read_dt_limit(config: Config) -> tuple[float, float]:

@@ -63,7 +63,7 @@ class ModernBert(Family):
         # A local theta that is null, and not just left out, means the global one.
         theta = config.values.get(_THETA_KEYS[kind], 10000.0) or config.get(_THETA_KEYS[FULL])
         changes = {"rope_theta": theta, "rope_parameters": config.section("rope_parameters").get(kind)}
-        return Rope.from_config(replace(config, values={**config.values, **changes}), self.head_dim, self.context)
+        return Rope.from_config(config.with_values(changes), self.head_dim, self.context)
 
     def _attention(self, scope: Scope, kind: str) -> Attention:
         width = self.width

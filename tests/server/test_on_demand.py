@@ -27,7 +27,8 @@ from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.engine.cache.memory_budget import MEMORY_BUDGET
 from tokenmill.options import Options
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.model_plans import LocalPlans, ModelPlan, OnDemand
+from tokenmill.server.model_plans import LocalPlans, ModelPlan
+from tokenmill.server.on_demand import OnDemandManager
 from tokenmill.server.served_model import ServedModel
 
 HI = [{"role": "user", "content": "Hello"}]
@@ -55,8 +56,8 @@ def start(models, tmp_path, caplog):
         def watched(plan):
             return replace(plan, load=lambda: (loads.append(plan.name), before_load(), plan.load())[-1])
 
-        rules = OnDemand(options=Options(**shared), **on_demand or {})
-        server = ThreadedServer(ModelManager(lambda: [*map(watched, plans.for_catalog())], rules), **settings)
+        manager = OnDemandManager(lambda: [*map(watched, plans.for_catalog())], Options(**shared), **on_demand or {})
+        server = ThreadedServer(manager, **settings)
         server.loads, server.ollama = loads, ollama.Client(server.url, trust_env=False)
         server.loaded = lambda: {model.name.removesuffix(":latest") for model in server.ollama.ps().models}
         servers.append(server)

@@ -92,10 +92,8 @@ class Client:
         from tokenmill.api.pooling import name_each, pair_up
 
         self._model.require_task("score")
-        pairs, pooling = (
-            pair_up(name_each("query", query), name_each("documents", documents), "query"),
-            self._model.pooling,
-        )
+        pooling = self._model.pooling
+        pairs = pair_up(name_each("query", query), name_each("documents", documents), "query")
         return pooling.scores(pairs, pooling.truncation(validation.boolean("truncate", truncate)))
 
     def _with_adapters(self, prepared: Sequence[Prepared], lora: Lora) -> list[Prepared]:

@@ -78,9 +78,9 @@ class PoolingFormat:
                 "no chat template frames a query and a document, so they are only joined; see `chat_template`"
             )
 
-    def truncation(self, is_on: bool = False, max_tokens: int | None = None) -> Truncation:
-        """Returns the plain rule for this model's length, or for a lower one."""
-        return Truncation(max_tokens=max_tokens or self._limits.max_prompt_tokens, is_on=is_on)
+    def truncation(self, is_on: bool = False) -> Truncation:
+        """Returns the plain rule for this model's length."""
+        return Truncation(max_tokens=self._limits.max_prompt_tokens, is_on=is_on)
 
     def embeddings(
         self,

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tokenmill.api.defaults import OLLAMA_OPTIONS
 from tokenmill.api.llm import LLM
 from tokenmill.api.model_card import read_card
 from tokenmill.api.tasks import require_task
@@ -39,7 +40,6 @@ _SETTINGS = (
     *("typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold"),
     *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
 )
-_OLLAMA_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _THINKING = ("on", "off", "low", "medium", "high")
 
 
@@ -165,7 +165,7 @@ class ChatSession:
 
     def _set(self, name: str, text: str = "") -> None:
         name = name.lower().replace("-", "_")
-        name = _OLLAMA_NAMES.get(name, name)
+        name = OLLAMA_OPTIONS.get(name, name)
         if not name:
             shown = [own for own in _SETTINGS if self._params.dry_multiplier or not own.startswith("dry_")]
             values = {own: getattr(self._params, own) for own in shown}

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.api.disk_use import ModelOnDisk
+from tokenmill.api.disk_use import CacheContents, ModelOnDisk
 from tokenmill.api.model_card import read_card
-from tokenmill.checkpoint.local.catalog import Catalog, read_catalog
+from tokenmill.checkpoint.local.catalog import read_catalog
 from tokenmill.checkpoint.local.model import LocalModel
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import report
@@ -26,8 +26,8 @@ def main(arguments: Sequence[str]) -> None:
     flags.add_place_flags(parser.add_argument)
     args = parser.parse_args(arguments)
     options = flags.options(args)
-    catalog = read_catalog(options)
-    entries = [_describe(model, catalog, options) for model in catalog.values()]
+    catalog, caches = read_catalog(options), CacheContents.read()
+    entries = [_describe(model, caches, options) for model in catalog.values()]
     shown = [entry for entry in entries if args.all or "problem" not in entry]
     if args.json:
         print(json.dumps(shown, indent=2))
@@ -42,8 +42,8 @@ def main(arguments: Sequence[str]) -> None:
         report("there are no models yet; download one with `tokenmill pull org/name`")
 
 
-def _describe(model: LocalModel, catalog: Catalog, options: Options) -> dict[str, Any]:
-    use = ModelOnDisk(model, catalog).measure()
+def _describe(model: LocalModel, caches: CacheContents, options: Options) -> dict[str, Any]:
+    use = ModelOnDisk(model).measure(caches)
     entry: dict[str, Any] = {"name": model.name, "source": model.source, "path": str(model.path)}
     entry |= dict(zip(_SIZES, (sum(use), *use), strict=True))
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenmill.api.disk_use import ModelOnDisk
+from tokenmill.api.disk_use import CacheContents, ModelOnDisk
 from tokenmill.checkpoint.local.catalog import read_catalog, require_model
 from tokenmill.cli import flags
 from tokenmill.cli.reporting import CommandError
@@ -20,9 +20,9 @@ def main(arguments: Sequence[str]) -> None:
         if model.weight_format:
             raise CommandError(f"{model.weight_format} is only a format of {model.name}; name that to delete it all")
     for name, model in models.items():
-        on_disk = ModelOnDisk(model, catalog)
-        use = on_disk.measure()
-        on_disk.delete()
+        on_disk = ModelOnDisk(model)
+        use = on_disk.measure(CacheContents.read())
+        on_disk.delete(catalog)
         del catalog[name]
         if model.source == "ollama":
             caches = format_bytes(use.packed_weights + use.prefixes)

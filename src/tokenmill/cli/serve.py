@@ -21,7 +21,8 @@ from tokenmill.models.registry import check_runnable
 from tokenmill.options import DEFAULT_PREFIX_CACHE_DISK, Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.model_plans import DEFAULT_KEEP_ALIVE, LocalPlans, OnDemand
+from tokenmill.server.model_plans import LocalPlans, ModelPlan
+from tokenmill.server.on_demand import DEFAULT_KEEP_ALIVE, OnDemandManager
 from tokenmill.server.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,13 @@ def _check_mode(parser: flags.Parser, args: argparse.Namespace) -> None:
         parser.error("--allow-model-management is for serving every local model; name none")
 
 
-def _on_demand(args: argparse.Namespace, keep_alive: float, *, preloads: bool = False) -> OnDemand:
+def _on_demand(
+    args: argparse.Namespace,
+    read_plans: Callable[[], Sequence[ModelPlan]],
+    keep_alive: float,
+    *,
+    preloads: bool = False,
+) -> OnDemandManager:
     from tokenmill.backends.opening import usable_gpus
 
     options = flags.options(args)
@@ -78,11 +85,12 @@ def _on_demand(args: argparse.Namespace, keep_alive: float, *, preloads: bool = 
         validation.integer("max_loaded_models", args.max_loaded_models, 1)
     # A model takes all of a GPU's memory, unless it is told to take less.
     fills_gpu = not (options.fixes_kv_cache or options.gpu_memory_utilization) and usable_gpus(options.device)
-    return OnDemand(
+    return OnDemandManager(
+        read_plans,
+        options,
         keep_alive=keep_alive if args.keep_alive is None else args.keep_alive,
         max_loaded=args.max_loaded_models or (1 if fills_gpu else None),
         preloads=preloads,
-        options=options,
     )
 
 
@@ -92,7 +100,7 @@ def _serve_on_demand(args: argparse.Namespace) -> None:
     plans = LocalPlans(flags.values_for(args, Options), _presenter(args), bool(args.model) and not args.words)
     _fetch_companions(options)
     if not args.model:
-        serve(listener, settings, ModelManager(plans.for_catalog, _on_demand(args, DEFAULT_KEEP_ALIVE)))
+        serve(listener, settings, _on_demand(args, plans.for_catalog, DEFAULT_KEEP_ALIVE))
         return
     names = {model: args.served_model_name or _default_names(model) for model in [args.model, *args.words]}
     firsts = [own[0] for own in names.values()]
@@ -100,7 +108,7 @@ def _serve_on_demand(args: argparse.Namespace) -> None:
         plans.for_model(locate(model, options, check_runnable), own if firsts.count(own[0]) == 1 else [model])
         for model, own in names.items()
     ]
-    serve(listener, settings, ModelManager(lambda: named, _on_demand(args, math.inf, preloads=True)))
+    serve(listener, settings, _on_demand(args, lambda: named, math.inf, preloads=True))
 
 
 def _fetch_companions(options: Options) -> None:
@@ -148,8 +156,8 @@ def _serve_config(args: argparse.Namespace) -> None:
     server = ServerOptions(
         flags.values_for(args, Options), args.max_tokens_limit, _template_variables(args), finds_names=True
     )
-    on_demand = _on_demand(args, math.inf) if _is_on_demand(args) else None
-    models = ModelManager(partial(read_plans, args.config, server), on_demand)
+    plans = partial(read_plans, args.config, server)
+    models = _on_demand(args, plans, math.inf) if _is_on_demand(args) else ModelManager(plans)
     serve(open_listener(settings, "--api-key"), settings, models, _POLL_SECONDS)
 
 

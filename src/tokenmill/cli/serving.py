@@ -37,7 +37,7 @@ def serve(listener: Listener, settings: Settings, models: ModelManager, poll_sec
         except Exception:
             listener.stop()
             raise
-        if models.faults and poll_seconds is None and (not models.on_demand or models.on_demand.preloads):
+        if models.faults and poll_seconds is None and models.preloads:
             listener.stop()
             return False
         if poll_seconds:

@@ -10,7 +10,7 @@ from tokenmill.api.outputs import Delta, extend_update, whole_choice
 from tokenmill.api.submission import AsyncSubmission
 from tokenmill.engine.events import ChoiceUpdate, Reasoning, Text
 from tokenmill.engine.request import Request
-from tokenmill.errors import InvalidInputError, renaming
+from tokenmill.errors import renaming
 from tokenmill.server.answer_memory import UPDATE_BYTES, AnswerMemory
 from tokenmill.server.openai.fields import CompletionFields, GenerationFields, SubmissionFields
 from tokenmill.server.reasoning import ReasoningFields
@@ -80,16 +80,16 @@ class Generation:
         cls, call: Call, model: ServedModel, prepare: Callable[[], Iterable[Prepared]], fields: SubmissionFields
     ) -> Self:
         """Runs `prepare`, which renders and tokenizes the prompts, off the event loop, and submits them."""
-        if fields.priority and not call.service.settings.enable_priority:
-            raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")
+        call.check_priority(fields.priority)
         adapter = model.find_adapter(call.model_name, fields.lora_adapter)
 
         def prepare_all() -> list[Prepared]:
-            changes: dict[str, object] = {"streamed": True, "priority": fields.priority, "adapter": adapter}
-            changes["reports_progress"] = (
-                isinstance(fields, GenerationFields) and fields.stream and fields.return_progress
-            )
-            changes |= call.cache_fields(fields.cache_salt)
+            changes = call.cache_fields(fields.cache_salt) | {
+                "streamed": True,
+                "priority": fields.priority,
+                "adapter": adapter,
+                "reports_progress": isinstance(fields, GenerationFields) and fields.stream and fields.return_progress,
+            }
             with renaming(fields.sent_names):
                 return [prompt.with_request_fields(**changes) for prompt in prepare()]
 

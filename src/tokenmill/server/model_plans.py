@@ -1,10 +1,10 @@
-"""Defines the models that a server should hold, and the rules by which it loads them."""
+"""Defines the models that a server should hold, and how to load each."""
 
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 from tokenmill.api.client import load
@@ -21,7 +21,6 @@ from tokenmill.spelling import FLAGS, flag_of
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_KEEP_ALIVE = 300
 # These suit only some models. For those of the second list, a misfit shows in the files and not in the option.
 _FOR_SOME_MODELS = (
     *("max_model_len", "task", "pooler_config", "mm_processor_kwargs", "pipeline_type", "revision", "lora_modules"),
@@ -43,16 +42,6 @@ class ModelPlan:
     aliases: Sequence[str] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class OnDemand:
-    """Says that models load when they are used, and unload when they are idle or in another's way."""
-
-    keep_alive: float = DEFAULT_KEEP_ALIVE  # seconds
-    max_loaded: int | None = None
-    preloads: bool = False  # each model is loaded once at the start, which shows any fault early
-    options: Options = field(default_factory=Options)  # that say where the local models are
-
-
 @dataclass(frozen=True)
 class LocalPlans:
     """Makes plans for local models, which share the command line's options."""
@@ -61,14 +50,22 @@ class LocalPlans:
     present: Callable[..., ServedModel]  # takes the loaded model and its `names`
     has_one_model: bool = False  # which every option must then suit
 
+    @cached_property
+    def _options(self) -> Options:
+        return Options(**self.shared)
+
+    @cached_property
+    def _card_options(self) -> Options:
+        return replace(self._options, task="auto", revision=None)
+
     def for_catalog(self) -> list[ModelPlan]:
-        return [plan for model in read_catalog(Options(**self.shared)).values() for plan in self._with_formats(model)]
+        return [plan for model in read_catalog(self._options).values() for plan in self._with_formats(model)]
 
     def for_model(self, model: LocalModel, names: Sequence[str]) -> ModelPlan:
         def load_model() -> ServedModel:
             require_intact(model)
             if self.has_one_model:
-                loaded = load(model, Options(**self.shared))
+                loaded = load(model, self._options)
             else:
                 loaded = load_where_suited(model, lambda shared: Options(**shared), self.shared)
             try:
@@ -77,7 +74,7 @@ class LocalPlans:
                 loaded.engine.close()
                 raise
 
-        card = partial(read_card, model, replace(Options(**self.shared), task="auto", revision=None))
+        card = partial(read_card, model, self._card_options)
         return ModelPlan(names[0], (model.path, model.version), load_model, card, names[1:])
 
     def _with_formats(self, model: LocalModel) -> Iterator[ModelPlan]:

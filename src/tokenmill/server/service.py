@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from starlette.requests import Request
 
+from tokenmill.errors import InvalidInputError
 from tokenmill.request_memory import REQUEST_MEMORY, default_limit
 from tokenmill.server.errors import RETRY_SOON, HttpError
 from tokenmill.server.metrics import Metrics
@@ -103,6 +104,10 @@ class Call(ExitStack):
         for observer in self.service.metrics.observers:
             self.enter_context(observer.in_progress(model.names[0]))
         return model
+
+    def check_priority(self, priority: int) -> None:
+        if priority and not self.service.settings.enable_priority:
+            raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")
 
     def reserve(self, seqs: int) -> None:
         """Sets how many places the request holds in the queue. Raises a 429 if it cannot have them."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES
+from tokenmill.checkpoint.gguf.model import check_tensors, keys_under
 from tokenmill.checkpoint.gguf.projectors import PROJECTORS, Mmproj, Projector, misfit, projector_type
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors, index_by_name
@@ -23,12 +23,10 @@ def with_mmproj(checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], mod
     metadata, architecture = Config(str(path), file.metadata), model.get("general.architecture")
     projector = _projector_for(checkpoint.config, model, metadata)
     stored = index_by_name(tensor for tensor in file.tensors if not tensor.name.startswith(_FOR_AUDIO))
-    for name, tensor in stored.items():
-        if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.dtype not in FLOAT_TYPES):
-            metadata.fail(f"{name} is empty, or is a vector that is not in floats; convert the model again")
+    check_tensors(metadata, stored)
 
-    keys = _keys_under(metadata, "clip.vision")
-    mmproj = Mmproj(keys, _keys_under(model, architecture), stored, dict(checkpoint.config.values))
+    keys = keys_under(metadata, "clip.vision")
+    mmproj = Mmproj(keys, keys_under(model, architecture), stored, dict(checkpoint.config.values))
     mmproj.vision |= {"hidden_size": keys.size("embedding_length"), "patch_size": keys.size("patch_size")}
     mmproj.processor |= {"image_mean": keys.numbers("image_mean", 3), "image_std": keys.positives("image_std", 3)}
     projector.read(mmproj)
@@ -60,12 +58,6 @@ def _projector_for(text: Config, model: Config, metadata: Config) -> Projector:
     if text.get("architectures") != [family := ARCHITECTURES[model.get("general.architecture")].family]:
         metadata.fail(f"it is for {family}, and the model is {text.get('architectures')[0]}")
     return PROJECTORS[kind]
-
-
-def _keys_under(metadata: Config, name: str) -> Config:
-    prefix = f"{name}."
-    values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    return Config(f"{metadata.source}: {name}", values)
 
 
 def _token_ids(projector: Projector, vocabulary: list[str], metadata: Config) -> dict[str, int]:

@@ -4,20 +4,31 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from tokenmill.checkpoint.config import Config
+from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.tensors import StoredTensor, unpair
 
 _MAX_LAYERS = 4096
+
+
+def keys_under(metadata: Config, name: str) -> Config:
+    prefix = f"{name}."
+    values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
+    return Config(f"{metadata.source}: {name}", values)
+
+
+def check_tensors(metadata: Config, tensors: Mapping[str, StoredTensor]) -> None:
+    for name, tensor in tensors.items():
+        if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.dtype not in FLOAT_TYPES):
+            metadata.fail(f"{name} is empty, or is a vector that is not in floats; convert the model again")
 
 
 class GgufModel:
     """Holds the GGUF keys, the config that is built from them, and the tensors under their GGUF names."""
 
     def __init__(self, metadata: Config, architecture: str, tensors: Mapping[str, StoredTensor]) -> None:
-        prefix = f"{architecture}."
-        values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-        self.keys = Config(f"{metadata.source}: {architecture}", values)
+        self.keys = keys_under(metadata, architecture)
         self.config: dict[str, Any] = {}
-        self._metadata, self._prefix = metadata, prefix
+        self._metadata, self._prefix = metadata, f"{architecture}."
 
         self._blocks = self.keys.size("block_count", high=_MAX_LAYERS)
         # The last blocks may be multi-token prediction (MTP) heads.

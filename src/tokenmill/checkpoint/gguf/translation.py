@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.dtypes import FLOAT_TYPES
 from tokenmill.checkpoint.gguf.architectures import ARCHITECTURES, LAYER_NORM_KEY, Architecture
-from tokenmill.checkpoint.gguf.model import GgufModel
+from tokenmill.checkpoint.gguf.model import GgufModel, check_tensors
 from tokenmill.checkpoint.gguf.pooling import take_pooling
 from tokenmill.checkpoint.gguf.rope import rope_parameters
 from tokenmill.checkpoint.pooling import PoolingConfig
@@ -35,9 +34,7 @@ def translate(
     """Returns the config, the tensors and the pooling settings of the model, without any MTP head."""
     name = architecture_name(metadata)
     architecture, model = ARCHITECTURES[name], GgufModel(metadata, name, stored)
-    for tensor_name, tensor in model.tensors.items():
-        if 0 in tensor.shape or (len(tensor.shape) == 1 and tensor.dtype not in FLOAT_TYPES):
-            metadata.fail(f"{tensor_name} is empty, or is a vector that is not in floats; convert the model again")
+    check_tensors(metadata, model.tensors)
 
     pooling = take_pooling(model)
     _read_common_keys(model, architecture)

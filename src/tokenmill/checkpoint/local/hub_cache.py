@@ -41,17 +41,15 @@ def fills_repository(model: LocalModel, repository: Path) -> bool:
     return not has_safetensors(names) and gguf_models(names) == [_name_in(repository, model.path)]
 
 
-def delete_from_hub_cache(model: LocalModel, repository: Path, shared: Collection[Path]) -> None:
-    """Deletes a repository that the model fills, or else its files but the `shared` ones, through the Hub's client."""
+def delete_from_hub_cache(model: LocalModel, repository: Path, shared: Collection[Path], *, is_whole: bool) -> None:
+    """Deletes the whole repository, or else the model's files but the `shared` ones, through the Hub's client."""
     from huggingface_hub import scan_cache_dir
 
     cache = scan_cache_dir(repository.parent)
     own = frozenset(repo for repo in cache.repos if repo.repo_path.name == repository.name)
     if not (revisions := [revision for repo in own for revision in repo.revisions]):
         raise ModelLoadError(f"{repository} is damaged; delete that folder")
-    if fills_repository(
-        model, repository
-    ):  # a copy of a repository has the same commits, so the others are kept out of sight
+    if is_whole:  # a copy of a repository has the same commits, so the others are kept out of sight
         replace(cache, repos=own).delete_revisions(*(revision.commit_hash for revision in revisions)).execute()
         return
     names = {_name_in(repository, path) for path in model.files if path not in shared}

@@ -20,6 +20,7 @@ from tokenmill.models.registry import check_runnable
 from tokenmill.options import Options
 from tokenmill.server.errors import HttpError
 from tokenmill.server.ollama.models import NameFields
+from tokenmill.server.on_demand import OnDemandManager
 from tokenmill.server.reply import Events, EventSource, Json
 from tokenmill.server.service import Call
 from tokenmill.spelling import FLAGS
@@ -38,7 +39,7 @@ class PullFields(NameFields):
 
 async def pull(call: Call, fields: PullFields) -> Json | Events:
     """Downloads a model from the Hub."""
-    options = _require_management(call)
+    options = _require_management(call).options
     if not (is_hub_name(fields.model) and "/" in fields.model):
         try:
             is_local = match_model(fields.model, await asyncio.to_thread(read_catalog, options))
@@ -64,9 +65,9 @@ async def pull(call: Call, fields: PullFields) -> Json | Events:
 
 async def delete(call: Call, fields: NameFields) -> Response:
     """Deletes a model, with its packed weights and prefixes."""
-    options = _require_management(call)
+    models = _require_management(call)
     async with call.service.managing:
-        catalog = await asyncio.to_thread(read_catalog, options)
+        catalog = await asyncio.to_thread(read_catalog, models.options)
         try:
             model = require_model(fields.model, catalog)
         except UnknownModelError as error:
@@ -74,12 +75,12 @@ async def delete(call: Call, fields: NameFields) -> Response:
         if model.source == "ollama" or model.weight_format:
             owner = "Ollama's; delete it with `ollama rm`" if model.source == "ollama" else f"a format of {model.name}"
             raise InvalidInputError("model", f"is {owner}")
-        async with call.service.models.kept_unloaded(model.name):
+        async with models.kept_unloaded(model.name):
             try:
-                await asyncio.to_thread(lambda: ModelOnDisk(model, catalog).delete())
+                await asyncio.to_thread(lambda: ModelOnDisk(model).delete(catalog))
             except ModelLoadError as error:
                 raise HttpError(500, str(error), "delete_failed", "model") from None
-            await call.service.models.update()
+            await models.update()
     return Response()
 
 
@@ -89,12 +90,12 @@ async def refuse(call: Call) -> NoReturn:
     raise HttpError(400, problem, "unsupported_route")
 
 
-def _require_management(call: Call) -> Options:
-    on_demand = call.service.models.on_demand
-    if not (on_demand and call.service.settings.allow_model_management):
+def _require_management(call: Call) -> OnDemandManager:
+    models = call.service.models
+    if not (isinstance(models, OnDemandManager) and call.service.settings.allow_model_management):
         fix = "use `tokenmill pull` and `tokenmill rm`, or start the server with --allow-model-management"
         raise HttpError(403, f"this server does not let requests pull or delete models; {fix}", "not_allowed")
-    return on_demand.options
+    return models
 
 
 async def _download(call: Call, name: str, options: Options) -> AsyncIterator[Json]:

@@ -34,12 +34,9 @@ class PoolingFields(Fields):
     def truncation(self, model: ServedModel) -> Truncation:
         rule = model.loaded.pooling.truncation(model.truncates if self.truncate is None else self.truncate)
         if (count := self.truncate_prompt_tokens) is not None:
-            limit = (
-                rule.max_tokens
-                if count == -1
-                else validation.integer("truncate_prompt_tokens", count, 1, rule.max_tokens)
-            )
-            rule = replace(rule, is_on=True, max_tokens=limit)
+            if count != -1:
+                rule = replace(rule, max_tokens=validation.integer("truncate_prompt_tokens", count, 1, rule.max_tokens))
+            rule = replace(rule, is_on=True)
         return replace(rule, keeps_end=self.truncation_side == "left")
 
 
@@ -54,14 +51,10 @@ async def run_batch(
     call: Call, fields: PoolingFields, task: str, prepare: Callable[[ServedModel], PoolingBatch[T]]
 ) -> tuple[list[T], Pooled]:
     """Runs `prepare`, which tokenizes the inputs, off the event loop, and returns a result for each."""
-    model, settings, metrics = (
-        call.model or await call.use_model(fields.model),
-        call.service.settings,
-        call.service.metrics,
-    )
+    model = call.model or await call.use_model(fields.model)
+    settings, metrics = call.service.settings, call.service.metrics
     model.loaded.require_task(task)
-    if fields.priority and not settings.enable_priority:
-        raise InvalidInputError("priority", "needs a server with --scheduling-policy priority", "leave it out")
+    call.check_priority(fields.priority)
     with renaming(fields.sent_names):
         batch = await run_in_worker(prepare, model)
     call.reserve(min(len(batch.prepared), settings.max_pending_seqs))

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tokenmill.vision.processors import Tile
     from tokenmill.vision.prompts import ImagePlaceholders, PromptImages
 
-MAX_CHARACTERS = 2**23  # of a chat, whose template may drop much of it, such as earlier reasoning
+MAX_CHARACTERS = 2**23  # a chat may have this many, since its template may drop much, such as earlier reasoning
 _MAX_CHARACTERS_PER_TOKEN = 8  # raises that limit for a long context
 # A template that does not read `reasoning_effort` gets a budget of this many reasoning tokens instead.
 _EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192, "high": None, "xhigh": None, "max": None}

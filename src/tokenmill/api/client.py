@@ -26,7 +26,7 @@ def load(model: str | os.PathLike[str], options: Options) -> "LoadedModel":
     if not options.ray_address:
         require_device(options)
     loaded = LoadedModel(model, options)
-    trim_heap()  # of what reading the files and packing the weights used
+    trim_heap()  # this returns the memory that reading the files and packing the weights used
     return loaded
 
 

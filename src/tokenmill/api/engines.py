@@ -65,7 +65,7 @@ def _start_pooling(checkpoint: Checkpoint, options: Options, tenants: int) -> En
 
 def _unless_changed(files: Sequence[WatchedFile], engine: Engine) -> Engine:
     try:
-        require_unchanged(files)  # or the config and the weights, or two ranks' shards, may be of different versions
+        require_unchanged(files)  # the config and the weights, or two ranks' shards, must be of one version
     except ModelLoadError:
         engine.close()
         raise

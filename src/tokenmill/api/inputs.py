@@ -38,7 +38,7 @@ class Chat:
     reasoning_effort: object = None
     reasoning_budget: int | None = None  # in tokens; 0 turns reasoning off
     downloads: Downloads = None
-    earlier_ids: Sequence[int] = ()  # that go before the prompt
+    earlier_ids: Sequence[int] = ()  # these go before the prompt
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from tokenmill.vision.prompts import ImagePlaceholders
 
 _BYTES_PER_BIAS = 200
-_DEFAULT_METHOD = "default"  # of drafting, which no config names
+_DEFAULT_METHOD = "default"  # this stands for the drafting that no config names
 _DRAFTING_FIELDS = {
     "num_assistant_tokens": (_DEFAULT_METHOD, "ngram", "draft_model", "mtp"),
     "assistant_confidence_threshold": ("draft_model", "mtp"),

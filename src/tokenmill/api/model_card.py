@@ -35,12 +35,12 @@ class ModelCard:
     format: str  # safetensors, gguf or openvino
     family: str
     weight_format: str  # the option
-    main_type: str  # of most of its weights, such as BF16
+    main_type: str  # most of its weights have this type, such as BF16
     file_type: object  # GGUF's number for a mix of types, such as Q4_K_M
     num_parameters: int
     context: int
     width: int
-    size: int  # of its files
+    size: int  # its files take this many bytes
     modified: float
     reads_images: bool
     fills_in: bool

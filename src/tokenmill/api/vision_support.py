@@ -23,7 +23,7 @@ def with_mmproj_checked(checkpoint: Checkpoint, tokenizer: Tokenizer, options: O
     if checkpoint.mmproj:
         try:
             build_tower(checkpoint)
-            if not options.mm_processor_kwargs:  # or they may be at fault, which must stop the load
+            if not options.mm_processor_kwargs:  # a fault in these must stop the load, so it is not caught here
                 open_processor(checkpoint, tokenizer, options)
         except ModelLoadError as error:
             return replace(checkpoint, mmproj_problem=str(error))

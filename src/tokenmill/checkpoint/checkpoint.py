@@ -21,14 +21,14 @@ class Checkpoint:
     tokenizer_json: str
     tokenizer_config: Config  # special tokens and the chat template
     tensors: Tensors
-    files: Sequence[WatchedFile]  # that it is read from
+    files: Sequence[WatchedFile]  # the checkpoint is read from these
     tokenizer_settings: TokenizerSettings = field(default_factory=TokenizerSettings)
-    ir_folder: Path | None = None  # where OpenVINO finds the weights, and then there are no tensors
+    ir_folder: Path | None = None  # if it is set, OpenVINO reads the weights there, and there are no tensors
     processor_config: Config = field(default_factory=lambda: Config("", {}))  # how images are sized, if it has any
     pooling: PoolingConfig = field(default_factory=PoolingConfig)
-    location: Path = Path()  # of its folder, or of its first GGUF file
+    location: Path = Path()  # this is its folder, or its first GGUF file
     header: Mapping[str, Any] = field(default_factory=dict)  # GGUF's general keys
     mmproj: Path | None = None  # the file that a GGUF model's vision encoder comes from
     mmproj_problem: str | None = None  # why the one that came with it cannot be used
     modelfile: Modelfile = field(default_factory=Modelfile)
-    weight_format: str | None = None  # that its name asks for, which outranks the option
+    weight_format: str | None = None  # a format that its name asks for outranks the option

@@ -17,7 +17,7 @@ from tokenmill.errors import ModelLoadError
 
 _LFS_POINTER = b"version https://git-lfs"
 
-_CONTENT_NUMBERS = 3  # of a file's identity, without the time of its last change of any kind
+_CONTENT_NUMBERS = 3  # the first numbers of a file's identity are its inode, size and time of writing
 
 
 class WatchedFile:

@@ -7,7 +7,8 @@ from tokenmill.checkpoint.files import ModelFile, read_text
 from tokenmill.checkpoint.tokenizer.reading import VOCABULARY_FILES
 from tokenmill.errors import ModelLoadError
 
-IR_FILES = ("openvino_model.xml", "openvino_language_model.xml")  # of a text model, and of one that also sees
+# A text model has the first, and a vision model the second.
+IR_FILES = ("openvino_model.xml", "openvino_language_model.xml")
 _VISION_PARTS = (IR_FILES[1], "openvino_text_embeddings_model.xml", "openvino_vision_embeddings_model.xml")
 _TOKENIZER_PARTS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")  # a vision pipeline takes only text
 _OUTPUT_NAME = re.compile(r'(?:names="|,)(logits|last_hidden_state|token_embeddings)[",]')
@@ -53,7 +54,7 @@ def check_ir(folder: Path) -> None:
 
 def read_linear_shapes(folder: Path) -> dict[str, tuple[int, int]]:
     """Returns the numbers of outputs and inputs of each MatMul, by its name in the graph."""
-    from xml.etree import ElementTree  # which would slow every other start
+    from xml.etree import ElementTree  # importing it would slow every other start
 
     def width(layer: ElementTree.Element, side: str) -> int:
         size = layer.findtext(f"{side}/port[1]/dim[last()]", "")

@@ -27,8 +27,8 @@ class PoolingConfig:
     modes: tuple[str, ...] = ()  # their results are concatenated
     includes_prompt: bool = True  # if false, a prompt's tokens are attended to but not pooled
     modules: tuple[HeadModule, ...] = ()
-    normalizes: bool = True  # an embedding
-    applies_sigmoid: bool = True  # to a score
+    normalizes: bool = True  # this applies to an embedding
+    applies_sigmoid: bool = True  # this applies to a score
     label_tokens: tuple[int, ...] = ()  # for a decoder that judges: its token for yes, and any for no
     max_length: int | None = None
     lowercases: bool = False

@@ -15,7 +15,7 @@ _CHANNEL = 3
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
-    close_files_above(_CHANNEL)  # or the host's pipes and ports would stay open
+    close_files_above(_CHANNEL)  # the host's pipes and ports would otherwise stay open
     try:
         channel = socket.socket(fileno=_CHANNEL)
     except OSError:

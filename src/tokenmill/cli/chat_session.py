@@ -182,7 +182,7 @@ class ChatSession:
                 raise InvalidInputError("think", f"must be one of {', '.join(_THINKING)}")
             self._think = level
         elif name in _SETTINGS:
-            value: object = text or None  # which leaves it to the model
+            value: object = text or None  # None leaves the setting to the model
             with suppress(ValueError, RecursionError):
                 value = json.loads(text)
             changes = {name: sys.maxsize if name == "max_tokens" and value in (0, -1) else value}

@@ -22,7 +22,7 @@ class Measurement:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     first_token_seconds: float  # the median over the streams, which all arrive at once
-    bytes_per_second: float  # that decoding must read
+    bytes_per_second: float  # decoding must read this much
 
 
 def measure(

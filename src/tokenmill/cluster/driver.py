@@ -57,7 +57,7 @@ class Driver(NamedTuple):
     """Holds what a deployment knows of the driver."""
 
     mailbox: Any
-    folder: str  # where relative paths start
+    folder: str  # relative paths start here
     log_level: int
 
     @contextmanager

@@ -15,7 +15,7 @@ _SEQUENCE_BYTES = 4096
 _REFERENCE_BYTES = 8
 _TOKEN_BYTES = 64
 _ROW_BYTES, _LOGPROB_BYTES = 256, 200
-_MIN_JSON_BYTES = 24  # of a token with its logprob
+_MIN_JSON_BYTES = 24  # a token with its logprob takes at least this
 
 
 class AnswerMemory:

@@ -30,12 +30,12 @@ _RETRY_SECONDS = 0.5
 
 class Row(NamedTuple):
     id: str
-    number: int  # of its line
+    number: int  # this is its line's number
     content: bytes
 
 
 class AnsweredRow(NamedTuple):
-    pieces: list[bytes]  # of one line
+    pieces: list[bytes]  # together they make one line
     has_failed: bool
 
 

@@ -43,7 +43,7 @@ class Route:
     is_queued: bool = True  # whether a request with a body takes a place in the queue
     is_logged: bool = True  # whether a request with a body gets a line in the log, even if it succeeds
     dialect: Dialect = field(default_factory=Dialect)
-    while_loading: Callable[..., list[Json]] | None = None  # takes the same, and gives a stream's keep-alive events
+    while_loading: Callable[..., list[Json]] | None = None  # it makes a stream's keep-alive events
     setting: str = ""  # the field of `Settings` that turns it on, if it needs one
     refuses_when_off: bool = False  # whether its handler then says so; otherwise there is no such route
 

@@ -48,7 +48,7 @@ class LocalPlans:
 
     shared: Mapping[str, Any]
     present: Callable[..., ServedModel]  # takes the loaded model and its `names`
-    has_one_model: bool = False  # which every option must then suit
+    has_one_model: bool = False  # every option must then suit that model
 
     @cached_property
     def _options(self) -> Options:
@@ -81,7 +81,7 @@ class LocalPlans:
         yield self.for_model(model, [model.name])
         for weight_format in NAMED_FORMATS if model.path.is_dir() else ():
             plan = self.for_model(replace(model, weight_format=weight_format), [f"{model.name}:{weight_format}"])
-            yield replace(plan, read_card=None)  # which keeps it out of listings until it is loaded
+            yield replace(plan, read_card=None)  # without a card, it is listed only while it is loaded
 
 
 def load_where_suited(

@@ -23,11 +23,11 @@ class Outbox:
         self._settings = settings
         self._head: Message | None = None
         self._pieces: deque[bytes | memoryview] = deque()
-        self._num_bytes = 0  # of the pieces
-        self._body = bytearray()  # of the write in progress, which a cancelled flush leaves for the next
+        self._num_bytes = 0  # the pieces add up to this
+        self._body = bytearray()  # a cancelled flush leaves this for the next write
         self._has_pieces = asyncio.Event()
         self._writing = asyncio.Lock()
-        self._unread_tokens: int | None = None  # those that were generated during the write in progress
+        self._unread_tokens: int | None = None  # these were generated during the write in progress
 
     @property
     def is_full(self) -> bool:

@@ -28,7 +28,8 @@ EventSource = AsyncGenerator[Json | Encoded, None]
 # The output is ASCII, since some clients also split lines at U+2028 and U+0085. An iterator is written as a list.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=list)
 _ITEMS_PER_PIECE = 16
-_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # or nginx holds the events back
+# nginx would otherwise hold the events back.
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Dialect:
     stream_type: bytes = b"text/event-stream; charset=utf-8"
     around_event: tuple[bytes, bytes] = (b"data: ", b"\n\n")
     ending: bytes = b"data: [DONE]\n\n"
-    statuses: Mapping[int, int] = field(default_factory=dict)  # that it has in place of OpenAI's
+    statuses: Mapping[int, int] = field(default_factory=dict)  # this maps OpenAI's statuses to the dialect's
 
     def frame(self, event: Json) -> bytes:
         name = b"event: %s\n" % event.get("type", "error").encode() if self.names_events else b""

@@ -14,7 +14,7 @@ from tokenmill.errors import GenerationError, InvalidInputError
 if TYPE_CHECKING:
     from tokenmill.api.loaded_model import LoadedModel
 
-MAX_CHUNKS = 10_000  # of the documents that one request scores
+MAX_CHUNKS = 10_000  # one request's documents may come to this many
 _PROBE_SECONDS = 5
 _MAX_TOKENIZED = 2**20
 
@@ -27,7 +27,7 @@ class ServedModel:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
     caps_max_tokens: bool = False  # a request above the limit is cut to it, where OVMS would refuse it
-    truncates: bool = False  # an input to embed that is too long, unless its request says otherwise
+    truncates: bool = False  # an input to embed that is too long is cut, unless its request says otherwise
     max_chunks: int = MAX_CHUNKS
 
     def __post_init__(self) -> None:

@@ -63,7 +63,7 @@ class Call(ExitStack):
         self.started = time.monotonic()
         self.describe_work: Callable[[], str] = str  # returns the end of the request's log line
         self.model: ServedModel | None = None
-        self.model_name = ""  # in full, of the model or the adapter that the request means
+        self.model_name = ""  # this is the full name of the model or adapter that the request means
         self.load_seconds = 0.0
         self.while_loading: Callable[[], Coroutine[Any, Any, None]] | None = None  # keeps a stream alive
         self.api_key = ""  # the one that admitted it, if the server has any

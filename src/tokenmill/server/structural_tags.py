@@ -17,7 +17,7 @@ TAG_TYPES = (
 )
 _MAX_PAIRS = 2**16
 _SOME_TEXT = "/(?s:.+)/"
-_WRAPPER_KEYS = {"name", "description", "strict", "schema"}  # of OpenAI's object around a schema
+_WRAPPER_KEYS = {"name", "description", "strict", "schema"}  # OpenAI's object around a schema has these
 
 
 class _Symbol(NamedTuple):

@@ -20,7 +20,7 @@ class Tool:
     name: str
     schema: Mapping[str, Any]
     is_strict: bool
-    field: str  # where the request has its schema
+    field: str  # the request has its schema at this path
 
 
 @dataclass(frozen=True)

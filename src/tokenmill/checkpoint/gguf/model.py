@@ -37,7 +37,7 @@ class GgufModel:
         self.heads = self.uniform("attention.head_count")
         self.head_dim = self.keys.size("attention.key_length", self.width // self.heads)
         kv_heads = self.by_layer("attention.head_count_kv", self.heads, low=0)  # 0 in a layer without attention
-        self.head_shapes = [(count, self.head_dim) for count in kv_heads]  # of each layer's keys
+        self.head_shapes = [(count, self.head_dim) for count in kv_heads]  # each layer's keys have this shape
         mtp_blocks = tuple(f"blk.{index}." for index in range(self.depth, self._blocks))
         self.tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(mtp_blocks)}
 

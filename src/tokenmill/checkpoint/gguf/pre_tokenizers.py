@@ -8,7 +8,7 @@ class PreTokenizer(NamedTuple):
     ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
     adds_bos: bool = False
     endings: tuple[str, ...] = ()  # tokens that end a turn in this vocabulary alone
-    is_byte_level: bool = True  # or else it is spelled as SentencePiece's are, with a mark for a space
+    is_byte_level: bool = True  # if false, tokens are spelled as SentencePiece's are, with a mark for a space
 
 
 _SPACES = r"\s+(?!\S)|\s+"

@@ -17,8 +17,8 @@ _EPSILON_KEY, _MERGE_KEY = "attention.layer_norm_epsilon", "projector.scale_fact
 class Mmproj:
     """Holds an mmproj file while its keys and tensors are translated to Hugging Face's."""
 
-    keys: Config  # those under clip.vision
-    model_keys: Config  # those under the model's architecture
+    keys: Config  # these are the keys under clip.vision
+    model_keys: Config  # these are the keys under the model's architecture
     tensors: dict[str, StoredTensor]  # under their GGUF names
     text: dict[str, Any]  # the text model's config
     vision: dict[str, Any] = field(default_factory=dict)

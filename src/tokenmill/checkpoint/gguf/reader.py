@@ -18,7 +18,7 @@ from tokenmill.errors import ModelLoadError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_NEWER_TYPES = {43: dtypes.GgufType("f8_e4m3", 1, 1)}  # than the gguf package
+_NEWER_TYPES = {43: dtypes.GgufType("f8_e4m3", 1, 1)}  # the gguf package lacks these
 _LENGTH = struct.Struct("<Q")
 _READ_AHEAD = 2**20
 _MAX_COUNT = 2**22

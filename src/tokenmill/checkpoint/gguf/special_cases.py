@@ -128,7 +128,7 @@ def qwen3_next(model: GgufModel) -> None:
 
     for layer in range(model.depth):
         block = f"blk.{layer}."
-        if recurrent[layer]:  # where `attn_qkv` is not attention's
+        if recurrent[layer]:  # here `attn_qkv` is not attention's
             model.unfuse(block + "attn_qkv.weight", ssm_qkv=None)
             model.unfuse(block + "attn_qkv_gate.weight", ssm_qkv=None, attn_gate=values)
             model.unfuse(block + "ssm_beta_alpha.weight", ssm_beta=heads, ssm_alpha=heads)

@@ -210,7 +210,8 @@ class Vocabulary:
 
         if self._model == "bert":
             return [self._named("cls") or self._require_named("bos")], [self._require_named("seperator")]
-        is_encoder = str(self._metadata.get("general.architecture")).endswith("bert")  # which is trained with both
+        # An encoder is trained with both tokens.
+        is_encoder = str(self._metadata.get("general.architecture")).endswith("bert")
         before = wanted("bos", is_encoder or not self._pre_tokenizer or self._pre_tokenizer.adds_bos)
         after = wanted("eos", is_encoder)
         if self._pre_tokenizer == PRE_TOKENIZERS["gemma4"] and (bos := self._named("bos")):

@@ -19,7 +19,7 @@ from tokenmill.resources import exchange_paths
 logger = logging.getLogger(__name__)
 
 RECEIPT = ".pulled.json"  # maps each model's first file to the revision and commit that it was pulled at
-_CLIENT_STATE = ".cache"  # where the Hub's client notes which files are finished
+_CLIENT_STATE = ".cache"  # the Hub's client notes here which files are finished
 _LOCK_ATTEMPTS = 100
 
 
@@ -83,7 +83,7 @@ class Staging:
         """Moves the staged model into the target's place or, if `merge`, beside the files that the target holds."""
         staged = self._staged
         (staged / RECEIPT).write_text(json.dumps(receipt))
-        for name in names:  # or a power partial_file could leave the new names without their data
+        for name in names:  # a power cut could otherwise leave the new names without their data
             with (staged / name).open("rb") as file:
                 os.fsync(file.fileno())
         for path in [*staged.glob(".*.pull"), staged / _CLIENT_STATE]:

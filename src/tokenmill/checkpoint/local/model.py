@@ -15,9 +15,9 @@ class LocalModel:
     name: str
     path: Path  # a folder, or the first GGUF file
     source: Literal["hub", "folder", "ollama"] = "folder"
-    files: tuple[Path, ...] = ()  # those that it needs, if it comes from a listing
+    files: tuple[Path, ...] = ()  # only a model from a listing knows the files that it needs
     container: Path | None = None  # its repository in the Hub's cache, or its manifest in Ollama's store
-    weight_format: str | None = None  # that its name asks for
+    weight_format: str | None = None  # its name may ask for one
 
     def __fspath__(self) -> str:
         """Returns the text by which another process finds this model."""

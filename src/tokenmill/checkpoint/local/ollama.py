@@ -26,7 +26,7 @@ class Modelfile:
     """Holds what Ollama keeps beside a model's weights."""
 
     system: str = ""
-    messages: Sequence[Mapping[str, Any]] = ()  # that every conversation starts with
+    messages: Sequence[Mapping[str, Any]] = ()  # every conversation starts with these
     parameters: Mapping[str, Any] = field(default_factory=dict)  # under the names of Ollama's options
     license: str = ""
 

@@ -26,7 +26,7 @@ class _Integers:
     codes: Reader  # [row, input], unsigned
     scales: Grid
     zeros: Reader | None  # [row, group], or None where all are in the middle of the codes
-    groups: Indices | None = None  # of each input, where groups are not runs
+    groups: Indices | None = None  # where groups are not runs, this has each input's group
 
 
 def read_awq(parts: WeightParts, settings: QuantConfig) -> StoredTensor:

@@ -43,7 +43,7 @@ class WeightParts:
         self._codes = codes
         self._releases: list[Callable[[], None]] = []
         self.used = {codes.name: codes}
-        self.is_widened = False  # from 4 bits
+        self.is_widened = False  # its 4-bit codes fit no 4-bit block
 
     def __contains__(self, suffix: str) -> bool:
         return self._stem + suffix in self._tensors

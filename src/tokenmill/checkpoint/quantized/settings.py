@@ -90,7 +90,8 @@ def _fp8(config: Config) -> QuantConfig:
 
 def _compressed_tensors(config: Config) -> QuantConfig:
     config.refuse_if_set(["transform_config"], _WITHOUT_IT)
-    _require(config.section("sparsity_config"), "format", ("dense",), "dense")  # where pruned weights are plain zeros
+    # In the dense format, pruned weights are plain zeros.
+    _require(config.section("sparsity_config"), "format", ("dense",), "dense")
     _require(config, "format", _COMPRESSED_FORMATS, "dense")
     tiles: frozenset[TileShape] = frozenset()
     bits: frozenset[int] = frozenset()

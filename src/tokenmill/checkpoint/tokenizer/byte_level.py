@@ -46,7 +46,7 @@ def read_tiktoken(
     special = [added[index].content if index in added else f"<|reserved_token_{index}|>" for index in later_ids]
     entries = _special_entries(list(dict.fromkeys([*special, *extra])), len(vocab))
     [pattern] = PRE_TOKENIZERS["llama-bpe"].patterns
-    if is_kimi:  # whose class, unlike transformers' converter, lets tokens such as <think> stay in decoded text
+    if is_kimi:  # unlike transformers' converter, Kimi's class keeps tokens such as <think> in decoded text
         pattern, ordinary = KIMI_PATTERN, {token.content for token in added.values() if not token.special}
         entries = [entry | {"special": entry["content"] not in ordinary} for entry in entries]
     return {"model": _ranked_model(vocab), "added_tokens": entries}, byte_level_pipeline(pattern)

@@ -65,7 +65,7 @@ def read_tokenizer(folder: Path, model_config: Config) -> TokenizerFiles:
     vocabulary = _read_vocabulary(path, model_config, config, added, extra or [])
     tokenizer_class = vocabulary.tokenizer_class
     has_json = path.name == "tokenizer.json"
-    if has_json:  # whose post-processor then decides
+    if has_json:  # its post-processor decides on BOS and EOS
         values = {key: value for key, value in config.values.items() if key not in ("add_bos_token", "add_eos_token")}
         config = replace(config, values=values)
     defaults = {**vocabulary.named, **tokenizer_class.defaults}

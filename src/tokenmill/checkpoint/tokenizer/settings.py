@@ -49,7 +49,7 @@ class TokenizerSettings:
     fix_mistral_regex: bool = False
     clean_up_spaces: bool = False
     clean_up_spaces_for_bpe: bool = False
-    decodes_as_llama_cpp: bool = False  # which joins the tokens' bytes, and strips no space
+    decodes_as_llama_cpp: bool = False  # llama.cpp joins the tokens' bytes, and strips no space
 
 
 def build_tokenizer(tokenizer_json: str, settings: TokenizerSettings) -> tokenizers.Tokenizer:
@@ -92,7 +92,7 @@ def _rebuilt(saved: tokenizers.Tokenizer, bpe_options: Mapping[str, Any]) -> tok
     for name, value in {**_PLAIN_BPE, **bpe_options}.items():
         setattr(model, name, value)
     if model.unk_token is not None and model.token_to_id(model.unk_token) is None:
-        model.unk_token = None  # or the first unknown character would raise
+        model.unk_token = None  # the first unknown character would otherwise raise
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.post_processor = saved.post_processor
     return tokenizer

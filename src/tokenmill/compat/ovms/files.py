@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenmill.errors import ModelLoadError
 
-MAX_BYTES = 2**20  # of a config or a graph
+MAX_BYTES = 2**20  # this bounds a config or a graph
 
 
 def write_atomically(path: Path, text: str) -> None:

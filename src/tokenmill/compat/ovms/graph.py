@@ -45,8 +45,8 @@ _TASK_OF_CALCULATOR = {task.calculator: name for name, task in TASKS.items()}
 @dataclass(frozen=True)
 class Graph:
     source: str  # for messages
-    folder: Path  # that its paths are relative to
-    options: dict[str, Any]  # those that are set
+    folder: Path  # its paths are relative to this
+    options: dict[str, Any]  # it has only the options that are set
     notes: dict[str, str] = field(default_factory=dict)
     task: str | None = None  # None leaves it to the model, and then the options are those of text generation
     model_name: str | None = None  # a Hub id or a local model's name, which stands in for models_path

@@ -84,7 +84,7 @@ def list_models(repository: Path) -> Iterator[str]:
 def _infer_task(model: Path) -> str:
     try:
         ours = task_of(open_checkpoint(model))
-    except ModelLoadError:  # which the load will report
+    except ModelLoadError:  # the load will report it
         return GENERATION
     return next(name for name, task in TASKS.items() if task.ours == ours)
 

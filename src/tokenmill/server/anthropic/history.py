@@ -93,7 +93,7 @@ class History:
 def _result(block: JsonCursor) -> list[ContentPart]:
     content = block["content"]
     result: list[ContentPart] = [readable_json(content.value)] if isinstance(content.value, dict) else _parts(content)
-    if block["is_error"].flag() or block["status"].value == "failed":  # templates have no index for the flag
+    if block["is_error"].flag() or block["status"].value == "failed":  # templates have no place for the flag
         first = result.pop(0) if result and isinstance(result[0], str) else ""
         result.insert(0, f"Error: {first}")
     return result

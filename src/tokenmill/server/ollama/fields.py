@@ -84,7 +84,8 @@ class OllamaFields(SubmissionFields):
         asked = {field: getattr(self.options, key) for key, field in OLLAMA_OPTIONS.items()}
         asked = {field: value for field, value in asked.items() if value is not None}
         defaults = _DEFAULTS | model.loaded.sampling_defaults
-        keeps_window = "repeat_last_n" in defaults or isinstance(model.loaded.engine, ExternalRuntime)  # which has none
+        # OpenVINO has no window for penalties.
+        keeps_window = "repeat_last_n" in defaults or isinstance(model.loaded.engine, ExternalRuntime)
         values = defaults | (asked if keeps_window else with_ollama_window(asked))
         limit = None if self.options.num_predict is None else self.options.num_predict or -1
         values["max_tokens"] = model.max_tokens({"max_tokens": limit}, None, 0)

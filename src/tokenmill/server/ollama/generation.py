@@ -21,7 +21,7 @@ from tokenmill.text.infill import infill_ending_ids, infill_prompt
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_TOKENS = 1024  # that a truncated chat leaves room for, since the context does not slide
+_ANSWER_TOKENS = 1024  # a truncated chat leaves room for these, since the context does not slide
 
 
 async def chat(call: Call, fields: OllamaChatFields) -> Json | Encoded | Events:

@@ -11,7 +11,7 @@ from tokenmill.text.messages import INSTRUCTION_ROLES, ImagePart, text_part
 
 logger = logging.getLogger(__name__)
 
-_MAX_UNANSWERED = 1024  # of one turn's calls, which each result is compared with
+_MAX_UNANSWERED = 1024  # each result is compared with at most this many calls
 
 
 def read_messages(messages: object) -> list[Json]:

@@ -20,7 +20,7 @@ from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 from tokenmill.text.templates.chat_template import template_sources
 
-_VERSION = "0.33.0"  # of the API, which clients compare as numbers
+_VERSION = "0.33.0"  # clients compare the API's version as numbers
 _SHORT_ARRAY = 1024
 
 

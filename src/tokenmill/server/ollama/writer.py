@@ -43,7 +43,7 @@ class LineWriter:
         self._started = time.monotonic()
         self._first_token_time: float | None = None
         self._token_ids: list[int] = []
-        self._pieces: list[ToolCall] = []  # of the call in progress, since a call is sent whole
+        self._pieces: list[ToolCall] = []  # the call in progress is held, since a call is sent whole
 
     async def lines(self) -> EventSource:
         memory = self._generation.memory

@@ -16,7 +16,7 @@ from tokenmill.text.tokenizer import Tokenizer
 WriteChoices = Callable[[Delta], Iterable[Json]]  # a generator, so that its work is done where it is read
 
 _PIECE_BYTES = 2**16
-_MANY_TOKENS = 16  # in one update, as a beam's has
+_MANY_TOKENS = 16  # an update with more, such as a beam's, is encoded in pieces
 
 
 @dataclass(frozen=True)

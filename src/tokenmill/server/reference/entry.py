@@ -17,7 +17,7 @@ class Entry:
     answer: object  # a shape; None if the body is empty or is text
     example: Json | None = None  # a request's body
     events: object = None  # the shape of each event of a stream
-    tasks: Sequence[str] = ()  # of the models that the example can use, the best first; empty if any will do
+    tasks: Sequence[str] = ()  # the example needs a model with one of these, the best first; empty allows any
     query: Mapping[str, str] = field(default_factory=dict)  # the optional parameters, with their descriptions
     successes: Mapping[int, str] = field(default_factory=lambda: {200: "The answer."})
     is_text: bool = False

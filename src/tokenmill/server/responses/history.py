@@ -25,7 +25,8 @@ _MEDIA_PARTS = {
     "input_video": "A video",
     "input_video_reference": "A video",
 }
-_RESULT_KEYS = ("result", "results", "output", "outputs", "error")  # of a built-in tool's item
+# A built-in tool's item keeps its result under these.
+_RESULT_KEYS = ("result", "results", "output", "outputs", "error")
 _NOT_SHOWN = ("mcp_list_tools", "reasoning_deadline")  # only OpenAI's service has a use for them
 
 

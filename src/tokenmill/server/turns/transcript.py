@@ -17,7 +17,7 @@ ContentPart = str | ImagePart | Unreadable
 class _Turn:
     fields: Json
     parts: list[ContentPart] = field(default_factory=list)
-    newest_parts: Sequence[ContentPart] = ()  # those of the last message that was joined to it
+    newest_parts: Sequence[ContentPart] = ()  # these came with the last message that was joined to the turn
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 

@@ -14,9 +14,9 @@ from tokenmill.text.grammars.lark import Source, regex
 from tokenmill.text.grammars.patterns import escaped, whole_regex
 from tokenmill.text.grammars.schemas import json_expression
 
-MAX_CHARACTERS = 2**18  # of a grammar, or of all choices
+MAX_CHARACTERS = 2**18  # a grammar, or all the choices together, may have this many
 CHOICE_FIELD = "structured_outputs.choice"
-MAX_DEPTH = 400  # of rules and brackets within each other; llguidance follows them on a native stack
+MAX_DEPTH = 400  # llguidance follows nested rules and brackets on a native stack
 _DEPTH_CHANGES = {"open": 1, "close": -1}
 _LARK_TOKEN = re.compile(
     r"""  "(?:[^"\\\n]|\\.)*+"? | (?:\#|//)[^\n]* | /(?:[^/\\]|\\.)++/? | <[^<>\s]+> | (?P<json>%json\s*)

@@ -18,7 +18,7 @@ _ANY_KEY = r"""/[^\x00-\x20\s:=,(){}\[\]<>"']+/"""  # has no character that woul
 _QUOTED_KEY = r'/"[^\x00-\x1f"\\]*"/'
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema"}
 _NON_STRING_TYPES = {"null", "boolean", "number", "array", "object"}
-_MAX_DEPTH = 6  # of literals; deeper values are written as JSON, which the scanner reads too
+_MAX_DEPTH = 6  # literals that nest deeper are written as JSON, which the scanner reads too
 # Only JSON can hold an array to these.
 _JSON_ONLY_ARRAY_KEYWORDS = ("prefixItems", "minItems", "maxItems", "const", "enum")
 

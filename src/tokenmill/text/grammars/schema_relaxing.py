@@ -20,7 +20,7 @@ from tokenmill.text.json_schema.document import Document, Location, SchemaError,
 
 logger = logging.getLogger(__name__)
 
-_MAX_SECONDS = 3  # of this thread's processor time
+_MAX_SECONDS = 3  # this counts the thread's processor time
 _MAX_NAMED = 20
 _WHOLE_SCHEMA = Location((), None)
 _APPLICATORS = ("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "dependencies", "dependentSchemas")

@@ -88,7 +88,7 @@ class Rewriter:
                 self._document.refuse(source.path, f"is over {MAX_NESTING} schemas deep, or {MAX_DEPTH} through $ref")
             result.schema = self._combined(source, is_shared, result)
         except SchemaError as error:
-            self._errors.append(error)  # and go on, so that one pass finds the faults of all subschemas
+            self._errors.append(error)  # the pass goes on, to find the faults of all subschemas
         self._nesting -= 1
         self._stack.pop()
         return result.schema

@@ -15,7 +15,7 @@ from tokenmill.text.json_schema.document import Document
 
 MAX_SCHEMA_CHARACTERS = 2**20
 MAX_CACHED_CHARACTERS = 2**15
-_SEARCH_SECONDS = 0.5  # of this thread's processor time, for the place of an error
+_SEARCH_SECONDS = 0.5  # the search for an error's place may take this much processor time
 
 # One space or one indented line in each gap: all that json.dumps and JSON.stringify write, and no way to loop.
 _WHITE_SPACE = r"\x20|\n(?:\x20{0,40}|\t{1,40})"

@@ -131,7 +131,7 @@ class Expectation:
 
     reasoning: ReasoningFormat | None = None
     calls: ToolFormat | None = None
-    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of each tool's arguments
+    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each describes one tool's arguments
     max_calls: int | None = None
     # Where the prompt has left the model: "open" in its reasoning, "closed" after it, or "before" it.
     thought: ReasoningState = "before"

@@ -7,7 +7,7 @@ class Prose:
     """Describes the place where the answer so far ends, however its text was cut."""
 
     def __init__(self) -> None:
-        self.is_in_block = False  # of code
+        self.is_in_block = False  # a code block is open
         self._has_words = False  # on an earlier line, outside code blocks
         self._start_line()
 

@@ -117,7 +117,7 @@ class Reader:
         """Says whether the limit or a stop string came here or within one of the markers, and takes that part."""
         if (yield from self.is_at_end()):
             return self._is_cut_short()
-        yield from self.peek(*markers)  # which waits while a marker may be arriving
+        yield from self.peek(*markers)  # this waits while a marker may be arriving
         return bool((yield from self.take(len(self._cut_marker(markers)))))
 
     def _is_cut_short(self) -> bool:

@@ -59,7 +59,7 @@ class ValueReader:
         self._syntax = syntax or _JSON
         self._stops = stops
         self._depth = depth
-        self._closers: list[str] = []  # of the open brackets
+        self._closers: list[str] = []  # each closes one of the open brackets
         self._quotes = (self._syntax.raw_quote, '"', "'") if self._syntax.raw_quote else _QUOTES
 
     def arguments(self, types: ValueTypes, sink: Sink) -> Reading[None]:

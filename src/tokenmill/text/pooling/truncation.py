@@ -21,10 +21,10 @@ class Framed(NamedTuple):
 class Truncation:
     """Says what to do with an input that is too long. By default it is refused."""
 
-    max_tokens: int  # of a whole input
+    max_tokens: int  # this bounds a whole input
     is_on: bool = False
     keeps_end: bool = False
-    max_text_tokens: int | None = None  # of the text alone
+    max_text_tokens: int | None = None  # this bounds the text alone
     max_chunks: int = 1  # a longer text is split into as many inputs as this, and the rest is dropped
 
     @property

@@ -28,7 +28,7 @@ class Conversation:
     """Holds normalized messages, and the tools that the template is to show."""
 
     messages: Sequence[Message]
-    tools: Sequence[Definition]  # those that the template is to show
+    tools: Sequence[Definition]
 
 
 Step = Callable[[Conversation], Conversation]

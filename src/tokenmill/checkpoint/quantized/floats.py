@@ -11,7 +11,7 @@ from tokenmill.checkpoint.quantized.scales import EXPONENT_TYPES, fit_grid, read
 from tokenmill.checkpoint.quantized.settings import QuantConfig
 from tokenmill.checkpoint.tensors import StoredTensor
 
-FP8_TYPES = ("f8_e4m3", "f8_e5m2")
+FP8_TYPES: tuple[str, ...] = ("f8_e4m3", "f8_e5m2")
 _NVFP4_GROUP = 16
 _NAN_EXPONENT = 255
 

@@ -54,7 +54,7 @@ def _nodes(node: SyntaxTreeNode, *, highlights: bool) -> list[Node]:
             return [("code", {}, [node.content])]
         case "fence" | "code_block":
             language, code = "".join(node.info.split()[:1]), node.content.removesuffix("\n")
-            parts = list(_highlighted(code, language)) if highlights else [code]
+            parts: list[Node] = list(_highlighted(code, language)) if highlights else [code]
             return [("pre", {"title": node.info.strip()}, parts)]
         case "math":
             return [_formula(node)]

@@ -19,5 +19,5 @@ if __name__ == "__main__":
     gpu.SHAPES["tiny"] = "qwen3", sizes | {"num_attention_heads": 1, "num_key_value_heads": 1}
     gpu.DEVICE, gpu.ROUNDS, gpu.COPIED_FLOATS = "cpu", 1, 2**10
     gpu.FEW_STREAMS, gpu.STREAMS, gpu.PROMPT_TOKENS, gpu.LONG_PROMPT_TOKENS, gpu.NEW_TOKENS = 2, 3, 4, 8, 4
-    sys.argv[1:] = "--shape", "tiny"
+    sys.argv[1:] = "--shape", "tiny", "--weight-formats", "int4"
     gpu.main()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support import llama_samplers
 from tests.support.checkpoints import SMOL
-from tests.support.converter import LLAMA_CPP, needs_llama_cpp
+from tests.support.llama_cpp import SOURCE, needs_llama_cpp
 from tokenmill import SamplingParams
 from tokenmill.backends.cpu._native import SequenceBreakers, dry_penalties
 from tokenmill.checkpoint.config import Config
@@ -61,7 +61,7 @@ def test_an_endless_repeat_takes_linear_time_and_has_a_finite_penalty(multiplier
     ("texts", "allowed_length"), [(SamplingParams().dry_sequence_breakers, 2), (["sat on", "User:", "é!"], 1), ([], 0)]
 )
 def test_penalties_are_those_of_llama_cpp(texts, allowed_length):
-    path, rng = LLAMA_CPP / "models/ggml-vocab-gpt-2.gguf", random.Random(0)
+    path, rng = SOURCE / "models/ggml-vocab-gpt-2.gguf", random.Random(0)
     vocab = Vocabulary(Config("gpt-2", read_gguf(path).metadata))
     parts = {name: getattr(vocab, name)() for name in ("tokenizer_json", "tokenizer_config", "tokenizer_settings")}
     tokenizer = Tokenizer(dataclasses.replace(open_checkpoint(SMOL), **parts))

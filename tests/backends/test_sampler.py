@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import TypicalLogitsWarper
 
 from tests.support import llama_samplers
-from tests.support.converter import needs_llama_cpp
+from tests.support.llama_cpp import needs_llama_cpp
 from tests.support.native import TIERS, Rig
 from tokenmill.backends.backend import SampleRequest
 from tokenmill.backends.cpu import _native
@@ -120,7 +120,7 @@ def test_the_filters_keep_what_those_of_llama_cpp_keep_in_the_documented_order()
 def test_the_penalties_rank_an_answer_as_those_of_llama_cpp_do(window):
     rng = np.random.default_rng(window)
     logits, history = rng.standard_normal(12, np.float32), rng.integers(12, size=30).tolist()
-    with llama_samplers.sampler("penalties", 12, window, 1.3, 0.2, 0.5) as apply:
+    with llama_samplers.sampler("penalties", window, 1.3, 0.2, 0.5) as apply:
         expected = np.argsort(-apply(logits, history)).tolist()
     order, penalties = [], {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "presence_penalty": 0.5}
     for _ in range(12):

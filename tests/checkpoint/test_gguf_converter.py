@@ -1,4 +1,4 @@
-"""Runs llama.cpp's own converter and quantizer. Where they are absent, test_gguf_recorded.py stands in."""
+"""Runs llama.cpp's own converter and quantizer, for the cases that test_gguf_recorded.py has no file of."""
 
 import random
 
@@ -9,11 +9,13 @@ from tests.support import converter
 from tests.support.checkpoints import median_difference, reference_model, worst_error
 from tests.support.converter import CASES, resized, save_case
 from tests.support.gguf_files import rewrite
+from tests.support.llama_cpp import needs_llama_cpp
+from tests.support.record_gguf import UNRECORDED
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.opening import open_checkpoint
 
-pytestmark = converter.needs_llama_cpp
+pytestmark = needs_llama_cpp
 
 PROMPT = {"prompt_token_ids": random.Random(0).choices(range(3, 1000), k=170)}
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3, prompt_logprobs=3)
@@ -29,6 +31,8 @@ _QUANTIZED += ["lfm2_moe", "granite4", "nemotron_h_moe", "qwen4_exp"]
 QUANTIZED = {name: resized(CASES[name], **BLOCKS) for name in [*_QUANTIZED, "phi3", "glm4", "gpt2", "gpt_oss"]}
 QUANTIZED["minicpm3"] = resized(CASES["minicpm3"], **BLOCKS | {"num_key_value_heads": 4})
 QUANTIZED["deepseek_v3"] = resized(CASES["deepseek_v3"], **BLOCKS | {"num_key_value_heads": 4})
+# Q4_K_M mixes several types already. In these, the loader splits or reorders matrices, each in another way.
+ALSO_IN_Q8_0 = ["llama_fused", "qwen3_5", "deepseek_v3", "qwen4_exp"]
 
 
 def score(model):
@@ -43,18 +47,18 @@ def notices(caplog):
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
-    cases = CASES | {f"wide_{name}": case for name, case in QUANTIZED.items()}
+    cases = {name: CASES[name] for name in UNRECORDED} | {f"wide_{name}": case for name, case in QUANTIZED.items()}
     jobs = [(save_case(root / name, case), root / f"{name}.gguf", "bf16", *case.flags) for name, case in cases.items()]
     twin = converter.save_mxfp4_twin(save_case(root / "mxfp4_values", QUANTIZED["gpt_oss"]), root / "mxfp4")
     with_norms = CASES["stablelm_12b"]._replace(config=CASES["stablelm_12b"].config | {"qk_layernorm": True})
     stacked = converter.save_twin_with_stacked_norms(save_case(root / "head_norms", with_norms), root / "stacked")
     jobs += [(twin, root / "mxfp4.gguf", "bf16"), (stacked, root / "head_norms.gguf", "bf16")]
     twin = converter.save_fp8_table_twin(save_case(root / "fp8_values", CASES["qwen4_exp"]), root / "fp8")
-    assert not converter.convert([*jobs, (twin, root / "fp8.gguf", "auto", "--no-mtp")])
+    converter.convert([*jobs, (twin, root / "fp8.gguf", "auto", "--no-mtp")])
     return root
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", UNRECORDED)
 def test_a_converted_checkpoint_matches_transformers(converted, caplog, name):
     assert worst_error(score(converted / f"{name}.gguf"), reference_model(converted / name, CASES[name].kind)) < 2e-3
     assert not notices(caplog)
@@ -78,8 +82,9 @@ def test_an_n_gram_table_in_fp8(converted, caplog):
     assert not notices(caplog)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "Q4_K_M") for name in QUANTIZED), *((name, "Q8_0") for name in ALSO_IN_Q8_0)]
+)
 def test_quantized_matrices_keep_their_values_and_their_types(converted, tmp_path, caplog, name, kind):
     path = converter.quantize(converted / f"wide_{name}.gguf", tmp_path / "m.gguf", kind)
     widened = tmp_path / "widened.gguf"

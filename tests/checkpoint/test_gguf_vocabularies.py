@@ -9,8 +9,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.converter import LLAMA_CPP
 from tests.support.gguf_files import rewrite
+from tests.support.llama_cpp import SOURCE, needs_llama_cpp
 from tests.support.record_gguf import RECORDED
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoint.config import Config
@@ -22,8 +22,6 @@ from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.tokenizer.settings import build_tokenizer
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.tokenizer import Tokenizer
-
-needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP.is_dir(), reason="benchmarks/setup.sh unpacks llama.cpp's source")
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
 PUBLISHED = ["command-r", "deepseek-coder", "deepseek-llm", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"]
@@ -182,7 +180,7 @@ def test_chat_templates_have_names(tmp_path):
 
 
 def assert_encodes_as_expected(name, changes):
-    path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
+    path = SOURCE / f"models/ggml-vocab-{name}.gguf"
     tokenizer = built(Vocabulary(Config(name, read_gguf(path).metadata | changes)))
     mark = "\n__ggml_vocab_test__\n"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(mark).split(mark)
@@ -205,7 +203,7 @@ def test_gemma_s_vocabulary_as_sentencepiece():
 
 def patterns_in_llama_cpp():
     """Reads from its source the regexes that each name of a pre-tokenizer stands for."""
-    source = re.sub(r"(?m)^\s*//.*", "", (LLAMA_CPP / "src/llama-vocab.cpp").read_text())
+    source = re.sub(r"(?m)^\s*//.*", "", (SOURCE / "src/llama-vocab.cpp").read_text())
     by_type, string = {}, r'"(?:[^"\\]|\\.)*"'
     for labels, body in re.findall(r"((?:case \w+:\s*|default:\s*)+)regex_exprs = \{(.*?)\};", source, re.DOTALL):
         for kind in re.findall(r"PRE_TYPE_(\w+)", labels) or ["DEFAULT"]:
@@ -219,7 +217,7 @@ def test_words_are_cut_as_the_patterns_of_llama_cpp_cut_them():
     theirs = patterns_in_llama_cpp()
     assert theirs.keys() - PRE_TOKENIZERS.keys() == {"mmbert", "nemotron-3.5-embed", "soprano", "whitespace"}
     assert PRE_TOKENIZERS.keys() <= theirs.keys()
-    text = (LLAMA_CPP / "models/ggml-vocab-gpt-2.gguf.inp").read_text()
+    text = (SOURCE / "models/ggml-vocab-gpt-2.gguf.inp").read_text()
     text += "camelCase I'M 한글 a/b!\n/ ก\u0e34น。 (x|y) `z`"
     text = re.sub("[\u0410-\u042f]", "", text)  # its patterns know letter case in ASCII alone
 
@@ -237,7 +235,7 @@ def test_words_are_cut_as_the_patterns_of_llama_cpp_cut_them():
 
 @needs_llama_cpp
 def test_each_pre_tokenizer_skips_merges_and_adds_bos_as_in_llama_cpp():
-    source = re.sub("//.*", "", (LLAMA_CPP / "src/llama-vocab.cpp").read_text())
+    source = re.sub("//.*", "", (SOURCE / "src/llama-vocab.cpp").read_text())
     branches = re.findall(r'((?:tokenizer_pre == "[^"]+"[\s|]*)+)\) \{(\s*pre_type[^}]*)', source)
     bodies = {name: body for names, body in branches for name in re.findall('"([^"]+)"', names)}
     for name, pre_tokenizer in PRE_TOKENIZERS.items():

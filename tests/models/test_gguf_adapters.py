@@ -1,20 +1,17 @@
 """Adapters in GGUF against peft: as llama.cpp's converter writes them, and written here where it is absent."""
 
-import json
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from tests.support import adapters
+from tests.support import converter
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import worst_error
-from tests.support.converter import CASES, LLAMA_CPP, resized, save_case
+from tests.support.converter import CASES, resized, save_case
 from tests.support.gguf_files import finish
+from tests.support.llama_cpp import needs_llama_cpp
 from tokenmill import LLM, ModelLoadError, SamplingParams
 from tokenmill.checkpoint.hub.selection import adapter_files
 
@@ -27,19 +24,10 @@ TARGETS |= {"qwen3_5": ATTENTION + DELTA_NET, "deepseek_v3": ["q_a_proj", "q_b_p
 TARGETS["olmo2"] = ["embed_tokens", "q_proj", "lm_head"]
 QUERY = "blk.0.attn_q.weight"
 
-needs_converter = pytest.mark.skipif(not LLAMA_CPP.exists(), reason=f"llama.cpp's source is not in {LLAMA_CPP}")
-
 
 def scored(model, adapter):
     with LLM(model, lora_modules={"own": adapter}, kv_cache_dtype="f32") as llm:
         return llm.generate(PROMPT, SCORED, lora="own")[0]
-
-
-def run_converter(script, jobs):
-    command = [sys.executable, "-P", Path(adapters.__file__).with_name(script), LLAMA_CPP]
-    done = subprocess.run(command, input=json.dumps(jobs, default=str), capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-2000:]
-    assert not done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -52,17 +40,15 @@ def converted(tmp_path_factory):
         )
     wide = save_case(root / "wide", resized(CASES["llama"], hidden_size=96, intermediate_size=128, head_dim=16))
     references["wide"] = save_adapter(wide, root / "wide-peft", r=32, spread=0.03)
-    jobs = [
-        [root / f"{name}-peft", "--base", root / name, "--outfile", root / f"{name}-lora.gguf"] for name in references
-    ]
-    jobs[-1] += ["--outtype", "q8_0"]
-    run_converter("run_lora_converter.py", jobs)
-    jobs = [[root / name, "--outfile", root / f"{name}.gguf", "--outtype", "f32"] for name in TARGETS]
-    run_converter("run_converter.py", jobs)
+    jobs = [(root / name, root / f"{name}.gguf", "f32") for name in TARGETS]
+    for name in references:
+        kind = "q8_0" if name == "wide" else "f32"
+        jobs.append((root / f"{name}-peft", root / f"{name}-lora.gguf", kind, "--base", root / name))
+    converter.convert(jobs)
     return root, references
 
 
-@needs_converter
+@needs_llama_cpp
 @pytest.mark.parametrize("name", TARGETS)
 def test_either_format_of_adapter_fits_either_format_of_model(converted, name):
     root, references = converted
@@ -70,7 +56,7 @@ def test_either_format_of_adapter_fits_either_format_of_model(converted, name):
         assert worst_error(scored(root / model, root / f"{name}-{adapter}"), references[name]) < 2e-3
 
 
-@needs_converter
+@needs_llama_cpp
 @pytest.mark.parametrize("config", [{}, {"init_lora_weights": "olora", "use_dora": True}])
 def test_a_delta_net_whose_heads_gguf_has_reordered(converted, tmp_path, config):
     root, _ = converted
@@ -78,7 +64,7 @@ def test_a_delta_net_whose_heads_gguf_has_reordered(converted, tmp_path, config)
     assert worst_error(scored(root / "qwen3_5.gguf", tmp_path), reference) < 2e-3
 
 
-@needs_converter
+@needs_llama_cpp
 def test_a_quantized_adapter(converted):
     root, references = converted
     assert "Q8_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(root / "wide-lora.gguf").tensors}

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import converter
 from tests.support.gguf_files import rewrite
+from tests.support.llama_cpp import needs_llama_cpp
 from tests.support.pooling import MINILM, MIXED_TEXTS, embed, least_cosine, score
 from tests.support.record_pooling import QUERY, RECORDED, TEXTS
 from tokenmill import LLM, ModelLoadError
@@ -42,9 +43,9 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, name, keys, dropped, messa
         LLM(rewrite(RECORDED / f"{name}.gguf", tmp_path / "m.gguf", edit))
 
 
-@converter.needs_llama_cpp
+@needs_llama_cpp
 def test_published_models(tmp_path, minilm):
-    assert not converter.convert([(fetch(MINILM), tmp_path / f"{kind}.gguf", kind) for kind in ("f32", "q8_0")])
+    converter.convert([(fetch(MINILM), tmp_path / f"{kind}.gguf", kind) for kind in ("f32", "q8_0")])
     expected = minilm.embed(MIXED_TEXTS, truncate=True)
     for kind, least in (("f32", 0.99999), ("q8_0", 0.999)):
         with LLM(tmp_path / f"{kind}.gguf", max_model_len=256) as llm:

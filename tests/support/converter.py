@@ -4,22 +4,18 @@ import io
 import json
 import string
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
 import safetensors.torch
 
-from benchmarks.peers import PEERS
-from tests.support import checkpoints
+from tests.support import checkpoints, llama_cpp
 from tests.support.drafts import add_deepseek_mtp_head
 from tests.support.families import FAMILIES
+from tokenmill.checkpoint.gguf.reader import read_gguf
 
-LLAMA_CPP = PEERS / "source/vendor/llama.cpp"
-needs_llama_cpp = pytest.mark.skipif(
-    not (PEERS / "build/ready").exists(), reason=f"llama.cpp is not in {PEERS}; benchmarks/setup.sh puts it there"
-)
 _PUBLISHED = "as_published"
 
 
@@ -240,19 +236,40 @@ def save_fp8_table_twin(folder, twin):
 
 
 def convert(jobs):
-    """Each job is a folder, the file to make of it, its type, and more flags. Returns what went wrong."""
-    jobs = [(folder / _PUBLISHED if (folder / _PUBLISHED).exists() else folder, *rest) for folder, *rest in jobs]
-    arguments = [[str(folder), "--outfile", str(path), "--outtype", *rest] for folder, path, *rest in jobs]
-    command = [PEERS / "venv/bin/python", "-P", Path(__file__).with_name("run_converter.py"), LLAMA_CPP]
-    done = subprocess.run(command, input=json.dumps(arguments), capture_output=True, text=True, check=False)
+    """Each job is a folder with a model or an adapter, the file to make of it, its type, and more flags."""
+    commands = []
+    for folder, path, *rest in jobs:
+        script = "convert_lora_to_gguf.py" if (folder / "adapter_config.json").exists() else "convert_hf_to_gguf.py"
+        source = folder / _PUBLISHED if (folder / _PUBLISHED).exists() else folder
+        commands.append([script, source, "--outfile", path, "--outtype", *rest])
+    runner = [sys.executable, "-P", Path(__file__).with_name("run_converter.py"), llama_cpp.SOURCE]
+    done = subprocess.run(runner, input=json.dumps(commands, default=str), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
 
 
 def quantize(source, path, kind):
-    command = [PEERS / "build/bin/llama-quantize", "--allow-requantize", source, path, kind, "1"]
+    """The packaged quantizer is older than the converter, and needs help with two architectures."""
+    architecture, flags = read_gguf(source).metadata["general.architecture"], []
+    if architecture == "nemotron_h_moe":  # it wants a key that the converter no longer writes
+        flags = ["--override-kv", f"{architecture}.attention.layer_norm_rms_epsilon=float:1e-5"]
+    if architecture == "qwen4exp":  # it does not know the name, so the file borrows one of the same length
+        source = _with_bytes_replaced(source, path.with_suffix(".renamed"), b"qwen4exp", b"qwen3moe")
+        flags = [
+            "--tensor-type",
+            "indexer=bf16",
+            "--tensor-type",
+            "ple_conv1d=f16",
+        ]  # as newer ones do
+    command = [llama_cpp.QUANTIZER, "--allow-requantize", *flags, source, path, kind, "1"]
     done = subprocess.run(command, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr[-2000:]
+    if architecture == "qwen4exp":
+        _with_bytes_replaced(path, path, b"qwen3moe", b"qwen4exp")
+    return path
+
+
+def _with_bytes_replaced(source, path, old, new):
+    path.write_bytes(source.read_bytes().replace(old, new))
     return path
 
 

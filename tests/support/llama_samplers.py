@@ -1,4 +1,4 @@
-"""llama.cpp's own samplers, called in its shared library."""
+"""llama.cpp's own samplers, called in its shared library. The signatures are those of the pinned build."""
 
 import ctypes
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from benchmarks.peers import PEERS
+from tests.support import llama_cpp
 
 _TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _SAMPLERS = {
@@ -16,8 +16,8 @@ _SAMPLERS = {
     "top_n_sigma": [c_float],
     **dict.fromkeys(("min_p", "top_p", "typical"), (c_float, c_size_t)),
     "xtc": [c_float, c_float, c_size_t, c_uint32],
-    "penalties": [c_int32, c_int32, c_float, c_float, c_float],
-    "dry": [c_void_p, c_float, c_float, c_int32, c_int32, c_void_p, c_size_t],
+    "penalties": [c_int32, c_float, c_float, c_float],
+    "dry": [c_void_p, c_int32, c_float, c_float, c_int32, c_int32, c_void_p, c_size_t],
 }
 
 
@@ -26,12 +26,12 @@ class _Candidates(ctypes.Structure):
 
 
 class _ModelParams(ctypes.Structure):
-    _fields_ = (("before", c_int64 * 9), ("vocab_only", c_bool), ("after", c_bool * 7))
+    _fields_ = (("before", c_int64 * 8), ("vocab_only", c_bool), ("after", c_bool * 7))
 
 
 @cache
 def _library():
-    return ctypes.CDLL(PEERS / "build/bin/libllama.so")
+    return ctypes.CDLL(llama_cpp.LIBRARY)
 
 
 def _call(name, result, types, *arguments):
@@ -77,4 +77,5 @@ def sampler(name, *settings):
 
 def dry_sampler(vocab, multiplier, base, allowed_length, last_n, breakers):
     texts = (c_char_p * len(breakers))(*(text.encode() for text in breakers))
-    return sampler("dry", vocab, multiplier, base, allowed_length, last_n, texts, len(breakers))
+    context_length = last_n  # which only bounds that window
+    return sampler("dry", vocab, context_length, multiplier, base, allowed_length, last_n, texts, len(breakers))

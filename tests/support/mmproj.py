@@ -140,8 +140,7 @@ def main():
             folder = save_case(Path(scratch, kind), kind, is_small=True)
             lines.append(f"{json.dumps(kind)}: {json.dumps(expected_of(folder, kind), separators=(',', ':'))}")
             jobs += conversions(folder, kind, RECORDED)
-        if problems := converter.convert(jobs):
-            raise SystemExit(problems)
+        converter.convert(jobs)
     (RECORDED / "logprobs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

@@ -1,15 +1,11 @@
 """The published chat templates in llama.cpp's source, and what transformers renders with them."""
 
-import pytest
-
-from tests.support.converter import LLAMA_CPP
+from tests.support import llama_cpp
 from tests.support.histories import NAMED_TOKENS
 
-FOLDER = LLAMA_CPP / "models/templates"
+FOLDER = llama_cpp.SOURCE / "models/templates"
 NOT_FOR_CHAT = ("-tts", "-ASR", "translate")
 PATHS = [path for path in sorted(FOLDER.glob("*.jinja")) if not any(word in path.name for word in NOT_FOR_CHAT)]
-
-needs_templates = pytest.mark.skipif(not PATHS, reason=f"{FOLDER} is missing; benchmarks/setup.sh puts it there")
 
 
 def transformers_prompt(source, messages, **variables):

@@ -1,32 +1,41 @@
-"""Runs llama.cpp's converter on many checkpoints after one import, which takes longer than they do.
+"""Runs llama.cpp's converters on many checkpoints and adapters after one import, which takes longer than they do.
 
-Usage, with the peers' interpreter: run_converter.py LLAMA_CPP_SOURCE < a JSON list of argument lists
+Usage: run_converter.py LLAMA_CPP_SOURCE < a JSON list of commands, each a script's name and its arguments
 """
 
+import gc
+import importlib
 import json
 import multiprocessing
+import runpy
 import sys
 
 
 def main():
-    sys.path.insert(0, sys.argv[1])
-    import convert_hf_to_gguf
+    source = sys.argv[1]
+    sys.path.insert(0, source)
+    from conversion import load_all_models
     from conversion.base import TextModel
+
+    # The converter imports these late, so each run would spend seconds importing them again.
+    load_all_models()
+    for module in ("torch._dynamo", "transformers.models.auto.tokenization_auto"):
+        importlib.import_module(module)
 
     # It knows a byte-level vocabulary by a hash of published ones, and ours is made up.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 
-    def convert(arguments):
+    def convert(script, *arguments):
         sys.argv[1:] = arguments
-        try:
-            convert_hf_to_gguf.main()
-        except (Exception, SystemExit) as error:
-            print(f"{arguments[0]}: {error!r}")
+        runpy.run_path(f"{source}/{script}", run_name="__main__")
 
-    for arguments in json.load(sys.stdin):  # its flags are kept in its classes, so each run needs a process
-        process = multiprocessing.get_context("fork").Process(target=convert, args=[arguments])
+    gc.freeze()
+    for command in json.load(sys.stdin):  # its flags are kept in its classes, so each run needs a process
+        process = multiprocessing.get_context("fork").Process(target=convert, args=command)
         process.start()
         process.join()
+        if process.exitcode:
+            sys.exit(f"{' '.join(command)} failed")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from tests.support.checkpoints import SMOL
-from tests.support.converter import LLAMA_CPP
+from tests.support.llama_cpp import SOURCE, needs_llama_cpp
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.vocabulary import Vocabulary
@@ -44,10 +44,10 @@ def test_pieces_change_no_id(tokenizer, monkeypatch):
     assert_pieces_change_nothing(tokenizer, monkeypatch)
 
 
-@pytest.mark.skipif(not LLAMA_CPP.is_dir(), reason="benchmarks/setup.sh unpacks llama.cpp's source")
+@needs_llama_cpp
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "phi-3", "deepseek-coder"])
 def test_pieces_change_no_id_of_a_published_vocabulary(name, monkeypatch):
-    vocabulary = Vocabulary(Config(name, read_gguf(LLAMA_CPP / f"models/ggml-vocab-{name}.gguf").metadata))
+    vocabulary = Vocabulary(Config(name, read_gguf(SOURCE / f"models/ggml-vocab-{name}.gguf").metadata))
     assert_pieces_change_nothing(with_files(vocabulary.tokenizer_json(), vocabulary.tokenizer_settings()), monkeypatch)
 
 

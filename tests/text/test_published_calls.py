@@ -3,7 +3,8 @@
 import re
 
 from tests.support.histories import NAMED_TOKENS, chat_format, function, turn_of
-from tests.support.published import PATHS, needs_templates
+from tests.support.llama_cpp import needs_llama_cpp
+from tests.support.published import PATHS
 from tests.support.scanning import parsed
 from tokenmill import InvalidInputError
 from tokenmill.checkpoint.config import Config
@@ -12,7 +13,7 @@ from tokenmill.text.output.formats import words
 from tokenmill.text.output.parsers import TOOL_FORMATS
 from tokenmill.text.templates.chat_template import ChatTemplate
 
-pytestmark = needs_templates
+pytestmark = needs_llama_cpp
 
 ARGUMENTS = {"city": 'Old "Tromsø"', "days": 3, "exact": True, "code": "007", "hours": [6, 18], "units": {"wind": "kn"}}
 KINDS = {"city": "string", "days": "integer", "exact": "boolean", "code": "string", "hours": "array", "units": "object"}

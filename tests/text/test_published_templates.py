@@ -3,11 +3,12 @@
 import pytest
 
 from tests.support.histories import CASES, CHATS, FIND, USER, chat_format, lost_words, turn_of
-from tests.support.published import PATHS, needs_templates, transformers_prompt
+from tests.support.llama_cpp import needs_llama_cpp
+from tests.support.published import PATHS, transformers_prompt
 from tokenmill import InvalidInputError
 from tokenmill.api.inputs import Chat
 
-pytestmark = needs_templates
+pytestmark = needs_llama_cpp
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)

@@ -10,6 +10,7 @@ import pytest
 from tests.support import converter, mmproj
 from tests.support.disk import flush, use_own_disk
 from tests.support.gguf_files import rewrite
+from tests.support.llama_cpp import needs_llama_cpp
 from tests.support.mmproj import KINDS, MESSAGES, RECORDED, ask, copy_recorded, error_of
 from tests.support.vision import asking, noise
 from tokenmill import LLM, InvalidInputError, ModelLoadError, SamplingParams
@@ -40,11 +41,12 @@ def test_a_recorded_model_matches_transformers(kind, caplog):
     assert not [record for record in caplog.records if record.name.startswith("tokenmill")]
 
 
-@converter.needs_llama_cpp
-def test_every_family_through_the_converter(tmp_path):
-    folders = {kind: mmproj.save_case(tmp_path / "sources" / kind, kind) for kind in mmproj.CONVERTED}
+@needs_llama_cpp
+def test_the_families_without_a_recorded_file(tmp_path):
+    kinds = [kind for kind in mmproj.CONVERTED if kind not in KINDS]
+    folders = {kind: mmproj.save_case(tmp_path / "sources" / kind, kind) for kind in kinds}
     jobs = [job for kind, folder in folders.items() for job in mmproj.conversions(folder, kind, tmp_path)]
-    assert not converter.convert(jobs)
+    converter.convert(jobs)
     for kind, folder in folders.items():
         assert error_of(ask(tmp_path / f"{kind}.gguf", kind), mmproj.expected_of(folder, kind)) < 2e-3, kind
 

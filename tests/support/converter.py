@@ -254,12 +254,8 @@ def quantize(source, path, kind):
         flags = ["--override-kv", f"{architecture}.attention.layer_norm_rms_epsilon=float:1e-5"]
     if architecture == "qwen4exp":  # it does not know the name, so the file borrows one of the same length
         source = _with_bytes_replaced(source, path.with_suffix(".renamed"), b"qwen4exp", b"qwen3moe")
-        flags = [
-            "--tensor-type",
-            "indexer=bf16",
-            "--tensor-type",
-            "ple_conv1d=f16",
-        ]  # as newer ones do
+        # Newer quantizers leave these in floats.
+        flags = ["--tensor-type", "indexer=bf16", "--tensor-type", "ple_conv1d=f16"]
     command = [llama_cpp.QUANTIZER, "--allow-requantize", *flags, source, path, kind, "1"]
     done = subprocess.run(command, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr[-2000:]

@@ -134,7 +134,7 @@ def test_a_token_type_outside_its_table_is_refused(rig, token_type):
         lambda r: r.program.rotate(r.x, r.output(18), 16, r.output(32)),
         lambda r: r.program.attend(r.output(48), r.cache, 1.0, 0, [], r.output(48)),
         lambda r: r.program.attend(r.x, r.cache, 1.0, 0, [0.0], r.output(32)),
-        lambda r: r.program.activate(r.output(2), activation("silu"), r.x, r.output(32)),
+        lambda r: r.program.activate(r.output(3), activation("silu"), r.x, r.output(32)),
         lambda r: r.program.inlay(r.x, 2, 2, r.output(32)),
         lambda r: r.program.rotary_angles([1.0], [3], 1, 0, 1, r.output(2)),
         lambda r: r.program.rotary_angles([1.0], [], 1, 0.1, 0, r.output(2)),

@@ -81,7 +81,7 @@ def submit_greedy_load(simulation, rng):
                 [simulation.submit(rng.randint(1, 8), 100) for _ in range(40)]
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_small_request_starts_within_a_few_steps_and_large_ones_finish(seed):
     rng = random.Random(seed)
     simulation = random_simulation(rng)

@@ -158,7 +158,7 @@ def test_another_vocabulary_is_refused(tiny, tmp_path):
 
 
 def test_a_model_without_a_head_is_refused(tiny, tmp_path):
-    with pytest.raises(ModelLoadError, match=r"mtp needs Qwen3\.5"):
+    with pytest.raises(ModelLoadError, match=r"mtp needs a family that has an MTP head"):
         LLM(tiny, speculative_config={"method": "mtp"})
     with pytest.raises(ModelLoadError, match=r"mtp\.fc\.weight"):
         LLM(save_family(tmp_path, "qwen3_5"), speculative_config={"method": "mtp"})

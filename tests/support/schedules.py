@@ -33,10 +33,10 @@ def random_requests(rng, least_shared=0):
     return requests
 
 
-def check_schedules(model, rng, speculation=None, prepare=None, requests=None, **common):
+def check_schedules(model, rng, speculation=None, prepare=None, requests=None, rooms=(1, 1, 1.3, 16), **common):
     """The runs alone draft nothing, and the others draft by default or as `speculation` says.
 
-    `prepare` gets each of those engines, the requests and their answers.
+    `prepare` gets each of those engines, the requests and their answers. Each has one of `rooms`, in longest sequences.
     """
     names = [None, *common.get("lora_modules", ())]
     requests = [(*own, names[i % len(names)]) for i, own in enumerate(requests or random_requests(rng))]
@@ -51,7 +51,7 @@ def check_schedules(model, rng, speculation=None, prepare=None, requests=None, *
 
     preemptions = cache_hits = 0
     acceptances = []
-    for room in (1, 1, 1.3, 16):
+    for room in rooms:
         step_tokens = rng.choice([3, 7, 33, 130, 700])
         options = {
             "threads": rng.randint(1, 5),

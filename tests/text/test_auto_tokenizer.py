@@ -235,7 +235,17 @@ SETTINGS = [
 ]
 MODEL_TYPES = [model_type for model_type, _ in registry._FAMILIES.values()]
 MODEL_TYPES += ["gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm", "qwen3_5", "qwen3_5_moe"]
-MODEL_TYPES += ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "kimi_k25", "muse_glimmer"]
+MODEL_TYPES += [
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "kimi_k25",
+    "muse_glimmer",
+    "qwen4",
+    "qwen4_moe",
+    "qwen4_exp",
+]
 
 
 def with_model_type(model_type):

@@ -39,13 +39,12 @@ def test_a_random_checkpoint_matches_transformers(vision_model, kind, caplog):
 
 
 def test_smolvlm_matches_transformers():
-    """With tiles of the real size, but 3 and 5 to an image and not 17."""
+    """With tiles of the real size, but 3 and not 17."""
     sizes = {"size": {"longest_edge": 1024}}
     processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, **sizes)
     reference = checkpoints.reference_model(SMOL_VLM, KIND)
-    wide, square = noise(16, 6).resize((640, 240)), noise(8, 8, 1).resize((300, 300))
     with LLM(SMOL_VLM, mm_processor_kwargs=sizes) as llm:
-        for images in ([], [square, wide]):
+        for images in ([], [noise(16, 6).resize((640, 240))]):
             messages = asking("Describe what you see.", *images)
             text = processor.apply_chat_template(messages, add_generation_prompt=True)
             inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")

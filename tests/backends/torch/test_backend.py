@@ -91,7 +91,7 @@ def test_a_given_size_overrides_the_share(model, on_cuda, caplog):
     [
         (1, {}, r"weights need .* `weight_format`.*`gpu_memory_utilization`"),
         (2**24, {}, r"CUDA graphs need .* `max_num_seqs`"),
-        (2**29, {"max_num_batched_tokens": 2**28}, "lower `max_num_batched_tokens`"),
+        (2**29, {"max_num_batched_tokens": 2**24}, "lower `max_num_batched_tokens`"),
         (2**29, {"kv_cache_memory_bytes": 2**42}, r"`kv_cache_memory_bytes` is 4096.0 GiB.*lower it"),
     ],
 )

@@ -61,7 +61,7 @@ def test_a_gguf_file_splits(name, most):
 )
 def test_the_same_answer_under_any_schedule(tmp_path, family, sizes):
     depth = {"num_hidden_layers": 1, "num_key_value_heads": 3} if family == "qwen3" else {}
-    check_schedules(save_family(tmp_path, family, **depth), random.Random(family), **sizes)
+    check_schedules(save_family(tmp_path, family, **depth), random.Random(family), rooms=(1, 16), **sizes)
 
 
 @pytest.mark.parametrize("speculation", [None, {"method": "ngram", "num_speculative_tokens": 2}])

@@ -43,13 +43,13 @@ def test_files_are_pasted_and_dropped_up_to_a_size(page, open_chat):
 
 
 def test_images_are_shrunk_and_never_a_dead_end(page, serve, tmp_path):
-    small, photo = saved(noise(40, 20)), io.BytesIO()
+    small, photo = saved(noise(40, 20)), tmp_path / "photo.jpg"
     exif = Image.Exif()
     exif[0x112] = 6  # the camera was held upright
     noise(3200, 2000).save(photo, "JPEG", quality=100, exif=exif)
     options = {"limit_mm_per_prompt": {"image": 3}, "mm_processor_kwargs": {"max_pixels": 4096}}
-    with LLM(save_vision_model(tmp_path, "qwen3_vl"), **options) as llm:
-        assert 3 * len(photo.getvalue()) > 2**24
+    with LLM(save_vision_model(tmp_path / "model", "qwen3_vl"), **options) as llm:
+        assert 3 * photo.stat().st_size > 2**24
         visit(page, serve(llm, model={"max_tokens_limit": 4}, max_request_bytes=2**24).url)
         attach(page, a_png=small, b_png=small)
         button(page, "Remove b.png").click()
@@ -57,7 +57,7 @@ def test_images_are_shrunk_and_never_a_dead_end(page, serve, tmp_path):
         assert images_of(first) == [data_url(small)]
         expect(page.get_by_role("article", name="Your message").get_by_role("img", name="a.png")).to_be_visible()
 
-        attach(page, **dict.fromkeys(("c_jpg", "d_jpg", "e_jpg"), photo.getvalue()))
+        page.locator("#picker").set_input_files([photo] * 3)
         assert ask(page, "And these?")["messages"][0] == first
         expect(alert(page)).to_contain_text("more images than the server's limit of 3")
         [second] = requested(page, button(page, "Go on without the older messages").click)["messages"]

@@ -182,7 +182,7 @@ _DEFAULT_CLASSES = {
     **dict.fromkeys(("gpt2", "opt", "phi"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
-    "qwen3_5_text": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), "Qwen3_5Tokenizer"),
     **dict.fromkeys(("bert", "nomic_bert"), "BertTokenizer"),
     "olmoe": "GPTNeoXTokenizer",
     "roberta": "RobertaTokenizer",
@@ -193,9 +193,9 @@ _DEFAULT_CLASSES = {
 _FORCED_CLASSES = {
     **dict.fromkeys(("glm", "glm4", "granite", "llava", "olmo2", "olmo3", "phi3", "smolvlm"), "TokenizersBackend"),
     **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "granitemoe", "granitemoeshared"), "TokenizersBackend"),
-    **dict.fromkeys(("kimi_k25", "minicpm3", "modernbert", "stablelm"), "TokenizersBackend"),
+    **dict.fromkeys(("granitemoehybrid", "kimi_k25", "minicpm3", "modernbert", "stablelm"), "TokenizersBackend"),
     **dict.fromkeys(("ministral", "ministral3", "mistral", "mistral3", "mixtral"), "TokenizersBackend"),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
 }
 

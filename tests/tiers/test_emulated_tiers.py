@@ -3,7 +3,7 @@
 Those that it has are tested natively, in tests/backends.
 """
 
-import functools
+import hashlib
 import io
 import os
 import shutil
@@ -42,26 +42,38 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def build_and_run(folder, tier):
-    compiler, runner = BUILDS[tier]
+def build(tier):
+    """A program is kept in build/ for as long as its sources and its command stay the same."""
+    compiler, _ = BUILDS[tier]
     defines = [f'-DTIER_HEADER="isa/{tier}.h"', "-DTIER_KERNELS=kernels_under_test"]
-    sources = [*SOURCES, CSRC / "kernels/tier.cpp"]
-    subprocess.run([*compiler, *FLAGS, *defines, *sources, "-o", folder / tier], check=True)
-    output = io.BytesIO(subprocess.check_output([*runner, folder / tier], timeout=600))
+    command = [*compiler, *FLAGS, *defines, *SOURCES, CSRC / "kernels/tier.cpp"]
+    inputs = sorted([*CSRC.rglob("*.cpp"), *CSRC.rglob("*.h"), *HERE.rglob("*.cpp"), *HERE.rglob("*.h")])
+    digest = hashlib.sha256(b"".join([repr(command).encode(), *map(Path.read_bytes, inputs)])).hexdigest()
+    program = HERE.parents[1] / "build/emulated" / tier / digest
+    if not program.exists():
+        shutil.rmtree(program.parent, ignore_errors=True)
+        program.parent.mkdir(parents=True)
+        subprocess.run([*command, "-o", program.with_suffix(".new")], check=True)
+        program.with_suffix(".new").rename(program)
+    return program
+
+
+def build_and_run(tier):
+    _, runner = BUILDS[tier]
+    output = io.BytesIO(subprocess.check_output([*runner, build(tier)], timeout=600))
     lines = (line.decode().split() for line in iter(output.readline, b""))
     return {name: np.frombuffer(output.read(4 * int(count)), np.float32) for name, count in lines}
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    build = functools.partial(build_and_run, tmp_path_factory.mktemp("tiers"))
+def results():
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        return dict(zip(BUILDS, threads.map(build, BUILDS), strict=True))
+        return dict(zip(BUILDS, threads.map(build_and_run, BUILDS), strict=True))
 
 
 @pytest.mark.parametrize("tier", [tier for tier in BUILDS if tier != "portable"])
 def test_a_tier_agrees_with_the_portable_one_and_with_itself(results, tier):
-    assert len(results["portable"]) == 82
+    assert len(results["portable"]) == 94
     for name, expected in results["portable"].items():
         actual = results[tier][name]
         assert np.isfinite(expected).all(), name

@@ -46,7 +46,9 @@ std::vector<Tier> runnable_tiers() {
 #endif
   if (has_dot_product) tiers.push_back({"neon_dotprod", &kernels_neon_dotprod});
 #endif
+#ifdef HAS_TIER_portable
   tiers.push_back({"portable", &kernels_portable});
+#endif
   return tiers;
 }
 

@@ -51,6 +51,13 @@ def test_a_cached_model_starts_without_the_network(hub, sharded, tmp_path):
     assert hub.run().stdout == first.stdout
 
 
+def test_a_model_that_was_downloaded_under_a_weight_format_starts_without_the_network(hub):
+    assert hub.run(f"{REPO}:int8").returncode == 0
+    hub.paths.clear()
+    assert [hub.run(name).returncode for name in (f"{REPO}:int8", REPO)] == [0, 0]
+    assert not hub.paths
+
+
 def test_a_vision_model_sees_after_its_first_download(hub, tmp_path):
     folder, image = save_vision_model(tmp_path / "vision", "idefics3"), tmp_path / "image.png"
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}

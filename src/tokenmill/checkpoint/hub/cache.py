@@ -101,7 +101,7 @@ def _cached(
 ) -> Path:
     cache_dir = hub_cache(cache)
     repo = cache_entry(cache_dir, repo_id)
-    receipt = _receipt(repo, label, revision)
+    receipt, untagged = (_receipt(repo, own, revision) for own in (label, ""))
     verified, names = _find_verified(receipt, select)
     if verified and names:
         if with_mmproj and MAY_DOWNLOAD.get():
@@ -128,11 +128,14 @@ def _cached(
         if damaged := [name for name in names if not is_intact_in_cache(snapshot / name)]:
             raise ModelLoadError(f"{snapshot / damaged[0]} has the wrong SHA-256, and {error}") from None
         return model_path(snapshot, names)
+    path = model_path(done.folder, done.names)
     with suppress(OSError):  # without a receipt, the next start only checks again
         sizes = {name: (done.folder / name).stat().st_size for name in done.names}
         receipt.parent.mkdir(exist_ok=True)
-        receipt.write_text(json.dumps({"commit": done.commit, "listed": done.listed, "sizes": sizes}))
-    return model_path(done.folder, done.names)
+        # If the tag only named a weight format, the next start looks for the model without it.
+        for own in [receipt, untagged] if label in NAMED_FORMATS and path.is_dir() else [receipt]:
+            own.write_text(json.dumps({"commit": done.commit, "listed": done.listed, "sizes": sizes}))
+    return path
 
 
 def _add_mmproj(repo_id: str, snapshot: Path, names: list[str], listed: list[str], cache_dir: Path) -> None:

@@ -256,7 +256,7 @@ void bind_program(nb::module_& module) {
              };
              self.exchange(x, call, out);
            })
-      .def("inlay", &Program::add_image_embeddings)
+      .def("add_image_embeddings", &Program::add_image_embeddings)
       .def(
           "linear",
           [](Program& self, TensorId x,

@@ -47,7 +47,7 @@ Rows part_of(const Rows& rows, int first, int count) {
 
 }  // namespace
 
-void Mixture::route(const float* logits, Choice* choices) const {
+void Mixture::route(const float* logits, ChosenExpert* choices) const {
   std::vector<float> scores(logits, logits + experts_.size());
   const float peak = *std::ranges::max_element(scores);
   for (float& score : scores) {
@@ -55,7 +55,10 @@ void Mixture::route(const float* logits, Choice* choices) const {
   }
   const float total = routing_.is_sigmoid ? 1 : std::accumulate(scores.begin(), scores.end(), 0.0f);
   std::vector<float> keys = routing_.choice_bias;
-  for (size_t i = 0; i < scores.size(); ++i) keys[i] += scores[i] /= total;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    scores[i] /= total;
+    keys[i] += scores[i];
+  }
 
   std::vector<int> chosen = eligible(routing_, keys);
   choose_best(chosen, routing_.top_k, keys);
@@ -68,7 +71,7 @@ void Mixture::route(const float* logits, Choice* choices) const {
 
 void Mixture::group_by_expert() {
   starts_.assign(experts_.size() + 1, 0);
-  for (Choice& choice : choices_) choice.slot = starts_[choice.expert + 1]++;
+  for (ChosenExpert& choice : choices_) choice.slot = starts_[choice.expert + 1]++;
   std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
   picks_.resize(choices_.size());
   for (size_t i = 0; i < choices_.size(); ++i) {
@@ -104,7 +107,7 @@ void Mixture::run(const Kernels& kernels, Workspace& workspace, Rows x, Rows sco
   workspace.pool.run(x.count, [&](int row) {
     float* __restrict sum = out[row];
     std::fill_n(sum, out.width, 0.0f);
-    for (const Choice& choice : std::span(&choices_[row * top_k], top_k)) {
+    for (const ChosenExpert& choice : std::span(&choices_[row * top_k], top_k)) {
       const float* __restrict output = scratch.down[choice.slot], weight = choice.weight;
       for (int i = 0, width = out.width; i < width; ++i) sum[i] += weight * output[i];
     }

@@ -45,21 +45,21 @@ class Mixture {
            Rows out);
 
  private:
-  struct Choice {
+  struct ChosenExpert {
     int expert;
     float weight;
     int slot;  // its row in the scratch tensors
   };
 
-  void route(const float* logits, Choice* choices) const;
+  void route(const float* logits, ChosenExpert* choices) const;
   void group_by_expert();
 
   std::vector<Expert> experts_;
   Routing routing_;
   Activation activation_;
-  std::vector<Choice> choices_;  // by row, and then best first
-  std::vector<int> picks_;       // by slot: the row of x
-  std::vector<int> starts_;      // by expert: its first slot
+  std::vector<ChosenExpert> choices_;  // by row, and then best first
+  std::vector<int> picks_;             // by slot: the row of x
+  std::vector<int> starts_;            // by expert: its first slot
 };
 
 }  // namespace tokenmill

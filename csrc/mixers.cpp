@@ -60,18 +60,22 @@ void Program::attend_sparse(TensorId queries, const KvLayer& cache, float scale,
   record(out, [=, this] {
     // Until it has more complete groups than it may select, a token sees them all.
     const int ratio = index.compress_ratio, first_sparse = (top_k + 1) * ratio - 1;
-    std::vector<Span> spans, tokens;
+    std::vector<Span> spans, sparse_tokens;
     for (Span span : spans_) {
       const int dense = std::clamp(first_sparse - span.first_position, 0, span.count);
       for (int i = dense; i < span.count; ++i) {
-        tokens.push_back({span.first_row + i, 1, span.first_position + i, span.tables, -1, {}});
+        const int row = span.first_row + i, position = span.first_position + i;
+        sparse_tokens.push_back({row, 1, position, span.tables, -1, {}});
       }
-      if ((span.count = dense)) spans.push_back(span);
+      span.count = dense;
+      if (dense > 0) spans.push_back(span);
     }
-    std::vector<int> selected(tokens.size() * (top_k + 1));
-    kernels_.select_groups(workspace_, rows(index_queries), tokens, index, top_k, selected.data());
-    for (size_t i = 0; i < tokens.size(); ++i) {
-      Span& span = spans.emplace_back(tokens[i]);
+    std::vector<int> selected(sparse_tokens.size() * (top_k + 1));
+    kernels_.select_groups(workspace_, rows(index_queries), sparse_tokens, index, top_k,
+                           selected.data());
+    for (size_t i = 0; i < sparse_tokens.size(); ++i) {
+      Span& span = spans.emplace_back(sparse_tokens[i]);
+      // Its position now counts only the selected groups and the incomplete one.
       span.first_position = top_k * ratio + (span.first_position + 1) % ratio - 1;
       span.groups = &selected[i * (top_k + 1)];
       span.group_size = ratio;

@@ -75,7 +75,7 @@ void bind_sampler(nb::module_& module) {
         }
         return results;
       },
-      "program"_a, "logits"_a, "draws"_a.none(), ReleaseGil());
+      "program"_a, "logits"_a, "requests"_a.none(), ReleaseGil());
 
   bind_dry(module);
 }

@@ -12,7 +12,7 @@ WIDTH, INNER, EXPERTS = 45, 19, 12
 def mix(tier, threads, x, logits, matrices, routing):
     """Returns a function from rows to their results."""
     rig = Rig(tier, threads)
-    experts = [tuple(weights(pack(rig.device, matrix)) for matrix in own) for own in matrices]
+    experts = [tuple(weights(pack(rig.device, matrix)) for matrix in expert) for expert in matrices]
     room, out = rig.output(routing[0] * (32 + 32 + 64)), rig.output(WIDTH)
     inputs = rig.input(x), rig.input(logits)
     rig.program.experts(*inputs, experts, _native.Routing(*routing), activation("relu"), room, out)
@@ -43,8 +43,8 @@ def test_experts_match_numpy_whatever_shares_the_step(tier, rows, top_k, is_sigm
     together = mix(tier, 1, x, logits, matrices, routing)(range(rows))
 
     groups, top_groups, judged_by = grouping
-    for row, own, actual in zip(x, np.exp(logits.astype(float)), together, strict=True):
-        scores = own / (1 + own if is_sigmoid else own.sum())
+    for row, odds, actual in zip(x, np.exp(logits.astype(float)), together, strict=True):
+        scores = odds / (1 + odds if is_sigmoid else odds.sum())
         merits = (scores + bias).reshape(groups, -1)
         merits[np.argsort(-np.sort(merits)[:, -judged_by:].sum(1))[top_groups:]] = -np.inf
         chosen = np.argsort(-merits.reshape(-1))[:top_k]

@@ -111,7 +111,7 @@ def test_a_malformed_step_is_refused(rig, chunk, message):
     ],
 )
 def test_a_malformed_sight_is_refused(rig, sight, message):
-    rig.program.inlay(rig.x, 1, 2, rig.output(32))
+    rig.program.add_image_embeddings(rig.x, 1, 2, rig.output(32))
     with pytest.raises(ValueError, match=message):
         rig.program.run([Chunk([0], 0, 0, [[0]], images=sight[:2], visible_end=sight[2])])
 
@@ -135,7 +135,7 @@ def test_a_token_type_outside_its_table_is_refused(rig, token_type):
         lambda r: r.program.attend(r.output(48), r.cache, 1.0, 0, [], r.output(48)),
         lambda r: r.program.attend(r.x, r.cache, 1.0, 0, [0.0], r.output(32)),
         lambda r: r.program.activate(r.output(3), activation("silu"), r.x, r.output(32)),
-        lambda r: r.program.inlay(r.x, 2, 2, r.output(32)),
+        lambda r: r.program.add_image_embeddings(r.x, 2, 2, r.output(32)),
         lambda r: r.program.rotary_angles([1.0], [3], 1, 0, 1, r.output(2)),
         lambda r: r.program.rotary_angles([1.0], [], 1, 0.1, 0, r.output(2)),
         lambda r: r.program.columns(r.x, 30, r.output(3)),

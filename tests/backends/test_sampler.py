@@ -34,12 +34,12 @@ def sample(logits, count=1, tier=TIERS[0], top_logprobs=-1, banned=(), history=(
     tensor = rig.input(np.array([logits], np.float32))
     rig.run(tensor, [0])
     sampler = _native.Sampling(**NEUTRAL | settings)
-    draws = [SampleRequest(0, sampler, 0, i, top_logprobs, banned, history, prompt_length) for i in range(count)]
-    return _native.sample(rig.program, tensor, draws)
+    requests = [SampleRequest(0, sampler, 0, i, top_logprobs, banned, history, prompt_length) for i in range(count)]
+    return _native.sample(rig.program, tensor, requests)
 
 
 def tokens(*arguments, **settings):
-    return [drawn[0] for drawn in sample(*arguments, **settings)]
+    return [result[0] for result in sample(*arguments, **settings)]
 
 
 def distribution(logits, temperature, top_k, top_p, min_p, typical_p, top_n_sigma, xtc_probability, xtc_threshold):
@@ -72,7 +72,7 @@ def distribution(logits, temperature, top_k, top_p, min_p, typical_p, top_n_sigm
     xtc_probability=st.sampled_from([0.0, 0.0, 0.3, 1.0]),
     xtc_threshold=st.sampled_from([0.01, 0.1, 0.6]),
 )
-def test_draws_follow_the_filtered_distribution(tier, size, **settings):
+def test_samples_follow_the_filtered_distribution(tier, size, **settings):
     logits = 2 * np.random.default_rng(size).standard_normal(size, np.float32)
     expected = 4000 * distribution(logits, **settings)
     counts = np.bincount(tokens(logits, 4000, tier, seed=size, **settings), minlength=size)
@@ -81,7 +81,7 @@ def test_draws_follow_the_filtered_distribution(tier, size, **settings):
 
 
 def assert_keeps_only(kept, logits, **settings):
-    """The noise is the same, so the draws are those from the kept tokens alone. Every setting is in `settings`."""
+    """The noise is the same, so the samples are those from the kept tokens alone. Every setting is in `settings`."""
     plain = {"temperature": settings["temperature"], "banned": np.flatnonzero(~kept).tolist()}
     assert tokens(logits, 300, **settings) == tokens(logits, 300, **plain), settings
 
@@ -135,11 +135,11 @@ def test_xtc_never_leaves_only_a_banned_token(tier):
 
 def test_noise_depends_on_the_seed_the_choice_and_nothing_else():
     flat = np.zeros(1000)
-    drawn = tokens(flat, 50, seed=7)
-    assert drawn == tokens(flat, 50, seed=7)
-    assert drawn != tokens(flat, 50, seed=8)
-    assert drawn != tokens(flat, 50, seed=7, choice=1)
-    assert drawn == tokens(flat, 50, seed=7, banned=sorted(set(range(500)) - set(drawn)))
+    sampled = tokens(flat, 50, seed=7)
+    assert sampled == tokens(flat, 50, seed=7)
+    assert sampled != tokens(flat, 50, seed=8)
+    assert sampled != tokens(flat, 50, seed=7, choice=1)
+    assert sampled == tokens(flat, 50, seed=7, banned=sorted(set(range(500)) - set(sampled)))
 
 
 def test_ties_go_to_the_lowest_id():

@@ -22,7 +22,7 @@ HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_valu
 def downloads(monkeypatch):
     """The shapes of the hidden states that came to the host."""
     shapes, download = [], DeviceStates.__array__
-    monkeypatch.setattr(DeviceStates, "__array__", lambda own, **_: shapes.append(own.tensor.shape) or download(own))
+    monkeypatch.setattr(DeviceStates, "__array__", lambda rows, **_: shapes.append(rows.tensor.shape) or download(rows))
     return shapes
 
 

@@ -26,7 +26,7 @@ def logprobs(result):
 
 
 def worst_difference(results, expected):
-    assert [result.outputs[0].token_ids for result in results] == [own.outputs[0].token_ids for own in expected]
+    assert [result.outputs[0].token_ids for result in results] == [other.outputs[0].token_ids for other in expected]
     rows = [pair for a, b in zip(results, expected, strict=True) for pair in zip(logprobs(a), logprobs(b), strict=True)]
     return max(abs(a[token].logprob - b[token].logprob) for a, b in rows for token in a.keys() & b.keys())
 
@@ -45,7 +45,7 @@ def test_a_family_matches_the_cpu(tmp_path, on_cuda, family):
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v2", "qwen3_5_moe"] if ON_GPU else ["qwen3"])
 @pytest.mark.parametrize(
-    ("dtype", "weight_format", "kv_cache_dtype", "most"),
+    ("dtype", "weight_format", "kv_cache_dtype", "tolerance"),
     [
         ("float16", "stored", "f16", 0.02),
         ("bfloat16", "stored", "f16", 0.1),
@@ -53,12 +53,12 @@ def test_a_family_matches_the_cpu(tmp_path, on_cuda, family):
         ("bfloat16", "int4", "f16", 1.5),
     ],
 )
-def test_narrow_formats_stay_close(tmp_path, on_cuda, family, dtype, weight_format, kv_cache_dtype, most):
+def test_narrow_formats_stay_close(tmp_path, on_cuda, family, dtype, weight_format, kv_cache_dtype, tolerance):
     """The bounds for int8 and int4 are those that the CPU's formats are held to."""
     save_offline(tmp_path, family, dtype)
     with on_cuda(tmp_path, weight_format=weight_format, kv_cache_dtype=kv_cache_dtype) as llm:
         [result] = llm.generate(PROMPTS[0], SCORED)
-    assert 0 < median_difference(result, on_cpu(tmp_path)[0]) < most
+    assert 0 < median_difference(result, on_cpu(tmp_path)[0]) < tolerance
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it would take the interpreter an hour")

@@ -1,4 +1,4 @@
-"""The sampler on the device draws what the CPU's draws, from the same logits and seed."""
+"""The GPU's sampler picks the same tokens as the CPU's, from the same logits and seed."""
 
 import random
 
@@ -14,22 +14,22 @@ from tokenmill.backends.cpu import _native
 from tokenmill.backends.torch.sampling import sample
 
 
-def on_device(device, logits, draws):
-    tokens = torch.zeros(len(draws), dtype=torch.int32, device=device.torch_device)
-    return list(sample(device, torch.tensor(logits, device=device.torch_device), draws, tokens))
+def on_device(device, logits, requests):
+    tokens = torch.zeros(len(requests), dtype=torch.int32, device=device.torch_device)
+    return list(sample(device, torch.tensor(logits, device=device.torch_device), requests, tokens))
 
 
-def on_cpu(logits, draws):
+def on_cpu(logits, requests):
     rig = Rig(TIERS[0], threads=1)
     tensor = rig.input(logits)
     rig.run(tensor, range(len(logits)))
-    native = [draw._replace(sampler=draw.sampler and _native.Sampling(*draw.sampler)) for draw in draws]
+    native = [request._replace(sampler=request.sampler and _native.Sampling(*request.sampler)) for request in requests]
     return _native.sample(rig.program, tensor, native)
 
 
-def random_draw(rng, row, width):
-    def some(most):
-        return rng.choices(range(width), k=rng.choice([0, 0, most]))
+def random_request(rng, row, width):
+    def some(limit):
+        return rng.choices(range(width), k=rng.choice([0, 0, limit]))
 
     top_logprobs = rng.choice([-1, 0, 5])
     if rng.random() < 0.1:
@@ -61,12 +61,12 @@ def random_draw(rng, row, width):
 def test_every_setting(device, width):
     rng, rows = random.Random(width), 200 if ON_GPU else 30
     logits = np.round(3 * np.random.default_rng(0).standard_normal((rows, width), np.float32), 1)  # with ties
-    draws = [random_draw(rng, row, width) for row in rng.sample(range(rows), rows - 2)]
-    drawn = on_device(device, logits, draws)
-    for (token, logprob, rank, top), expected in zip(drawn, on_cpu(logits, draws), strict=True):
+    requests = [random_request(rng, row, width) for row in rng.sample(range(rows), rows - 2)]
+    results = on_device(device, logits, requests)
+    for (token, logprob, rank, top), expected in zip(results, on_cpu(logits, requests), strict=True):
         assert (token, rank, [other for other, _ in top]) == (expected[0], expected[2], [t for t, _ in expected[3]])
         assert [logprob, *dict(top).values()] == pytest.approx([expected[1], *dict(expected[3]).values()], abs=1e-5)
-    assert [on_device(device, logits, [draw])[0] for draw in draws[:5]] == drawn[:5]
+    assert [on_device(device, logits, [request])[0] for request in requests[:5]] == results[:5]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -74,12 +74,12 @@ def test_logits_that_are_not_finite_give_no_token(device, temperature):
     logits = np.zeros((4, 40), np.float32)
     logits[0, 7], logits[1, 39], logits[2] = np.nan, np.inf, -np.inf
     sampling = Sampling.of(SamplingParams(temperature=temperature), 0, 0)
-    draws = [SampleRequest(row, sampling, 0, 1, -1) for row in range(4)] + [SampleRequest(0, None, 3, 1, 0)]
-    assert [token >= 0 for token, *_ in on_device(device, logits, draws)] == [False, False, False, True, False]
+    requests = [SampleRequest(row, sampling, 0, 1, -1) for row in range(4)] + [SampleRequest(0, None, 3, 1, 0)]
+    assert [token >= 0 for token, *_ in on_device(device, logits, requests)] == [False, False, False, True, False]
 
 
 @pytest.mark.parametrize("wrong", [{"row": 1}, {"token": 40}, {"banned": [40]}, {"history": [-1]}, {"allowed": b"1"}])
 def test_an_index_out_of_range_never_reaches_the_device(device, wrong):
-    draw = SampleRequest(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, -1)._replace(**wrong)
+    request = SampleRequest(0, Sampling.of(SamplingParams(), 0, 0), 0, 1, -1)._replace(**wrong)
     with pytest.raises(ValueError, match=r"out of range|smaller"):
-        on_device(device, np.zeros((1, 40), np.float32), [draw])
+        on_device(device, np.zeros((1, 40), np.float32), [request])

@@ -26,7 +26,7 @@ def pack_adapter(
 
     def lora_a_shape(layer: Linear) -> tuple[int, int]:
         rank, inputs = round_up(updates[layer].lora_a.shape[0], 2), layer.weight.shape[1]
-        return (inputs, rank) if _is_looked_up(layer) else (rank, inputs)
+        return (inputs, rank) if _is_embedding(layer) else (rank, inputs)
 
     def sizes(layer: Linear) -> tuple[int, int]:
         outputs, rank = layer.weight.shape[0], round_up(updates[layer].lora_a.shape[0], 2)
@@ -39,7 +39,7 @@ def pack_adapter(
         panels, groups, remaining = np.split(remaining, np.cumsum(sizes(layer)))
         pad = update.lora_a.shape[0] % 2
         lora_a = np.pad(update.lora_a.to_float32(), ((0, pad), (0, 0)))
-        stored = (lora_a.T if _is_looked_up(layer) else lora_a).astype(dtype, order="C").view(np.uint8)
+        stored = (lora_a.T if _is_embedding(layer) else lora_a).astype(dtype, order="C").view(np.uint8)
         _native.pack(device, stored.reshape(-1), format, rows, np.ones(columns, np.float32), format, panels)
 
         lora_b = np.pad(update.lora_b.to_float32() * update.scale, ((0, -outputs % _native.GROUP), (0, pad)))
@@ -53,6 +53,6 @@ def pack_adapter(
     return adapter
 
 
-def _is_looked_up(layer: Linear) -> bool:
+def _is_embedding(layer: Linear) -> bool:
     """Tells whether the layer is the embedding, whose lora_a is packed as a table with a row for each token."""
     return layer.origin is not None and layer.origin.is_embedding

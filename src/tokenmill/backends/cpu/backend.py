@@ -79,11 +79,11 @@ class CpuBackend:
         uses = self._recording.uses
         if whole:
             stage_weights = {layer.weight for layer, _ in uses}
-            uses = [(layer, guess) for layer, guess in Recording(whole).uses if layer.weight in stage_weights]
+            uses = [(layer, estimate) for layer, estimate in Recording(whole).uses if layer.weight in stage_weights]
         self._weights: PackedWeights = PackedWeights(uses, options.weight_format, primary._weights if primary else ())
         self._kv_pool = KvPool(self._recording.caches, _choose_kv_dtype(options))
         self._state_pool = StatePool(self._recording.stateful)
-        read_shares = self._recording.multiplied.items()
+        read_shares = self._recording.read_shares.items()
         self.footprint = Footprint(
             free_bytes=available_memory(),
             weight_bytes=self._weights.nbytes,

@@ -71,12 +71,12 @@ class Recording:
     def __init__(self, *stages: Stage) -> None:
         """Records each stage as one segment of the program."""
         self.uses: list[tuple[Linear, Importance]] = []  # each layer, with the importance of its inputs
-        self.multiplied: dict[StoredTensor, float] = {}  # each matrix, with the share of tokens that read it
+        self.read_shares: dict[StoredTensor, float] = {}  # each matrix, with the share of tokens that read it
         self.caches: list[PagedKv] = []
         self.stateful: list[StatefulLayer] = []
         self.inputs: list[DiskTable | None] = []  # what comes with a step, in order; None is the hidden states
-        self._operations: list[_Operation] = []
         self.rotaries: list[Rotary] = []
+        self._operations: list[_Operation] = []
         self._sent: list[Value] = []
         self._results: list[Value] = []
         for stage in stages:
@@ -125,7 +125,7 @@ class Recording:
         return self._record([], Value(width), lambda t, out: t.program.receive(out))
 
     def add_image_embeddings(self, x: Value, part: int, parts: int) -> Value:
-        return self._record([x], replace(x), lambda t, x, out: t.program.inlay(x, part, parts, out))
+        return self._record([x], replace(x), lambda t, x, out: t.program.add_image_embeddings(x, part, parts, out))
 
     def send(self, x: Value) -> None:
         self._sent.append(x)
@@ -183,7 +183,7 @@ class Recording:
         function = _native_activation(activation)
         if times is None:
             return self._record([x], replace(x), lambda t, x, out: t.program.activate(x, function, None, out))
-        # A sigmoid does not grow with its input, so that says nothing of the output's size.
+        # A sigmoid does not grow with its input, so x says nothing of the output's size.
         is_bounded = activation.function == "sigmoid"
         estimate = times.estimate if is_bounded else importance.after_product(x.importance, times.importance)
         output = replace(times, estimate=estimate)
@@ -242,8 +242,8 @@ class Recording:
         return self._record([x], Value(x.width), emit)
 
     def recur(self, layer: Recurrence, qkv: Value, dt: Value, beta: Value | None = None) -> Value:
-        def emit(target: Target, qkv: int, dt: int, strengths: int, out: int) -> None:
-            gates, state = (dt, strengths if beta else None), target.states[layer]
+        def emit(target: Target, qkv: int, dt: int, beta_or_dt: int, out: int) -> None:
+            gates, state = (dt, beta_or_dt if beta else None), target.states[layer]
             decay_rate, dt_bias, skip = map(_floats, (layer.decay_rate, layer.dt_bias, layer.skip))
             heads = recurrent_heads(layer)
             target.program.recur(qkv, *gates, state, heads, decay_rate, dt_bias, skip, layer.dt_limit, out)
@@ -267,7 +267,7 @@ class Recording:
 
     def _use(self, layer: Linear, input_importance: Importance, share: float = 1) -> Importance:
         """Notes that a step multiplies by the layer, and returns the importance of its outputs."""
-        self.multiplied[layer.weight] = share
+        self.read_shares[layer.weight] = share
         self.uses.append((layer, input_importance))
         return importance.after_linear(layer.weight, input_importance)
 

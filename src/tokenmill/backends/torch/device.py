@@ -36,6 +36,7 @@ class Device:
         torch.cuda.set_device(self.torch_device)
 
     def compute_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """Returns the type that weights of a stored type are multiplied in. A GPU runs each as it is."""
         return stored
 
     def memory(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from tokenmill.backends.torch.step import Bounds, Step, build_step, max_input_le
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _LONGEST_CHUNK = 32  # in a graph, every token reads the context separately
 _DRIVER_BYTES = 8 * 2**20  # an allowance for what CUDA keeps of a graph, which PyTorch does not count
-_SETS = 2
+_SETS = 2  # with adapters and without
 _PEAKS = 3  # the graphs' pool, its fragments, and the logits that they share
 
 Run = Callable[[Step], StepOutputs]

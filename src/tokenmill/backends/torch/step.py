@@ -22,12 +22,14 @@ from tokenmill.checkpoint.tensors import Floats
 _PADDING = Chunk([0], -1, 1, ())
 _NO_LORAS = LoraUsage()
 _NO_IMAGES = ImageInputs((), ())
+_SPAN_FIELDS = 6
 _SHORT_SPAN = 8
 _MAX_SPLIT_ROWS = 128  # each takes memory for every partition of the longest context
 # These arrays of `Step` are gathered on the host under the same names. Some hold records of several values.
 _ARRAYS = ("tokens", "positions", "token_types", "table_starts", "owners", "saves", "output_rows")
 _RECORD_WIDTHS = {"coordinates": 3, "sequences": 3, "tiles": 4, "output_tiles": 4}
 _ALIGNMENT = 4  # or Triton would compile a kernel again for each way that its pointers can fall
+_MAX_PADDING = 17 * _ALIGNMENT  # enough to align all the arrays that are uploaded together
 
 
 class Bounds(NamedTuple):
@@ -176,7 +178,8 @@ def build_step(
     views = iter(others)
 
     def spans(group: Sequence[tuple[int, ...]]) -> Spans:
-        return Spans(next(views).view(-1, 6), max((span[1] for span in group), default=0), _split_rows(group))
+        longest = max((span[1] for span in group), default=0)
+        return Spans(next(views).view(-1, _SPAN_FIELDS), longest, _split_rows(group))
 
     return Step(
         **{name: next(views) for name in _ARRAYS},
@@ -197,7 +200,8 @@ def build_step(
 def max_input_length(rows: int, bounds: Bounds) -> int:
     """Returns the length of the longest array that a graph with this many rows can need."""
     blocks = bounds.num_tables * ceil_div(bounds.context, BLOCK_TOKENS.value)
-    return rows * (33 + blocks) + 17 * _ALIGNMENT
+    per_row = len(_ARRAYS) + sum(_RECORD_WIDTHS.values()) + 2 * _SPAN_FIELDS  # a span and an output span
+    return rows * (per_row + blocks) + _MAX_PADDING
 
 
 def _group(spans: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

@@ -37,9 +37,8 @@ class Weights:
         self.dtype = torch.float32  # of the activations that go into a matmul
         self.sites: dict[Linear, int] = {}  # each layer's index in an adapter's directory
         self.received_width = 0
-        self.inputs: dict[
-            int, DiskTable | None
-        ] = {}  # what comes with a step, by first column; None is the hidden states
+        # These come with each step, keyed by their first column. None stands for the hidden states.
+        self.inputs: dict[int, DiskTable | None] = {}
         self.has_axes = False
         self._device = device
         self._formats = {name: block_type.format for name, block_type in BLOCK_TYPES.items()}

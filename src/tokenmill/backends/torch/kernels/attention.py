@@ -49,10 +49,11 @@ def attend(
     heads, value_dim = queries.shape[1] // shape.head_dim, shape.latent_dim or shape.head_dim
     out = queries.new_empty((len(queries), heads * value_dim), dtype=dtype)
     sizes = {"HEADS": shape.heads, "GROUP": heads // shape.heads, "DIM": value_dim, "COLUMNS": padded(value_dim, 16)}
-    tile = choose_tile(shape.head_dim, value_dim, cache.elements.dtype, hardware)
+    tile = choose_tile(value_dim, cache.elements.dtype, hardware)
     selected, group_size = selection[:2] if selection else (None, 0)
     num_selected = 0 if selected is None else selected.shape[1]
-    partitions = (math.isqrt((num_selected * group_size or step.longest_context) // 8 + 49) - 7) // 2 + 1
+    max_keys = num_selected * group_size or step.longest_context
+    partitions = (math.isqrt(max_keys // 8 + 49) - 7) // 2 + 1  # this inverts `_start_of`
     window = shape.window or 2**30
     ahead = window - 1 if shape.max_ahead is None else shape.max_ahead
     for spans in groups:
@@ -85,7 +86,7 @@ def attend(
 
 
 @cache
-def choose_tile(head_dim: int, value_dim: int, dtype: torch.dtype, hardware: Hardware) -> dict[str, int]:
+def choose_tile(value_dim: int, dtype: torch.dtype, hardware: Hardware) -> dict[str, int]:
     """Returns a tile that is the same for every step, since it decides the order of a softmax's sums."""
     columns = padded(value_dim, 16)
     if dtype == torch.float32:

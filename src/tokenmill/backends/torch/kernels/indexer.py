@@ -21,17 +21,17 @@ def store(keys: Tensor, index: KvLayer, step: Step) -> None:
 
 def select(queries: Tensor, index: KvLayer, top_k: int, step: Step) -> Selection:
     (rows, width), dim, ratio = queries.shape, index.shape.head_dim, index.shape.compress_ratio
-    most = ceil_div(step.longest_context, ratio)
-    top_k = min(top_k, most)
-    scores = queries.new_empty((min(rows, _SCORED_ROWS), most), dtype=torch.int32)
+    max_groups = ceil_div(step.longest_context, ratio)
+    top_k = min(top_k, max_groups)
+    scores = queries.new_empty((min(rows, _SCORED_ROWS), max_groups), dtype=torch.int32)
     groups, positions = scores.new_empty((rows, top_k + 1)), scores.new_empty(rows)
     for first in range(0, rows, _SCORED_ROWS):
         count, addressing = min(rows - first, _SCORED_ROWS), _addressing(index, step, first)
         sizes = (top_k, width // dim, dim, padded(dim), _SCORED_GROUPS)
-        lanes = min(ceil_div(_SCORED_ROWS, count), ceil_div(most, _SCORED_GROUPS))
-        launch(_score, (count, lanes), queries[first:], queries.stride(0), scores, most, *addressing, *sizes)
+        lanes = min(ceil_div(_SCORED_ROWS, count), ceil_div(max_groups, _SCORED_GROUPS))
+        launch(_score, (count, lanes), queries[first:], queries.stride(0), scores, max_groups, *addressing, *sizes)
         results = (groups[first:], positions[first:])
-        launch(_select, (count,), scores, most, step.positions[first:], *results, top_k, ratio, _COUNTED_GROUPS)
+        launch(_select, (count,), scores, max_groups, step.positions[first:], *results, top_k, ratio, _COUNTED_GROUPS)
     return Selection(groups, ratio, positions)
 
 
@@ -64,12 +64,12 @@ def _store(
         tl.store(elements + column, key, (column < DIM) & (block >= 0))
 
 
-@triton.jit(do_not_specialize=["most", "num_tables", "top_k"])
+@triton.jit(do_not_specialize=["max_groups", "num_tables", "top_k"])
 def _score(
     queries: Pointer,
     stride: int,
     scores: Pointer,
-    most: int,
+    max_groups: int,
     elements: Pointer,
     block_stride: TlTensor,
     positions: Pointer,
@@ -97,7 +97,7 @@ def _score(
         for head in range(HEADS):
             query = tl.load(queries + row * stride + head * DIM + column, column < DIM, 0.0).to(tl.float32)
             total += tl.maximum(tl.sum(keys * query, 1), 0.0)
-        tl.store(scores + row * most + group, total.to(tl.int32, bitcast=True) & 0x7FFFFFFF, group < count)
+        tl.store(scores + row * max_groups + group, total.to(tl.int32, bitcast=True) & 0x7FFFFFFF, group < count)
 
 
 @triton.jit
@@ -109,10 +109,10 @@ def _count_above(scores: Pointer, count: TlTensor, threshold: TlTensor, RUN: tl.
     return tl.sum(counts)
 
 
-@triton.jit(do_not_specialize=["most", "top_k"])
+@triton.jit(do_not_specialize=["max_groups", "top_k"])
 def _select(
     scores: Pointer,
-    most: int,
+    max_groups: int,
     positions: Pointer,
     groups: Pointer,
     sparse_positions: Pointer,
@@ -124,7 +124,7 @@ def _select(
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     count = (position + 1) // RATIO
-    scores, groups = scores + row * most, groups + row * (top_k + 1)
+    scores, groups = scores + row * max_groups, groups + row * (top_k + 1)
     num_scored = tl.where(count > top_k, count, 0)
     threshold = tl.zeros((), tl.int32)  # the lowest score that is selected, found a bit at a time
     for bit in range(tl.where(count > top_k, 31, 0)):

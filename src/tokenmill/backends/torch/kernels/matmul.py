@@ -18,11 +18,11 @@ from tokenmill.arithmetic import ceil_div
 from tokenmill.backends.torch.kernels.common import Pointer, TlTensor, fill_pending, launch, narrow, padded
 
 _SPLIT_UNIT = tl.constexpr(256)  # a multiple of every tile's inputs
-_LEAST_SPLIT_UNITS = 2
+_MIN_SPLIT_UNITS = 2
 # On Hopper a narrower tile compiles to other instructions, which add a tile's inputs in another order.
 _NARROW_TILE, _WIDE_TILE = 64, 128
 _FEW_TILES, _ENOUGH_TILES = 128, 256  # a large GPU has about 128 processors
-_ADDED_TOGETHER = 512
+_ADD_SPLITS_TILE = 512
 
 
 class Format(NamedTuple):
@@ -107,8 +107,8 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware, assignment: RowAssig
     if parts == 1:
         return sums[0]
     out = torch.empty_like(sums[0])
-    grid = (rows, ceil_div(matrix.outputs, _ADDED_TOGETHER))
-    launch(_add_splits, grid, sums, matrix.bias, out, rows, matrix.outputs, parts, _ADDED_TOGETHER)
+    grid = (rows, ceil_div(matrix.outputs, _ADD_SPLITS_TILE))
+    launch(_add_splits, grid, sums, matrix.bias, out, rows, matrix.outputs, parts, _ADD_SPLITS_TILE)
     return out
 
 
@@ -117,7 +117,7 @@ def choose_splits(outputs: int, inputs: int, *, is_stack: bool) -> tuple[int, in
     """Returns how many splits a matrix has, and their length in units. A stack has work for many programs as it is."""
     tiles, all_units = ceil_div(outputs, _NARROW_TILE), ceil_div(inputs, _SPLIT_UNIT.value)
     wanted = ceil_div(_ENOUGH_TILES, tiles) if tiles < _FEW_TILES and not is_stack else 1
-    units = max(ceil_div(all_units, wanted), _LEAST_SPLIT_UNITS)
+    units = max(ceil_div(all_units, wanted), _MIN_SPLIT_UNITS)
     return ceil_div(all_units, units), units
 
 

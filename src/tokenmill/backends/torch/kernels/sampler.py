@@ -158,21 +158,21 @@ def _gumbel_max(
     scratch: Pointer, count: TlTensor, bound: TlTensor, ceiling: TlTensor, key: TlTensor, RUN: tl.constexpr
 ) -> TlTensor:
     """Samples with the Gumbel-max trick, in the form that takes the lowest exponential noise divided by weight."""
-    earliest, winners = tl.full((RUN,), float("inf"), tl.float32), tl.zeros((RUN,), tl.int32)
+    lowest, winners = tl.full((RUN,), float("inf"), tl.float32), tl.zeros((RUN,), tl.int32)
     for first in range(0, count, RUN):
         index = first + tl.arange(0, RUN)
         candidates = tl.load(scratch + index, index < count, 0)
         token = (~candidates & _LAST_TOKEN).to(tl.int32)
-        noise = key.to(tl.uint64, bitcast=True) + (token + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
-        noise = (noise ^ noise >> 30) * 0xBF58476D1CE4E5B9
-        noise = (noise ^ noise >> 27) * 0x94D049BB133111EB
-        uniform = tl.minimum((((noise ^ noise >> 31) >> 12).to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
-        wait = tl.where(uniform < 0.01, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform))
+        bits = key.to(tl.uint64, bitcast=True) + (token + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+        uniform = tl.minimum((((bits ^ bits >> 31) >> 12).to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
+        noise = tl.where(uniform < 0.01, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform))
         is_in = (candidates >= bound) & (candidates <= ceiling)
-        time = tl.where(is_in, wait / tl.maximum(_weights(candidates), 1e-36), float("inf"))
-        winners = tl.where(time < earliest, token, winners)
-        earliest = tl.minimum(earliest, time)
-    return tl.min(tl.where(earliest == tl.min(earliest), winners, _LAST_TOKEN))
+        scores = tl.where(is_in, noise / tl.maximum(_weights(candidates), 1e-36), float("inf"))
+        winners = tl.where(scores < lowest, token, winners)
+        lowest = tl.minimum(lowest, scores)
+    return tl.min(tl.where(lowest == tl.min(lowest), winners, _LAST_TOKEN))
 
 
 @triton.jit(do_not_specialize=["scratch_stride"])

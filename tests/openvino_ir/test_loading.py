@@ -13,7 +13,7 @@ from tokenmill.checkpoint.config import Config
 from tokenmill.engine.request import Request
 from tokenmill.openvino import dispatcher, process
 from tokenmill.openvino.plan import make_plan
-from tokenmill.openvino.sampling import check_request
+from tokenmill.openvino.request import check_request
 from tokenmill.options import Options
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}

@@ -144,7 +144,7 @@ def test_a_count_ends_with_its_worker(llm, directly):
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(answer_of, llm, "Hi", image)
         try:
-            wait_until(lambda: dispatcher._counts)
+            wait_until(lambda: dispatcher._token_counts)
         finally:
             os.kill(worker, signal.SIGKILL)
         with pytest.raises(GenerationError, match="ended with signal 9"):

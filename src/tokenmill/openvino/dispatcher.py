@@ -18,7 +18,8 @@ from tokenmill.openvino import messages
 from tokenmill.openvino.adapters import AdapterFile
 from tokenmill.openvino.plan import Plan
 from tokenmill.openvino.process import WorkerProcess
-from tokenmill.openvino.sampling import OpenVinoRequest, generation_config
+from tokenmill.openvino.request import OpenVinoRequest
+from tokenmill.openvino.sampling import generation_config
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Job:
-    """Is one of OpenVINO's requests: a single choice, or a beam search with all the choices that it returns."""
+    """Tracks one of OpenVINO's requests: a single choice, or a beam search with all the choices that it returns."""
 
     number: int
     turn: int  # the round in which it may start; a call has one job in each
@@ -39,7 +40,7 @@ class _Job:
 class Dispatcher:
     """Implements the `EngineLoop` of OpenVINO's engine. The work itself is done in the worker's process."""
 
-    has_work = False
+    has_work = False  # the thread need never poll, since the worker's reports come as commands
 
     def __init__(
         self,
@@ -53,11 +54,11 @@ class Dispatcher:
         self.running: dict[int, _Job] = {}
         self.last_progress = time.monotonic()
         self.last_step_failed = False
-        self.cache_share = 0.0
+        self.kv_cache_usage = 0.0
         self._plan, self._tokenizer, self._start_worker = plan, tokenizer, start_worker
         self._jobs: dict[str, list[_Job]] = {}
         self._vlm_prompt_of = vlm_prompt_of
-        self._counts: dict[int, Future[int]] = {}
+        self._token_counts: dict[int, Future[int]] = {}
         self._numbers = count()
         self._turn = 0
         self._is_retiring = False
@@ -76,16 +77,13 @@ class Dispatcher:
                 self.waiting.put(job, (request.priority, job.turn, job.number))
 
     def count_tokens(self, vlm_prompt: messages.VlmPrompt, answer: Future[int]) -> None:
-        """Asks the worker for a vision prompt's length.
-
-        That takes no seat among the sequences, so it does not queue.
-        """
+        """Asks the worker for a vision prompt's length. That does not count against `max_num_seqs`, or wait for it."""
         try:
             self.worker = self.worker or self._start_worker()
         except OSError as error:
             answer.set_exception(GenerationError(f"OpenVINO's process cannot be started: {error}"))
             return
-        self._counts[number := next(self._numbers)] = answer
+        self._token_counts[number := next(self._numbers)] = answer
         self.worker.send(messages.Count(number, vlm_prompt))
 
     def end(self, request_ids: Iterable[str], reason: str | None = None) -> None:
@@ -103,7 +101,7 @@ class Dispatcher:
 
     def step(self) -> None:
         """Admits waiting jobs. The queue is ours, since OpenVINO has no priorities and may have no limit on jobs."""
-        if self._is_retiring and not (self.running or self._counts):
+        if self._is_retiring and not (self.running or self._token_counts):
             self._close_worker()
         while self.waiting and not self._is_retiring:
             if not self.running:
@@ -127,14 +125,14 @@ class Dispatcher:
             self.last_step_failed = True
             self._close_worker()
             self.end([job.request.id for job in self.running.values()], report.reason)
-            self._end_counts(report.reason)
+            self._fail_token_counts(report.reason)
         elif isinstance(report, messages.Counted) and report.fault:
             problem = f"was refused by OpenVINO ({report.fault}); send it in another size"
-            self._counts.pop(report.job).set_exception(InvalidInputError("image", problem))
+            self._token_counts.pop(report.job).set_exception(InvalidInputError("image", problem))
         elif isinstance(report, messages.Counted):
-            self._counts.pop(report.job).set_result(report.tokens)
+            self._token_counts.pop(report.job).set_result(report.tokens)
         elif isinstance(report, messages.Progress):
-            self.last_step_failed, self.cache_share = False, report.cache_share
+            self.last_step_failed, self.kv_cache_usage = False, report.kv_cache_usage
             for output in report.outputs:
                 if job := self.running.get(output.job):
                     try:
@@ -148,26 +146,26 @@ class Dispatcher:
     def close(self) -> None:
         self._close_worker()
         self.end(list(self._jobs), ENGINE_CLOSED)
-        self._end_counts(ENGINE_CLOSED)
+        self._fail_token_counts(ENGINE_CLOSED)
 
     def _next_to_start(self) -> _Job | None:
-        """Returns the first waiting job that has a place.
+        """Returns the first waiting job that there is room for.
 
-        OpenVINO cannot pause a job, so an eighth of the places are kept for calls that have none running.
+        OpenVINO cannot pause a job, so an eighth of `max_num_seqs` is kept for calls that have none running.
         """
-        places = self._plan.max_num_seqs
-        free = places - sum(job.request.params.best_of for job in self.running.values())
+        max_num_seqs = self._plan.max_num_seqs
+        free = max_num_seqs - sum(job.request.params.best_of for job in self.running.values())
         callers = {job.deliver for job in self.running.values()}
         for job in islice(self.waiting, 2 * len(callers) + 1):
             if job.request.params.best_of > free and self.running:
                 return None
-            if job.deliver not in callers or free - job.request.params.best_of >= places // 8:
+            if job.deliver not in callers or free - job.request.params.best_of >= max_num_seqs // 8:
                 return job
         return None
 
-    def _end_counts(self, reason: str) -> None:
-        while self._counts:
-            self._counts.popitem()[1].set_exception(GenerationError(reason))
+    def _fail_token_counts(self, reason: str) -> None:
+        while self._token_counts:
+            self._token_counts.popitem()[1].set_exception(GenerationError(reason))
 
     def _send(self, job: _Job) -> None:
         request = job.request
@@ -185,7 +183,7 @@ class Dispatcher:
             if processor.is_finished:
                 continue
             scored = zip(tokens, output.logprobs or repeat(0), strict=False)
-            processor.add((token, logprob, 0, []) for token, logprob in scored)  # OpenVINO tells no rank
+            processor.add((token, logprob, 0, []) for token, logprob in scored)  # OpenVINO reports no rank
             if processor.has_update:
                 job.deliver(processor.take_update(num_cached_tokens=0))
         if all(processor.is_finished for processor in job.outputs):

@@ -22,9 +22,10 @@ from tokenmill.openvino.adapters import AdaptableLayers
 from tokenmill.openvino.dispatcher import Dispatcher
 from tokenmill.openvino.layout import RuntimeLayout
 from tokenmill.openvino.messages import Ended, Notice, Ready, Report, Setup, VlmPrompt
-from tokenmill.openvino.plan import Plan, make_plan, without_prefix_cache
+from tokenmill.openvino.plan import Plan, make_plan
 from tokenmill.openvino.process import WorkerProcess
-from tokenmill.openvino.sampling import OpenVinoRequest, check_request
+from tokenmill.openvino.request import OpenVinoRequest, check_request
+from tokenmill.openvino.settings import without_prefix_cache
 from tokenmill.openvino.tags import turn_tags
 from tokenmill.options import Options
 from tokenmill.text.output.formats import Expectation
@@ -96,7 +97,7 @@ class OpenVinoEngine:
         return Adapter(self._layers.fit(stored), secrets.token_bytes(16))
 
     def submit(self, requests: Sequence[Request], deliver: Deliver) -> None:
-        """Takes requests that `translate` has returned."""
+        """Queues the requests, which must have come from `translate`."""
         self._thread.submit(partial(self._start, cast(Sequence[OpenVinoRequest], requests), deliver))
 
     def abort(self, request_ids: Iterable[str]) -> None:
@@ -107,7 +108,7 @@ class OpenVinoEngine:
         running = list(dispatcher.running.values())
         held = sum(len(job.request.prompt_token_ids) + job.outputs[0].num_tokens for job in running)
         # OpenVINO tells only the share in use, and of a cache that grows, that says nothing of the room left.
-        scheduler, share = self._plan.model.scheduler or {}, dispatcher.cache_share
+        scheduler, share = self._plan.model.scheduler or {}, dispatcher.kv_cache_usage
         is_known = held and share and ("cache_size" in scheduler or "num_kv_blocks" in scheduler)
         capacity = round(held / share) if is_known else self._plan.max_num_seqs * self.limits.max_model_len
         return Stats(
@@ -133,10 +134,7 @@ class OpenVinoEngine:
             worker.kill()  # the thread may be waiting for it to read
 
     def _start(self, requests: Sequence[OpenVinoRequest], deliver: Deliver) -> None:
-        """Starts requests.
-
-        OpenVINO has one prefix cache and takes no salt, so the cache is turned off once a second client would share it.
-        """
+        """Starts the requests. OpenVINO's prefix cache takes no salt, so a second salt turns it off."""
         if self._plan.caches_prefixes:
             self._salts |= {request.memory_salt for request in requests}
             if len(self._salts) > 1:

@@ -10,7 +10,7 @@ from PIL import Image
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import InvalidInputError
 from tokenmill.openvino.messages import VlmPrompt
-from tokenmill.openvino.sampling import OpenVinoRequest
+from tokenmill.openvino.request import OpenVinoRequest
 from tokenmill.text.plain_data import well_formed
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.vision.images import MAX_ORDINARY_PIXELS, ImageData, Size
@@ -19,7 +19,7 @@ from tokenmill.vision.processors import Tile
 _TAG = "<ov_genai_image_"
 _PLACEHOLDER_KEYS = ("image_token_id", "image_token_index")
 _OPENING_KEYS = ("boi_token_id", "boi_token_index", "vision_start_token_id")
-_OF_ONE_SIZE = ("gemma3", "gemma3n", "llava", "llava-qwen2")
+_FIXED_SIZE_FAMILIES = ("gemma3", "gemma3n", "llava", "llava-qwen2")
 # The line breaks that genai puts before and after an image. They may merge with the text's own into one token.
 _MARGINS = dict.fromkeys(("gemma3", "gemma3n"), ("\n\n", "\n\n"))
 _MARGINS |= dict.fromkeys(("llava", "llava_next", "llava_next_video", "llava-qwen2", "internvl_chat"), ("", "\n"))
@@ -27,7 +27,7 @@ _MARGINS |= dict.fromkeys(("minicpmv", "minicpmo", "phi3_v", "videochat_flash_qw
 
 
 class RuntimeLayout:
-    """Treats an image as one tile, as long as OpenVINO makes a blank image of its size. No family's rule is needed."""
+    """Treats an image as one tile. OpenVINO measures its length on a blank image, so no family's rule is needed."""
 
     is_written_by_template = False
     takes_all_pixels = True
@@ -45,11 +45,11 @@ class RuntimeLayout:
         self.reserved = frozenset(filter(None, (_TAG, placeholder, *openings)))
         family = str(config.get("model_type"))
         self._text = placeholder.join(_MARGINS.get(family, ("", "")))
-        self._has_one_size = family in _OF_ONE_SIZE
+        self._has_fixed_size = family in _FIXED_SIZE_FAMILIES
         self._length = lru_cache(maxsize=4096)(self._measure)
 
     def lay_out(self, image: ImageData) -> tuple[str, list[Tile]]:
-        size = (64, 64) if self._has_one_size else self.input_size(image.size)
+        size = (64, 64) if self._has_fixed_size else self.input_size(image.size)
         return self._text, [Tile(image, 0, 1, self._length(size))]
 
     def input_size(self, size: Size) -> Size:

@@ -23,7 +23,7 @@ class CompileConfig:
 
 @dataclass(frozen=True)
 class Setup:
-    """Is the first message to a worker, and says what to load."""
+    """Tells a worker what to load, as its first message."""
 
     model: CompileConfig
     draft: CompileConfig | None = None
@@ -43,7 +43,7 @@ class Start(NamedTuple):
     prompt: list[int]
     config: dict[str, Any]  # the fields of genai's GenerationConfig
     adapter: str | None  # a safetensors file
-    tags: str | None  # its grammar
+    tags: str | None  # its grammar, as structural tags
     vlm_prompt: VlmPrompt | None = None  # to be run in place of `prompt`
 
 
@@ -74,7 +74,7 @@ class Progress(NamedTuple):
     """Reports the new tokens after a step."""
 
     outputs: list[Output]
-    cache_share: float = 0  # of the KV cache, in use
+    kv_cache_usage: float = 0  # from 0 to 1
 
 
 class Counted(NamedTuple):
@@ -91,13 +91,13 @@ class Notice(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """Is the last message from a worker, and says why it ended."""
+    """Says why a worker ended, as its last message."""
 
     reason: str
 
 
 class PoolingSetup(NamedTuple):
-    """Is the first message to a worker that pools. Each later one is a list of `PoolingInput`."""
+    """Tells a worker that pools what to load, as its first message. Each later one is a list of `PoolingInput`."""
 
     model: CompileConfig
     gives_logits: bool  # a row for each input; if false, hidden states

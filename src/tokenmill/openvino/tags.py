@@ -20,14 +20,14 @@ def turn_tags(structured: StructuredOutputsParams | None, expected: Expectation,
     if call_format and (call_format.arguments or call_format.numbers_calls):
         _refuse("tools", "cannot be enforced in this model's format")
     if call_format and not (structured or use.is_required):
-        return _written(_text_or_calls(call_format, use))
+        return _serialize(_text_or_calls(call_format, use))
     options = [_sequence(call_format.address, _framed_calls(call_format, use))] if call_format else []
     turn = _either(*options, *([_answer(structured)] if structured and not use.is_required else []))
     if reasoning and expected.thought != "closed":
         is_open = expected.thought == "open" or reasoning.unopened == "reasoning"
         thought = _sequence(_tag("" if is_open else reasoning.open, {"type": "any_text"}, reasoning.close), _GAP, turn)
         turn = thought if is_open else _either(thought, turn)
-    return _written(turn)
+    return _serialize(turn)
 
 
 def _answer(structured: StructuredOutputsParams) -> Tag:
@@ -94,7 +94,7 @@ def _either(*options: Tag) -> Tag:
     return {"type": "or", "elements": options}
 
 
-def _written(turn: Tag) -> str:
+def _serialize(turn: Tag) -> str:
     return json.dumps({"type": "structural_tag", "format": turn}, ensure_ascii=False, default=dict)
 
 

@@ -9,15 +9,15 @@ import openvino_genai as genai
 
 from tokenmill.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Start
 from tokenmill.openvino.worker.faults import failure
-from tokenmill.openvino.worker.inputs import Configs, length_mismatch, pixels
+from tokenmill.openvino.worker.inputs import GenerationConfigs, length_mismatch, pixels
 
 
-class Batching:
+class BatchingWorker:
     def __init__(self, pipeline: Any, connection: Connection) -> None:
         self._pipeline, self._connection = pipeline, connection
-        self._configs = Configs(pipeline.get_tokenizer())
+        self._configs = GenerationConfigs(pipeline.get_tokenizer())
         self._handles: dict[int, Any] = {}
-        self._searches: set[int] = set()
+        self._beam_jobs: set[int] = set()
         self._vlm_jobs: dict[int, Start] = {}
         self._counts: dict[int, Any] = {}
 
@@ -34,7 +34,7 @@ class Batching:
 
     def _handle(self, command: Command) -> None:
         if isinstance(command, Cancel):
-            self._searches.discard(command.job)
+            self._beam_jobs.discard(command.job)
             self._vlm_jobs.pop(command.job, None)
             if handle := self._handles.pop(command.job, None):
                 handle.cancel()
@@ -50,7 +50,7 @@ class Batching:
             self._counts[job] = self._pipeline.add_request(
                 job, command.vlm_prompt.text, pixels(command.vlm_prompt), config
             )
-            self._counts[job].cancel()  # the next step lets it go without running it, and only then is its length told
+            self._counts[job].cancel()  # the next step drops it without running it, and only then is its length known
             return
         if vlm_prompt := command.vlm_prompt:
             self._handles[job] = self._pipeline.add_request(job, vlm_prompt.text, pixels(vlm_prompt), config)
@@ -59,7 +59,7 @@ class Batching:
             prompt = openvino.Tensor(np.array([command.prompt], np.int64))
             self._handles[job] = self._pipeline.add_request(job, prompt, config)
         if config.is_beam_search():
-            self._searches.add(job)
+            self._beam_jobs.add(job)
 
     def _read(self, job: int) -> Output | None:
         handle = self._handles[job]
@@ -68,7 +68,7 @@ class Batching:
         while handle.can_read():
             sequences += handle.read().values()
         logprobs = []
-        if job in self._searches:
+        if job in self._beam_jobs:
             tokens = [sequence.generated_ids for sequence in sorted(sequences, key=lambda sequence: -sequence.score)]
         else:
             tokens = [[token for sequence in sequences for token in sequence.generated_ids]]

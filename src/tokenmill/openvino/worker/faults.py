@@ -6,12 +6,12 @@ from multiprocessing.connection import Connection
 from tokenmill.openvino.messages import Count, Counted, Notice, Output, Progress, Start
 from tokenmill.tracebacks import as_remote_error
 
-_SOURCE_PLACE = re.compile(r"^(Exception from|Check '.*?' failed at) \S+:\d+:?", re.MULTILINE | re.DOTALL)
-_LONGEST = 400
+_SOURCE_LOCATION = re.compile(r"^(Exception from|Check '.*?' failed at) \S+:\d+:?", re.MULTILINE | re.DOTALL)
+_MAX_CHARACTERS = 400
 
 
 def explain(error: Exception) -> str:
-    return " ".join((_SOURCE_PLACE.sub("", str(error)).strip() or repr(error)).split())[:_LONGEST]
+    return " ".join((_SOURCE_LOCATION.sub("", str(error)).strip() or repr(error)).split())[:_MAX_CHARACTERS]
 
 
 def send_traceback(connection: Connection, error: Exception) -> None:

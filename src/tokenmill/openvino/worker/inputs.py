@@ -16,24 +16,24 @@ from tokenmill.openvino.messages import Count, Notice, Start, VlmPrompt
 VERBATIM_TEMPLATE = "{{ messages[0]['content'] }}"
 
 
-class Configs:
-    """Tries each grammar on an empty model first.
+class GenerationConfigs:
+    """Makes each command's GenerationConfig.
 
-    A pipeline compiles one within a step, where a bad one fails every job.
+    A grammar is tried on an empty model first, since a pipeline compiles it in a step, where a bad one fails every job.
     """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._checked = lru_cache(maxsize=64)(self._check)
 
-    def of(self, start: Start | Count) -> Any:
-        if isinstance(start, Count):
+    def of(self, command: Start | Count) -> Any:
+        if isinstance(command, Count):
             return genai.GenerationConfig(max_new_tokens=1, apply_chat_template=True)
-        config = genai.GenerationConfig(**start.config)
-        if start.vlm_prompt:
-            config.apply_chat_template = not start.vlm_prompt.adds_special_tokens
-        if start.tags:
-            config.structured_output_config = self._checked(start.tags)
+        config = genai.GenerationConfig(**command.config)
+        if command.vlm_prompt:
+            config.apply_chat_template = not command.vlm_prompt.adds_special_tokens
+        if command.tags:
+            config.structured_output_config = self._checked(command.tags)
         return config
 
     def _check(self, tags: str) -> Any:
@@ -63,6 +63,7 @@ def pixels(vlm_prompt: VlmPrompt) -> list[Any]:
 
 
 def length_mismatch(start: Start, tokens: int) -> Notice | None:
+    """Returns a warning if OpenVINO's length of a vision prompt is not the one that the engine counted."""
     if tokens == len(start.prompt):
         return None
     return Notice(f"OpenVINO made {tokens} tokens of a prompt that the usage counts as {len(start.prompt)}")

@@ -12,16 +12,16 @@ import openvino_genai as genai
 
 from tokenmill.checkpoint.folder import read_processor_config
 from tokenmill.openvino.messages import CompileConfig, Setup
-from tokenmill.openvino.worker.batching import Batching
+from tokenmill.openvino.worker.batching import BatchingWorker
 from tokenmill.openvino.worker.inputs import VERBATIM_TEMPLATE
 from tokenmill.openvino.worker.runtime import UNMAPPED, require_device
-from tokenmill.openvino.worker.stateful import Stateful
+from tokenmill.openvino.worker.stateful import StatefulWorker
 
 VERSION = genai.__version__.partition("-")[0]
 _IMAGE_SETTINGS = "preprocessor_config.json"
 
 
-def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
+def open_pipeline(setup: Setup, connection: Connection) -> BatchingWorker | StatefulWorker:
     model, properties = setup.model, UNMAPPED | setup.model.properties
     require_device(model.device)
     if model.has_vision:
@@ -35,14 +35,16 @@ def open_pipeline(setup: Setup, connection: Connection) -> Batching | Stateful:
     if model.scheduler:
         scheduler = _scheduler_config(model)
         batching = genai.ContinuousBatchingPipeline(model.folder, scheduler, model.device, properties, UNMAPPED)
-        return Batching(batching, connection)
+        return BatchingWorker(batching, connection)
     if setup.prototype_adapter:
         properties["adapters"] = genai.AdapterConfig(genai.Adapter(setup.prototype_adapter))
     stateful = genai.LLMPipeline(model.folder, model.device, **properties)
-    return Stateful(stateful, connection, is_adaptable=setup.prototype_adapter is not None)
+    return StatefulWorker(stateful, connection, is_adaptable=setup.prototype_adapter is not None)
 
 
-def _open_with_vision(model: CompileConfig, properties: dict[str, Any], connection: Connection) -> Batching | Stateful:
+def _open_with_vision(
+    model: CompileConfig, properties: dict[str, Any], connection: Connection
+) -> BatchingWorker | StatefulWorker:
     with _with_image_settings(Path(model.folder)) as folder:
         if model.scheduler:
             scheduler = _scheduler_config(model)
@@ -50,7 +52,9 @@ def _open_with_vision(model: CompileConfig, properties: dict[str, Any], connecti
         else:
             pipeline = genai.VLMPipeline(folder, model.device, **properties)
     pipeline.get_tokenizer().set_chat_template(VERBATIM_TEMPLATE)
-    return Batching(pipeline, connection) if model.scheduler else Stateful(pipeline, connection, is_adaptable=False)
+    if model.scheduler:
+        return BatchingWorker(pipeline, connection)
+    return StatefulWorker(pipeline, connection, is_adaptable=False)
 
 
 @contextmanager
@@ -69,8 +73,8 @@ def _with_image_settings(folder: Path) -> Iterator[str]:
         yield view
 
 
-def _scheduler_config(placement: CompileConfig) -> Any:
+def _scheduler_config(model: CompileConfig) -> Any:
     config = genai.SchedulerConfig()
-    for name, value in (placement.scheduler or {}).items():
+    for name, value in (model.scheduler or {}).items():
         setattr(config, name, value)
     return config

@@ -20,11 +20,11 @@ _INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 class _Model:
     def __init__(self, setup: PoolingSetup) -> None:
-        openvino, placement = import_openvino(), setup.model
-        require_device(placement.device)
+        openvino, model = import_openvino(), setup.model
+        require_device(model.device)
         core = openvino.Core()
         core.set_property(UNMAPPED)
-        graph = core.read_model(Path(placement.folder, IR_FILES[0]))
+        graph = core.read_model(Path(model.folder, IR_FILES[0]))
         self._inputs = {
             name: port.get_element_type().to_dtype()
             for port in graph.inputs
@@ -39,7 +39,7 @@ class _Model:
         if len(self._inputs) < len(graph.inputs) or not outputs:
             raise ModelLoadError(f"its inputs and outputs do not suit this task; export it with --task {task}")
         self._output = outputs[0]
-        self._queue = openvino.AsyncInferQueue(core.compile_model(graph, placement.device, placement.properties))
+        self._queue = openvino.AsyncInferQueue(core.compile_model(graph, model.device, model.properties))
         width = self.run([PoolingInput([0], [0])]).shape[1]
         self.compiled = Compiled(openvino.__version__.partition("-")[0], width, len(self._queue))
 

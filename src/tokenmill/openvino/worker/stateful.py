@@ -11,15 +11,15 @@ import openvino_genai as genai
 
 from tokenmill.openvino.messages import Cancel, Command, Count, Counted, Output, Progress, Report, Start, VlmPrompt
 from tokenmill.openvino.worker.faults import failure
-from tokenmill.openvino.worker.inputs import Configs, length_mismatch, pixels
+from tokenmill.openvino.worker.inputs import GenerationConfigs, length_mismatch, pixels
 
 _open_adapter = lru_cache(maxsize=8)(genai.Adapter)
 
 
-class Stateful:
+class StatefulWorker:
     def __init__(self, pipeline: Any, connection: Connection, *, is_adaptable: bool) -> None:
         self._pipeline, self._connection, self._is_adaptable = pipeline, connection, is_adaptable
-        self._configs = Configs(pipeline.get_tokenizer())
+        self._configs = GenerationConfigs(pipeline.get_tokenizer())
         self._jobs: dict[int, Start | Count] = {}  # the first is the one that runs
 
     def serve(self) -> None:

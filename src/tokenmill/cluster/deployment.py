@@ -61,7 +61,7 @@ def run(plan: Plan) -> None:
     try:
         with _running_serve(plan, mailbox):
             deploying.start()
-            _follow(mailbox, plan)
+            _relay_until_stopped(mailbox, plan)
     except RayError as error:
         raise ModelLoadError(f"Ray failed ({type(error).__name__}); its logs have the cause") from None
     finally:
@@ -98,10 +98,10 @@ def _bind_replicas(driver: Driver, plan: Plan) -> Any:
     ranks = options.num_ranks
     worker = plan_worker_resources(options, count * ranks)
     tenants = ceil_div(worker.workers_per_node, plan_worker_resources(options, ranks).workers_per_node)
-    has_actors = ranks > 1 and bool(options.ray_address)  # the ranks then reserve their own resources
-    needs = worker.resources(0 if has_actors else ranks)
+    ranks_are_actors = ranks > 1 and bool(options.ray_address)  # the ranks then reserve their own resources
+    needs = worker.resources(0 if ranks_are_actors else ranks)
     options = replace(options, device=worker.device, lora_modules=None, chat_template=None, tokenizer_config=None)
-    if not has_actors:
+    if not ranks_are_actors:
         options = replace(options, ray_address=None)
     return serve.deployment(
         Replica,
@@ -130,7 +130,7 @@ def _deploy(application: Any, mailbox: Any) -> None:
         mailbox.post.remote(ModelLoadError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}"))
 
 
-def _follow(mailbox: Any, plan: Plan) -> None:
+def _relay_until_stopped(mailbox: Any, plan: Plan) -> None:
     """Relays logs until Ctrl-C, then drains. After the start, a replica that fails is logged, and Serve retries."""
     if (message := _next_message(mailbox)) != _READY:
         raise message

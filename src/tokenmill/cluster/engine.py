@@ -33,7 +33,7 @@ _ALL_DOWN = Stats(0, 0, 0, 1, 0, 0, step_seconds=0, last_step_failed=True)
 
 class ReplicatedEngine:
     def __init__(self, handle: Any) -> None:
-        """Creates the engine. Call it on the ingress's event loop."""
+        """Wraps the replicas' deployment handle. This must run on the ingress's event loop."""
         self._handle, self._loop = handle, asyncio.get_running_loop()
         self._streams: dict[str, asyncio.Task[None]] = {}  # by request id
         self._num_replicas = 0
@@ -46,7 +46,7 @@ class ReplicatedEngine:
             await asyncio.sleep(_REPORT_SECONDS)
         self.limits = Limits(*map(min, zip(*map(astuple, limits), strict=True)))
         await self._gather_reports()
-        self._reporting = self._loop.create_task(self._keep_reports())
+        self._reporting = self._loop.create_task(self._poll_reports())
 
     def load_adapter(self, stored: StoredAdapter) -> Adapter:
         """Loads an adapter on every replica. Its weights stay in Ray's store, so that later replicas get the same."""
@@ -111,7 +111,7 @@ class ReplicatedEngine:
             logger.warning("a call to a replica failed: %.500r", error)
             deliver(GenerationError("the request's replica was lost; retry"))
 
-    async def _keep_reports(self) -> NoReturn:
+    async def _poll_reports(self) -> NoReturn:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
             try:
@@ -124,7 +124,7 @@ class ReplicatedEngine:
     async def _gather_reports(self) -> None:
         with suppress(TimeoutError):  # one is stuck, and Serve will replace it
             reports = await self._ask_all("report", frozenset(self._adapters), timeout=_ANSWER_SECONDS)
-            self._stats = _add_up(reports) if reports else _ALL_DOWN
+            self._stats = _combine_stats(reports) if reports else _ALL_DOWN
             self._num_replicas = len(reports)
 
     async def _ask_all(self, method: str, *arguments: object, timeout: float | None = None) -> list[Any]:
@@ -137,7 +137,7 @@ class ReplicatedEngine:
         return [item for item in answers if isinstance(item, ModelLoadError) or not isinstance(item, BaseException)]
 
 
-def _add_up(reports: Sequence[Stats]) -> Stats:
+def _combine_stats(reports: Sequence[Stats]) -> Stats:
     """Adds up the replicas' statistics. The whole is healthy while any replica is."""
     drafts = [report.acceptance for report in reports if report.acceptance]
     disks = [report.disk for report in reports if report.disk]

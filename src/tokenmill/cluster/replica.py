@@ -45,7 +45,7 @@ class ReplicaJob(NamedTuple):
 
     requests: list[Request]
     grammars: list[Source | None]  # in place of the requests' compiled ones
-    position: int | None  # if there are several parts, they have consecutive ones, and so go to different replicas
+    position: int | None  # consecutive among a submission's parts, so they go to different replicas; None if alone
 
 
 class Replica:
@@ -75,7 +75,7 @@ class Replica:
     async def generate(self, job: ReplicaJob) -> AsyncIterator[list[ChoiceUpdate] | GenerationError]:
         try:
             pairs = zip(job.requests, job.grammars, strict=True)
-            prepared = [Prepared(None, await self._complete(request, grammar)) for request, grammar in pairs]
+            prepared = [Prepared(None, await self._rebuild(request, grammar)) for request, grammar in pairs]
             with AsyncSubmission(self._loaded.engine, prepared) as submission:
                 while updates := await submission.next_updates():
                     yield updates
@@ -109,7 +109,7 @@ class Replica:
             await asyncio.sleep(_LOG_FLUSH_SECONDS)
             os._exit(1)
 
-    async def _complete(self, request: Request, grammar: Source | None) -> Request:
+    async def _rebuild(self, request: Request, grammar: Source | None) -> Request:
         """Returns the request with this replica's compiled grammar, DRY's breakers and adapter."""
         limits = self._loaded.engine.limits
         min_new_tokens = 0 if request.params.max_tokens == 0 else 1

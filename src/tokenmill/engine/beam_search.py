@@ -29,9 +29,9 @@ class Beam(GeneratingSequence):
 
     def next_token_request(self, row: int, draft: list[int], mask: bytes | None) -> SampleRequest:
         # Tokens that end a beam, are banned or are penalized may all drop out of the running.
-        num_doubtful = len(self._ending_ids) + len(self._banned_tokens([]))
-        num_doubtful += len(set(self.tokens)) if self._has_penalties else 0
-        top_logprobs = max(2 * self._params.best_of + num_doubtful, self._params.logprobs or 0)
+        num_droppable = len(self._ending_ids) + len(self._banned_tokens([]))
+        num_droppable += len(set(self.tokens)) if self._has_penalties else 0
+        top_logprobs = max(2 * self._params.best_of + num_droppable, self._params.logprobs or 0)
         return SampleRequest(row, None, 0, len(self.tokens), top_logprobs)
 
     def commit(self, result: SampleResult) -> Sequence[SampleResult]:
@@ -41,7 +41,7 @@ class Beam(GeneratingSequence):
         return []
 
     def candidates(self) -> list[tuple[float, int]]:
-        """Returns the cumulative logprob that each top token would lead to, with its place among them."""
+        """Returns the cumulative logprob that each top token would lead to, with its index among them."""
         params, banned = self._params, set(self._banned_tokens([]))
         history, num_from_prompt = self._penalized_tokens([])
         seen, generated = set(history), Counter(history[num_from_prompt:])
@@ -53,18 +53,18 @@ class Beam(GeneratingSequence):
             )
 
         return [
-            (self.cumulative_logprob + penalized(token, logprob), place)
-            for place, (token, logprob) in enumerate(self.top_tokens)
+            (self.cumulative_logprob + penalized(token, logprob), top_index)
+            for top_index, (token, logprob) in enumerate(self.top_tokens)
             if token not in banned
         ]
 
-    def extend(self, cumulative_logprob: float, place: int) -> tuple[Self, Sequence[SampleResult]]:
-        """Returns a copy that goes on with the top token at `place`, and that token for its output."""
+    def extend(self, cumulative_logprob: float, top_index: int) -> tuple[Self, Sequence[SampleResult]]:
+        """Returns a copy that goes on with the top token at `top_index`, and that token for its output."""
         child = copy(self)
         child.cumulative_logprob, child.top_tokens = cumulative_logprob, ()
-        token, logprob = self.top_tokens[place]
+        token, logprob = self.top_tokens[top_index]
         alternatives = list(self.top_tokens[: self._params.logprobs or 0])
-        return child, GeneratingSequence.commit(child, (token, logprob, place + 1, alternatives))
+        return child, GeneratingSequence.commit(child, (token, logprob, top_index + 1, alternatives))
 
 
 class _Hypothesis(NamedTuple):
@@ -109,13 +109,13 @@ class BeamSearch(SequenceGroup):
     def _select(self, beams: Sequence[Beam]) -> list[_Hypothesis]:
         """Returns the hypotheses that go on, and keeps the best of those that have finished."""
         width, finished = self.request.params.best_of, self._finished
-        candidates = [(logprob, place, beam) for beam in beams for logprob, place in beam.candidates()]
+        candidates = [(logprob, top_index, beam) for beam in beams for logprob, top_index in beam.candidates()]
         candidates.sort(key=lambda candidate: -candidate[0])
         running: list[_Hypothesis] = []
-        for rank, (logprob, place, parent) in enumerate(candidates):
+        for rank, (logprob, top_index, parent) in enumerate(candidates):
             if len(running) == width or (rank == width and parent.tokens_left <= 1):
                 break
-            beam, samples = parent.extend(logprob, place)
+            beam, samples = parent.extend(logprob, top_index)
             output = copy(self.sequences[parent])
             output.add(samples)
             if not output.is_finished:

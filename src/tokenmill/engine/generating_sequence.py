@@ -23,7 +23,7 @@ _NOT_FINITE = (
 
 
 class GeneratingSequence(RequestSequence):
-    """Knows tokens and nothing of their text, which is the business of an `OutputProcessor`."""
+    """Samples and commits one choice's tokens. An `OutputProcessor` turns them into text."""
 
     images: "ImageLayout | None" = None
 
@@ -51,7 +51,7 @@ class GeneratingSequence(RequestSequence):
         self._tokenizer = tokenizer
         is_guided = request.grammar or request.thinking_budget
         self._guide = Guide(tokenizer, request.grammar, request.thinking_budget) if is_guided else None
-        self.held: SampleResult | None = None
+        self.held: SampleResult | None = None  # a sampled token that waits for the grammar to follow it
         self._forced: list[int] = []  # what the grammar forces after the held token
         self._draft_masks: dict[int, bytes | None] | None = None  # for the next step, by the draft's length
         self._step_masks: dict[int, bytes | None] = {}  # of the latest step, by position
@@ -126,7 +126,7 @@ class GeneratingSequence(RequestSequence):
     def _latest_tokens(self, draft: list[int], count: int | None) -> list[int]:
         """Returns the last `count` of the committed tokens and the draft, or all if it is None or -1."""
         length = len(self.tokens) + len(draft)
-        if count is None or not 0 <= count < length:  # a copy costs as much as the context is long
+        if count is None or not 0 <= count < length:  # without a draft, this avoids copying the context
             return self.tokens + draft if draft else self.tokens
         first = length - count
         return self.tokens[first:] + draft[max(first - len(self.tokens), 0) :]

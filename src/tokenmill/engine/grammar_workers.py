@@ -19,7 +19,7 @@ _SMOOTHING = 0.5
 # The engine waits for the workers for a quarter of a step's time, or 5 ms if that is more.
 _STEP_SHARE, _MIN_PATIENCE_SECONDS = 0.25, 0.005
 
-_Task = tuple[float, int, GeneratingSequence | None]  # a turn among the jobs, a ticket, and whose work; None ends
+_Task = tuple[float, int, GeneratingSequence | None]  # a turn, a tie-breaker and the sequence; None ends a thread
 
 
 class GrammarWorkers:
@@ -32,14 +32,14 @@ class GrammarWorkers:
     def __init__(self) -> None:
         self._quick: PriorityQueue[_Task] = PriorityQueue()
         self._slow: PriorityQueue[_Task] = PriorityQueue()
-        self._lanes: list[PriorityQueue[_Task]] = []  # one for each thread
+        self._queues: list[PriorityQueue[_Task]] = []  # one for each thread
         self._slow_turns: WeakKeyDictionary[Job[GeneratingSequence], float] = WeakKeyDictionary()  # the latest of each
         self._slow_turn = 0.0
         self._costs: WeakKeyDictionary[Job[GeneratingSequence], float] = WeakKeyDictionary()  # in seconds, smoothed
         # A new job gets one thread until its cost is known, and its other tasks wait here.
         self._unmeasured: dict[Job[GeneratingSequence], list[_Task]] = {}
         self._tickets = count()
-        self._slow_seconds = _MIN_PATIENCE_SECONDS
+        self._slow_above_seconds = _MIN_PATIENCE_SECONDS
         self._awaited: set[GeneratingSequence] = set()
         self._done: dict[GeneratingSequence, Exception | None] = {}
         self._changed = threading.Condition()
@@ -51,11 +51,11 @@ class GrammarWorkers:
         """Starts the work after a step of `step_size` sequences, and waits a while for the jobs that are not slow."""
         if not sequences:
             return
-        if not self._lanes:
+        if not self._queues:
             self._start_threads()
         turns: Counter[object] = Counter()
         with self._changed:
-            self._slow_seconds = max(step_seconds * _STEP_SHARE / step_size, _MIN_PATIENCE_SECONDS)
+            self._slow_above_seconds = max(step_seconds * _STEP_SHARE / step_size, _MIN_PATIENCE_SECONDS)
             for sequence in sequences:
                 sequence.awaits_grammar = True
                 if self.is_slow(sequence):
@@ -86,13 +86,13 @@ class GrammarWorkers:
         return done
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.put((-math.inf, next(self._tickets), None))
+        for queue in self._queues:
+            queue.put((-math.inf, next(self._tickets), None))
 
     def _start_threads(self) -> None:
-        self._lanes = [self._slow, *[self._quick] * min(usable_cores(), _MAX_THREADS)]
-        for lane in self._lanes:
-            threading.Thread(target=self._work, args=[lane], name="tokenmill-grammar", daemon=True).start()
+        self._queues = [self._slow, *[self._quick] * min(usable_cores(), _MAX_THREADS)]
+        for queue in self._queues:
+            threading.Thread(target=self._work, args=[queue], name="tokenmill-grammar", daemon=True).start()
 
     def _put_quick(self, job: Job[GeneratingSequence], task: _Task) -> None:
         if job in self._unmeasured:
@@ -106,22 +106,22 @@ class GrammarWorkers:
         turn = self._slow_turns[sequence.job] = max(self._slow_turns[sequence.job], self._slow_turn) + 1
         self._slow.put((turn, next(self._tickets), sequence))
 
-    def _work(self, lane: PriorityQueue[_Task]) -> None:
-        if lane is self._slow:
+    def _work(self, queue: PriorityQueue[_Task]) -> None:
+        if queue is self._slow:
             lower_priority(threading.get_native_id(), _SLOW_NICENESS)
-        while self._run_next(lane):
+        while self._run_next(queue):
             pass
 
-    def _run_next(self, lane: PriorityQueue[_Task]) -> bool:
+    def _run_next(self, queue: PriorityQueue[_Task]) -> bool:
         """Does one task, and returns whether the thread should go on."""
-        turn, _, sequence = lane.get()
+        turn, _, sequence = queue.get()
         if sequence is None:
             return False
         with self._changed:
             if sequence.is_finished:
                 self._finish(sequence, None)
                 return True
-            if lane is self._slow:
+            if queue is self._slow:
                 self._slow_turn = turn
             elif self.is_slow(sequence):  # a sibling has shown that since this was queued
                 self._put_slow(sequence)
@@ -135,7 +135,7 @@ class GrammarWorkers:
         with self._changed:
             cost = self._costs.get(sequence.job, 0)
             cost = self._costs[sequence.job] = cost + (time.thread_time() - started_at - cost) * _SMOOTHING
-            if cost > self._slow_seconds:
+            if cost > self._slow_above_seconds:
                 self._slow_turns.setdefault(sequence.job, self._slow_turn)
             else:
                 self._slow_turns.pop(sequence.job, None)

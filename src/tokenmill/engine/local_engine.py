@@ -19,7 +19,7 @@ class LocalEngine:
     def __init__(
         self, core: EngineCore[Any, Any], limits: Limits, backend_failed: threading.Event | None = None
     ) -> None:
-        """`backend_failed` is for a backend that can fail between steps."""
+        """Starts the engine's thread. A backend that can fail between steps says so by setting `backend_failed`."""
         self.limits = limits
         self.core = core
         self._backend_failed = backend_failed or threading.Event()

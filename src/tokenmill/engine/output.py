@@ -20,8 +20,8 @@ from tokenmill.text.tokenizer import Tokenizer
 _CALL_ID_LENGTH = 9  # Mistral's chat templates refuse any other length
 # A stop string may contain a special token that is skipped in the text. Such a token is matched through a placeholder:
 # a lone surrogate, which no real text has.
-_PLACEHOLDERS = range(0xD800, 0xE000)
-_PLACEHOLDER = re.compile("[\ud800-\udfff]")
+_SURROGATE_CODES = range(0xD800, 0xE000)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class OutputProcessor:
@@ -53,9 +53,8 @@ class OutputProcessor:
         self._token_ids: list[int] = []
         self._logprobs: list[PositionLogprobs] = []
         self._answer_logprobs: list[PositionLogprobs] = []
-        self._unsorted_logprobs: list[
-            tuple[int, int, PositionLogprobs]
-        ] = []  # with where each token's text starts and ends
+        # Those not yet known to be the reasoning's or the answer's, with where each token's text starts and ends.
+        self._pending_logprobs: list[tuple[int, int, PositionLogprobs]] = []
         self._num_calls = 0
         self._arguments: list[str] = []  # of the latest call
 
@@ -136,8 +135,8 @@ class OutputProcessor:
             self._write(text)
         if self._params.logprobs is not None:
             self._logprobs.append(logprobs := self._logprobs_of(sample))
-            self._unsorted_logprobs.append((start, self._num_characters, logprobs))
-            self._sort_logprobs()
+            self._pending_logprobs.append((start, self._num_characters, logprobs))
+            self._collect_answer_logprobs()
         if self._stops.match is not None:
             self._finish = Finish("stop", self._stops.match)
         elif token in self._ending_ids:
@@ -146,7 +145,7 @@ class OutputProcessor:
     def _end(self, reason: Literal["stop", "length"], stop_id: int | None = None) -> None:
         """Releases the text that was held back, in which a stop string may yet be found."""
         self._write(self._detokenizer.flush(), is_last=True, is_cut=reason == "length")
-        self._sort_logprobs()
+        self._collect_answer_logprobs()
         self._finish = Finish(reason, stop_id) if self._stops.match is None else Finish("stop", self._stops.match)
 
     def _logprobs_of(self, sample: SampleResult) -> PositionLogprobs:
@@ -175,10 +174,10 @@ class OutputProcessor:
         self._scanned.append(text)
         pieces = self._scan(text, is_last=is_last, is_cut=is_cut)
         if self._placeholders:
-            pieces = [piece._replace(text=_PLACEHOLDER.sub("", piece.text)) for piece in pieces]
+            pieces = [piece._replace(text=_SURROGATE.sub("", piece.text)) for piece in pieces]
         self._pieces += pieces
 
-    def _sort_logprobs(self) -> None:
+    def _collect_answer_logprobs(self) -> None:
         """Adds to `answer_logprobs` the logprobs of the tokens that come after the reasoning.
 
         Until the answer has begun, any token may yet turn out to be its first, so they all wait.
@@ -187,9 +186,9 @@ class OutputProcessor:
         if answer_start is not None:
             # A token may straddle the start of the answer, or have no text at all.
             self._answer_logprobs += [
-                row for start, end, row in self._unsorted_logprobs if start >= answer_start or end > answer_start
+                row for start, end, row in self._pending_logprobs if start >= answer_start or end > answer_start
             ]
-            self._unsorted_logprobs = []
+            self._pending_logprobs = []
 
     def _take_events(self) -> Iterator[Event]:
         pieces, self._pieces = self._pieces, []
@@ -224,7 +223,7 @@ def _stop_placeholders(request: Request, tokenizer: Tokenizer) -> tuple[dict[int
     if not (stops and request.params.skip_special_tokens):
         return {}, {}
     skipped = (tokenizer.special_ids_in("\0".join(stops)) & tokenizer.skipped_ids) - request.kept_tokens
-    placeholders = dict(zip(sorted(skipped), map(chr, _PLACEHOLDERS), strict=False))
+    placeholders = dict(zip(sorted(skipped), map(chr, _SURROGATE_CODES), strict=False))
     longest_first = sorted(
         ((tokenizer.decode([token]), token) for token in placeholders), key=lambda pair: -len(pair[0])
     )

@@ -29,7 +29,7 @@ class ProgressLog:
         self._marks: WeakKeyDictionary[Sequence, _Mark] = WeakKeyDictionary()
 
     def note(self, plan: Iterable[ScheduledChunk[S]]) -> None:
-        """Takes a step that has just run."""
+        """Logs the progress of the prompts in a step that has just run, where a line is due."""
         for sequence, _, end, _ in plan:
             if end >= sequence.prompt_length:
                 continue

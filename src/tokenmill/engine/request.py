@@ -61,7 +61,7 @@ class Request:
     logits_processor: LogitsProcessor | None = None
     cache_salt: bytes = b""  # requests share cached prefixes only if theirs are equal
     owner: bytes = b""  # stands for its API key, which may reset its own prefixes
-    num_resets: int = 0  # how often it has, in this process
+    num_resets: int = 0  # how often the owner has reset its prefixes, in this process
     pooling: PoolingParams | None = None  # set if the task is to pool
 
     @classmethod

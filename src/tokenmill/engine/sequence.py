@@ -119,7 +119,7 @@ class Sequence:
 
 
 class RequestSequence(Sequence):
-    """Is a sequence that works for a request, and not for a proposer or a router."""
+    """Ties a sequence to its request. Those of a draft model or a router have none."""
 
     def __init__(self, request: Request, job: Job[Any]) -> None:
         super().__init__(request.prompt_token_ids, job, request.salt)

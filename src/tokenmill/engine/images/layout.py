@@ -14,18 +14,18 @@ from tokenmill.vision.processors import Tile
 class ImageLayout:
     """Adds image embeddings and multimodal RoPE positions to the chunks of one request."""
 
-    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], image_input: ImageSettings) -> None:
+    def __init__(self, tiles: Mapping[int, Tile], features: Mapping[bytes, Floats], settings: ImageSettings) -> None:
         """Takes the tiles by their first positions, in order."""
         self.digests = {start: tile.digest for start, tile in tiles.items()}
         self._features = {range(start, start + tile.length): features[tile.key] for start, tile in tiles.items()}
-        self.unsplittable_spans = list(self._features) if image_input.is_bidirectional else []
-        self._token_id = image_input.token_id
-        self._coordinates = _coordinates(tiles) if image_input.rope_sections else None
+        self.unsplittable_spans = list(self._features) if settings.is_bidirectional else []
+        self._token_id = settings.token_id
+        self._coordinates = _coordinates(tiles) if settings.rope_sections else None
 
     def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
         """Attaches the images to a chunk. Tokens that attend to each other both ways get a chunk of their own."""
         start, end = chunk.first_position, chunk.first_position + len(chunk.tokens)
-        tokens = self._with_stand_ins(chunk.tokens, start)
+        tokens = self._with_image_token(chunk.tokens, start)
         cuts = {edge for span in self.unsplittable_spans for edge in (span.start, span.stop) if start < edge < end}
         for first, last in pairwise(sorted({start, *cuts, end})):
             yield chunk._replace(
@@ -36,7 +36,7 @@ class ImageLayout:
                 visible_end=next((span.stop for span in self.unsplittable_spans if first in span), 0),
             )
 
-    def _with_stand_ins(self, tokens: Sequence[int | PendingToken], start: int) -> Sequence[int | PendingToken]:
+    def _with_image_token(self, tokens: Sequence[int | PendingToken], start: int) -> Sequence[int | PendingToken]:
         if self._token_id is None:
             return tokens
         replaced = list(tokens)
@@ -65,11 +65,11 @@ def _coordinates(tiles: Mapping[int, Tile]) -> np.ndarray:
     Text has the same number on all three axes. An image is one moment with rows and columns, and the text after it goes
     on past both.
     """
-    runs, position, count = [], 0, 0
+    runs, position, rope_position = [], 0, 0
     for start, tile in tiles.items():
         num_text_tokens = start - position
-        runs.append(np.repeat(np.arange(count, count + num_text_tokens)[:, None], 3, axis=1))
-        count += num_text_tokens
-        runs.append(count + np.indices((1, tile.rows, tile.columns)).reshape(3, -1).T)
-        position, count = start + tile.length, count + max(tile.rows, tile.columns)
-    return np.vstack([*runs, [count] * 3])
+        runs.append(np.repeat(np.arange(rope_position, rope_position + num_text_tokens)[:, None], 3, axis=1))
+        rope_position += num_text_tokens
+        runs.append(rope_position + np.indices((1, tile.rows, tile.columns)).reshape(3, -1).T)
+        position, rope_position = start + tile.length, rope_position + max(tile.rows, tile.columns)
+    return np.vstack([*runs, [rope_position] * 3])

@@ -52,7 +52,7 @@ class ParallelBackend:
 
     @property
     def adaptable(self) -> Iterable[Linear]:
-        return [self._layers[place] for place in sorted({*itertools.chain(*self._ask_all("adaptable"))})]
+        return [self._layers[index] for index in sorted({*itertools.chain(*self._ask_all("adaptable"))})]
 
     def companion(self, model: Model, options: Options) -> "ParallelBackend":
         """Opens a draft model, which lies whole on the rank that samples."""
@@ -69,7 +69,7 @@ class ParallelBackend:
     def load(self, num_blocks: int, num_slots: int, max_model_len: int, max_step_tokens: int) -> None:
         capacity, windows = (num_blocks, num_slots, max_model_len, max_step_tokens), self.footprint.windows
         arguments = {
-            rank: (_places(footprint.windows, windows), *capacity) for rank, footprint in self.footprints.items()
+            rank: (_table_indices(footprint.windows, windows), *capacity) for rank, footprint in self.footprints.items()
         }
         self.workers.ask_each(f"{self._shard}.load", arguments)
         for message in dict.fromkeys(itertools.chain(*self.workers.ask_all(self.footprints, "take_warnings"))):
@@ -80,8 +80,8 @@ class ParallelBackend:
         adapter = _Adapter(next(self._adapter_numbers))
         weakref.finalize(adapter, self._unused_adapters.put, adapter.number)
         plain = {
-            place: (update.lora_a.to_float32(), update.lora_b.to_float32(), update.scale, update.rescale)
-            for place, layer in enumerate(self._layers)
+            index: (update.lora_a.to_float32(), update.lora_b.to_float32(), update.scale, update.rescale)
+            for index, layer in enumerate(self._layers)
             if (update := updates.get(layer))
         }
         self._ask_all("add_adapter", adapter.number, plain)
@@ -173,6 +173,6 @@ def _combine(footprints: Sequence[Footprint]) -> Footprint:
     return replace(tightest, windows=tuple(windows.elements()), **largest)
 
 
-def _places(rank_windows: Sequence[int | None], windows: Sequence[int | None]) -> list[int]:
+def _table_indices(rank_windows: Sequence[int | None], windows: Sequence[int | None]) -> list[int]:
     """Returns where a rank's block tables stand among all of them, in which those with one window are consecutive."""
-    return [windows.index(window) + rank_windows[:place].count(window) for place, window in enumerate(rank_windows)]
+    return [windows.index(window) + rank_windows[:index].count(window) for index, window in enumerate(rank_windows)]

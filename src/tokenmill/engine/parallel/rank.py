@@ -50,7 +50,7 @@ class Rank:
         return socket.gethostname()
 
     def host_rendezvous(self) -> Address:
-        self._rendezvous, address = host_rendezvous(self._host)
+        self._rendezvous, address = host_rendezvous(self._host)  # the store serves only while it is referenced
         return address
 
     def open(self, config: RankConfig, rendezvous: Address) -> Footprint:
@@ -66,7 +66,7 @@ class Rank:
         split = TensorSplit(whole, tensor_group)
         shard = cut_stage(split.model, plan_stages(whole, pipeline.size)[stage])
         self.model = Shard(open_backend(shard, options, split.model if pipeline.size > 1 else None), shard, pipeline)
-        self.model.relate_layers(whole, split.cuts)
+        self.model.map_layers(whole, split.cuts)
         footprint = self.model.backend.footprint
         sharers = config.workers_per_node if options.device == "cpu" else 1
         return replace(footprint, free_bytes=footprint.free_bytes // sharers)
@@ -96,16 +96,16 @@ class Rank:
 
     def _claim_resources(self, config: RankConfig) -> Options:
         """Takes this rank's share of the machine, before any thread starts that would not inherit it."""
-        options, place, count = config.options, config.local_rank, config.workers_per_node
-        with suppress(OSError):  # on another machine, only relative paths miss it
+        options, local_rank, count = config.options, config.local_rank, config.workers_per_node
+        with suppress(OSError):  # another machine may lack the folder, which matters only to relative paths
             os.chdir(config.folder)
         require_device(options)
         torch.set_num_threads(1)
         if options.device == "cpu":
             options = replace(options, threads=options.threads or share_of_cores(count, config.max_threads))
-            pin_to_share(place, count)
+            pin_to_share(local_rank, count)
             schedule_as_batch()  # or gloo's thread would preempt the one whose lock it needs, and then spin
         elif torch.cuda.is_available():
-            torch.cuda.set_device(place % torch.cuda.device_count())  # Ray shows each rank only its shard
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())  # Ray shows each rank only its own GPU
         self._threads = options.threads
         return options

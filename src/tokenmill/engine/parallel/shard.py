@@ -16,7 +16,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.models.pipeline_split import ReceiveHiddenStates
 from tokenmill.models.tensor_split import LayerShard
 
-# An adapter's lora_a, lora_b, scale and rescaling, by its layer's place in the whole model.
+# An adapter's lora_a, lora_b, scale and rescaling, by its layer's index in the whole model.
 Updates = dict[int, tuple[Floats, Floats, float, Rescale | None]]
 
 
@@ -31,9 +31,9 @@ class Shard:
         self._adapters: dict[object, object] = {}
         self._has_logits = False
 
-    def relate_layers(self, whole: Decoder, cuts: Mapping[Linear, LayerShard]) -> None:
+    def map_layers(self, whole: Decoder, cuts: Mapping[Linear, LayerShard]) -> None:
         """Records which slice of the whole model's layers each of its own is, for adapters."""
-        self._places = {layer: place for place, layer in enumerate(whole.layers)}
+        self._layer_indices = {layer: index for index, layer in enumerate(whole.layers)}
         self._cuts = cuts
 
     def load(self, tables: Sequence[int], *capacity: int) -> None:
@@ -42,13 +42,14 @@ class Shard:
         self.backend.load(*capacity)
 
     def adaptable(self) -> list[int]:
-        return [self._places[self._cut_of(layer).whole] for layer in self.backend.adaptable]
+        """Returns the indices, in the whole model, of this shard's layers that an adapter may change."""
+        return [self._layer_indices[self._cut_of(layer).whole] for layer in self.backend.adaptable]
 
     def add_adapter(self, number: int, updates: Updates) -> None:
         shard_updates = {}
         for layer in self.backend.adaptable:
             cut = self._cut_of(layer)
-            if update := updates.get(self._places[cut.whole]):
+            if update := updates.get(self._layer_indices[cut.whole]):
                 lora_a, lora_b = map(StoredTensor.holding, update[:2])
                 shard_updates[layer] = cut.of(LowRank(lora_a, lora_b, *update[2:]))
         if shard_updates:
@@ -61,7 +62,7 @@ class Shard:
         self._has_logits = False
         if self._pipeline and isinstance(self._source, ReceiveHiddenStates):
             received = self._pipeline.receive(sum(len(chunk.tokens) for chunk in chunks), self._source.width)
-        self.backend.forward(list(map(self._narrow, chunks)), received)
+        self.backend.forward(list(map(self._for_this_stage, chunks)), received)
         if self._pipeline and not self._is_last:
             self._pipeline.send(self.sent())
         self._has_logits = True
@@ -89,7 +90,7 @@ class Shard:
     def _cut_of(self, layer: Linear) -> LayerShard:
         return self._cuts.get(layer) or LayerShard(layer)
 
-    def _narrow(self, chunk: Chunk) -> Chunk:
+    def _for_this_stage(self, chunk: Chunk) -> Chunk:
         """Returns the chunk without what is only for other stages."""
         return chunk._replace(
             num_outputs=chunk.num_outputs if self._is_last else 0,

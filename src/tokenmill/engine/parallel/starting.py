@@ -47,7 +47,7 @@ def starting_ranks(checkpoint: Checkpoint, models: ModelSet, options: Options) -
         if isinstance(error, GenerationError):
             raise ModelLoadError(str(error)) from None
         raise
-    workers.is_working = True
+    workers.is_loaded = True
 
 
 def _choose_executor(options: Options) -> Executor:

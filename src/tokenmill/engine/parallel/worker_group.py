@@ -24,14 +24,14 @@ class RankConfig(NamedTuple):
     rank: int  # the ranks of one pipeline stage are consecutive
     local_rank: int
     workers_per_node: int  # the ranks on its machine, with itself
-    max_threads: int  # unless the options say
+    max_threads: int  # unless `options.threads` is set
 
 
 class Executor(Protocol):
     """Starts and reaches the processes that each hold a `Rank`."""
 
     device: str
-    max_threads: int  # for each
+    max_threads: int  # for each rank
 
     def start(self, report_death: Callable[[str], None]) -> None: ...
 
@@ -49,10 +49,10 @@ class WorkerGroup:
     """Sends calls to ranks by name. `ask` waits for the answer, and `tell` does not."""
 
     def __init__(self, executor: Executor) -> None:
-        self.is_working = False  # until then, a failure is for the loader to report
+        self.is_loaded = False  # until then, a failure is for the loader to report
         self.has_failed = threading.Event()
         self._executor = executor
-        self._ending: Future[str] = Future()
+        self._end_reason: Future[str] = Future()
         self._lock = threading.Lock()
 
     def ask(self, rank: int, method: str, *arguments: object) -> Any:
@@ -78,9 +78,9 @@ class WorkerGroup:
         """Waits for the answers. The first error is raised at once, since other ranks may be waiting for that one."""
         pending = set(answers)
         while pending:
-            done, _ = wait([*pending, self._ending], return_when=FIRST_COMPLETED)
-            if self._ending.done():
-                raise GenerationError(self._ending.result())
+            done, _ = wait([*pending, self._end_reason], return_when=FIRST_COMPLETED)
+            if self._end_reason.done():
+                raise GenerationError(self._end_reason.result())
             pending -= done
             for answer in done:
                 if isinstance(error := answer.result(), Exception):
@@ -91,15 +91,15 @@ class WorkerGroup:
     def fail(self, reason: str) -> None:
         if self.end(reason):
             self.has_failed.set()
-            if self.is_working:
+            if self.is_loaded:
                 logger.error("%s", reason)
 
     def end(self, reason: str = "the ranks were stopped") -> bool:
         """Stops the ranks, and returns whether they had been running."""
         with self._lock:
-            if self._ending.done():
+            if self._end_reason.done():
                 return False
-            self._ending.set_result(reason)
+            self._end_reason.set_result(reason)
         self._executor.kill()
         return True
 
@@ -109,7 +109,7 @@ class WorkerGroup:
 
     def _check(self, rank: int, answer: Future[Any]) -> None:
         if isinstance(error := answer.result(), Exception):
-            if not self._ending.done():  # after that, the others fail only because they lost a peer
+            if not self._end_reason.done():  # after that, the others fail only because they lost a peer
                 _log_if_unexpected(error)
             self.fail(f"rank {rank} failed: {error}")
 

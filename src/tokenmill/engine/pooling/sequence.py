@@ -23,7 +23,7 @@ _NOT_FINITE = (
 
 
 class PoolingSequence(RequestSequence):
-    """Computes its prompt and nothing more. It is also the `Group` of its request."""
+    """Holds an input to pool, which ends with its prompt. It is also the `Group` of its request."""
 
     def __init__(self, request: Request, job: Job[Any], pooler: Pooler, *, shares_prefix: bool) -> None:
         """With `shares_prefix`, a start that the job's inputs have in common is computed once, where that is sound."""
@@ -33,8 +33,9 @@ class PoolingSequence(RequestSequence):
         self._second_start = second_start if pooler.has_token_types else 0
         self._pooler = pooler
         self._first_pooled = min(first_pooled, length - 1)
+        picks_first = pooler.modes == ("cls",) and not pooler.reads_every_token
         # The one position whose hidden state the trunk gives, unless it gives them all.
-        self._picked = self._first_pooled if pooler.modes == ("cls",) and not pooler.reads_every_token else length - 1
+        self._output_position = self._first_pooled if picks_first else length - 1
         self._hidden: list[Floats] = []
         if not pooler.is_causal:
             self.unsplittable_spans = [range(length)]
@@ -47,16 +48,16 @@ class PoolingSequence(RequestSequence):
 
     def chunks(self, start: int, end: int, states: list[tuple[int, int]]) -> Iterator[Chunk]:
         """Yields a step's chunks. Each has one token type, and only its last token can be an output."""
-        cuts = {cut for cut in (self._second_start, self._picked + 1) if start < cut < end}
+        cuts = {cut for cut in (self._second_start, self._output_position + 1) if start < cut < end}
         visible_end = 0 if self._pooler.is_causal else self.prompt_length
         for first, last in pairwise(sorted({start, *cuts, end})):
-            outputs, token_type = int(last == self._picked + 1), int(0 < self._second_start <= first)
+            outputs, token_type = int(last == self._output_position + 1), int(0 < self._second_start <= first)
             chunk = Chunk(self.tokens[first:last], first, outputs, self.tables, states)
             yield chunk._replace(visible_end=visible_end, token_type=token_type, preceding=self.tokens_before(first))
 
     def count_rows(self, start: int, end: int) -> int:
         """Counts the hidden states that the trunk gives for these positions."""
-        return end - start if self._pooler.reads_every_token else int(start <= self._picked < end)
+        return end - start if self._pooler.reads_every_token else int(start <= self._output_position < end)
 
     def gather(self, start: int, end: int, rows: Floats) -> Floats | None:
         """Keeps a step's hidden states, and returns the pooled vector once the whole input has been computed."""

@@ -73,7 +73,9 @@ class DraftModelProposer(RatedProposer):
 
     def _prepare(self, step: Step, lengths: Lengths) -> list[DraftSequence]:
         """Returns the sequences for the first pass. Those with the least to compute come first."""
-        sequences = [self._sequences.get(t) or self._add(t, 0, t.request.memory_salt) for t in lengths]
+        sequences = [
+            self._sequences.get(target) or self._add(target, 0, target.request.memory_salt) for target in lengths
+        ]
         ready = [sequence for sequence in sequences if self._follow(sequence, len(sequence.target.tokens))]
         return sorted(ready, key=lambda sequence: len(sequence.tokens) - sequence.num_computed)
 

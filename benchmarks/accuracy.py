@@ -70,8 +70,8 @@ def run_llama_cpp(model: Path, windows: list[list[int]], text: str) -> tuple[int
     if not their_ids == Tokenizer(open_checkpoint(model)).encode(text)[: len(their_ids)] == np.ravel(windows).tolist():
         raise SystemExit(f"llama.cpp and tokenmill give different token ids for {model}")
     rows = data[ids_end:].view(np.uint16).reshape(len(windows), NUM_SCORED, -1)
-    factors = rows[..., :4].copy().view(np.float32)
-    logprobs = (codes[:, 4:] * own[:, :1] + own[:, 1:] for codes, own in zip(rows, factors, strict=True))
+    scales, minimums = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)
+    logprobs = (codes[:, 4:] * scale + minimum for codes, scale, minimum in zip(rows, scales, minimums, strict=True))
     return sum(tensor.read(slice(None)).size for tensor in read_gguf(model).tensors), logprobs
 
 

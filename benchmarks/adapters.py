@@ -41,10 +41,11 @@ def main() -> None:
         adapters = list(map(llm._model.load_adapter, sources))
         for streams in args.streams:
             pairs = [
-                [measure(llm._model.engine, streams, 32, 24, own) for own in ((), adapters)] for _ in range(args.rounds)
+                [measure(llm._model.engine, streams, 32, 24, in_use) for in_use in ((), adapters)]
+                for _ in range(args.rounds)
             ]
             for phase in ("prefill", "decode"):
-                rates = [[getattr(own, f"{phase}_tokens_per_second") for own in pair] for pair in pairs]
+                rates = [[getattr(measurement, f"{phase}_tokens_per_second") for measurement in pair] for pair in pairs]
                 base, ratio = statistics.median(a for a, _ in rates), statistics.median(b / a for a, b in rates)
                 print(f"{streams:2} streams, {phase}: {base:.1f} tok/s on the base, {ratio:.1%} of that with adapters")
 

@@ -27,7 +27,7 @@ KILL_CAP = 128 * 2**20
 
 
 @contextmanager
-def own_cache() -> Iterator[Path]:
+def temporary_cache() -> Iterator[Path]:
     """Yields the folder of prefixes. It lies beside the models, since /tmp may be in memory."""
     with tempfile.TemporaryDirectory(dir=PEERS) as cache:
         os.environ["TOKENMILL_CACHE"] = cache
@@ -54,7 +54,7 @@ def drop_from_file_cache(folder: Path) -> None:
 
 def restart(serve: list[object], args: argparse.Namespace) -> None:
     prompt, seconds, answers = random_prompt(args.tokens), [], []
-    with own_cache() as folder:
+    with temporary_cache() as folder:
         for _ in range(1 + args.rounds):
             with running([*serve, "--prefix-cache-disk", "10GiB"]) as port:
                 drop_from_file_cache(folder)
@@ -101,7 +101,7 @@ def writing(model: Path, args: argparse.Namespace) -> None:
 
         backend.forward = forward_in_turn
 
-    with own_cache() as folder, ExitStack() as stack:
+    with temporary_cache() as folder, ExitStack() as stack:
         options = {"weight_format": args.weights, "enable_speculation": False}
         engines = [stack.enter_context(LLM(model, **options, prefix_cache_disk=cap)) for cap in (0, 10 * 2**30)]
         prompts = [{"prompt_token_ids": random_prompt(length)} for length in (8, args.tokens)]
@@ -143,7 +143,7 @@ def kills(serve: list[object], args: argparse.Namespace) -> None:
                     time.sleep(0.02)
             counts["kills"] += 1
 
-    with own_cache() as folder:
+    with temporary_cache() as folder:
         with running(serve) as port:
             expected = [complete(port, prompt, 4)[0] for prompt in prompts]
         threads = [threading.Thread(target=live_and_die, args=[expected]) for _ in range(2)]

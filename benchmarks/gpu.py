@@ -26,7 +26,7 @@ COPIED_FLOATS = 2**29
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """After one run that warms up."""
+    """Returns the median time of several runs, after one that warms up."""
     seconds = []
     for _ in range(1 + ROUNDS):
         start = time.perf_counter()
@@ -41,7 +41,7 @@ def random_prompts(count: int, vocabulary: int) -> list[list[int]]:
 
 
 def copy_bandwidth() -> float:
-    """Counting the bytes read and the bytes written."""
+    """Returns a copy's bytes per second, counting both those read and those written."""
     source = torch.rand(COPIED_FLOATS, device=DEVICE)
     target = torch.empty_like(source)
     return 20 * source.nbytes / median_seconds(lambda: [target.copy_(source) for _ in range(10)])
@@ -73,8 +73,9 @@ def tokenmill_rate(llm: LLM, **sampling: float) -> float:
 def check_answers(llm: LLM, ids: list[int], exact: torch.Tensor) -> bool:
     prompt = {"prompt_token_ids": ids}
     [scored] = llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    own = torch.tensor([row[token].logprob for token, row in zip(ids[1:], scored.prompt_logprobs[1:], strict=True)])
-    print(f"  mean logprob error against transformers in f32: {(own - exact).abs().mean():.4f}")
+    rows = zip(ids[1:], scored.prompt_logprobs[1:], strict=True)
+    logprobs = torch.tensor([row[token].logprob for token, row in rows])
+    print(f"  mean logprob error against transformers in f32: {(logprobs - exact).abs().mean():.4f}")
 
     params = SamplingParams(seed=1, max_tokens=NEW_TOKENS // 2, ignore_eos=True, logprobs=2)
     others = [{"prompt_token_ids": other} for other in random_prompts(STREAMS * 5 // 8, 256)]

@@ -67,13 +67,13 @@ def main() -> None:
                 batches = [
                     [random.choices(range(100, 40_000), k=length + 1) for _ in range(streams)] for _ in range(repeats)
                 ]
-                seconds = in_turns(sides, [([ids[:end] for ids in own], 1) for own in batches for end in ends])
+                seconds = in_turns(sides, [([ids[:end] for ids in batch], 1) for batch in batches for end in ends])
                 tokens, cached[streams, length] = repeats * streams * length, batches[-1]
             if phase == "decode":
                 count = 16 if streams == 1 else 4
                 seconds = in_turns(sides, [(cached[streams, length], count)] * args.turns)
                 tokens = streams * count * args.turns
-            ours, theirs = (tokens / own for own in seconds)
+            ours, theirs = (tokens / elapsed for elapsed in seconds)
             print(f"{name:20} tokenmill {ours:7.1f}  baseline {theirs:7.1f}  ratio {ours / theirs:.2f}", flush=True)
 
 

@@ -54,14 +54,14 @@ def check(model: str) -> None:
             results, backend = llm.generate(prompts, params), llm._model.engine.backend
             footprints = backend.footprints.values() if sizes else [backend.footprint]
         rows = [row for result in results for row in (*result.prompt_logprobs[1:], *result.outputs[0].logprobs)]
-        return rows, [own.weight_bytes for own in footprints]
+        return rows, [footprint.weight_bytes for footprint in footprints]
 
     expected, [whole] = run()
     for size in ("tensor_parallel_size", "pipeline_parallel_size"):
         rows, weights = run(**{size: 2})
         pairs = zip(rows, expected, strict=True)
         worst = max(abs(a[token].logprob - b[token].logprob) for a, b in pairs for token in a.keys() & b.keys())
-        shares = ", ".join(f"{own / whole:.1%}" for own in weights)
+        shares = ", ".join(f"{nbytes / whole:.1%}" for nbytes in weights)
         print(f"{size} 2: identical {rows == expected}, worst difference {worst:.1e}, weights {shares}")
 
 
@@ -74,7 +74,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.check:
         return check(args.model)
-    command = [*TOKENMILL_SERVE, args.model, "--weight-format", args.weight_format]
+    # Drafts would be right about the loops that follow random prompts.
+    command = [*TOKENMILL_SERVE, args.model, "--weight-format", args.weight_format, "--no-enable-speculation"]
     rounds = [{name: measure([*command, *flags]) for name, flags in LAYOUTS.items()} for _ in range(args.rounds)]
     for name in LAYOUTS:
         for case in rounds[0][name]:

@@ -140,15 +140,15 @@ class _Drawer:
         members = schema["properties"]
         first, last = next(iter(members)), next(reversed(members))
         variants = [self._object(2), self._object(2)]
-        tagged = [
-            own | {"properties": {"kind": {"const": kind}, **own["properties"]}, "required": ["kind", *own["required"]]}
-            for kind, own in zip(("card", "cash"), variants, strict=True)
-        ]
+        tagged = []
+        for kind, variant in zip(("card", "cash"), variants, strict=True):
+            properties = {"kind": {"const": kind}, **variant["properties"]}
+            tagged.append(variant | {"properties": properties, "required": ["kind", *variant["required"]]})
         additions = [
             {"oneOf": tagged},
             {"oneOf": variants},
             {"oneOf": [{"type": "string"}, {"type": "integer"}]},
-            {"allOf": [{key: own[key] for key in ("type", "properties")} for own in variants]},
+            {"allOf": [{key: variant[key] for key in ("type", "properties")} for variant in variants]},
             {"type": "array", "items": {"enum": ENUMS["size"]}, "uniqueItems": True},
             {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
             {"type": "object", "patternProperties": {"^[a-z]{2}$": {"type": "string"}}, "additionalProperties": False},

@@ -67,12 +67,15 @@ def time_kind(commands: dict[str, list[object]], batches: list[list[str]], max_t
         for turn, batch in enumerate(batches):
             texts = {}
             for name in list(ports)[:: -1 if turn % 2 else 1]:
-                asked = [pool.submit(ask, ports[name], own, max_tokens, to_the_end=len(batch) > 1) for own in batch]
+                asked = [
+                    pool.submit(ask, ports[name], prompt, max_tokens, to_the_end=len(batch) > 1) for prompt in batch
+                ]
                 answers = [future.result() for future in asked]
                 texts[name] = [answer.text for answer in answers]
                 tokens[name] += sum(answer.tokens - 1 for answer in answers)
-                seconds[name] += max(own.last_at for own in answers) - max(own.first_at for own in answers)
-            if any(own != texts["off"] for name, own in texts.items() if "llama.cpp" not in name):
+                all_started_at = max(answer.first_at for answer in answers)
+                seconds[name] += max(answer.last_at for answer in answers) - all_started_at
+            if any(texts[name] != texts["off"] for name in texts if "llama.cpp" not in name):
                 raise SystemExit("speculation changed an answer")
     return {name: tokens[name] / seconds[name] for name in commands}
 

@@ -64,16 +64,16 @@ def decode(llm: LLM, schemas: list[Schema], params: list[SamplingParams], totals
     backend = llm._model.engine.backend
     sample, steps = backend.sample, []
 
-    def timed(draws: list[Any]) -> Any:
-        steps.append((time.perf_counter(), len(draws), sum(draw.position for draw in draws)))
-        return sample(draws)
+    def timed(requests: list[Any]) -> Any:
+        steps.append((time.perf_counter(), len(requests), sum(request.position for request in requests)))
+        return sample(requests)
 
     backend.sample = timed
     results = llm.chat([conversation(schema) for schema in schemas], params)
     backend.sample = sample
     for (start, streams, before), (end, later_streams, after) in pairwise(steps):
         if streams == later_streams == len(schemas):
-            totals.update(seconds=end - start, drawn=streams, tokens=after - before)
+            totals.update(seconds=end - start, sampled=streams, tokens=after - before)
     return [len(result.outputs[0].token_ids) for result in results]
 
 
@@ -84,16 +84,15 @@ def measure_speed(llm: LLM, schemas: list[Schema], batches: int) -> None:
         held: Counter[str] = Counter()
         free: Counter[str] = Counter()
         for batch in range(batches):
-            own = [accepted[(batch * streams + place) % len(accepted)] for place in range(streams)]
-            lengths = decode(llm, own, [held_to(schema, seed, 128) for seed, schema in enumerate(own)], held)
+            chosen = [accepted[(batch * streams + place) % len(accepted)] for place in range(streams)]
+            lengths = decode(llm, chosen, [held_to(schema, seed, 128) for seed, schema in enumerate(chosen)], held)
             params = [SamplingParams(temperature=1, seed=0, max_tokens=length, ignore_eos=True) for length in lengths]
-            decode(llm, own, params, free)
-        base, rate, drawn = (
-            own[key] / own["seconds"] for own, key in ((free, "tokens"), (held, "tokens"), (held, "drawn"))
-        )
+            decode(llm, chosen, params, free)
+        base = free["tokens"] / free["seconds"]
+        rate, sampled = held["tokens"] / held["seconds"], held["sampled"] / held["seconds"]
         print(
             f"{streams:2} streams: free {base:.0f} tokens/s; constrained {rate:.0f} with forced tokens "
-            f"({rate / base:.0%}), {drawn:.0f} without, which is per step ({drawn / base:.0%})"
+            f"({rate / base:.0%}), {sampled:.0f} without, which is per step ({sampled / base:.0%})"
         )
 
 

@@ -43,7 +43,7 @@ def with_transformers(name: str, dtype: torch.dtype) -> Callable[[list[dict]], o
 
 
 def longest_pause(llm: LLM) -> float:
-    """Of a stream, while a new image is encoded and read."""
+    """Returns the longest gap between a stream's tokens while a new image is encoded and prefilled."""
     asker = threading.Thread(target=llm.chat, args=(asking("What is this?", 99), ONE_TOKEN))
     arrivals = []
     asker.start()
@@ -61,13 +61,14 @@ def main() -> None:
     args = parser.parse_args()
     engines = {name: LLM(args.model, weight_format=name, device="cpu") for name in ("stored", "int8")}
     askers = {f"tokenmill {name}": partial(llm.chat, sampling_params=ONE_TOKEN) for name, llm in engines.items()}
-    askers |= {f"transformers {own}": with_transformers(args.model, own) for own in (torch.float32, torch.bfloat16)}
+    for dtype in (torch.float32, torch.bfloat16):
+        askers[f"transformers {dtype}"] = with_transformers(args.model, dtype)
     times = {name: [] for name in askers}
     for seed in range(args.rounds):
         for name, ask in askers.items():
             times[name].append(seconds(partial(ask, asking("What is this?", seed))))
-    for name, own in times.items():
-        print(f"{name}: {statistics.median(own):.2f} s ({min(own):.2f} to {max(own):.2f})")
+    for name, durations in times.items():
+        print(f"{name}: {statistics.median(durations):.2f} s ({min(durations):.2f} to {max(durations):.2f})")
     for name, llm in engines.items():
         again = seconds(partial(llm.chat, asking("What colour is it?", 0), ONE_TOKEN))
         print(f"tokenmill {name}: a second question {again:.2f} s; longest pause {longest_pause(llm):.2f} s")

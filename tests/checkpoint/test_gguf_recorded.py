@@ -17,7 +17,7 @@ from tokenmill.checkpoint.gguf.translation import translate
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.rows import FileRows
 from tokenmill.checkpoint.tensors import Tensors, index_by_name
-from tokenmill.models.registry import build_model
+from tokenmill.models.building import build_model
 
 EXPECTED = json.loads((RECORDED / "logprobs.json").read_text())
 PROMPT = EXPECTED.pop("prompt")

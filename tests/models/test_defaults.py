@@ -9,6 +9,7 @@ import transformers
 from tokenmill.checkpoint.config import Config
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors
 from tokenmill.models import registry
+from tokenmill.models.building import check_architecture
 from tokenmill.models.families import deepseek, gpt_oss, mixtral, qwen
 from tokenmill.models.rope import Rope
 from tokenmill.models.scope import Scope
@@ -47,23 +48,23 @@ def described(value):
 
 
 def built(values):
-    registry.check_architecture(Config("config.json", values))
-    config = registry._text_config(Config("config.json", values))
-    family = registry._find_family(config)(config, Scope(AnyTensors("", {})))
+    check_architecture(Config("config.json", values))
+    config = registry.text_config(Config("config.json", values))
+    family = registry.find_family(config)(config, Scope(AnyTensors("", {})))
     return described(family.build())
 
 
-@pytest.mark.parametrize("model_type", [model_type for model_type, _ in registry._FAMILIES.values()])
+@pytest.mark.parametrize("model_type", [model_type for model_type, _ in registry.FAMILIES.values()])
 def test_a_family_has_the_defaults_of_transformers(model_type):
     given = REQUIRED.get(model_type, {})
     spelt_out = transformers.AutoConfig.for_model(model_type, **given).to_dict()
     assert built({"model_type": model_type} | given) == built(spelt_out)
 
 
-@pytest.mark.parametrize("architecture", registry._WRAPPERS)
+@pytest.mark.parametrize("architecture", registry.WRAPPERS)
 def test_a_text_config_has_the_defaults_of_transformers(architecture):
     kind, text = getattr(transformers, architecture).config_class, {"attention_dropout": 0.0}
-    text |= REQUIRED.get(registry._WRAPPERS[architecture].text_type, {})
+    text |= REQUIRED.get(registry.WRAPPERS[architecture].text_type, {})
     spelt_out = kind(text_config=dict(text)).to_dict()
     spelt_out["text_config"].pop("tie_word_embeddings", None)  # it is the outer one that transformers goes by
     assert built({"model_type": kind.model_type, "text_config": text}) == built(spelt_out)

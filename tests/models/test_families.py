@@ -53,9 +53,9 @@ def mistakes(config):
 
 
 def test_every_family_has_a_case():
-    text_types = {wrapper.model_type: wrapper.text_type for wrapper in registry._WRAPPERS.values()}
+    text_types = {wrapper.model_type: wrapper.text_type for wrapper in registry.WRAPPERS.values()}
     cases = {text_types.get(name, name) for name, _ in (*FAMILIES.values(), *POOLING_FAMILIES.values())}
-    assert cases == {row[0] for row in registry._FAMILIES.values()}
+    assert cases == {row[0] for row in registry.FAMILIES.values()}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -15,7 +15,7 @@ from tests.support.mock_hub import REPO, MockHub
 from tests.support.pooling import CLASSIFIER, embed, save_family, save_modules, score
 from tokenmill import LLM, InvalidInputError, ModelLoadError
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.models.registry import build_pooling_model
+from tokenmill.models.building import build_pooling_model
 
 SETTINGS = ("1_Pooling/config.json", "2_Dense/config.json", "sentence_bert_config.json")
 SETTINGS += ("config_sentence_transformers.json",)

@@ -14,9 +14,10 @@ from tests.support.scripted import Gate, assert_settles, wait_until
 from tests.support.serving import answer, events, refusal
 from tokenmill.request_memory import REQUEST_MEMORY
 from tokenmill.server import listener, pacing
+from tokenmill.server.json_encoding import encode_in_pieces
 from tokenmill.server.openai.envelope import LogprobWriter
 from tokenmill.server.outbox import Outbox
-from tokenmill.server.reply import Dialect, encode_in_pieces
+from tokenmill.server.reply import Dialect
 from tokenmill.server.settings import Settings
 
 SMALL_MEMORY = {"max_request_memory": 2**22}

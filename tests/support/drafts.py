@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_json
 from tokenmill.engine.speculation.acceptance_rates import RatedProposer
-from tokenmill.engine.speculation.pacing import Choice
+from tokenmill.engine.speculation.pacing import Decision
 
 
 def speculator_of(llm):
@@ -20,7 +20,7 @@ def draft_when(llm, wants_to):
     def choose(offers):
         is_wanted = wants_to()
         lengths = [len(chances) * is_wanted for chances in offers[-1].chances]
-        return Choice(len(offers) - 1, lengths, [True] * len(offers))
+        return Decision(len(offers) - 1, lengths, [True] * len(offers))
 
     speculator = speculator_of(llm)
     speculator.pacer.choose, speculator.pacer.least_chance = choose, lambda _: 0.01

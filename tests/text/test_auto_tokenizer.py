@@ -233,7 +233,7 @@ SETTINGS = [
         clean_up_tokenization_spaces=True, clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output=True
     ),
 ]
-MODEL_TYPES = [model_type for model_type, _ in registry._FAMILIES.values()]
+MODEL_TYPES = [model_type for model_type, _ in registry.FAMILIES.values()]
 MODEL_TYPES += ["gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm", "qwen3_5", "qwen3_5_moe"]
 MODEL_TYPES += [
     "qwen2_vl",

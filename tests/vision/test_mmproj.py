@@ -19,7 +19,7 @@ from tokenmill.checkpoint.gguf import mmproj as joining
 from tokenmill.checkpoint.gguf.loader import read_model
 from tokenmill.checkpoint.gguf.projectors import PROJECTORS, projector_type
 from tokenmill.checkpoint.gguf.reader import GgufFile, read_gguf
-from tokenmill.models.registry import build_tower
+from tokenmill.models.building import build_tower
 
 EXPECTED = json.loads((RECORDED / "logprobs.json").read_text())
 GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=1)

@@ -77,10 +77,10 @@ class ModelOnDisk:
         """Entries are keyed by the files' contents, so one stays for as long as a copy of the model uses it."""
         cache = WeightCache()
         for entry, notes in cache.uses().items():
-            own = [note for note, source in notes.items() if self._owns(source)]
-            if own and not any(source.exists() for note, source in notes.items() if note not in own):
+            owned = [note for note, source in notes.items() if self._owns(source)]
+            if owned and not any(source.exists() for note, source in notes.items() if note not in owned):
                 cache.remove(entry)
-            for note in own:
+            for note in owned:
                 note.unlink(missing_ok=True)
 
     def _delete_files(self, shared: set[Path]) -> None:

@@ -21,7 +21,7 @@ from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.engine.protocol import Engine, ExternalRuntime
 from tokenmill.engine.request import Adapter, LogitsProcessor, PoolingParams, Request
 from tokenmill.errors import ContextLengthError, InvalidInputError
-from tokenmill.models.registry import check_architecture
+from tokenmill.models.building import check_architecture
 from tokenmill.options import AdapterSource, Options
 from tokenmill.request_memory import check_cancelled, hold
 from tokenmill.sampling_params import EXTRA_SAMPLERS, SamplingParams

@@ -20,7 +20,8 @@ from tokenmill.checkpoint.local.ollama import Modelfile
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.tokenizer.added_tokens import named_tokens
 from tokenmill.errors import TokenmillError
-from tokenmill.models.registry import check_architecture, stated_context
+from tokenmill.models.building import check_architecture
+from tokenmill.models.traits import stated_context
 from tokenmill.options import Options
 from tokenmill.text.infill import can_infill
 from tokenmill.workers import with_value

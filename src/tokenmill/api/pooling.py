@@ -17,7 +17,7 @@ from tokenmill.engine.events import ChoiceUpdate
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.request import PoolingParams, Request
 from tokenmill.errors import InvalidInputError
-from tokenmill.models.registry import attends_both_ways
+from tokenmill.models.traits import attends_both_ways
 from tokenmill.request_memory import BYTES_PER_TOKEN_ID, check_cancelled, hold
 from tokenmill.text.pooling.formats import Framer, InputFormat, PlainFormat, TemplateFormat
 from tokenmill.text.pooling.truncation import Framed, Truncation

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.pooling import MODE_OF_TYPE
 from tokenmill.errors import InvalidInputError
-from tokenmill.models.registry import detect_task
+from tokenmill.models.traits import detect_task
 from tokenmill.options import Options
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -36,10 +36,10 @@ def task_of(checkpoint: Checkpoint, asked: str = "auto") -> str:
     """Returns the model's task. A model that generates can be asked to embed or to score instead."""
     if asked == "generate":
         return asked
-    own = checkpoint.pooling.task or detect_task(checkpoint)
-    if (own, asked) == ("score", "embed"):
+    native = checkpoint.pooling.task or detect_task(checkpoint)
+    if (native, asked) == ("score", "embed"):
         raise InvalidInputError("task", "is embed, but the model is a reranker", "leave it out")
-    return asked if own == "generate" and asked != "auto" else own
+    return asked if native == "generate" and asked != "auto" else native
 
 
 def with_task(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> Checkpoint:

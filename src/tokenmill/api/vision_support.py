@@ -8,7 +8,7 @@ from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.files import user_path
 from tokenmill.checkpoint.openvino import has_vision
 from tokenmill.errors import InvalidInputError, ModelLoadError
-from tokenmill.models.registry import build_tower, name_of_processor
+from tokenmill.models.building import build_tower, name_of_processor
 from tokenmill.options import Options
 from tokenmill.text.tokenizer import Tokenizer
 

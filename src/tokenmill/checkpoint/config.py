@@ -34,6 +34,11 @@ class Config:
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         return replace(self, values={**self.values, **values})
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Config":
+        """Returns a copy in which each missing key has the value of its alias, if that is given."""
+        missing = {key: alias for key, alias in aliases.items() if alias in self and key not in self}
+        return self.with_values({key: self.get(alias) for key, alias in missing.items()})
+
     def __contains__(self, key: str) -> bool:
         self.asked.add(key)
         return self.values.get(key) is not None

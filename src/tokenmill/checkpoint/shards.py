@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from itertools import takewhile
 from operator import eq
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
+from typing import TypeVar
 
 from tokenmill.checkpoint.config import Config
 from tokenmill.errors import ModelLoadError
@@ -21,6 +22,8 @@ _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _SIDE_WORD = r"mtp-|eagle3-|dflash-|dspark-|imatrix"
 _SIDE_FILE = re.compile(rf"mmproj|^(?:{_SIDE_WORD})|^\.", re.IGNORECASE)
 _VARIANT_PREFIX = re.compile(r"(?<![a-z0-9])(?:ud|i1)[-._]$", re.IGNORECASE)  # as in UD-Q4_K_M
+
+AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 def has_safetensors(names: Collection[str]) -> bool:
@@ -98,6 +101,12 @@ def choose_gguf(source: str, names: Collection[str], tag: str = "") -> str:
     if tag:
         raise ModelLoadError(f"{source} has no GGUF file named {tag}; name one of {', '.join(models)}")
     return models[0]
+
+
+def root_folder(model: AnyPath) -> AnyPath:
+    """Returns a GGUF model's top folder. A large model's parts may lie in a subfolder named after their type."""
+    is_in_subfolder = bool(model.parent.name) and f"{model.parent.name}-0000" in model.name
+    return model.parent.parent if is_in_subfolder else model.parent
 
 
 def choose_mtp_file(model: str, names: Collection[str]) -> str | None:

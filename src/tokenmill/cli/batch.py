@@ -15,7 +15,7 @@ from tokenmill.checkpoint.opening import locate
 from tokenmill.cli import flags
 from tokenmill.cli.batch_files import BatchFiles
 from tokenmill.cli.reporting import CommandError, report, report_failure
-from tokenmill.models.registry import check_runnable
+from tokenmill.models.building import check_runnable
 from tokenmill.server.batch import answer_rows
 from tokenmill.server.served_model import ServedModel
 

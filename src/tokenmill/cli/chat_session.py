@@ -21,7 +21,7 @@ from tokenmill.cli.chat_display import open_display
 from tokenmill.cli.images import image_error_labels, user_message
 from tokenmill.cli.reporting import CommandError, report
 from tokenmill.errors import ContextLengthError, InvalidInputError, TokenmillError, renaming
-from tokenmill.models.registry import check_runnable
+from tokenmill.models.building import check_runnable
 from tokenmill.spelling import FLAGS
 from tokenmill.text.messages import Message
 
@@ -167,13 +167,13 @@ class ChatSession:
         name = name.lower().replace("-", "_")
         name = OLLAMA_OPTIONS.get(name, name)
         if not name:
-            shown = [own for own in _SETTINGS if self._params.dry_multiplier or not own.startswith("dry_")]
-            values = {own: getattr(self._params, own) for own in shown}
+            shown = [setting for setting in _SETTINGS if self._params.dry_multiplier or not setting.startswith("dry_")]
+            values = {setting: getattr(self._params, setting) for setting in shown}
             values = self._llm._model.sampling_defaults | {
-                own: value for own, value in values.items() if value is not None
+                setting: value for setting, value in values.items() if value is not None
             }
             values |= {"system": self._system, "think": self._think}
-            report(", ".join(f"{own} {value!r}" for own, value in values.items() if value is not None))
+            report(", ".join(f"{setting} {value!r}" for setting, value in values.items() if value is not None))
         elif name == "system":
             self._system = text.strip('"') or None
         elif name in ("think", "nothink"):

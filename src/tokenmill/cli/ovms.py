@@ -14,8 +14,10 @@ from tokenmill.cli.serve_flags import read_key
 from tokenmill.cli.serving import open_listener, serve
 from tokenmill.compat.ovms import flags, repository, server_config
 from tokenmill.compat.ovms.graph import GRAPH_FILE, find_graph
+from tokenmill.compat.ovms.modes import check_mode
 from tokenmill.compat.ovms.profile import ovms_profile
 from tokenmill.compat.ovms.servable import ServerOptions, load_servable
+from tokenmill.compat.ovms.task_flags import has_task_flags
 from tokenmill.errors import InvalidInputError, TokenmillError
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.model_plans import ModelPlan
@@ -43,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
         return
     try:
         args = parser.parse_args(arguments)
-        mode = flags.check_mode(args)
+        mode = check_mode(args)
     except (argparse.ArgumentError, InvalidInputError) as error:
         report(_SPELLING.explain(error))
         raise SystemExit(_USAGE_ERROR) from None
@@ -131,7 +133,7 @@ def _settings(args: argparse.Namespace, config: server_config.ServerConfig | Non
 def _only_model(args: argparse.Namespace, server: ServerOptions) -> ModelPlan:
     if args.source_model:
         return server_config.Entry(args.model_name or args.source_model, _pull(args)).plan(server)
-    if not flags.has_task_flags(args) and find_graph(args.model_path):
+    if not has_task_flags(args) and find_graph(args.model_path):
         return server_config.Entry(args.model_name, args.model_path).plan(server)
     graph = repository.local_graph(args)
     return ModelPlan(args.model_name, None, partial(load_servable, args.model_name, graph, server))

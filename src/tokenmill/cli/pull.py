@@ -9,7 +9,7 @@ from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.cli.flags import UsageParser
-from tokenmill.models.registry import check_architecture, check_runnable
+from tokenmill.models.building import check_architecture, check_runnable
 
 
 def main(arguments: Sequence[str]) -> None:

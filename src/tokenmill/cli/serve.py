@@ -17,7 +17,7 @@ from tokenmill.checkpoint.opening import locate
 from tokenmill.cli import flags, serve_flags
 from tokenmill.cli.reporting import report_failure, route_server_logs
 from tokenmill.cli.serving import open_listener, serve
-from tokenmill.models.registry import check_runnable
+from tokenmill.models.building import check_runnable
 from tokenmill.options import DEFAULT_PREFIX_CACHE_DISK, Options
 from tokenmill.resources import cap_library_threads
 from tokenmill.server.model_manager import ModelManager
@@ -103,10 +103,10 @@ def _serve_on_demand(args: argparse.Namespace) -> None:
         serve(listener, settings, _on_demand(args, plans.for_catalog, DEFAULT_KEEP_ALIVE))
         return
     names = {model: args.served_model_name or _default_names(model) for model in [args.model, *args.words]}
-    firsts = [own[0] for own in names.values()]
+    firsts = [aliases[0] for aliases in names.values()]
     named = [
-        plans.for_model(locate(model, options, check_runnable), own if firsts.count(own[0]) == 1 else [model])
-        for model, own in names.items()
+        plans.for_model(locate(model, options, check_runnable), aliases if firsts.count(aliases[0]) == 1 else [model])
+        for model, aliases in names.items()
     ]
     serve(listener, settings, _on_demand(args, lambda: named, math.inf, preloads=True))
 

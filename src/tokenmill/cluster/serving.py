@@ -8,7 +8,7 @@ from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.cluster.plan import Plan
 from tokenmill.engine.parallel.ray_cluster import connect
 from tokenmill.errors import InvalidInputError
-from tokenmill.models.registry import check_architecture
+from tokenmill.models.building import check_architecture
 from tokenmill.resources import usable_cores
 
 MAX_REPLICAS = 1024

@@ -115,11 +115,8 @@ def _start_local(
         drafting, footprint, capacity = fitted
     if options.speculates_by_default and is_in_budget and footprint.state_bytes:  # only the budget can fill these
         capacity = replace(capacity, num_slots=capacity.num_slots + DEFAULT_DRAFT_TOKENS)
-    claim = join_budget(footprint, capacity, options) if is_in_budget else None
-    if claim:
-        on_failure.callback(claim.close)
-    cache = load_cache(backend, footprint, capacity, options)
-    cache.claim = claim
+    claim = join_budget(footprint, capacity, options, on_failure) if is_in_budget else None
+    cache = load_cache(backend, footprint, capacity, options, claim)
     # An MTP head reads each step's hidden states before the next step replaces them.
     steps_in_flight = 1 if config and config.method == "mtp" else options.pipeline_parallel_size
     scheduler: Scheduler[GeneratingSequence] = Scheduler(

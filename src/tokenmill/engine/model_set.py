@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.errors import ModelLoadError
+from tokenmill.models.building import build_model, build_model_with_mtp, build_tower, check_architecture, has_mtp_head
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.registry import build_model, build_model_with_mtp, build_tower, check_architecture, has_mtp_head
 from tokenmill.models.vision.tower import Tower
 from tokenmill.options import Options
 

@@ -10,9 +10,9 @@ from tokenmill.backends.ops import Linear, Origin
 from tokenmill.checkpoint.adapter import LowRank, StoredAdapter
 from tokenmill.checkpoint.tensors import StoredTensor
 from tokenmill.errors import ModelLoadError
+from tokenmill.models.building import NOT_FOR_TEXT
 from tokenmill.models.decoder import EMBEDDING_MODULE
 from tokenmill.models.lora_variants import ModuleLayers, updates_for
-from tokenmill.models.registry import NOT_FOR_TEXT
 
 # An adapter may have been trained on the model under other wrapper classes, which prefix its module names.
 _WRAPPER_PREFIXES = re.compile(r"^((base_model|model|language_model|text_model|transformer|backbone)\.)*")

@@ -1,20 +1,11 @@
-"""Finds the family that a checkpoint belongs to, and checks that it has used all that the checkpoint says."""
+"""Lists the supported architectures, and finds the family and the text model that a config names."""
 
-import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.opening import precheck_model
-from tokenmill.checkpoint.openvino import gives_hidden_states
-from tokenmill.checkpoint.pooling import PoolingConfig
-from tokenmill.checkpoint.tensors import Tensors
-from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import (
     bert,
     deepseek,
@@ -38,16 +29,10 @@ from tokenmill.models.families import (
     qwen4,
     qwen_hybrid,
 )
-from tokenmill.models.family import Family, ImageSettings
-from tokenmill.models.pooling import Pooler, build_trunk_and_pooler
-from tokenmill.models.scope import Scope
-from tokenmill.models.vision.registry import TOWERS
-from tokenmill.models.vision.tower import Tower
-
-logger = logging.getLogger(__name__)
+from tokenmill.models.family import Family
 
 # Families are found by `architectures`, or by the `model_type` listed here if a config lacks that.
-_FAMILIES: dict[str, tuple[str, type[Family]]] = {
+FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "BertModel": ("bert", bert.Bert),
     "CamembertModel": ("camembert", bert.XlmRoberta),
     "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek.DeepseekV2),
@@ -120,7 +105,7 @@ _QWEN3_VL = {"max_position_embeddings": 128000, "rope_theta": 500000}
 _QWEN3_VL_MOE = {"intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16}
 _QWEN3_VL_MOE |= {"moe_intermediate_size": 1408, "num_experts": 60, "num_experts_per_tok": 4, **_QWEN3_VL}
 _QWEN3_VL_MOE |= {"norm_topk_prob": True}  # transformers always does so, and saves no such key
-_WRAPPERS = {
+WRAPPERS = {
     "Gemma3ForConditionalGeneration": _Wrapper("gemma3", "gemma3_text"),
     "Gemma4ForConditionalGeneration": _Wrapper("gemma4", "gemma4_text"),
     "Gemma4UnifiedForConditionalGeneration": _Wrapper("gemma4_unified", "gemma4_unified_text"),
@@ -142,144 +127,20 @@ _WRAPPERS = {
     "Qwen4MoeForConditionalGeneration": _Wrapper("qwen4_moe", "qwen4_moe_text"),
     "SmolVLMForConditionalGeneration": _Wrapper("smolvlm", "llama", True),
 }
-_MODEL_TYPES = {name: row[0] for name, row in _FAMILIES.items()} | {name: row[0] for name, row in _WRAPPERS.items()}
-_CLASSIFIER = "ForSequenceClassification"
+_MODEL_TYPES = {name: row[0] for name, row in FAMILIES.items()} | {name: row[0] for name, row in WRAPPERS.items()}
+CLASSIFIER = "ForSequenceClassification"
 # An architecture may be spelled by its name in any case, by its model_type, or by its class with another head or none.
 _SPELLINGS = {
     spelling.lower(): name
     for name, model_type in _MODEL_TYPES.items()
-    for head in ("Model", "TextModel", "ForMaskedLM", "ForPreTraining", _CLASSIFIER, f"Text{_CLASSIFIER}")
+    for head in ("Model", "TextModel", "ForMaskedLM", "ForPreTraining", CLASSIFIER, f"Text{CLASSIFIER}")
     for spelling in (name, model_type, re.sub("(ForCausalLM|LMHeadModel|Model)$", head, name))
 }
 # Kimi's published configs have names of their own.
 _SPELLINGS |= {"kimi_k2": "DeepseekV3ForCausalLM", "kimik25forconditionalgeneration": _SPELLINGS["kimi_k25"]}
-# These keys change the maths in some family, except at the values listed. A family that has not read one of them
-# does not implement it.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("sliding_window", "attention_chunk_size", "dual_chunk_attention_config", "index_topk"), (0,)),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "num_kv_shared_layers"), (0,)),
-    **dict.fromkeys(("alibi", "use_qk_norm", "qk_layernorm", "qk_layer_norms", "rope_interleaved"), (False,)),
-    **dict.fromkeys(("add_cross_attention", "use_parallel_residual", "parallel_attn"), (False,)),
-    **dict.fromkeys(
-        ("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"), (1,)
-    ),
-    **dict.fromkeys(("attention_multiplier", "scale_depth", "no_rope_layers", "per_layer_config"), ({},)),
-    "use_bidirectional_attention": (False, "vision"),
-    "attn_output_gate": (True,),
-    "output_gate_type": ("swish", "silu"),
-    "is_causal": (True,),
-}
-# A text model has no use for cached frequencies, other modalities, or MTP heads.
-NOT_FOR_TEXT = re.compile(r"\.inv_freq$|vis(ion|ual)|audio|projector|connector|image_newline|(^|\.)mtp\.")
-_NOT_FOR_POOLING = re.compile(r"(^|\.)(cls|lm_head|pooler|head|decoder|classifier|score)\.")  # heads for other tasks
 
 
-def detect_task(checkpoint: Checkpoint) -> str:
-    """Returns what a model is for, where neither the options nor its pooling files say."""
-    config = checkpoint.config
-    if _names_head(config, _CLASSIFIER):
-        return "score"
-    if checkpoint.ir_folder:
-        return "embed" if gives_hidden_states(checkpoint.ir_folder) else "generate"
-    text = _text_config(config)
-    family = _find_family(text)
-    if family.is_encoder or text.values.get("use_bidirectional_attention") is True:
-        return "embed"
-    if _names_head(config, "(?<!LMHead)Model") and "lm_head.weight" not in checkpoint.tensors:
-        return "generate" if family(text, Scope(checkpoint.tensors)).can_tie_head else "embed"
-    return "generate"
-
-
-def attends_both_ways(config: Config) -> bool:
-    """Tells whether a model is an encoder. One of no known family is taken for one, unless it has an LM head."""
-    config = _text_config(config)
-    if config.values.get("use_bidirectional_attention") is True or config.values.get("is_causal") is False:
-        return True
-    known = [_FAMILIES[name][1] for name in _names(config) if name in _FAMILIES]
-    return known[0].is_encoder if known else not _names_head(config, "ForCausalLM")
-
-
-def count_unused_positions(config: Config) -> int:
-    """Returns how many of max_position_embeddings come before the first token's, as they do in RoBERTa."""
-    is_roberta = any(issubclass(_FAMILIES[name][1], bert.XlmRoberta) for name in _names(config) if name in _FAMILIES)
-    return config.count("pad_token_id", 1) + 1 if is_roberta or config.get("model_type") == "mpnet" else 0
-
-
-def stated_context(config: Config) -> int:
-    """Returns the context length that a config gives, without building the model, or 0 if it gives none."""
-    values = _text_config(config).values
-    length = values.get("max_position_embeddings", values.get("n_positions"))
-    return length if isinstance(length, int) else 0
-
-
-def build_pooling_model(checkpoint: Checkpoint, pooling: PoolingConfig) -> tuple[Decoder, Pooler]:
-    if not pooling.label_tokens:  # the LM head is built only to be cut off, and the checkpoint may lack it
-        tied = checkpoint.config.with_values({"tie_word_embeddings": True})
-        checkpoint = replace(checkpoint, config=tied)
-    checkpoint.tensors.unused -= {name for name in checkpoint.tensors.unused if _NOT_FOR_POOLING.search(name)}
-    with _family_of(checkpoint, None, pools=True) as family:
-        return build_trunk_and_pooler(family, pooling)
-
-
-def build_model(checkpoint: Checkpoint, images: ImageSettings | None = None) -> Decoder:
-    with _family_of(checkpoint, images) as family:
-        return family.build()
-
-
-def build_model_with_mtp(checkpoint: Checkpoint, images: ImageSettings | None = None) -> tuple[Decoder, Decoder]:
-    with _family_of(checkpoint, images) as family:
-        return family.build_with_mtp()
-
-
-def has_mtp_head(checkpoint: Checkpoint) -> bool:
-    config = _text_config(checkpoint.config)
-    return _find_family(config)(config, Scope(checkpoint.tensors)).has_mtp_head
-
-
-def check_architecture(config: Config) -> None:
-    """Raises if the config alone shows that the model cannot run."""
-    text = _text_config(config)
-    _find_family(text)(text, Scope(Tensors(config.source, {}))).check_config()
-
-
-def check_runnable(path: Path) -> None:
-    """Refuses a model that cannot run, before its weights are downloaded."""
-    precheck_model(path, check_architecture)
-
-
-def name_of_processor(config: Config) -> str | None:
-    """Returns the name of the model's image processor, or None if its images are not supported."""
-    return next((TOWERS[name][0] for name in _names(config) if name in TOWERS), None)
-
-
-def build_tower(checkpoint: Checkpoint) -> Tower:
-    config, weights = _text_config(checkpoint.config), Scope(checkpoint.tensors)
-    tower_class = next(TOWERS[name][1] for name in _names(checkpoint.config) if name in TOWERS)
-    return tower_class(checkpoint.config, weights, _find_family(config)(config, weights).config.size("hidden_size"))
-
-
-@contextmanager
-def _family_of(checkpoint: Checkpoint, images: ImageSettings | None, *, pools: bool = False) -> Iterator[Family]:
-    """Yields the checkpoint's family, and then checks that building it has used every setting and tensor."""
-    config = _text_config(checkpoint.config)
-    family = _find_family(config)(config, Scope(checkpoint.tensors))
-    family.images = images
-    if family.is_encoder and not pools:
-        config.fail(f"{_names(config)[0]} is an encoder, which cannot generate text; use it to embed or score")
-    if images and not isinstance(family, llama.Llama):
-        config.fail("this text model cannot read images; use `language_model_only`")
-    yield family
-    for key, neutral in _NEUTRAL_VALUES.items():
-        if key not in config.asked and key in config and config.get(key) not in neutral:
-            config.fail(f"{key} is not supported for this architecture")
-    mtp_prefix = f"model.layers.{config.get('num_hidden_layers')}." if config.get("num_nextn_predict_layers") else ()
-    unused = [name for name in checkpoint.tensors.unused if not NOT_FOR_TEXT.search(name)]
-    unused = [name for name in unused if not name.startswith(mtp_prefix)]
-    if unused:
-        logger.warning("the config gives no use to %d of the tensors, such as %r", len(unused), min(unused))
-
-
-def _names(config: Config) -> list[str]:
+def architectures_of(config: Config) -> list[str]:
     """Returns the architectures that a config names, spelt as in the tables above where they are known."""
     named = config.get("architectures") or config.get("model_type")
     if named is None:
@@ -292,19 +153,14 @@ def _names(config: Config) -> list[str]:
     return [_SPELLINGS.get(name.lower(), name) for name in names]
 
 
-def _names_head(config: Config, pattern: str) -> bool:
-    """Tells whether the name of the config's class ends as the pattern says."""
-    return bool(re.search(rf"{pattern}\b", str(config.get("architectures")), re.IGNORECASE))
-
-
 def _wrapper_of(config: Config) -> _Wrapper | None:
-    names = _names(config)
-    if "text_config" in config and any(name in _FAMILIES for name in names):  # a multimodal model, tuned as text only
+    names = architectures_of(config)
+    if "text_config" in config and any(name in FAMILIES for name in names):  # a multimodal model, tuned as text only
         names = [_SPELLINGS.get(str(config.get("model_type")), "")]
-    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
+    return next((WRAPPERS[name] for name in names if name in WRAPPERS), None)
 
 
-def _text_config(config: Config) -> Config:
+def text_config(config: Config) -> Config:
     wrapper = _wrapper_of(config)
     if wrapper is None:
         return config
@@ -318,9 +174,9 @@ def _text_config(config: Config) -> Config:
     return replace(text, values=values)
 
 
-def _find_family(config: Config) -> type[Family]:
-    names = _names(config)
+def find_family(config: Config) -> type[Family]:
+    names = architectures_of(config)
     for name in names:
-        if name in _FAMILIES:
-            return _FAMILIES[name][1]
-    config.fail(f"the architecture {names[0]!r} is not supported; use one of: {', '.join(_FAMILIES)}")
+        if name in FAMILIES:
+            return FAMILIES[name][1]
+    config.fail(f"the architecture {names[0]!r} is not supported; use one of: {', '.join(FAMILIES)}")

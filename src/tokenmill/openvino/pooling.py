@@ -15,7 +15,7 @@ from tokenmill.engine.child import await_ending, start_child
 from tokenmill.engine.pooling.loading import PoolingModel
 from tokenmill.errors import GenerationError, ModelLoadError, how_to_install
 from tokenmill.models.pooling import build_pooler
-from tokenmill.models.registry import attends_both_ways, count_unused_positions
+from tokenmill.models.traits import attends_both_ways, count_unused_positions
 from tokenmill.openvino.messages import Compiled, Ended, PoolingInput, PoolingSetup
 from tokenmill.openvino.plan import plan_pooling
 from tokenmill.options import Options

@@ -19,6 +19,7 @@ from tokenmill.server.anthropic import routes as anthropic
 from tokenmill.server.anthropic.fields import CountFields, MessageFields
 from tokenmill.server.endpoint import Endpoint, Route
 from tokenmill.server.errors import HttpError
+from tokenmill.server.json_encoding import encode_json
 from tokenmill.server.ollama.routes import OLLAMA_ROUTES
 from tokenmill.server.openai.chat import chat_while_loading, create_chat_completion
 from tokenmill.server.openai.completions import completion_while_loading, create_completion
@@ -28,7 +29,7 @@ from tokenmill.server.pages import page_routes
 from tokenmill.server.pooling.embeddings import EmbeddingFields, create_embeddings, create_ovms_embeddings
 from tokenmill.server.pooling.rerank import RerankFields, rerank, rerank_as_ovms
 from tokenmill.server.pooling.score import ScoreFields, score
-from tokenmill.server.reply import Dialect, encode_json
+from tokenmill.server.reply import Dialect
 from tokenmill.server.request_log import log_refusal
 from tokenmill.server.responses import routes as responses
 from tokenmill.server.responses.fields import ResponseFields

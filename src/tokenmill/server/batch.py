@@ -15,8 +15,8 @@ from tokenmill.server.app import api_routes
 from tokenmill.server.endpoint import Route
 from tokenmill.server.errors import HttpError, as_http_error
 from tokenmill.server.json_cursor import JsonCursor
+from tokenmill.server.json_encoding import Encoded, encode_json
 from tokenmill.server.model_manager import ModelManager
-from tokenmill.server.reply import Encoded, encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings

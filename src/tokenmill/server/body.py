@@ -12,8 +12,8 @@ from starlette.requests import Request
 
 from tokenmill.bounded_json import JsonLimitError, parse_json
 from tokenmill.errors import InvalidInputError, renaming
+from tokenmill.notices import warn_once
 from tokenmill.server.errors import HttpError
-from tokenmill.server.request_log import warn_once
 from tokenmill.server.settings import Settings
 from tokenmill.validation import plain_number
 

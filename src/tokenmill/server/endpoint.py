@@ -16,7 +16,9 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.body import Fields, read_body
 from tokenmill.server.errors import HttpError, as_http_error
-from tokenmill.server.reply import Dialect, Encoded, Events, Json, Reply, race
+from tokenmill.server.json_encoding import Encoded, Json
+from tokenmill.server.racing import race
+from tokenmill.server.reply import Dialect, Events, Reply
 from tokenmill.server.request_log import describe_failure
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings

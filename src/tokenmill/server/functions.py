@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.notices import warn_once
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Json, encode_json
-from tokenmill.server.request_log import warn_once
+from tokenmill.server.json_encoding import Json, encode_json
 from tokenmill.text.tools import MAX_TOOLS
 
 

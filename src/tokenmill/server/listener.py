@@ -12,7 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.app import create_app
-from tokenmill.server.reply import race
+from tokenmill.server.racing import race
 from tokenmill.server.service import Service
 from tokenmill.server.settings import Settings
 from tokenmill.server.signals import FINAL_ERROR_SECONDS

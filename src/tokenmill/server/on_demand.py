@@ -132,7 +132,7 @@ class OnDemandManager(ModelManager):
     @asynccontextmanager
     async def kept_unloaded(self, name: str) -> AsyncIterator[None]:
         """Unloads a model in all its weight formats, and loads none until the context ends."""
-        names = [own for own in self._plans if name in (own, split_weight_format(own)[0])]
+        names = [planned for planned in self._plans if name in (planned, split_weight_format(planned)[0])]
         await self.residents.unload_all(names)  # before the lock too, so that other loads do not wait for its requests
         async with self._loading:
             await self.residents.unload_all(names)

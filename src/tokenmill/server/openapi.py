@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pydantic.json_schema import models_json_schema
 
 from tokenmill.server.endpoint import Route
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.reference.contents import INTRODUCTION, MAIN_FIELDS, SECTIONS
 from tokenmill.server.reference.entry import MODEL, Entry
 from tokenmill.server.reference.shapes import SCHEMAS, to_schema
-from tokenmill.server.reply import Dialect, Json
+from tokenmill.server.reply import Dialect
 from tokenmill.server.settings import Settings
 
 _JSON = "application/json"
@@ -48,7 +49,10 @@ def describe_api(routes: Sequence[Route], settings: Settings) -> Json:
             "x-has-keys": bool(settings.api_keys),
         },
         "servers": [{"url": "."}],  # beside this document, so also behind a path prefix
-        "tags": [{"name": own.name, "description": own.description, "x-base-path": own.base_path} for own in SECTIONS],
+        "tags": [
+            {"name": section.name, "description": section.description, "x-base-path": section.base_path}
+            for section in SECTIONS
+        ],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _KEY_SCHEMES},
     }

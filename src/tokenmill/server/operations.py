@@ -12,8 +12,8 @@ from starlette.responses import Response
 from tokenmill.errors import ModelLoadError
 from tokenmill.server.body import Fields
 from tokenmill.server.errors import HttpError
+from tokenmill.server.json_encoding import Json, json_response
 from tokenmill.server.model_manager import Status
-from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
 
 _FILE_OPTIONS = {"tokenizer_config", "chat_template", "download_dir", "draft_source_model", "lora_modules"}

@@ -1,33 +1,23 @@
 """Writes an answer, either whole or as a stream of events."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from starlette.responses import Response
 from starlette.types import Send
 
 from tokenmill.server.errors import ERROR_SCHEMA, HttpError
+from tokenmill.server.json_encoding import Encoded, Json, encode_json, json_response
 from tokenmill.server.outbox import Outbox
+from tokenmill.server.racing import race
 from tokenmill.server.settings import Settings
-
-Json = dict[str, Any]
-
-
-class Encoded(list[bytes]):
-    """Holds a large JSON object in pieces, which are never copied into one."""
-
 
 EventSource = AsyncGenerator[Json | Encoded, None]
 
-# The output is ASCII, since some clients also split lines at U+2028 and U+0085. An iterator is written as a list.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=list)
-_ITEMS_PER_PIECE = 16
 # nginx would otherwise hold the events back.
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -62,22 +52,6 @@ class Dialect:
     def error_response(self, error: HttpError) -> Response:
         status = self.statuses.get(error.status, error.status)
         return Response(encode_json(self.error_body(error)), status, error.headers, "application/json")
-
-
-def json_response(body: Json, status: int = 200) -> Response:
-    return Response(encode_json(body), status, media_type="application/json")
-
-
-async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
-    """Runs the coroutines until one ends, raises if that one did, and cancels the others."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    next(task for task in tasks if task in done).result()
 
 
 class Reply:
@@ -164,27 +138,3 @@ class Reply:
     def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.outbox.start(status, headers)
         self.status = status
-
-
-def encode_json(value: object) -> bytes:
-    return _ENCODER.encode(value).encode()
-
-
-def encode_in_pieces(value: object) -> Iterator[bytes]:
-    """Yields a value's JSON. The items of an iterator in a dict are made and encoded only a few at a time."""
-    separator = b""
-    if isinstance(value, dict):
-        yield b"{"
-        for key, member in value.items():
-            yield separator + encode_json(key) + b":"
-            yield from encode_in_pieces(member)
-            separator = b","
-        yield b"}"
-    elif isinstance(value, Iterator):
-        yield b"["
-        while items := list(islice(value, _ITEMS_PER_PIECE)):
-            yield separator + encode_json(items)[1:-1]
-            separator = b","
-        yield b"]"
-    else:
-        yield encode_json(value)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from functools import lru_cache
 
 from tokenmill.server.errors import HttpError
 from tokenmill.server.settings import Settings
@@ -24,11 +23,6 @@ def describe_failure(error: HttpError, settings: Settings) -> str:
     if not settings.log_prompts and _PRIVATE_FIELD.match(error.param or ""):
         reason = reason.partition(", not ")[0]  # what follows is the value that was refused
     return f" error: {reason[:_MAX_CHARACTERS]}"
-
-
-@lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    logger.warning("%s", message)
 
 
 def log_refusal(method: str, path: str, error: HttpError, settings: Settings) -> None:

@@ -9,8 +9,8 @@ from tokenmill import validation
 from tokenmill.errors import ContextLengthError, InvalidInputError, renaming
 from tokenmill.request_memory import REQUEST_MEMORY, hold
 from tokenmill.server.body import Fields
+from tokenmill.server.json_encoding import Json, json_response
 from tokenmill.server.openai.fields import Message, ModelName, TemplateFields
-from tokenmill.server.reply import Json, json_response
 from tokenmill.server.service import Call
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.workers import paced, run_in_worker

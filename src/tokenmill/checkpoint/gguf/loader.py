@@ -12,7 +12,7 @@ from tokenmill.checkpoint.gguf import vocabulary
 from tokenmill.checkpoint.gguf.mmproj import with_mmproj
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.gguf.translation import translate, translate_mtp_head
-from tokenmill.checkpoint.shards import choose_mtp_file, parts_of
+from tokenmill.checkpoint.shards import choose_mtp_file, parts_of, root_folder
 from tokenmill.checkpoint.tensors import StoredTensor, Tensors, index_by_name
 from tokenmill.errors import ModelLoadError
 
@@ -87,9 +87,7 @@ def _read_mtp_head(
 
 
 def _mtp_file_beside(path: Path) -> Path | None:
-    # Publishers put the parts of a large file in a folder that is named after its type.
-    is_in_subfolder = bool(path.parent.name) and f"-{path.parent.name}-0" in path.name
-    root = path.parent.parent if is_in_subfolder else path.parent
+    root = root_folder(path)
     folders = {root, path.parent, root / "MTP", root / "mtp"}
     names = [file.relative_to(root).as_posix() for folder in folders for file in folder.glob("[mM][tT][pP]-*")]
     return root / name if (name := choose_mtp_file(path.name, names)) else None

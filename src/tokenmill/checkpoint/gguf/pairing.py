@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.checkpoint.gguf.projectors import PROJECTORS, misfit, projector_type
 from tokenmill.checkpoint.gguf.reader import read_leading_metadata
-from tokenmill.checkpoint.shards import gguf_models
+from tokenmill.checkpoint.shards import gguf_models, root_folder
 from tokenmill.errors import ModelLoadError
 
 # Models are trained in BF16, so F32 holds no more than that. `weight_format` can still narrow the wider ones.
@@ -29,15 +29,15 @@ def mmproj_names(model: str, names: Collection[str]) -> dict[str, bool]:
     """Returns the files that may be a model's by their names, best first, each with whether the names settle that."""
     folders = {folder.as_posix() for folder in _folders_for(PurePosixPath(model))}
     files, stems = _survey(frozenset(name for name in names if (name.rpartition("/")[0] or ".") in folders))
-    own = _stem(model)
-    others = stems - {own}
+    model_stem = _stem(model)
+    others = stems - {model_stem}
     ranks = {}
     for name in files:
         stem = _stem(name)
         if _sizes_differ(PurePosixPath(model).name, PurePosixPath(name).name) or (stem and stem in others):
             continue
-        if _are_alike(stem, own):
-            ranks[name] = (0 if stem == own else 1, True)
+        if _are_alike(stem, model_stem):
+            ranks[name] = (0 if stem == model_stem else 1, True)
         elif not any(_are_alike(stem, other) for other in others):
             ranks[name] = (3 if stem else 2, not others)
     return {name: ranks[name][1] for name in sorted(ranks, key=lambda name: (ranks[name], _type_rank(name)))}
@@ -80,17 +80,15 @@ def _survey(names: frozenset[str]) -> tuple[list[str], set[str]]:
 
 
 def _folders_for(model: PurePath) -> set[PurePath]:
-    # Publishers put the parts of a large file in a folder that is named after its type.
-    is_in_subfolder = bool(model.parent.name) and f"{model.parent.name}-0000" in model.name
-    root = model.parent.parent if is_in_subfolder else model.parent
+    root = root_folder(model)
     return {model.parent, root, root / "mmproj"}
 
 
 def _keys_agree(model: Path, path: Path) -> bool:
     """Tells whether a file fits the model, and is not named for another one of the same shape."""
     keys = _keys_of(model), _keys_of(path)
-    own, theirs = (str(values.get("general.name", "")) for values in keys)
-    is_anothers = _stem(own) and _stem(theirs) and not _are_alike(_stem(own), _stem(theirs))
+    ours, theirs = (str(values.get("general.name", "")) for values in keys)
+    is_anothers = _stem(ours) and _stem(theirs) and not _are_alike(_stem(ours), _stem(theirs))
     return projector_type(keys[1]) in PROJECTORS and not misfit(*keys) and not is_anothers
 
 
@@ -112,10 +110,10 @@ def _are_alike(first: str, second: str) -> bool:
 
 def _sizes_differ(first: str, second: str) -> bool:
     """Tells whether both names give a number of parameters, such as 4B, and not the same one."""
-    own, theirs = (set(_SIZE.findall(name.lower())) for name in (first, second))
-    return bool(own and theirs) and own.isdisjoint(theirs)
+    ours, theirs = (set(_SIZE.findall(name.lower())) for name in (first, second))
+    return bool(ours and theirs) and ours.isdisjoint(theirs)
 
 
 def _type_rank(name: str) -> int:
     types = _TYPE.findall(PurePosixPath(name).name.lower())
-    return next((rank for rank, own in enumerate(_TYPES_BEST_FIRST) if own in types), len(_TYPES_BEST_FIRST))
+    return next((rank for rank, kind in enumerate(_TYPES_BEST_FIRST) if kind in types), len(_TYPES_BEST_FIRST))

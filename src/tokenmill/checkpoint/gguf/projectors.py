@@ -198,7 +198,9 @@ _GEMMA4_LINEARS |= {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up",
 _GEMMA4_PROJECTION = {"mm.input_projection": "model.embed_vision.embedding_projection"}
 _GEMMA4_NAMES = {
     **_in_layers(_GEMMA4_LAYERS, **_GEMMA4_LINEARS),  # for the bounds of their inputs and outputs
-    **_in_layers(_GEMMA4_LAYERS, **{f"{stem}.weight": f"{own}.linear.weight" for stem, own in _GEMMA4_LINEARS.items()}),
+    **_in_layers(
+        _GEMMA4_LAYERS, **{f"{stem}.weight": f"{layer}.linear.weight" for stem, layer in _GEMMA4_LINEARS.items()}
+    ),
     **_in_layers(_GEMMA4_LAYERS, ln1="input_layernorm", attn_post_norm="post_attention_layernorm"),
     **_in_layers(_GEMMA4_LAYERS, ln2="pre_feedforward_layernorm", ffn_post_norm="post_feedforward_layernorm"),
     **_in_layers(_GEMMA4_LAYERS, attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm"),

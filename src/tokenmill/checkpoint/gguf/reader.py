@@ -67,7 +67,7 @@ def read_leading_metadata(path: Path, source: str, *, skips_vocabulary: bool = F
             key, value = cursor.key_and_value()
             metadata[key] = value
             # The vocabulary takes long to read, and writers put it after the model's own keys.
-            if skips_vocabulary and key.startswith("tokenizer.") and any(".block_count" in own for own in metadata):
+            if skips_vocabulary and key.startswith("tokenizer.") and any(".block_count" in known for known in metadata):
                 break
     return metadata
 

@@ -62,7 +62,7 @@ def translate_mtp_head(metadata: Config, stored: Mapping[str, StoredTensor], dep
     }
     _, tensors, _ = translate(metadata, block)
     layers = names["blk"]
-    return {name.replace(f"{layers}.{depth - 1}.", f"{layers}.{depth}.", 1): own for name, own in tensors.items()}
+    return {name.replace(f"{layers}.{depth - 1}.", f"{layers}.{depth}.", 1): tensor for name, tensor in tensors.items()}
 
 
 def _read_common_keys(model: GgufModel, architecture: Architecture) -> None:

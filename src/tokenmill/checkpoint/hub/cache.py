@@ -101,7 +101,7 @@ def _cached(
 ) -> Path:
     cache_dir = hub_cache(cache)
     repo = cache_entry(cache_dir, repo_id)
-    receipt, untagged = (_receipt(repo, own, revision) for own in (label, ""))
+    receipt, untagged = (_receipt(repo, tag, revision) for tag in (label, ""))
     verified, names = _find_verified(receipt, select)
     if verified and names:
         if with_mmproj and MAY_DOWNLOAD.get():
@@ -133,8 +133,8 @@ def _cached(
         sizes = {name: (done.folder / name).stat().st_size for name in done.names}
         receipt.parent.mkdir(exist_ok=True)
         # If the tag only named a weight format, the next start looks for the model without it.
-        for own in [receipt, untagged] if label in NAMED_FORMATS and path.is_dir() else [receipt]:
-            own.write_text(json.dumps({"commit": done.commit, "listed": done.listed, "sizes": sizes}))
+        for file in [receipt, untagged] if label in NAMED_FORMATS and path.is_dir() else [receipt]:
+            file.write_text(json.dumps({"commit": done.commit, "listed": done.listed, "sizes": sizes}))
     return path
 
 

@@ -29,7 +29,7 @@ def hub_models(cache: Path) -> Iterator[LocalModel]:
                 snapshot, names = find_cached(repository, tag)
                 if is_hub_name(name) and names and (path := model_path(snapshot, names)) not in paths:
                     paths.add(path)
-                    files = tuple(snapshot / own for own in names) + (() if path.is_dir() else mmproj_of(path))
+                    files = tuple(snapshot / file for file in names) + (() if path.is_dir() else mmproj_of(path))
                     yield LocalModel(name, path, "hub", files, repository)
 
 
@@ -46,11 +46,11 @@ def delete_from_hub_cache(model: LocalModel, repository: Path, shared: Collectio
     from huggingface_hub import scan_cache_dir
 
     cache = scan_cache_dir(repository.parent)
-    own = frozenset(repo for repo in cache.repos if repo.repo_path.name == repository.name)
-    if not (revisions := [revision for repo in own for revision in repo.revisions]):
+    repos = frozenset(repo for repo in cache.repos if repo.repo_path.name == repository.name)
+    if not (revisions := [revision for repo in repos for revision in repo.revisions]):
         raise ModelLoadError(f"{repository} is damaged; delete that folder")
     if is_whole:  # a copy of a repository has the same commits, so the others are kept out of sight
-        replace(cache, repos=own).delete_revisions(*(revision.commit_hash for revision in revisions)).execute()
+        replace(cache, repos=repos).delete_revisions(*(revision.commit_hash for revision in revisions)).execute()
         return
     names = {_name_in(repository, path) for path in model.files if path not in shared}
     files = [

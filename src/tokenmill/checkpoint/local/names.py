@@ -30,11 +30,11 @@ def match_name(name: str, names: Collection[str], *, must_be_unique: bool = Fals
     """
     if name in names:
         return name
-    wanted, keys = _key(name), {own: _key(own) for own in names}
+    wanted, keys = _key(name), {known: _key(known) for known in names}
     for matches in (
-        [own for own, key in keys.items() if key == wanted][: None if must_be_unique else 1],
-        [own for own, key in keys.items() if key.endswith(f"/{wanted}")],
-        [own for own, key in keys.items() if f"/{key.partition(':')[0]}".endswith(f"/{wanted}")],
+        [known for known, key in keys.items() if key == wanted][: None if must_be_unique else 1],
+        [known for known, key in keys.items() if key.endswith(f"/{wanted}")],
+        [known for known, key in keys.items() if f"/{key.partition(':')[0]}".endswith(f"/{wanted}")],
     ):
         if len(matches) > 1:
             raise UnknownModelError(f"{reprlib.repr(name)} fits several models; name one of {', '.join(matches)}")
@@ -47,8 +47,8 @@ def did_you_mean(name: str, names: Collection[str]) -> str:
     """Returns a question that offers the most similar of `names`, or nothing if none is close."""
     wanted = _key(name)
     depth = wanted.count("/") + 1
-    keys = {own: _key(own) if ":" in wanted else _key(own).partition(":")[0] for own in names}
-    endings = {"/".join(key.split("/")[-depth:]): own for own, key in reversed(keys.items())}
+    keys = {known: _key(known) if ":" in wanted else _key(known).partition(":")[0] for known in names}
+    endings = {"/".join(key.split("/")[-depth:]): known for known, key in reversed(keys.items())}
     close = difflib.get_close_matches(wanted, endings, n=1, cutoff=0.8)
     return f"did you mean {endings[close[0]]}?" if close else ""
 

@@ -11,11 +11,11 @@ from tokenmill.checkpoint.hub.names import is_hub_name, parse_hub_name
 from tokenmill.checkpoint.hub.repository import model_folder, pull
 from tokenmill.checkpoint.opening import open_checkpoint
 from tokenmill.checkpoint.openvino import is_ir
-from tokenmill.compat.ovms.flags import graph_of
 from tokenmill.compat.ovms.graph import GENERATION, GRAPH_FILE, TASKS, WEIGHT_FORMAT, Graph, find_graph, write_graph
 from tokenmill.compat.ovms.servable import ServerOptions, translate
+from tokenmill.compat.ovms.task_flags import graph_of
 from tokenmill.errors import InvalidInputError, ModelLoadError
-from tokenmill.models.registry import check_runnable
+from tokenmill.models.building import check_runnable
 
 
 def pull_model(args: argparse.Namespace) -> Path:

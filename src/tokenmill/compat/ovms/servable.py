@@ -13,7 +13,7 @@ from tokenmill.checkpoint.sentence_transformers import has_pooling_files
 from tokenmill.compat.ovms import plugin_config
 from tokenmill.compat.ovms.graph import EMBEDDINGS, RERANK, TASKS, WEIGHT_FORMAT, Graph
 from tokenmill.errors import InvalidInputError, ModelLoadError
-from tokenmill.models.registry import attends_both_ways
+from tokenmill.models.traits import attends_both_ways
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
 from tokenmill.server.model_plans import load_where_suited
 from tokenmill.server.served_model import ServedModel

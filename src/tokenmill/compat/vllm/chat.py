@@ -10,10 +10,10 @@ from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.compat.vllm.params import ModelParams
 from tokenmill.errors import GenerationError, InvalidInputError
 from tokenmill.server.errors import HttpError
+from tokenmill.server.json_encoding import Encoded, encode_json
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.openai.chat import create_chat_completion
 from tokenmill.server.openai.fields import ChatFields
-from tokenmill.server.reply import Encoded, encode_json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call, Service
 from tokenmill.server.settings import Settings

@@ -39,10 +39,12 @@ NOTHING = Needs()
 class KVCacheManager:
     """Gives the scheduler one interface to the block tables, the state slots, the prefix cache and the budget."""
 
-    def __init__(self, blocks: BlockTables, states: StateSlots | None, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, blocks: BlockTables, states: StateSlots | None, *, prefix_caching: bool, claim: Claim | None = None
+    ) -> None:
         self.blocks = blocks
         self.states = states
-        self.claim: Claim | None = None  # in the process's budget, unless the cache is on a GPU or in ranks
+        self.claim = claim  # in the process's budget, unless the cache is on a GPU or in ranks
         self.disk: DiskTier | None = None
         self._parts: list[BlockTables | StateSlots] = [blocks, states] if states else [blocks]
         self._prefix_caching = prefix_caching

@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -40,8 +39,13 @@ class Claim:
         self.touched_bytes = 0  # the part of a fixed KV cache that the system no longer counts as available
         self.ticket = 0  # orders the models by when their first sequences came to the front
         self.wake: Callable[[], None] = lambda: None  # makes its engine take a step, in which it gives memory back
-        self.renew = partial(budget.renew, self)
-        self.close = partial(budget.leave, self)
+        self._budget = budget
+
+    def renew(self, usage: Usage, *, is_new_sequence: bool) -> Allowance:
+        return self._budget.renew(self, usage, is_new_sequence=is_new_sequence)
+
+    def close(self) -> None:
+        self._budget.leave(self)
 
     def note_resident(self, num_bytes: int) -> None:
         if not self.context_bytes:

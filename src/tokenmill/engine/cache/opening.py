@@ -1,5 +1,6 @@
 """Gives a model its share of the memory, and loads it with the pools that its capacity allows."""
 
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from tokenmill.backends.backend import Footprint, ForwardBackend
@@ -35,18 +36,22 @@ def share_memory(footprint: Footprint, tenants: int, is_in_budget: bool) -> Foot
     return replace(footprint, free_bytes=free_bytes)
 
 
-def join_budget(footprint: Footprint, capacity: Capacity, options: Options) -> Claim:
+def join_budget(footprint: Footprint, capacity: Capacity, options: Options, on_failure: ExitStack) -> Claim:
     def size(num_blocks: int, num_slots: int) -> int:
         return num_blocks * footprint.padded_block_bytes + num_slots * footprint.state_bytes
 
-    fixed_bytes = footprint.weight_bytes + capacity.activation_bytes
+    fixed_bytes, context_bytes = footprint.weight_bytes + capacity.activation_bytes, 0
     if options.fixes_kv_cache:
-        return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes + size(capacity.num_blocks, capacity.num_slots), 0)
-    context_blocks = footprint.blocks_for(capacity.max_model_len, capacity.max_step_tokens)
-    return MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes, size(context_blocks, 2 + options.max_draft_tokens))
+        fixed_bytes += size(capacity.num_blocks, capacity.num_slots)
+    else:
+        context_blocks = footprint.blocks_for(capacity.max_model_len, capacity.max_step_tokens)
+        context_bytes = size(context_blocks, 2 + options.max_draft_tokens)
+    return on_failure.enter_context(closing(MEMORY_BUDGET.join(footprint.free_bytes, fixed_bytes, context_bytes)))
 
 
-def load_cache(backend: ForwardBackend, footprint: Footprint, capacity: Capacity, options: Options) -> KVCacheManager:
+def load_cache(
+    backend: ForwardBackend, footprint: Footprint, capacity: Capacity, options: Options, claim: Claim | None = None
+) -> KVCacheManager:
     """Loads the weights and allocates the pools, and returns the pools' manager.
 
     The model's `footprint` includes any drafter's, whose cache grows with it.
@@ -61,5 +66,8 @@ def load_cache(backend: ForwardBackend, footprint: Footprint, capacity: Capacity
     blocks = BlockTables(BlockPool(capacity.num_blocks, capacity.idle_blocks), footprint, step_tokens)
     states = StateSlots(BlockPool(capacity.num_slots, capacity.idle_slots), footprint.block_size)
     return KVCacheManager(
-        blocks, states if backend.footprint.state_bytes else None, prefix_caching=options.enable_prefix_caching
+        blocks,
+        states if backend.footprint.state_bytes else None,
+        prefix_caching=options.enable_prefix_caching,
+        claim=claim,
     )

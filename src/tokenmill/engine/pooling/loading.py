@@ -16,8 +16,8 @@ from tokenmill.engine.pooling.runner import PoolingRunner
 from tokenmill.engine.pooling.sequence import PoolingSequence
 from tokenmill.engine.protocol import Limits
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.models.building import build_pooling_model
 from tokenmill.models.pooling import Pooler
-from tokenmill.models.registry import build_pooling_model
 from tokenmill.options import DEFAULT_NUM_SEQS, Options
 
 logger = logging.getLogger(__name__)
@@ -62,11 +62,8 @@ def start_pooling_engine(model: PoolingModel, max_length: int | None, options: O
     with ExitStack() as on_failure:
         on_failure.callback(backend.close)
         capacity = plan_capacity(options, footprint, default_context, model.longest_context, longest_span)
-        claim = join_budget(footprint, capacity, options) if is_in_budget else None
-        if claim:
-            on_failure.callback(claim.close)
-        cache = load_cache(backend, footprint, capacity, options)
-        cache.claim = claim
+        claim = join_budget(footprint, capacity, options, on_failure) if is_in_budget else None
+        cache = load_cache(backend, footprint, capacity, options, claim)
         runner = PoolingRunner(
             backend, cache, pooler, spare_blocks=capacity.spare_blocks, shares_prefixes=shares_prefixes
         )

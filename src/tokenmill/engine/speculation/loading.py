@@ -65,15 +65,15 @@ def fit_default_head(
     except ModelLoadError as error:
         logger.info("the MTP head is not used: %s", error)
         return None
-    own, step_tokens = head_backend.footprint, capacity.max_step_tokens
-    num_blocks = min(own.blocks_for(_HEAD_CACHE_TOKENS, step_tokens), capacity.num_blocks)
-    size = own.weight_bytes + num_blocks * own.padded_block_bytes
-    size += own.bytes_per_token * step_tokens + own.bytes_per_output * MAX_DEFAULT_BATCH
+    head_footprint, step_tokens = head_backend.footprint, capacity.max_step_tokens
+    num_blocks = min(head_footprint.blocks_for(_HEAD_CACHE_TOKENS, step_tokens), capacity.num_blocks)
+    size = head_footprint.weight_bytes + num_blocks * head_footprint.padded_block_bytes
+    size += head_footprint.bytes_per_token * step_tokens + head_footprint.bytes_per_output * MAX_DEFAULT_BATCH
     if not (fitted := leave_room(size, capacity, options, footprint)):
         logger.info("the MTP head is not used, since the KV cache needs its %s", format_bytes(size))
         head_backend.close()
         return None
-    context = min(capacity.max_model_len, num_blocks * own.block_size)
+    context = min(capacity.max_model_len, num_blocks * head_footprint.block_size)
     head_capacity = replace(capacity, num_blocks=num_blocks, idle_blocks=num_blocks // 2, max_model_len=context)
     with_head = replace(footprint, weight_bytes=footprint.weight_bytes + size)
     return Drafting(head, head_backend, head_capacity), with_head, fitted

@@ -41,7 +41,7 @@ class MtpProposer(DraftModelProposer):
         if not rows:
             return []
         hidden = self._target_backend.sent()
-        self._hidden = {sequence: hidden[own] for sequence, own in rows.items()}
+        self._hidden = {sequence: hidden[span] for sequence, span in rows.items()}
         if lengths:
             self._backend.limit_vocabulary(max(map(self._vocabulary_for, lengths)))
         return list(rows)

@@ -21,7 +21,7 @@ class Offer(NamedTuple):
     backlogs: Sequence[float] = ()  # the rows per step that such a model would spend on catching up with each
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     offer: int
     lengths: list[int]  # for each sequence
     worthwhile: Sequence[bool]  # whether each offer promised more than no drafts at all
@@ -51,10 +51,10 @@ class Pacer:
             return 1
         return max((self._costs.predict(2 * num_sequences) / self._costs.predict(num_sequences) - 1) / 2, _LEAST_CHANCE)
 
-    def choose(self, offers: Sequence[Offer]) -> Choice:
+    def choose(self, offers: Sequence[Offer]) -> Decision:
         lengths = [0] * len(offers[0].chances)
         if not self._costs:  # the first step is timed as it is
-            return Choice(0, lengths, [True] * len(offers))
+            return Decision(0, lengths, [True] * len(offers))
         plans = [_best_plan(offer, self._costs) for offer in offers]
         best = max(range(len(plans)), key=lambda index: (plans[index].rate, bool(plans[index].owners)))
         _, count, owners = plans[best]
@@ -66,7 +66,7 @@ class Pacer:
             owners = sorted(owners)
         for owner in owners[: max(count + self._trial, 0)]:
             lengths[owner] += 1
-        return Choice(best, lengths, [plan.num_tokens > 0 for plan in plans])
+        return Decision(best, lengths, [plan.num_tokens > 0 for plan in plans])
 
     def postpone_trial(self) -> None:
         """Says that the last lengths were not used, so a trial among them is still owed."""
@@ -89,7 +89,9 @@ def _best_plan(offer: Offer, costs: StepCosts) -> _Plan:
     """Takes an offer's likeliest tokens, as many as give the highest rate."""
     num_sequences = len(offer.chances)
     tokens = sorted(
-        (-chance, depth, owner) for owner, own in enumerate(offer.chances) for depth, chance in enumerate(own, 1)
+        (-chance, depth, owner)
+        for owner, chances in enumerate(offer.chances)
+        for depth, chance in enumerate(chances, 1)
     )
     plain_rate = num_sequences / costs.predict(num_sequences)
     best_rate, best_count = plain_rate * (_MIN_BATCH_GAIN if num_sequences > 1 else 1), 0

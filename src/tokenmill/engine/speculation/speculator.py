@@ -104,7 +104,9 @@ class Speculator:
         if not sequences:
             return 0, {}
         least = self.pacer.least_chance(len(sequences))
-        chosen, paced, worthwhile = self.pacer.choose([_offer(own, sequences, least) for own in self.proposers])
+        chosen, paced, worthwhile = self.pacer.choose(
+            [_offer(proposer, sequences, least) for proposer in self.proposers]
+        )
         steps = zip(self._useless_steps, worthwhile, strict=True)
         self._useless_steps = [0 if is_worthwhile else count + 1 for count, is_worthwhile in steps]
         lengths = {}
@@ -127,10 +129,14 @@ class Speculator:
 
 
 def _offer(proposer: Proposer, sequences: Sequence[GeneratingSequence], least: float) -> Offer:
-    chances = [proposer.chances(own, min(own.max_draft_length, proposer.max_tokens), least) for own in sequences]
+    chances = [
+        proposer.chances(sequence, min(sequence.max_draft_length, proposer.max_tokens), least) for sequence in sequences
+    ]
     if not proposer.costs:
         return Offer(chances)
-    return Offer(chances, proposer.costs, [proposer.backlog(own) / _steps_left(own) for own in sequences])
+    return Offer(
+        chances, proposer.costs, [proposer.backlog(sequence) / _steps_left(sequence) for sequence in sequences]
+    )
 
 
 def _steps_left(sequence: GeneratingSequence) -> int:

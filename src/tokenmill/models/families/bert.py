@@ -13,14 +13,14 @@ from tokenmill.models.scope import Scope
 
 _BODIES = ("bert.", "roberta.", "nomic_bert.", "")
 _NOMIC_KEYS = {
-    "n_embd": "hidden_size",
-    "n_inner": "intermediate_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_positions": "max_position_embeddings",
-    "layer_norm_epsilon": "layer_norm_eps",
-    "rotary_emb_base": "rope_theta",
-    "rotary_emb_fraction": "partial_rotary_factor",
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "layer_norm_eps": "layer_norm_epsilon",
+    "rope_theta": "rotary_emb_base",
+    "partial_rotary_factor": "rotary_emb_fraction",
 }
 # A layer's output, gate, up and down projections and its two norms, as published and as transformers names them.
 _NOMIC_NAMES = ("attn.out_proj", "mlp.fc12", "mlp.fc11", "mlp.fc2", "norm1", "norm2")
@@ -128,8 +128,7 @@ class NomicBert(Bert):
     defaults = {"vocab_size": 30528, "max_position_embeddings": 2048, "hidden_act": "silu", "rope_theta": 1000.0}
 
     def __init__(self, config: Config, weights: Scope) -> None:
-        published = {ours: config.get(theirs) for theirs, ours in _NOMIC_KEYS.items() if theirs in config}
-        super().__init__(config.with_defaults(published), weights)
+        super().__init__(config.with_aliases(_NOMIC_KEYS), weights)
         config = self.config
         self.default_context = min(config.size("max_trained_positions", 2048), self.longest_context)
         if config.get("rotary_scaling_factor"):

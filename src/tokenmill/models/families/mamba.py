@@ -59,7 +59,7 @@ class GraniteHybrid(WithMamba, GraniteMoeShared):
     full_period = None
 
     def __init__(self, config: Config, weights: Scope) -> None:
-        super().__init__(_with_keys(config, {"layer_types": "layers_block_type"}), weights)
+        super().__init__(config.with_aliases({"layer_types": "layers_block_type"}), weights)
 
     def rope(self, index: int) -> Rope | None:
         has_rope = self.config.choice("position_embedding_type", ("rope", "nope"), "nope") == "rope"
@@ -98,8 +98,8 @@ class NemotronH(WithMamba):
             "mamba_d_conv": "conv_kernel",
             "head_dim": "attention_head_dim",
         }
-        config = _with_keys(
-            config, spellings | {"layer_types": "layers_block_type", "time_step_limit": "mamba_dt_limit"}
+        config = config.with_aliases(
+            spellings | {"layer_types": "layers_block_type", "time_step_limit": "mamba_dt_limit"}
         )
         if "layer_types" not in config and "hybrid_override_pattern" in config:
             pattern = str(config.get("hybrid_override_pattern"))
@@ -140,12 +140,6 @@ class NemotronH(WithMamba):
         to_latent = scope.linear("fc1_latent_proj", width, self.width, "sensitive")
         from_latent = scope.linear("fc2_latent_proj", self.width, width, "sensitive")
         return Sum((replace(mixture, before_experts=to_latent), from_latent), shared)
-
-
-def _with_keys(config: Config, spellings: dict[str, str]) -> Config:
-    """Returns a config in which each missing key has the value of its other spelling, if that is given."""
-    renamed = {key: config.get(other) for key, other in spellings.items() if other in config and key not in config}
-    return config.with_values(renamed)
 
 
 def _read_dt_limit(config: Config) -> tuple[float, float]:

@@ -12,7 +12,8 @@ from tokenmill.server.errors import HttpError
 from tokenmill.server.functions import named_choice
 from tokenmill.server.generation import Generation
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Dialect, Events, Json
+from tokenmill.server.json_encoding import Json
+from tokenmill.server.reply import Dialect, Events
 from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from tokenmill.server.anthropic.fields import MessageFields
 from tokenmill.server.functions import parse_arguments
 from tokenmill.server.generation import Generation
-from tokenmill.server.reply import EventSource, Json
+from tokenmill.server.json_encoding import Json
+from tokenmill.server.reply import EventSource
 from tokenmill.server.turns.blocks import AnswerBlocks, Block, Change
 from tokenmill.server.turns.packing import pack
 

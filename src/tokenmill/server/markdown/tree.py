@@ -44,7 +44,7 @@ def render(text: str, *, is_unfinished: bool) -> dict[str, Any]:
 
 
 def _nodes(node: SyntaxTreeNode, *, highlights: bool) -> list[Node]:
-    children = [own for child in node.children for own in _nodes(child, highlights=highlights)]
+    children = [converted for child in node.children for converted in _nodes(child, highlights=highlights)]
     match node.type:
         case "inline":
             return children

@@ -9,11 +9,11 @@ from tokenmill import validation
 from tokenmill.api.pooling import PoolingBatch, name_each
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.request_memory import hold
+from tokenmill.server.json_encoding import Encoded, Json, encode_in_pieces
 from tokenmill.server.ollama.fields import KeepAlive, OllamaOptions
 from tokenmill.server.ollama.writer import nanoseconds
 from tokenmill.server.pooling.common import Pooled, PoolingFields, require_count, run_batch
 from tokenmill.server.pooling.embeddings import JSON_BYTES, MAX_INPUTS, as_floats
-from tokenmill.server.reply import Encoded, Json, encode_in_pieces
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 from tokenmill.workers import run_in_worker

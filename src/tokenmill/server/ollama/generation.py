@@ -10,11 +10,12 @@ from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.server.generation import Generation
 from tokenmill.server.json_cursor import JsonCursor
+from tokenmill.server.json_encoding import Encoded, Json
 from tokenmill.server.ollama.fields import FIELD_NAMES, GenerateFields, OllamaChatFields, OllamaFields
 from tokenmill.server.ollama.history import fit_messages, read_messages, with_images
 from tokenmill.server.ollama.writer import LineWriter, line_of
 from tokenmill.server.openai.tools import ChatTools
-from tokenmill.server.reply import Encoded, Events, EventSource, Json
+from tokenmill.server.reply import Events, EventSource
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 from tokenmill.text.infill import infill_ending_ids, infill_prompt

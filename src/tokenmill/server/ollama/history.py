@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tokenmill.api.inputs import Prepared
 from tokenmill.errors import ContextLengthError
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 from tokenmill.text.messages import INSTRUCTION_ROLES, ImagePart, text_part
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,9 @@ def fit_messages(messages: Sequence[Json], limit: int, prepare: Callable[[Sequen
         first = len(messages) - count
         while first < len(messages) - 1 and messages[first]["role"] == "tool":  # a result is no use without its call
             first += 1
-        return [own for index, own in enumerate(messages) if index >= first or own["role"] in INSTRUCTION_ROLES]
+        return [
+            message for index, message in enumerate(messages) if index >= first or message["role"] in INSTRUCTION_ROLES
+        ]
 
     def fitted(chosen: Sequence[Json]) -> Prepared | None:
         try:

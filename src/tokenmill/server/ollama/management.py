@@ -16,12 +16,13 @@ from tokenmill.checkpoint.hub.names import is_hub_name
 from tokenmill.checkpoint.local.catalog import match_model, read_catalog, require_model
 from tokenmill.checkpoint.local.names import UnknownModelError
 from tokenmill.errors import InvalidInputError, ModelLoadError
-from tokenmill.models.registry import check_runnable
+from tokenmill.models.building import check_runnable
 from tokenmill.options import Options
 from tokenmill.server.errors import HttpError
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.ollama.models import NameFields
 from tokenmill.server.on_demand import OnDemandManager
-from tokenmill.server.reply import Events, EventSource, Json
+from tokenmill.server.reply import Events, EventSource
 from tokenmill.server.service import Call
 from tokenmill.spelling import FLAGS
 from tokenmill.workers import with_value

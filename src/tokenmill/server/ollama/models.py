@@ -14,9 +14,9 @@ from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.engine.local_engine import LocalEngine
 from tokenmill.errors import ModelLoadError
 from tokenmill.server.body import Fields
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.ollama.writer import timestamp
 from tokenmill.server.openai.models import describe_model
-from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 from tokenmill.text.templates.chat_template import template_sources
 
@@ -103,7 +103,10 @@ def _show(name: str, card: ModelCard, verbose: bool) -> Json:
         with suppress(ModelLoadError, OSError):  # a loaded model's file may be gone
             file = read_gguf(card.location)
             info |= {key: _for_json(value, verbose) for key, value in file.metadata.items()}
-            tensors = [{"name": own.name, "type": own.dtype.upper(), "shape": own.shape[::-1]} for own in file.tensors]
+            tensors = [
+                {"name": tensor.name, "type": tensor.dtype.upper(), "shape": tensor.shape[::-1]}
+                for tensor in file.tensors
+            ]
     info |= {"general.architecture": card.family, "general.parameter_count": card.num_parameters}
     info |= {f"{card.family}.context_length": card.context, f"{card.family}.embedding_length": card.width}
     parameters = [

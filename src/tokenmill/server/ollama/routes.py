@@ -4,8 +4,9 @@ from functools import partial
 
 from tokenmill.server.endpoint import Route
 from tokenmill.server.errors import HttpError
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.ollama import embeddings, fields, generation, management, models
-from tokenmill.server.reply import Dialect, Json
+from tokenmill.server.reply import Dialect
 
 _ERROR_SCHEMA = {"title": "OllamaError", "type": "object", "required": ["error"]}
 

@@ -7,10 +7,11 @@ from tokenmill.api.inputs import Prepared
 from tokenmill.api.outputs import Delta
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
+from tokenmill.server.json_encoding import Encoded, Json
 from tokenmill.server.openai.envelope import Envelope, empty_chunk
 from tokenmill.server.openai.fields import ChatFields, check_logprobs
 from tokenmill.server.openai.tools import CallWriter, ChatTools
-from tokenmill.server.reply import Encoded, Events, Json
+from tokenmill.server.reply import Events
 from tokenmill.server.service import Call
 from tokenmill.workers import run_in_worker
 

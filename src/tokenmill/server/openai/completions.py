@@ -10,9 +10,10 @@ from tokenmill.api.outputs import Delta
 from tokenmill.engine.events import PositionLogprobs
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
+from tokenmill.server.json_encoding import Encoded, Json
 from tokenmill.server.openai.envelope import Envelope, empty_chunk
 from tokenmill.server.openai.fields import CompletionFields, check_logprobs
-from tokenmill.server.reply import Encoded, Events, Json
+from tokenmill.server.reply import Events
 from tokenmill.server.service import Call
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.infill import infill_ending_ids, infill_prompt

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from tokenmill.api.outputs import Delta, deltas_of
 from tokenmill.engine.events import ChoiceUpdate, Logprob, PositionLogprobs
 from tokenmill.server.generation import Generation, Usage
+from tokenmill.server.json_encoding import Encoded, Json, encode_in_pieces, encode_json
 from tokenmill.server.openai.fields import GenerationFields
-from tokenmill.server.reply import Encoded, Events, EventSource, Json, encode_in_pieces, encode_json
+from tokenmill.server.reply import Events, EventSource
 from tokenmill.server.service import Call
 from tokenmill.text.tokenizer import Tokenizer
 

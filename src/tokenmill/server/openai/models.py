@@ -1,8 +1,8 @@
 """Handles GET /v1/models."""
 
 from tokenmill.server.errors import HttpError
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.model_manager import Listed
-from tokenmill.server.reply import Json
 from tokenmill.server.service import Call
 
 

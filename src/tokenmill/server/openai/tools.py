@@ -6,7 +6,7 @@ from tokenmill.api.outputs import Delta
 from tokenmill.engine.events import ToolCall
 from tokenmill.server.functions import custom_input, custom_schema, function_tool, named_choice, report_skipped
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 
 
 class ChatTools:

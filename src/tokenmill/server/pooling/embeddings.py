@@ -10,8 +10,8 @@ from tokenmill.api.pooling import PoolingBatch, name_each
 from tokenmill.checkpoint.tensors import Floats
 from tokenmill.errors import InvalidInputError
 from tokenmill.request_memory import check_cancelled, hold
+from tokenmill.server.json_encoding import Encoded, encode_in_pieces
 from tokenmill.server.pooling.common import PoolingFields, require_count, run_batch
-from tokenmill.server.reply import Encoded, encode_in_pieces
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 from tokenmill.workers import run_in_worker

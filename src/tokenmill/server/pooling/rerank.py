@@ -8,8 +8,8 @@ from starlette.responses import Response
 
 from tokenmill import validation
 from tokenmill.api.pooling import Pair, PoolingBatch
+from tokenmill.server.json_encoding import Json, encode_json, json_response
 from tokenmill.server.pooling.common import PoolingFields, require_count, run_batch
-from tokenmill.server.reply import Json, encode_json, json_response
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 from tokenmill.text.pooling.truncation import Truncation

@@ -5,9 +5,9 @@ import time
 from pydantic import Field, SkipValidation
 
 from tokenmill.api.pooling import PoolingBatch, name_each, pair_up
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.pooling.common import require_count, run_batch
 from tokenmill.server.pooling.rerank import ScoringFields
-from tokenmill.server.reply import Json
 from tokenmill.server.served_model import ServedModel
 from tokenmill.server.service import Call
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 
 MODEL = "MODEL"  # in an example, the API page puts the name of a served model in its place
 QUESTION = [{"role": "user", "content": "Describe a lighthouse."}]

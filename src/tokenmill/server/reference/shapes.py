@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import get_args
 
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 
 SCHEMAS = "#/components/schemas/"
 _TYPES = {

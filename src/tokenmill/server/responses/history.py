@@ -9,7 +9,7 @@ from itertools import chain
 from tokenmill.bounded_json import parse_json
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.responses.tools import ResponseTools, flat_name
 from tokenmill.server.service import Call

@@ -9,7 +9,8 @@ from tokenmill.api.inputs import Chat, Downloads, Prepared
 from tokenmill.errors import InvalidInputError, renaming
 from tokenmill.server.generation import Generation
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Dialect, Events, EventSource, Json, encode_json
+from tokenmill.server.json_encoding import Json, encode_json
+from tokenmill.server.reply import Dialect, Events, EventSource
 from tokenmill.server.response_format import format_names, read_response_format
 from tokenmill.server.responses.fields import ResponseFields
 from tokenmill.server.responses.history import History, input_items

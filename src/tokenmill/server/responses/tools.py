@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tokenmill.errors import InvalidInputError
 from tokenmill.server.functions import FunctionTools, custom_schema, named_choice, report_skipped
 from tokenmill.server.json_cursor import JsonCursor
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 
 _CALLABLE = ("function", "custom")
 # The Open Responses specification requires these of each function in a response.

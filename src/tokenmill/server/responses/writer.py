@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from tokenmill.server.errors import HttpError
 from tokenmill.server.functions import custom_input
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.responses.tools import ResponseTools
 from tokenmill.server.turns.blocks import AnswerBlocks, Block, Change
 from tokenmill.server.turns.packing import pack

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile, groupby, islice
 
-from tokenmill.server.reply import Json
+from tokenmill.server.json_encoding import Json
 from tokenmill.server.turns.notes import Unreadable
 from tokenmill.text.messages import ImagePart, text_part
 from tokenmill.text.tools import MAX_TOOLS

@@ -6,19 +6,17 @@ whose branches may overlap becomes an `anyOf`.
 """
 
 import json
-import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from tokenmill.errors import InvalidInputError
+from tokenmill.notices import warn_once
 from tokenmill.text.grammars.schema_rewriting import MAX_PROPERTIES, Schema
 from tokenmill.text.grammars.schemas import MAX_CACHED_CHARACTERS, checked_schema
 from tokenmill.text.json_schema.cases import JSON_ONLY_KEYWORDS, Cases
 from tokenmill.text.json_schema.document import Document, Location, SchemaError, Subschema
-
-logger = logging.getLogger(__name__)
 
 _MAX_SECONDS = 3  # this counts the thread's processor time
 _MAX_NAMED = 20
@@ -48,15 +46,9 @@ def enforceable_schema(field: str, schema: Mapping[str, Any], *, is_json: bool =
     text = json.dumps({**schema, "type": "object"}, ensure_ascii=False)
     relaxed_text, notice = (_cached_relaxed if len(text) <= MAX_CACHED_CHARACTERS else _relaxed)(field, text, is_json)
     if notice:
-        _warn_once(notice)
+        warn_once(notice)
     relaxed: Schema = json.loads(relaxed_text)
     return relaxed
-
-
-@lru_cache(maxsize=1024)
-def _warn_once(notice: str) -> None:
-    """Logs a notice only the first time, since an agent sends the same tools with every turn."""
-    logger.warning("%s", notice)
 
 
 def _relaxed(field: str, text: str, is_json: bool) -> tuple[str, str | None]:

@@ -73,7 +73,9 @@ class Archive:
         with self._warning_once():
             namesakes = [model_id for model_id, name in self.store.model_names().items() if name == self._model_name]
             shelf = self._shelf(owner)
-            self.store.clear(tuple(shelf._replace(model_id=own).prefix for own in (self._model_id, *namesakes)))
+            self.store.clear(
+                tuple(shelf._replace(model_id=model_id).prefix for model_id in (self._model_id, *namesakes))
+            )
 
     def _shelf(self, owner: bytes) -> Shelf:
         return Shelf(self._model_id, self._model_name, _owner_id(owner))

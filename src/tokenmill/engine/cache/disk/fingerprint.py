@@ -54,7 +54,7 @@ def adapter_digest(layers: Iterable[Linear], updates: Mapping[Linear, LowRank]) 
     for place, layer in enumerate(layers):
         if update := updates.get(layer):
             tensors = (update.lora_a, update.lora_b)
-            digest.update(repr((place, update.scale, [(own.dtype, own.shape) for own in tensors])).encode())
+            digest.update(repr((place, update.scale, [(tensor.dtype, tensor.shape) for tensor in tensors])).encode())
             for values in (*(tensor.to_float32() for tensor in tensors), *(update.rescale or ())):
                 digest.update(values.tobytes())
     return digest.digest()

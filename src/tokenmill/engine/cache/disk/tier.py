@@ -83,10 +83,10 @@ class DiskTier:
 
     def clear(self, owner: bytes) -> None:
         """Deletes an owner's pieces. Its running sequences add none."""
-        for sequence in [own for own in self.restorer.restores if own.owner == owner]:
+        for sequence in [restoring for restoring in self.restorer.restores if restoring.owner == owner]:
             self.restorer.finish(sequence)
         self._saving = {sequence for sequence in self._saving if sequence.owner != owner}
-        self._prefilling = {own: start for own, start in self._prefilling.items() if own in self._saving}
+        self._prefilling = {sequence: start for sequence, start in self._prefilling.items() if sequence in self._saving}
         self.reader.removals = [self.writer.clear(owner)]
 
     def close(self) -> None:

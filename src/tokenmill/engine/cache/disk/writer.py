@@ -57,7 +57,7 @@ class Writer:
 
     def clear(self, owner: bytes) -> Future[None]:
         def clear() -> None:
-            self._missing = {secret: own for secret, own in self._missing.items() if own.owner != owner}
+            self._missing = {secret: piece for secret, piece in self._missing.items() if piece.owner != owner}
             self._archive.clear(owner)
 
         return self._after_earlier_tasks(clear)
@@ -110,16 +110,18 @@ class Writer:
     def _note_missing(self, owner: bytes, sources: Mapping[bytes, Source]) -> None:
         stored = self._archive.find({secret: secret for secret in sources})
         if len(self._missing) < _MAX_MISSING:
-            self._missing |= {secret: _Missing(owner, own) for secret, own in sources.items() if secret not in stored}
+            self._missing |= {
+                secret: _Missing(owner, source) for secret, source in sources.items() if secret not in stored
+            }
 
     def _write_batch(self) -> None:
         wanted = dict(islice(self._missing.items(), _BATCH_PIECES))
-        self._requests.put([own.source for own in wanted.values()])
+        self._requests.put([piece.source for piece in wanted.values()])
         self.wake()
         if not (copies := self._copies.get()):  # the engine has gone
             self._missing, self._is_closing = {}, True
             return
         pieces = [(self._missing.pop(secret).owner, secret, data) for secret, data in zip(wanted, copies, strict=False)]
-        for owner, own in groupby(pieces, key=lambda piece: piece[0]):
-            if present := {secret: data for _, secret, data in own if data}:
+        for owner, owned in groupby(pieces, key=lambda piece: piece[0]):
+            if present := {secret: data for _, secret, data in owned if data}:
                 self.num_bytes += self._archive.write(owner, present)

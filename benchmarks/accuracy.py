@@ -21,7 +21,7 @@ from tokenmill.backends.backend import Chunk
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.checkpoint.gguf.reader import read_gguf
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.models.registry import build_model
+from tokenmill.models.building import build_model
 from tokenmill.options import Options
 from tokenmill.text.tokenizer import Tokenizer
 

@@ -26,7 +26,7 @@ def has_vision(folder: Path) -> bool:
     return (folder / IR_FILES[1]).exists()
 
 
-def attends_both_ways(folder: Path) -> bool:
+def has_bidirectional_images(folder: Path) -> bool:
     """Tells whether image tokens attend bidirectionally, which shows in the graph taking token_type_ids."""
     return 'name="token_type_ids"' in read_text(folder / IR_FILES[1])
 

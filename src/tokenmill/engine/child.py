@@ -29,7 +29,7 @@ def start_child(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
         return process, Connection(ours.detach())
 
 
-def await_ending(process: "subprocess.Popen[bytes]") -> str:
+def describe_exit(process: "subprocess.Popen[bytes]") -> str:
     """Waits for the process, and returns how it ended and what to check, as the rest of a sentence."""
     status = process.wait()
     how = f"signal {-status}" if status < 0 else f"status {status}"

@@ -41,14 +41,14 @@ class TensorParallelGroup(Protocol):
     """Stands for the ranks that share each layer, as one of them sees them. Its methods are collectives."""
 
     @property
-    def place(self) -> int: ...
+    def rank(self) -> int: ...
 
     @property
     def size(self) -> int: ...
 
-    def add(self, x: Any, out: Any) -> None: ...
+    def all_reduce(self, x: Any, out: Any) -> None: ...
 
-    def join(self, widths: Sequence[int], x: Any, out: Any) -> None:
+    def all_gather(self, widths: Sequence[int], x: Any, out: Any) -> None:
         """Concatenates the ranks' columns, which have these widths."""
 
 
@@ -94,7 +94,7 @@ class TensorSplit:
         blocks = list(model.blocks)
         last, head = [(index, block) for index, block in enumerate(blocks) if isinstance(block, Linear)][-1]
         widths = [len(shard) for shard in self._all_shards(self._vocab_size)]
-        sharded_head = Exchanged(self._vocabulary(head), partial(self._group.join, widths), sum(widths))
+        sharded_head = Exchanged(self._vocabulary(head), partial(self._group.all_gather, widths), sum(widths))
         sharded = (*map(self._split, blocks[:last]), sharded_head, *blocks[last + 1 :])
         return replace(model, blocks=sharded, source=self._split(Lookup(model.embedding)))
 
@@ -125,7 +125,7 @@ class TensorSplit:
                 return Sum(first, second)
             case Lookup():
                 first_row = int(self._shard(self._vocab_size)[0])
-                return _VocabParallelLookup(self._vocabulary(block.table), first_row, self._group.add)
+                return _VocabParallelLookup(self._vocabulary(block.table), first_row, self._group.all_reduce)
             case tuple():
                 return tuple(map(self._split, block))
             case Linear() | Norm() | Mamba2() | Convolution() | DiskTable():
@@ -160,7 +160,7 @@ class TensorSplit:
         if not _spans_heads(norm, cache):
             return norm
         size = self._group.size
-        whole = Exchanged(None, partial(self._group.join, [len(columns)] * size), len(columns) * size)
+        whole = Exchanged(None, partial(self._group.all_gather, [len(columns)] * size), len(columns) * size)
         return whole, norm, _Columns(int(columns[0]), len(columns))
 
     def _latent_attention(self, block: LatentAttention) -> LatentAttention:
@@ -244,7 +244,7 @@ class TensorSplit:
 
     def _columns(self, layer: Linear, columns: Indexes) -> Linear:
         """Shards a layer by its inputs. Only the first rank adds the bias."""
-        bias = None if self._group.place else layer.bias
+        bias = None if self._group.rank else layer.bias
         return self._record(LayerShard(layer, columns=columns), layer.weight.select_columns(columns), bias)
 
     def _record(self, layer_shard: LayerShard, weight: StoredTensor, bias: StoredTensor | None) -> Linear:
@@ -253,10 +253,10 @@ class TensorSplit:
         return layer
 
     def _all_reduced(self, block: Block, output: Linear) -> Exchanged:
-        return Exchanged(block, self._group.add, output.weight.shape[0])
+        return Exchanged(block, self._group.all_reduce, output.weight.shape[0])
 
     def _shard(self, count: int) -> Indexes:
-        return self._all_shards(count)[self._group.place]
+        return self._all_shards(count)[self._group.rank]
 
     def _all_shards(self, count: int) -> list[Indexes]:
         return np.array_split(np.arange(count), self._group.size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.checkpoint.config import Config
-from tokenmill.checkpoint.openvino import attends_both_ways, has_vision
+from tokenmill.checkpoint.openvino import has_bidirectional_images, has_vision
 from tokenmill.engine.protocol import Limits
 from tokenmill.errors import InvalidInputError
 from tokenmill.openvino.messages import CompileConfig
@@ -55,7 +55,7 @@ def make_plan(folder: Path, config: Config, draft_folder: Path | None, options: 
             raise InvalidInputError("plugin_config", "has prompt_lookup, which excludes a draft model", "give one")
         speculation = speculation or _PLAIN_LOOKUP
     is_batching = _is_batching(options, speculation)
-    if is_vlm and is_batching and options.enable_chunked_prefill and attends_both_ways(folder):
+    if is_vlm and is_batching and options.enable_chunked_prefill and has_bidirectional_images(folder):
         logger.info("chunked prefill is off, since OpenVINO would cut through images that must be seen whole")
         options = replace(options, enable_chunked_prefill=False)
     if is_batching and options.enable_prefix_caching and not options.enable_chunked_prefill:

@@ -11,7 +11,7 @@ from tokenmill.backends.ops import HiddenStates
 from tokenmill.checkpoint.checkpoint import Checkpoint
 from tokenmill.checkpoint.files import require_unchanged
 from tokenmill.checkpoint.tensors import Floats
-from tokenmill.engine.child import await_ending, start_child
+from tokenmill.engine.child import describe_exit, start_child
 from tokenmill.engine.pooling.loading import PoolingModel
 from tokenmill.errors import GenerationError, ModelLoadError, how_to_install
 from tokenmill.models.pooling import build_pooler
@@ -116,7 +116,7 @@ class IrBackend:
             self._connection.send(message)
             answer = self._connection.recv()
         except (EOFError, OSError):
-            answer = Ended(f"OpenVINO's process {await_ending(self._process)}")
+            answer = Ended(f"OpenVINO's process {describe_exit(self._process)}")
         if isinstance(answer, Ended):
             self.close()
             raise error_type(answer.reason)

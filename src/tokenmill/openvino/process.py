@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenmill.engine.child import await_ending, start_child
+from tokenmill.engine.child import describe_exit, start_child
 from tokenmill.openvino.messages import Command, Ended, Report, Setup
 
 
@@ -42,5 +42,5 @@ class WorkerProcess:
                 self._listen(self, report)
             ended = report
             self.kill()
-        how = await_ending(self._process)
+        how = describe_exit(self._process)
         self._listen(self, ended or Ended(f"OpenVINO's process {how}"))

@@ -33,21 +33,21 @@ def host_rendezvous(host: str) -> tuple[object, Address]:
 
 
 class _Group:
-    def __init__(self, rendezvous: Address, name: str, host: str, place: int, size: int) -> None:
-        self.place, self.size = place, size
+    def __init__(self, rendezvous: Address, name: str, host: str, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
         self._store = dist.PrefixStore(name, dist.TCPStore(*rendezvous, timeout=_RENDEZVOUS_TIMEOUT))
         # No public call binds gloo to one address or sets its threads, so pyproject.toml bounds the version of torch.
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         options._threads, options._timeout = 1, _TIMEOUT
-        self._gloo = dist.ProcessGroupGloo(self._store, place, size, options)
+        self._gloo = dist.ProcessGroupGloo(self._store, rank, size, options)
 
 
 class TensorParallelGroup(_Group):
     """Joins the ranks that share the layers of one pipeline stage."""
 
-    def add(self, x: Any, out: Any) -> None:
-        """Sums `x` over the ranks into `out` (an all-reduce)."""
+    def all_reduce(self, x: Any, out: Any) -> None:
+        """Sums `x` over the ranks into `out`."""
         x, out = torch.as_tensor(x), torch.as_tensor(out)
         # Add in the ranks' order, since the order of gloo's and NCCL's own depends on where a row lies in its batch.
         first, second, *others = self._gather(x.contiguous())
@@ -55,8 +55,8 @@ class TensorParallelGroup(_Group):
         for other in others:
             out += other
 
-    def join(self, widths: Sequence[int], x: Any, out: Any) -> None:
-        """Concatenates the ranks' columns into `out` (an all-gather)."""
+    def all_gather(self, widths: Sequence[int], x: Any, out: Any) -> None:
+        """Concatenates the ranks' columns into `out`."""
         x, out = torch.as_tensor(x), torch.as_tensor(out)
         parts = self._gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])))
         for columns, part in zip(out.split(widths, dim=1), parts, strict=True):
@@ -64,7 +64,7 @@ class TensorParallelGroup(_Group):
 
     @cached_property
     def _nccl(self) -> Any:
-        return dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), self.place, self.size, _TIMEOUT)
+        return dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), self.rank, self.size, _TIMEOUT)
 
     def _gather(self, x: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(x) for _ in range(self.size)]
@@ -79,11 +79,11 @@ class PipelineParallelGroup(_Group):
 
     def receive(self, rows: int, width: int) -> Floats:
         received = np.empty((rows, width), np.float32)
-        self._gloo.recv([torch.from_numpy(received)], self.place - 1, 0).wait()
+        self._gloo.recv([torch.from_numpy(received)], self.rank - 1, 0).wait()
         return received
 
     def send(self, rows: Floats) -> None:
         """Waits only for the previous send, so that the next step can start while these rows travel."""
         if self._sending:
             self._sending.wait()
-        self._sending = self._gloo.send([torch.from_numpy(rows)], self.place + 1, 0)
+        self._sending = self._gloo.send([torch.from_numpy(rows)], self.rank + 1, 0)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenmill.backends.opening import usable_gpus
-from tokenmill.engine.child import await_ending, start_child
+from tokenmill.engine.child import describe_exit, start_child
 from tokenmill.errors import ModelLoadError
 from tokenmill.options import Options
 from tokenmill.resources import usable_cores
@@ -73,4 +73,4 @@ class _Child:
             while True:
                 outcome = self._connection.recv()
                 self._answers.popleft().set_result(outcome)
-        report_death(f"rank {rank} {await_ending(self.process)}")
+        report_death(f"rank {rank} {describe_exit(self.process)}")

@@ -26,7 +26,7 @@ class Shard:
     def __init__(self, backend: Backend, model: Decoder, pipeline: PipelineParallelGroup | None = None) -> None:
         self.backend = backend
         self._pipeline, self._source = pipeline, model.source
-        self._is_last = not pipeline or pipeline.place == pipeline.size - 1
+        self._is_last = not pipeline or pipeline.rank == pipeline.size - 1
         self._takes_images = any(isinstance(block, ImageEmbeddings) for block in model.blocks)
         self._adapters: dict[object, object] = {}
         self._has_logits = False

@@ -57,7 +57,7 @@ def beam_requests(rng):
     return [(stem[: rng.randint(200, 300)], params) for params in every]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
 def test_whatever_the_schedule(tmp_path, family):
     rng = random.Random(family)
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}

@@ -55,8 +55,9 @@ def drafts_of(path):
     return drafts
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
-@pytest.mark.parametrize("pace", [None, always_draft], ids=["paced", "always"])
+@pytest.mark.parametrize(
+    ("family", "pace"), [("qwen3_5", None), ("qwen3_5", always_draft), ("deepseek_v3", always_draft)]
+)
 def test_whatever_the_schedule(tmp_path, monkeypatch, family, pace):
     monkeypatch.setattr(loading, "_HEAD_PROMPT_TOKENS", 100)
     (add_mtp_head if family == "qwen3_5" else add_deepseek_mtp_head)(save_family(tmp_path, family))

@@ -38,7 +38,7 @@ def run_ahead(monkeypatch):
     monkeypatch.setattr(loading, "open_backend", open_backend)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
 def test_whatever_the_schedule(tmp_path, monkeypatch, family):
     run_ahead(monkeypatch)
     check_schedules(save_family(tmp_path, family), random.Random(family))

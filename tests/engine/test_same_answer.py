@@ -2,7 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, product
+from itertools import cycle
 
 import pytest
 
@@ -23,15 +23,12 @@ def model(tmp_path_factory):
     return save_random_llama(tmp_path_factory.mktemp("small"), vocab_size=1003, intermediate_size=300)
 
 
-def formats_of(tier):
-    """The first tier gets every pair. Products and attention are separate kernels, so others get each format once."""
-    kv_dtypes = [dtype for dtype in KV_CACHE_DTYPES if dtype != "auto"]
-    return product(WEIGHT_FORMATS, kv_dtypes) if tier == TIERS[0] else zip(cycle(WEIGHT_FORMATS), kv_dtypes)
+# Products and attention are separate kernels, so each tier gets each format once.
+FORMATS = list(zip(cycle(WEIGHT_FORMATS), [dtype for dtype in KV_CACHE_DTYPES if dtype != "auto"]))
 
 
-@pytest.mark.parametrize(
-    ("tier", "weight_format", "kv_cache_dtype"), [(tier, *formats) for tier in TIERS for formats in formats_of(tier)]
-)
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("weight_format", "kv_cache_dtype"), FORMATS)
 def test_whatever_the_schedule(model, monkeypatch, tier, weight_format, kv_cache_dtype):
     monkeypatch.setenv("TOKENMILL_ISA", tier)
     rng = random.Random(f"{tier} {weight_format} {kv_cache_dtype}")

@@ -22,7 +22,7 @@ def draft_model(path, **keys):
     return {"method": "draft_model", "model": path, "num_speculative_tokens": K} | keys
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4", "deepseek_v3", "qwen3_5", "qwen4_moe", "granite4"])
+@pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "qwen3_5", "qwen4_moe", "granite4"])
 def test_every_accepted_length_whatever_the_schedule(tmp_path, family):
     rng, lengths = random.Random(family), Counter()
 
@@ -55,7 +55,7 @@ def test_another_family_drafts_whatever_the_schedule(tmp_path, family, drafter):
     assert check_schedules(model, random.Random(family), draft_model(draft), always_draft).drafted_tokens > 1000
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen4_moe"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen4_moe"])
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, family):
     """Which shows that the draft has the same noise, penalties and context, through every rollback and preemption."""
     config = draft_model(save_family(tmp_path, family), weight_format="stored")

@@ -33,7 +33,7 @@ def random_requests(rng, least_shared=0):
     return requests
 
 
-def check_schedules(model, rng, speculation=None, prepare=None, requests=None, rooms=(1, 1.3, 16), **common):
+def check_schedules(model, rng, speculation=None, prepare=None, requests=None, rooms=(1, 1, 1.3, 16), **common):
     """The runs alone draft nothing, and the others draft by default or as `speculation` says.
 
     `prepare` gets each of those engines, the requests and their answers. Each has one of `rooms`, in longest sequences.

@@ -18,6 +18,7 @@ from tests.support.serving import NAME, answer
 from tests.support.vision import asking, data_url, noise, save_vision_model, saved
 from tokenmill import LLM, SamplingParams
 from tokenmill.server.durations import parse_duration
+from tokenmill.server.ollama.writer import _parse_arguments
 
 HI = [{"role": "user", "content": "Describe a lighthouse."}]
 GREEDY = {"temperature": 0, "num_predict": 8}
@@ -242,3 +243,9 @@ def test_a_duration_is_the_sum_of_its_parts(parts):
     )
     assert parse_duration(text) == parse_duration(seconds) == pytest.approx(seconds)
     assert parse_duration(f"-{text}") == (math.inf if seconds else 0)
+
+
+@pytest.mark.parametrize("value", ["[" * 200 + "]" * 200, "1e999", '"a\nb"'], ids=["deep", "infinite", "raw newline"])
+def test_arguments_that_a_request_could_not_hold_make_no_call(value):
+    assert _parse_arguments('{"a": 1}') == {"a": 1}
+    assert _parse_arguments(f'{{"a": {value}}}') is None

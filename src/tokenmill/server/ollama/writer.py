@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from tokenmill.api.outputs import Delta, deltas_of, extend_update, whole_choice
+from tokenmill.bounded_json import parse_json
 from tokenmill.engine.events import ChoiceUpdate, ToolCall
-from tokenmill.server.functions import parse_arguments
 from tokenmill.server.generation import Generation
-from tokenmill.server.json_encoding import Encoded, Json, encode_in_pieces
+from tokenmill.server.json_encoding import Encoded, Json, encode_in_pieces, encode_json
 from tokenmill.server.ollama.fields import GenerateFields, OllamaFields
 from tokenmill.server.openai.envelope import LogprobWriter
 from tokenmill.server.reply import EventSource
 from tokenmill.server.service import Call
+from tokenmill.text.plain_data import plain_data
 from tokenmill.workers import run_in_worker
 
 _YEAR_9000 = 2.2e11
@@ -84,7 +86,7 @@ class LineWriter:
         calls, unparsed = [], ""
         for call in filter(None, [*ended, self._pieces] if is_last else ended):
             first, text = call[0], "".join(piece.arguments for piece in call)
-            if (arguments := parse_arguments(text or "{}")) is None:
+            if (arguments := _parse_arguments(text)) is None:
                 unparsed += f"{first.name} {text}"
             else:
                 calls.append(
@@ -109,3 +111,12 @@ class LineWriter:
         if isinstance(fields, GenerateFields) and not (fields.raw or fields.images):
             ending["context"] = self._generation.prepared[0].request.prompt_token_ids + self._token_ids
         return ending
+
+
+def _parse_arguments(text: str) -> Json | None:
+    """Returns a call's arguments if they keep to a request's limits, since the client sends them back as an object."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := plain_data("arguments", parse_json("arguments", text or "{}")), dict):
+            encode_json(arguments)  # Python reads numbers that JSON lacks
+            return arguments
+    return None

@@ -188,10 +188,10 @@ def _tool_call(field: str, value: object) -> dict[str, Any]:
 def _function(field: str, value: object) -> dict[str, Any]:
     function = _object(field, value, "a dict with a name and arguments")
     _string(f"{field}.name", function.get("name"))
-    return function | {"arguments": _arguments(function.get("arguments", {}))}
+    return function | {"arguments": call_arguments(function.get("arguments", {}))}
 
 
-def _arguments(value: object) -> dict[str, Any] | str:
+def call_arguments(value: object) -> dict[str, Any] | str:
     """Returns a call's arguments as a dict, or as text if they are no JSON object.
 
     They are never refused, since a model wrote them and the client will send them again with every later turn.

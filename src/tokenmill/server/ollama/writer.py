@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from tokenmill.api.outputs import Delta, deltas_of, extend_update, whole_choice
-from tokenmill.bounded_json import parse_json
 from tokenmill.engine.events import ChoiceUpdate, ToolCall
 from tokenmill.server.generation import Generation
 from tokenmill.server.json_encoding import Encoded, Json, encode_in_pieces, encode_json
@@ -14,7 +13,7 @@ from tokenmill.server.ollama.fields import GenerateFields, OllamaFields
 from tokenmill.server.openai.envelope import LogprobWriter
 from tokenmill.server.reply import EventSource
 from tokenmill.server.service import Call
-from tokenmill.text.plain_data import plain_data
+from tokenmill.text.messages import call_arguments
 from tokenmill.workers import run_in_worker
 
 _YEAR_9000 = 2.2e11
@@ -115,8 +114,8 @@ class LineWriter:
 
 def _parse_arguments(text: str) -> Json | None:
     """Returns a call's arguments if they keep to a request's limits, since the client sends them back as an object."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(arguments := plain_data("arguments", parse_json("arguments", text or "{}")), dict):
+    with suppress(ValueError):
+        if isinstance(arguments := call_arguments(text), dict):
             encode_json(arguments)  # Python reads numbers that JSON lacks
             return arguments
     return None

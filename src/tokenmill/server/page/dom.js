@@ -66,8 +66,10 @@ export function fitHeight(box) {
 export function arrange(parent, children) {
   const wanted = new Set(children);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
-  for (const [i, child] of children.entries()) {
-    if (parent.children[i] !== child) parent.insertBefore(child, parent.children[i] ?? null);
+  let next = parent.firstElementChild;
+  for (const child of children) {
+    if (child === next) next = next.nextElementSibling;
+    else parent.insertBefore(child, next);
   }
 }
 

@@ -82,10 +82,11 @@ void select_groups(Workspace& workspace, Rows queries, std::span<const Span> tok
     });
     workspace.pool.run(rows, [&](int row) {
       const int count = complete_groups(batch[row]);
-      uint64_t* own = ranks + row * most;
+      uint64_t* row_ranks = ranks + row * most;
       int* to = selected + (first + row) * (top_k + 1);
-      std::nth_element(own, own + top_k, own + count, [](uint64_t a, uint64_t b) { return a > b; });
-      for (int i = 0; i < top_k; ++i) to[i] = int(~uint32_t(own[i]));
+      std::nth_element(row_ranks, row_ranks + top_k, row_ranks + count,
+                       [](uint64_t a, uint64_t b) { return a > b; });
+      for (int i = 0; i < top_k; ++i) to[i] = int(~uint32_t(row_ranks[i]));
       std::sort(to, to + top_k, [](int a, int b) { return a < b; });
       to[top_k] = count;
     });

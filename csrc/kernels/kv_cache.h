@@ -138,8 +138,8 @@ void store_head(const float* from, int head_dim, uint8_t* half, int slot) {
     uint8_t* const pairs = half + slot / kPair * padded_dim * sizeof(uint32_t);
     const int shift = slot % kPair * 16;
     for (int d = 0; d < padded_dim; d += kLanes) {
-      const U32 own = __builtin_convertvector(load<Elements>(elements + d), U32) << shift;
-      store(pairs + d * 4, (load<U32>(pairs + d * 4) & ~(0xffffu << shift)) | own);
+      const U32 shifted = __builtin_convertvector(load<Elements>(elements + d), U32) << shift;
+      store(pairs + d * 4, (load<U32>(pairs + d * 4) & ~(0xffffu << shift)) | shifted);
     }
   } else {
     uint8_t* const first = half + (slot / kPair * padded_dim * kPair + slot % kPair) * kSize;

@@ -29,10 +29,10 @@ void add_to_streams(Workspace& workspace, Rows x, Rows addend, Rows weights, Row
     const int width = addend.width;
     const float* from = addend[row];
     for (int stream = 0; stream < weights.width; ++stream) {
-      const float *own = x[row] + stream * width, weight = weights[row][stream];
+      const float *residual = x[row] + stream * width, weight = weights[row][stream];
       float* to = out[row] + stream * width;
       for (int i = 0; i < width; i += kLanes) {
-        store_first(to + i, load<F32>(own + i) + load<F32>(from + i) * weight, width - i);
+        store_first(to + i, load<F32>(residual + i) + load<F32>(from + i) * weight, width - i);
       }
     }
   });

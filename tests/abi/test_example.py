@@ -30,10 +30,10 @@ def statistics(stderr):
 )
 def test_it_prints_what_run_prints(example, run, flags):
     arguments = ["--model", fetch(SMOL), "--prompt", "Café, tea, café, tea,", "--max-tokens", "24", *flags]
-    own, expected = run(example, *arguments), tokenmill("run", *arguments)
-    assert (own.returncode, own.stdout) == (0, expected.stdout)
-    assert statistics(own.stderr) == statistics(expected.stderr)
-    assert len(own.stderr.splitlines()) == (3 if "--device" in flags else 2)
+    actual, expected = run(example, *arguments), tokenmill("run", *arguments)
+    assert (actual.returncode, actual.stdout) == (0, expected.stdout)
+    assert statistics(actual.stderr) == statistics(expected.stderr)
+    assert len(actual.stderr.splitlines()) == (3 if "--device" in flags else 2)
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,8 @@ def test_the_checks_pass_under_a_sanitizer(run, tiny, tmp_path, sanitizer):
     whole = tmp_path / "library.cpp"  # as one file, it compiles in a third of the time
     whole.write_text("".join(f'#include "{source}"\n' for source in sorted(SOURCES.glob("*.cpp"))))
     subprocess.run(["cc", *flags, "-c", HERE / "checks.c"], cwd=tmp_path, check=True)
-    own = ["-std=c++20", f'-DTOKENMILL_VERSION="{version("tokenmill")}"', whole, "checks.o", "-o", "checks"]
-    subprocess.run(["c++", *flags, *own], cwd=tmp_path, check=True)
+    build_flags = ["-std=c++20", f'-DTOKENMILL_VERSION="{version("tokenmill")}"', whole, "checks.o", "-o", "checks"]
+    subprocess.run(["c++", *flags, *build_flags], cwd=tmp_path, check=True)
     # Older sanitizers cannot start where addresses are widely randomized.
     steady = [shutil.which("setarch"), platform.machine(), "-R"]
     steady = steady if subprocess.run([*steady, "true"], capture_output=True).returncode == 0 else []

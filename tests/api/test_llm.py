@@ -55,9 +55,9 @@ def test_choices_differ_yet_repeat(smol):
     assert len({output.text for output in outputs}) == 3
     deltas = list(smol.stream("Once upon a time", params))
     for output in outputs:
-        own = [delta for delta in deltas if delta.index == output.index]
-        assert "".join(delta.text for delta in own) == output.text
-        assert [delta.finish_reason for delta in own if delta.finish_reason] == [output.finish_reason]
+        of_choice = [delta for delta in deltas if delta.index == output.index]
+        assert "".join(delta.text for delta in of_choice) == output.text
+        assert [delta.finish_reason for delta in of_choice if delta.finish_reason] == [output.finish_reason]
         chosen = [row[token].logprob for token, row in zip(output.token_ids, output.logprobs, strict=True)]
         assert output.cumulative_logprob == sum(chosen)
     assert ids_of(smol, temperature=5, max_tokens=8) != ids_of(smol, temperature=5, max_tokens=8)

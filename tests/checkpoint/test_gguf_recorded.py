@@ -201,9 +201,9 @@ def test_an_odd_value_or_shape_is_refused_or_builds(name):
     path = RECORDED / f"{name}.gguf"
     checkpoint, file = open_checkpoint(path), read_gguf(path)
     stored = index_by_name(file.tensors)
-    own = [key for key in file.metadata if not key.startswith(("general.", "tokenizer."))]
+    model_keys = [key for key in file.metadata if not key.startswith(("general.", "tokenizer."))]
     values = (None, 0, 1, -1, 2**40, 0.5, float("nan"), "text", [], [[1], [2, 3]], ["a", "b"])
-    odd = [(file.metadata | {key: value}, stored) for key in own for value in values]
+    odd = [(file.metadata | {key: value}, stored) for key in model_keys for value in values]
     for key, tensor in stored.items():
         if not key.startswith(("blk.1", "blk.2", "blk.3")):
             shapes = ((np.prod(tensor.shape).item(),), (1, *tensor.shape), (*tensor.shape, 1))

@@ -108,8 +108,8 @@ def test_stacked_experts(tmp_path, name, infix):
     parts, expected = pack(random_weight(3, 70, 160))
     parts = {ending.replace(".weight", infix * (ending != ".weight")): values for ending, values in parts.items()}
     stack = load(tmp_path, config, parts, "x.experts.down_proj").take("x.experts.down_proj", 3, 70, 160)
-    for tensor, own in zip(stack.unstack(), expected, strict=True):
-        assert_holds(tensor, own, becomes)
+    for tensor, reference in zip(stack.unstack(), expected, strict=True):
+        assert_holds(tensor, reference, becomes)
 
 
 def test_stacked_experts_with_a_scale_for_the_gate_and_one_for_the_up_projection(tmp_path):

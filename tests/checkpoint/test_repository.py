@@ -106,7 +106,7 @@ def test_every_file_that_a_load_looks_for_is_fetched(hub, place, monkeypatch):
     fill(place, MODEL | {LAST: safetensors(b"last", "v")})
     sought, exists = set(), Path.exists
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "exists", lambda path, **own: sought.add(path) or exists(path, **own))
+        patch.setattr(Path, "exists", lambda path, **options: sought.add(path) or exists(path, **options))
         read_folder(REPO, place)
     names = {path.relative_to(place).as_posix() for path in sought} - set(IR_FILES)
     assert "preprocessor_config.json" in names

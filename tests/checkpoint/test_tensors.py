@@ -13,7 +13,7 @@ def test_chosen_columns_keep_their_values_and_whole_blocks_their_format(dtype, r
     values = np.random.default_rng(0).standard_normal((5, 128), np.float32)
     data = gguf.quantize(values, gguf.GGMLQuantizationType[dtype.upper()]).view(np.uint8)
     tensor = StoredTensor("weight", dtype, values.shape, (), data.__getitem__)
-    columns = np.concatenate([np.arange(run * own, run * (own + 1)) for own in sorted(runs)])
+    columns = np.concatenate([np.arange(run * index, run * (index + 1)) for index in sorted(runs)])
     chosen = tensor.select_columns(columns)
     assert np.array_equal(chosen.to_float32(), tensor.to_float32()[:, columns])
     is_whole = dtype == "f16" or run == 32 or len(runs) == 4

@@ -33,12 +33,12 @@ def test_each_request_gets_an_answer_or_an_error_row(batch, tiny):
     good = [row("chat", "/v1/chat/completions", messages=hello, **greedy), "", row("text", prompt="Once", **greedy)]
     bad = [row("long", prompt="a " * 600), row("url", "/v1/images"), row("stream", prompt="a", stream=True)]
     rows = batch(tiny, [*good, *bad, row("kind", "/v1/embeddings", input="a"), "{not json", "[]"])
-    bodies = {own["custom_id"]: own["response"]["body"] for own in rows if not own["error"]}
+    bodies = {row["custom_id"]: row["response"]["body"] for row in rows if not row["error"]}
     with LLM(tiny) as llm:
         [chat], [text] = llm.chat(hello, SamplingParams(**greedy)), llm.generate("Once", SamplingParams(**greedy))
     assert bodies["chat"]["choices"][0]["message"]["content"] == chat.outputs[0].text
     assert bodies["text"]["choices"][0]["text"] == text.outputs[0].text
-    errors = sorted(own["error"]["message"] for own in rows if own["error"] and own["response"]["status_code"] == 400)
+    errors = sorted(row["error"]["message"] for row in rows if row["error"] and row["response"]["status_code"] == 400)
     starts = [
         "4: prompt came to",
         "5: request.url must",
@@ -48,14 +48,14 @@ def test_each_request_gets_an_answer_or_an_error_row(batch, tiny):
         "9: request must",
     ]
     assert [message[: len(start) + 5] for message, start in zip(errors, starts, strict=True)] == [
-        f"line {own}" for own in starts
+        f"line {start}" for start in starts
     ]
 
 
 def test_embeddings(batch, tmp_path):
     [answer] = batch(save_family(tmp_path / "model", "bert"), [row("a", "/v1/embeddings", input=["a b", "c"])])
     with LLM(tmp_path / "model") as llm:
-        assert [own["embedding"] for own in answer["response"]["body"]["data"]] == embed(llm, ["a b", "c"]).tolist()
+        assert [item["embedding"] for item in answer["response"]["body"]["data"]] == embed(llm, ["a b", "c"]).tolist()
 
 
 def test_a_killed_run_goes_on_with_no_row_lost_or_doubled(batch, tiny, tmp_path):
@@ -72,7 +72,7 @@ def test_a_killed_run_goes_on_with_no_row_lost_or_doubled(batch, tiny, tmp_path)
         process.kill()
     output.write_bytes(kept := output.read_bytes()[:-40])  # as if in the middle of a write
     assert kept.count(b"\n") < 900
-    assert sorted(own["custom_id"] for own in batch(tiny)) == list(range(900))
+    assert sorted(row["custom_id"] for row in batch(tiny)) == list(range(900))
     assert output.read_bytes().startswith(kept.rpartition(b"\n")[0])
     assert len(batch(tiny)) == 900
     assert "with this model" in batch(copy(tiny, tmp_path / "other"), code=1)

@@ -120,6 +120,6 @@ def test_markdown_is_rendered_and_loses_nothing(capsys, monkeypatch, size):
         for start in range(0, len(text), size):
             display.show(SimpleNamespace(reasoning="", text=text[start : start + size]))
     shown = capsys.readouterr().out
-    assert [shown.count(own) for own in [*kept, "Title", "bold", "2 two", "     y()", "End"]] == [1] * 11
+    assert [shown.count(text) for text in [*kept, "Title", "bold", "2 two", "     y()", "End"]] == [1] * 11
     assert not {"#", "`", "\x1b"} & set(shown)
     assert "**" not in shown

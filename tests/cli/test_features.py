@@ -60,4 +60,4 @@ def test_several_adapters_need_a_choice(tiny):
 def test_the_spellings_of_adapters(arguments, expected):
     args = Parser("run", "", None).parse(arguments)
     assert args.model == "m"
-    assert {name: (own["path"], own.get("alpha", 1)) for name, own in args.lora_modules.items()} == expected
+    assert {name: (module["path"], module.get("alpha", 1)) for name, module in args.lora_modules.items()} == expected

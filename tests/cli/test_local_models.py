@@ -35,7 +35,7 @@ def run(capsys):
     def run(*arguments, code=0):
         assert main(list(map(str, arguments))) == code
         out, err = capsys.readouterr()
-        return {own["name"]: own for own in json.loads(out)} if "--json" in arguments else out + err
+        return {entry["name"]: entry for entry in json.loads(out)} if "--json" in arguments else out + err
 
     return run
 
@@ -91,17 +91,17 @@ def test_rm_spares_a_model_that_only_an_older_commit_has(hub, folder, run, tmp_p
 
 def test_rm_touches_nothing_that_is_not_the_model_s(hub, folder, run, tmp_path):
     root, gguf = tmp_path / "models", write_gguf(folder, tmp_path / "m.gguf")
-    own, twin = copy(folder, root / "own"), copy(folder, root / "twin")
-    (own / "notes.txt").write_text("mine")
+    original, twin = copy(folder, root / "own"), copy(folder, root / "twin")
+    (original / "notes.txt").write_text("mine")
     (root / "link").symlink_to(folder)
     add_to_store(tmp_path / "ollama", "registry.ollama.ai/someone/small/latest", model=gguf.read_bytes())
-    for model in (own, twin, "small"):
+    for model in (original, twin, "small"):
         use(model)
     before = {place: contents(place) for place in (twin, folder, tmp_path / "ollama")}
     packed = run("list", "--json", "--models-dir", root)["twin"]["packed_weights_bytes"]
     assert "`ollama rm` deletes them" in run("rm", "own", "link", "small", "--models-dir", root)
     assert {place: contents(place) for place in before} == before
-    assert (list(own.iterdir()), (root / "link").is_symlink()) == ([own / "notes.txt"], False)
+    assert (list(original.iterdir()), (root / "link").is_symlink()) == ([original / "notes.txt"], False)
     left = {name: entry["packed_weights_bytes"] for name, entry in run("list", "--json", "--models-dir", root).items()}
     assert left == {"twin": packed, "someone/small:latest": 0}
 

@@ -22,8 +22,8 @@ def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_envir
     as_if_busy = ray_environment | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "0.01"}
     with serve_command(tmp_path / "log", model, *flags, env=as_if_busy) as (process, url):
         family = psutil.Process(process.pid).children(recursive=True)
-        assert listening_hosts([process.pid, *(own.pid for own in family)]) == {"127.0.0.1"}
-        assert {own.environ()["RAY_USAGE_STATS_ENABLED"] for own in family if own.name() == "gcs_server"} == {"0"}
+        assert listening_hosts([process.pid, *(child.pid for child in family)]) == {"127.0.0.1"}
+        assert {child.environ()["RAY_USAGE_STATS_ENABLED"] for child in family if child.name() == "gcs_server"} == {"0"}
         client, image = Client(url), asking("What is it?", data_url(saved(noise(1300, 1300))))
         assert answer(client.chat(image, max_tokens=1, dry_multiplier=1))["usage"]["completion_tokens"] == 1
         for headers in ({"host": "a.example"}, {"origin": "http://a.example"}):
@@ -43,7 +43,7 @@ def test_it_keeps_to_loopback_finishes_its_requests_and_leaves_nothing(ray_envir
         assert events(short)[-1]["choices"][0]["finish_reason"] == "length"
         assert events(long)[-1]["error"]["code"] == "shutting_down"
         assert process.wait(60) == 0
-        wait_until(lambda: all(is_gone(own.pid) for own in family))
+        wait_until(lambda: all(is_gone(child.pid) for child in family))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_an_exit_at_the_deadline_leaves_no_replica(tiny, ray_environment, tmp_pa
     with serve_command(tmp_path / "log", tiny, "--replicas", 1, env=ray_environment) as (process, url):
         # Ray's two agents spend a minute trying to report that their cluster has gone, and then exit.
         family = [
-            own for own in psutil.Process(process.pid).children(recursive=True) if "Agent" not in own.cmdline()[0]
+            child for child in psutil.Process(process.pid).children(recursive=True) if "Agent" not in child.cmdline()[0]
         ]
         body = {"prompt": ["Hello"] * 30, "n": 128, "max_tokens": 400, "ignore_eos": True, "stream": True}
         with Client(url).http.stream("POST", "/v1/completions", json=body):
@@ -91,4 +91,4 @@ def test_an_exit_at_the_deadline_leaves_no_replica(tiny, ray_environment, tmp_pa
             wait_until(lambda: "stopping" in (tmp_path / "log").read_text())
             process.send_signal(signal.SIGALRM)  # as the deadline does
             assert process.wait(60) == 0
-        wait_until(lambda: all(is_gone(own.pid) for own in family))
+        wait_until(lambda: all(is_gone(child.pid) for child in family))

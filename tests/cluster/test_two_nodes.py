@@ -25,8 +25,8 @@ def actors(environment, name):
     """Those of this cluster."""
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):
-        command, own = process.info["cmdline"] or [""], process.info["environ"] or {}
-        if command[0].startswith(f"ray::{name}") and own.get("RAY_TMPDIR") == environment["RAY_TMPDIR"]:
+        command, variables = process.info["cmdline"] or [""], process.info["environ"] or {}
+        if command[0].startswith(f"ray::{name}") and variables.get("RAY_TMPDIR") == environment["RAY_TMPDIR"]:
             found.append(process)
     return found
 
@@ -92,7 +92,7 @@ class TestReplicas:
         )
         shaped = {"structured_outputs": {"regex": "[a-f]{3} is it"}}
         for fields in ({"logprobs": 2}, {"model": "tuned"}, {"n": 3, "seed": 5, "temperature": 1}, shaped):
-            ours, theirs = (answer(own.complete(["One", "Two", "Three"], **fields)) for own in (server, alone))
+            ours, theirs = (answer(side.complete(["One", "Two", "Three"], **fields)) for side in (server, alone))
             assert ours["choices"] == theirs["choices"]
         assert answer(server.complete([5] * 512, max_tokens=0, echo=True))["usage"]["prompt_tokens"] == 512
         assert Client(server.url).complete("Hello").status_code == 401
@@ -122,7 +122,7 @@ class TestReplicas:
             return hits
 
         with ThreadPoolExecutor(12) as pool:
-            ours, theirs = (sum(pool.map(converse, [own] * 12, range(12))) for own in (server, alone))
+            ours, theirs = (sum(pool.map(converse, [side] * 12, range(12))) for side in (server, alone))
         assert ours >= 0.9 * theirs > 0
         assert server.http.post("/reset_prefix_cache").status_code == 200
         wait_until(lambda: not server.metric("tokenmill:kv_cache_tokens", state="cached"))

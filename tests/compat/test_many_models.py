@@ -26,7 +26,7 @@ def write_config(path, **folders):
 
 def states(server):
     return {
-        name: own["model_version_status"][0]["state"] for name, own in answer(server.http.get("/v1/config")).items()
+        name: entry["model_version_status"][0]["state"] for name, entry in answer(server.http.get("/v1/config")).items()
     }
 
 
@@ -41,8 +41,8 @@ def test_no_request_is_lost_while_the_config_is_edited(ovms, tiny, tmp_path):
     server, stop = ovms("--config_path", config), threading.Event()
 
     def ask(name, **fields):
-        own = {"prompt": "Hi", "temperature": 0, "max_tokens": 60, "extra_body": {"ignore_eos": True}} | fields
-        return server.sdk.completions.create(model=name, **own)
+        body = {"prompt": "Hi", "temperature": 0, "max_tokens": 60, "extra_body": {"ignore_eos": True}} | fields
+        return server.sdk.completions.create(model=name, **body)
 
     def keep_asking():
         texts = []

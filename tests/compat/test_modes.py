@@ -52,7 +52,7 @@ def test_a_real_model_is_pulled_and_then_served(ovms, tmp_path):
     assert (message.content, message.tool_calls) == (expected.text, [])
     stream = server.sdk.chat.completions.create(**fields, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in stream) == expected.text
-    assert [(own.id, own.owned_by) for own in server.sdk.models.list()] == [("chat", "OVMS")]
+    assert [(entry.id, entry.owned_by) for entry in server.sdk.models.list()] == [("chat", "OVMS")]
     assert refusal(server.http.get("/metrics"))["code"] == "metrics_disabled"
 
 
@@ -77,8 +77,8 @@ def test_a_pulled_graph_sets_what_the_flags_said(ovms, hub, tmp_path, folder):
     assert "tool parser is none" in refusal(server.chat("Hi", tools=tools, tool_choice="required"))["message"]
     assert server.metric("vllm:spec_decode_num_draft_tokens_total") > 0
     order = [
-        own["choices"][0]["index"]
-        for own in events(
+        event["choices"][0]["index"]
+        for event in events(
             server.complete("Hi", n=3, max_tokens=9, stream=True, ignore_eos=True, num_assistant_tokens=0)
         )
     ]
@@ -160,7 +160,9 @@ def test_configuring_listing_and_editing_a_config(tiny, tmp_path, capsys, monkey
         "model_config_list": [{"config": {"name": "org/a", "base_path": "org/a"}}]
     }
     remove = ["--remove_from_config", "--model_name", "org/a", "--config_path"]
-    assert [run(capsys, *own)[0] for own in (add, [*remove, config], [*remove, config], [*remove, "absent"])] == [
+    assert [
+        run(capsys, *arguments)[0] for arguments in (add, [*remove, config], [*remove, config], [*remove, "absent"])
+    ] == [
         1,
         0,
         1,

@@ -98,9 +98,9 @@ def test_a_stream_gets_whole_answers_and_can_be_cancelled(smol):
     assert [delta.text for delta in smol.stream("Hi", params)] == [
         output.text for output in smol.generate("Hi", params)[0].outputs
     ]
-    assert [own.token_ids for own in smol.generate("Hi", SamplingParams(best_of=2, n=2, max_tokens=0))[0].outputs] == [
-        []
-    ] * 2
+    assert [
+        output.token_ids for output in smol.generate("Hi", SamplingParams(best_of=2, n=2, max_tokens=0))[0].outputs
+    ] == [[]] * 2
     [endless] = smol._prepare_prompts("Hi", SamplingParams(best_of=3, ignore_eos=True), None)
     smol._model.engine.submit([endless.request], lambda _: None)
     smol.generate("Hi", params)

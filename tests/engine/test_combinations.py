@@ -74,7 +74,10 @@ def crowded(model, **options):
 
 def without_call_ids(results):
     return [
-        [replace(own, tool_calls=[replace(call, id=None) for call in own.tool_calls]) for own in result.outputs]
+        [
+            replace(output, tool_calls=[replace(call, id=None) for call in output.tool_calls])
+            for output in result.outputs
+        ]
         for result in results
     ]
 
@@ -89,7 +92,7 @@ def test_adapters_speculation_grammars_and_preemption(tmp_path, family, method):
         add_mtp_head(model)
     configs = {"ngram": NGRAM, "draft_model": drafting_itself(model), "mtp": {"method": "mtp"}}
     # Each request goes to both adapters and the base, whose cached blocks must not mix.
-    requests = [(*own, name) for own in requests_of(rng, guided_params(rng)) for name in (None, "a", "b")]
+    requests = [(*request, name) for request in requests_of(rng, guided_params(rng)) for name in (None, "a", "b")]
     with alone(model, lora_modules=adapters) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
     assert all(re.fullmatch(PATTERN, output.text) for outputs, _ in expected for output in outputs)
@@ -121,7 +124,7 @@ def test_images_tools_speculation_and_the_prefix_cache(tmp_path, kind, share):
     call = {"id": "call_0", "type": "function", "function": {"name": "note", "arguments": '{"bits": "0"}'}}
     called, result = {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "call_0"}
     # The first two differ only in the pixels that the tool returned, and the third goes on from the first.
-    chats = [[*asking("Note it.", first), called, asking("Again.", own)[0] | result] for own in (first, second)]
+    chats = [[*asking("Note it.", first), called, asking("Again.", image)[0] | result] for image in (first, second)]
     chats.append([*chats[0], called, result | {"content": "Done."}])
     chats += [asking("Note it.", image) for image in (first, second)]
 
@@ -154,9 +157,11 @@ def test_a_thinking_budget_a_grammar_speculation_and_preemption(tmp_path, family
     template = "{% for message in messages %}{{ message.content }}{% endfor %}<think>"
     options = {"chat_template": template, "reasoning_parser": "qwen3"}
     chats = [[{"role": "user", "content": "a b c " * count}] for count in (3, 9, 15)]
-    params = [replace(own, logit_bias={70: 9, 71: 9}) for own in guided_params(rng)[:3]]
+    params = [replace(guided, logit_bias={70: 9, 71: 9}) for guided in guided_params(rng)[:3]]
     with alone(model, **options) as llm:
-        expected = [llm.chat(*own, reasoning_effort="minimal")[0].outputs for own in zip(chats, params, strict=True)]
+        expected = [
+            llm.chat(*asked, reasoning_effort="minimal")[0].outputs for asked in zip(chats, params, strict=True)
+        ]
     for output in (output for outputs in expected for output in outputs):
         assert output.reasoning
         assert len(output.token_ids) > 128
@@ -170,7 +175,9 @@ def test_cancelling_among_drafts_beams_adapters_and_preemption(tmp_path, family)
     rng, model = random.Random(family), save_family(tmp_path / "model", family)
     save_adapter(model, tmp_path / "a", target_modules=["v_proj", "o_proj"])
     options = {"lora_modules": {"a": tmp_path / "a"}}
-    requests = [(*own, name) for own, name in zip(requests_of(rng, mixed_params(rng)), ["a", None] * 2, strict=True)]
+    requests = [
+        (*request, name) for request, name in zip(requests_of(rng, mixed_params(rng)), ["a", None] * 2, strict=True)
+    ]
     with alone(model, **options) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
 
@@ -179,12 +186,12 @@ def test_cancelling_among_drafts_beams_adapters_and_preemption(tmp_path, family)
         forward, submit = engine.backend.forward, engine.submit
 
         def with_doomed_twins(requests, deliver):
-            twins = [replace(own, id=f"twin {own.id}") for own in requests]
+            twins = [replace(original, id=f"twin {original.id}") for original in requests]
             submit([*twins, *requests], lambda delta: delta.request_id.startswith("twin") or deliver(delta))
 
         def cancelling(chunks):
             """From within a step, so that where it falls does not depend on the clock."""
-            twins = [own for own in engine.core.groups if own.startswith("twin")]
+            twins = [group for group in engine.core.groups if group.startswith("twin")]
             if twins and rng.random() < 0.1:
                 cancelled.append(rng.choice(twins))
                 engine.abort(cancelled[-1:])

@@ -42,7 +42,7 @@ def head_passes(llm):
     """The length of each chunk that the head computes."""
     head, lengths = speculator_of(llm).proposers[-1]._backend, []
     forward = head.forward
-    head.forward = lambda chunks, rows: lengths.extend(len(own.tokens) for own in chunks) or forward(chunks, rows)
+    head.forward = lambda chunks, rows: lengths.extend(len(chunk.tokens) for chunk in chunks) or forward(chunks, rows)
     return lengths
 
 

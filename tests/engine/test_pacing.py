@@ -26,7 +26,7 @@ def simulate(streams, chance, share, pacer, steps=600):
     drafting = StepCosts(Timing(1, 40, share * step_seconds(40))) if share else None
     tokens = seconds = 0
     for number in range(steps):
-        lengths = pacer.choose([Offer([proposer.chances(own, CEILING, 0) for own in choices], drafting)]).lengths
+        lengths = pacer.choose([Offer([proposer.chances(choice, CEILING, 0) for choice in choices], drafting)]).lengths
         gained, drafted = streams, sum(lengths)
         for choice, length in zip(choices, lengths, strict=True):
             now = chance(number) if callable(chance) else chance

@@ -50,7 +50,7 @@ def test_whatever_the_schedule(tmp_path, monkeypatch, tokenizer, drafter):
             requests.append((prompt["prompt_token_ids"], params))
 
     def draft_mostly_right(llm, requests, expected):
-        answers = {tuple(ids): own[0].token_ids for (ids, *_), (own, _) in zip(requests, expected, strict=True)}
+        answers = {tuple(ids): outputs[0].token_ids for (ids, *_), (outputs, _) in zip(requests, expected, strict=True)}
 
         def guess(sequence, length):
             rest = answers[tuple(sequence.request.prompt_token_ids)][len(sequence.tokens) - sequence.prompt_length :]

@@ -30,7 +30,7 @@ def test_every_accepted_length_whatever_the_schedule(tmp_path, family):
         def guess(choice, length):
             asked = (choice.request.prompt_token_ids, choice.request.params)
             outputs = next(
-                (own[0] for own, (*request, _) in zip(expected, requests, strict=True) if (*request,) == asked)
+                (outputs[0] for outputs, (*request, _) in zip(expected, requests, strict=True) if (*request,) == asked)
             )
             draft = outputs[choice.index].token_ids[len(choice.tokens) - choice.prompt_length :][:length]
             right = rng.randint(0, length)
@@ -81,8 +81,8 @@ def test_with_grammars_stops_and_limits_on_real_weights(smol, config):
     prompts = ["tick tock " * 12] * len(every)
     with LLM(SMOL, speculative_config=config) as llm:
         always_draft(llm)
-        assert [own.outputs for own in llm.generate(prompts, every)] == [
-            own.outputs for own in smol.generate(prompts, every)
+        assert [result.outputs for result in llm.generate(prompts, every)] == [
+            result.outputs for result in smol.generate(prompts, every)
         ]
         assert llm._model.engine.stats().acceptance.accepted_tokens > 10
         assert_settles(llm)
@@ -104,12 +104,12 @@ def test_a_stop_inside_an_accepted_run(scripted, tokenizer):
     ScriptedProposer(llm, lambda *_: [a, 2, b, c])
     deltas = list(llm.stream({"prompt_token_ids": [5]}, SamplingParams(max_tokens=6, logprobs=0)))
     assert backend.steps == [[1], [5]]
-    assert [(own.text, own.token_ids, own.finish_reason) for own in deltas] == [
+    assert [(delta.text, delta.token_ids, delta.finish_reason) for delta in deltas] == [
         ("x", [first], None),
         (" a", [a], None),
         ("", [2], "stop"),
     ]
-    assert [len(own.logprobs) for own in deltas] == [1, 1, 1]
+    assert [len(delta.logprobs) for delta in deltas] == [1, 1, 1]
     assert_settles(llm)
 
 
@@ -129,7 +129,7 @@ def test_what_prompt_lookup_drafts(scripted, prompt, fields, draft):
     llm, _ = scripted([9, 2], speculative_config=NGRAM)
     drafts = record_drafts(llm)
     llm.generate({"prompt_token_ids": prompt}, SamplingParams(**fields))
-    assert [own for _, own in drafts] == ([draft] if draft else [])
+    assert [proposed for _, proposed in drafts] == ([draft] if draft else [])
 
 
 def test_a_draft_ends_at_a_token_that_it_doubts(tiny):

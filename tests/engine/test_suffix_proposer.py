@@ -79,13 +79,15 @@ def test_histories_stay_within_their_caps_and_a_long_one_pays_for_itself(monkeyp
         histories.add(b"%d" % number, [1])
     kept = histories._by_salt.values()
     assert len(kept) == history.MAX_OWNERS
-    assert histories.num_tokens == sum(len(own.answers) for own in kept) <= 1000
+    assert histories.num_tokens == sum(len(history.answers) for history in kept) <= 1000
 
 
 def steps_taken(llm, backend, prompt, salt=b"", params=PARAMS):
     engine, before = llm._model.engine, len(backend.steps)
     submit = engine.submit
-    engine.submit = lambda requests, deliver: submit([replace(own, cache_salt=salt) for own in requests], deliver)
+    engine.submit = lambda requests, deliver: submit(
+        [replace(request, cache_salt=salt) for request in requests], deliver
+    )
     [result] = llm.generate({"prompt_token_ids": prompt}, params)
     del engine.submit
     assert result.outputs[0].token_ids == ANSWER
@@ -161,5 +163,9 @@ def test_a_hybrid_model_keeps_its_concurrency_and_context_and_still_drafts(tmp_p
             if is_on:
                 drafts = record_drafts(llm)
                 llm.generate({"prompt_token_ids": [5] * 9}, SamplingParams(max_tokens=40, logit_bias={5: 100}))
-                assert llm._model.engine.stats().acceptance.accepted_tokens == sum(len(own) for _, own in drafts) > 30
+                assert (
+                    llm._model.engine.stats().acceptance.accepted_tokens
+                    == sum(len(proposed) for _, proposed in drafts)
+                    > 30
+                )
     assert sizes[0] == sizes[1]

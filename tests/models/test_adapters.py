@@ -126,8 +126,10 @@ def test_a_bare_file(model, adapter, tmp_path):
     bare = shutil.copy(adapter / WEIGHTS, tmp_path / "bare.safetensors")
     assert scored(model, {"path": bare, "alpha": 7 / 5}).outputs == expected
     alphas = {name.partition(".lora")[0] + ".alpha": torch.tensor(7.0) for name in tensors}
-    spelled = {name.replace("lora_A", "lora_down").replace("lora_B", "lora_up"): own for name, own in tensors.items()}
-    save_file({name.removeprefix("base_model.model."): own for name, own in (spelled | alphas).items()}, bare)
+    spelled = {
+        name.replace("lora_A", "lora_down").replace("lora_B", "lora_up"): values for name, values in tensors.items()
+    }
+    save_file({name.removeprefix("base_model.model."): values for name, values in (spelled | alphas).items()}, bare)
     assert scored(model, bare).outputs == expected
 
 
@@ -188,7 +190,9 @@ def test_an_option_that_is_not_honoured_is_refused_by_name(model, adapter, chang
     ],
 )
 def test_a_mismatch_names_the_tensor(model, adapter, change, message):
-    edit_tensors(adapter, lambda tensors: {name: own for name, own in (tensors | change).items() if own is not None})
+    edit_tensors(
+        adapter, lambda tensors: {name: values for name, values in (tensors | change).items() if values is not None}
+    )
     with pytest.raises(ModelLoadError, match=message):
         scored(model, adapter)
 

@@ -36,7 +36,9 @@ def mistakes(config):
     elif rope and "rope_theta" in rope:
         yield {"rope_parameters": rope | {"rope_theta": rope["rope_theta"] * 2}}
     elif rope:
-        yield from ({"rope_parameters": rope | {kind: own | {"rope_theta": 900}}} for kind, own in rope.items())
+        yield from (
+            {"rope_parameters": rope | {kind: settings | {"rope_theta": 900}}} for kind, settings in rope.items()
+        )
     if rope and "llama_4_scaling_beta" in rope:
         yield {"rope_parameters": rope | {"llama_4_scaling_beta": 0}}
     if config.get("sliding_window"):

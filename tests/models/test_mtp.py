@@ -24,13 +24,13 @@ class ReferenceHead:
         self.model = reference_model(folder)
         # As a layer of a checkpoint, its experts are read as transformers reads any others.
         tensors = load_file(copy(folder, scratch) / "model.safetensors")
-        own = {name.removeprefix("mtp."): values for name, values in tensors.items() if name.startswith("mtp.")}
+        head = {name.removeprefix("mtp."): values for name, values in tensors.items() if name.startswith("mtp.")}
         for name in tensors:
             if f"layers.{LIKE}." in name:
-                tensors[name] = own["layers.0." + name.partition(f"layers.{LIKE}.")[2]].clone()
+                tensors[name] = head["layers.0." + name.partition(f"layers.{LIKE}.")[2]].clone()
         save_file(tensors, scratch / "model.safetensors", {"format": "pt"})
         self.layer = reference_model(scratch).model.layers[LIKE]
-        self.weights = {name: values.float() for name, values in own.items()}
+        self.weights = {name: values.float() for name, values in head.items()}
 
     def norm(self, name, x):
         norm = deepcopy(self.model.model.norm)
@@ -86,7 +86,9 @@ def move_head_after_last_layer(folder, depth):
     names |= {"pre_fc_norm_embedding": "enorm.", "pre_fc_norm_hidden": "hnorm."}
     tensors = load_file(folder / "model.safetensors")
     for old, new in names.items():
-        tensors = {name.replace(f"mtp.{old}.", f"model.layers.{depth}.{new}"): own for name, own in tensors.items()}
+        tensors = {
+            name.replace(f"mtp.{old}.", f"model.layers.{depth}.{new}"): values for name, values in tensors.items()
+        }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 

@@ -24,7 +24,11 @@ TOOL = {"type": "function", "function": {"name": "grind", "parameters": {"type":
 
 def answers(llm, prompts=PROMPT, lora=None, **fields):
     results = llm.generate(prompts, replace(GREEDY, **fields), lora=lora)
-    return [(own.token_ids, own.text, own.finish_reason, own.stop_reason) for each in results for own in each.outputs]
+    return [
+        (output.token_ids, output.text, output.finish_reason, output.stop_reason)
+        for each in results
+        for output in each.outputs
+    ]
 
 
 def worker_of(llm):
@@ -100,8 +104,8 @@ def test_what_the_runtime_lacks_is_refused_by_name(llm, field, fields, options):
 
 
 def test_logprobs_are_those_of_our_engine(llm, ours):
-    def logprobs(own):
-        [output] = own.generate(PROMPT, replace(GREEDY, logprobs=0, repetition_penalty=3))[0].outputs
+    def logprobs(side):
+        [output] = side.generate(PROMPT, replace(GREEDY, logprobs=0, repetition_penalty=3))[0].outputs
         return [row[token].logprob for token, row in zip(output.token_ids, output.logprobs, strict=True)]
 
     if llm._model.options.pipeline_type == "LM":
@@ -228,8 +232,8 @@ def test_adapters_are_chosen_by_request(open_ir, source, tiny, tmp_path):
     modules = {"a": tmp_path / "a", "b": {"path": tmp_path / "b", "alpha": 0.5}}
     names = ["a", None, "b", "late", None]
     with open_ir(lora_modules=modules) as llm, LLM(source, kv_cache_dtype="f32", lora_modules=modules) as ours:
-        for own in (llm, ours):
-            own._model.adapters["late"] = own._model.load_adapter(AdapterSource(tmp_path / "a", -1))
+        for side in (llm, ours):
+            side._model.adapters["late"] = side._model.load_adapter(AdapterSource(tmp_path / "a", -1))
         found = answers(llm, [PROMPT] * 5, names)
         assert found == answers(ours, [PROMPT] * 5, names)
         assert len({text for _, text, *_ in found}) == 4

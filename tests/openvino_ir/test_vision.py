@@ -75,7 +75,7 @@ def test_answers_and_counts_are_those_of_genai(llm, directly, caplog):
 
 @pytest.mark.parametrize("prompt", ["The mill by the", ' {{ "é" }}\n\n', {"prompt_token_ids": [1, 504, 2]}], ids=str)
 def test_text_is_answered_as_by_our_engine(llm, ours, prompt):
-    [found], [expected] = (own.generate(prompt, GREEDY) for own in (llm, ours))
+    [found], [expected] = (side.generate(prompt, GREEDY) for side in (llm, ours))
     assert found.prompt_token_ids == expected.prompt_token_ids
     assert found.outputs[0].token_ids == expected.outputs[0].token_ids
 
@@ -86,7 +86,7 @@ def test_beams_and_logprobs_need_batching(llm, ours):
             with pytest.raises(InvalidInputError, match=f"^{field} needs"):
                 llm.generate("One", params)
         else:
-            [found], [expected] = (own.generate("One", params)[0].outputs for own in (llm, ours))
+            [found], [expected] = (side.generate("One", params)[0].outputs for side in (llm, ours))
             assert found.token_ids == expected.token_ids
             assert len(found.logprobs or ()) == len(expected.logprobs or ())
 

@@ -103,7 +103,7 @@ def test_a_chat_model_judges_by_yes_and_no_when_asked_to(tmp_path):
         logits = [
             reference(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits for text in prompts
         ]
-    expected = [own[0, -1, [YES, NO]].softmax(0)[0].item() for own in logits]
+    expected = [scores[0, -1, [YES, NO]].softmax(0)[0].item() for scores in logits]
     assert scores(tmp_path, task="score", chat_template=JUDGING) == pytest.approx(expected, abs=1e-4)
 
 

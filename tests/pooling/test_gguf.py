@@ -50,6 +50,6 @@ def test_published_models(tmp_path, minilm):
     for kind, least in (("f32", 0.99999), ("q8_0", 0.999)):
         with LLM(tmp_path / f"{kind}.gguf", max_model_len=256) as llm:
             results = llm.embed(MIXED_TEXTS, truncate=True)
-        assert [own.prompt_token_ids for own in results] == [own.prompt_token_ids for own in expected]
-        vectors = (np.array([own.outputs.embedding for own in side]) for side in (results, expected))
+        assert [result.prompt_token_ids for result in results] == [result.prompt_token_ids for result in expected]
+        vectors = (np.array([result.outputs.embedding for result in side]) for side in (results, expected))
         assert least_cosine(*vectors) > least

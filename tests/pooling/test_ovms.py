@@ -30,16 +30,16 @@ node {
       models_path: "./",
       target_device: "CPU",
       plugin_config: '{"NUM_STREAMS": "2", "INFERENCE_PRECISION_HINT": "f32"}',
-      %(own)s
+      %(options)s
     }
   }
 }
 """
 
 
-def write_graph(folder, kind, own):
+def write_graph(folder, kind, options):
     packet = f"{kind.upper()}_NODE_RESOURCES:{kind.lower()}_servable"
-    (folder / "graph.pbtxt").write_text(GRAPH % {"kind": kind, "packet": packet, "own": own})
+    (folder / "graph.pbtxt").write_text(GRAPH % {"kind": kind, "packet": packet, "options": options})
 
 
 @pytest.fixture(scope="module")

@@ -91,7 +91,10 @@ def test_both_cohere_clients(reranker):
     documents = [{"text": text} for text in DOCUMENTS]
     first = cohere.Client(**settings).rerank(documents=documents, return_documents=True, **asked)
     for reply in (first, second):
-        assert [(own.index, own.relevance_score) for own in reply.results] == [(1, expected[1]), (2, expected[2])]
+        assert [(ranked.index, ranked.relevance_score) for ranked in reply.results] == [
+            (1, expected[1]),
+            (2, expected[2]),
+        ]
     assert first.results[0].document.text == DOCUMENTS[1]
 
 
@@ -181,7 +184,7 @@ def test_the_example_answers_from_a_folder(tmp_path):
     for index, text in enumerate(DOCUMENTS):
         (tmp_path / f"notes/{index}.txt").write_text(text)
     models = ", ".join(
-        f'{{"config": {{"name": "{own}", "base_path": "{fetch(own)}"}}}}' for own in (MINILM, MARCO, SMOL)
+        f'{{"config": {{"name": "{name}", "base_path": "{fetch(name)}"}}}}' for name in (MINILM, MARCO, SMOL)
     )
     (tmp_path / "config.json").write_text(f'{{"model_config_list": [{models}]}}')
     with serve_command(tmp_path / "log", "--config", tmp_path / "config.json") as (_, url):

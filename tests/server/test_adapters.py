@@ -46,7 +46,7 @@ def test_cached_blocks_never_pass_between_adapters(server, adapters):
     assert cold[NAME] != cold["a"] != cold["b"] != cold[NAME]
     server.http.post("/reset_prefix_cache")
     for cached in (0, 96):
-        assert [logprobs(server, model=name) for name in cold] == [(own, cached) for own in cold.values()]
+        assert [logprobs(server, model=name) for name in cold] == [(values, cached) for values in cold.values()]
     assert load(server, "a", adapters["b"], load_inplace=True).status_code == 200
     assert logprobs(server, lora_adapter="a") == (cold["b"], 0)
 
@@ -66,7 +66,7 @@ def test_every_dialect_picks_an_adapter(server):
 
 
 def test_the_list_and_wrong_names(server):
-    assert [(own.id, own.to_dict().get("parent")) for own in server.sdk.models.list()] == [
+    assert [(entry.id, entry.to_dict().get("parent")) for entry in server.sdk.models.list()] == [
         (NAME, None),
         ("a", NAME),
         ("b", NAME),

@@ -146,10 +146,10 @@ def test_every_choice_echoes_the_scored_prompt(smol_server):
     whole = answer(smol_server.complete(prompt, **asked))["choices"]
     chunks = [chunk["choices"][0] for chunk in events(smol_server.complete(prompt, stream=True, **asked))]
     for index in (0, 1):
-        own = [chunk for chunk in chunks if chunk["index"] == index]
-        assert "".join(chunk["text"] for chunk in own) == whole[0]["text"] == whole[index]["text"]
+        of_choice = [chunk for chunk in chunks if chunk["index"] == index]
+        assert "".join(chunk["text"] for chunk in of_choice) == whole[0]["text"] == whole[index]["text"]
         for column, values in whole[0]["logprobs"].items():
-            assert [value for chunk in own for value in chunk["logprobs"][column]] == values
+            assert [value for chunk in of_choice for value in chunk["logprobs"][column]] == values
     assert whole[0]["text"].startswith(prompt)
 
 

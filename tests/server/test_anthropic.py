@@ -166,7 +166,7 @@ def test_a_schema_beside_thinking_or_tools(scripted_server, ask, monkeypatch):
     assert said.text == '{"n": 7}'
     [made] = ask(rescript(server, call("add", n=1)), output_config=FORMAT, tools=[ADD]).content
     assert made.input == {"n": 1}
-    assert all(own.request.grammar for own in requests)
+    assert all(prepared.request.grammar for prepared in requests)
 
 
 def test_built_in_tools_are_skipped_and_strict_ones_guided(scripted_server, monkeypatch, caplog):

@@ -40,11 +40,13 @@ class Reference:
         self.http = server.http
         self.api = answer(server.http.get("/openapi.json"))
         self.components = closed(self.api["components"])
-        self.operations = {(verb, path): own for path, item in self.api["paths"].items() for verb, own in item.items()}
+        self.operations = {
+            (verb, path): operation for path, item in self.api["paths"].items() for verb, operation in item.items()
+        }
 
     def examples(self, verb, path):
         body = self.operations[verb, path].get("requestBody")
-        return [own["value"] for own in body["content"][JSON]["examples"].values()] if body else [None]
+        return [example["value"] for example in body["content"][JSON]["examples"].values()] if body else [None]
 
     def check(self, verb, path, body=None, **parameters):
         """Sends a request, validates the answer or each of its events, and returns those."""

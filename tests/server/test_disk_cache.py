@@ -59,7 +59,7 @@ def restarted(tiny, tmp_path, monkeypatch):
 
     def run(*calls):
         with LLM(tiny, prefix_cache_disk=CAP) as llm, closing(ThreadedServer(llm, api_keys=["ann", "bob"])) as server:
-            return [call(server, *own) for own in calls]
+            return [call(server, *arguments) for arguments in calls]
 
     return run
 

@@ -48,7 +48,9 @@ def prompt_of(server, path="/api/chat", **body):
         reply = answer(server.http.post(path, json={"model": NAME, "stream": False, "options": GREEDY} | body))
     finally:
         del engine.submit
-    return "".join(server.llm._model.tokenizer.token_bytes(own).decode() for own in seen[-1].prompt_token_ids), reply
+    return "".join(
+        server.llm._model.tokenizer.token_bytes(token).decode() for token in seen[-1].prompt_token_ids
+    ), reply
 
 
 def test_a_chat_is_the_same_whole_and_streamed(smol_server):
@@ -57,10 +59,12 @@ def test_a_chat_is_the_same_whole_and_streamed(smol_server):
     [result] = smol_server.llm.chat(HI, SamplingParams(seed=3, max_tokens=12, **params))
     whole = client.chat("MODEL:latest", HI, options=options, logprobs=True, top_logprobs=2)
     *pieces, last = client.chat(NAME, HI, options=options, stream=True)
-    assert whole.message.content == "".join(own.message.content for own in [*pieces, last]) == result.outputs[0].text
+    assert (
+        whole.message.content == "".join(piece.message.content for piece in [*pieces, last]) == result.outputs[0].text
+    )
     assert (whole.model, whole.done_reason, whole.eval_count) == ("MODEL:latest", "length", 12)
     assert (last.done, last.prompt_eval_count) == (True, len(result.prompt_token_ids))
-    assert not any(own.done for own in pieces)
+    assert not any(piece.done for piece in pieces)
     assert 0 < last.eval_duration < last.total_duration
     assert [len(entry.top_logprobs) for entry in whole.logprobs] == [2] * 12
 

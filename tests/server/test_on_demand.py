@@ -76,8 +76,8 @@ def ask(server, model, prompt="Once", **fields):
 def test_models_are_listed_unloaded_and_load_once_on_first_use(start, models):
     server = start()
     listed = {
-        own["id"]: (own["task"], own["status"], own["max_model_len"])
-        for own in answer(server.http.get("/v1/models"))["data"]
+        entry["id"]: (entry["task"], entry["status"], entry["max_model_len"])
+        for entry in answer(server.http.get("/v1/models"))["data"]
     }
     assert listed == {"embedder": ("embed", "unloaded", 128)} | dict.fromkeys(
         ["gamma", "org/Alpha", "org/beta"], ("generate", "unloaded", 512)
@@ -142,7 +142,7 @@ def test_the_least_recently_used_idle_model_goes_and_a_busy_one_is_waited_for(st
         busy = [callers.submit(ask, server, name) for name in ("alpha", "gamma")]
         wait_until(lambda: len(held) == 2)
         waiting = callers.submit(ask, server, "beta")
-        wait_until(lambda: any(own.is_making_way for own in server.service.models.residents.values()))
+        wait_until(lambda: any(resident.is_making_way for resident in server.service.models.residents.values()))
         assert (server.loaded(), waiting.done()) == ({"org/Alpha", "gamma"}, False)
         assert server.sdk.models.retrieve("beta").status == "loading"
         go_on.set()
@@ -190,9 +190,9 @@ def test_three_models_in_the_memory_of_two_answer_as_they_do_alone(start, models
     for name in ("org/Alpha", "org/beta", "gamma"):
         with LLM(models / name, threads=1) as llm:
             fixed_bytes = MEMORY_BUDGET._claims[-1].fixed_bytes
-            for own, prompt, seed in set(requests):
-                if own == name:
-                    expected[own, prompt, seed] = (
+            for asked, prompt, seed in set(requests):
+                if asked == name:
+                    expected[asked, prompt, seed] = (
                         llm.generate(prompt, SamplingParams(seed=seed, max_tokens=6))[0].outputs[0].text
                     )
     available = int(2.6 * fixed_bytes) + sum(
@@ -202,7 +202,9 @@ def test_three_models_in_the_memory_of_two_answer_as_they_do_alone(start, models
     counts = []
     server = start(before_load=lambda: counts.append(len(MEMORY_BUDGET._claims) - others))
     with ThreadPoolExecutor(24) as callers:
-        texts = list(callers.map(lambda own: ask(server, own[0], own[1], seed=own[2], temperature=1), requests))
+        texts = list(
+            callers.map(lambda request: ask(server, request[0], request[1], seed=request[2], temperature=1), requests)
+        )
     assert texts == [expected[request] for request in requests]
     assert max(counts) == len(MEMORY_BUDGET._claims) - others == 2
     assert len(server.loads) > 3
@@ -334,7 +336,7 @@ def test_the_command_serves_the_models_that_it_names(models, tiny, tmp_path):
     ) as (_, url):
         client = Client(url)
         wait_until(lambda: client.http.get("/health").status_code == 200)
-        assert [(own.id, own.status) for own in client.sdk.models.list()] == [
+        assert [(entry.id, entry.status) for entry in client.sdk.models.list()] == [
             (name, "loaded") for name in (REPO, "tuned", "embedder")
         ]
         assert ask(client, "tuned") != ask(client, REPO)
@@ -348,7 +350,7 @@ def test_the_command_serves_the_models_that_it_names(models, tiny, tmp_path):
         url,
     ):
         client = Client(url)
-        assert [(own.id, own.status) for own in client.sdk.models.list()] == [("chat", "unloaded")]
+        assert [(entry.id, entry.status) for entry in client.sdk.models.list()] == [("chat", "unloaded")]
         assert ask(client, "chat")
     hub.stop()
     assert "no server answers" in tokenmill("ps", "--url", url).stderr

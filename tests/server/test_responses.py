@@ -245,7 +245,10 @@ def test_the_store_is_bounded_and_grows_linearly(scripted_server):
     store = server.service.responses = ResponseStore(max_bytes=10_000)
     ids = [answer(post(server))["id"] for _ in range(6)]
     assert 0 < store.size <= 10_000
-    assert [server.http.get(f"/v1/responses/{own}").status_code for own in (ids[0], ids[-1])] == [404, 200]
+    assert [server.http.get(f"/v1/responses/{response_id}").status_code for response_id in (ids[0], ids[-1])] == [
+        404,
+        200,
+    ]
 
 
 def test_a_fault_before_and_within_a_stream(scripted_server):

@@ -70,7 +70,9 @@ def add_mtp_head(folder, like_layer=3):
     prefix = next(name for name in tensors if f"layers.{like_layer}." in name).partition("layers.")[0]
     layer, embedding = f"{prefix}layers.{like_layer}.", tensors[f"{prefix}embed_tokens.weight"]
     width = embedding.shape[1]
-    shapes = {name.replace(layer, "layers.0."): own.shape for name, own in tensors.items() if name.startswith(layer)}
+    shapes = {
+        name.replace(layer, "layers.0."): values.shape for name, values in tensors.items() if name.startswith(layer)
+    }
     if mixer := [name for name in tensors if "hyper_connection_mixer" in name]:
         shapes |= {name.removeprefix(prefix): tensors[name].shape for name in mixer}
         shapes |= {"fc_embedding.weight": (width, width), "fc_hidden.weight": (width, width)}
@@ -90,7 +92,7 @@ def add_deepseek_mtp_head(folder):
     tensors, depth = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     depth, norm = depth["num_hidden_layers"], tensors["model.norm.weight"]
     last = f"model.layers.{depth - 1}."
-    shapes = {name.removeprefix(last): own.shape for name, own in tensors.items() if name.startswith(last)}
+    shapes = {name.removeprefix(last): values.shape for name, values in tensors.items() if name.startswith(last)}
     shapes |= {f"{name}.weight": norm.shape for name in ("enorm", "hnorm", "shared_head.norm")}
     shapes["eh_proj.weight"] = (len(norm), 2 * len(norm))
     for name, shape in shapes.items():

@@ -59,8 +59,10 @@ def write_gguf(folder, path, kind="F32", edit=lambda writer: None, **writer_opti
         if "q_proj" in name or "k_proj" in name:  # GGUF keeps dimensions i and i + half side by side
             heads = values.reshape(-1, 2 * half, *values.shape[1:])
             values = np.stack([heads[:, :half], heads[:, half:]], 2).reshape(values.shape)
-        own = Type[kind] if values.ndim == 2 else Type.F32
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), gguf.quantize(values, own), raw_dtype=own)
+        stored_type = Type[kind] if values.ndim == 2 else Type.F32
+        writer.add_tensor(
+            names.get_name(name, (".weight", ".bias")), gguf.quantize(values, stored_type), raw_dtype=stored_type
+        )
     edit(writer)
     finish(writer)
     return path

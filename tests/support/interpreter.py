@@ -19,6 +19,6 @@ def quicken(set_attribute):
     def patch_with_index(tensor, scope):
         """Triton 3.6 calls int() on an array of one value, which NumPy 2.4 refuses."""
         patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda own: int(own.handle.data.item()))
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     set_attribute(interpreter, "_patch_lang_tensor", patch_with_index)

@@ -56,8 +56,8 @@ class KernelRig:
         layers = [
             [self.layer(dtype, *shape) for shape in [(inner, width)] * 2 + [(width, inner)]] for _ in range(count)
         ]
-        return [Expert(*(layer for layer, _ in own)) for own in layers], [
-            [values for _, values in own] for own in layers
+        return [Expert(*(layer for layer, _ in expert)) for expert in layers], [
+            [values for _, values in expert] for expert in layers
         ]
 
     def recurrent_layers(self, key_heads, key_dim, value_heads, value_dim, tiled=False):
@@ -77,7 +77,7 @@ class KernelRig:
         def step(start, end):
             states = [(start, 1)] * bool(start) + [(end, 1)]
             chunks = [Chunk(list(range(start, end)), start, 0, [blocks], states)] if end else []
-            values = [Value(torch.tensor(own[start:end], device=place), per_output=False) for own in inputs]
+            values = [Value(torch.tensor(array[start:end], device=place), per_output=False) for array in inputs]
             return function(EagerOps(resources, build_step(chunks, bounds, self.device.upload)), *values).get()
 
         step(0, 0)

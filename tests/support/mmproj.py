@@ -57,7 +57,7 @@ def save_case(folder, kind, *, is_small=False):
 def conversions(folder, kind, destination):
     """The converter's two jobs, on a copy that is spelled as published. Its tokens keep their ids."""
     copy = checkpoints.copy(folder, folder.with_name(f"{folder.name}-published"))
-    spellings = next((own for family, own in _SPELLINGS.items() if kind.startswith(family)), ())
+    spellings = next((names for family, names in _SPELLINGS.items() if kind.startswith(family)), ())
     for path in (copy / "tokenizer.json", copy / "chat_template.jinja"):
         text = path.read_text()
         for ours, theirs in zip(("<image>", "<start>", "<end>"), spellings, strict=False):
@@ -72,7 +72,9 @@ def conversions(folder, kind, destination):
         converter.CASES[kind].edit(copy)
     if kind == "gemma3":
         tensors = safetensors.torch.load_file(copy / "model.safetensors")
-        tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): own for name, own in tensors.items()}
+        tensors = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): values for name, values in tensors.items()
+        }
         safetensors.torch.save_file(tensors, copy / "model.safetensors", {"format": "pt"})
     text, family = json.loads((copy / "config.json").read_text())["text_config"], SEEING[kind][0]
     if "gemma4" in kind:

@@ -41,5 +41,9 @@ def is_gone(pid):
 def listening_hosts(pids):
     import psutil
 
-    sockets = [own for pid in pids if not is_gone(pid) for own in psutil.Process(pid).net_connections("tcp")]
-    return {own.laddr.ip.removeprefix("::ffff:") for own in sockets if own.status == psutil.CONN_LISTEN}
+    sockets = [
+        connection for pid in pids if not is_gone(pid) for connection in psutil.Process(pid).net_connections("tcp")
+    ]
+    return {
+        connection.laddr.ip.removeprefix("::ffff:") for connection in sockets if connection.status == psutil.CONN_LISTEN
+    }

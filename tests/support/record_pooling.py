@@ -86,8 +86,8 @@ def _rerankers(root):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     for family in ("roberta", "xlm_roberta", "modernbert"):
-        own = {"classifier_pooling": "mean"} if family == "modernbert" else {}
-        folder = save_family(root / f"{family}_reranker", family, CLASSIFIER, **_SIZES | own)
+        pooling = {"classifier_pooling": "mean"} if family == "modernbert" else {}
+        folder = save_family(root / f"{family}_reranker", family, CLASSIFIER, **_SIZES | pooling)
         if family == "xlm_roberta":
             _save_sentencepiece(folder, "sentencepiece.bpe.model", "XLMRobertaTokenizer")
             edit_json(folder / "config.json", bos_token_id=0, eos_token_id=2)

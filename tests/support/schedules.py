@@ -39,7 +39,7 @@ def check_schedules(model, rng, speculation=None, prepare=None, requests=None, r
     `prepare` gets each of those engines, the requests and their answers. Each has one of `rooms`, in longest sequences.
     """
     names = [None, *common.get("lora_modules", ())]
-    requests = [(*own, names[i % len(names)]) for i, own in enumerate(requests or random_requests(rng))]
+    requests = [(*request, names[i % len(names)]) for i, request in enumerate(requests or random_requests(rng))]
     alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "enable_chunked_prefill": False}
     with LLM(model, **common, **alone, kv_cache_tokens=512, enable_speculation=False) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
@@ -82,7 +82,7 @@ def check_schedules(model, rng, speculation=None, prepare=None, requests=None, r
 
 def check_restarts(model, rng, **common):
     """Engines that share a disk stop at random points, and have too little memory to keep more than one prompt."""
-    requests = [(*own, None) for own in random_requests(rng, least_shared=250)]
+    requests = [(*request, None) for request in random_requests(rng, least_shared=250)]
     with LLM(model, **common, threads=1, max_num_seqs=1, enable_prefix_caching=False, enable_speculation=False) as llm:
         expected = [answers(llm, [request])[0] for request in requests]
         for (ids, params, _), (outputs, _) in list(zip(requests, expected, strict=True))[:4]:  # next turns

@@ -72,7 +72,7 @@ def asking(text, *images):
     return [
         {
             "role": "user",
-            "content": [*({"type": "image", "image": own} for own in images), {"type": "text", "text": text}],
+            "content": [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}],
         }
     ]
 

@@ -137,7 +137,7 @@ def test_random_walks_through_the_masks_are_valid(language, closers):
 
 
 def test_ordinary_schemas_compile_promptly_and_hold_the_model(smol):
-    params = [SamplingParams(temperature=0, max_tokens=40, structured_outputs={"json": own}) for own in ORDINARY]
+    params = [SamplingParams(temperature=0, max_tokens=40, structured_outputs={"json": schema}) for schema in ORDINARY]
     start = time.process_time()
     for schema in ORDINARY:
         json_expression("promptly", schema)
@@ -405,8 +405,8 @@ def test_gbnf_means_the_same_whatever_its_lexemes(language):
             [(rng.choice(list(atoms)), rng.choice(marks)) for marks in ([""] * 2 + ["+"], ["?", "*", "{0,2}", ""])]
             for _ in range(3)
         ]
-        left, right, core = (" ".join(atom + mark for atom, mark in own) for own in drawn)
-        before, after, inner = ("".join(f"(?:{atoms[atom]}){mark}" for atom, mark in own) for own in drawn)
+        left, right, core = (" ".join(atom + mark for atom, mark in items) for items in drawn)
+        before, after, inner = ("".join(f"(?:{atoms[atom]}){mark}" for atom, mark in items) for items in drawn)
         pattern = re.compile("|".join(before * depth + inner + after * depth for depth in range(3)))
         grammar = f"root ::= left root {right} | {core}\nleft ::= {left}"
         texts = language(grammar=grammar)

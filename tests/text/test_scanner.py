@@ -294,14 +294,14 @@ def test_any_arguments_survive_any_cuts(parser, data):
     arguments = data.draw(
         st.lists(st.dictionaries(keys, values, max_size=3), min_size=1, max_size=1 if form.between is None else 3)
     )
-    calls = [(f"tool.{index}", own) for index, own in enumerate(arguments)]
+    calls = [(f"tool.{index}", values) for index, values in enumerate(arguments)]
     schemas = {
         name: {
             "properties": {
-                key: {"type": "string" if isinstance(value, str) else "object"} for key, value in own.items()
+                key: {"type": "string" if isinstance(value, str) else "object"} for key, value in values.items()
             }
         }
-        for name, own in calls
+        for name, values in calls
     }
     output, expected = write_calls(form, calls), expect(parser, schemas=schemas)
     assert parsed(expected, output) == ("", "", calls)

@@ -46,8 +46,8 @@ def make(tokenizer):
 
     def make(expected, choice, *, strict=False, parallel=True, answer=None, guides_all=False, schemas=SCHEMAS):
         tools = [
-            {"function": {"name": name, "parameters": own, "strict": strict and name == "lamp"}}
-            for name, own in schemas.items()
+            {"function": {"name": name, "parameters": schema, "strict": strict and name == "lamp"}}
+            for name, schema in schemas.items()
         ]
         source = turn_grammar(expected, check_tool_use(tools, choice, parallel), answer, guides_all=guides_all)
         return source and compiler.compile("tools", source, frozenset())

@@ -75,12 +75,15 @@ def test_smolvlm_sees_the_pixels_that_its_processor_makes(splits):
     [image] = images_of(messages := asking("Hi", noise(333, 201)))
     expected = processor(text=[processor.apply_chat_template(messages, add_generation_prompt=True)], images=[[image]])
     with LLM(SMOL_VLM, mm_processor_kwargs={"do_image_splitting": splits}) as llm:
-        own, [prepared] = llm._model.processor, llm._prepare_chats(messages, None, None, {})
-    pixels = [own.normalize(tile).transpose(2, 0, 1) for tile in own.preprocess(read_image("image", image))]
+        our_processor, [prepared] = llm._model.processor, llm._prepare_chats(messages, None, None, {})
+    pixels = [
+        our_processor.normalize(tile).transpose(2, 0, 1)
+        for tile in our_processor.preprocess(read_image("image", image))
+    ]
     np.testing.assert_allclose(pixels, expected["pixel_values"][0], atol=1e-6)
     ids = prepared.request.prompt_token_ids
     assert ids == list(expected["input_ids"][0])
-    assert ids.count(own.token_id) == 64 * len(pixels) == 64 * (13 if splits else 1)
+    assert ids.count(our_processor.token_id) == 64 * len(pixels) == 64 * (13 if splits else 1)
 
 
 def test_experts_that_are_stored_with_their_inputs_first(vision_model, tmp_path):
@@ -89,8 +92,8 @@ def test_experts_that_are_stored_with_their_inputs_first(vision_model, tmp_path)
     turned = {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
     assert turned
     safetensors.torch.save_file(tensors | turned, folder / "model.safetensors")
-    with LLM(folder) as own, LLM(vision_model("qwen3_vl_moe")) as other:
-        assert own.chat(TWO_TURNS, PARAMS)[0].outputs == other.chat(TWO_TURNS, PARAMS)[0].outputs
+    with LLM(folder) as llm, LLM(vision_model("qwen3_vl_moe")) as other:
+        assert llm.chat(TWO_TURNS, PARAMS)[0].outputs == other.chat(TWO_TURNS, PARAMS)[0].outputs
 
 
 def test_the_pipeline_type_must_fit_the_files(vision_model, tiny):

@@ -97,8 +97,8 @@ def test_a_folder_of_many_models_and_an_mmproj_that_names_none(tmp_path, listed,
 
 def test_rm_leaves_an_mmproj_that_is_another_models_or_behind_a_link(tmp_path):
     folder, elsewhere = tmp_path / "models", tmp_path / "elsewhere"
-    for own in (folder, elsewhere):
-        own.mkdir()
+    for place in (folder, elsewhere):
+        place.mkdir()
     unknown = dict.fromkeys(("clip.projector_type", "clip.vision.projector_type"), "pixtral")
     foreign = rewrite(
         RECORDED / "mmproj-gemma3.gguf", folder / "mmproj-pixtral.gguf", lambda keys, _: keys.update(unknown)

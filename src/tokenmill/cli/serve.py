@@ -133,11 +133,11 @@ def _serve_model(args: argparse.Namespace) -> None:
     logger.info("loading model from %s", args.model)
     if args.replicas is not None:
         cap_library_threads()
-        from tokenmill.cluster.plan import Plan
+        from tokenmill.cluster.plan import ClusterPlan
         from tokenmill.cluster.serving import serve_replicas
 
         listener.give_up_port()
-        serve_replicas(Plan(args.model, flags.options(args), args.replicas, present, settings, listener.url))
+        serve_replicas(ClusterPlan(args.model, flags.options(args), args.replicas, present, settings, listener.url))
         return
     with report_failure("model load"):
         loaded = load(args.model, flags.options(args))

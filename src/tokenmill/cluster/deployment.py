@@ -19,7 +19,7 @@ from ray.serve.config import RequestRouterConfig
 from tokenmill.arithmetic import ceil_div
 from tokenmill.cluster.driver import Driver, LogLine, Mailbox, Watchdog
 from tokenmill.cluster.ingress import Ingress
-from tokenmill.cluster.plan import Plan
+from tokenmill.cluster.plan import ClusterPlan
 from tokenmill.cluster.replica import Replica
 from tokenmill.cluster.router import PrefixRouter
 from tokenmill.engine.parallel.ray_cluster import plan_worker_resources
@@ -47,7 +47,7 @@ _READY = "ready"
 _TEARDOWN_SECONDS = 10  # if it takes longer, the command exits, and the watchdog takes Serve down
 
 
-def run(plan: Plan) -> None:
+def run(plan: ClusterPlan) -> None:
     """Serves the plan until SIGTERM or Ctrl-C."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     _check_cluster()
@@ -70,7 +70,7 @@ def run(plan: Plan) -> None:
 
 
 @contextmanager
-def _running_serve(plan: Plan, mailbox: Any) -> Iterator[None]:
+def _running_serve(plan: ClusterPlan, mailbox: Any) -> Iterator[None]:
     watchdog = ray.remote(Watchdog).options(lifetime="detached", **_ON_HEAD).remote()
     try:
         watchdog.wait.remote(mailbox)
@@ -93,7 +93,7 @@ def _check_cluster() -> None:
         raise InvalidInputError("ray_address", cause, "end that with `serve shutdown`")
 
 
-def _bind_replicas(driver: Driver, plan: Plan) -> Any:
+def _bind_replicas(driver: Driver, plan: ClusterPlan) -> Any:
     model, options, count, _, settings, _ = plan
     ranks = options.num_ranks
     worker = plan_worker_resources(options, count * ranks)
@@ -115,7 +115,7 @@ def _bind_replicas(driver: Driver, plan: Plan) -> Any:
     ).bind(driver, model, options, worker, tenants, settings.stall_timeout)
 
 
-def _http_options(plan: Plan) -> dict[str, Any]:
+def _http_options(plan: ClusterPlan) -> dict[str, Any]:
     url, certificate = urlsplit(plan.url), plan.settings.ssl_certfile
     files = {"ssl_certfile": certificate, "ssl_keyfile": plan.settings.ssl_keyfile or certificate}
     tls = {name: os.path.realpath(path) for name, path in files.items() if path}
@@ -130,7 +130,7 @@ def _deploy(application: Any, mailbox: Any) -> None:
         mailbox.post.remote(ModelLoadError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}"))
 
 
-def _relay_until_stopped(mailbox: Any, plan: Plan) -> None:
+def _relay_until_stopped(mailbox: Any, plan: ClusterPlan) -> None:
     """Relays logs until Ctrl-C, then drains. After the start, a replica that fails is logged, and Serve retries."""
     if (message := _next_message(mailbox)) != _READY:
         raise message

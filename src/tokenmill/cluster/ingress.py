@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.api.loaded_model import LoadedModel
 from tokenmill.cluster.driver import Driver
 from tokenmill.cluster.engine import ReplicatedEngine
-from tokenmill.cluster.plan import Plan
+from tokenmill.cluster.plan import ClusterPlan
 from tokenmill.server.app import create_app
 from tokenmill.server.model_manager import ModelManager
 from tokenmill.server.service import Service
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.05
 
 
 class Ingress:
-    async def __init__(self, driver: Driver, plan: Plan, replicas: Any) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, driver: Driver, plan: ClusterPlan, replicas: Any) -> None:  # type: ignore[misc]  # Serve awaits it
         with driver.starting():
             engine = ReplicatedEngine(replicas)
             await engine.start()

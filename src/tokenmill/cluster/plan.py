@@ -9,7 +9,7 @@ from tokenmill.server.served_model import ServedModel
 from tokenmill.server.settings import Settings
 
 
-class Plan(NamedTuple):
+class ClusterPlan(NamedTuple):
     model: str
     options: Options
     replicas: int

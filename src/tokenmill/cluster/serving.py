@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill import validation
 from tokenmill.backends.opening import require_device, usable_gpus
 from tokenmill.checkpoint.opening import open_checkpoint
-from tokenmill.cluster.plan import Plan
+from tokenmill.cluster.plan import ClusterPlan
 from tokenmill.engine.parallel.ray_cluster import connect
 from tokenmill.errors import InvalidInputError
 from tokenmill.models.building import check_architecture
@@ -14,7 +14,7 @@ from tokenmill.resources import usable_cores
 MAX_REPLICAS = 1024
 
 
-def serve_replicas(plan: Plan) -> None:
+def serve_replicas(plan: ClusterPlan) -> None:
     model, options, count, _, settings, _ = plan
     validation.integer("replicas", count, 1, MAX_REPLICAS)
     if settings.ssl_ca_certs:

@@ -116,7 +116,7 @@ def test_any_damage_costs_only_misses_and_heals(disk, seed):
     rng, archive = random.Random(seed), open_archive()
     put(archive, range(40))
     path = rng.choice(
-        [disk / "index-v1.sqlite", rng.choice(sorted(disk.glob("*.kv"), key=lambda own: own.stat().st_size))]
+        [disk / "index-v1.sqlite", rng.choice(sorted(disk.glob("*.kv"), key=lambda file: file.stat().st_size))]
     )
     data = bytearray(path.read_bytes())
     match rng.choice(["flip", "flip", "cut", "delete", "noise", "all"]):

@@ -211,7 +211,7 @@ def test_choices_compute_what_the_disk_lacks_once(tiny, slow_disk):
     with LLM(tiny, prefix_cache_disk=CAP, max_num_batched_tokens=32) as llm:
         backend, computed = llm._model.engine.backend, []
         forward = backend.forward
-        backend.forward = lambda chunks: (computed.extend(len(own.tokens) for own in chunks), forward(chunks))
+        backend.forward = lambda chunks: (computed.extend(len(chunk.tokens) for chunk in chunks), forward(chunks))
         threading.Timer(0.2, slow_disk.set).start()
         ask(llm, PROMPT + [9] * 150, replace(GREEDY, n=4, temperature=1, max_tokens=1))
     assert sum(computed) == 160 + 3 * 16

@@ -26,8 +26,10 @@ class Threads:
         pass
 
     def call(self, rank, method, arguments):
-        own, thread = self._ranks[rank]
-        return Future() if self._is_killed else thread.submit(own.handle, method, pickle.loads(pickle.dumps(arguments)))
+        shard, thread = self._ranks[rank]
+        return (
+            Future() if self._is_killed else thread.submit(shard.handle, method, pickle.loads(pickle.dumps(arguments)))
+        )
 
     def kill(self):
         self._is_killed = True

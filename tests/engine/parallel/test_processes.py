@@ -36,7 +36,7 @@ def test_a_real_model_splits(smol, sizes, most):
     """The first and the last stage both hold this model's embedding, which is a fifth of it."""
     with LLM(SMOL, kv_cache_dtype="f32", **sizes) as llm:
         rows, pids = rows_of(llm.generate(PROMPTS, SCORED)), pids_of(llm)
-        shares = [own.weight_bytes for own in llm._model.engine.backend.footprints.values()]
+        shares = [footprint.weight_bytes for footprint in llm._model.engine.backend.footprints.values()]
         cores = [os.sched_getaffinity(pid) for pid in pids]
         assert listening_hosts(pids) == {"127.0.0.1"}
     assert all(map(is_gone, pids))

@@ -100,7 +100,7 @@ def test_an_adapter_is_split_with_its_layers(tmp_path, family, config):
 def test_ranks_let_go_of_an_adapter(tmp_path, tiny):
     save_adapter(tiny, tmp_path)
     with LLM(tiny, lora_modules={"a": tmp_path}, **STAGES) as llm:
-        parts = [own for own in gc.get_objects() if type(own) is Shard and own._adapters]
+        parts = [item for item in gc.get_objects() if type(item) is Shard and item._adapters]
         llm._model.adapters.clear()
         llm.generate("Hello", SamplingParams(max_tokens=1))
         wait_until(lambda: sum(not part._adapters for part in parts) == 2)

@@ -253,7 +253,10 @@ def test_a_full_store_is_reported_and_nothing_is_lost(page, open_chat):
     button(page, "New chat").click()
     titles(page).click()
     expect(answer(page)).to_have_text("Yes")
-    assert [own["content"] for own in json.loads(export(page, "Export all"))["chats"][0]["messages"]] == ["One", "Yes"]
+    assert [message["content"] for message in json.loads(export(page, "Export all"))["chats"][0]["messages"]] == [
+        "One",
+        "Yes",
+    ]
     page.evaluate("window.hasRoom = true")
     box(page).fill("Two")
     expect(alert(page)).to_be_empty()

@@ -24,7 +24,7 @@ _META = torch.device("meta")
 Layers = tuple[Linear, ...]
 
 
-class _Plan(NamedTuple):
+class _MatrixPlan(NamedTuple):
     stack: Sequence[Layers]  # for each matrix, the layers that are fused into it
     format: Format
 
@@ -46,7 +46,7 @@ class Weights:
             dtype = device.compute_dtype(stored)
             self._formats[name] = Format(dtype, 8 * dtype.itemsize)
         self._policy = FormatPolicy(weight_format, {name: format.bits for name, format in self._formats.items()})
-        self._plans: dict[Layers, list[_Plan]] = {}
+        self._plans: dict[Layers, list[_MatrixPlan]] = {}
         self._matrices: dict[Layers, list[Matrix]] = dict(primary._matrices) if primary else {}
         self._shares: dict[Layers, float] = {}
         self._vectors: dict[StoredTensor, Tensor] = {}
@@ -65,7 +65,9 @@ class Weights:
         if key not in self._matrices:
             formats = [self._common_format(column) for column in zip(*stack, strict=True)]
             runs = ((format, list(run)) for format, run in groupby(range(len(key)), formats.__getitem__))
-            self._plans[key] = [_Plan([row[run[0] : run[-1] + 1] for row in stack], format) for format, run in runs]
+            self._plans[key] = [
+                _MatrixPlan([row[run[0] : run[-1] + 1] for row in stack], format) for format, run in runs
+            ]
             self._matrices[key] = [_allocate(plan, _META) for plan in self._plans[key]]
         self._shares[key] = max(share, self._shares.get(key, 0))
 
@@ -91,7 +93,7 @@ class Weights:
         formats = {self._formats[self._policy.choose(layer)] for layer in layers}
         return formats.pop() if len(formats) == 1 else INT8
 
-    def _load(self, plan: _Plan) -> Matrix:
+    def _load(self, plan: _MatrixPlan) -> Matrix:
         matrix = _allocate(plan, self._device.torch_device)
         for index, layers in enumerate(plan.stack):
             first = 0
@@ -115,7 +117,7 @@ class Weights:
         return quantize(weights, format) if format.group else weights
 
 
-def _allocate(plan: _Plan, device: torch.device) -> Matrix:
+def _allocate(plan: _MatrixPlan, device: torch.device) -> Matrix:
     stack, format = plan
     outputs, inputs = sum(layer.weight.shape[0] for layer in stack[0]), stack[0][0].weight.shape[1]
     has_bias = any(layer.bias for layers in stack for layer in layers)

@@ -33,7 +33,7 @@ export class Answering {
     if (this.live || !(text.trim() || files.length)) return;
     const parent = pathOf(chat.record).at(-1)?.message.id ?? "";
     const question = newMessage({ id, parent, content: text, files: [...files] });
-    const isSent = (file) => question.files.some((own) => own.id === file.id);
+    const isSent = (file) => question.files.some((sent) => sent.id === file.id);
     chat.change((record) => {
       addMessage(record, question);
       record.draft.files = record.draft.files.filter((file) => !isSent(file));

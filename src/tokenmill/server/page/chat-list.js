@@ -43,7 +43,7 @@ export class ChatList {
     for (const record of records) this.#records.set(record.id, record);
     const [latest, ...others] = records.sort((a, b) => b.updated - a.updated);
     // A blank chat holds only settings.
-    for (const own of others) if (isBlank(own) && own.updated < Date.now() - BLANK_LIFE_MS) deleteChat(own.id);
+    for (const other of others) if (isBlank(other) && other.updated < Date.now() - BLANK_LIFE_MS) deleteChat(other.id);
     return latest;
   }
 
@@ -120,7 +120,9 @@ class Row {
     if (this.#link.ariaCurrent !== (isCurrent ? "page" : null)) this.#link.ariaCurrent = isCurrent ? "page" : null;
     if (title === this.#title) return;
     this.#link.textContent = this.#title = title;
-    for (const [verb, own] of Object.entries(this.#buttons)) [own.title, own.ariaLabel] = [verb, `${verb} ${title}`];
+    for (const [verb, control] of Object.entries(this.#buttons)) {
+      [control.title, control.ariaLabel] = [verb, `${verb} ${title}`];
+    }
   }
 
   #rename(save) {

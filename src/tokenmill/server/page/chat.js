@@ -66,7 +66,7 @@ picker.update().then(() => renderMarkdown([], false).catch(() => {})); // starts
 
 byId("new-chat").addEventListener("click", startChat);
 byId("chat-list").addEventListener("click", ({ target }) => target.matches("a") && uncoverChat());
-onStoreChange((id, isForeign) => isForeign && [chat, answering.chat].find((own) => own?.id === id)?.refresh());
+onStoreChange((id, isForeign) => isForeign && [chat, answering.chat].find((held) => held?.id === id)?.refresh());
 addEventListener("hashchange", async () => {
   const id = addressedId();
   const opened = id && (await chatOf(id, chat.record));
@@ -78,7 +78,7 @@ addEventListener("beforeunload", (event) => {
 });
 
 function isAnyAtRisk() {
-  return [...unsaved.values()].some((own) => own.hasFailed);
+  return [...unsaved.values()].some((held) => held.hasFailed);
 }
 
 function addressedId() {
@@ -87,25 +87,25 @@ function addressedId() {
 
 /** Returns a chat, as the one object that this tab has for it. A new one has the model and the settings of `like`. */
 async function chatOf(id, like) {
-  const own = [chat, answering.live && answering.chat].find((own) => own?.id === id);
-  return own ?? watch(await Chat.open(id, like));
+  const found = [chat, answering.live && answering.chat].find((held) => held?.id === id);
+  return found ?? watch(await Chat.open(id, like));
 }
 
-function watch(own) {
-  if (watched.has(own)) return own;
-  watched.add(own);
-  own.addEventListener("change", ({ detail: key }) => {
-    if (own !== chat) list.show();
-    else if (key === "draft" && own.record.messages.length) composer.show(chat, Boolean(answering.live));
+function watch(opened) {
+  if (watched.has(opened)) return opened;
+  watched.add(opened);
+  opened.addEventListener("change", ({ detail: key }) => {
+    if (opened !== chat) list.show();
+    else if (key === "draft" && opened.record.messages.length) composer.show(chat, Boolean(answering.live));
     else draw();
   });
-  own.addEventListener("failure", ({ detail }) => showAlert("storage", detail.message));
-  own.addEventListener("saved", () => isAnyAtRisk() || dismiss("storage"));
-  own.addEventListener("deleted", () => {
-    const keep = () => own.change(() => {});
-    if (own === chat) showNotice("undo", "This chat was deleted in another tab.", { "Keep it": keep });
+  opened.addEventListener("failure", ({ detail }) => showAlert("storage", detail.message));
+  opened.addEventListener("saved", () => isAnyAtRisk() || dismiss("storage"));
+  opened.addEventListener("deleted", () => {
+    const keep = () => opened.change(() => {});
+    if (opened === chat) showNotice("undo", "This chat was deleted in another tab.", { "Keep it": keep });
   });
-  return own;
+  return opened;
 }
 
 function show(opened) {
@@ -142,11 +142,11 @@ function goTo(other) {
 }
 
 /** Leaves a chat that is about to be deleted, and returns what goes back to it. */
-async function beforeDelete(own) {
-  if (answering.chat === own) await answering.stop();
-  if (own !== chat) return () => {};
+async function beforeDelete(deleted) {
+  if (answering.chat === deleted) await answering.stop();
+  if (deleted !== chat) return () => {};
   goTo(watch(new Chat(newRecord(newId(), chat.record))));
-  return () => goTo(own);
+  return () => goTo(deleted);
 }
 
 function ask(question) {
@@ -168,14 +168,14 @@ function edit({ id, parent, role, files, reasoning, model }, content) {
 }
 
 function deleteTurn(question) {
-  const own = chat;
-  const { messages, firstSent } = own.record;
+  const edited = chat;
+  const { messages, firstSent } = edited.record;
   const removed = structuredClone(messages.filter(({ id, parent }) => [id, parent].includes(question.id)));
   const ids = removed.map(({ id }) => id);
   const parents = new Map(messages.filter(({ parent }) => ids.includes(parent)).map(({ id, parent }) => [id, parent]));
-  own.change((record) => removeMessages(record, ids, question.parent));
+  edited.change((record) => removeMessages(record, ids, question.parent));
   const undo = () => {
-    own.change((record) => {
+    edited.change((record) => {
       record.messages.push(...structuredClone(removed));
       for (const message of record.messages) message.parent = parents.get(message.id) ?? message.parent;
       record.firstSent = firstSent;

@@ -62,7 +62,7 @@ export class MarkdownView {
     const { length, count } = isFinal ? { length: 0, count: 0 } : this.#settled;
     [this.#isRendering, this.#timer] = [true, null];
     const open = text.slice(length);
-    const rendering = isFinal ? renderInBatch(open) : renderMarkdown([open], true).then(([own]) => own);
+    const rendering = isFinal ? renderInBatch(open) : renderMarkdown([open], true).then(([rendered]) => rendered);
     // Without the server the text is shown as it is, until it is shown again.
     const asItIs = (error) => ({ blocks: [["p", {}, [open]]], starts: [], mayRetry: !isTooHard(error) });
     const { blocks, starts, mayRetry } = await rendering.catch(asItIs);
@@ -84,10 +84,10 @@ export class MarkdownView {
 /** Renders a finished text together with the others that are asked for now, as when a chat is opened. */
 function renderInBatch(text) {
   if (!batch || batch.size + text.length > BATCH_CHARACTERS || batch.texts.length === BATCH_TEXTS) {
-    const own = (batch = { texts: [], size: 0 });
-    own.rendered = Promise.resolve().then(() => {
-      if (batch === own) batch = null;
-      return renderMarkdown(own.texts, false);
+    const started = (batch = { texts: [], size: 0 });
+    started.rendered = Promise.resolve().then(() => {
+      if (batch === started) batch = null;
+      return renderMarkdown(started.texts, false);
     });
   }
   batch.size += text.length;

@@ -34,9 +34,9 @@ export function pathOf({ messages }) {
 }
 
 export function choose(record, id) {
-  const message = record.messages.find((own) => own.id === id);
+  const message = record.messages.find((other) => other.id === id);
   // The clock may have been set back, or be another machine's.
-  if (message) message.chosen = 1 + record.messages.reduce((latest, own) => Math.max(latest, own.chosen), 0);
+  if (message) message.chosen = 1 + record.messages.reduce((latest, other) => Math.max(latest, other.chosen), 0);
 }
 
 export function addMessage(record, message) {

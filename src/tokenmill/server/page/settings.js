@@ -51,7 +51,7 @@ export class Settings {
 
   /** Leads the user to the setting that an error names, if there is one. */
   pointAt(name) {
-    const field = name === "api_key" ? this.#key : this.#fields.find((own) => own.name === name);
+    const field = name === "api_key" ? this.#key : this.#fields.find((candidate) => candidate.name === name);
     if (!field) return;
     settingsPanel.show(true);
     field.setAttribute("aria-invalid", "true");

@@ -14,7 +14,7 @@ export function exportChats(chats, name) {
     return JSON.stringify({ ...record, files: Object.fromEntries(named.map(({ id }) => [id, files.get(id)])) });
   });
   const head = `{"format":"${FORMAT}","version":${VERSION},"chats":[\n`;
-  const parts = [head, ...entries.map((own, i) => (i ? `,\n${own}` : own))];
+  const parts = [head, ...entries.map((entry, i) => (i ? `,\n${entry}` : entry))];
   const href = URL.createObjectURL(new Blob([...parts, "\n]}\n"], { type: "application/json" }));
   element("a", { href, download: `${name.replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 60)}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
@@ -72,7 +72,7 @@ function readEntry(entry) {
 }
 
 function shapedLike(model, value) {
-  const typeOf = (own) => (Array.isArray(own) ? "array" : own === null ? "null" : typeof own);
+  const typeOf = (item) => (Array.isArray(item) ? "array" : item === null ? "null" : typeof item);
   const fields = Object.keys(model).map((key) => {
     if (typeOf(value[key]) !== typeOf(model[key])) throw new TypeError(key);
     return [key, value[key]];

@@ -132,8 +132,8 @@ void store_head(const float* from, int head_dim, uint8_t* half, int slot) {
     for (int d = 0; d < padded_dim; d += kPair) {
       std::memcpy(half + (d * kBlockTokens + slot * kPair) * kSize, elements + d, kPair * kSize);
     }
-  } else if constexpr (T ==
-                       KvType::i16) {  // each lane holds this token's element and its neighbour's
+  } else if constexpr (T == KvType::i16) {
+    // Each lane holds this token's element and its neighbour's.
     typedef uint16_t Elements __attribute__((vector_size(kLanes * kSize)));
     uint8_t* const pairs = half + slot / kPair * padded_dim * sizeof(uint32_t);
     const int shift = slot % kPair * 16;
@@ -205,16 +205,24 @@ void copy_tokens(const uint8_t* from, int from_slot, uint8_t* to, int to_slot, i
 
 void store_kv(Workspace& workspace, Rows keys, Rows values, std::span<const Span> spans,
               const KvLayer& cache) {
-  // Work is divided by block, since its keys share cache lines, and a new one must be paged in.
+  // A block has one writer, since neighbouring tokens' values share words. So where a sequence has
+  // several spans, which follow each other, a run goes on from one into the next.
   struct Run {
     int block, first_slot, first_row, count;
   };
   std::vector<Run> runs;
   for (const Span& span : spans) {
-    for (int i = 0; i < span.count; i += runs.back().count) {
+    for (int i = 0; i < span.count;) {
       const int position = span.first_position + i, slot = position % kBlockTokens;
-      runs.push_back({span.tables[cache.table][position / kBlockTokens], slot, span.first_row + i,
-                      min(kBlockTokens - slot, span.count - i)});
+      const int block = span.tables[cache.table][position / kBlockTokens];
+      const int count = min(kBlockTokens - slot, span.count - i);
+      if (!runs.empty() && runs.back().block == block &&
+          runs.back().first_slot + runs.back().count == slot) {
+        runs.back().count += count;
+      } else {
+        runs.push_back({block, slot, span.first_row + i, count});
+      }
+      i += count;
     }
   }
   const int dim = cache.head_dim, rows_each = ceil_div(keys.count, int(runs.size()));

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.native import TIERS, Rig, placed
+from tokenmill.backends.backend import Chunk
 from tokenmill.backends.cpu import _native
 
 
@@ -103,6 +104,27 @@ def test_windows_caps_sinks_and_latents(tier, dtype, length, group, window, cap,
     )
     assert (attend(*arguments, cuts, 2, **scoring, latent_dim=latent_dim) == whole).all()
     assert (attend(*arguments, range(length), 3, **scoring, latent_dim=latent_dim) == whole).all()
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_chunks_of_one_step_may_share_a_block(tier, dtype):
+    """A pair's second text and an image each start a chunk. Threads that wrote one block at once would lose values."""
+    heads, head_dim, rig = 64, 128, Rig(tier)
+    layer = _native.KvLayer(_native.KvType[dtype], heads, head_dim, 0, 0)
+    pool = np.zeros(layer.nbytes, np.uint8)
+    layer.place(pool, layer.nbytes, 0)
+    rows = rig.input(np.random.default_rng(0).standard_normal((2, heads * head_dim), np.float32))
+    rig.program.store_kv(rows, rows, layer)
+
+    def stored(*edges):
+        pool[:] = 0
+        rig.program.run([Chunk(list(range(start, end)), start, 0, [[0]]) for start, end in itertools.pairwise(edges)])
+        return pool.tobytes()
+
+    expected = stored(0, 2)
+    assert any(expected)
+    assert sum(stored(0, 1, 2) != expected for _ in range(300)) == 0
 
 
 @pytest.mark.parametrize("tier", TIERS)

@@ -10,6 +10,7 @@ from tests.support.checkpoints import median_difference, reference_model, worst_
 from tests.support.converter import CASES, resized, save_case
 from tests.support.gguf_files import rewrite
 from tests.support.llama_cpp import needs_llama_cpp
+from tests.support.native import HAS_WIDE_ACTIVATIONS
 from tests.support.record_gguf import UNRECORDED
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoint.gguf.reader import read_gguf
@@ -101,8 +102,10 @@ def test_quantized_matrices_keep_their_values_and_their_types(converted, tmp_pat
         np.testing.assert_array_equal(tensor.to_float32(), expected[own_name].to_float32())
         if tensor.num_rows > 1 and len(tensor.shape) > 1:
             assert tensor.dtype == stored_types[tensor.name.partition("[")[0]]
-    # The kernels round activations too. That must cost well under what rounding the weights has.
+    # The kernels round activations too. That must cost well under what rounding the weights has, or about as much
+    # where both have 8 bits.
+    share = 1.5 if kind == "Q8_0" and not HAS_WIDE_ACTIVATIONS else 0.5
     exact = score(widened)
     cost = median_difference(exact, score(converted / f"wide_{name}.gguf"))
-    assert median_difference(exact, score(path)) < cost / 2
+    assert median_difference(exact, score(path)) < share * cost
     assert not notices(caplog)

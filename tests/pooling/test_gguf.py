@@ -8,6 +8,7 @@ import pytest
 from tests.support import converter
 from tests.support.gguf_files import rewrite
 from tests.support.llama_cpp import needs_llama_cpp
+from tests.support.native import HAS_WIDE_ACTIVATIONS
 from tests.support.pooling import MINILM, MIXED_TEXTS, embed, least_cosine, score
 from tests.support.record_pooling import QUERY, RECORDED, TEXTS
 from tokenmill import LLM, ModelLoadError
@@ -47,7 +48,8 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, name, keys, dropped, messa
 def test_published_models(tmp_path, minilm):
     converter.convert([(fetch(MINILM), tmp_path / f"{kind}.gguf", kind) for kind in ("f32", "q8_0")])
     expected = minilm.embed(MIXED_TEXTS, truncate=True)
-    for kind, least in (("f32", 0.99999), ("q8_0", 0.999)):
+    rewrite(tmp_path / "q8_0.gguf", tmp_path / "widened.gguf")  # the same values, with no rounding of activations
+    for kind, least in (("f32", 0.99999), ("widened", 0.9995), ("q8_0", 0.999 if HAS_WIDE_ACTIVATIONS else 0.998)):
         with LLM(tmp_path / f"{kind}.gguf", max_model_len=256) as llm:
             results = llm.embed(MIXED_TEXTS, truncate=True)
         assert [result.prompt_token_ids for result in results] == [result.prompt_token_ids for result in expected]

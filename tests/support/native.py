@@ -1,5 +1,7 @@
 """Runs single kernels on NumPy arrays."""
 
+import os
+
 import numpy as np
 
 from tokenmill.backends.backend import Chunk
@@ -7,6 +9,8 @@ from tokenmill.backends.cpu import _native
 from tokenmill.checkpoint.dtypes import numpy_type
 
 TIERS = _native.supported_tiers()
+# Beside 8-bit weights, only avx2 keeps 16 bits of an activation. The other tiers keep 8, as llama.cpp does.
+HAS_WIDE_ACTIVATIONS = (os.environ.get("TOKENMILL_ISA") or TIERS[0]) == "avx2"
 
 
 def pack_bytes(device, stored, source, packed_format, outputs, inputs, importance=None):

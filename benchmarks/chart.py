@@ -5,6 +5,7 @@ import itertools
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
+PROCESSOR = "Zen 5"
 ENGINES = {"tokenmill": "#0b7285", "ik_llama.cpp": "#e8a33d", "llama.cpp": "#adb5bd"}
 LEFT, BAR_WIDTH, BAR_HEIGHT, ROW_HEIGHT, TOP = 190, 460, 13, 52, 60
 
@@ -12,13 +13,13 @@ LEFT, BAR_WIDTH, BAR_HEIGHT, ROW_HEIGHT, TOP = 190, 460, 13, 52, 60
 def speed_table() -> list[list[str]]:
     lines = (DOCS / "performance.md").read_text().partition("\n## Speed\n")[2].splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), lines))
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in table][2:]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in table if f"| {PROCESSOR} |" in line]
 
 
 def main() -> None:
     rows = speed_table()
     largest = max(float(rate) for row in rows for rate in row[1:4])
-    shapes = ['<text x="12" y="22" font-weight="bold">Qwen3-4B as Q4_K_M on two cores, tokens/s</text>']
+    shapes = [f'<text x="12" y="22" font-weight="bold">Qwen3-4B as Q4_K_M on two {PROCESSOR} cores, tokens/s</text>']
     for index, (engine, colour) in enumerate(ENGINES.items()):
         x = LEFT + 110 * index
         shapes.append(f'<rect x="{x}" y="34" width="12" height="12" fill="{colour}"/>')

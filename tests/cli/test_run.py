@@ -125,9 +125,11 @@ def test_help_goes_to_stdout(arguments):
 
 
 @pytest.mark.parametrize(("interrupt", "code"), [(True, 130), (False, 141)], ids=["Ctrl-C", "closed pipe"])
+@pytest.mark.usefixtures("smol")  # downloads the model
 def test_it_stops_quietly(interrupt, code):
     command = [*COMMAND, "run", SMOL, *FRANCE, "--max-tokens", "0", "--ignore-eos", "--stream"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    foreground = ["env", "--default-signal=INT"]  # a background job ignores SIGINT, and so would its children
+    with subprocess.Popen([*foreground, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if interrupt else process.stdout.close()
         assert process.wait(60) == code
